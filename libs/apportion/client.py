@@ -1,0 +1,170 @@
+"""The async client, which the command line uses too.
+
+async with Client.connect() as client:
+    await client.submit([Job(name="hello", queue="research", command=["echo", "hi"])])
+    print((await client.wait("hello")).state)
+"""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Self, TypeVar
+
+import nats
+from nats.aio.client import Client as Connection
+from pydantic import BaseModel, ValidationError
+
+from apportion import home, subjects, transport
+from apportion.cluster import Cluster, Job
+from apportion.errors import BadInputError, NotFoundError, UnavailableError
+from apportion.events import JobEvent
+from apportion.messages import (
+    Apply,
+    Cancel,
+    Delete,
+    DeleteNodes,
+    HistoryQuery,
+    JobsQuery,
+    LogsQuery,
+    LogsReply,
+    Page,
+    PagedQuery,
+    Query,
+    Receipt,
+    Stream,
+    Submit,
+)
+from apportion.model import Input, describe
+from apportion.views import AllocationView, JobState, LiveJobView, NodeView, QueueView
+
+T = TypeVar("T")
+In = TypeVar("In", bound=Input)
+Reply = TypeVar("Reply", bound=BaseModel)
+_TIMEOUT_S = 30
+_POLL_S = 0.1
+
+
+class Client:
+    """Every method raises `BadInputError` for what the cluster refuses, and `UnavailableError` if it does not answer."""
+
+    def __init__(self, connection: Connection, retry_s: float = 3) -> None:
+        self._connection = connection
+        self._retry_s = retry_s
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, url: str | None = None, *, retry_s: float = 3) -> AsyncIterator[Self]:
+        """Without a URL, finds the cluster as the command line does. Unanswered requests are repeated for `retry_s`."""
+        connection = await transport.connect(url or home.nats_url())
+        try:
+            yield cls(connection, retry_s)
+        finally:
+            with suppress(OSError, RuntimeError):  # Closing flushes, which fails if the server has gone.
+                await connection.close()
+
+    async def apply(self, cluster: Cluster) -> Receipt:
+        """Create or update shards and queues and submit jobs, all or nothing. Nodes come from agents, not from here."""
+        command = _build(Apply, key=_key(), shards=cluster.shards, queues=cluster.queues, jobs=cluster.jobs)
+        return await self._ask(subjects.APPLY, command, Receipt)
+
+    async def submit(self, jobs: Iterable[Job]) -> Receipt:
+        return await self._ask(subjects.SUBMIT, _build(Submit, key=_key(), jobs=list(jobs)), Receipt)
+
+    async def cancel(self, jobs: Iterable[str]) -> Receipt:
+        return await self._ask(subjects.CANCEL, _build(Cancel, key=_key(), jobs=jobs), Receipt)
+
+    async def delete(self, *, jobs: Iterable[str] = (), queues: Iterable[str] = ()) -> Receipt:
+        """Forget jobs that hold nothing, and queues without live jobs. Their history stays."""
+        return await self._ask(subjects.DELETE, _build(Delete, key=_key(), jobs=jobs, queues=queues), Receipt)
+
+    async def delete_nodes(self, nodes: Iterable[str]) -> Receipt:
+        """Forget nodes whose agents have stopped, and requeue what ran on them."""
+        return await self._ask(subjects.DELETE_NODES, _build(DeleteNodes, nodes=nodes), Receipt)
+
+    async def jobs(
+        self, names: Iterable[str] | None = None, *, queue: str | None = None, state: JobState | None = None
+    ) -> list[LiveJobView]:
+        query = _build(JobsQuery, names=names, queue=queue, state=state, limit=5000)
+        return await self._all_pages(subjects.JOBS, query, Page[LiveJobView])
+
+    async def job(self, name: str) -> LiveJobView:
+        found = await self.jobs([name])
+        if not found:
+            raise NotFoundError(f"unknown job {name!r}")
+        return found[0]
+
+    async def wait(self, name: str) -> LiveJobView:
+        """Return the job once it has ended."""
+        while (job := await self.job(name)).ended_at is None:
+            await asyncio.sleep(_POLL_S)
+        return job
+
+    async def queues(self) -> list[QueueView]:
+        return (await self._ask(subjects.QUEUES, Query(), Page[QueueView])).items
+
+    async def nodes(self) -> list[NodeView]:
+        return (await self._ask(subjects.NODES, Query(), Page[NodeView])).items
+
+    async def history(
+        self, *, job: str | None = None, queue: str | None = None, node: str | None = None, current: bool = False
+    ) -> list[AllocationView]:
+        """Allocations, oldest first. `current` leaves out those of deleted jobs."""
+        query = _build(HistoryQuery, job=job, queue=queue, node=node, current=current, limit=5000)
+        return await self._all_pages(subjects.HISTORY, query, Page[AllocationView])
+
+    async def snapshot(self) -> Cluster:
+        return await self._ask(subjects.SNAPSHOT, Query(), Cluster)
+
+    async def logs(self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0) -> LogsReply:
+        """One piece of an allocation's output, from the agent of its node."""
+        query = _build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
+        return await self._ask(subjects.logs(allocation.node), query, LogsReply)
+
+    async def events(
+        self, *, job: str | None = None, queue: str | None = None, follow: bool = False
+    ) -> AsyncGenerator[JobEvent, None]:
+        """The stored events, oldest first, and with `follow` those to come."""
+        names = _build(HistoryQuery, job=job, queue=queue)
+        try:
+            subscription = await self._connection.jetstream().subscribe(
+                subjects.events(names.queue, names.job), stream=subjects.EVENTS_STREAM, ordered_consumer=True
+            )
+            consumer = await subscription.consumer_info()
+            more = bool(consumer.num_pending or (consumer.delivered and consumer.delivered.consumer_seq))
+            try:
+                while more or follow:
+                    message = await subscription.next_msg(timeout=None if follow else _TIMEOUT_S)
+                    more = message.metadata.num_pending > 0
+                    with suppress(ValidationError):  # Whoever may publish there can store something else in the stream.
+                        yield JobEvent.model_validate_json(message.data)
+            finally:
+                if not self._connection.is_closed:
+                    await subscription.unsubscribe()
+        except nats.errors.Error as error:
+            raise UnavailableError(f"no connection to the stream of events ({error})") from None
+
+    async def _ask(self, subject: str, message: Input, reply: type[Reply]) -> Reply:
+        body = message.to_json().encode()
+        answer = await transport.request(self._connection, subject, body, timeout_s=_TIMEOUT_S, retry_s=self._retry_s)
+        return reply.model_validate_json(answer)
+
+    async def _all_pages(self, subject: str, query: PagedQuery, reply: type[Page[T]]) -> list[T]:
+        items: list[T] = []
+        while True:
+            page = await self._ask(subject, query, reply)
+            items += page.items
+            if page.next is None:
+                return items
+            query = query.model_copy(update={"after": page.next})
+
+
+def _build(model: type[In], **fields: object) -> In:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise BadInputError(describe(error)) from None
+
+
+def _key() -> str:
+    return secrets.token_hex(12)

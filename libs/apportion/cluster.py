@@ -1,0 +1,155 @@
+"""The cluster file: shards, queues, nodes and jobs. docs/cluster-file.md describes each field."""
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
+
+from apportion.amounts import CPU, GPU, GPU_MEMORY, ZERO, Amount, show
+from apportion.durations import parse_duration, write_duration
+from apportion.model import Input, LabelKey, Name, ShortText, Text, Tidy, any_case
+from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, size_of, written_as
+
+DEFAULT_SHARD = "default"
+MAX_REPLICAS = 100_000
+
+InQuotaReclaim = Literal["disabled", "withinQuota", "strictPriority"]
+Placement = Literal["defrag", "binpack", "spread"]
+CpuMode = Literal["dedicated", "shared"]
+
+Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(lambda value: write_duration(value))]
+Priority = Annotated[int, Field(ge=-(10**9), le=10**9)]
+Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+Cores = Annotated[Amount, size_of(CPU), written_as(CPU)]
+_Choices = Annotated[
+    Tidy[list[ShortText]],
+    Field(min_length=1, max_length=1000),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
+Selector = Annotated[Tidy[dict[LabelKey, _Choices]], Field(max_length=16)]
+
+
+class Shard(Input):
+    name: Name
+    in_quota_reclaim: Annotated[InQuotaReclaim, any_case(InQuotaReclaim)] = "disabled"
+    placement: Annotated[Placement, any_case(Placement)] = "defrag"
+    min_runtime: Duration = timedelta(0)
+
+
+class Queue(Input):
+    name: Name
+    parent: Name | None = None
+    shard: Name | None = None
+    priority: Priority = 100
+    min_runtime: Duration | None = None
+    resources: Quotas = Field(default_factory=dict)
+
+    @field_validator("parent", "shard", mode="before")
+    @classmethod
+    def _blank_is_none(cls, value: object) -> object:
+        return None if value == "" else value
+
+
+class SharedCpu(Input):
+    cores: Cores
+    overcommit: Annotated[float, Field(ge=1, le=1000)] = 1
+
+
+class Node(Input):
+    name: Name
+    shard: Name = DEFAULT_SHARD
+    node_class: ShortText | None = Field(default=None, alias="class")
+    labels: Annotated[Tidy[dict[LabelKey, ShortText]], Field(max_length=256)] = Field(default_factory=dict)
+    resources: Offers = Field(default_factory=dict)
+    gpu_memory: Annotated[Amount, size_of(GPU_MEMORY), written_as(GPU_MEMORY)] | None = None
+    shared_cpu: SharedCpu | None = None
+    cordoned: bool = False
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        """The labels, with `class` among them."""
+        return self.labels if self.node_class is None else {"class": self.node_class, **self.labels}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.node_class is not None and self.all_labels["class"] != self.node_class:
+            raise ValueError(
+                f"class is {self.node_class!r} but the label 'class' is {self.labels['class']!r}; keep one"
+            )
+        cpu = self.resources.get(CPU, ZERO).value
+        if self.shared_cpu and self.shared_cpu.cores.value > cpu:
+            cores = show(CPU, self.shared_cpu.cores.value)
+            raise ValueError(f"sharedCpu takes {cores} cores out of the node's cpu, which is only {show(CPU, cpu)}")
+        return self
+
+
+class RunningReplica(Input):
+    node: Name
+    gpus: Tidy[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE)]]] | None = None
+    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] | None = None
+    age: Duration | None = None
+
+
+class Job(Input):
+    name: Name
+    queue: Name
+    priority: Priority = 50
+    preemptible: bool = True
+    replicas: Replicas = 1
+    min_replicas: Replicas | None = None
+    resources: Requests = Field(default_factory=dict)
+    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] = "dedicated"
+    burst_cpu: Cores | None = None
+    require: Selector = Field(default_factory=dict)
+    prefer: Selector = Field(default_factory=dict)
+    command: Annotated[list[Text], Field(max_length=10_000)] = Field(default_factory=list)
+    grace_period: Duration = timedelta(seconds=30)
+    duration: Duration | None = None
+    gpu_usage: Annotated[float, Field(ge=0, le=1)] | None = None
+    running: Tidy[list[RunningReplica]] = Field(default_factory=list)
+    succeeded: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def minimum(self) -> int:
+        return self.min_replicas or self.replicas
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _command_is_a_list(cls, value: object) -> object:
+        if isinstance(value, str):
+            raise ValueError("expected a list, such as [python, train.py] or [sh, -c, 'a shell line']")
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.minimum > self.replicas:
+            raise ValueError(
+                f"minReplicas ({self.minimum}) is above replicas ({self.replicas}); lower it or add replicas"
+            )
+        if len(self.running) + self.succeeded > self.replicas:
+            count = len(self.running) + self.succeeded
+            raise ValueError(f"{count} replicas are listed as running or succeeded, but replicas is {self.replicas}")
+        if self.resources.get(GPU, ZERO).value and self.resources.get(GPU_MEMORY, ZERO).value:
+            raise ValueError("asks for both gpu and gpuMemory; gpuMemory is a share of one GPU, so keep one of them")
+        return self
+
+
+class Cluster(Input):
+    shards: Tidy[list[Shard]] = Field(default_factory=list)
+    queues: Tidy[list[Queue]] = Field(default_factory=list)
+    nodes: Tidy[list[Node]] = Field(default_factory=list)
+    jobs: Tidy[list[Job]] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for section in Cluster.model_fields:
+            require_unique(section, (item.name for item in getattr(self, section)))
+        return self
+
+
+def require_unique(section: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{section}: duplicate name {name!r}, used {count} times; give each its own name")

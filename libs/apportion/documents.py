@@ -1,0 +1,121 @@
+"""YAML and JSON as plain data, read strictly enough for a configuration file.
+
+YAML is built from the parser's events, for three reasons. Scalars stay text until a model says what they are, so that a
+queue named `no` or `010` keeps its name. A key given twice is refused. Depth and aliases are bounded as they arrive.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from apportion.errors import BadInputError
+
+MAX_NESTING = 32
+MAX_ALIASED_VALUES = 5_000_000
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+_MERGE_KEY = "<<"
+
+
+def read_json(content: bytes) -> object:
+    try:
+        return json.loads(content, object_pairs_hook=_unique_keys)
+    except json.JSONDecodeError as error:
+        raise BadInputError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise BadInputError(f"nested more than {MAX_NESTING} levels deep") from None
+    except ValueError as error:
+        raise BadInputError(f"not valid JSON: {error}") from None
+
+
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                owner = f" in {mapping['name']!r:.60}" if "name" in mapping else ""
+                raise BadInputError(f"the key {key!r:.60} is given twice{owner}; keep one")
+            seen.add(key)
+    return mapping
+
+
+def read_yaml(content: bytes) -> list[object]:
+    """Every document of the stream."""
+    try:
+        return _Builder(yaml.parse(content, yaml.CSafeLoader)).documents()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        tab = "; indent with spaces, not tabs" if b"\n\t" in content else ""
+        raise BadInputError(f"{place}not valid YAML: {error.problem}{tab}") from None
+    except yaml.reader.ReaderError as error:
+        raise BadInputError(f"byte {error.position}: not UTF-8 text: {error.reason}") from None
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, tuple[object, int]] = {}
+        self._values = 0
+        self._aliased_values = 0
+
+    def documents(self) -> list[object]:
+        starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
+        return [self._value(next(self._events), 0) for _ in starts]
+
+    def _value(self, event: Any, depth: int) -> object:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event)
+        if depth > MAX_NESTING:
+            raise _refusal(event, f"nested more than {MAX_NESTING} levels deep")
+        values_before = self._values
+        self._values += 1
+        value: object
+        if isinstance(event, yaml.ScalarEvent):
+            value = None if not event.style and event.value in _NULLS else event.value
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
+        else:
+            value = self._mapping(depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - values_before
+        return value
+
+    def _alias(self, event: Any) -> object:
+        if event.anchor not in self._anchors:
+            raise _refusal(event, f"the alias *{event.anchor} has no complete anchor before it")
+        value, size = self._anchors[event.anchor]
+        self._values += size
+        self._aliased_values += size
+        if self._aliased_values > MAX_ALIASED_VALUES:
+            raise _refusal(event, f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
+        return value
+
+    def _mapping(self, depth: int) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        for event in self._until(yaml.MappingEndEvent):
+            key = self._value(event, depth)
+            if not isinstance(key, str):
+                raise _refusal(event, "a key must be plain text")
+            if key in mapping:
+                raise _refusal(event, f"the key {key!r:.60} is given twice; keep one")
+            mapping[key] = self._value(next(self._events), depth)
+            if key == _MERGE_KEY and not all(isinstance(base, dict) for base in _listed(mapping[key])):
+                raise _refusal(event, "'<<' merges only mappings")
+        for base in _listed(mapping.pop(_MERGE_KEY, [])):
+            mapping = base | mapping
+        return mapping
+
+    def _until(self, end: type) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), end):
+            yield event
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _refusal(event: Any, cause: str) -> BadInputError:
+    return BadInputError(f"line {event.start_mark.line + 1}: {cause}")

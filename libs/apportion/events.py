@@ -1,0 +1,52 @@
+"""Job events, which are CloudEvents 1.0 in JSON."""
+
+from datetime import datetime
+from typing import Literal
+
+from apportion.model import Output
+from apportion.views import ReplicaView, Rule
+
+TYPE_PREFIX = "apportion.job."
+EventKind = Literal[
+    "submitted",
+    "rejected",
+    "placed",
+    "started",
+    "evicted",
+    "exited",
+    "requeued",
+    "succeeded",
+    "failed",
+    "cancelled",
+    "deleted",
+]
+
+
+class EventData(Output):
+    """Fields that do not apply to an event are left out of its JSON."""
+
+    job: str
+    queue: str
+    message: str
+    replica: int | None = None
+    placement: ReplicaView | None = None
+    exit_code: int | None = None
+    rule: Rule | None = None
+    for_job: str | None = None
+
+
+class JobEvent(Output):
+    """An event that is sent again has the same `id`."""
+
+    specversion: Literal["1.0"] = "1.0"
+    id: str
+    source: str = "/apportion/ledger"
+    type: str
+    subject: str
+    time: datetime
+    datacontenttype: str = "application/json"
+    data: EventData
+
+    @property
+    def kind(self) -> str:
+        return self.type.removeprefix(TYPE_PREFIX)

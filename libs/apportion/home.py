@@ -1,0 +1,37 @@
+"""Where `apportion up` keeps its data, and how the other commands find the cluster."""
+
+import os
+from pathlib import Path
+
+from apportion.errors import UnavailableError
+
+NATS_URL_VARIABLE = "APPORTION_NATS_URL"
+DATABASE_URL_VARIABLE = "APPORTION_DATABASE_URL"
+NATS_URL_FILE = "nats.url"
+DATABASE_URL_FILE = "database.url"
+
+
+def home() -> Path:
+    return Path(os.environ.get("APPORTION_HOME") or "~/.apportion").expanduser().absolute()
+
+
+def nats_url() -> str:
+    return _url(NATS_URL_VARIABLE, NATS_URL_FILE)
+
+
+def database_url() -> str:
+    return _url(DATABASE_URL_VARIABLE, DATABASE_URL_FILE)
+
+
+def without_credentials(url: str) -> str:
+    return url.rpartition("@")[2].partition("?")[0]
+
+
+def _url(variable: str, file: str) -> str:
+    try:
+        return os.environ.get(variable, "").strip() or (home() / file).read_text().strip()
+    except OSError as error:
+        raise UnavailableError(
+            f"no connection: cannot read {home() / file} ({error.strerror}). "
+            f"Start a cluster with `apportion up`, or set {variable}."
+        ) from None

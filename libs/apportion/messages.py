@@ -1,0 +1,123 @@
+"""The bodies of the public requests and their replies."""
+
+from typing import Annotated, Generic, Literal, Self, TypeVar
+
+from pydantic import ConfigDict, Field, model_validator
+
+from apportion.cluster import Job, Queue, Shard, require_unique
+from apportion.model import Input, Name, Output, ShortText, Tidy, any_case
+from apportion.views import JobState
+
+T = TypeVar("T")
+Id = Annotated[int, Field(ge=0, lt=2**63)]
+Stream = Literal["stdout", "stderr"]
+Kind = Literal["shard", "queue", "node", "job"]
+Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted"]
+
+
+class Command(Input):
+    """A command that is sent again with the same `key` gets its first answer, and does nothing more."""
+
+    key: ShortText | None = None
+
+
+class Submit(Command):
+    jobs: Tidy[list[Job]]
+
+    @model_validator(mode="after")
+    def _unique_jobs(self) -> Self:
+        require_unique("jobs", (job.name for job in self.jobs))
+        return self
+
+
+class Apply(Submit):
+    shards: Tidy[list[Shard]] = Field(default_factory=list)
+    queues: Tidy[list[Queue]] = Field(default_factory=list)
+    jobs: Tidy[list[Job]] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _unique_settings(self) -> Self:
+        require_unique("shards", (shard.name for shard in self.shards))
+        require_unique("queues", (queue.name for queue in self.queues))
+        return self
+
+
+class Cancel(Command):
+    jobs: list[Name]
+
+
+class Delete(Command):
+    jobs: list[Name] = Field(default_factory=list)
+    queues: list[Name] = Field(default_factory=list)
+
+
+class DeleteNodes(Input):
+    nodes: list[Name]
+
+
+class Result(Output):
+    kind: Kind
+    name: str
+    effect: Effect
+
+
+class Receipt(Output):
+    """The answer to a command, sent once it is committed."""
+
+    results: list[Result]
+
+
+class Query(Input):
+    """A query without arguments."""
+
+
+class PagedQuery(Query):
+    """`after` is the `next` of the page before."""
+
+    queue: Name | None = None
+    after: Id = 0
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 1000
+
+
+class JobsQuery(PagedQuery):
+    names: list[Name] | None = None
+    state: Annotated[JobState, any_case(JobState)] | None = None
+
+
+class HistoryQuery(PagedQuery):
+    """`current` leaves out deleted jobs, whose names may have been used again."""
+
+    job: Name | None = None
+    node: Name | None = None
+    current: bool = False
+
+
+class Page(Output, Generic[T]):
+    """`next` is null on the last page."""
+
+    items: list[T]
+    next: int | None = None
+
+
+class LogsQuery(Query):
+    allocation: Id
+    stream: Stream = "stdout"
+    offset: Id = 0
+
+
+class LogsReply(Output):
+    """The next bytes of the stream. With `complete`, no more will follow."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    data: bytes
+    complete: bool
+
+
+class Problem(Output):
+    code: str
+    message: str
+
+
+class ErrorReply(Output):
+    error: Problem

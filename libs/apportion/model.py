@@ -1,0 +1,130 @@
+"""The two bases of every contract, and the wording of their validation errors.
+
+What people write is an `Input`: strict about unknown fields, lenient about case and empty entries. What Apportion
+writes is an `Output`, whose readers ignore fields that a later release adds.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
+
+from apportion.errors import did_you_mean
+
+T = TypeVar("T")
+Place = tuple[str | int, ...]
+
+_NAME = r"^[A-Za-z0-9._-]+$"
+_LABEL_KEY = r"^[A-Za-z0-9._/-]+$"
+_PRINTABLE = r"^[^\p{Cc}]*$"
+_NO_NUL = r"^[^\x00]*$"
+_PATTERN_HINTS = {
+    _NAME: "a name is made of letters, digits, '-', '_' and '.'",
+    _LABEL_KEY: "a key is made of letters, digits, '-', '_', '.' and '/'",
+    _PRINTABLE: "control characters are not allowed",
+    _NO_NUL: "the NUL character is not allowed",
+}
+_MOST_PROBLEMS_SHOWN = 10
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME)]
+LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
+ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
+Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]
+
+
+def _without_empty_entries(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: item for key, item in value.items() if item is not None}
+    return [item for item in value if item is not None] if isinstance(value, list) else value
+
+
+Tidy = Annotated[T, BeforeValidator(_without_empty_entries)]
+
+
+def fold(word: str) -> str:
+    """What is left of a keyword when case and word separators do not count."""
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
+def any_case(literal: object) -> BeforeValidator:
+    """Lets the choices of a Literal be written in any case."""
+    choices = {fold(choice): choice for choice in get_args(literal)}
+    return BeforeValidator(lambda value: choices.get(fold(value), value) if isinstance(value, str) else value)
+
+
+def known_fields(given: Mapping[Any, object], names: Mapping[str, str]) -> dict[str, object]:
+    """Spell each key as `names` does, looked up as it is or folded, and drop empty values."""
+    fields: dict[str, object] = {}
+    for key, value in given.items():
+        name = names.get(key) or names.get(fold(str(key)))
+        if name is None:
+            known = dict.fromkeys(names.values())
+            hint = did_you_mean(str(key), known) or f"; the fields are {', '.join(known)}"
+            raise ValueError(f"unknown field {str(key)[:60]!r}{hint}")
+        if name in fields:
+            raise ValueError(f"{name!r} is given twice")
+        if value is not None:
+            fields[name] = value
+    return fields
+
+
+class Output(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True, defer_build=True
+    )
+
+
+class Input(Output):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_fields(cls, given: object) -> object:
+        return known_fields(given, _field_names(cls)) if isinstance(given, dict) else given
+
+    def to_json(self) -> str:
+        """Only what differs from the defaults."""
+        return self.model_dump_json(exclude_defaults=True)
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> dict[str, str]:
+    aliases = {name: field.alias or name for name, field in model.model_fields.items()}
+    return {spelling: alias for name, alias in aliases.items() for spelling in (alias, name, fold(alias))}
+
+
+def dotted(place: Place) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+
+
+def describe(error: ValidationError, name_place: Callable[[Place], str] = dotted) -> str:
+    """One line for each problem: the place, then the cause."""
+    problems = error.errors(include_url=False)
+    shown = problems[:_MOST_PROBLEMS_SHOWN]
+    lines = [": ".join(filter(None, (name_place(problem["loc"]), _cause(problem)))) for problem in shown]
+    if len(problems) > len(shown):
+        lines.append(f"and {len(problems) - len(shown)} more problems")
+    return "\n".join(lines)
+
+
+def _cause(problem: ErrorDetails) -> str:
+    context, given = problem.get("ctx", {}), problem["input"]
+    got = "" if isinstance(given, Mapping | Sequence) and not isinstance(given, str) else f" (got {given!r:.60})"
+    match problem["type"]:
+        case "value_error":
+            return str(context["error"])
+        case "string_pattern_mismatch":
+            return _PATTERN_HINTS[context["pattern"]] + got
+        case "missing":
+            return "this field is required"
+        case "model_type" | "dict_type":
+            return f"expected a mapping of keys to values{got}"
+        case "list_type":
+            return f"expected a list{got}"
+        case "json_invalid":
+            return problem["msg"]
+    return problem["msg"].replace("Input should", "should").replace(" after validation", "") + got

@@ -1,0 +1,37 @@
+"""The public NATS subjects. docs/api.md gives the message of each."""
+
+PREFIX = "apportion.v1"
+
+APPLY = f"{PREFIX}.apply"
+SUBMIT = f"{PREFIX}.submit"
+CANCEL = f"{PREFIX}.cancel"
+DELETE = f"{PREFIX}.delete"
+DELETE_NODES = f"{PREFIX}.delete-nodes"
+INBOX = f"{PREFIX}.inbox"
+
+JOBS = f"{PREFIX}.get.jobs"
+QUEUES = f"{PREFIX}.get.queues"
+NODES = f"{PREFIX}.get.nodes"
+HISTORY = f"{PREFIX}.get.history"
+SNAPSHOT = f"{PREFIX}.get.snapshot"
+
+ALL_EVENTS = f"{PREFIX}.events.>"
+EVENTS_STREAM = "APPORTION_EVENTS"
+INBOX_STREAM = "APPORTION_INBOX"
+
+
+def token(name: str) -> str:
+    """A name as one token of a subject.
+
+    Of the characters that a name may hold, only the dot means something to NATS.
+    """
+    return name.replace(".", "%2E")
+
+
+def events(queue: str | None = None, job: str | None = None) -> str:
+    """The subject of a job's events; a part that is left out is a wildcard."""
+    return f"{PREFIX}.events.{token(queue or '*')}.{token(job or '*')}"
+
+
+def logs(node: str) -> str:
+    return f"{PREFIX}.logs.{token(node)}"

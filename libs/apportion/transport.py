@@ -1,0 +1,130 @@
+"""Requests over NATS: connecting, retrying, errors, and bodies that are too large for one message.
+
+A large body travels in parts on the request's own subject, one round trip each. Every part of a request carries
+`Apportion-Upload: ID INDEX COUNT`, and the last gets the real reply. A large reply comes as its first part, with
+`Apportion-Download: ID 0 COUNT`, and the caller asks for the others by sending that header back with the index it
+wants.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Self
+
+import nats
+from nats.aio.client import Client as Connection
+from nats.aio.msg import Msg
+
+from apportion.errors import BadInputError, UnavailableError, from_code
+from apportion.home import without_credentials
+from apportion.messages import ErrorReply
+
+PART_BYTES = 512 << 10
+MAX_REQUEST_BYTES = 256 << 20
+UPLOAD_HEADER = "Apportion-Upload"
+DOWNLOAD_HEADER = "Apportion-Download"
+ERROR_HEADER = "Apportion-Error"
+_CONNECT_TIMEOUT_S = 5
+_SECONDS_PER_PART = 3
+
+
+class Part(NamedTuple):
+    transfer: str
+    number: int
+    total: int
+
+    @classmethod
+    def parse(cls, header: str) -> Self:
+        try:
+            transfer, number, total = header.split()
+            return cls(transfer, int(number), int(total))
+        except ValueError:
+            raise BadInputError(f"cannot read the header {header!r:.60}; expected 'ID INDEX COUNT'") from None
+
+    def __str__(self) -> str:
+        return f"{self.transfer} {self.number} {self.total}"
+
+
+def split(body: bytes) -> list[bytes]:
+    return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
+
+
+async def connect(url: str, on_error: Callable[[Exception], Awaitable[None]] | None = None) -> Connection:
+    """Fails at once if the server is not there. Once connected, reconnects for ever."""
+    connection = Connection()
+    first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    async def note(error: Exception) -> None:
+        if not first_error.done():
+            first_error.set_result(error)
+        if on_error and connecting.done():
+            await on_error(error)
+
+    connecting = asyncio.ensure_future(
+        connection.connect(
+            url, error_cb=note, connect_timeout=_CONNECT_TIMEOUT_S, max_reconnect_attempts=-1, reconnect_time_wait=1
+        )
+    )
+    try:
+        await asyncio.wait((connecting, first_error), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        failed_first = connecting.cancel()
+    error = first_error.result() if failed_first else connecting.exception()
+    if error:
+        cause = str(error) or type(error).__name__
+        raise UnavailableError(
+            f"no connection to NATS at {without_credentials(url)} ({cause}). Is `apportion up` running?"
+        )
+    return connection
+
+
+async def request(
+    connection: Connection, subject: str, body: bytes, *, timeout_s: float = 10, retry_s: float = 0
+) -> bytes:
+    """The reply's body. Raises the error that it carries, after trying again for `retry_s` while nobody answers."""
+    if len(body) > MAX_REQUEST_BYTES:
+        raise BadInputError(f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB; split it")
+    give_up = time.monotonic() + retry_s
+    while True:
+        try:
+            return await _exchange(connection, subject, body, timeout_s)
+        except UnavailableError:
+            if time.monotonic() >= give_up:
+                raise
+        await asyncio.sleep(0.1)
+
+
+async def _exchange(connection: Connection, subject: str, body: bytes, timeout_s: float) -> bytes:
+    if len(body) <= PART_BYTES:
+        reply = await _round_trip(connection, subject, body, None, timeout_s)
+    else:
+        parts, transfer = split(body), secrets.token_hex(8)
+        timeout_s += _SECONDS_PER_PART * len(parts)
+        for number, part in enumerate(parts):
+            header = {UPLOAD_HEADER: str(Part(transfer, number, len(parts)))}
+            reply = await _round_trip(connection, subject, part, header, timeout_s)
+    received = [reply.data]
+    if reply.headers and DOWNLOAD_HEADER in reply.headers:
+        first = Part.parse(reply.headers[DOWNLOAD_HEADER])
+        for number in range(1, first.total):
+            header = {DOWNLOAD_HEADER: str(first._replace(number=number))}
+            received.append((await _round_trip(connection, subject, b"", header, timeout_s)).data)
+    return b"".join(received)
+
+
+async def _round_trip(
+    connection: Connection, subject: str, body: bytes, headers: dict[str, str] | None, timeout_s: float
+) -> Msg:
+    try:
+        reply = await connection.request(subject, body, timeout=timeout_s, headers=headers)
+    except nats.errors.NoRespondersError:
+        raise UnavailableError(f"no connection: no service listens on {subject}. Is `apportion up` running?") from None
+    except nats.errors.TimeoutError:
+        raise UnavailableError(f"no connection: no answer on {subject} within {timeout_s:g} s") from None
+    except nats.errors.Error as error:
+        raise UnavailableError(f"no connection: {error}") from None
+    if reply.headers and ERROR_HEADER in reply.headers:
+        problem = ErrorReply.model_validate_json(reply.data).error
+        raise from_code(problem.code, problem.message)
+    return reply

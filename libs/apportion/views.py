@@ -1,0 +1,110 @@
+"""What `plan`, `get` and `history` report. Amounts are plain numbers: threads, devices, bytes, bits a second, units."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from pydantic import Field
+
+from apportion.cluster import CpuMode
+from apportion.model import Output
+
+Numbers = dict[str, int | float]
+JobOutcome = Literal["succeeded", "failed", "cancelled"]
+JobState = Literal["pending", "starting", "running", "stopping", JobOutcome]
+AllocationState = Literal["reserved", "starting", "running", "stopping", "ended"]
+AllocationOutcome = Literal[JobOutcome, "evicted", "moved", "lost", "released"]
+NodeState = Literal["ready", "cordoned", "silent", "lost"]
+Rule = Literal["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang"]
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def moment(unix_ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=unix_ms)
+
+
+class ReplicaView(Output):
+    node: str
+    gpus: list[int]
+    cpu_mode: CpuMode
+
+
+class JobView(Output):
+    name: str
+    queue: str
+    state: JobState
+    replicas: int
+    running: list[ReplicaView]
+    evicted: int
+    moved: int
+    reason: str | None
+
+
+class LiveJobView(JobView):
+    priority: int
+    resources: dict[str, int | float | str]
+    exit_code: int | None
+    submitted_at: datetime
+    ended_at: datetime | None
+
+
+class QueueView(Output):
+    """A resource that `quota` or `limit` does not name is unlimited."""
+
+    name: str
+    parent: str | None
+    shard: str
+    priority: int
+    quota: Numbers
+    limit: Numbers
+    allocated: Numbers
+    requested: Numbers
+    fair_share: Numbers
+
+
+class NodeView(Output):
+    name: str
+    shard: str
+    state: NodeState
+    simulated: bool
+    labels: dict[str, str]
+    resources: Numbers
+    allocated: Numbers
+    replicas: int
+
+
+class Eviction(Output):
+    """Why replicas of a job were stopped. `for_job` is the job that got their room."""
+
+    job: str
+    replicas: list[int]
+    moved: bool
+    rule: Rule
+    for_job: str | None
+    message: str
+
+
+class PlanView(Output):
+    jobs: list[JobView] = Field(default_factory=list)
+    queues: list[QueueView] = Field(default_factory=list)
+    nodes: list[NodeView] = Field(default_factory=list)
+    evictions: list[Eviction] = Field(default_factory=list)
+
+
+class AllocationView(ReplicaView):
+    """One attempt to run one replica."""
+
+    id: int
+    job: str
+    queue: str
+    replica: int
+    resources: Numbers
+    state: AllocationState
+    outcome: AllocationOutcome | None
+    exit_code: int | None
+    rule: Rule | None
+    for_job: str | None
+    reason: str | None
+    placed_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
