@@ -1,0 +1,34 @@
+"""The subjects that the services use among themselves."""
+
+from apportion.subjects import token
+
+PREFIX = "apportion.internal.v1"
+
+OFFER = f"{PREFIX}.registry.offer"
+HEARTBEAT = f"{PREFIX}.registry.heartbeat"
+
+NODE_FACTS = f"{PREFIX}.ledger.nodes"
+SYNC = f"{PREFIX}.ledger.sync"
+FETCH = f"{PREFIX}.ledger.fetch"
+PROPOSE = f"{PREFIX}.ledger.propose"
+
+HEADS = f"{PREFIX}.heads"
+
+
+def log(shard: str) -> str:
+    return f"{PREFIX}.log.{token(shard)}"
+
+
+def nudge(agent: str) -> str:
+    """An empty message here tells an agent to sync now."""
+    return f"{PREFIX}.nudge.{token(agent)}"
+
+
+def blocked(shard: str) -> str:
+    """An empty message here tells preemption that a job of the shard does not fit."""
+    return f"{PREFIX}.blocked.{token(shard)}"
+
+
+def status(service: str) -> str:
+    """A service answers here, with a line of text about itself, once it is ready."""
+    return f"{PREFIX}.status.{token(service)}"

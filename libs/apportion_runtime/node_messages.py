@@ -1,0 +1,104 @@
+"""What agents, the registry and the ledger tell each other about nodes.
+
+An agent offers its nodes to the registry and keeps their lease with heartbeats. The registry tells the ledger versioned
+facts. The agent learns what to run by syncing with the ledger: it sends what it has seen, and gets the whole desired
+set of each node that has changed. It has one sync in flight at a time, so it never sees an older set after a newer one.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from apportion.cluster import Node
+from apportion.model import Input, Name, Output
+
+# Silence first stops new placements, much later the node stops its own jobs, and only then are they requeued.
+HEARTBEAT_S = 2
+SILENT_AFTER_S = 10
+SELF_FENCE_AFTER_S = 120
+LOST_AFTER_S = 180
+
+Presence = Literal["ready", "silent", "lost"]
+
+
+class Offer(Input):
+    """All the nodes of one agent. The reply is a `Lease`."""
+
+    agent: Name
+    simulated: bool = False
+    nodes: list[Node]
+
+
+class Heartbeat(Input):
+    """With `leaving`, the agent has stopped its jobs and its nodes take no more. The reply is a `Lease`."""
+
+    agent: Name
+    leaving: bool = False
+
+
+class Lease(Output):
+    """How many nodes the registry holds for the agent."""
+
+    nodes: int
+
+
+class NodeFact(Input):
+    """Without a `spec`, the node is deleted. The ledger ignores a version that is not above the one it has."""
+
+    name: Name
+    version: int
+    spec: Node | None = None
+    agent: Name | None = None
+    simulated: bool = False
+    presence: Presence = "ready"
+
+
+class NodeFacts(Input):
+    """The ledger's reply is empty, and follows the commit."""
+
+    facts: list[NodeFact]
+
+
+class Report(msgspec.Struct, array_like=True):
+    """`lost` is for an attempt that ended through no fault of the job's, which is then requeued."""
+
+    allocation: int
+    event: Literal["started", "exited", "lost"]
+    exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
+    message: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")] | None = None
+
+
+class Sync(msgspec.Struct):
+    """`since` is the stamp of the last reply. The reply acknowledges the reports, which are safe to repeat."""
+
+    agent: str
+    since: tuple[int, int] | None = None
+    reports: list[Report] = []
+
+
+class Launch(msgspec.Struct, array_like=True):
+    job: str
+    queue: str
+    replica: int
+    replicas: int
+    command: list[str]
+    gpus: list[int]
+    grace_ms: int
+    duration_ms: int | None
+    started_ms: int | None
+
+
+class Assignment(msgspec.Struct, array_like=True):
+    """`launch` comes with every assignment that is starting, and with all of them in a full reply."""
+
+    allocation: int
+    state: Literal["starting", "running", "stopping"]
+    launch: Launch | None = None
+
+
+class Desired(msgspec.Struct):
+    """The reply to a sync. A `full` one lists every node of the agent; any other, those that changed since."""
+
+    stamp: tuple[int, int]
+    full: bool
+    nodes: dict[str, list[Assignment]]

@@ -1,0 +1,58 @@
+"""Running a service: signals, logging, and starting afresh after a failure."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import uvloop
+
+from apportion.errors import ApportionError, UnavailableError
+from apportion_runtime.bus import Bus
+
+_log = logging.getLogger(__name__)
+_RESTART_DELAY_S = 1
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def run(main: Callable[[Bus], Awaitable[None]]) -> None:
+    """Run `main` until SIGINT or SIGTERM, which cancel it.
+
+    A service keeps nothing that it cannot reload, so its answer to a lost server or a broken invariant is to start
+    again with empty memory. An `ApportionError` other than `UnavailableError` would only recur, and ends the process.
+    """
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    uvloop.run(_until_signalled(main))
+
+
+async def _until_signalled(main: Callable[[Bus], Awaitable[None]]) -> None:
+    task = asyncio.create_task(_keep_running(main))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+async def _keep_running(main: Callable[[Bus], Awaitable[None]]) -> None:
+    connected_before = False
+    while True:
+        try:
+            async with Bus.connect() as bus:
+                connected_before = True
+                return await main(bus)
+        except Exception as caught:
+            error: BaseException = caught
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            if isinstance(error, UnavailableError) and connected_before:
+                _log.warning("%s; starting again", error)
+            elif isinstance(error, ApportionError):
+                raise error from None
+            else:
+                _log.exception("starting again after a failure")
+        await asyncio.sleep(_RESTART_DELAY_S)

@@ -1,0 +1,1 @@
+"""quota-ledger: queues, jobs and allocations. The only service that commits a decision."""

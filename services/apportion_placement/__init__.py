@@ -1,0 +1,1 @@
+"""placement: proposes where waiting jobs run."""

@@ -1,0 +1,1 @@
+"""preemption: proposes what to stop or move for a job that does not fit."""

@@ -1,0 +1,1 @@
+"""resource-registry: the nodes, their offers and their leases."""
