@@ -1,0 +1,132 @@
+"""Processes that do not outlive the one that started them.
+
+Each child has a session of its own, so that Ctrl-C reaches only the parent, which stops them in order. If the parent is
+killed, the kernel sends each child its stop signal, and a record on disk lets the next parent end any that linger.
+"""
+
+import ctypes
+import os
+import pwd
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from apportion.errors import ApportionError
+
+POLL_S = 0.02
+_PR_SET_PDEATHSIG = 1
+_LEFTOVER_PATIENCE_S = 5
+_LINES_OF_LAST_WORDS = 12
+
+
+class Child:
+    """A program that can be started again and again. Its output goes to `logs/NAME.log` in the home."""
+
+    def __init__(self, home: Path, name: str, stop_signal: signal.Signals = signal.SIGTERM) -> None:
+        self.name = name
+        self.log = home / "logs" / f"{name}.log"
+        self._record = home / "run" / f"{name}.pid"
+        self._stop_signal = stop_signal
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
+
+    def start(
+        self,
+        command: Sequence[str | Path],
+        *,
+        account: pwd.struct_passwd | None = None,
+        environment: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """Call it from the main thread: the kernel takes the end of the calling thread for the parent's death."""
+        for folder in (self.log.parent, self._record.parent):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if account:
+            options |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+        prctl, stop_signal = ctypes.CDLL(None).prctl, int(self._stop_signal)
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, stop_signal),
+                **options,
+            )
+        self._record.write_text(f"{self._process.pid} {_birth(self._process.pid)}")
+
+    @property
+    def status(self) -> int | None:
+        """As a shell would report it, or None while the process runs."""
+        code = self._process.poll() if self._process else 0
+        return code if code is None or code >= 0 else 128 - code
+
+    def output(self) -> str:
+        """What it has written since it was last started."""
+        with self.log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace")
+
+    def failure(self) -> ApportionError:
+        last_words = self.output().splitlines()[-_LINES_OF_LAST_WORDS:]
+        headline = f"{self.name} ended with status {self.status} before it was ready (its log is {self.log})"
+        return ChildFailedError("\n".join([headline, *last_words]), self.status or 1)
+
+    def ask_to_stop(self) -> None:
+        if self._process:
+            self._process.send_signal(self._stop_signal)
+
+    def finish(self, patience_s: float) -> None:
+        """Wait for the process to end, and kill it if it takes longer than that."""
+        if self._process:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience_s)
+            self._process.kill()
+            self._process.wait()
+            self._record.unlink(missing_ok=True)
+
+    def stop(self, patience_s: float = 15) -> None:
+        self.ask_to_stop()
+        self.finish(patience_s)
+
+
+class ChildFailedError(ApportionError):
+    """A child ended before it was ready. The command ends with the child's status."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def end_leftovers(home: Path) -> list[str]:
+    """End the children of a parent that was killed, and name those that still ran. Hold the home's lock."""
+    ended = []
+    kill_at = time.monotonic() + _LEFTOVER_PATIENCE_S
+    for record in sorted((home / "run").glob("*.pid")):
+        pid, _, birth = record.read_text().partition(" ")
+        if birth and _birth(int(pid)) == birth:
+            ended.append(record.stem)
+            while _birth(int(pid)) == birth:
+                if time.monotonic() > kill_at:
+                    with suppress(ProcessLookupError):
+                        os.kill(int(pid), signal.SIGKILL)
+                time.sleep(POLL_S)
+        record.unlink()
+    return ended
+
+
+def _birth(pid: int) -> str | None:
+    """What tells a live process from any other that has had its pid: the boot, and the clock tick of its start."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return None if state in (b"Z", b"X") else f"{boot}/{int(fields[18])}"

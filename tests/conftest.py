@@ -1,0 +1,87 @@
+"""Private servers for tests. No test can reach a server, or a home, that it did not make."""
+
+import asyncio
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import asyncpg
+import pytest
+
+from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
+from apportion_cli.local.nats_server import NatsServer
+from apportion_cli.local.postgres import Postgres
+from tests.support.up import Up
+
+_database_numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty APPORTION_HOME, in place of whatever cluster the developer's environment points at."""
+    for variable in [name for name in os.environ if name.startswith("APPORTION_")]:
+        monkeypatch.delenv(variable)
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("APPORTION_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def nats_server(tmp_path_factory):
+    """A fresh server with JetStream. `stop()` and `start()` restart it with its port and its streams."""
+    server = NatsServer(tmp_path_factory.mktemp("nats"), any_port=True)
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def nats_url(nats_server, home, monkeypatch):
+    monkeypatch.setenv(NATS_URL_VARIABLE, nats_server.url)
+    return nats_server.url
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    server = Postgres(tmp_path_factory.mktemp("postgres"), any_port=True)
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def database_url(postgres, home, monkeypatch):
+    """An empty database on the session's Postgres."""
+    name = f"test_{next(_database_numbers)}"
+    _execute(postgres.url, f"CREATE DATABASE {name}")
+    monkeypatch.setenv(DATABASE_URL_VARIABLE, postgres.url_of(name))
+    yield postgres.url_of(name)
+    _execute(postgres.url, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def up(tmp_path_factory):
+    """An `apportion up` that is not started yet, and is stopped after the test."""
+    with Up(tmp_path_factory.mktemp("up")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the outside cases and traces, in a folder named shared beside the repository")
+    return folder
+
+
+def _execute(url, statement):
+    async def execute():
+        connection = await asyncpg.connect(url)
+        try:
+            await connection.execute(statement)
+        finally:
+            await connection.close()
+
+    with ThreadPoolExecutor(1) as thread:  # Leaves this thread's event loop to pytest-asyncio.
+        thread.submit(asyncio.run, execute()).result()
