@@ -22,10 +22,15 @@ Presence = Literal["ready", "silent", "lost"]
 
 
 class Offer(Input):
-    """All the nodes of one agent. The reply is a `Lease`."""
+    """All the nodes of one agent. The reply is a `Lease`.
+
+    `again` marks the offer of an agent that finds nodes missing from its lease. Simulated nodes that another agent has
+    taken over are then left with that agent.
+    """
 
     agent: Name
     simulated: bool = False
+    again: bool = False
     nodes: list[Node]
 
 

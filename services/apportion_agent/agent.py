@@ -1,0 +1,180 @@
+"""The async shell that both kinds of agent share: the lease with the registry, and the sync with the ledger."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from apportion.errors import ApportionError, BadInputError
+from apportion_agent.reconciler import Forget, Reconciler, Start, Stop
+from apportion_runtime import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.node_messages import (
+    HEARTBEAT_S,
+    SELF_FENCE_AFTER_S,
+    Desired,
+    Heartbeat,
+    Launch,
+    Lease,
+    Offer,
+    Report,
+)
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+_SYNC_S = 2
+_RETRY_S = 0.25
+_STOPPING_S = 7
+_FAREWELL_S = 2
+
+
+class Runner(Protocol):
+    """What runs attempts. Each one that is started ends in exactly one report from `next_ends`."""
+
+    def start(self, allocation: int, launch: Launch) -> None: ...
+
+    def stop(self, allocation: int) -> None: ...
+
+    def forget(self, allocation: int) -> None: ...
+
+    async def next_ends(self) -> list[Report]: ...
+
+    def renew(self, until_s: float) -> None:
+        """Attempts may run until this time on CLOCK_BOOTTIME."""
+
+    def abandon(self) -> None:
+        """The node is given up: stop soon whatever another agent could not carry on."""
+
+
+class Agent:
+    def __init__(self, bus: Bus, offer: Offer, reconciler: Reconciler, runner: Runner) -> None:
+        self._bus = bus
+        self._offer = offer
+        self._reconciler = reconciler
+        self._runner = runner
+        self._sync_due = asyncio.Event()
+        self._nodes_held = 0
+        self._lease_until_s = 0.0
+        self._failing: set[str] = set()
+
+    async def join(self) -> None:
+        """Return once the nodes are accepted. Raises BadInputError if they are refused."""
+        await self._bus.listen(internal.nudge(self._offer.agent), bytes, lambda _: self._sync_due.set())
+        await self._make_offer(self._offer)
+
+    async def run(self, service: str) -> None:
+        """Be ready as `service` after the first sync, and carry on for ever."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_lease())
+            tasks.create_task(self._keep_collecting())
+            tasks.create_task(self._keep_in_sync(service))
+
+    async def hand_back(self) -> None:
+        """Stop every attempt so that it is requeued, and leave."""
+        self._reconciler.leave()
+        self._runner.abandon()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STOPPING_S):
+                while self._reconciler.has_live_attempts:
+                    await self._collect()
+        await self.leave()
+
+    async def leave(self) -> None:
+        """Take no more work. What the ledger does not hear in time, the next agent reports."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), Lease)
+                while await self._sync() and self._reconciler.has_news:
+                    pass
+
+    async def _make_offer(self, offer: Offer) -> None:
+        while True:
+            asked_s = _now_s()
+            if lease := await self._ask(internal.OFFER, offer, Lease):
+                break
+            await asyncio.sleep(_RETRY_S)
+        if not lease.nodes:
+            raise ApportionError("another agent has taken over all the nodes of this one")
+        self._nodes_held = lease.nodes
+        self._renew(asked_s)
+        self._reconciler.want_everything()
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            asked_s = _now_s()
+            lease = await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent), Lease, HEARTBEAT_S)
+            if lease and lease.nodes >= self._nodes_held:
+                self._renew(asked_s)
+            elif lease:
+                _log.warning("the registry holds %d of %d nodes; offering again", lease.nodes, self._nodes_held)
+                try:
+                    await self._make_offer(self._offer.model_copy(update={"again": True}))
+                except BadInputError:
+                    self._runner.abandon()
+                    raise
+
+    def _renew(self, asked_s: float) -> None:
+        """The lease counts from the question, so it ends before the registry's, however slow the answer was."""
+        self._lease_until_s = asked_s + SELF_FENCE_AFTER_S
+        self._runner.renew(self._lease_until_s)
+
+    async def _keep_collecting(self) -> None:
+        while True:
+            await self._collect()
+            self._sync_due.set()
+
+    async def _collect(self) -> None:
+        for report in await self._runner.next_ends():
+            self._reconciler.ended(report)
+
+    async def _keep_in_sync(self, service: str) -> None:
+        await self._sync_until_answered()
+        await self._bus.announce_ready(service)
+        while True:
+            if not self._reconciler.has_news:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_SYNC_S):
+                        await self._sync_due.wait()
+            await self._sync_until_answered()
+
+    async def _sync_until_answered(self) -> None:
+        # Without a lease each new attempt would be stopped at once, and be placed here again.
+        while _now_s() >= self._lease_until_s or not await self._sync():
+            await asyncio.sleep(_RETRY_S)
+
+    async def _sync(self) -> bool:
+        self._sync_due.clear()
+        request = self._reconciler.request()
+        desired = await self._ask(internal.SYNC, request, Desired)
+        if desired is None:
+            return False
+        for instruction in self._reconciler.synced(request, desired):
+            match instruction:
+                case Start(allocation, launch):
+                    self._runner.start(allocation, launch)
+                case Stop(allocation):
+                    self._runner.stop(allocation)
+                case Forget(allocation):
+                    self._runner.forget(allocation)
+        return True
+
+    async def _ask(self, subject: str, message: object, reply: type[T], timeout_s: float = 10) -> T | None:
+        """None if it is worth asking again. Of a run of failures, only the first is logged."""
+        try:
+            answer = await self._bus.ask(subject, message, reply, timeout_s=timeout_s)
+        except ApportionError as error:
+            if isinstance(error, BadInputError) and isinstance(message, Offer):
+                raise
+            if subject not in self._failing:
+                _log.warning("%s", error)
+            self._failing.add(subject)
+            return None
+        self._failing.discard(subject)
+        return answer
+
+
+def _now_s() -> float:
+    """A clock that processes share, and that runs on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

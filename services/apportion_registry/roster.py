@@ -1,0 +1,116 @@
+"""Which agent holds which node: the registry's state machine.
+
+`offer`, `delete` and `lapse` only work out the facts of a change. They take effect through `record`, once the ledger
+has accepted them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from apportion.cluster import require_unique
+from apportion.errors import BadInputError, NotFoundError, did_you_mean
+from apportion_registry.leases import Leases
+from apportion_runtime.node_messages import SILENT_AFTER_S, NodeFact, Offer, Presence
+
+
+@dataclass(slots=True)
+class _Holding:
+    """An agent's nodes, and the presence that their facts state."""
+
+    presence: Presence
+    nodes: set[str] = field(default_factory=set)
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.facts: dict[str, NodeFact] = {}
+        self._holdings: dict[str, _Holding] = {}
+        self._leases = Leases()
+
+    def held_by(self, agent: str) -> int:
+        return len(self._holdings[agent].nodes) if agent in self._holdings else 0
+
+    def hear(self, agent: str, now_s: float, *, leaving: bool = False) -> bool:
+        """Renew the agent's lease, if it has one. True if the facts of its nodes are now out of date."""
+        if agent not in self._holdings:
+            return False
+        self._leases.hear(agent, now_s, leaving=leaving)
+        return self._leases.presence(agent) != self._holdings[agent].presence
+
+    def offer(self, offer: Offer, version: int, now_s: float) -> list[NodeFact]:
+        try:
+            require_unique("nodes", (node.name for node in offer.nodes))
+        except ValueError as error:
+            raise BadInputError(str(error)) from None
+        changes = []
+        for node in offer.nodes:
+            old = self.facts.get(node.name)
+            if old and old.agent not in (None, offer.agent) and not self._may_take(old, offer, now_s):
+                continue
+            stated = (node, offer.agent, offer.simulated, "ready")
+            if not old or (old.spec, old.agent, old.simulated, old.presence) != stated:
+                changes.append(
+                    NodeFact(name=node.name, version=version, spec=node, agent=offer.agent, simulated=offer.simulated)
+                )
+        if holding := self._holdings.get(offer.agent):
+            left_out = holding.nodes.difference(node.name for node in offer.nodes)
+            changes += self._restate(left_out, version=version, agent=None, presence="lost")
+        return changes
+
+    def delete(self, names: Iterable[str], version: int, now_s: float) -> list[NodeFact]:
+        changes = []
+        for name in names:
+            if name not in self.facts:
+                raise NotFoundError(f"unknown node {name!r}{did_you_mean(name, self.facts)}")
+            if self._has_live_agent(self.facts[name], now_s):
+                raise BadInputError(
+                    f"the agent of node {name!r} is still running; stop it, and delete the node once it is silent "
+                    f"(within {SILENT_AFTER_S} s)"
+                )
+            changes.append(NodeFact(name=name, version=version))
+        return changes
+
+    def lapse(self, version: int, now_s: float) -> list[NodeFact]:
+        """Let time pass, and restate the nodes whose presence is no longer that of their agent."""
+        self._leases.advance(now_s)
+        changes = []
+        for agent, holding in self._holdings.items():
+            if (presence := self._leases.presence(agent)) != holding.presence:
+                changes += self._restate(holding.nodes, version=version, presence=presence)
+        return changes
+
+    def record(self, facts: Iterable[NodeFact], now_s: float) -> None:
+        for fact in facts:
+            old = self.facts.pop(fact.name, None)
+            if fact.spec:
+                self.facts[fact.name] = fact
+            if fact.agent:
+                if fact.agent not in self._holdings:
+                    self._holdings[fact.agent] = _Holding(fact.presence)
+                    self._leases.grant(fact.agent, fact.presence, now_s)
+                self._holdings[fact.agent].presence = fact.presence
+                self._holdings[fact.agent].nodes.add(fact.name)
+            if old and old.agent and old.agent != fact.agent:
+                self._release(old.agent, fact.name)
+
+    def _release(self, agent: str, node: str) -> None:
+        self._holdings[agent].nodes.remove(node)
+        if not self._holdings[agent].nodes:
+            del self._holdings[agent]
+            self._leases.revoke(agent)
+
+    def _may_take(self, held: NodeFact, offer: Offer, now_s: float) -> bool:
+        if offer.simulated and offer.again:
+            return False
+        if self._has_live_agent(held, now_s) and not (held.simulated and offer.simulated):
+            raise BadInputError(
+                f"node {held.name!r} is already offered by a running{' simulating' * held.simulated} agent; "
+                f"give this node another name, or stop that agent and wait {SILENT_AFTER_S} s"
+            )
+        return True
+
+    def _has_live_agent(self, fact: NodeFact, now_s: float) -> bool:
+        return fact.agent is not None and self._leases.is_live(fact.agent, now_s)
+
+    def _restate(self, names: set[str], **changed: object) -> list[NodeFact]:
+        return [self.facts[name].model_copy(update=changed) for name in sorted(names)]

@@ -1,0 +1,114 @@
+"""The registry's shell: requests in, facts out to the ledger.
+
+Changes go one at a time. One that the ledger has not answered is sent again before any other, so the two never differ
+for longer than the ledger is away. Heartbeats are answered from memory all the while.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+
+from apportion import subjects
+from apportion.errors import ApportionError, BadInputError, UnavailableError
+from apportion.messages import DeleteNodes, Receipt, Result
+from apportion_registry.roster import Roster
+from apportion_registry.store import Store
+from apportion_runtime import database, internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer
+
+_Plan = Callable[[int, float], list[NodeFact]]
+_log = logging.getLogger(__name__)
+_TICK_S = 0.5
+_LONGEST_WAIT_S = 10
+
+
+async def serve(bus: Bus) -> None:
+    async with database.lead("registry", files("apportion_registry") / "migrations") as connection:
+        store, roster = await Store.open(connection), Roster()
+        roster.record(await store.facts(), time.monotonic())
+        registry = _Registry(bus, store, roster)
+        await bus.serve(internal.OFFER, Offer, registry.offer)
+        await bus.serve(internal.HEARTBEAT, Heartbeat, registry.heartbeat)
+        await bus.serve(subjects.DELETE_NODES, DeleteNodes, registry.delete)
+        await bus.announce_ready("registry")
+        while not connection.is_closed():
+            await registry.update_presence()
+            await asyncio.sleep(_TICK_S)
+        raise UnavailableError("lost the connection to Postgres")
+
+
+class _Registry:
+    def __init__(self, bus: Bus, store: Store, roster: Roster) -> None:
+        self._bus = bus
+        self._store = store
+        self._roster = roster
+        self._changing = asyncio.Lock()
+        self._pushed_all = False
+
+    async def offer(self, offer: Offer) -> Lease:
+        await self._change(partial(self._roster.offer, offer))
+        self._roster.hear(offer.agent, time.monotonic())
+        return Lease(nodes=self._roster.held_by(offer.agent))
+
+    async def heartbeat(self, beat: Heartbeat) -> Lease:
+        # An agent that leaves hands its jobs back next, and they must not be placed on its nodes again.
+        if self._roster.hear(beat.agent, time.monotonic(), leaving=beat.leaving) and beat.leaving:
+            await self.update_presence()
+        return Lease(nodes=self._roster.held_by(beat.agent))
+
+    async def delete(self, command: DeleteNodes) -> Receipt:
+        names = dict.fromkeys(command.nodes)
+        await self._change(partial(self._roster.delete, names))
+        return Receipt(results=[Result(kind="node", name=name, effect="deleted") for name in names])
+
+    async def update_presence(self) -> None:
+        with suppress(UnavailableError):
+            await self._change(self._roster.lapse)
+
+    async def _change(self, plan: _Plan) -> None:
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT_S):
+                await self._changing.acquire()
+        except TimeoutError:
+            raise UnavailableError("the registry is waiting for the ledger; try again") from None
+        try:
+            await self._catch_up()
+            if facts := plan(self._store.version + 1, time.monotonic()):
+                change = NodeFacts(facts=facts)
+                await self._store.propose(change)
+                await self._settle(change)
+        finally:
+            self._changing.release()
+
+    async def _catch_up(self) -> None:
+        if self._store.unanswered:
+            with suppress(BadInputError):  # Whoever asked for it was told to try again, and will be refused then.
+                await self._settle(self._store.unanswered)
+        if not self._pushed_all:
+            await self._push(NodeFacts(facts=list(self._roster.facts.values())))
+            self._pushed_all = True
+
+    async def _settle(self, change: NodeFacts) -> None:
+        try:
+            await self._push(change)
+        except BadInputError:
+            await self._store.discard()
+            raise
+        await self._store.accept()
+        self._roster.record(change.facts, time.monotonic())
+        counts = Counter(fact.presence if fact.spec else "deleted" for fact in change.facts)
+        _log.info("nodes: %s", ", ".join(f"{count} {state}" for state, count in counts.items()))
+
+    async def _push(self, facts: NodeFacts) -> None:
+        try:
+            await self._bus.ask(internal.NODE_FACTS, facts, bytes)
+        except BadInputError:
+            raise
+        except ApportionError as error:
+            raise UnavailableError(f"the ledger has not taken the change to the nodes yet ({error})") from None
