@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from apportion import home, subjects, transport
 from apportion.cluster import Cluster, Job
-from apportion.errors import BadInputError, NotFoundError, UnavailableError
+from apportion.errors import NotFoundError, UnavailableError
 from apportion.events import JobEvent
 from apportion.messages import (
     Apply,
@@ -35,18 +35,17 @@ from apportion.messages import (
     Stream,
     Submit,
 )
-from apportion.model import Input, describe
+from apportion.model import Input, build
 from apportion.views import AllocationView, JobState, LiveJobView, NodeView, QueueView
 
 T = TypeVar("T")
-In = TypeVar("In", bound=Input)
 Reply = TypeVar("Reply", bound=BaseModel)
 _TIMEOUT_S = 30
 _POLL_S = 0.1
 
 
 class Client:
-    """Every method raises `BadInputError` for what the cluster refuses, and `UnavailableError` if it does not answer."""
+    """Every method raises `BadInputError` for what the cluster refuses, and `UnavailableError` for no answer."""
 
     def __init__(self, connection: Connection, retry_s: float = 3) -> None:
         self._connection = connection
@@ -56,36 +55,32 @@ class Client:
     @asynccontextmanager
     async def connect(cls, url: str | None = None, *, retry_s: float = 3) -> AsyncIterator[Self]:
         """Without a URL, finds the cluster as the command line does. Unanswered requests are repeated for `retry_s`."""
-        connection = await transport.connect(url or home.nats_url())
-        try:
+        async with transport.connected(url or home.nats_url()) as connection:
             yield cls(connection, retry_s)
-        finally:
-            with suppress(OSError, RuntimeError):  # Closing flushes, which fails if the server has gone.
-                await connection.close()
 
     async def apply(self, cluster: Cluster) -> Receipt:
         """Create or update shards and queues and submit jobs, all or nothing. Nodes come from agents, not from here."""
-        command = _build(Apply, key=_key(), shards=cluster.shards, queues=cluster.queues, jobs=cluster.jobs)
+        command = build(Apply, key=_key(), shards=cluster.shards, queues=cluster.queues, jobs=cluster.jobs)
         return await self._ask(subjects.APPLY, command, Receipt)
 
     async def submit(self, jobs: Iterable[Job]) -> Receipt:
-        return await self._ask(subjects.SUBMIT, _build(Submit, key=_key(), jobs=list(jobs)), Receipt)
+        return await self._ask(subjects.SUBMIT, build(Submit, key=_key(), jobs=list(jobs)), Receipt)
 
     async def cancel(self, jobs: Iterable[str]) -> Receipt:
-        return await self._ask(subjects.CANCEL, _build(Cancel, key=_key(), jobs=jobs), Receipt)
+        return await self._ask(subjects.CANCEL, build(Cancel, key=_key(), jobs=jobs), Receipt)
 
     async def delete(self, *, jobs: Iterable[str] = (), queues: Iterable[str] = ()) -> Receipt:
         """Forget jobs that hold nothing, and queues without live jobs. Their history stays."""
-        return await self._ask(subjects.DELETE, _build(Delete, key=_key(), jobs=jobs, queues=queues), Receipt)
+        return await self._ask(subjects.DELETE, build(Delete, key=_key(), jobs=jobs, queues=queues), Receipt)
 
     async def delete_nodes(self, nodes: Iterable[str]) -> Receipt:
         """Forget nodes whose agents have stopped, and requeue what ran on them."""
-        return await self._ask(subjects.DELETE_NODES, _build(DeleteNodes, nodes=nodes), Receipt)
+        return await self._ask(subjects.DELETE_NODES, build(DeleteNodes, nodes=nodes), Receipt)
 
     async def jobs(
         self, names: Iterable[str] | None = None, *, queue: str | None = None, state: JobState | None = None
     ) -> list[LiveJobView]:
-        query = _build(JobsQuery, names=names, queue=queue, state=state, limit=5000)
+        query = build(JobsQuery, names=names, queue=queue, state=state, limit=5000)
         return await self._all_pages(subjects.JOBS, query, Page[LiveJobView])
 
     async def job(self, name: str) -> LiveJobView:
@@ -110,7 +105,7 @@ class Client:
         self, *, job: str | None = None, queue: str | None = None, node: str | None = None, current: bool = False
     ) -> list[AllocationView]:
         """Allocations, oldest first. `current` leaves out those of deleted jobs."""
-        query = _build(HistoryQuery, job=job, queue=queue, node=node, current=current, limit=5000)
+        query = build(HistoryQuery, job=job, queue=queue, node=node, current=current, limit=5000)
         return await self._all_pages(subjects.HISTORY, query, Page[AllocationView])
 
     async def snapshot(self) -> Cluster:
@@ -118,14 +113,14 @@ class Client:
 
     async def logs(self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0) -> LogsReply:
         """One piece of an allocation's output, from the agent of its node."""
-        query = _build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
+        query = build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
         return await self._ask(subjects.logs(allocation.node), query, LogsReply)
 
     async def events(
         self, *, job: str | None = None, queue: str | None = None, follow: bool = False
     ) -> AsyncGenerator[JobEvent, None]:
         """The stored events, oldest first, and with `follow` those to come."""
-        names = _build(HistoryQuery, job=job, queue=queue)
+        names = build(HistoryQuery, job=job, queue=queue)
         try:
             subscription = await self._connection.jetstream().subscribe(
                 subjects.events(names.queue, names.job), stream=subjects.EVENTS_STREAM, ordered_consumer=True
@@ -157,13 +152,6 @@ class Client:
             if page.next is None:
                 return items
             query = query.model_copy(update={"after": page.next})
-
-
-def _build(model: type[In], **fields: object) -> In:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise BadInputError(describe(error)) from None
 
 
 def _key() -> str:

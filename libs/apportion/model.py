@@ -13,9 +13,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, 
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
-from apportion.errors import did_you_mean
+from apportion.errors import BadInputError, did_you_mean
 
 T = TypeVar("T")
+In = TypeVar("In", bound="Input")
 Place = tuple[str | int, ...]
 
 _NAME = r"^[A-Za-z0-9._-]+$"
@@ -89,6 +90,14 @@ class Input(Output):
     def to_json(self) -> str:
         """Only what differs from the defaults."""
         return self.model_dump_json(exclude_defaults=True)
+
+
+def build(model: type[In], /, **fields: object) -> In:
+    """The model with these fields. Raises BadInputError."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise BadInputError(describe(error)) from None
 
 
 @cache

@@ -9,7 +9,8 @@ wants.
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self
 
 import nats
@@ -77,6 +78,16 @@ async def connect(url: str, on_error: Callable[[Exception], Awaitable[None]] | N
             f"no connection to NATS at {without_credentials(url)} ({cause}). Is `apportion up` running?"
         )
     return connection
+
+
+@asynccontextmanager
+async def connected(url: str) -> AsyncIterator[Connection]:
+    connection = await connect(url)
+    try:
+        yield connection
+    finally:
+        with suppress(OSError, RuntimeError):  # Closing flushes, which fails if the server has gone.
+            await connection.close()
 
 
 async def request(
