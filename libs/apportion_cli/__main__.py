@@ -1,0 +1,5 @@
+"""`python -m apportion_cli`."""
+
+from apportion_cli.main import main
+
+main(prog_name="apportion")

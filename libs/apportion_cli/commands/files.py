@@ -1,0 +1,124 @@
+"""Commands that read or write cluster files."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from apportion import clusterfile
+from apportion.client import Client
+from apportion.cluster import DEFAULT_SHARD, Cluster, Shard
+from apportion.errors import BadInputError
+from apportion.model import build, fold
+from apportion_cli import tables
+from apportion_cli.commands.options import ask, key_values, output_option, report, scoring_option
+from apportion_cli.terminal import counted, note, progress, say, say_json
+
+if TYPE_CHECKING:
+    from apportion_engine.scoring import Scoring
+
+
+@click.command()
+@click.option("--file", "-f", "files", metavar="FILE", multiple=True, help="YAML or JSON; - is standard input.")
+@click.argument("more_files", metavar="[FILE]...", nargs=-1)
+@output_option
+def apply(files: tuple[str, ...], more_files: tuple[str, ...], as_json: bool) -> None:
+    """Create or update shards and queues, and submit jobs.
+
+    All the files are applied, or nothing is. Nothing is ever removed, and applying twice changes nothing.
+
+    \b
+    Examples:
+      apportion apply -f queues.yaml jobs.yaml
+      echo 'queues: [{name: research, resources: {gpu: {quota: 8}}}]' | apportion apply -f -
+    """
+    files += more_files
+    if not files:
+        raise click.UsageError("name a cluster file with -f")
+    cluster = _without_state(read(files))
+    with clusterfile.blaming(*files):
+        receipt = ask(lambda client: client.apply(cluster), f"applying {counted(len(cluster.jobs), 'job')}")
+    report(receipt, as_json, tables.receipt)
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "--set", "settings", metavar="KEY=VALUE", multiple=True, callback=key_values, help="A setting for every shard."
+)
+@scoring_option
+@output_option
+def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", as_json: bool) -> None:
+    """Show what the scheduler would do, with no server.
+
+    It runs on the files until nothing changes, as if every evicted replica stopped at once.
+
+    \b
+    Examples:
+      apportion plan cluster.yaml
+      apportion plan cluster.yaml --set placement=spread --output json
+      apportion snapshot | apportion plan - new-jobs.yaml
+    """
+    cluster = _with_settings(read(files), settings)
+    with progress(f"planning {counted(len(cluster.jobs), 'job')} on {counted(len(cluster.nodes), 'node')}"):
+        from apportion_engine.planning import plan as settle
+        from apportion_engine.scoring import describe_choice
+
+        choice = describe_choice(scoring, len(cluster.nodes))
+        with clusterfile.blaming(*files):
+            outcome = settle(cluster, scoring)
+    if as_json:
+        say_json(outcome)
+    else:
+        say(*tables.plan(outcome), choice)
+
+
+@click.command()
+@output_option
+def snapshot(as_json: bool) -> None:
+    """Print the live cluster as a cluster file.
+
+    \b
+    Examples:
+      apportion snapshot > cluster.yaml
+      apportion snapshot | apportion plan - --set placement=binpack
+    """
+    cluster = ask(Client.snapshot)
+    if as_json:
+        defaults_left_out = cluster.model_dump(mode="json", exclude_defaults=True)
+        say_json({section: defaults_left_out.get(section, []) for section in Cluster.model_fields})
+    else:
+        click.echo(clusterfile.dump(cluster), nl=False)
+
+
+def read(files: tuple[str, ...]) -> Cluster:
+    with progress(f"reading {', '.join(files)}"):
+        return clusterfile.load(*files)
+
+
+def _without_state(cluster: Cluster) -> Cluster:
+    """Leave out, and remark on, the parts of a file that describe a cluster but cannot be asked of one."""
+    if cluster.nodes:
+        note(f"note: {counted(len(cluster.nodes), 'node')} not applied; nodes come from `apportion agent [--simulate]`")
+    if placed := sum(bool(job.running or job.succeeded) for job in cluster.jobs):
+        note(f"note: 'running' and 'succeeded' of {counted(placed, 'job')} not applied; a new job starts afresh")
+    jobs = [
+        job.model_copy(update={"running": [], "succeeded": 0}) if job.running or job.succeeded else job
+        for job in cluster.jobs
+    ]
+    return cluster.model_copy(update={"nodes": [], "jobs": jobs})
+
+
+def _with_settings(cluster: Cluster, settings: dict[str, str]) -> Cluster:
+    if not settings:
+        return cluster
+    with clusterfile.blaming("--set"):
+        if "name" in map(fold, settings):
+            raise BadInputError("a shard's name is not a setting")
+        example = build(Shard, name=DEFAULT_SHARD, **settings)
+    changes = {field: getattr(example, field) for field in example.model_fields_set - {"name"}}
+    shards = [shard.model_copy(update=changes) for shard in cluster.shards]
+    implicit = [] if any(shard.name == DEFAULT_SHARD for shard in shards) else [example]
+    return cluster.model_copy(update={"shards": implicit + shards})
+
+
+COMMANDS = (apply, plan, snapshot)

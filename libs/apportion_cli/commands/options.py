@@ -1,0 +1,71 @@
+"""Options and plumbing that commands share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import click
+
+from apportion.client import Client
+from apportion_cli.terminal import progress, say, say_json
+
+T = TypeVar("T")
+
+output_option = click.option(
+    "--output",
+    "-o",
+    "as_json",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    callback=lambda _context, _option, choice: choice == "json",
+    help="For people, or for programs.",
+)
+scoring_option = click.option(
+    "--scoring",
+    type=click.Choice(["auto", "cpu", "gpu"], case_sensitive=False),
+    default="auto",
+    help="Where nodes are scored. The decisions are the same.",
+)
+
+
+class _Kind(click.Choice[str]):
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return str(choice).lower().removesuffix("s")
+
+
+# The kind of thing that a command works on, written in the singular or the plural. The command gets the singular.
+KIND = _Kind(["job", "queue", "node"])
+
+
+def key_values(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    """The callback of an option that is repeated as KEY=VALUE."""
+    pairs: dict[str, str] = {}
+    for text in given:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise click.BadParameter(f"expected KEY=VALUE, not {text!r}")
+        if key in pairs:
+            raise click.BadParameter(f"{key!r} is given twice")
+        pairs[key] = value
+    return pairs
+
+
+def with_client(work: Callable[[Client], Awaitable[T]]) -> T:
+    async def connected() -> T:
+        async with Client.connect() as client:
+            return await work(client)
+
+    return asyncio.run(connected())
+
+
+def ask(request: Callable[[Client], Awaitable[T]], activity: str = "waiting for the cluster") -> T:
+    """`with_client`, for work that prints nothing of its own."""
+    with progress(activity):
+        return with_client(request)
+
+
+def report(value: T, as_json: bool, lines: Callable[[T], list[str]]) -> None:
+    if as_json:
+        say_json(value)
+    else:
+        say(*lines(value))

@@ -1,0 +1,183 @@
+"""Commands that run the cluster or a part of it."""
+
+import asyncio
+import signal
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from apportion import clusterfile, home
+from apportion.cluster import DEFAULT_SHARD, Node, Shard
+from apportion.durations import milliseconds, parse_duration
+from apportion.errors import BadInputError
+from apportion.model import build
+from apportion.resources import MAX_GPUS_PER_NODE
+from apportion_cli import signals
+from apportion_cli.commands.files import read
+from apportion_cli.commands.options import key_values, scoring_option
+from apportion_cli.terminal import note, say
+
+if TYPE_CHECKING:
+    from apportion_engine.scoring import Scoring
+
+_gpu_option = click.option(
+    "--gpu",
+    "gpus",
+    type=click.IntRange(0, MAX_GPUS_PER_NODE),
+    metavar="N",
+    help="Offer this many GPUs, whatever the machine has.",
+)
+
+
+@click.command()
+@click.option("--no-agent", is_flag=True, help="Do not offer this machine to jobs.")
+@_gpu_option
+@scoring_option
+def up(no_agent: bool, gpus: int | None, scoring: str) -> None:
+    """Run a whole cluster on this machine, until interrupted.
+
+    It starts Postgres, NATS, the four services and an agent, on loopback, and prints a line that starts with "ready".
+    Data, credentials and logs stay in APPORTION_HOME (~/.apportion). With APPORTION_NATS_URL or APPORTION_DATABASE_URL
+    set, it uses that server and starts none in its place.
+
+    \b
+    Examples:
+      apportion up
+      apportion up --gpu 8
+      APPORTION_HOME=/srv/apportion apportion up --no-agent
+    """
+    from apportion_cli.local.supervisor import AGENT, Role, Supervisor, services
+
+    roles = services(scoring)
+    if not no_agent:
+        offer = [] if gpus is None else ["--gpu", str(gpus)]
+        roles.append(Role(AGENT, ["agent", "--stop-jobs-on-exit", *offer], f"agent.{socket.gethostname()}"))
+    elif gpus is not None:
+        raise click.UsageError("--gpu is for the agent, so it cannot go with --no-agent")
+
+    async def serve() -> None:
+        signals.cancel_on_stop()
+        with suppress(asyncio.CancelledError):
+            async with Supervisor.running(roles) as cluster:
+                note(
+                    *(f"{name}: {cluster.statuses[name]}" for name in ("placement", AGENT) if name in cluster.statuses)
+                )
+                say(f"ready: NATS at {home.without_credentials(home.nats_url())}, data in {home.home()}; Ctrl-C stops")
+                try:
+                    await cluster.keep_running()
+                finally:
+                    note("stopping")
+        note("stopped")
+
+    asyncio.run(serve())
+
+
+@click.command()
+def demo() -> None:
+    """Watch a team borrow idle GPUs and give them back.
+
+    The story runs on the real services and simulated nodes, in a private cluster that is removed afterwards. It needs
+    no GPU, and leaves any other cluster alone.
+
+    \b
+    Examples:
+      apportion demo
+    """
+    from apportion_cli.demo import tell_the_story
+
+    try:
+        asyncio.run(tell_the_story())
+    except asyncio.CancelledError:
+        click.get_current_context().exit(128 + signal.SIGINT)
+
+
+@click.command()
+@click.argument("name", type=click.Choice(["ledger", "registry", "placement", "preemption"]))
+@click.option(
+    "--shard", "shards", metavar="SHARD", multiple=True, help="For placement and preemption; by default every shard."
+)
+@scoring_option
+def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
+    """Run one of the four services, until interrupted.
+
+    `up` does this for you. A service finds its servers through APPORTION_NATS_URL and APPORTION_DATABASE_URL, or else
+    in APPORTION_HOME.
+
+    \b
+    Examples:
+      apportion service ledger
+      apportion service placement --shard east --scoring gpu
+    """
+    from apportion_cli import launcher
+
+    _refuse(f"the {name} service", *{"placement": [], "preemption": ["scoring"]}.get(name, ["scoring", "shards"]))
+    with clusterfile.blaming("--shard"):
+        checked = [build(Shard, name=shard).name for shard in shards]
+    if name == "placement":
+        launcher.placement(checked, scoring)
+    elif name == "preemption":
+        launcher.preemption(checked)
+    elif name == "ledger":
+        launcher.ledger()
+    else:
+        launcher.registry()
+
+
+@click.command()
+@click.option("--name", metavar="NAME", help="The node's name; by default the host's.")
+@click.option("--shard", metavar="SHARD", default=DEFAULT_SHARD, help="The shard that the node joins.")
+@_gpu_option
+@click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, callback=key_values, help="Label the node.")
+@click.option("--simulate", metavar="FILE", help="Offer the nodes of this cluster file in place of this machine.")
+@click.option(
+    "--stop-delay",
+    "stop_delay_ms",
+    type=lambda text: milliseconds(parse_duration(text)),
+    metavar="TIME",
+    default="0s",
+    help="How long a simulated job takes to stop.",
+)
+@click.option("--stop-jobs-on-exit", is_flag=True, hidden=True)
+def agent(
+    name: str | None,
+    shard: str,
+    gpus: int | None,
+    labels: dict[str, str],
+    simulate: str | None,
+    stop_delay_ms: int,
+    stop_jobs_on_exit: bool,
+) -> None:
+    """Offer this machine, or simulated nodes, until interrupted.
+
+    On a simulated node a job starts at once, runs no command, and ends after its duration if it has one.
+
+    \b
+    Examples:
+      apportion agent --name gpu-01 --label class=a100
+      apportion agent --simulate cluster.yaml --stop-delay 5s
+    """
+    from apportion_cli import launcher
+
+    if simulate is None:
+        _refuse("an agent without --simulate", "stop_delay_ms")
+        node = build(Node, name="unnamed" if name is None else name, shard=shard, labels=labels)
+        return launcher.agent(name and node.name, node.shard, gpus, node.labels, stop_jobs_on_exit)
+    _refuse("--simulate, where the file describes the nodes", "name", "shard", "gpus", "labels")
+    nodes = read((simulate,)).nodes
+    if not nodes:
+        raise BadInputError(f"{simulate}: has no nodes to simulate; list some under 'nodes'")
+    return launcher.simulating_agent(nodes, stop_delay_ms)
+
+
+def _refuse(case: str, *parameters: str) -> None:
+    """An option that would have no effect is a mistake, and is not ignored."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in parameters and context.get_parameter_source(option.name) != ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.opts[0]} does not apply to {case}")
+
+
+COMMANDS = (up, demo, service, agent)

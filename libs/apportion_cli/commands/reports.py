@@ -1,0 +1,118 @@
+"""Commands that show the live cluster and its past."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import TypeVar, cast, get_args
+
+import click
+
+from apportion.client import Client
+from apportion.errors import NotFoundError, did_you_mean
+from apportion.views import JobState, LiveJobView, NodeState, NodeView, QueueView
+from apportion_cli import tables
+from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
+from apportion_cli.terminal import note, say, say_json
+
+View = TypeVar("View", LiveJobView, QueueView, NodeView)
+_STATES = {"job": get_args(JobState), "node": get_args(NodeState), "queue": ()}
+
+
+@click.command()
+@click.argument("kind", metavar="jobs|queues|nodes", type=KIND)
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the jobs of this queue.")
+@click.option("--state", metavar="STATE", type=str.lower, help="Only the jobs or nodes in this state.")
+@output_option
+def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None, as_json: bool) -> None:
+    """List jobs, queues or nodes.
+
+    A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, cordoned, silent or
+    lost, and its resources read allocated/offered. In a queue's quota or limit, "-" means no bound.
+
+    \b
+    Examples:
+      apportion get queues
+      apportion get jobs --queue research --state pending
+      apportion get nodes gpu-01 --output json
+    """
+    if queue is not None and kind != "job":
+        raise click.UsageError("--queue applies only to jobs")
+    if state is not None and state not in _STATES[kind]:
+        states = f"; its states are {', '.join(_STATES[kind])}" if _STATES[kind] else ""
+        raise click.UsageError(f"a {kind} has no state {state!r}{states}")
+    if kind == "job":
+        report(ask(lambda client: _jobs(client, names, queue, cast("JobState | None", state))), as_json, tables.jobs)
+    elif kind == "queue":
+        report(_named(kind, names, ask(Client.queues)), as_json, tables.queues)
+    else:
+        nodes = _named(kind, names, ask(Client.nodes))
+        report([node for node in nodes if state in (None, node.state)], as_json, tables.nodes)
+
+
+@click.command()
+@click.option("--job", metavar="JOB", help="Only the events of this job.")
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the events of this queue's jobs.")
+@click.option("--follow", "-f", is_flag=True, help="Go on with new events. JSON is then one event a line.")
+@output_option
+def events(job: str | None, queue: str | None, follow: bool, as_json: bool) -> None:
+    """Show what has happened to jobs, oldest first.
+
+    \b
+    Examples:
+      apportion events --job train
+      apportion events --queue research --follow --output json
+    """
+
+    async def show(client: Client) -> None:
+        async with aclosing(client.events(job=job, queue=queue, follow=follow)) as stream:
+            if as_json and not follow:
+                say_json([event async for event in stream], exclude_none=True)
+                return
+            event = None
+            async for event in stream:
+                if as_json:
+                    say_json(event, indent=None, exclude_none=True)
+                else:
+                    say(tables.event(event))
+            if event is None:
+                note("no events")
+
+    with_client(show)
+
+
+@click.command()
+@click.option("--job", metavar="JOB", help="Only the allocations of this job.")
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the allocations of this queue.")
+@click.option("--node", metavar="NODE", help="Only the allocations on this node.")
+@output_option
+def history(job: str | None, queue: str | None, node: str | None, as_json: bool) -> None:
+    """List allocations, past and present, oldest first.
+
+    An allocation is one attempt to run one replica. Those of deleted jobs are kept.
+
+    \b
+    Examples:
+      apportion history --job train
+      apportion history --node gpu-01 --output json
+    """
+    report(ask(lambda client: client.history(job=job, queue=queue, node=node)), as_json, tables.history)
+
+
+async def _jobs(client: Client, names: Sequence[str], queue: str | None, state: JobState | None) -> list[LiveJobView]:
+    """A name that is unknown is an error, and one that a filter leaves out is not."""
+    if names:
+        _named("job", names, await client.jobs(names))
+    if queue is not None:
+        _named("queue", [queue], await client.queues())
+    return await client.jobs(names or None, queue=queue, state=state)
+
+
+def _named(kind: str, names: Sequence[str], views: list[View]) -> list[View]:
+    by_name = {view.name: view for view in views}
+    for name in names:
+        if name not in by_name:
+            raise NotFoundError(f"unknown {kind} {name!r}{did_you_mean(name, by_name)}")
+    return [by_name[name] for name in dict.fromkeys(names)] or views
+
+
+COMMANDS = (get, events, history)

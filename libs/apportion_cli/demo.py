@@ -1,0 +1,137 @@
+"""The story of `apportion demo`. It asks things of a real cluster, and prints what that cluster then reports."""
+
+import asyncio
+import os
+import tempfile
+import textwrap
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from typing import TypeVar
+
+from apportion import clusterfile
+from apportion.amounts import GPU
+from apportion.client import Client
+from apportion.cluster import Cluster
+from apportion.errors import ApportionError
+from apportion.model import build
+from apportion.views import JobState, LiveJobView
+from apportion_cli import signals, tables
+from apportion_cli.local.supervisor import AGENT, Role, Supervisor, services
+from apportion_cli.terminal import counted, say
+
+T = TypeVar("T")
+_OWNER, _BORROWER = "research", "batch"
+_STOP_DELAY = "2s"
+_STEP_PATIENCE_S = 60
+_POLL_S = 0.05
+_WIDTH = 110
+_READING_PAUSE_S = 1.5
+
+_NODES = build(Cluster, nodes=[{"name": f"node-{n}", "resources": {"gpu": 8, "cpu": 64}} for n in range(1, 5)])
+_QUEUES = build(
+    Cluster,
+    queues=[
+        {"name": _OWNER, "resources": {"gpu": {"quota": 24}}},
+        {"name": _BORROWER, "resources": {"gpu": {"quota": 8}}},
+    ],
+)
+_SWEEP = build(Cluster, jobs=[{"name": f"sweep-{n}", "queue": _BORROWER, "resources": {"gpu": 4}} for n in range(1, 9)])
+_TRAINING = build(
+    Cluster, jobs=[{"name": "train", "queue": _OWNER, "replicas": 2, "resources": {"gpu": 8}, "duration": "6s"}]
+)
+
+
+async def tell_the_story() -> None:
+    signals.cancel_on_stop()
+    with tempfile.TemporaryDirectory(prefix="apportion-demo-") as folder:
+        for variable in [name for name in os.environ if name.startswith("APPORTION_")]:
+            del os.environ[variable]
+        os.environ["APPORTION_HOME"] = folder
+        nodes = Path(folder, "nodes.yaml")
+        nodes.write_text(clusterfile.dump(_NODES))
+        agent = Role(AGENT, ["agent", "--simulate", str(nodes), "--stop-delay", _STOP_DELAY], "agent.simulated")
+        async with Supervisor.running([*services("auto"), agent], any_port=True), Client.connect() as client:
+            for chapter in (_set_the_scene, _borrow, _reclaim, _resume):
+                await chapter(client)
+                await asyncio.sleep(_READING_PAUSE_S)
+    say("", "The demo's cluster is gone. Start your own with `apportion up`.")
+
+
+async def _set_the_scene(client: Client) -> None:
+    await client.apply(_QUEUES)
+    nodes = await _until("the nodes to join", client.nodes, lambda nodes: len(nodes) == len(_NODES.nodes))
+    gpus = sum(node.resources[GPU] for node in nodes)
+    _heading(f"1. Two teams share {gpus} GPUs on {counted(len(nodes), 'simulated node')}. Each is owed its quota.")
+    _show(tables.queues(await client.queues()))
+
+
+async def _borrow(client: Client) -> None:
+    await client.apply(_SWEEP)
+    jobs = await _until_all(client, _SWEEP, ["running"])
+    queues = await client.queues()
+    borrower = next(queue for queue in queues if queue.name == _BORROWER)
+    held, quota = borrower.allocated[GPU], borrower.quota[GPU]
+    _heading(
+        f"2. While {_OWNER} is away, {_BORROWER} runs {counted(len(jobs), 'job')} on {held} GPUs: "
+        f"its own {quota}, and {held - quota} borrowed."
+    )
+    _show(tables.queues(queues))
+
+
+async def _reclaim(client: Client) -> None:
+    await client.apply(_TRAINING)
+    [job] = await client.jobs(queue=_OWNER)
+    _heading(f"3. {_OWNER} returns with a gang of {job.replicas} x {job.resources[GPU]} GPUs, and no GPU is free.")
+    await _until_all(client, _TRAINING, ["running", "succeeded"])
+    queues, jobs = await client.queues(), await client.jobs()
+    async with aclosing(client.events(queue=_BORROWER)) as events:
+        evictions = [event.data async for event in events if event.kind == "evicted"]
+    _show([f"{eviction.job}: {eviction.message}" for eviction in evictions])
+    history = await client.history()
+    freed = max(it.ended_at for it in history if it.outcome == "evicted" and it.ended_at)
+    started = min(it.started_at for it in history if it.queue == _OWNER and it.started_at)
+    _heading(
+        f"4. The borrowers got time to stop, and their GPUs were held for {job.name}. "
+        f"It started {(started - job.submitted_at).total_seconds():.1f} s after it was submitted, "
+        f"and {(started - freed).total_seconds():.2f} s after the last of them had gone."
+    )
+    _show(tables.queues(queues))
+    _show(tables.jobs(jobs))
+
+
+async def _resume(client: Client) -> None:
+    [job] = await _until_all(client, _TRAINING, ["succeeded"])
+    await _until_all(client, _SWEEP, ["running"])
+    history = await client.history()
+    evicted = {it.job for it in history if it.outcome == "evicted"}
+    _heading(f"5. {job.name} has {job.state}, and the {counted(len(evicted), 'evicted job')} run again by themselves.")
+    _show(tables.queues(await client.queues()))
+    _show(tables.history(it.model_copy(update={"reason": None}) for it in history if it.job in {job.name, *evicted}))
+
+
+async def _until_all(client: Client, submitted: Cluster, states: Collection[JobState]) -> list[LiveJobView]:
+    names = [job.name for job in submitted.jobs]
+    return await _until(
+        f"{', '.join(names)} to be {' or '.join(states)}",
+        lambda: client.jobs(names),
+        lambda jobs: all(job.state in states for job in jobs),
+    )
+
+
+async def _until(what: str, read: Callable[[], Awaitable[T]], holds: Callable[[T], bool]) -> T:
+    try:
+        async with asyncio.timeout(_STEP_PATIENCE_S):
+            while not holds(value := await read()):
+                await asyncio.sleep(_POLL_S)
+    except TimeoutError:
+        raise ApportionError(f"the demo waited {_STEP_PATIENCE_S} s in vain for {what}") from None
+    return value
+
+
+def _heading(sentence: str) -> None:
+    say("", *textwrap.wrap(sentence, _WIDTH, subsequent_indent="   "))
+
+
+def _show(lines: Sequence[str]) -> None:
+    say("", *(f"   {line}" for line in lines))

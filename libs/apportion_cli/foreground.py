@@ -1,0 +1,76 @@
+"""A job that behaves like a local command: its output here, its exit status ours, and Ctrl-C to stop it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from apportion.client import Client
+from apportion.cluster import Job
+from apportion.views import AllocationView, LiveJobView
+from apportion_cli import signals
+from apportion_cli.job_output import JobOutput, to_own_streams
+from apportion_cli.terminal import note
+
+_QUIET_WAIT_S = 0.5
+_REASON_EVERY_S = 10
+_INTERRUPTIONS = {"evicted": "was evicted", "moved": "is being moved", "lost": "was lost"}
+
+
+async def run_in_foreground(client: Client, job: Job) -> int:
+    """Submit the job and stay with it. Returns the exit status."""
+    stops: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    signals.on_stop(stops.put_nowait)  # Before submitting, so that no signal leaves a job behind.
+    receipt = await client.submit([job])
+    if receipt.results[0].effect == "unchanged":
+        note(f"job {job.name} already exists, so this is its output; to run it anew: apportion delete job {job.name}")
+    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(_Narrator().tell))
+    stop = asyncio.create_task(stops.get())
+    await asyncio.wait((following, stop), return_when=asyncio.FIRST_COMPLETED)
+    if stop.done():
+        note(f"cancelling job {job.name}; interrupt again to leave without waiting for it")
+        signals.cancel_on_stop()
+        with suppress(asyncio.CancelledError, OSError):
+            await client.cancel([job.name])
+            await following
+        return 128 + stop.result()
+    try:
+        return _exit_status(following.result())
+    except BrokenPipeError:
+        await client.cancel([job.name])
+        return 128 + signal.SIGPIPE
+
+
+def _exit_status(job: LiveJobView) -> int:
+    if job.state == "succeeded":
+        return 0
+    if job.state == "cancelled":
+        note(f"job {job.name} was cancelled")
+        return 1
+    note(f"job {job.name} failed: {job.reason or f'exit status {job.exit_code}'}")
+    return job.exit_code or 1
+
+
+class _Narrator:
+    """Says why a job is not running, and nothing about one that simply runs."""
+
+    def __init__(self) -> None:
+        self._speak_at = time.monotonic() + _QUIET_WAIT_S
+        self._reason: str | None = None
+        self._interrupted: set[int] = set()
+        self._held_up = False
+
+    def tell(self, job: LiveJobView, attempts: Sequence[AllocationView]) -> None:
+        fresh = [it for it in attempts if it.outcome in _INTERRUPTIONS and it.id not in self._interrupted]
+        self._interrupted.update(it.id for it in fresh)
+        for outcome, reason in dict.fromkeys((str(it.outcome), it.reason) for it in fresh):
+            note(f"job {job.name} {_INTERRUPTIONS[outcome]}, and will run again{f': {reason}' if reason else ''}")
+            self._held_up = True
+        if job.state == "pending" and job.reason and job.reason != self._reason and time.monotonic() > self._speak_at:
+            note(f"job {job.name} waits: {job.reason}")
+            self._reason, self._held_up, self._speak_at = job.reason, True, time.monotonic() + _REASON_EVERY_S
+        if job.state == "running" and self._held_up:
+            nodes = ", ".join(dict.fromkeys(replica.node for replica in job.running))
+            note(f"job {job.name} runs{' again' if self._interrupted else ''} on {nodes}")
+            self._reason, self._held_up, self._speak_at = None, False, 0

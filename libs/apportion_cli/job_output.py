@@ -1,0 +1,129 @@
+"""Fetching a job's output from the agents that keep it, attempt by attempt."""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from apportion.client import Client
+from apportion.errors import BadInputError, UnavailableError
+from apportion.messages import Stream
+from apportion.views import AllocationView, LiveJobView
+from apportion_cli.terminal import note
+
+Sink = Callable[[AllocationView, Stream, bytes], None]
+Watcher = Callable[[LiveJobView, Sequence[AllocationView]], None]
+_SHORTEST_POLL_S = 0.02
+_LONGEST_POLL_S = 0.5
+_PIECES_PER_TURN = 16
+_CLUSTER_PATIENCE_S = 120
+_AGENT_PATIENCE_S = 15
+
+
+def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
+    buffer = (sys.stdout if stream == "stdout" else sys.stderr).buffer
+    buffer.write(data)
+    buffer.flush()
+
+
+class JobOutput:
+    """Hands each byte to the sink once. Output that cannot be had is remarked on, and the rest still comes."""
+
+    def __init__(self, client: Client, job: str, sink: Sink, replica: int | None = None) -> None:
+        self._client = client
+        self._job = job
+        self._sink = sink
+        self._replica = replica
+        self._offsets: Counter[tuple[int, Stream]] = Counter()
+        self._finished: set[int] = set()
+        self._unreachable_since: dict[int, float] = {}
+        self._simulated: dict[str, bool] = {}
+
+    async def so_far(self) -> None:
+        """What has been written up to now. Raises UnavailableError, after the rest, if an agent does not answer."""
+        job, attempts = await self._look()
+        if not attempts:
+            note(f"job {job.name} has not run{f': {job.reason}' if job.reason else ''}")
+        silent: dict[str, None] = {}
+        for attempt in attempts:
+            try:
+                while attempt.node not in silent and await self._read(attempt) >= _PIECES_PER_TURN:
+                    pass
+            except UnavailableError:
+                silent[attempt.node] = None
+        if silent:
+            raise UnavailableError(f"no connection to the agent of {', '.join(silent)}, which keeps the output")
+
+    async def follow(self, watch: Watcher | None = None) -> LiveJobView:
+        """Return the job once it has ended and all its output is out. Rides out a restart of the cluster."""
+        poll_s, lost_at = _SHORTEST_POLL_S, None
+        while True:
+            try:
+                job, attempts = await self._look()
+                lost_at = None
+                pieces = sum([await self._read_patiently(attempt) for attempt in attempts])
+            except UnavailableError as error:
+                if lost_at is None:
+                    lost_at = time.monotonic()
+                    note(f"lost the cluster; trying again for {_CLUSTER_PATIENCE_S} s")
+                elif time.monotonic() - lost_at > _CLUSTER_PATIENCE_S:
+                    raise UnavailableError(f"{error}\njob {self._job} may still be running") from None
+                continue
+            if watch:
+                watch(job, attempts)
+            if job.ended_at and self._finished.issuperset(attempt.id for attempt in attempts):
+                return job
+            poll_s = _SHORTEST_POLL_S if pieces else min(1.2 * poll_s, _LONGEST_POLL_S)
+            await asyncio.sleep(poll_s if pieces < _PIECES_PER_TURN else 0)
+
+    async def _look(self) -> tuple[LiveJobView, list[AllocationView]]:
+        """The job is read first, so that once it has ended the attempts are all there."""
+        job = await self._client.job(self._job)
+        if self._replica is not None and self._replica >= job.replicas:
+            raise BadInputError(f"job {job.name!r} has no replica {self._replica}; its last is {job.replicas - 1}")
+        attempts = [
+            attempt
+            for attempt in await self._client.history(job=self._job, current=True)
+            if self._replica in (None, attempt.replica)
+            and attempt.state != "reserved"
+            and attempt.outcome != "released"
+        ]
+        if new := {attempt.node for attempt in attempts}.difference(self._simulated):
+            simulated = {node.name for node in await self._client.nodes() if node.simulated}
+            if new & simulated and not any(self._simulated.values()):
+                note(f"node {min(new & simulated)} is simulated: it runs no command and keeps no output")
+            self._simulated |= {name: name in simulated for name in new}
+        return job, attempts
+
+    async def _read_patiently(self, attempt: AllocationView) -> int:
+        try:
+            return await self._read(attempt)
+        except UnavailableError:
+            if attempt.state == "ended":
+                since = self._unreachable_since.setdefault(attempt.id, time.monotonic())
+                if time.monotonic() - since > _AGENT_PATIENCE_S:
+                    note(f"the agent of {attempt.node} is gone, and with it output of replica {attempt.replica}")
+                    self._finished.add(attempt.id)
+            return 0
+
+    async def _read(self, attempt: AllocationView) -> int:
+        """Pass on a bounded number of pieces, so that a chatty replica starves no other. Returns how many."""
+        if self._simulated[attempt.node]:
+            self._finished.add(attempt.id)
+        if attempt.id in self._finished:
+            return 0
+        most = max([await self._read_stream(attempt, stream) for stream in get_args(Stream)])
+        if most < _PIECES_PER_TURN and attempt.state == "ended":
+            self._finished.add(attempt.id)
+        return most
+
+    async def _read_stream(self, attempt: AllocationView, stream: Stream) -> int:
+        for pieces in range(_PIECES_PER_TURN):
+            data = (await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])).data
+            if not data:
+                return pieces
+            self._sink(attempt, stream, data)
+            self._offsets[attempt.id, stream] += len(data)
+        return _PIECES_PER_TURN

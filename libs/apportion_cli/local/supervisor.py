@@ -1,0 +1,172 @@
+"""Starting a cluster in the home, keeping it running, and stopping it in order."""
+
+import asyncio
+import fcntl
+import os
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from apportion import home, transport
+from apportion.errors import ApportionError, BadInputError, UnavailableError
+from apportion_cli.local.access import write_private
+from apportion_cli.local.children import POLL_S, Child, end_leftovers
+from apportion_cli.local.nats_server import NatsServer
+from apportion_cli.local.postgres import Postgres
+from apportion_cli.local.server import Server
+from apportion_cli.terminal import note, progress
+from apportion_runtime import database, internal
+
+AGENT = "agent"
+_WATCH_S = 0.1
+_REMIND_EVERY_S = 15
+_LONGEST_RESTART_DELAY_S = 30
+_AGENT_PATIENCE_S = 60
+_SERVICE_PATIENCE_S = 5
+
+
+class Role(NamedTuple):
+    """One of our processes: its command's arguments, and the name it answers to once it is ready."""
+
+    name: str
+    arguments: Sequence[str]
+    status: str
+
+
+def services(scoring: str) -> list[Role]:
+    options = {"ledger": [], "registry": [], "placement": ["--scoring", scoring], "preemption": []}
+    return [Role(name, ["service", name, *extra], name) for name, extra in options.items()]
+
+
+class Supervisor:
+    """`statuses` holds what each role said of itself when it became ready."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.statuses: dict[str, str] = {}
+        self._home = home.home()
+        self._cleanup = cleanup
+        self._starters: dict[Child, Callable[[], None]] = {}
+        self._roles: dict[Child, Role] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, roles: Sequence[Role], *, any_port: bool = False) -> AsyncIterator[Self]:
+        """The servers and the roles, all ready. A cancellation while they stop skips the wait for the agent's jobs."""
+        with ExitStack() as cleanup:
+            supervisor = cls(cleanup)
+            await supervisor._start_servers(any_port)
+            cleanup.callback(supervisor._stop_roles)
+            try:
+                await supervisor._start_roles(roles)
+                yield supervisor
+            finally:
+                await supervisor._stop_agent()
+
+    async def keep_running(self) -> None:
+        """Start again whatever ends, until cancelled."""
+        await asyncio.gather(*(_restart_for_ever(child, start) for child, start in self._starters.items()))
+
+    async def _start_servers(self, any_port: bool) -> None:
+        self._cleanup.enter_context(_locked(self._home))
+        if leftovers := end_leftovers(self._home):
+            note(f"ended what a killed cluster left running: {', '.join(leftovers)}")
+        self._provide(NatsServer, home.NATS_URL_VARIABLE, home.NATS_URL_FILE, any_port)
+        self._provide(Postgres, home.DATABASE_URL_VARIABLE, home.DATABASE_URL_FILE, any_port)
+        # Fails if a server that the user named is not there, which the services would wait for without end.
+        async with transport.connected(home.nats_url()), database.connect("public"):
+            pass
+
+    def _provide(self, kind: type[Server], variable: str, url_file: str, any_port: bool) -> None:
+        if url := os.environ.get(variable, "").strip():
+            note(f"using {kind.name} at {home.without_credentials(url)}, from {variable}")
+        else:
+            server = kind(self._home, any_port=any_port)
+            note(f"starting {kind.name}, with {'its' if server.data.exists() else 'new'} data in {server.data}")
+            self._cleanup.callback(server.stop)
+            wanted = server.access.port
+            server.start()
+            if server.access.port != wanted:
+                note(f"port {wanted} is busy, so {kind.name} takes {server.access.port} from now on")
+            self._starters[server.child], url = server.start_on_its_port, server.url
+        write_private(self._home / url_file, url)
+
+    async def _start_roles(self, roles: Sequence[Role]) -> None:
+        note(f"starting {', '.join(role.name for role in roles)}; a first start compiles kernels for some seconds")
+        for role in roles:
+            child = Child(self._home, role.name)
+            # -P keeps the files of the current folder from standing in for modules.
+            start = partial(child.start, [sys.executable, "-P", "-m", "apportion_cli", *role.arguments])
+            self._roles[child], self._starters[child] = role, start
+            start()
+        remind_at = time.monotonic() + _REMIND_EVERY_S
+        async with transport.connected(home.nats_url()) as connection:
+            while waiting := {it.name: it.status for it in roles if it.name not in self.statuses}:
+                await asyncio.sleep(_WATCH_S)
+                for name, status in waiting.items():
+                    with suppress(UnavailableError):
+                        answer = await transport.request(connection, internal.status(status), b"", timeout_s=1)
+                        self.statuses[name] = answer.decode(errors="replace")
+                for child in self._starters:
+                    if child.status is not None:
+                        raise child.failure()
+                if time.monotonic() > remind_at:
+                    note(f"waiting for {', '.join(waiting)}; logs are in {self._home / 'logs'}")
+                    remind_at += _REMIND_EVERY_S
+
+    async def _stop_agent(self) -> None:
+        """First, while the ledger is still there to hear what became of its jobs."""
+        for agent in [child for child in self._roles if child.name == AGENT]:
+            agent.ask_to_stop()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_AGENT_PATIENCE_S):
+                    with progress("waiting for this machine's jobs to stop; interrupt again to leave them"):
+                        while agent.status is None:
+                            await asyncio.sleep(POLL_S)
+
+    def _stop_roles(self) -> None:
+        for child in self._roles:
+            child.ask_to_stop()
+        give_up = time.monotonic() + _SERVICE_PATIENCE_S
+        for child in self._roles:
+            child.finish(give_up - time.monotonic())
+
+
+async def _restart_for_ever(child: Child, start: Callable[[], None]) -> None:
+    """At once, unless it keeps ending soon after its start."""
+    delay_s = 0
+    while True:
+        started = time.monotonic()
+        while child.status is None:
+            await asyncio.sleep(_WATCH_S)
+        if time.monotonic() - started > _LONGEST_RESTART_DELAY_S:
+            delay_s = 0
+        note(f"{child.name} ended with status {child.status}; starting it again (its log is {child.log})")
+        await asyncio.sleep(delay_s)
+        delay_s = min(2 * delay_s + 1, _LONGEST_RESTART_DELAY_S)
+        with suppress(ApportionError, OSError):  # The next turn reports it, and tries again.
+            start()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "up.lock").open("a+")
+    except OSError as error:
+        raise BadInputError(f"cannot keep data in {folder} ({error.strerror}); set APPORTION_HOME") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise BadInputError(
+                f"`apportion up` already runs in {folder} (pid {lock.read()}); stop it, or set another APPORTION_HOME"
+            ) from None
+        lock.truncate(0)
+        lock.write(str(os.getpid()))
+        lock.flush()
+        yield

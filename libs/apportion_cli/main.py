@@ -1,0 +1,60 @@
+"""The `apportion` command: its subcommands, and how a failure becomes a message and an exit status."""
+
+import os
+import signal
+import sys
+
+import click
+
+from apportion.errors import ApportionError
+from apportion_cli.commands import files, jobs, processes, reports
+from apportion_cli.local.children import ChildFailedError
+from apportion_cli.terminal import note
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except ApportionError as error:
+            note(*f"error: {error}".split("\n"))
+            ctx.exit(error.status if isinstance(error, ChildFailedError) else error.exit_status)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            pass  # The reader has seen enough, as in `apportion get jobs | head`.
+        except OSError as error:
+            note(f"error: {error}")
+            ctx.exit(ApportionError.exit_status)
+        finally:
+            _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Python would otherwise try again as it exits, and complain."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
+)
+@click.version_option(package_name="apportion", message="apportion %(version)s")
+def main() -> None:
+    """A fair, explainable scheduler for shared GPU clusters.
+
+    Commands find the cluster through APPORTION_NATS_URL, or else in APPORTION_HOME (~/.apportion), where `up` keeps
+    its data. The exit status is 0 when done, 2 for bad input and 3 for no connection.
+
+    \b
+    Examples:
+      apportion demo
+      apportion up
+      echo 'queues: [{name: research}]' | apportion apply -f -
+      apportion run --queue research -- echo hello
+    """

@@ -1,0 +1,177 @@
+"""Jobs, queues, nodes, allocations, events and receipts as lines of text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+
+from apportion.amounts import GPU, KNOWN_RESOURCES, from_plain, show
+from apportion.durations import write_duration
+from apportion.events import JobEvent
+from apportion.messages import Receipt
+from apportion.views import AllocationView, JobView, LiveJobView, NodeView, PlanView, QueueView, ReplicaView
+from apportion_cli.terminal import counted, table
+
+_MOST_NODES_NAMED = 3
+_MOST_RESULTS_LISTED = 20
+
+
+def jobs(views: Iterable[LiveJobView]) -> list[str]:
+    now = datetime.now(UTC)
+    return table(
+        ("JOB", "QUEUE", "STATE", "REPLICAS", "EACH ASKS", "NODES", "AGE", "EVICTED", "EXIT", "REASON"),
+        (
+            (
+                *(job.name, job.queue, job.state, _replicas(job), _pairs(job.resources), _nodes_of(job)),
+                *(_span(now - job.submitted_at), job.evicted or None, job.exit_code, job.reason),
+            )
+            for job in views
+        ),
+    )
+
+
+def plan(outcome: PlanView) -> list[str]:
+    lines: list[str] = []
+    if outcome.jobs:
+        lines += [*_planned_jobs(outcome.jobs), ""]
+    if outcome.queues:
+        lines += [*queues(outcome.queues), ""]
+    if outcome.evictions:
+        lines += [*table(("STOPPED", "RULE", "WHY"), ((it.job, it.rule, it.message) for it in outcome.evictions)), ""]
+    running = sum(job.state == "running" for job in outcome.jobs)
+    pending = len(outcome.jobs) - running
+    return [
+        *lines,
+        f"{counted(running, 'job')} running and {pending:,} pending, on {counted(len(outcome.nodes), 'node')}",
+    ]
+
+
+def _planned_jobs(views: Iterable[JobView]) -> list[str]:
+    return table(
+        ("JOB", "QUEUE", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", "REASON"),
+        (
+            (
+                *(job.name, job.queue, job.state, _replicas(job), _nodes_of(job)),
+                *(job.evicted or None, job.moved or None, job.reason),
+            )
+            for job in views
+        ),
+    )
+
+
+def queues(views: Sequence[QueueView]) -> list[str]:
+    """The tree, with a line for each resource that a queue is bounded in or asks for."""
+    rows: list[Sequence[object]] = []
+    for branch, trunk, queue in _tree(views):
+        head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
+        asked = [name for name, amount in queue.requested.items() if amount]
+        for resource in _in_order([*queue.quota, *queue.limit, *asked]) or [GPU]:
+            bounds = [_amount(resource, it[resource]) if resource in it else "-" for it in (queue.quota, queue.limit)]
+            use = [
+                _amount(resource, it.get(resource, 0)) for it in (queue.fair_share, queue.allocated, queue.requested)
+            ]
+            rows.append((*head, resource, *bounds, *use))
+            head = (trunk, None, None)
+    return table(
+        ("QUEUE", "SHARD", "PRIORITY", "RESOURCE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED"), rows
+    )
+
+
+def nodes(views: Sequence[NodeView]) -> list[str]:
+    """Each resource is shown as allocated/offered."""
+    resources = _in_order(name for node in views for name, amount in node.resources.items() if amount)
+
+    def row(node: NodeView) -> Sequence[object]:
+        use = (
+            f"{_amount(name, node.allocated.get(name, 0))}/{_amount(name, node.resources[name])}"
+            if node.resources.get(name)
+            else "-"
+            for name in resources
+        )
+        state = f"{node.state} (simulated)" if node.simulated else node.state
+        return node.name, node.shard, state, *use, node.replicas, _pairs(node.labels)
+
+    return table(("NODE", "SHARD", "STATE", *map(str.upper, resources), "REPLICAS", "LABELS"), map(row, views))
+
+
+def history(views: Iterable[AllocationView]) -> list[str]:
+    now = datetime.now(UTC)
+    return table(
+        ("ID", "JOB", "REPLICA", "QUEUE", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
+        (
+            (
+                *(it.id, it.job, it.replica, it.queue, place(it), _clock(it.placed_at)),
+                _span((it.ended_at or now) - it.started_at) if it.started_at else None,
+                *(it.outcome if it.state == "ended" else it.state, it.exit_code, it.reason),
+            )
+            for it in views
+        ),
+    )
+
+
+def event(it: JobEvent) -> str:
+    return f"{_clock(it.time)}  {it.kind:<9}  {it.data.queue}/{it.data.job}  {it.data.message}"
+
+
+def receipt(it: Receipt) -> list[str]:
+    """A line for each result, or counts if there are many."""
+    if len(it.results) <= _MOST_RESULTS_LISTED:
+        return [f"{result.kind} {result.name} {result.effect}" for result in it.results] or ["nothing to do"]
+    counts = Counter((result.kind, result.effect) for result in it.results)
+    return [f"{counted(count, kind)} {effect}" for (kind, effect), count in counts.items()]
+
+
+def place(replica: ReplicaView) -> str:
+    """Such as `n1 (gpu 0-3,6)`."""
+    runs: list[list[int]] = []
+    for gpu in sorted(replica.gpus):
+        if runs and runs[-1][-1] == gpu - 1:
+            runs[-1][1:] = [gpu]
+        else:
+            runs.append([gpu])
+    return f"{replica.node} (gpu {','.join('-'.join(map(str, run)) for run in runs)})" if runs else replica.node
+
+
+def _tree(views: Sequence[QueueView]) -> Iterator[tuple[str, str, QueueView]]:
+    """Depth first, with what is drawn before each queue's name and before the lines that follow it."""
+    listed = {queue.name for queue in views}
+    children: dict[str | None, list[QueueView]] = defaultdict(list)
+    for queue in views:
+        children[queue.parent if queue.parent in listed else None].append(queue)
+    stack = [("", "", root) for root in reversed(children[None])]
+    while stack:
+        branch, trunk, queue = stack.pop()
+        below = children[queue.name]
+        yield branch, trunk + ("|" if below else ""), queue
+        stack += [(f"{trunk}`- ", f"{trunk}   ", last) for last in below[-1:]]
+        stack += [(f"{trunk}|- ", f"{trunk}|  ", other) for other in reversed(below[:-1])]
+
+
+def _in_order(resources: Iterable[str]) -> list[str]:
+    names = set(resources)
+    return [name for name in KNOWN_RESOURCES if name in names] + sorted(names.difference(KNOWN_RESOURCES))
+
+
+def _amount(resource: str, number: float) -> str:
+    return show(resource, from_plain(resource, number))
+
+
+def _pairs(mapping: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in mapping.items())
+
+
+def _replicas(job: JobView) -> str:
+    return f"{len(job.running)}/{job.replicas}"
+
+
+def _nodes_of(job: JobView) -> str:
+    names = list(dict.fromkeys(replica.node for replica in job.running))
+    more = len(names) - _MOST_NODES_NAMED
+    return ",".join(names[:_MOST_NODES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _span(length: timedelta) -> str:
+    return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), most_parts=2)
+
+
+def _clock(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,62 @@
+"""Writing for people and for programs. Results go to standard output, and remarks to standard error."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import click
+from pydantic_core import to_json
+
+_PROGRESS_AFTER_S = 2
+_PROGRESS_EVERY_S = 5
+
+
+def printable(text: str) -> str:
+    """The text, with whatever could steer a terminal written as an escape."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(*lines: str) -> None:
+    click.echo("\n".join(map(printable, lines)))
+
+
+def note(*lines: str) -> None:
+    """A remark that cannot be written is dropped, so that a closed terminal interrupts no clean-up."""
+    with suppress(OSError):
+        click.echo("\n".join(map(printable, lines)), err=True)
+
+
+def say_json(value: object, *, indent: int | None = 2, exclude_none: bool = False) -> None:
+    """In ASCII, so that it is as safe on a terminal as a table is."""
+    click.echo(to_json(value, indent=indent, exclude_none=exclude_none, ensure_ascii=True))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Aligned lines. A column in which every cell is empty is left out."""
+    body = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    columns = [column for column in zip(header, *body, strict=True) if any(column[1:]) or not body]
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True)]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Say what is going on, if it takes long enough for someone to wonder."""
+    done, started = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        wait_s = _PROGRESS_AFTER_S
+        while not done.wait(wait_s):
+            note(f"{activity} ({time.monotonic() - started:.0f} s)...")
+            wait_s = _PROGRESS_EVERY_S
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
