@@ -16,13 +16,22 @@ MAX_NESTING = 32
 MAX_ALIASED_VALUES = 5_000_000
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _MERGE_KEY = "<<"
+_YAML_HINTS = {
+    b"\n\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "replace its no-break spaces (U+00A0) with plain ones",
+    b"```": "remove the ``` lines around it",
+}
 
 
 def read_json(content: bytes) -> object:
     try:
         return json.loads(content, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
-        raise BadInputError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        found = f"found {rest!r}" if rest else "the text ends there"
+        raise BadInputError(
+            f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}; {found}"
+        ) from None
     except RecursionError:
         raise BadInputError(f"nested more than {MAX_NESTING} levels deep") from None
     except ValueError as error:
@@ -48,8 +57,8 @@ def read_yaml(content: bytes) -> list[object]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        tab = "; indent with spaces, not tabs" if b"\n\t" in content else ""
-        raise BadInputError(f"{place}not valid YAML: {error.problem}{tab}") from None
+        hints = "".join(f"; {hint}" for sign, hint in _YAML_HINTS.items() if sign in content)
+        raise BadInputError(f"{place}not valid YAML: {error.problem}{hints}") from None
     except yaml.reader.ReaderError as error:
         raise BadInputError(f"byte {error.position}: not UTF-8 text: {error.reason}") from None
 

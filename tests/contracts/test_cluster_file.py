@@ -107,6 +107,8 @@ def test_a_named_resource_starts_with_no_quota_and_no_limit(load):
         ("- name: q", "expected a mapping"),
         ("queues: [", "not valid YAML"),
         ("queues:\n\t- name: q", "indent with spaces"),
+        ("queues:\n  - name:\xa0q\n    priority: 1", "no-break spaces"),
+        ("```yaml\nqueues: []\n```", "remove the ``` lines"),
         ("queues: *nothing", "has no complete anchor"),
         ("queues: &loop [*loop]", "has no complete anchor"),
         ("queues: [{name: caf\xe9}]".encode("latin-1"), "not UTF-8"),
@@ -122,6 +124,7 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(load, content, message
     [
         ('{"queues": [{"name": "q", "name": "r"}]}', "the key 'name' is given twice"),
         ('{"queues": [\n{"name": "q"},]}', "line 2, column"),
+        ("// Ours\n{}", "found '// Ours'"),
         ('{"jobs": [{"name": "j", "queue": "q", "gpuUsage": NaN}]}', "gpuUsage"),
         ('{"jobs": [{"name": "j", "queue": "q", "command": ["\\ud800"]}]}', "command"),
         ('{"queues": [{"name": "q", "\\ud800": 1}]}', "queues"),
