@@ -1,0 +1,142 @@
+"""The entries of a shard's log. A `State` changes only by these, and a snapshot is a list of them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from apportion.cluster import InQuotaReclaim, Placement
+from apportion.views import NodeState
+
+Selector = tuple[tuple[str, tuple[str, ...]], ...]
+Amount = tuple[int, bool]  # As `apportion.amounts.Amount`: the value, and whether it is a percentage.
+StopCause = Literal["evicted", "moved", "cancelled", "released"]
+
+
+class Record(Struct, array_like=True, frozen=True, gc=False):
+    pass
+
+
+class Request(Record, frozen=True):
+    """What one replica asks for. Jobs with equal requests share a shape."""
+
+    amounts: tuple[tuple[str, Amount], ...]
+    shared_cpu: bool
+    require: Selector
+    prefer: Selector
+    has_command: bool
+
+
+class Holding(Record, frozen=True):
+    """What one replica is charged on its node. In a shared pool, it books `pool` there instead of dedicated cores."""
+
+    amounts: tuple[tuple[str, int], ...]
+    pool: int | None = None
+
+
+class Terms(Record, frozen=True):
+    quota: Amount
+    limit: Amount
+    floor: Amount
+    weight: int
+
+
+class QueueSpec(Record, frozen=True):
+    name: str
+    parent: str | None
+    priority: int
+    min_runtime_ms: int | None
+    terms: dict[str, Terms]
+
+
+class Hardware(Record, frozen=True):
+    """All of a node that decides a replica's holding there. `overcommit` is in thousandths."""
+
+    resources: tuple[tuple[str, int], ...]
+    gpu_memory: int
+    pool_cores: int
+    overcommit: int
+
+
+class Tagged(Record, frozen=True, tag=True):
+    pass
+
+
+class Configured(Tagged, frozen=True):
+    """The shard's settings and all its queues, in file order."""
+
+    in_quota_reclaim: InQuotaReclaim
+    placement: Placement
+    min_runtime_ms: int
+    queues: list[QueueSpec]
+
+
+class NodeSet(Tagged, frozen=True):
+    name: str
+    hardware: Hardware
+    labels: dict[str, str]
+    state: NodeState
+    simulated: bool
+
+
+class NodeRemoved(Tagged, frozen=True):
+    name: str
+
+
+class JobAdded(Tagged, frozen=True):
+    """A lower id was submitted earlier. `done` lists the replicas that have succeeded."""
+
+    id: int
+    name: str
+    queue: str
+    priority: int
+    preemptible: bool
+    replicas: int
+    minimum: int
+    request: Request
+    grace_ms: int
+    done: tuple[int, ...] = ()
+
+
+class JobClosed(Tagged, frozen=True):
+    """The job starts nothing more."""
+
+    job: int
+
+
+class JobRemoved(Tagged, frozen=True):
+    job: int
+
+
+class Placed(Tagged, frozen=True):
+    """A reserved allocation is charged at once, but starts only when it is launched."""
+
+    id: int
+    job: int
+    replica: int
+    node: str
+    gpus: tuple[int, ...]
+    holding: Holding
+    at_ms: int
+    reserved: bool = False
+
+
+class Launched(Tagged, frozen=True):
+    allocation: int
+    at_ms: int
+
+
+class Stopping(Tagged, frozen=True):
+    allocation: int
+    at_ms: int
+    cause: StopCause
+    for_job: int | None = None
+
+
+class Released(Tagged, frozen=True):
+    allocation: int
+    succeeded: bool = False
+
+
+Change = (
+    Configured | NodeSet | NodeRemoved | JobAdded | JobClosed | JobRemoved | Placed | Launched | Stopping | Released
+)

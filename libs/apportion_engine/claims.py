@@ -1,0 +1,199 @@
+"""Who may stop or move whose work. The search for victims and the ledger's recheck both ask here.
+
+Two leaves are compared by their branches: the two siblings at which their paths from the top of the tree part.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from apportion.views import Rule
+from apportion_engine.columns import GPU, Charge, plus, total
+from apportion_engine.jobs import Allocation, Job
+from apportion_engine.order import standing, within
+from apportion_engine.queues import Queue
+from apportion_engine.state import State
+
+Ground = Literal["entitlement", "quota", "queuePriority", "jobPriority"]
+"""Why a unit may be lost: what its branch is above, or what outranks it."""
+
+
+class Unit(NamedTuple):
+    """What a job gives up at once: one elastic extra, or its `core`, which is all that is left at its minimum."""
+
+    job: Job
+    allocations: tuple[Allocation, ...]
+    charge: Charge
+    core: bool
+
+
+def unit_of(allocations: Sequence[Allocation], core: bool) -> Unit:
+    first = allocations[0]
+    charge = total(each.footprint.charge for each in allocations) if allocations[1:] else first.footprint.charge
+    return Unit(first.job, tuple(allocations), charge, core)
+
+
+class Outcome(NamedTuple):
+    """`disturbed` is in the order taken. It gives a moved unit's new allocations, and a lost one none."""
+
+    started: list[Allocation]
+    disturbed: dict[Unit, list[Allocation]]
+
+    @property
+    def step(self) -> Charge:
+        return total(allocation.footprint.charge for allocation in self.started)
+
+    @property
+    def lost(self) -> list[Unit]:
+        return [unit for unit, new in self.disturbed.items() if not new]
+
+
+def step_price(state: State, job: Job) -> Charge:
+    return tuple((column, amount * job.step) for column, amount in state.layout.fit(job.shape).price)
+
+
+def fair_bound(leaf: Queue) -> list[int]:
+    """What a leaf may reclaim up to."""
+    return list(map(max, leaf.fair_share, leaf.deserved))
+
+
+class Claim:
+    """One step's right to disturb others under one rule, judged by what each queue holds when the claim is made.
+
+    The shares must be current. With `moves_anyone`, an in-quota reclaim may move work that it could not take.
+    """
+
+    def __init__(self, state: State, job: Job, rule: Rule, now_ms: int, moves_anyone: bool = False) -> None:
+        self.job, self.rule, self._now_ms = job, rule, now_ms
+        self.reclaims = rule in ("reclaim", "inQuotaReclaim")
+        self._moves_anyone = moves_anyone or rule == "consolidate"
+        self._mode = state.settings.in_quota_reclaim
+        self.strict = self._mode == "strictPriority"
+        self.price = step_price(state, job)
+        self.held = {queue: queue.allocated.copy() for queue in state.tree.top_down}
+        self._branches: dict[Queue, tuple[Queue, Queue]] = {}
+
+    def branches(self, leaf: Queue) -> tuple[Queue, Queue]:
+        """Ours and theirs. For the job's own leaf, both are that leaf."""
+        if leaf not in self._branches:
+            pairs = zip(reversed(self.job.queue.path), reversed(leaf.path), strict=False)
+            self._branches[leaf] = next(((ours, theirs) for ours, theirs in pairs if ours is not theirs), (leaf, leaf))
+        return self._branches[leaf]
+
+    def allows(self, outcome: Outcome) -> bool:
+        """Call it with the outcome's moves in a trial."""
+        step, lost = outcome.step, outcome.lost
+        return (
+            self._may_ask(step)
+            and not any(unit.job.is_broken for unit in lost)
+            and self._may_move(step, (unit for unit, new in outcome.disturbed.items() if new))
+            and self.grounds(step, lost) is not None
+        )
+
+    def _may_ask(self, step: Charge) -> bool:
+        if self.reclaims:
+            return within(plus(self.held[self.job.queue], step), fair_bound(self.job.queue))
+        return self.rule == "preempt" or (self.rule == "consolidate" and self.job.preemptible)
+
+    def reaches(self, leaf: Queue) -> bool:
+        """Whether the leaf's jobs are candidates."""
+        ours, theirs = self.branches(leaf)
+        if self.rule == "preempt":
+            return ours is theirs
+        if self._moves_anyone:
+            return True
+        liable = ours is not theirs and self._liable(ours, theirs, self.held[theirs], self.price) is not None
+        return liable or self.outranks(leaf, self.price)
+
+    def may_disturb(self, job: Job) -> bool:
+        """For a job of a leaf that the claim reaches."""
+        return job.preemptible and job is not self.job and (self.rule != "preempt" or job.priority < self.job.priority)
+
+    def has_run_enough(self, allocation: Allocation) -> bool:
+        least_ms = allocation.job.queue.min_runtime_ms
+        return not allocation.reserved and (not least_ms or self._now_ms - allocation.since_ms >= least_ms)
+
+    def outranks(self, leaf: Queue, step: Charge) -> bool:
+        ours, theirs = self.branches(leaf)
+        if self.rule != "inQuotaReclaim" or self._mode == "disabled" or ours.spec.priority <= theirs.spec.priority:
+            return False
+        return self.strict or all(self._within_quota(queue, step) for queue in _up_to(self.job.queue, ours))
+
+    def grounds(self, step: Charge, lost: Sequence[Unit]) -> list[Ground] | None:
+        """Why each of these losses, in the order taken, is allowed. None if one is not."""
+        if self.rule == "preempt":
+            return ["jobPriority"] * len(lost)
+        if not self.reclaims:
+            return None if lost else []
+        after = self._without(lost)
+        before = {queue: self.held[queue].copy() for queue in after}
+        grounds: list[Ground] = []
+        for unit in lost:
+            ground = self._owed(unit, step, before, after)
+            for queue in unit.job.queue.path:
+                for column, amount in unit.charge:
+                    before[queue][column] -= amount
+            if not ground and self.outranks(unit.job.queue, step) and self._keeps_floors(unit, before):
+                ground = "queuePriority"
+            if not ground:
+                return None
+            grounds.append(ground)
+        return grounds
+
+    def _may_move(self, step: Charge, moved: Iterable[Unit]) -> bool:
+        """A move is a restart, so one that serves a borrower is bounded, and priority shields against it."""
+        restarted = 0
+        for unit in moved:
+            ours, theirs = self.branches(unit.job.queue)
+            if ours is theirs:
+                continue
+            in_quota = self._within_quota(theirs, ())
+            if self._mode != "disabled" and theirs.spec.priority > ours.spec.priority and (in_quota or self.strict):
+                return False
+            unshielded = self.strict and theirs.spec.priority < ours.spec.priority
+            if in_quota and not unshielded and not self._within_quota(ours, step):
+                restarted += dict(unit.charge).get(GPU, 0)
+        return restarted <= dict(step).get(GPU, 0)
+
+    def _owed(
+        self, unit: Unit, step: Charge, before: dict[Queue, list[int]], after: dict[Queue, list[int]]
+    ) -> Ground | None:
+        """Their branch must still be liable, have the worse claim to the room, and end more saturated."""
+        ours, theirs = self.branches(unit.job.queue)
+        ground = None if ours is theirs else self._liable(ours, theirs, before[theirs], step)
+        if not ground:
+            return None
+        we_ask = standing(ours, self.held[ours], plus(self.held[ours], step), self.strict)
+        if we_ask > standing(theirs, plus(before[theirs], unit.charge, -1), before[theirs], self.strict):
+            return None
+        we_hold = plus(after.get(ours, self.held[ours]), step)
+        for column, _ in (*step, *unit.charge):
+            our_share, their_share = ours.fair_share[column], theirs.fair_share[column]
+            saturated = their_share and we_hold[column] > our_share
+            if saturated and we_hold[column] * their_share >= after[theirs][column] * our_share:
+                return None
+        return ground
+
+    def _liable(self, ours: Queue, theirs: Queue, they_hold: list[int], step: Charge) -> Ground | None:
+        if not within(they_hold, theirs.entitlement):
+            return "entitlement"
+        return "quota" if not within(they_hold, theirs.quota) and self._within_quota(ours, step) else None
+
+    def _keeps_floors(self, unit: Unit, held: dict[Queue, list[int]]) -> bool:
+        queues = _up_to(unit.job.queue, self.branches(unit.job.queue)[1])
+        return all(held[queue][column] >= queue.floor[column] for queue in queues for column, _ in unit.charge)
+
+    def _within_quota(self, queue: Queue, step: Charge) -> bool:
+        return within(plus(self.held[queue], step), queue.quota)
+
+    def _without(self, units: Iterable[Unit]) -> dict[Queue, list[int]]:
+        held: dict[Queue, list[int]] = {}
+        for unit in units:
+            for queue in unit.job.queue.path:
+                left = held.get(queue) or held.setdefault(queue, self.held[queue].copy())
+                for column, amount in unit.charge:
+                    left[column] -= amount
+        return held
+
+
+def _up_to(leaf: Queue, branch: Queue) -> tuple[Queue, ...]:
+    return leaf.path[: leaf.path.index(branch) + 1]

@@ -1,0 +1,97 @@
+"""The actions that disturb running work: consolidate, reclaim and preempt, and last the release of broken gangs."""
+
+from collections.abc import Iterator
+
+from apportion.views import Rule
+from apportion_engine.claims import Claim, Outcome, fair_bound, step_price
+from apportion_engine.columns import plus
+from apportion_engine.decisions import Decision, Victim
+from apportion_engine.jobs import ID_MASK, Job
+from apportion_engine.line import Line
+from apportion_engine.order import within
+from apportion_engine.room import find_room
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.state import State
+from apportion_engine.trial import Trial, seat_of
+
+_ACTIONS: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
+_REBOUNDS_PER_REPLICA = 4
+
+
+def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
+    """Each decision stays in the trial. The shares must have been updated before the trial began."""
+    for rule in _ACTIONS:
+        yield from _serve(trial, scorer, rule)
+    backlog = trial.state.backlog
+    backlog.sync()
+    for job in sorted(backlog.broken, key=lambda job: job.id):
+        allocations = [job.held[replica] for replica in sorted(job.held)]
+        for allocation in allocations:
+            trial.stop(allocation)
+        victim = Victim(job.id, tuple((each.replica, each.node.name) for each in allocations))
+        yield Decision("brokenGang", job.id, (), (victim,))
+
+
+def _serve(trial: Trial, scorer: Scorer, rule: Rule) -> Iterator[Decision]:
+    state = trial.state
+    state.backlog.sync()
+    groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
+    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.least)])
+    while job := line.first:
+        for claim in _claims(trial, job, rule):
+            if outcome := find_room(trial, scorer, claim):
+                yield _decision(claim, outcome)
+                line.update(job)
+                for leaf in {unit.job.queue for unit in outcome.disturbed}:
+                    line.reconsider(leaf)
+                break
+        else:
+            line.pass_over(job, alone=_is_damped(state, job))
+
+
+def _claims(trial: Trial, job: Job, rule: Rule) -> Iterator[Claim]:
+    """The claims to try, in order. The quick refusals here only save the work of making one."""
+    state, leaf = trial.state, job.queue
+    if _is_damped(state, job):
+        return
+    if rule == "consolidate" and job.preemptible and _has_room_in_total(state, job):
+        yield Claim(state, job, rule, trial.now_ms)
+    elif rule == "reclaim" and within(plus(leaf.allocated, step_price(state, job)), fair_bound(leaf)):
+        yield Claim(state, job, rule, trial.now_ms)
+        if state.settings.in_quota_reclaim != "disabled":
+            claim = Claim(state, job, "inQuotaReclaim", trial.now_ms)
+            if any(claim.outranks(other, claim.price) for other in state.backlog.running):
+                yield claim
+                yield Claim(state, job, "inQuotaReclaim", trial.now_ms, moves_anyone=True)
+    elif rule == "preempt":
+        state.backlog.sync()
+        running = state.backlog.running.get(leaf)
+        if running and state.jobs[running[-1] & ID_MASK].priority < job.priority:
+            yield Claim(state, job, rule, trial.now_ms)
+
+
+def _is_damped(state: State, job: Job) -> bool:
+    """Evictions can only go on for ever if some job is in turn a victim and a taker, so that is rationed."""
+    return state.rebounds.get(job.id, 0) >= _REBOUNDS_PER_REPLICA * job.replicas
+
+
+def _has_room_in_total(state: State, job: Job) -> bool:
+    """Moves free nothing, unless some replica could be charged less elsewhere."""
+    layout = state.layout
+    if layout.unusable or any(not layout.fit(shape).uniform for shape in state.shapes.values()):
+        return True
+    tops = state.tree.root.children
+    return all(
+        sum(queue.allocated[column] for queue in tops) + amount <= layout.capacity[column]
+        for column, amount in step_price(state, job)
+    )
+
+
+def _decision(claim: Claim, outcome: Outcome) -> Decision:
+    victims = tuple(
+        Victim(
+            unit.job.id, tuple((each.replica, each.node.name) for each in unit.allocations), tuple(map(seat_of, new))
+        )
+        for unit, new in outcome.disturbed.items()
+    )
+    return Decision(claim.rule if victims else "allocate", claim.job.id, tuple(map(seat_of, outcome.started)), victims)

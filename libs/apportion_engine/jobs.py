@@ -1,0 +1,111 @@
+"""Jobs, their shapes, and the allocations of their replicas."""
+
+from collections.abc import Iterator
+
+from apportion_engine.changes import JobAdded, Request, Stopping
+from apportion_engine.columns import Footprint
+from apportion_engine.nodes import Node
+from apportion_engine.queues import Queue
+
+# A rank is one integer that sorts the jobs of a queue: higher priority, then stage, then the earlier submission.
+ID_MASK = (1 << 64) - 1
+BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = (stage << 64 for stage in range(3))
+_PRIORITY_SHIFT = 66
+LONG_AGO_MS = -(1 << 60)
+_NONE_DONE: frozenset[int] = frozenset()
+
+
+class Shape:
+    """A request, and how many jobs make it."""
+
+    __slots__ = ("__weakref__", "jobs", "request")
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.jobs = 0
+
+
+class Job:
+    """`held` has the allocations that count, by replica: reserved and live ones, and none that is stopping.
+
+    `wanted` and `least` are `replicas` and `minimum` less the replicas that have succeeded.
+    """
+
+    __slots__ = (
+        "_lowest_idle",
+        "done",
+        "grace_ms",
+        "held",
+        "id",
+        "least",
+        "minimum",
+        "name",
+        "preemptible",
+        "priority",
+        "queue",
+        "replicas",
+        "seniority",
+        "shape",
+        "wanted",
+    )
+
+    def __init__(self, added: JobAdded, queue: Queue, shape: Shape) -> None:
+        self.id, self.name, self.queue, self.shape = added.id, added.name, queue, shape
+        self.priority, self.preemptible, self.grace_ms = added.priority, added.preemptible, added.grace_ms
+        self.replicas, self.minimum = added.replicas, added.minimum
+        self.seniority = (-added.priority << _PRIORITY_SHIFT) | added.id
+        self.held: dict[int, Allocation] = {}
+        self.done: set[int] | frozenset[int] = set(added.done) or _NONE_DONE
+        self.wanted = added.replicas - len(added.done)
+        self.least = max(added.minimum - len(added.done), 1)
+        self._lowest_idle = 0
+
+    @property
+    def step(self) -> int:
+        """How many replicas it would start next, all or none."""
+        held = len(self.held)
+        return 0 if held >= self.wanted else max(self.least - held, 1)
+
+    @property
+    def rank(self) -> int:
+        held = len(self.held)
+        return self.seniority | (
+            BELOW_MINIMUM if held < self.least else AT_MINIMUM if held == self.least else ABOVE_MINIMUM
+        )
+
+    @property
+    def is_broken(self) -> bool:
+        return 0 < len(self.held) < self.least
+
+    def idle_replicas(self) -> Iterator[int]:
+        """The replicas that neither hold room nor have succeeded, lowest first."""
+        while self._lowest_idle in self.held or self._lowest_idle in self.done:
+            self._lowest_idle += 1
+        return (n for n in range(self._lowest_idle, self.replicas) if n not in self.held and n not in self.done)
+
+    def let_go(self, replica: int) -> None:
+        del self.held[replica]
+        if replica < self._lowest_idle:
+            self._lowest_idle = replica
+
+    def succeed(self, replica: int) -> None:
+        if not isinstance(self.done, set):
+            self.done = set()
+        self.done.add(replica)
+        self.wanted, self.least = max(self.wanted - 1, 0), max(self.least - 1, 1)
+
+
+class Allocation:
+    """One attempt to run one replica. `since_ms` is when it was launched or, while it is reserved, placed.
+
+    A trial's allocations have ids above every real one, and get their node after they are charged to their queue.
+    """
+
+    __slots__ = ("footprint", "gpus", "id", "job", "node", "replica", "reserved", "since_ms", "stop")
+    node: Node
+
+    def __init__(self, id: int, job: Job, replica: int, footprint: Footprint, since_ms: int, reserved: bool) -> None:
+        self.id, self.job, self.replica, self.footprint = id, job, replica, footprint
+        self.since_ms, self.reserved = since_ms, reserved
+        self.gpus: tuple[int, ...] = ()
+        self.stop: Stopping | None = None

@@ -1,0 +1,85 @@
+"""The jobs that an action serves, in order."""
+
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush, heapreplace
+from itertools import count, islice
+
+from apportion_engine.backlog import Group, Need, need_of
+from apportion_engine.columns import plus
+from apportion_engine.jobs import ID_MASK, Job
+from apportion_engine.order import Standing, Tournament, standing
+from apportion_engine.queues import Queue
+from apportion_engine.state import State
+
+_Entry = tuple[int, int, Need | None, Iterator[int]]
+"""A rank, a serial, and the group that the rank is from, with its later ranks."""
+
+_READ_AHEAD = 64
+
+
+class Line:
+    """Looks only at the head of each group. With more than one leaf in it, the shares must be current."""
+
+    def __init__(self, state: State, groups: Iterable[Group]) -> None:
+        self._state = state
+        self._strict = state.settings.in_quota_reclaim == "strictPriority"
+        self._serials = count()
+        self._passed_over: set[Need | Job] = set()
+        self._heaps: dict[Queue, list[_Entry]] = {}
+        for group in groups:
+            ranks = _ranks(group)
+            heappush(
+                self._heaps.setdefault(group.need.queue, []), (next(ranks), next(self._serials), group.need, ranks)
+            )
+        self._leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
+        self._tournament = Tournament(self._heaps, self._standing)
+        for leaf in self._heaps:
+            self.reconsider(leaf)
+
+    @property
+    def first(self) -> Job | None:
+        return self._tournament.winner
+
+    def update(self, job: Job) -> None:
+        """The job has taken a step, or has had one undone."""
+        heap = self._heaps[job.queue]
+        if job.step and not (heap and heap[0][0] == job.rank):
+            heappush(heap, (job.rank, next(self._serials), None, iter(())))
+        self.reconsider(job.queue)
+
+    def pass_over(self, job: Job, alone: bool = False) -> None:
+        """Drop the job and, unless `alone`, every other with the same need."""
+        self._passed_over.add(job if alone else need_of(job))
+        self.reconsider(job.queue)
+
+    def reconsider(self, leaf: Queue) -> None:
+        """What the leaf holds has changed."""
+        # A leaf that is not in line may still have ancestors that are.
+        if near := next((self._leaf_below[queue] for queue in leaf.path if queue in self._leaf_below), None):
+            self._tournament.enter(near, self._head(self._heaps[near]))
+
+    def _head(self, heap: list[_Entry]) -> Job | None:
+        passed = self._passed_over
+        while heap:
+            rank, serial, need, later = heap[0]
+            job = self._state.jobs[rank & ID_MASK]
+            if job.rank == rank and job.step and not (passed and (job in passed or need_of(job) in passed)):
+                return job
+            following = None if need in passed else next(later, None)
+            if following is None:
+                heappop(heap)
+            else:
+                heapreplace(heap, (following, serial, need, later))
+        return None
+
+    def _standing(self, queue: Queue, job: Job) -> Standing:
+        then = plus(queue.allocated, self._state.layout.fit(job.shape).price, job.step)
+        return standing(queue, queue.allocated, then, self._strict)
+
+
+def _ranks(group: Group) -> Iterator[int]:
+    """Reads a few at a time, because the backlog may be synced meanwhile."""
+    last = None
+    while ranks := list(islice(group.ranks.irange(last, inclusive=(False, True)), _READ_AHEAD)):
+        yield from ranks
+        last = ranks[-1]

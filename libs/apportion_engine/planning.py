@@ -1,0 +1,89 @@
+"""`apportion plan`: run the scheduler on a cluster file until nothing changes, with victims that stop at once."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+
+from apportion.cluster import Cluster
+from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
+from apportion_engine import changes
+from apportion_engine.commit import recheck
+from apportion_engine.decisions import Decision
+from apportion_engine.evict import make_room
+from apportion_engine.fairshare import update_shares
+from apportion_engine.jobs import Job
+from apportion_engine.loading import load
+from apportion_engine.reasons import Reasons
+from apportion_engine.rounds import placement_round
+from apportion_engine.scoring import Scoring
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.state import State
+from apportion_engine.trial import Trial
+from apportion_engine.views import node_view, queue_views, replica_view
+
+_Places = Counter[tuple[str, tuple[int, ...]]]
+
+
+def plan(cluster: Cluster, scoring: Scoring = "auto") -> PlanView:
+    """Raises BadInputError if the file's parts do not fit together."""
+    ids = count(1)
+    jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
+    evictions: list[Eviction] = []
+    for shard, state in load(cluster, ids).items():
+        before = {job: _places(job) for job in state.jobs.values() if job.held}
+        evictions += settle(state, Scorer(state, scoring), ids)
+        reasons = Reasons(state)
+        jobs |= {job.name: _job_view(job, before.get(job), reasons) for job in state.jobs.values()}
+        queues |= {view.name: view for view in queue_views(shard, state)}
+        nodes |= {node.name: node_view(shard, node) for node in state.nodes.values()}
+    return PlanView(
+        jobs=[jobs[job.name] for job in cluster.jobs],
+        queues=[queues[queue.name] for queue in cluster.queues],
+        nodes=[nodes[node.name] for node in cluster.nodes],
+        evictions=evictions,
+    )
+
+
+def settle(state: State, scorer: Scorer, ids: Iterator[int]) -> list[Eviction]:
+    evictions: list[Eviction] = []
+    while True:
+        while decisions := placement_round(state, scorer, 0):
+            _enact(state, decisions, ids)
+        update_shares(state)
+        with Trial(state, 0) as trial:
+            decisions = list(make_room(trial, scorer))
+        if not decisions:
+            return evictions
+        evictions += _enact(state, decisions, ids)
+
+
+def _enact(state: State, decisions: list[Decision], ids: Iterator[int]) -> list[Eviction]:
+    evictions = []
+    for decision in decisions:
+        commit = recheck(state, decision, 0, ids)
+        evictions += commit.evictions
+        for change in commit.changes:
+            state.apply(change)
+            if isinstance(change, changes.Stopping):
+                state.apply(changes.Released(change.allocation))
+            elif isinstance(change, changes.Placed) and change.reserved:
+                state.apply(changes.Launched(change.id, 0))
+    return evictions
+
+
+def _places(job: Job) -> _Places:
+    return Counter((each.node.name, each.gpus) for each in job.held.values())
+
+
+def _job_view(job: Job, before: _Places | None, reasons: Reasons) -> JobView:
+    evicted = max(before.total() - len(job.held), 0) if before else 0
+    return JobView(
+        name=job.name,
+        queue=job.queue.name,
+        state="running" if job.held else "pending" if job.wanted else "succeeded",
+        replicas=job.replicas,
+        running=[replica_view(job.held[replica]) for replica in sorted(job.held)],
+        evicted=evicted,
+        moved=(before - _places(job)).total() - evicted if before else 0,
+        reason=reasons.of(job) if job.wanted and not job.held else None,
+    )

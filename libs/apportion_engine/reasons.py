@@ -1,0 +1,176 @@
+"""Why a job waits: the first obstacle, with the resource and the numbers."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apportion.amounts import GPU_MEMORY, MILLI, Amount, show, write_amount
+from apportion_engine.admission import Breach, breach
+from apportion_engine.backlog import Need, need_of
+from apportion_engine.claims import fair_bound, step_price
+from apportion_engine.columns import CPU, GPU, POOL, Footprint, plus
+from apportion_engine.explain import figure
+from apportion_engine.fairshare import update_shares
+from apportion_engine.jobs import Job
+from apportion_engine.layout import EXCLUDED, Fit, count_in
+from apportion_engine.state import State
+
+_MOST_NAMES = 3
+
+
+class Reasons:
+    """Valid until the state changes. Jobs with the same need share one reason, which is worked out once."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._known: dict[Need, str] = {}
+
+    def of(self, job: Job) -> str:
+        if job in self._state.reserved:
+            nodes = _some(sorted({each.node.name for each in self._state.reserved[job]}))
+            return f"room is held for it on {nodes}; it starts when the replicas that make way have stopped"
+        need = need_of(job)
+        if need not in self._known:
+            fit = self._state.layout.fit(job.shape)
+            self._known[need] = self._never(job, fit) or self._bounded(job, fit) or self._no_room(job, fit)
+        return self._known[need]
+
+    def _never(self, job: Job, fit: Fit) -> str | None:
+        state, layout, request = self._state, self._state.layout, job.shape.request
+        if fit.holds(job.least):
+            return None
+        if not layout.nodes:
+            states = _some(sorted({node.spec.state for node in layout.unusable}))
+            return f"every node of its shard is {states}" if states else "its shard has no nodes"
+        if not layout.match(request.require, (), True).nodes_of_kind:
+            wanted = " and ".join(f"{key}={'|'.join(values)}" for key, values in request.require)
+            return f"no usable node has the labels that it requires: {wanted}"
+        if not fit.match.nodes_of_kind:
+            return "it has no command, so it runs only on a simulated node, and none that it could use is ready"
+        if room := fit.count_when_empty(job.least):
+            return f"it needs {job.least} replicas of {_asks(job)} at once, and the empty shard holds only {room}"
+        for name, (value, percent) in request.amounts:
+            most = max(self._most_of(name, kind, job) for kind in fit.match.nodes_of_kind)
+            asked = f"it asks for {write_amount(name, Amount(value, percent))} {name}"
+            if not most:
+                return f"{asked}, and no node that it could use has any"
+            if not percent and most < value:
+                holder = "device" if name == GPU_MEMORY else "node"
+                return f"{asked}, and the largest {holder} that it could use has {show(name, most)}"
+        return f"no one node of the {len(state.layout.nodes)} has all that a replica asks for: {_asks(job)}"
+
+    def _most_of(self, name: str, kind: int, job: Job) -> int:
+        layout = self._state.layout
+        hardware, (free, _) = layout.kinds[kind], layout.empty_rooms[kind]
+        if name == GPU_MEMORY:
+            return hardware.gpu_memory if free[GPU] else 0
+        column = layout.columns.index.get(name)
+        if column == CPU and job.shape.request.shared_cpu:
+            return max(free[CPU], hardware.pool_cores)
+        return 0 if column is None else free[column]
+
+    def _bounded(self, job: Job, fit: Fit) -> str | None:
+        breaches = [(breach(job.queue, job.preemptible, each.charge, job.step), each) for each in fit.footprints]
+        if not all(found for found, _ in breaches):
+            return None
+        found, footprint = min(breaches, key=lambda pair: pair[1].charge)
+        assert found
+        return self._describe(found, footprint, job.step)
+
+    def _describe(self, found: Breach, footprint: Footprint, replicas: int) -> str:
+        state, (bound, queue, column) = self._state, found
+        more = (
+            f"it needs {figure(state, column, dict(footprint.charge)[column] * replicas)} {state.columns.names[column]}"
+        )
+        if bound == "limit":
+            held, limit = figure(state, column, queue.allocated[column]), figure(state, column, queue.limit[column])
+            return f"{more}, and queue {queue.name} already holds {held} of its limit of {limit}"
+        held, quota = figure(state, column, queue.protected[column]), figure(state, column, queue.quota[column])
+        return (
+            f"{more}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
+            f"where they already hold {held} of {quota}"
+        )
+
+    def _no_room(self, job: Job, fit: Fit) -> str:
+        layout = self._state.layout
+        matching = fit.match.ranks != EXCLUDED
+        hopeful, shortages = self._shortages(fit, matching)
+        room_now = room_to_come = 0
+        for row in np.flatnonzero(hopeful).tolist():
+            node = layout.nodes[row]
+            options = tuple(
+                each for each in fit.options_on(node) if not breach(job.queue, job.preemptible, each.charge)
+            )
+            room_to_come += count_in(options, node.free, node.devices)
+            room_now += count_in(options, *node.room_now())
+            if room_now >= job.step:
+                return "it fits, and waits for the placement service"
+        if room_to_come >= job.step:
+            return "it fits once replicas that are stopping have gone"
+        if room_to_come:
+            lack = f"it needs {job.step} replicas of {_asks(job)} at once, and there is room for {room_to_come}"
+        else:
+            if hopeful.any():
+                shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
+            lack = f"no node has room for {_asks(job)} (of {matching.sum()} that it could use: {'; '.join(shortages)})"
+        return f"{lack}. {self._why_no_reclaim(job)}"
+
+    def _shortages(self, fit: Fit, matching: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], list[str]]:
+        """The nodes with room for a replica, and what the others lack first."""
+        state, (free, kinds) = self._state, self._free
+        demand = np.zeros((len(state.layout.kinds), 2, free.shape[1]), np.int64)
+        possible = np.zeros(len(demand), np.bool_)
+        for kind in [0] if fit.uniform else fit.match.nodes_of_kind:
+            options = fit.options(kind)
+            for row, footprint in zip(demand[kind], (*options[:1], *options[-1:]), strict=False):
+                possible[kind] = True
+                for column, amount in footprint.take:
+                    row[column] = amount
+        kinds = kinds * (not fit.uniform)
+        short = (demand[kinds] > 0) & (demand[kinds] > free[:, None, :])
+        hopeful = matching & possible[kinds] & ~np.all(np.any(short, axis=2), axis=1)
+        left, shortages = matching & possible[kinds] & ~hopeful, []
+        if too_small := (matching & ~possible[kinds]).sum():
+            shortages.append(f"{too_small} too small for it")
+        for column in range(free.shape[1]):
+            lacking = left & short[:, 1, column]
+            if column != POOL and lacking.any():
+                most = figure(state, column, max(int(free[lacking, column].max()), 0))
+                shortages.append(f"{lacking.sum()} short of {state.columns.names[column]}, with at most {most} free")
+                left &= ~lacking
+        return hopeful, shortages
+
+    @cached_property
+    def _free(self) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+        layout = self._state.layout
+        free = np.array([[_most_gpu(node.devices), *node.free[1:]] for node in layout.nodes], np.int64)
+        return free, np.array(layout.kind_of, np.intp)
+
+    def _why_no_reclaim(self, job: Job) -> str:
+        state, leaf = self._state, job.queue
+        update_shares(state)
+        then, bound = plus(leaf.allocated, step_price(state, job)), fair_bound(leaf)
+        for column, (amount, most) in enumerate(zip(then, bound, strict=True)):
+            if amount > most:
+                holds = f"{figure(state, column, amount)} {state.columns.names[column]}"
+                return (
+                    f"It cannot reclaim, because queue {leaf.name} would hold {holds}, "
+                    f"above its fair share of {figure(state, column, most)}"
+                )
+        return f"Queue {leaf.name} is within its fair share, so it reclaims once the rules let it stop enough work"
+
+
+def _most_gpu(devices: list[int]) -> int:
+    """The most that one replica could get: the idle devices, or else the largest remainder of one."""
+    return devices.count(MILLI) * MILLI or max(devices, default=0)
+
+
+def _asks(job: Job) -> str:
+    asked = (f"{write_amount(name, Amount(*amount))} {name}" for name, amount in job.shape.request.amounts)
+    return ", ".join(asked) or "nothing"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

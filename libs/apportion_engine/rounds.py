@@ -1,0 +1,41 @@
+"""One round of each proposer. A round reads the state and leaves it as it was."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from apportion_engine.allocate import allocate
+from apportion_engine.decisions import Decision, Victim
+from apportion_engine.evict import make_room
+from apportion_engine.fairshare import update_shares
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.state import State
+from apportion_engine.trial import Trial
+
+MOST_REPLICAS_PER_ROUND = 1000
+MOST_EVICTING_STEPS_PER_ROUND = 200
+
+
+def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
+    with Trial(state, now_ms) as trial:
+        return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
+
+
+def preemption_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
+    """Nothing is disturbed for a job that will fit anyway, so placement's work is first assumed to be done.
+
+    The scorer must be one that waits for room.
+    """
+    update_shares(state)
+    with Trial(state, now_ms) as trial:
+        assumed = allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
+        if sum(len(decision.seats) for decision in assumed) >= MOST_REPLICAS_PER_ROUND:
+            return []
+        trial.reserving = True
+        decisions = list(islice(make_room(trial, scorer), MOST_EVICTING_STEPS_PER_ROUND))
+    # An assumed replica that became a victim need not be stopped: holding its room keeps it from starting.
+    return [replace(each, victims=tuple(v for v in each.victims if _runs(state, v))) for each in decisions]
+
+
+def _runs(state: State, victim: Victim) -> bool:
+    return all(replica in state.jobs[victim.job].held for replica, _ in victim.replicas)

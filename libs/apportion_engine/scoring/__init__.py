@@ -1,0 +1,46 @@
+"""Choosing nodes and devices, with Numba on the CPU or CuPy on a GPU. The two decide alike, bit for bit.
+
+Nothing here loads either library until a path is chosen.
+"""
+
+from functools import cache
+from typing import Literal
+
+from apportion.errors import BadInputError
+
+Scoring = Literal["auto", "cpu", "gpu"]
+Path = Literal["cpu", "gpu"]
+
+GPU_FROM_NODES = 20_000
+"""Where `auto` changes over. docs/performance.md has the measurement."""
+
+
+def choose(scoring: Scoring, nodes: int) -> Path:
+    if scoring == "gpu" and (problem := gpu_problem()):
+        raise BadInputError(f"cannot score on a GPU: {problem}. Use --scoring auto or cpu.")
+    if scoring == "auto":
+        return "gpu" if nodes >= GPU_FROM_NODES and not gpu_problem() else "cpu"
+    return scoring
+
+
+def describe_choice(scoring: Scoring, nodes: int) -> str:
+    path = {"cpu": "scoring on the CPU with Numba", "gpu": "scoring on the GPU with CuPy"}[choose(scoring, nodes)]
+    if scoring != "auto":
+        return path
+    if nodes < GPU_FROM_NODES:
+        return f"{path} (auto: a GPU pays off from {GPU_FROM_NODES:,} nodes in a shard)"
+    return f"{path} (auto: {gpu_problem() or f'{nodes:,} nodes'})"
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why no GPU can be used, if that is so."""
+    try:
+        from apportion_engine.scoring import gpu
+
+        gpu.compiled()
+    except ModuleNotFoundError:
+        return "CuPy is not installed (it comes with the extra cuda12 or cuda13)"
+    except Exception as error:  # CuPy's driver, runtime and compiler errors share no narrower base.
+        return f"no usable CUDA device ({str(error).strip().splitlines()[0]})"
+    return None

@@ -1,0 +1,71 @@
+"""The arrays that both sets of kernels work on, and the layout of a score.
+
+A placement changes one node. So scores stay in a table of slots (one for each shape in use) by nodes, and when a slot
+comes up only the nodes stamped since it was last seen are scored again. Nodes are in groups of 32, each with its latest
+stamp and its best score, so neither finding stale nodes nor finding the best reads the whole row.
+
+A score is one integer, and the lowest wins; among equals, the earliest node. From the top bit down it holds the node's
+rank for the shape's labels, whether the replica misses a shared pool, and the policy's own figure.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+Array = Any
+"""A NumPy or a CuPy array."""
+
+GROUP = 32
+NO_FIT = (1 << 63) - 1
+RANK_SHIFT, DEDICATED_SHIFT, SECOND_CHOICE_SHIFT, STRANDED_SHIFT = 56, 55, 54, 23
+DEFRAG, BINPACK, SPREAD = range(3)
+POLICIES = {"defrag": DEFRAG, "binpack": BINPACK, "spread": SPREAD}
+
+FIRST_ROW, ROWS_PER_KIND, SEEN = range(3)
+MIX_GPU, MIX_CPU, MIX_MEBIBYTES, MIX_WEIGHT = range(4)
+MOST_MIX_AMOUNT = 1 << 33  # Times the most shares that a node can hold, this still fits in 63 bits.
+NO_OPTION = -1
+
+
+class Arrays(NamedTuple):
+    """All are int64, except `ranks` (int8) and `reach` and `shares` (int32)."""
+
+    policy: int
+    width: int  # Columns.
+    room: Array  # For each node in turn, its free columns and then its devices.
+    starts: Array  # [node + 1]: where each begins in `room`.
+    kinds: Array  # [node]
+    stamps: Array  # [node]: the clock at its last change.
+    group_stamps: Array  # [group]
+    clock: Array  # [1]
+    idle: Array  # [node]: devices that are entirely free.
+
+    mix: Array  # [expected shape, 4]
+    waste: Array  # [1001]: for what is left of a device, the weighted part that is expected never to be filled.
+    suits: Array  # [node]: a bit for each expected shape that may run there.
+    reach: Array  # [node, expected shape]: free capacity on the devices that could take it.
+    shares: Array  # [node, expected shape]: how many of it those devices would carry.
+    usable: Array  # [node]: the weighted capacity that the mix could use.
+
+    slots: Array  # [slot, 3]
+    demand: Array  # [row, column]. A slot has one row, or two for each kind: pooled, then dedicated.
+    ranks: Array  # [slot, node]
+    scores: Array  # [slot, node]
+    group_best: Array  # [slot, group]
+
+
+class Kernels(Protocol):
+    """A module of kernels. `xp` is its array library."""
+
+    @property
+    def xp(self) -> Any: ...
+
+    def survey(self, arrays: Arrays, nodes: Array) -> None:
+        """Stamp nodes whose room was written, and work out what follows from it."""
+
+    def fill(self, arrays: Arrays, slots: Array) -> Array:
+        """Bring distinct slots up to date, and return the best score of each."""
+
+    def place(self, arrays: Arrays, slots: Array, counts: Array, out: Array) -> int:
+        """Place `counts[i]` replicas of each slot in order, until one does not fit.
+
+        For each, write its node, its row of demand and its devices to `out`. Return the length written.
+        """

@@ -1,0 +1,224 @@
+// The kernels on a GPU. cpu.py has the same functions, with their descriptions, and must decide alike.
+// gpu.py defines the constants. A group of nodes is one warp, with a node for each lane.
+
+typedef long long i64;
+const unsigned ALL_LANES = 0xffffffffu;
+
+struct Arrays {
+    i64 policy, width;
+    i64 *room, *starts, *kinds, *stamps, *group_stamps, *clock, *idle, *mix, *waste, *suits;
+    int *reach, *shares;
+    i64 *usable, *slots, *demand;
+    signed char *ranks;
+    i64 *scores, *group_best;
+    i64 nodes, groups, expected;
+};
+
+struct Choice {
+    i64 score, row, device;
+};
+
+__device__ i64 clamp(i64 value, i64 most) { return min(max(value, 0LL), most); }
+
+// One expected shape's part of the usable capacity. Amounts of GPU fit in 32 bits, which divide much faster.
+__device__ i64 usable_by(const Arrays &a, int shape, i64 node, i64 cpu, i64 memory, int count, int before, int after) {
+    const i64 *its = a.mix + shape * 4;
+    cpu = max(cpu, 0LL);
+    i64 mebibytes = max(memory, 0LL) >> 20;
+    if (!((a.suits[node] >> shape) & 1) || its[MIX_CPU] > cpu || its[MIX_MEBIBYTES] > mebibytes) return 0;
+    int gpu = its[MIX_GPU], reach, shares;
+    if (gpu >= MILLI) {
+        reach = (a.idle[node] - (before == MILLI ? count : 0)) * MILLI;
+        shares = reach / gpu;
+    } else {
+        i64 cell = node * a.expected + shape;
+        reach = a.reach[cell] + count * ((after >= gpu ? after : 0) - (before >= gpu ? before : 0));
+        shares = a.shares[cell] + count * (after / gpu - before / gpu);
+    }
+    if (shares <= 0) return 0;
+    i64 carried = shares;
+    if (carried * its[MIX_CPU] > cpu) carried = cpu / its[MIX_CPU];
+    if (carried * its[MIX_MEBIBYTES] > mebibytes) carried = mebibytes / its[MIX_MEBIBYTES];
+    return its[MIX_WEIGHT] * (carried < shares ? reach * (shares + carried) / (2LL * shares) : reach);
+}
+
+__device__ i64 warp_sum(i64 value) {
+    for (int step = 16; step; step >>= 1) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+__device__ i64 warp_min(i64 value) {
+    for (int step = 16; step; step >>= 1) value = min(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+// A whole warp surveys one node.
+__device__ void survey_node(const Arrays &a, i64 node, i64 stamp) {
+    int lane = threadIdx.x % GROUP;
+    i64 at = a.starts[node], first = at + a.width, end = a.starts[node + 1], idle = 0, usable = 0;
+    for (i64 place = first + lane; place < end; place += GROUP) idle += a.room[place] == MILLI;
+    idle = warp_sum(idle);
+    if (lane == 0) {
+        a.idle[node] = idle;
+        a.stamps[node] = a.group_stamps[node / GROUP] = stamp;
+    }
+    __syncwarp();
+    for (int shape = lane; shape < a.expected; shape += GROUP) {
+        int gpu = a.mix[shape * 4 + MIX_GPU], reach = 0, shares = 0;
+        for (i64 place = first; gpu < MILLI && place < end; place++) {
+            int left = a.room[place];
+            if (left >= gpu) reach += left, shares += left / gpu;
+        }
+        a.reach[node * a.expected + shape] = reach;
+        a.shares[node * a.expected + shape] = shares;
+        usable += usable_by(a, shape, node, a.room[at + CPU], a.room[at + MEMORY], 0, 0, 0);
+    }
+    usable = warp_sum(usable);
+    if (lane == 0) a.usable[node] = usable;
+}
+
+// With TOGETHER, all lanes of a warp score the same node and split the mix between them.
+template <bool TOGETHER>
+__device__ i64 defrag_figure(const Arrays &a, i64 node, const i64 *demand, int count, int before, int after) {
+    i64 at = a.starts[node], cpu = a.room[at + CPU] - demand[CPU], memory = a.room[at + MEMORY] - demand[MEMORY];
+    i64 usable = 0;
+    for (int shape = TOGETHER ? threadIdx.x % GROUP : 0; shape < a.expected; shape += TOGETHER ? GROUP : 1)
+        usable += usable_by(a, shape, node, cpu, memory, count, before, after);
+    i64 lost = a.usable[node] - (TOGETHER ? warp_sum(usable) : usable);
+    i64 growth = clamp(lost + count * (a.waste[after] - a.waste[before]) + (1LL << 31), (1LL << 32) - 1);
+    bool has_gpus = a.starts[node + 1] > at + a.width;
+    i64 half = 1LL << (STRANDED_SHIFT - 1);
+    return (growth << STRANDED_SHIFT) + (has_gpus ? half : 0) + clamp(a.room[at + (has_gpus ? GPU : CPU)], half - 1);
+}
+
+template <bool TOGETHER>
+__device__ Choice figure_of(const Arrays &a, i64 node, i64 row) {
+    const i64 *demand = a.demand + row * a.width;
+    i64 at = a.starts[node], gpu = demand[GPU], first = at + a.width, end = a.starts[node + 1], idle = a.idle[node];
+    Choice best = {NO_FIT, row, 0};
+    if (gpu == NO_OPTION || (gpu >= MILLI && idle * MILLI < gpu)) return best;
+    for (int column = 0; column < a.width; column++)
+        if (demand[column] > 0 && demand[column] > a.room[at + column]) return best;
+    i64 by_idle = a.policy == BINPACK ? idle : (1 << 16) - idle;
+    if (gpu == 0 || gpu >= MILLI) {
+        i64 cpu = clamp(a.room[at + (demand[POOL] ? POOL : CPU)], 1LL << 53);
+        if (a.policy == DEFRAG) best.score = defrag_figure<TOGETHER>(a, node, demand, (int)gpu / MILLI, MILLI, 0);
+        else if (gpu) best.score = by_idle;
+        else best.score = ((i64)(end > first) << SECOND_CHOICE_SHIFT) + (a.policy == BINPACK ? cpu : (1LL << 53) - cpu);
+        return best;
+    }
+    i64 best_left = 0;
+    bool tried_idle = false;
+    for (i64 place = first; place < end; place++) {
+        i64 left = a.room[place], figure;
+        if (left < gpu || left == best_left || (left == MILLI && tried_idle)) continue;
+        tried_idle |= left == MILLI;
+        if (a.policy == DEFRAG) figure = defrag_figure<TOGETHER>(a, node, demand, 1, left, left - gpu);
+        else if (a.policy == BINPACK) figure = ((i64)(left == MILLI) << SECOND_CHOICE_SHIFT) + by_idle;
+        else figure = (by_idle << 10) + MILLI - left;
+        if (figure < best.score || (figure == best.score && left < best_left))
+            best.score = figure, best.device = place - first, best_left = left;
+    }
+    return best;
+}
+
+template <bool TOGETHER>
+__device__ Choice score_of(const Arrays &a, i64 slot, i64 node) {
+    i64 rank = a.ranks[slot * a.nodes + node], rows = a.slots[slot * 3 + ROWS_PER_KIND];
+    i64 first = a.slots[slot * 3 + FIRST_ROW] + rows * a.kinds[node];
+    for (i64 dedicated = 0; rank >= 0 && dedicated < max(rows, 1LL); dedicated++) {
+        Choice choice = figure_of<TOGETHER>(a, node, first + dedicated);
+        if (choice.score == NO_FIT) continue;
+        choice.score += (rank << RANK_SHIFT) + (dedicated << DEDICATED_SHIFT);
+        return choice;
+    }
+    return {NO_FIT, 0, 0};
+}
+
+// A whole warp brings one group of a slot up to date: a lane for each stale node if they are many, else one by one.
+__device__ void refresh_group(const Arrays &a, i64 slot, i64 group, i64 seen) {
+    int lane = threadIdx.x % GROUP;
+    i64 node = group * GROUP + lane, *cell = a.scores + slot * a.nodes + node;
+    bool stale = node < a.nodes && a.stamps[node] > seen;
+    i64 score = node < a.nodes && !stale ? *cell : NO_FIT;
+    unsigned lanes = __ballot_sync(ALL_LANES, stale);
+    if (__popc(lanes) > GROUP / 2) {
+        if (stale) score = score_of<false>(a, slot, node).score;
+    } else {
+        for (; lanes; lanes &= lanes - 1) {
+            i64 found = score_of<true>(a, slot, group * GROUP + __ffs(lanes) - 1).score;
+            if (lane == __ffs(lanes) - 1) score = found;
+        }
+    }
+    if (stale) *cell = score;
+    score = warp_min(score);
+    if (lane == 0) a.group_best[slot * a.groups + group] = score;
+}
+
+// A warp for each node.
+extern "C" __global__ void survey(Arrays a, const i64 *nodes, i64 count) {
+    i64 index = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP;
+    if (index < count) survey_node(a, nodes[index], a.clock[0]);
+}
+
+// A warp for each group of each slot. The caller then marks the slots as seen.
+extern "C" __global__ void fill(Arrays a, const i64 *slots) {
+    i64 group = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP, slot = slots[blockIdx.y];
+    i64 seen = a.slots[slot * 3 + SEEN];
+    if (group < a.groups && a.group_stamps[group] > seen) refresh_group(a, slot, group, seen);
+}
+
+// One block places a whole batch in order. All its warps refresh the slot and search it; the first takes the room.
+extern "C" __global__ __launch_bounds__(PLACE_THREADS) void place(
+    Arrays a, const i64 *slots, const i64 *counts, i64 steps, i64 *out, i64 *written
+) {
+    const int WARPS = PLACE_THREADS / GROUP;
+    __shared__ i64 scores[WARPS], groups[WARPS];
+    int lane = threadIdx.x % GROUP, warp = threadIdx.x / GROUP;
+    i64 length = 0, clock = a.clock[0];
+    for (i64 step = 0; step < steps; step++) {
+        for (i64 replica = 0, slot = slots[step]; replica < counts[step]; replica++) {
+            i64 seen = a.slots[slot * 3 + SEEN], best = NO_FIT, best_group = NO_FIT;
+            // Neighbouring groups go to different warps, because recent changes cluster.
+            for (i64 base = warp; base < a.groups; base += PLACE_THREADS) {
+                i64 group = base + lane * WARPS;
+                unsigned stale = __ballot_sync(ALL_LANES, group < a.groups && a.group_stamps[group] > seen);
+                for (; stale; stale &= stale - 1) refresh_group(a, slot, base + (__ffs(stale) - 1) * WARPS, seen);
+                __syncwarp();
+                if (group < a.groups && a.group_best[slot * a.groups + group] < best)
+                    best = a.group_best[slot * a.groups + group], best_group = group;
+            }
+            i64 least = warp_min(best);
+            best_group = warp_min(best == least ? best_group : NO_FIT);
+            if (lane == 0) scores[warp] = least, groups[warp] = best_group;
+            __syncthreads();
+
+            best = lane < WARPS ? scores[lane] : NO_FIT;
+            least = warp_min(best);
+            if (least == NO_FIT) return;
+            if (warp == 0) {
+                i64 node = warp_min(best == least ? groups[lane] : NO_FIT) * GROUP;
+                bool has_it = node + lane < a.nodes && a.scores[slot * a.nodes + node + lane] == least;
+                node += __ffs(__ballot_sync(ALL_LANES, has_it)) - 1;
+                Choice choice = score_of<true>(a, slot, node);
+                __syncwarp();
+                if (lane == 0) {
+                    const i64 *demand = a.demand + choice.row * a.width;
+                    i64 *room = a.room + a.starts[node], share = min(demand[GPU], (i64)MILLI);
+                    out[length++] = node;
+                    out[length++] = choice.row;
+                    for (int column = 0; column < a.width; column++) room[column] -= demand[column];
+                    for (i64 gpu = demand[GPU], device = choice.device; gpu; device++)
+                        if (room[a.width + device] >= share)
+                            room[a.width + device] -= share, out[length++] = device, gpu -= share;
+                    a.slots[slot * 3 + SEEN] = clock;
+                    a.clock[0] = clock + 1;
+                    *written = length;
+                }
+                __syncwarp();
+                survey_node(a, node, ++clock);
+            }
+            __syncthreads();
+        }
+    }
+}

@@ -1,0 +1,131 @@
+"""A table of scores for one layout, policy and mix: the host's side of the kernels."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apportion_engine.columns import Footprint
+from apportion_engine.jobs import Shape
+from apportion_engine.layout import Layout
+from apportion_engine.nodes import Node, Room
+from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, Arrays, Kernels
+from apportion_engine.scoring.mix import Mix
+
+MOST_ASKS = 1024
+"""How many different asks one call may name."""
+
+_MOST_SLOTS = 8192
+_TABLE_CELLS = 1 << 25
+
+
+class Ask(NamedTuple):
+    """A shape, without the footprints that its queue would not admit."""
+
+    shape: Shape
+    barred: frozenset[Footprint] = frozenset()
+
+
+Spot = tuple[Node, Footprint, tuple[int, ...]]
+
+
+class Table:
+    def __init__(
+        self, kernels: Kernels, layout: Layout, policy: str, mix: Mix, room_of: Callable[[Node], Room]
+    ) -> None:
+        self._kernels, self._layout, self._room_of = kernels, layout, room_of
+        self._slots: dict[Ask, int] = {}
+        self._most_devices: list[int] = []  # By slot.
+        self._footprints: list[Footprint | None] = []  # By row of demand.
+        xp, nodes, width = kernels.xp, len(layout.nodes), len(layout.columns.names)
+        groups, expected = -(-nodes // GROUP), len(mix.shapes)
+        slots = min(max(_TABLE_CELLS // nodes, MOST_ASKS), _MOST_SLOTS)
+        self._starts = np.cumsum([0, *(width + len(node.devices) for node in layout.nodes)]).tolist()
+        self._arrays = Arrays(
+            policy=POLICIES[policy],
+            width=width,
+            room=xp.zeros(self._starts[-1], np.int64),
+            starts=xp.asarray(self._starts, np.int64),
+            kinds=xp.asarray(layout.kind_of, np.int64),
+            stamps=xp.zeros(nodes, np.int64),
+            group_stamps=xp.zeros(groups, np.int64),
+            clock=xp.zeros(1, np.int64),
+            idle=xp.zeros(nodes, np.int64),
+            mix=xp.asarray(mix.shapes),
+            waste=xp.asarray(mix.waste),
+            suits=xp.asarray(mix.suits),
+            reach=xp.zeros((nodes, expected), np.int32),
+            shares=xp.zeros((nodes, expected), np.int32),
+            usable=xp.zeros(nodes, np.int64),
+            slots=xp.empty((slots, 3), np.int64),
+            demand=xp.empty((0, width), np.int64),
+            ranks=xp.empty((slots, nodes), np.int8),
+            scores=xp.empty((slots, nodes), np.int64),
+            group_best=xp.empty((slots, groups), np.int64),
+        )
+        self.load(layout.nodes)
+
+    def load(self, nodes: Collection[Node]) -> None:
+        """Copy in the room of nodes that have changed."""
+        rows, places, values = list[int](), list[int](), list[int]()
+        for node in nodes:
+            if node.row >= 0:
+                start, end = self._starts[node.row], self._starts[node.row + 1]
+                free, devices = self._room_of(node)
+                rows.append(node.row)
+                places += range(start, end)
+                values += (free + devices)[: end - start]
+        if rows:
+            xp = self._kernels.xp
+            self._arrays.room[xp.asarray(places, np.int64)] = xp.asarray(values, np.int64)
+            self._kernels.survey(self._arrays, xp.asarray(rows, np.int64))
+
+    def fitting(self, asks: Sequence[Ask]) -> list[bool]:
+        slots = self._kernels.xp.asarray(self._slots_of(asks), np.int64)
+        return [best != NO_FIT for best in self._kernels.fill(self._arrays, slots).tolist()]
+
+    def place(self, asks: Sequence[Ask], counts: Sequence[int]) -> list[Spot]:
+        xp, slots = self._kernels.xp, self._slots_of(asks)
+        most = sum(count * (2 + self._most_devices[slot]) for slot, count in zip(slots, counts, strict=True))
+        out = xp.empty(most, np.int64)
+        length = self._kernels.place(self._arrays, xp.asarray(slots, np.int64), xp.asarray(counts, np.int64), out)
+        written, spots, at = out[:length].tolist(), [], 0
+        while at < length:
+            footprint = self._footprints[written[at + 1]]
+            assert footprint
+            end = at + 2 + footprint.devices
+            spots.append((self._layout.nodes[written[at]], footprint, tuple(written[at + 2 : end])))
+            at = end
+        return spots
+
+    def _slots_of(self, asks: Sequence[Ask]) -> list[int]:
+        if new := [ask for ask in dict.fromkeys(asks) if ask not in self._slots]:
+            if len(self._slots) + len(new) > len(self._arrays.slots):
+                self._slots, self._most_devices, self._footprints = {}, [], []
+                new = list(dict.fromkeys(asks))
+            self._add_slots(new)
+        return [self._slots[ask] for ask in asks]
+
+    def _add_slots(self, asks: list[Ask]) -> None:
+        first_slot, first_row, slots, ranks = len(self._slots), len(self._footprints), [], []
+        for ask in asks:
+            fit = self._layout.fit(ask.shape)
+            rows: list[Footprint | None] = [fit.uniform]
+            if not fit.uniform:
+                options = (fit.options(kind) for kind in range(len(self._layout.kinds)))
+                by_mode = ({option.holding.pool is not None: option for option in each} for each in options)
+                rows = [modes.get(pooled) for modes in by_mode for pooled in (True, False)]
+            self._slots[ask] = len(self._slots)
+            slots.append((len(self._footprints), 0 if fit.uniform else 2, 0))
+            ranks.append(fit.match.ranks)
+            self._most_devices.append(max((row.devices for row in rows if row), default=0))
+            self._footprints += [None if row in ask.barred else row for row in rows]
+
+        demand = np.zeros((len(self._footprints) - first_row, self._arrays.width), np.int64)
+        for row, footprint in zip(demand, self._footprints[first_row:], strict=True):
+            for column, amount in footprint.take if footprint else ((0, NO_OPTION),):
+                row[column] = amount
+        xp, arrays = self._kernels.xp, self._arrays
+        arrays.slots[first_slot : len(self._slots)] = xp.asarray(slots, np.int64)
+        arrays.ranks[first_slot : len(self._slots)] = xp.asarray(np.stack(ranks))
+        self._arrays = arrays._replace(demand=xp.concatenate((arrays.demand[:first_row], xp.asarray(demand))))

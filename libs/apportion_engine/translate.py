@@ -1,0 +1,56 @@
+"""From the cluster file's models to the engine's changes."""
+
+from collections.abc import Iterable, Mapping
+
+from apportion import cluster
+from apportion.amounts import MILLI
+from apportion.durations import milliseconds
+from apportion.views import NodeState
+from apportion_engine.changes import Configured, Hardware, JobAdded, NodeSet, QueueSpec, Request, Selector, Terms
+from apportion_engine.queues import WEIGHT_ONE
+
+
+def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configured:
+    specs = [_queue_spec(queue) for queue in queues]
+    return Configured(shard.in_quota_reclaim, shard.placement, milliseconds(shard.min_runtime), specs)
+
+
+def _queue_spec(queue: cluster.Queue) -> QueueSpec:
+    terms = {
+        name: Terms(bounds.quota[:], bounds.limit[:], bounds.floor[:], _weight(bounds.weight))
+        for name, bounds in queue.resources.items()
+    }
+    min_runtime_ms = None if queue.min_runtime is None else milliseconds(queue.min_runtime)
+    return QueueSpec(queue.name, queue.parent, queue.priority, min_runtime_ms, terms)
+
+
+def _weight(weight: float) -> int:
+    return max(round(weight * WEIGHT_ONE), int(weight > 0))
+
+
+def node_set(node: cluster.Node, presence: NodeState, simulated: bool) -> NodeSet:
+    pool = node.shared_cpu
+    hardware = Hardware(
+        resources=tuple(sorted((name, amount.value) for name, amount in node.resources.items())),
+        gpu_memory=node.gpu_memory.value if node.gpu_memory else 0,
+        pool_cores=pool.cores.value if pool else 0,
+        overcommit=round(pool.overcommit * MILLI) if pool else MILLI,
+    )
+    state: NodeState = "cordoned" if node.cordoned and presence == "ready" else presence
+    return NodeSet(node.name, hardware, node.all_labels, state, simulated)
+
+
+def job_added(job: cluster.Job, job_id: int, done: Iterable[int] = ()) -> JobAdded:
+    request = Request(
+        amounts=tuple(sorted([(name, amount[:]) for name, amount in job.resources.items() if amount.value])),
+        shared_cpu=job.cpu_mode == "shared",
+        require=_selector(job.require),
+        prefer=_selector(job.prefer),
+        has_command=bool(job.command),
+    )
+    fixed = job.priority, job.preemptible, job.replicas, job.minimum
+    return JobAdded(job_id, job.name, job.queue, *fixed, request, milliseconds(job.grace_period), tuple(done))
+
+
+def _selector(selector: Mapping[str, list[str]]) -> Selector:
+    return tuple(sorted((key, tuple(sorted(set(values)))) for key, values in selector.items())) if selector else ()

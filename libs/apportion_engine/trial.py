@@ -1,0 +1,66 @@
+"""Trial moves on a state, through one journal that undoes them."""
+
+from typing import Self
+
+from apportion_engine.columns import Footprint
+from apportion_engine.decisions import Seat
+from apportion_engine.jobs import Allocation, Job
+from apportion_engine.nodes import Node
+from apportion_engine.state import State
+
+FIRST_TRIAL_ID = 1 << 63
+
+
+class Trial:
+    """A context that leaves the state as it found it. What it starts counts as reserved while `reserving` is set."""
+
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state = state
+        self.now_ms = now_ms
+        self.reserving = False
+        self._journal: list[tuple[Allocation, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.roll_back(0)
+
+    def mark(self) -> int:
+        return len(self._journal)
+
+    def roll_back(self, mark: int) -> None:
+        state, journal = self.state, self._journal
+        while len(journal) > mark:
+            allocation, sign = journal.pop()
+            state.charge(allocation, -sign)
+            if hasattr(allocation, "node"):
+                state.seat(allocation, -sign)
+
+    def charge(self, job: Job, footprint: Footprint, replica: int | None = None) -> Allocation:
+        """Start a replica in the books of its queues. It has no node until `seat` gives it one."""
+        replica = next(job.idle_replicas()) if replica is None else replica
+        allocation = Allocation(FIRST_TRIAL_ID + self.mark(), job, replica, footprint, self.now_ms, self.reserving)
+        self._journal.append((allocation, 1))
+        self.state.charge(allocation, 1)
+        return allocation
+
+    def seat(self, allocation: Allocation, node: Node, gpus: tuple[int, ...]) -> Allocation:
+        allocation.node, allocation.gpus = node, gpus
+        self.state.seat(allocation, 1)
+        return allocation
+
+    def stop(self, allocation: Allocation) -> None:
+        self._move(allocation, -1)
+
+    def resume(self, allocation: Allocation) -> None:
+        self._move(allocation, 1)
+
+    def _move(self, allocation: Allocation, sign: int) -> None:
+        self._journal.append((allocation, sign))
+        self.state.charge(allocation, sign)
+        self.state.seat(allocation, sign)
+
+
+def seat_of(allocation: Allocation) -> Seat:
+    return Seat(allocation.node.name, allocation.gpus, allocation.footprint.holding.pool is not None)

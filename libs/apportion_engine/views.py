@@ -1,0 +1,74 @@
+"""A state as `plan` and `get` show it."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from apportion.amounts import GPU, plain
+from apportion.views import NodeView, Numbers, QueueView, ReplicaView
+from apportion_engine.columns import POOL, UNBOUNDED
+from apportion_engine.fairshare import update_shares
+from apportion_engine.jobs import Allocation
+from apportion_engine.nodes import Node
+from apportion_engine.state import State
+
+
+def numbers(amounts: Iterable[tuple[str, int]]) -> Numbers:
+    return {name: plain(name, amount) for name, amount in amounts}
+
+
+def replica_view(allocation: Allocation) -> ReplicaView:
+    pooled = allocation.footprint.holding.pool is not None
+    return ReplicaView(
+        node=allocation.node.name, gpus=list(allocation.gpus), cpu_mode="shared" if pooled else "dedicated"
+    )
+
+
+def node_view(shard: str, node: Node) -> NodeView:
+    spec, held = node.spec, Counter[str]()
+    occupying = [each for each in node.allocations | node.stopping if not each.reserved]
+    for allocation in occupying:
+        held.update(dict(allocation.footprint.holding.amounts))
+    return NodeView(
+        name=node.name,
+        shard=shard,
+        state=spec.state,
+        simulated=spec.simulated,
+        labels=spec.labels,
+        resources=numbers(spec.hardware.resources),
+        allocated=numbers((name, held[name]) for name in sorted({*dict(spec.hardware.resources), *held})),
+        replicas=len(occupying),
+    )
+
+
+def queue_views(shard: str, state: State) -> list[QueueView]:
+    update_shares(state)
+    names = state.columns.names
+    waiting = {queue: Counter[str]() for queue in (state.tree.root, *state.tree.top_down)}
+    for queue in reversed(state.tree.top_down):
+        for need, group in state.backlog.by_leaf.get(queue, {}).items():
+            for name, amount in state.layout.fit(need.shape).price_by_name.items():
+                waiting[queue][name] += amount * group.replicas
+        waiting[queue.parent].update(waiting[queue])
+
+    def named(vector: list[int]) -> dict[str, int]:
+        return {names[column]: amount for column, amount in enumerate(vector) if column != POOL and amount < UNBOUNDED}
+
+    views = []
+    for queue in state.tree.by_name.values():
+        allocated, requested = named(queue.allocated), waiting[queue] + Counter(named(queue.allocated))
+        shown = [name for name in {**allocated, **requested} if name in requested or name in (GPU, *queue.spec.terms)]
+        fair_share = named(queue.fair_share)
+        views.append(
+            QueueView(
+                name=queue.name,
+                parent=queue.spec.parent,
+                shard=shard,
+                priority=queue.spec.priority,
+                quota=numbers(named(queue.quota).items()),
+                limit=numbers(named(queue.limit).items()),
+                allocated=numbers((name, allocated.get(name, 0)) for name in shown),
+                requested=numbers((name, requested[name]) for name in shown),
+                fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
+            )
+        )
+    return views
