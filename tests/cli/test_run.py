@@ -1,0 +1,92 @@
+"""`run` and `logs`, with real processes."""
+
+import json
+import signal
+import sys
+
+from tests.support.waiting import wait_until
+
+
+def state(cluster, name):
+    return cluster.json("get", "jobs", name)[0]["state"]
+
+
+def test_run_prints_the_output_and_exits_with_the_status(cluster):
+    done = cluster.cli("run", "--queue", "q", "--", "sh", "-c", "echo hi; exit 5", check=False)
+    assert (done.stdout, done.returncode) == ("hi\n", 5)
+
+
+def test_both_streams_arrive_byte_for_byte(cluster):
+    script = "import sys; sys.stdout.buffer.write(bytes(range(256)) * 40_000); sys.stderr.buffer.write(b'\\xff!')"
+    done = cluster.cli("run", "-q", "q", "--", sys.executable, "-c", script, text=False)
+    assert done.stdout == bytes(range(256)) * 40_000
+    assert done.stderr.endswith(b"\xff!")
+
+
+def test_arguments_pass_through_no_shell(live):
+    arguments = ["$HOME; *", "--help", "", "'é'"]
+    assert live("run", "-q", "q", "printf", "%s\\n", *arguments).out.split("\n") == [*arguments, ""]
+
+
+def test_options_reach_the_job(live):
+    options = "--name sized --gpu 2 --cpu 500m --memory 64Mi --priority 7 --grace-period 1s"
+    assert live("run", "-q", "q", *options.split(), "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES").out == "0,1\n"
+    [job] = json.loads(live("get", "jobs", "sized", "-o", "json").out)
+    assert (job["resources"], job["priority"]) == ({"gpu": 2, "cpu": 0.5, "memory": "64Mi"}, 7)
+
+
+def test_a_missing_program_fails_as_in_a_shell(live):
+    assert "no-such-program" in live("run", "-q", "q", "no-such-program", status=127).err
+
+
+def test_logs_gives_the_output_again(live):
+    line = ("run", "-q", "q", "--name", "pair", "--replicas", "2", "--", "sh", "-c", "echo out; echo err >&2")
+    assert live(*line).out == "out\nout\n"
+    assert live("logs", "pair") == ("out\nout\n", "err\nerr\n")
+    assert live("logs", "pair", "--replica", "1", "--follow") == ("out\n", "err\n")
+    attempts = json.loads(live("logs", "pair", "-o", "json").out)
+    assert [(it["replica"], it["stdout"], it["stderr"]) for it in attempts] == [(n, "out\n", "err\n") for n in (0, 1)]
+    assert "no replica 2" in live("logs", "pair", "--replica", "2", status=2).err
+    assert "already exists" in live(*line).err
+
+
+def test_a_waiting_job_says_why_until_someone_cancels_it(cluster, live):
+    run = cluster.spawn("run", "-q", "q", "--name", "greedy", "--gpu", "3", "--", "true")
+    remark = run.stderr.readline()
+    assert remark.startswith("job greedy waits: ")
+    assert "gpu" in remark.lower()
+    live("cancel", "greedy")
+    assert run.communicate() == ("", "job greedy was cancelled\n")
+    assert run.returncode == 1
+
+
+def test_ctrl_c_cancels_the_job_and_shows_its_last_words(cluster):
+    script = "trap 'echo bye; exit' TERM; echo hello; sleep 600 & wait"
+    run = cluster.spawn("run", "-q", "q", "--name", "stopped", "--", "sh", "-c", script)
+    assert run.stdout.readline() == "hello\n"
+    run.send_signal(signal.SIGINT)
+    assert run.communicate()[0] == "bye\n"
+    assert run.returncode == 130
+    assert state(cluster, "stopped") == "cancelled"
+
+
+def test_a_closed_pipe_cancels_the_job(cluster):
+    run = cluster.spawn("run", "-q", "q", "--name", "chatty", "--", "sh", "-c", "while sleep 0.05; do echo y; done")
+    assert run.stdout.readline() == "y\n"
+    run.stdout.close()
+    assert run.wait() == 141
+    assert "Traceback" not in run.stderr.read()
+    wait_until(lambda: state(cluster, "chatty") == "cancelled")
+
+
+def test_an_evicted_job_says_so_and_runs_again(cluster, live, tmp_path):
+    shares = {"guest": 0, "host": 2}
+    cluster.apply({"queues": [{"name": name, "resources": {"gpu": {"quota": n}}} for name, n in shares.items()]})
+    script = 'if [ -e "$0" ]; then echo second; else touch "$0"; echo first; sleep 600; fi'
+    run = cluster.spawn("run", "-q", "guest", "--gpu", "2", "--", "sh", "-c", script, tmp_path / "checkpoint")
+    assert run.stdout.readline() == "first\n"
+    live("run", "-q", "host", "--name", "returning", "--gpu", "2", "--", "true")
+    output, remarks = run.communicate()
+    assert (output, run.returncode) == ("second\n", 0)
+    assert "was evicted" in remarks
+    assert "returning" in remarks
