@@ -36,6 +36,7 @@ class Shard(Input):
     in_quota_reclaim: Annotated[InQuotaReclaim, any_case(InQuotaReclaim)] = "disabled"
     placement: Annotated[Placement, any_case(Placement)] = "defrag"
     min_runtime: Duration = timedelta(0)
+    hold_after: Duration = timedelta(minutes=1)
 
 
 class Queue(Input):
@@ -106,7 +107,10 @@ class Job(Input):
     prefer: Selector = Field(default_factory=dict)
     command: Annotated[list[Text], Field(max_length=10_000)] = Field(default_factory=list)
     grace_period: Duration = timedelta(seconds=30)
+    retries: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     duration: Duration | None = None
+    exit_code: Annotated[int, Field(ge=0, le=255)] = 0
+    arrival: Duration = timedelta(0)
     gpu_usage: Annotated[float, Field(ge=0, le=1)] | None = None
     running: Tidy[list[RunningReplica]] = Field(default_factory=list)
     succeeded: Annotated[int, Field(ge=0)] = 0

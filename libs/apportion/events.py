@@ -10,6 +10,7 @@ TYPE_PREFIX = "apportion.job."
 EventKind = Literal[
     "submitted",
     "rejected",
+    "held",
     "placed",
     "started",
     "evicted",
@@ -33,6 +34,7 @@ class EventData(Output):
     exit_code: int | None = None
     rule: Rule | None = None
     for_job: str | None = None
+    lost_gpu_seconds: float | None = None
 
 
 class JobEvent(Output):

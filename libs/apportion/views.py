@@ -74,13 +74,14 @@ class NodeView(Output):
 
 
 class Eviction(Output):
-    """Why replicas of a job were stopped. `for_job` is the job that got their room."""
+    """Why replicas of a job were stopped. `for_job` got their room. The time lost is null if their age is unknown."""
 
     job: str
     replicas: list[int]
     moved: bool
     rule: Rule
     for_job: str | None
+    lost_gpu_seconds: float | None
     message: str
 
 
@@ -104,6 +105,7 @@ class AllocationView(ReplicaView):
     exit_code: int | None
     rule: Rule | None
     for_job: str | None
+    lost_gpu_seconds: float | None
     reason: str | None
     placed_at: datetime
     started_at: datetime | None

@@ -60,7 +60,7 @@ class Backlog:
 
     def _file(self, job: Job) -> None:
         rank, lacking, group = job.rank, job.wanted - len(job.held), None
-        if lacking > 0:
+        if job.step:
             need = need_of(job)
             group = self.by_shape.setdefault(job.shape, {}).get(need)
             if group is None:

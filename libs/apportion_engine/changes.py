@@ -9,7 +9,7 @@ from apportion.views import NodeState
 
 Selector = tuple[tuple[str, tuple[str, ...]], ...]
 Amount = tuple[int, bool]  # As `apportion.amounts.Amount`: the value, and whether it is a percentage.
-StopCause = Literal["evicted", "moved", "cancelled", "released"]
+StopCause = Literal["evicted", "moved", "cancelled"]
 
 
 class Record(Struct, array_like=True, frozen=True, gc=False):
@@ -17,7 +17,10 @@ class Record(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Request(Record, frozen=True):
-    """What one replica asks for. Jobs with equal requests share a shape."""
+    """What one replica asks for. Jobs with equal requests share a shape.
+
+    The ledger stores it as a JSON array, so a new field goes last and has a default.
+    """
 
     amounts: tuple[tuple[str, Amount], ...]
     shared_cpu: bool
@@ -67,6 +70,7 @@ class Configured(Tagged, frozen=True):
     in_quota_reclaim: InQuotaReclaim
     placement: Placement
     min_runtime_ms: int
+    hold_after_ms: int
     queues: list[QueueSpec]
 
 
@@ -94,6 +98,8 @@ class JobAdded(Tagged, frozen=True):
     minimum: int
     request: Request
     grace_ms: int
+    retries: int
+    waiting_since_ms: int
     done: tuple[int, ...] = ()
 
 
@@ -101,6 +107,30 @@ class JobClosed(Tagged, frozen=True):
     """The job starts nothing more."""
 
     job: int
+
+
+class Setback(Tagged, frozen=True):
+    """The job starts nothing before `until_ms`. `strikes` counts its recent short attempts, failed or lost."""
+
+    job: int
+    failures: int
+    strikes: int
+    until_ms: int | None
+
+
+class Held(Tagged, frozen=True):
+    """Room, as (node, devices, holding), that no other job may start in. It is still in use, and is not charged."""
+
+    job: int
+    places: tuple[tuple[str, tuple[int, ...], Holding], ...]
+    until_ms: int
+
+
+class Lifted(Tagged, frozen=True):
+    """The job's hold, if it has one, is over."""
+
+    job: int
+    lapsed_at_ms: int | None = None
 
 
 class JobRemoved(Tagged, frozen=True):
@@ -132,11 +162,17 @@ class Stopping(Tagged, frozen=True):
     for_job: int | None = None
 
 
+class Overdue(Tagged, frozen=True):
+    """A stopping allocation has outlasted its grace period, and its room is no longer counted on."""
+
+    allocation: int
+
+
 class Released(Tagged, frozen=True):
     allocation: int
+    at_ms: int
     succeeded: bool = False
 
 
-Change = (
-    Configured | NodeSet | NodeRemoved | JobAdded | JobClosed | JobRemoved | Placed | Launched | Stopping | Released
-)
+JobChange = JobAdded | JobClosed | Setback | Held | Lifted | JobRemoved
+Change = Configured | NodeSet | NodeRemoved | JobChange | Placed | Launched | Stopping | Overdue | Released

@@ -11,7 +11,8 @@ from apportion_engine.changes import Change
 from apportion_engine.claims import Claim, Outcome, Unit, unit_of
 from apportion_engine.decisions import Decision, Seat, Victim
 from apportion_engine.explain import explain_broken_gang, explain_evictions
-from apportion_engine.jobs import Allocation, Job
+from apportion_engine.holds import lapses_at_ms, may_be_held, yielding_to
+from apportion_engine.jobs import Allocation, Job, Place
 from apportion_engine.state import State
 from apportion_engine.trial import Trial
 
@@ -26,20 +27,28 @@ class Commit(NamedTuple):
 
 
 def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -> Commit:
-    """Raises RefusedError, and changes nothing either way. A decision with victims needs current shares."""
+    """Raises RefusedError, and changes nothing either way. Any but a plain placement needs current shares."""
     job = state.jobs.get(decision.job)
     if job is None:
         raise RefusedError("the job has ended")
     if decision.rule == "brokenGang":
         return _release_broken_gang(job, now_ms)
+    if decision.rule == "lift":
+        return Commit([changes.Lifted(job.id)] if job in state.holds else [], [])
     if len(decision.seats) != job.step or not job.step:
         raise RefusedError("the job's step has changed")
+    if decision.rule == "hold":
+        return _hold(state, job, decision.seats, now_ms)
+    yielding = yielding_to(state, job, now_ms) if decision.lifts or job in state.holds else []
+    lifted = [holder for holder in yielding if holder is job or holder.id in decision.lifts]
     claim = (
         Claim(state, job, decision.rule, now_ms, moves_anyone=decision.rule == "inQuotaReclaim")
         if decision.victims
         else None
     )
     with Trial(state, now_ms) as trial:
+        for holder in lifted:
+            trial.lift(holder)
         units = [_stop(trial, claim, victim) for victim in decision.victims] if claim else []
         replicas = list(islice(job.idle_replicas(), job.step))
         outcome = Outcome(_start(trial, job, replicas, decision.seats), {})
@@ -49,7 +58,7 @@ def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -
         if claim and not claim.allows(outcome):
             raise RefusedError("the rules do not allow these evictions")
 
-    made: list[Change] = []
+    made: list[Change] = [changes.Lifted(holder.id) for holder in lifted]
     for unit, new in outcome.disturbed.items():
         made += [changes.Stopping(each.id, now_ms, "moved" if new else "evicted", job.id) for each in unit.allocations]
     for group in (outcome.started, *outcome.disturbed.values()):
@@ -77,15 +86,9 @@ def _stop(trial: Trial, claim: Claim, victim: Victim) -> Unit:
 def _start(trial: Trial, job: Job, replicas: list[int], seats: tuple[Seat, ...]) -> list[Allocation]:
     if len(seats) != len(replicas):
         raise RefusedError("a unit moves whole")
-    fit, started = trial.state.layout.fit(job.shape), []
-    for replica, seat in zip(replicas, seats, strict=True):
-        node = trial.state.nodes.get(seat.node)
-        options = fit.options_on(node) if node else ()
-        footprint = next((each for each in options if (each.holding.pool is not None) == seat.pooled), None)
-        if node is None or footprint is None:
-            raise RefusedError("a node cannot take the job")
-        gpus = tuple(sorted({device for device in seat.gpus if 0 <= device < len(node.devices)}))
-        if len(gpus) != footprint.devices or not node.has_room(footprint, gpus):
+    started = []
+    for replica, (node, footprint, gpus) in zip(replicas, _places(trial.state, job, seats), strict=True):
+        if not node.has_room(footprint, gpus):
             raise RefusedError("a node has no room")
         if breach(job.queue, job.preemptible, footprint.charge):
             raise RefusedError("a queue would pass its bounds")
@@ -93,29 +96,32 @@ def _start(trial: Trial, job: Job, replicas: list[int], seats: tuple[Seat, ...])
     return started
 
 
+def _places(state: State, job: Job, seats: tuple[Seat, ...]) -> Iterator[Place]:
+    fit = state.layout.fit(job.shape)
+    for seat in seats:
+        node = state.nodes.get(seat.node)
+        options = fit.options_on(node) if node else ()
+        footprint = next((each for each in options if (each.holding.pool is not None) == seat.pooled), None)
+        if node is None or footprint is None:
+            raise RefusedError("a node cannot take the job")
+        gpus = tuple(sorted({device for device in seat.gpus if 0 <= device < len(node.devices)}))
+        if len(gpus) != footprint.devices:
+            raise RefusedError("a node lacks those devices")
+        yield node, footprint, gpus
+
+
 def _release_broken_gang(job: Job, now_ms: int) -> Commit:
     if not job.is_broken:
         raise RefusedError("the gang is not broken")
-    return Commit(give_up(job, now_ms, "released"), [explain_broken_gang(job)])
-
-
-def give_up(job: Job, now_ms: int, cause: changes.StopCause) -> list[Change]:
-    """Stop all of a job's replicas, and drop its reservations."""
-    return [
-        changes.Released(each.id) if each.reserved else changes.Stopping(each.id, now_ms, cause)
+    made = [
+        changes.Released(each.id, now_ms) if each.reserved else changes.Stopping(each.id, now_ms, "evicted")
         for each in job.held.values()
     ]
+    return Commit(list(made), [explain_broken_gang(job, now_ms)])
 
 
-def ready_to_launch(state: State, job: Job) -> bool:
-    """A job's reservations start together, once its own old attempts and all that stands in their way have stopped."""
-    reserved = state.reserved[job]
-    if job in state.stopping:
-        return False
-    by_node: dict[str, list[Allocation]] = {}
-    for allocation in reserved:
-        by_node.setdefault(allocation.node.name, []).append(allocation)
-    victims = (each for stopping in state.stopping.values() for each in stopping)
-    return all(state.nodes[name].can_start(there) for name, there in by_node.items()) and not any(
-        each.stop and each.stop.for_job == job.id for each in victims
-    )
+def _hold(state: State, job: Job, seats: tuple[Seat, ...], now_ms: int) -> Commit:
+    if not may_be_held(state, job, now_ms) or any(holder.queue is job.queue for holder in state.holds):
+        raise RefusedError("the job is not due a hold")
+    places = tuple((node.name, gpus, footprint.holding) for node, footprint, gpus in _places(state, job, seats))
+    return Commit([changes.Held(job.id, places, lapses_at_ms(job, now_ms))], [])

@@ -1,5 +1,7 @@
 """What placement and preemption propose. The ledger takes or refuses each decision whole."""
 
+from typing import Literal
+
 from apportion.views import Rule
 from apportion_engine.changes import Record
 
@@ -19,9 +21,14 @@ class Victim(Record, frozen=True):
 
 
 class Decision(Record, frozen=True):
-    """One step of a job, and the victims that make room for it, in the order taken."""
+    """One step of a job, and the victims that make room for it, in the order taken.
 
-    rule: Rule
+    `lifts` names the other jobs whose held room it takes. A "hold" only keeps the seats for the job, and a "lift" ends
+    that.
+    """
+
+    rule: Literal[Rule, "hold", "lift"]
     job: int
     seats: tuple[Seat, ...]
     victims: tuple[Victim, ...] = ()
+    lifts: tuple[int, ...] = ()

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from apportion.views import Rule
+from apportion_engine.allocate import place_step
 from apportion_engine.claims import Claim, Outcome, fair_bound, step_price
 from apportion_engine.columns import plus
 from apportion_engine.decisions import Decision, Victim
+from apportion_engine.holds import yielding_to
 from apportion_engine.jobs import ID_MASK, Job
 from apportion_engine.line import Line
 from apportion_engine.order import within
@@ -20,7 +22,7 @@ _REBOUNDS_PER_REPLICA = 4
 
 def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
     """Each decision stays in the trial. The shares must have been updated before the trial began."""
-    for rule in _ACTIONS:
+    for rule in ("allocate", *_ACTIONS) if trial.state.holds else _ACTIONS:
         yield from _serve(trial, scorer, rule)
     backlog = trial.state.backlog
     backlog.sync()
@@ -38,15 +40,27 @@ def _serve(trial: Trial, scorer: Scorer, rule: Rule) -> Iterator[Decision]:
     groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
     line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.least)])
     while job := line.first:
-        for claim in _claims(trial, job, rule):
-            if outcome := find_room(trial, scorer, claim):
-                yield _decision(claim, outcome)
-                line.update(job)
-                for leaf in {unit.job.queue for unit in outcome.disturbed}:
-                    line.reconsider(leaf)
-                break
+        mark, holders = trial.mark(), yielding_to(state, job, trial.now_ms)
+        for holder in holders:
+            trial.lift(holder)
+        if found := _step(trial, scorer, job, rule, bool(holders)):
+            yield _decision(job, *found, lifts=tuple(holder.id for holder in holders if holder is not job))
+            line.update(job)
+            for leaf in {unit.job.queue for unit in found[1].disturbed}:
+                line.reconsider(leaf)
         else:
+            trial.roll_back(mark)
             line.pass_over(job, alone=_is_damped(state, job))
+
+
+def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, has_held_room: bool) -> tuple[Rule, Outcome] | None:
+    """Placement sees held room as taken, so a job that may use some is placed here."""
+    if rule == "allocate" and has_held_room and (started := place_step(trial, scorer, job)):
+        return rule, Outcome(started, {})
+    for claim in _claims(trial, job, rule):
+        if outcome := find_room(trial, scorer, claim):
+            return claim.rule, outcome
+    return None
 
 
 def _claims(trial: Trial, job: Job, rule: Rule) -> Iterator[Claim]:
@@ -87,11 +101,11 @@ def _has_room_in_total(state: State, job: Job) -> bool:
     )
 
 
-def _decision(claim: Claim, outcome: Outcome) -> Decision:
+def _decision(job: Job, rule: Rule, outcome: Outcome, lifts: tuple[int, ...]) -> Decision:
     victims = tuple(
         Victim(
             unit.job.id, tuple((each.replica, each.node.name) for each in unit.allocations), tuple(map(seat_of, new))
         )
         for unit, new in outcome.disturbed.items()
     )
-    return Decision(claim.rule if victims else "allocate", claim.job.id, tuple(map(seat_of, outcome.started)), victims)
+    return Decision(rule if victims else "allocate", job.id, tuple(map(seat_of, outcome.started)), victims, lifts)

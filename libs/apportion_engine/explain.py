@@ -1,12 +1,16 @@
 """The sentence that tells a job's owner why it was stopped."""
 
+from collections.abc import Collection
+
 from apportion.amounts import MILLI, show
-from apportion.views import Eviction
-from apportion_engine.claims import Claim, Ground, Outcome, Unit
-from apportion_engine.columns import GPU, UNBOUNDED
-from apportion_engine.jobs import LONG_AGO_MS, Job
+from apportion.views import Eviction, Rule
+from apportion_engine.claims import Claim, Ground, Outcome
+from apportion_engine.columns import UNBOUNDED
+from apportion_engine.jobs import LONG_AGO_MS, Allocation, Job
 from apportion_engine.queues import Queue
 from apportion_engine.state import State
+
+_TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 
 def explain_evictions(state: State, claim: Claim, outcome: Outcome, now_ms: int) -> list[Eviction]:
@@ -25,21 +29,13 @@ def explain_evictions(state: State, claim: Claim, outcome: Outcome, now_ms: int)
             why = sentences.get(key) or sentences.setdefault(key, _why(state, claim, *key))
             message = f"Reclaimed {purpose}: {why}."
         rule = "reclaim" if not new and ground in ("entitlement", "quota") else claim.rule
-        replicas = [each.replica for each in unit.allocations]
-        message += _time_lost(unit, now_ms)
-        evictions.append(
-            Eviction(
-                job=unit.job.name, replicas=replicas, moved=bool(new), rule=rule, for_job=taker.name, message=message
-            )
-        )
+        evictions.append(_eviction(unit.allocations, bool(new), rule, taker, message, now_ms))
     return evictions
 
 
-def explain_broken_gang(job: Job) -> Eviction:
+def explain_broken_gang(job: Job, now_ms: int) -> Eviction:
     message = f"Stopped because only {len(job.held)} of the {job.least} replicas that it needs were running."
-    return Eviction(
-        job=job.name, replicas=sorted(job.held), moved=False, rule="brokenGang", for_job=None, message=message
-    )
+    return _eviction([job.held[replica] for replica in sorted(job.held)], False, "brokenGang", None, message, now_ms)
 
 
 def figure(state: State, column: int, amount: int) -> str:
@@ -64,16 +60,27 @@ def _why(state: State, claim: Claim, leaf: Queue, ground: Ground) -> str:
     )
 
 
-def _time_lost(unit: Unit, now_ms: int) -> str:
-    """Nothing is said for a replica without GPUs, or of unknown age."""
-    if GPU not in dict(unit.charge) or any(each.since_ms <= LONG_AGO_MS for each in unit.allocations):
-        return ""
-    seconds = sum(each.footprint.gpu * max(now_ms - each.since_ms, 0) for each in unit.allocations) / MILLI / 1000
-    amount, word = (
-        (seconds / 3600, "hours")
-        if seconds >= 3600
-        else (seconds / 60, "minutes")
-        if seconds >= 60
-        else (seconds, "seconds")
+def gpu_seconds(allocations: Collection[Allocation], now_ms: int) -> float | None:
+    """The GPU time of these attempts so far. None if the age of one is unknown."""
+    if any(each.since_ms <= LONG_AGO_MS for each in allocations):
+        return None
+    ran = (each for each in allocations if not each.reserved)
+    return round(sum(each.footprint.gpu * max(now_ms - each.since_ms, 0) for each in ran) / MILLI / 1000, 3)
+
+
+def _eviction(
+    allocations: Collection[Allocation], moved: bool, rule: Rule, taker: Job | None, message: str, now_ms: int
+) -> Eviction:
+    seconds = gpu_seconds(allocations, now_ms)
+    if seconds:
+        length, word = next((length, word) for length, word in _TIME_UNITS if seconds >= length or length == 1)
+        message += f" It had used {seconds / length:.1f} GPU {word} since it started."
+    return Eviction(
+        job=next(iter(allocations)).job.name,
+        replicas=[each.replica for each in allocations],
+        moved=moved,
+        rule=rule,
+        for_job=taker.name if taker else None,
+        lost_gpu_seconds=seconds,
+        message=message,
     )
-    return f" It had used {amount:.1f} GPU {word} since it started."

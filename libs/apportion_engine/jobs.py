@@ -1,9 +1,10 @@
 """Jobs, their shapes, and the allocations of their replicas."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from apportion_engine.changes import JobAdded, Request, Stopping
-from apportion_engine.columns import Footprint
+from apportion_engine.columns import Charge, Footprint, total
 from apportion_engine.nodes import Node
 from apportion_engine.queues import Queue
 
@@ -40,12 +41,15 @@ class Job:
         "least",
         "minimum",
         "name",
+        "paused",
         "preemptible",
         "priority",
         "queue",
         "replicas",
+        "retries",
         "seniority",
         "shape",
+        "waiting_since_ms",
         "wanted",
     )
 
@@ -53,6 +57,7 @@ class Job:
         self.id, self.name, self.queue, self.shape = added.id, added.name, queue, shape
         self.priority, self.preemptible, self.grace_ms = added.priority, added.preemptible, added.grace_ms
         self.replicas, self.minimum = added.replicas, added.minimum
+        self.retries, self.waiting_since_ms, self.paused = added.retries, added.waiting_since_ms, False
         self.seniority = (-added.priority << _PRIORITY_SHIFT) | added.id
         self.held: dict[int, Allocation] = {}
         self.done: set[int] | frozenset[int] = set(added.done) or _NONE_DONE
@@ -64,7 +69,7 @@ class Job:
     def step(self) -> int:
         """How many replicas it would start next, all or none."""
         held = len(self.held)
-        return 0 if held >= self.wanted else max(self.least - held, 1)
+        return 0 if held >= self.wanted or self.paused else max(self.least - held, 1)
 
     @property
     def rank(self) -> int:
@@ -109,3 +114,15 @@ class Allocation:
         self.since_ms, self.reserved = since_ms, reserved
         self.gpus: tuple[int, ...] = ()
         self.stop: Stopping | None = None
+
+
+Place = tuple[Node, Footprint, tuple[int, ...]]
+
+
+class Hold(NamedTuple):
+    places: list[Place]
+    until_ms: int
+
+    @property
+    def charge(self) -> Charge:
+        return total(footprint.charge for _, footprint, _ in self.places)

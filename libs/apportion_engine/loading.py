@@ -46,7 +46,7 @@ def load(cluster: Cluster, ids: Iterator[int]) -> dict[str, State]:
     for index, job in enumerate(cluster.jobs):
         tree.require_leaf(job, shard_of, parents)
         done = range(job.replicas - job.succeeded, job.replicas)
-        states[shard_of[job.queue]].apply(translate.job_added(job, index, done))
+        states[shard_of[job.queue]].apply(translate.job_added(job, index, done=done))
         running += [(next(ids), index, replica, job) for replica in range(len(job.running))]
     # Replicas that name their devices go first, so that the others take what is left.
     for allocation, index, replica, job in sorted(running, key=lambda each: not each[3].running[each[2]].gpus):

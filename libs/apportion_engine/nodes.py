@@ -1,7 +1,8 @@
 """A node and the room that is left on it.
 
-`free` and `devices` are the room that there will be: reservations are taken out, and stopping replicas are already
-given back. Every scheduling rule works on that. Only starting a process needs the room that there is now.
+`free` and `devices` are the room that there will be: reservations and holds are taken out, and stopping replicas are
+already given back, unless they are overdue. Every scheduling rule works on that. Only starting a process needs the room
+that there is now.
 """
 
 from __future__ import annotations
@@ -14,19 +15,21 @@ from apportion_engine.changes import Hardware, NodeSet
 from apportion_engine.columns import CPU, GPU, POOL, Columns, Footprint
 
 if TYPE_CHECKING:
-    from apportion_engine.jobs import Allocation
+    from apportion_engine.jobs import Allocation, Job
 
 Room = tuple[list[int], list[int]]
 """What is free in each column, and on each device."""
 
 
 class Node:
-    __slots__ = ("allocations", "devices", "free", "name", "row", "spec", "stopping")
+    __slots__ = ("allocations", "devices", "free", "holds", "name", "overdue", "row", "spec", "stopping")
 
     def __init__(self, spec: NodeSet, columns: Columns) -> None:
         self.name = spec.name
         self.allocations: set[Allocation] = set()
         self.stopping: set[Allocation] = set()
+        self.overdue: frozenset[Allocation] = frozenset()  # Of those that are stopping.
+        self.holds: dict[Job, list[tuple[Footprint, tuple[int, ...]]]] = {}
         self.row = -1  # Its place in the layout, if it is usable.
         self.update(spec, columns)
 
@@ -36,8 +39,9 @@ class Node:
         self.free, self.devices = empty_room(spec.hardware, columns)
         in_use = [device for allocation in self.allocations | self.stopping for device in allocation.gpus]
         self.devices += [0] * (max(in_use, default=-1) + 1 - len(self.devices))
-        for allocation in self.allocations:
+        for allocation in self.allocations | self.overdue:
             shift(self.free, self.devices, allocation.footprint, allocation.gpus, -1)
+        self._shift_holds(self.free, self.devices, -1)
 
     def has_room(self, footprint: Footprint, gpus: tuple[int, ...]) -> bool:
         for device in gpus:
@@ -69,9 +73,15 @@ class Node:
         for allocation in self.allocations:
             if allocation.reserved:
                 shift(free, devices, allocation.footprint, allocation.gpus, 1)
-        for allocation in self.stopping:
+        for allocation in self.stopping - self.overdue:
             shift(free, devices, allocation.footprint, allocation.gpus, -1)
+        self._shift_holds(free, devices, 1)
         return free, devices
+
+    def _shift_holds(self, free: list[int], devices: list[int], sign: int) -> None:
+        for places in self.holds.values():
+            for footprint, gpus in places:
+                shift(free, devices, footprint, gpus, sign)
 
 
 def empty_room(hardware: Hardware, columns: Columns) -> Room:

@@ -6,12 +6,10 @@ from itertools import count
 
 from apportion.cluster import Cluster
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
-from apportion_engine import changes
-from apportion_engine.commit import recheck
-from apportion_engine.decisions import Decision
 from apportion_engine.evict import make_room
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Job
+from apportion_engine.lifecycle import Lifecycle, Observer
 from apportion_engine.loading import load
 from apportion_engine.reasons import Reasons
 from apportion_engine.rounds import placement_round
@@ -45,30 +43,21 @@ def plan(cluster: Cluster, scoring: Scoring = "auto") -> PlanView:
 
 
 def settle(state: State, scorer: Scorer, ids: Iterator[int]) -> list[Eviction]:
-    evictions: list[Eviction] = []
+    life, evictions = Lifecycle(state, ids, Observer()), list[Eviction]()
     while True:
-        while decisions := placement_round(state, scorer, 0):
-            _enact(state, decisions, ids)
+        while decisions := placement_round(state, scorer, life.now_ms):
+            for decision in decisions:
+                life.commit(decision)
         update_shares(state)
-        with Trial(state, 0) as trial:
+        with Trial(state, life.now_ms) as trial:
             decisions = list(make_room(trial, scorer))
         if not decisions:
             return evictions
-        evictions += _enact(state, decisions, ids)
-
-
-def _enact(state: State, decisions: list[Decision], ids: Iterator[int]) -> list[Eviction]:
-    evictions = []
-    for decision in decisions:
-        commit = recheck(state, decision, 0, ids)
-        evictions += commit.evictions
-        for change in commit.changes:
-            state.apply(change)
-            if isinstance(change, changes.Stopping):
-                state.apply(changes.Released(change.allocation))
-            elif isinstance(change, changes.Placed) and change.reserved:
-                state.apply(changes.Launched(change.id, 0))
-    return evictions
+        for decision in decisions:
+            evictions += life.commit(decision)
+            for victim in [each for stopping in state.stopping.values() for each in stopping]:
+                life.exited(victim, None)
+            life.advance()
 
 
 def _places(job: Job) -> _Places:

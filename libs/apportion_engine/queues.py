@@ -5,7 +5,7 @@ from __future__ import annotations
 from apportion.amounts import UNLIMITED, Amount
 from apportion_engine import changes
 from apportion_engine.changes import QueueSpec
-from apportion_engine.columns import UNBOUNDED, Columns
+from apportion_engine.columns import UNBOUNDED, Charge, Columns
 
 WEIGHT_ONE = 10**9
 
@@ -22,6 +22,7 @@ class Queue:
 
         self.allocated = [0] * width
         self.protected = [0] * width  # The part that non-preemptible jobs hold.
+        self.promised: dict[object, tuple[Charge, bool]] = {}  # By holder: its hold, and whether it is preemptible.
 
         self.quota: list[int] = []
         self.limit: list[int] = []

@@ -1,12 +1,14 @@
 """Why a job waits: the first obstacle, with the resource and the numbers."""
 
+from datetime import timedelta
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import GPU_MEMORY, MILLI, Amount, show, write_amount
-from apportion_engine.admission import Breach, breach
+from apportion.durations import write_duration
+from apportion_engine.admission import Breach, breach, with_holds
 from apportion_engine.backlog import Need, need_of
 from apportion_engine.claims import fair_bound, step_price
 from apportion_engine.columns import CPU, GPU, POOL, Footprint, plus
@@ -22,19 +24,31 @@ _MOST_NAMES = 3
 class Reasons:
     """Valid until the state changes. Jobs with the same need share one reason, which is worked out once."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, now_ms: int = 0) -> None:
+        self._state, self._now_ms = state, now_ms
         self._known: dict[Need, str] = {}
 
     def of(self, job: Job) -> str:
         if job in self._state.reserved:
             nodes = _some(sorted({each.node.name for each in self._state.reserved[job]}))
             return f"room is held for it on {nodes}; it starts when the replicas that make way have stopped"
+        if (setback := self._state.setbacks.get(job)) and setback.until_ms is not None:
+            ends = "its last attempt" if setback.strikes == 1 else f"{setback.strikes} attempts in a row"
+            return f"it backs off for another {self._time_until(setback.until_ms)}, as {ends} failed or got lost"
+        if hold := self._state.holds.get(job):
+            nodes = _some(sorted({node.name for node, _, _ in hold.places}))
+            return (
+                f"room for {job.step} x {_asks(job)} is held for it on {nodes}, for up to "
+                f"{self._time_until(hold.until_ms)}; it starts when the jobs that overtook it have ended"
+            )
         need = need_of(job)
         if need not in self._known:
             fit = self._state.layout.fit(job.shape)
             self._known[need] = self._never(job, fit) or self._bounded(job, fit) or self._no_room(job, fit)
         return self._known[need]
+
+    def _time_until(self, then_ms: int) -> str:
+        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), most_parts=2)
 
     def _never(self, job: Job, fit: Fit) -> str | None:
         state, layout, request = self._state, self._state.layout, job.shape.request
@@ -83,13 +97,15 @@ class Reasons:
         more = (
             f"it needs {figure(state, column, dict(footprint.charge)[column] * replicas)} {state.columns.names[column]}"
         )
+        allocated, protected = with_holds(queue)
+        counting = ", counting room that is held for a job" if queue.promised else ""
         if bound == "limit":
-            held, limit = figure(state, column, queue.allocated[column]), figure(state, column, queue.limit[column])
-            return f"{more}, and queue {queue.name} already holds {held} of its limit of {limit}"
-        held, quota = figure(state, column, queue.protected[column]), figure(state, column, queue.quota[column])
+            held, limit = figure(state, column, allocated[column]), figure(state, column, queue.limit[column])
+            return f"{more}, and queue {queue.name} already holds {held} of its limit of {limit}{counting}"
+        held, quota = figure(state, column, protected[column]), figure(state, column, queue.quota[column])
         return (
             f"{more}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
-            f"where they already hold {held} of {quota}"
+            f"where they already hold {held} of {quota}{counting}"
         )
 
     def _no_room(self, job: Job, fit: Fit) -> str:
@@ -114,6 +130,8 @@ class Reasons:
             if hopeful.any():
                 shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
             lack = f"no node has room for {_asks(job)} (of {matching.sum()} that it could use: {'; '.join(shortages)})"
+        if holders := sorted(holder.name for holder in self._state.holds):
+            lack += f". Some room is held for {_some(holders)}"
         return f"{lack}. {self._why_no_reclaim(job)}"
 
     def _shortages(self, fit: Fit, matching: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], list[str]]:

@@ -1,6 +1,6 @@
 """One round of each proposer. A round reads the state and leaves it as it was."""
 
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -8,6 +8,7 @@ from apportion_engine.allocate import allocate
 from apportion_engine.decisions import Decision, Victim
 from apportion_engine.evict import make_room
 from apportion_engine.fairshare import update_shares
+from apportion_engine.holds import lift_stale_holds, new_holds
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
 from apportion_engine.trial import Trial
@@ -32,7 +33,12 @@ def preemption_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision
         if sum(len(decision.seats) for decision in assumed) >= MOST_REPLICAS_PER_ROUND:
             return []
         trial.reserving = True
-        decisions = list(islice(make_room(trial, scorer), MOST_EVICTING_STEPS_PER_ROUND))
+        decisions = list(
+            islice(
+                chain(lift_stale_holds(trial), make_room(trial, scorer), new_holds(trial)),
+                MOST_EVICTING_STEPS_PER_ROUND,
+            )
+        )
     # An assumed replica that became a victim need not be stopped: holding its room keeps it from starting.
     return [replace(each, victims=tuple(v for v in each.victims if _runs(state, v))) for each in decisions]
 

@@ -1,31 +1,36 @@
 """One shard: its queues, nodes, jobs and allocations. The ledger, the replicas and `plan` all keep one of these."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import assert_never
 
 from apportion_engine import changes
 from apportion_engine.backlog import Backlog
 from apportion_engine.changes import Change, Holding, Request
 from apportion_engine.columns import Columns, Footprint
-from apportion_engine.jobs import Allocation, Job, Shape
+from apportion_engine.jobs import Allocation, Hold, Job, Shape
 from apportion_engine.layout import Layout
 from apportion_engine.nodes import Node, shift
 from apportion_engine.queues import Tree
+
+_ByJob = dict[Job, dict[Allocation, None]]  # The inner ones are sets that keep their order.
 
 
 class State:
     """`apply` trusts its change: whoever makes one has checked it."""
 
     def __init__(self) -> None:
-        self.settings = changes.Configured("disabled", "defrag", 0, [])
+        self.settings = changes.Configured("disabled", "defrag", 0, 0, [])
         self.columns = Columns()
         self.tree = Tree(self.columns)
         self.nodes: dict[str, Node] = {}
         self.shapes: dict[Request, Shape] = {}
         self.jobs: dict[int, Job] = {}
         self.allocations: dict[int, Allocation] = {}
-        self.reserved: dict[Job, set[Allocation]] = {}
-        self.stopping: dict[Job, set[Allocation]] = {}
+        self.reserved: _ByJob = {}
+        self.stopping: _ByJob = {}
+        self.setbacks: dict[Job, changes.Setback] = {}
+        self.holds: dict[Job, Hold] = {}
+        self.lapsed: dict[Job, int] = {}  # When the job's last hold ran out.
         self.backlog = Backlog()
         self.changed_nodes: set[Node] = set()  # Emptied by the scorer.
         self.jobs_added = 0
@@ -51,7 +56,7 @@ class State:
             case changes.JobAdded():
                 self._add_job(change)
             case changes.Released():
-                self._release(self.allocations.pop(change.allocation), change.succeeded)
+                self._release(self.allocations.pop(change.allocation), change)
             case changes.Stopping():
                 self._stop(self.allocations[change.allocation], change)
             case changes.Launched():
@@ -59,6 +64,19 @@ class State:
                 allocation.reserved, allocation.since_ms = False, change.at_ms
                 _discard(self.reserved, allocation)
                 self.changed_nodes.add(allocation.node)
+            case changes.Overdue():
+                self._count_as_overdue(self.allocations[change.allocation], 1)
+            case changes.Setback():
+                job = self.jobs[change.job]
+                self.setbacks[job], job.paused = change, change.until_ms is not None
+                self.backlog.touched.add(job)
+            case changes.Held():
+                places = [(self.nodes[node], self._footprint(holding), gpus) for node, gpus, holding in change.places]
+                self.set_hold(self.jobs[change.job], Hold(places, change.until_ms))
+            case changes.Lifted():
+                self.set_hold(self.jobs[change.job], None)
+                if change.lapsed_at_ms is not None:
+                    self.lapsed[self.jobs[change.job]] = change.lapsed_at_ms
             case changes.JobClosed():
                 self.jobs[change.job].wanted = 0
                 self.backlog.touched.add(self.jobs[change.job])
@@ -74,24 +92,6 @@ class State:
                 self._configure(change)
             case _:
                 assert_never(change)
-
-    def snapshot(self) -> Iterator[Change]:
-        """The changes that build this state from nothing."""
-        yield self.settings
-        yield from (node.spec for node in self.nodes.values())
-        for job in self.jobs.values():
-            request, done = job.shape.request, tuple(sorted(job.done))
-            fixed = job.priority, job.preemptible, job.replicas, job.minimum
-            yield changes.JobAdded(job.id, job.name, job.queue.name, *fixed, request, job.grace_ms, done)
-            if not job.wanted:
-                yield changes.JobClosed(job.id)
-        for (
-            each
-        ) in self.allocations.values():  # Oldest first, so a replica's old attempt stops before its next is placed.
-            place = each.node.name, each.gpus, each.footprint.holding
-            yield changes.Placed(each.id, each.job.id, each.replica, *place, each.since_ms, each.reserved)
-            if each.stop:
-                yield each.stop
 
     def charge(self, allocation: Allocation, sign: int) -> None:
         """Enter an allocation in the books of its job and queues (1), or strike it (-1)."""
@@ -118,6 +118,23 @@ class State:
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
         self.changed_nodes.add(node)
 
+    def set_hold(self, job: Job, hold: Hold | None) -> None:
+        if old := self.holds.pop(job, None):
+            for node, footprint, gpus in old.places:
+                node.holds.pop(job, None)
+                shift(node.free, node.devices, footprint, gpus, 1)
+                self.changed_nodes.add(node)
+            for queue in job.queue.path:
+                del queue.promised[job]
+        if hold:
+            self.holds[job] = hold
+            for node, footprint, gpus in hold.places:
+                node.holds.setdefault(job, []).append((footprint, gpus))
+                shift(node.free, node.devices, footprint, gpus, -1)
+                self.changed_nodes.add(node)
+            for queue in job.queue.path:
+                queue.promised[job] = hold.charge, job.preemptible
+
     def _place(self, placed: changes.Placed) -> None:
         job, footprint = self.jobs[placed.job], self._footprint(placed.holding)
         allocation = Allocation(placed.id, job, placed.replica, footprint, placed.at_ms, placed.reserved)
@@ -128,30 +145,43 @@ class State:
         self.charge(allocation, 1)
         self.seat(allocation, 1)
         if placed.reserved:
-            self.reserved.setdefault(job, set()).add(allocation)
+            self.reserved.setdefault(job, {})[allocation] = None
 
     def _stop(self, allocation: Allocation, stop: changes.Stopping) -> None:
         self.charge(allocation, -1)
         self.seat(allocation, -1)
         allocation.stop = stop
         allocation.node.stopping.add(allocation)
-        self.stopping.setdefault(allocation.job, set()).add(allocation)
+        self.stopping.setdefault(allocation.job, {})[allocation] = None
         self.rebounds.setdefault(allocation.job.id, 0)
         if stop.for_job in self.rebounds:
             self.rebounds[stop.for_job] += 1
 
-    def _release(self, allocation: Allocation, succeeded: bool) -> None:
+    def _count_as_overdue(self, allocation: Allocation, sign: int) -> None:
+        node = allocation.node
+        node.overdue ^= {allocation}
+        shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
+        self.changed_nodes.add(node)
+
+    def _release(self, allocation: Allocation, released: changes.Released) -> None:
+        job, node = allocation.job, allocation.node
         if allocation.stop:
-            allocation.node.stopping.remove(allocation)
-            self.changed_nodes.add(allocation.node)
+            if allocation in node.overdue:
+                self._count_as_overdue(allocation, -1)
+            node.stopping.remove(allocation)
+            self.changed_nodes.add(node)
             _discard(self.stopping, allocation)
-            return
-        self.charge(allocation, -1)
-        self.seat(allocation, -1)
-        if allocation.reserved:
-            _discard(self.reserved, allocation)
-        if succeeded:
-            allocation.job.succeed(allocation.replica)
+        else:
+            self.charge(allocation, -1)
+            self.seat(allocation, -1)
+            if allocation.reserved:
+                _discard(self.reserved, allocation)
+        if released.succeeded:
+            job.succeed(allocation.replica)
+            self.backlog.touched.add(job)
+        if not allocation.reserved:
+            job.waiting_since_ms = released.at_ms
+            self.lapsed.pop(job, None)
 
     def _add_job(self, added: changes.JobAdded) -> None:
         shape = self.shapes.get(added.request) or self.shapes.setdefault(added.request, Shape(added.request))
@@ -163,6 +193,8 @@ class State:
 
     def _remove_job(self, job: Job) -> None:
         self.backlog.forget(job)
+        self.setbacks.pop(job, None)
+        self.lapsed.pop(job, None)
         job.shape.jobs -= 1
         if not job.shape.jobs:
             del self.shapes[job.shape.request]
@@ -180,7 +212,12 @@ class State:
     def _configure(self, settings: changes.Configured) -> None:
         self._add_columns(name for queue in settings.queues for name in queue.terms)
         self.settings = settings
+        holds = self.holds.copy()  # They are entered along paths that may change.
+        for job in holds:
+            self.set_hold(job, None)
         self.tree.configure(settings.queues, settings.min_runtime_ms)
+        for job, hold in holds.items():
+            self.set_hold(job, hold)
         if self._layout:
             self.tree.resolve(self._layout.capacity)
         self.rebounds.clear()
@@ -200,7 +237,7 @@ class State:
             self._layout = None
 
 
-def _discard(by_job: dict[Job, set[Allocation]], allocation: Allocation) -> None:
-    by_job[allocation.job].remove(allocation)
+def _discard(by_job: _ByJob, allocation: Allocation) -> None:
+    del by_job[allocation.job][allocation]
     if not by_job[allocation.job]:
         del by_job[allocation.job]

@@ -12,7 +12,8 @@ from apportion_engine.queues import WEIGHT_ONE
 
 def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configured:
     specs = [_queue_spec(queue) for queue in queues]
-    return Configured(shard.in_quota_reclaim, shard.placement, milliseconds(shard.min_runtime), specs)
+    times_ms = milliseconds(shard.min_runtime), milliseconds(shard.hold_after)
+    return Configured(shard.in_quota_reclaim, shard.placement, *times_ms, specs)
 
 
 def _queue_spec(queue: cluster.Queue) -> QueueSpec:
@@ -40,7 +41,7 @@ def node_set(node: cluster.Node, presence: NodeState, simulated: bool) -> NodeSe
     return NodeSet(node.name, hardware, node.all_labels, state, simulated)
 
 
-def job_added(job: cluster.Job, job_id: int, done: Iterable[int] = ()) -> JobAdded:
+def job_added(job: cluster.Job, job_id: int, now_ms: int = 0, done: Iterable[int] = ()) -> JobAdded:
     request = Request(
         amounts=tuple(sorted([(name, amount[:]) for name, amount in job.resources.items() if amount.value])),
         shared_cpu=job.cpu_mode == "shared",
@@ -48,8 +49,8 @@ def job_added(job: cluster.Job, job_id: int, done: Iterable[int] = ()) -> JobAdd
         prefer=_selector(job.prefer),
         has_command=bool(job.command),
     )
-    fixed = job.priority, job.preemptible, job.replicas, job.minimum
-    return JobAdded(job_id, job.name, job.queue, *fixed, request, milliseconds(job.grace_period), tuple(done))
+    fixed = job.priority, job.preemptible, job.replicas, job.minimum, request, milliseconds(job.grace_period)
+    return JobAdded(job_id, job.name, job.queue, *fixed, job.retries, now_ms, tuple(done))
 
 
 def _selector(selector: Mapping[str, list[str]]) -> Selector:

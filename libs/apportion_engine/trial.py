@@ -1,14 +1,21 @@
 """Trial moves on a state, through one journal that undoes them."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from apportion_engine.columns import Footprint
 from apportion_engine.decisions import Seat
-from apportion_engine.jobs import Allocation, Job
+from apportion_engine.jobs import Allocation, Hold, Job, Place
 from apportion_engine.nodes import Node
 from apportion_engine.state import State
 
 FIRST_TRIAL_ID = 1 << 63
+
+
+@dataclass(slots=True)
+class _HoldBefore:
+    job: Job
+    hold: Hold | None
 
 
 class Trial:
@@ -18,7 +25,7 @@ class Trial:
         self.state = state
         self.now_ms = now_ms
         self.reserving = False
-        self._journal: list[tuple[Allocation, int]] = []
+        self._journal: list[tuple[Allocation, int] | _HoldBefore] = []
 
     def __enter__(self) -> Self:
         return self
@@ -32,7 +39,11 @@ class Trial:
     def roll_back(self, mark: int) -> None:
         state, journal = self.state, self._journal
         while len(journal) > mark:
-            allocation, sign = journal.pop()
+            entry = journal.pop()
+            if isinstance(entry, _HoldBefore):
+                state.set_hold(entry.job, entry.hold)
+                continue
+            allocation, sign = entry
             state.charge(allocation, -sign)
             if hasattr(allocation, "node"):
                 state.seat(allocation, -sign)
@@ -55,6 +66,14 @@ class Trial:
 
     def resume(self, allocation: Allocation) -> None:
         self._move(allocation, 1)
+
+    def hold(self, job: Job, places: list[Place]) -> None:
+        self._journal.append(_HoldBefore(job, self.state.holds.get(job)))
+        self.state.set_hold(job, Hold(places, self.now_ms))
+
+    def lift(self, job: Job) -> None:
+        self._journal.append(_HoldBefore(job, self.state.holds.get(job)))
+        self.state.set_hold(job, None)
 
     def _move(self, allocation: Allocation, sign: int) -> None:
         self._journal.append((allocation, sign))

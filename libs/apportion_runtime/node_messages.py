@@ -91,6 +91,7 @@ class Launch(msgspec.Struct, array_like=True):
     grace_ms: int
     duration_ms: int | None
     started_ms: int | None
+    exit_code: int = 0  # With which a simulated attempt ends after its duration.
 
 
 class Assignment(msgspec.Struct, array_like=True):

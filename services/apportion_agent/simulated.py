@@ -27,7 +27,7 @@ class Timetable:
         self._running.add(allocation)
         if launch.duration_ms is not None:
             started_ms = time_ms if launch.started_ms is None else launch.started_ms
-            heapq.heappush(self._deadlines, (started_ms + launch.duration_ms, allocation, 0))
+            heapq.heappush(self._deadlines, (started_ms + launch.duration_ms, allocation, launch.exit_code))
 
     def stop(self, allocation: int, time_ms: int) -> None:
         heapq.heappush(self._deadlines, (time_ms + self._stop_delay_ms, allocation, _STOPPED))

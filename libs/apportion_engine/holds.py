@@ -1,0 +1,147 @@
+"""Holds, which keep a stream of small jobs from starving a large one.
+
+A job is overtaken when work starts after it began to wait. If it has waited for the shard's `holdAfter`, and would be
+running within its queue's fair share but for that work, the room is held for it: nothing is stopped, but nothing new
+starts there. A leaf has one hold at a time.
+
+What overtook the job may never end, so a hold lapses after twice the time that the job had waited. The next one counts
+only on work that started after the lapse. So idle room is never held twice behind the same long job, and behind jobs
+that do end, a hold soon lasts long enough.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+
+from apportion_engine.admission import breach
+from apportion_engine.claims import Claim, step_price
+from apportion_engine.columns import GPU, plus, total
+from apportion_engine.decisions import Decision, Seat
+from apportion_engine.jobs import ID_MASK, Allocation, Job, Place
+from apportion_engine.layout import Fit
+from apportion_engine.nodes import Node, shift
+from apportion_engine.order import within
+from apportion_engine.queues import Queue
+from apportion_engine.state import State
+from apportion_engine.trial import Trial
+
+_MOST_SEARCHES_PER_ROUND = 16
+_SHORTEST_HOLD_MS = 1000
+_ID = attrgetter("id")
+
+
+def lapses_at_ms(job: Job, now_ms: int) -> int:
+    return now_ms + max(2 * (now_ms - job.waiting_since_ms), _SHORTEST_HOLD_MS)
+
+
+def may_be_held(state: State, job: Job, now_ms: int) -> bool:
+    """The conditions that do not depend on other work. The shares must be current."""
+    return (
+        not job.held
+        and job.step > 0
+        and now_ms - job.waiting_since_ms >= state.settings.hold_after_ms
+        and within(plus([0] * len(job.queue.allocated), step_price(state, job)), job.queue.fair_share)
+    )
+
+
+def yielding_to(state: State, job: Job, now_ms: int) -> list[Job]:
+    """The holders whose room the job may take: itself, and those that it could evict by priority once they ran."""
+    if not state.holds:
+        return []
+    by_mode = state.settings.in_quota_reclaim != "disabled"
+    claim = Claim(state, job, "inQuotaReclaim", now_ms) if by_mode else None
+    return [
+        holder
+        for holder in sorted(state.holds, key=_ID)
+        if holder is job
+        or (holder.queue is job.queue and holder.priority < job.priority)
+        or (claim and claim.outranks(holder.queue, claim.price))
+    ]
+
+
+def lift_stale_holds(trial: Trial) -> Iterator[Decision]:
+    state = trial.state
+    running = _by_leaf(state) if state.holds else {}
+    for job in sorted(state.holds, key=_ID):
+        if not (may_be_held(state, job, trial.now_ms) and _is_entitled(state, job, running.get(job.queue, []))):
+            trial.lift(job)
+            yield Decision("lift", job.id, ())
+
+
+def new_holds(trial: Trial) -> Iterator[Decision]:
+    """Call it last in a round, for the jobs that nothing else could start."""
+    state = trial.state
+    state.backlog.sync()
+    taken = {job.queue for job in state.holds}
+    ranks = (group.ranks[0] for needs in state.backlog.by_leaf.values() for group in needs.values())
+    heads = (state.jobs[rank & ID_MASK] for rank in sorted(ranks))
+    jobs = [job for job in heads if job.queue not in taken and may_be_held(state, job, trial.now_ms)]
+    running = _by_leaf(state) if jobs else {}
+    jobs = [job for job in jobs if state.layout.fit(job.shape).holds(job.step)]
+    # Where there are more than a round can search for, each second starts with others.
+    first = trial.now_ms // 1000 * _MOST_SEARCHES_PER_ROUND % len(jobs) if jobs[_MOST_SEARCHES_PER_ROUND:] else 0
+    for job in (jobs[first:] + jobs[:first])[:_MOST_SEARCHES_PER_ROUND]:
+        entitled = job.queue not in taken and _is_entitled(state, job, running.get(job.queue, []))
+        if entitled and (places := _room_but_for_overtakers(trial, job)):
+            trial.hold(job, places)
+            taken.add(job.queue)
+            seats = tuple(Seat(node.name, gpus, footprint.holding.pool is not None) for node, footprint, gpus in places)
+            yield Decision("hold", job.id, seats)
+
+
+def _by_leaf(state: State) -> dict[Queue, list[Allocation]]:
+    running = defaultdict(list)
+    for node in state.nodes.values():
+        for allocation in node.allocations:
+            running[allocation.job.queue].append(allocation)
+    return running
+
+
+def _overtook(state: State, allocation: Allocation, job: Job) -> bool:
+    """Work that is ahead of the job in their own queue has overtaken nobody."""
+    other = allocation.job
+    is_ahead = other.queue is job.queue and other.seniority < job.seniority and len(other.held) <= other.least
+    return not is_ahead and allocation.since_ms > state.lapsed.get(job, job.waiting_since_ms)
+
+
+def _is_entitled(state: State, job: Job, in_leaf: list[Allocation]) -> bool:
+    behind = total(each.footprint.charge for each in in_leaf if _overtook(state, each, job))
+    return within(plus(plus(job.queue.allocated, behind, -1), step_price(state, job)), job.queue.fair_share)
+
+
+def _room_but_for_overtakers(trial: Trial, job: Job) -> list[Place]:
+    """A place for each replica of the step, on the nodes where the least work has yet to end. Or nothing."""
+    state, fit = trial.state, trial.state.layout.fit(job.shape)
+    behind = {node: [each for each in node.allocations if _overtook(state, each, job)] for node in state.layout.nodes}
+    if not any(behind.values()):
+        return []
+    places: list[Place] = []
+    for node in sorted(behind, key=lambda node: (-node.free[GPU], len(behind[node]), node.row)):
+        places += _places_on(node, fit, behind[node], job.step - len(places))
+        if len(places) == job.step:
+            break
+    else:
+        return []
+    charge = total(footprint.charge for _, footprint, _ in places)
+    if not breach(job.queue, job.preemptible, charge):
+        return places
+    mark = trial.mark()
+    for allocations in behind.values():
+        for allocation in allocations:
+            trial.stop(allocation)
+    beyond = breach(job.queue, job.preemptible, charge)
+    trial.roll_back(mark)
+    return [] if beyond else places
+
+
+def _places_on(node: Node, fit: Fit, behind: list[Allocation], most: int) -> list[Place]:
+    free, devices, places = node.free.copy(), node.devices.copy(), list[Place]()
+    for allocation in behind:
+        shift(free, devices, allocation.footprint, allocation.gpus, 1)
+    for footprint in fit.options_on(node):
+        while len(places) < most and footprint.count_in(free, devices):
+            roomy = (device for device, left in enumerate(devices) if left >= footprint.share)
+            gpus = tuple(sorted(sorted(roomy, key=lambda device: -node.devices[device])[: footprint.devices]))
+            shift(free, devices, footprint, gpus, -1)
+            places.append((node, footprint, gpus))
+    return places

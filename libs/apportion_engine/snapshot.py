@@ -1,0 +1,30 @@
+"""The changes that build a state from nothing."""
+
+from collections.abc import Iterator
+
+from apportion_engine import changes
+from apportion_engine.changes import Change
+from apportion_engine.state import State
+
+
+def snapshot(state: State) -> Iterator[Change]:
+    yield state.settings
+    yield from (node.spec for node in state.nodes.values())
+    for job in state.jobs.values():
+        fixed = job.priority, job.preemptible, job.replicas, job.minimum, job.shape.request, job.grace_ms, job.retries
+        yield changes.JobAdded(job.id, job.name, job.queue.name, *fixed, job.waiting_since_ms, tuple(sorted(job.done)))
+        if not job.wanted:
+            yield changes.JobClosed(job.id)
+    # Oldest first, so that a replica's old attempt is stopping before its next is placed.
+    for each in state.allocations.values():
+        place = each.node.name, each.gpus, each.footprint.holding
+        yield changes.Placed(each.id, each.job.id, each.replica, *place, each.since_ms, each.reserved)
+        if each.stop:
+            yield each.stop
+        if each in each.node.overdue:
+            yield changes.Overdue(each.id)
+    yield from state.setbacks.values()
+    yield from (changes.Lifted(job.id, at_ms) for job, at_ms in state.lapsed.items())
+    for job, hold in state.holds.items():
+        places = tuple((node.name, gpus, footprint.holding) for node, footprint, gpus in hold.places)
+        yield changes.Held(job.id, places, hold.until_ms)
