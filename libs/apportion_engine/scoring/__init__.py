@@ -32,6 +32,19 @@ def describe_choice(scoring: Scoring, nodes: int) -> str:
     return f"{path} (auto: {gpu_problem() or f'{nodes:,} nodes'})"
 
 
+def warm_up(scoring: Scoring, nodes: int = 0) -> None:
+    """Compile or load the kernels now, so that no round waits for them. The CPU's are needed whatever the choice.
+
+    `auto` leaves the GPU alone, and all its memory to jobs, unless a shard of so many nodes would use it.
+    """
+    path = choose(scoring, nodes)
+    from apportion_engine.scoring.rehearsal import rehearse
+
+    rehearse("cpu")
+    if path == "gpu":
+        rehearse("gpu")
+
+
 @cache
 def gpu_problem() -> str | None:
     """Why no GPU can be used, if that is so."""
@@ -42,5 +55,9 @@ def gpu_problem() -> str | None:
     except ModuleNotFoundError:
         return "CuPy is not installed (it comes with the extra cuda12 or cuda13)"
     except Exception as error:  # CuPy's driver, runtime and compiler errors share no narrower base.
-        return f"no usable CUDA device ({str(error).strip().splitlines()[0]})"
+        return f"no usable CUDA device ({first_line(error)})"
     return None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

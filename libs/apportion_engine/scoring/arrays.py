@@ -8,7 +8,14 @@ A score is one integer, and the lowest wins; among equals, the earliest node. Fr
 rank for the shape's labels, whether the replica misses a shared pool, and the policy's own figure.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apportion.amounts import MILLI
+from apportion_engine.columns import CPU, GPU, MEMORY, POOL
 
 Array = Any
 """A NumPy or a CuPy array."""
@@ -19,10 +26,15 @@ RANK_SHIFT, DEDICATED_SHIFT, SECOND_CHOICE_SHIFT, STRANDED_SHIFT = 56, 55, 54, 2
 DEFRAG, BINPACK, SPREAD = range(3)
 POLICIES = {"defrag": DEFRAG, "binpack": BINPACK, "spread": SPREAD}
 
-FIRST_ROW, ROWS_PER_KIND, SEEN = range(3)
+FIRST_ROW, ROWS_PER_KIND, RANKING, SEEN, SLOT_FIELDS = range(5)
 MIX_GPU, MIX_CPU, MIX_MEBIBYTES, MIX_WEIGHT = range(4)
 MOST_MIX_AMOUNT = 1 << 33  # Times the most shares that a node can hold, this still fits in 63 bits.
 NO_OPTION = -1
+
+CONSTANTS = {"MILLI": MILLI, "GPU": GPU, "CPU": CPU, "MEMORY": MEMORY, "POOL": POOL} | {
+    name: value for name, value in globals().items() if name.isupper() and isinstance(value, int)
+}
+"""All that is compiled into the kernels."""
 
 
 class Arrays(NamedTuple):
@@ -35,7 +47,7 @@ class Arrays(NamedTuple):
     kinds: Array  # [node]
     stamps: Array  # [node]: the clock at its last change.
     group_stamps: Array  # [group]
-    clock: Array  # [1]
+    clock: Array  # [1], and always on the host.
     idle: Array  # [node]: devices that are entirely free.
 
     mix: Array  # [expected shape, 4]
@@ -45,9 +57,9 @@ class Arrays(NamedTuple):
     shares: Array  # [node, expected shape]: how many of it those devices would carry.
     usable: Array  # [node]: the weighted capacity that the mix could use.
 
-    slots: Array  # [slot, 3]
+    slots: Array  # [slot, SLOT_FIELDS]
     demand: Array  # [row, column]. A slot has one row, or two for each kind: pooled, then dedicated.
-    ranks: Array  # [slot, node]
+    ranks: Array  # [ranking, node]. Slots that ask for the same labels share a ranking.
     scores: Array  # [slot, node]
     group_best: Array  # [slot, group]
 
@@ -58,14 +70,17 @@ class Kernels(Protocol):
     @property
     def xp(self) -> Any: ...
 
-    def survey(self, arrays: Arrays, nodes: Array) -> None:
-        """Stamp nodes whose room was written, and work out what follows from it."""
+    def write(self, target: Array, values: NDArray[np.integer]) -> None:
+        """Copy from the host into a contiguous part of one of the arrays."""
 
-    def fill(self, arrays: Arrays, slots: Array) -> Array:
+    def load(self, arrays: Arrays, nodes: list[int], offsets: list[int], rooms: list[int]) -> None:
+        """Give each of these distinct nodes the room at its offset, stamp it, and work out what follows from it."""
+
+    def fill(self, arrays: Arrays, slots: list[int]) -> list[int]:
         """Bring distinct slots up to date, and return the best score of each."""
 
-    def place(self, arrays: Arrays, slots: Array, counts: Array, out: Array) -> int:
+    def place(self, arrays: Arrays, slots: list[int], counts: Sequence[int], most: int) -> list[int]:
         """Place `counts[i]` replicas of each slot in order, until one does not fit.
 
-        For each, write its node, its row of demand and its devices to `out`. Return the length written.
+        Return the node, the row of demand and the devices of each in turn: `most` numbers if all fit.
         """

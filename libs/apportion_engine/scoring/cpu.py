@@ -1,15 +1,19 @@
 """The kernels on the CPU, compiled by Numba. kernels.cu has the same functions, and must decide alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar, cast
+from zlib import crc32
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
 from apportion_engine.columns import CPU, GPU, MEMORY, POOL
 from apportion_engine.scoring.arrays import (
     BINPACK,
+    CONSTANTS,
     DEDICATED_SHIFT,
     DEFRAG,
     FIRST_ROW,
@@ -21,6 +25,7 @@ from apportion_engine.scoring.arrays import (
     NO_FIT,
     NO_OPTION,
     RANK_SHIFT,
+    RANKING,
     ROWS_PER_KIND,
     SECOND_CHOICE_SHIFT,
     SEEN,
@@ -32,10 +37,24 @@ from apportion_engine.scoring.arrays import (
 F = TypeVar("F", bound=Callable[..., object])
 xp = np
 
+# No kernel allocates, so Numba's reference counting, which costs more than most of them, can be left out.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
 
 def _compiled(function: F) -> F:
-    # No kernel allocates, so Numba's reference counting, which costs more than most of them, can be left out.
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function))
+    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def _entry(function: F) -> F:
+    """Compiled together with all that it calls, and cached on disk.
+
+    Only entries are cached, and each has one signature, so processes that compile at once write the same files.
+    """
+    # Numba notices changes to this file alone. The name, which the cache is filed under, stands for the rest.
+    function.__qualname__ += f"_{crc32(repr((CONSTANTS, Arrays._fields)).encode()):x}"
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(**_OPTIONS)(function))
 
 
 @_compiled
@@ -137,7 +156,7 @@ def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
 @_compiled
 def _score(a: Arrays, slot: int, node: int) -> tuple[int, int, int]:
     """The score, the row of demand, and the device of a share."""
-    rank, rows = np.int64(a.ranks[slot, node]), a.slots[slot, ROWS_PER_KIND]
+    rank, rows = np.int64(a.ranks[a.slots[slot, RANKING], node]), a.slots[slot, ROWS_PER_KIND]
     if rank >= 0:
         first = a.slots[slot, FIRST_ROW] + rows * a.kinds[node]
         for dedicated in range(max(rows, 1)):
@@ -186,35 +205,52 @@ def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
     return length
 
 
-@_compiled
+@_entry
+def _load(a: Arrays, nodes: Array, offsets: Array, rooms: Array) -> None:
+    a.clock[0] += 1
+    for index in range(len(nodes)):
+        node = nodes[index]
+        for place in range(a.starts[node + 1] - a.starts[node]):
+            a.room[a.starts[node] + place] = rooms[offsets[index] + place]
+        _survey_node(a, node)
+
+
+@_entry
 def _fill(a: Arrays, slots: Array, best: Array) -> None:
     for index in range(len(slots)):
         best[index] = _refresh(a, slots[index])[0]
 
 
-@_compiled
-def survey(arrays: Arrays, nodes: Array) -> None:
-    arrays.clock[0] += 1
-    for index in range(len(nodes)):
-        _survey_node(arrays, nodes[index])
-
-
-def fill(arrays: Arrays, slots: Array) -> Array:
-    best = np.empty(len(slots), np.int64)
-    _fill(arrays, slots, best)
-    return best
-
-
-@_compiled
-def place(arrays: Arrays, slots: Array, counts: Array, out: Array) -> int:
+@_entry
+def _place(a: Arrays, slots: Array, counts: Array, out: Array) -> int:
     length = 0
     for index in range(len(slots)):
         for _ in range(counts[index]):
-            best, group = _refresh(arrays, slots[index])
+            best, group = _refresh(a, slots[index])
             if best == NO_FIT:
                 return length
             node = group * GROUP
-            while arrays.scores[slots[index], node] != best:
+            while a.scores[slots[index], node] != best:
                 node += 1
-            length = _take(arrays, slots[index], node, out, length)
+            length = _take(a, slots[index], node, out, length)
     return length
+
+
+def write(target: Array, values: NDArray[np.integer]) -> None:
+    target[...] = values
+
+
+def load(arrays: Arrays, nodes: list[int], offsets: list[int], rooms: list[int]) -> None:
+    _load(arrays, np.array(nodes, np.int64), np.array(offsets, np.int64), np.array(rooms, np.int64))
+
+
+def fill(arrays: Arrays, slots: list[int]) -> list[int]:
+    best = np.empty(len(slots), np.int64)
+    _fill(arrays, np.array(slots, np.int64), best)
+    return best.tolist()
+
+
+def place(arrays: Arrays, slots: list[int], counts: Sequence[int], most: int) -> list[int]:
+    out = np.empty(most, np.int64)
+    length = _place(arrays, np.array(slots, np.int64), np.array(counts, np.int64), out)
+    return out[:length].tolist()

@@ -6,7 +6,9 @@ const unsigned ALL_LANES = 0xffffffffu;
 
 struct Arrays {
     i64 policy, width;
-    i64 *room, *starts, *kinds, *stamps, *group_stamps, *clock, *idle, *mix, *waste, *suits;
+    i64 *room, *starts, *kinds, *stamps, *group_stamps;
+    i64 clock;
+    i64 *idle, *mix, *waste, *suits;
     int *reach, *shares;
     i64 *usable, *slots, *demand;
     signed char *ranks;
@@ -16,6 +18,10 @@ struct Arrays {
 
 struct Choice {
     i64 score, row, device;
+};
+
+struct Best {
+    i64 score, group;
 };
 
 __device__ i64 clamp(i64 value, i64 most) { return min(max(value, 0LL), most); }
@@ -124,8 +130,9 @@ __device__ Choice figure_of(const Arrays &a, i64 node, i64 row) {
 
 template <bool TOGETHER>
 __device__ Choice score_of(const Arrays &a, i64 slot, i64 node) {
-    i64 rank = a.ranks[slot * a.nodes + node], rows = a.slots[slot * 3 + ROWS_PER_KIND];
-    i64 first = a.slots[slot * 3 + FIRST_ROW] + rows * a.kinds[node];
+    const i64 *its = a.slots + slot * SLOT_FIELDS;
+    i64 rank = a.ranks[its[RANKING] * a.nodes + node], rows = its[ROWS_PER_KIND];
+    i64 first = its[FIRST_ROW] + rows * a.kinds[node];
     for (i64 dedicated = 0; rank >= 0 && dedicated < max(rows, 1LL); dedicated++) {
         Choice choice = figure_of<TOGETHER>(a, node, first + dedicated);
         if (choice.score == NO_FIT) continue;
@@ -142,7 +149,7 @@ __device__ void refresh_group(const Arrays &a, i64 slot, i64 group, i64 seen) {
     bool stale = node < a.nodes && a.stamps[node] > seen;
     i64 score = node < a.nodes && !stale ? *cell : NO_FIT;
     unsigned lanes = __ballot_sync(ALL_LANES, stale);
-    if (__popc(lanes) > GROUP / 2) {
+    if (__popc(lanes) > GROUP / 4) {
         if (stale) score = score_of<false>(a, slot, node).score;
     } else {
         for (; lanes; lanes &= lanes - 1) {
@@ -155,70 +162,101 @@ __device__ void refresh_group(const Arrays &a, i64 slot, i64 group, i64 seen) {
     if (lane == 0) a.group_best[slot * a.groups + group] = score;
 }
 
-// A warp for each node.
-extern "C" __global__ void survey(Arrays a, const i64 *nodes, i64 count) {
-    i64 index = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP;
-    if (index < count) survey_node(a, nodes[index], a.clock[0]);
+// A whole block finds a slot's best score, and the first group that has it.
+__device__ Best best_group(const Arrays &a, i64 slot) {
+    __shared__ i64 scores[GROUP], groups[GROUP];
+    int lane = threadIdx.x % GROUP, warp = threadIdx.x / GROUP;
+    i64 best = NO_FIT, first = NO_FIT;
+    for (i64 group = threadIdx.x; group < a.groups; group += blockDim.x) {
+        i64 score = a.group_best[slot * a.groups + group];
+        if (score < best) best = score, first = group;
+    }
+    i64 least = warp_min(best);
+    first = warp_min(best == least ? first : NO_FIT);
+    if (lane == 0) scores[warp] = least, groups[warp] = first;
+    __syncthreads();
+    bool used = lane < blockDim.x / GROUP;
+    best = used ? scores[lane] : NO_FIT;
+    least = warp_min(best);
+    return {least, warp_min(used && best == least ? groups[lane] : NO_FIT)};
 }
 
-// A warp for each group of each slot. The caller then marks the slots as seen.
-extern "C" __global__ void fill(Arrays a, const i64 *slots) {
+// A whole warp takes one replica's room. `out` holds the length written so far, and then what is written.
+__device__ void take(const Arrays &a, i64 slot, i64 node, i64 stamp, i64 *out) {
+    Choice choice = score_of<true>(a, slot, node);
+    __syncwarp();
+    if (threadIdx.x % GROUP == 0) {
+        const i64 *demand = a.demand + choice.row * a.width;
+        i64 *room = a.room + a.starts[node], share = min(demand[GPU], (i64)MILLI), length = out[0];
+        out[++length] = node;
+        out[++length] = choice.row;
+        for (int column = 0; column < a.width; column++) room[column] -= demand[column];
+        for (i64 gpu = demand[GPU], device = choice.device; gpu; device++)
+            if (room[a.width + device] >= share) room[a.width + device] -= share, out[++length] = device, gpu -= share;
+        out[0] = length;
+    }
+    __syncwarp();
+    survey_node(a, node, stamp);
+}
+
+// A warp for each node. `given` holds the nodes, then their offsets, then their rooms.
+extern "C" __global__ void load(Arrays a, const i64 *given, i64 count) {
+    i64 index = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP;
+    if (index >= count) return;
+    i64 node = given[index], at = a.starts[node];
+    const i64 *room = given + 2 * count + given[count + index];
+    for (i64 place = threadIdx.x % GROUP; place < a.starts[node + 1] - at; place += GROUP)
+        a.room[at + place] = room[place];
+    __syncwarp();
+    survey_node(a, node, a.clock);
+}
+
+// A warp for each group of each slot. `summarise` or `place` follows, and marks the slots as seen.
+extern "C" __global__ __launch_bounds__(THREADS) void fill(Arrays a, const i64 *slots) {
     i64 group = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP, slot = slots[blockIdx.y];
-    i64 seen = a.slots[slot * 3 + SEEN];
+    i64 seen = a.slots[slot * SLOT_FIELDS + SEEN];
     if (group < a.groups && a.group_stamps[group] > seen) refresh_group(a, slot, group, seen);
 }
 
-// One block places a whole batch in order. All its warps refresh the slot and search it; the first takes the room.
-extern "C" __global__ __launch_bounds__(PLACE_THREADS) void place(
-    Arrays a, const i64 *slots, const i64 *counts, i64 steps, i64 *out, i64 *written
-) {
-    const int WARPS = PLACE_THREADS / GROUP;
-    __shared__ i64 scores[WARPS], groups[WARPS];
-    int lane = threadIdx.x % GROUP, warp = threadIdx.x / GROUP;
-    i64 length = 0, clock = a.clock[0];
-    for (i64 step = 0; step < steps; step++) {
-        for (i64 replica = 0, slot = slots[step]; replica < counts[step]; replica++) {
-            i64 seen = a.slots[slot * 3 + SEEN], best = NO_FIT, best_group = NO_FIT;
-            // Neighbouring groups go to different warps, because recent changes cluster.
-            for (i64 base = warp; base < a.groups; base += PLACE_THREADS) {
-                i64 group = base + lane * WARPS;
-                unsigned stale = __ballot_sync(ALL_LANES, group < a.groups && a.group_stamps[group] > seen);
-                for (; stale; stale &= stale - 1) refresh_group(a, slot, base + (__ffs(stale) - 1) * WARPS, seen);
-                __syncwarp();
-                if (group < a.groups && a.group_best[slot * a.groups + group] < best)
-                    best = a.group_best[slot * a.groups + group], best_group = group;
-            }
-            i64 least = warp_min(best);
-            best_group = warp_min(best == least ? best_group : NO_FIT);
-            if (lane == 0) scores[warp] = least, groups[warp] = best_group;
-            __syncthreads();
+// A block for each slot, whose number it replaces with its best score.
+extern "C" __global__ void summarise(Arrays a, i64 *slots) {
+    i64 slot = slots[blockIdx.x], least = best_group(a, slot).score;
+    if (threadIdx.x == 0) slots[blockIdx.x] = least, a.slots[slot * SLOT_FIELDS + SEEN] = a.clock;
+}
 
-            best = lane < WARPS ? scores[lane] : NO_FIT;
-            least = warp_min(best);
-            if (least == NO_FIT) return;
-            if (warp == 0) {
-                i64 node = warp_min(best == least ? groups[lane] : NO_FIT) * GROUP;
-                bool has_it = node + lane < a.nodes && a.scores[slot * a.nodes + node + lane] == least;
-                node += __ffs(__ballot_sync(ALL_LANES, has_it)) - 1;
-                Choice choice = score_of<true>(a, slot, node);
-                __syncwarp();
-                if (lane == 0) {
-                    const i64 *demand = a.demand + choice.row * a.width;
-                    i64 *room = a.room + a.starts[node], share = min(demand[GPU], (i64)MILLI);
-                    out[length++] = node;
-                    out[length++] = choice.row;
-                    for (int column = 0; column < a.width; column++) room[column] -= demand[column];
-                    for (i64 gpu = demand[GPU], device = choice.device; gpu; device++)
-                        if (room[a.width + device] >= share)
-                            room[a.width + device] -= share, out[length++] = device, gpu -= share;
-                    a.slots[slot * 3 + SEEN] = clock;
-                    a.clock[0] = clock + 1;
-                    *written = length;
-                }
-                __syncwarp();
-                survey_node(a, node, ++clock);
-            }
-            __syncthreads();
+// One block places a run of replicas in order. Their slots are up to date at `clock`, so only the nodes that the run
+// itself changes can be stale, and warp i looks after the node of replica i. `out[0]` ends the batch.
+extern "C" __global__ __launch_bounds__(RUN * GROUP) void place(
+    Arrays a, const i64 *slots, i64 count, i64 clock, i64 *out
+) {
+    int lane = threadIdx.x % GROUP, warp = threadIdx.x / GROUP;
+    if (threadIdx.x < count) a.slots[slots[threadIdx.x] * SLOT_FIELDS + SEEN] = clock;
+    if (out[0]) return;
+    __syncthreads();
+    i64 node = 0, stamp = clock + warp + 1;
+    for (int replica = 0; replica < count; replica++) {
+        i64 slot = slots[replica], *seen = a.slots + slot * SLOT_FIELDS + SEEN, *scores = a.scores + slot * a.nodes;
+        // If a later replica went to the same node, that one's warp has taken over.
+        bool stale = warp < replica && stamp > *seen && a.stamps[node] == stamp;
+        if (stale) {
+            i64 score = score_of<true>(a, slot, node).score;
+            if (lane == 0) scores[node] = score;
         }
+        __syncthreads();
+        if (stale) {
+            i64 neighbour = node / GROUP * GROUP + lane;
+            i64 least = warp_min(neighbour < a.nodes ? scores[neighbour] : NO_FIT);
+            if (lane == 0) a.group_best[slot * a.groups + node / GROUP] = least;
+        }
+        __syncthreads();
+        Best best = best_group(a, slot);
+        if (threadIdx.x == 0) *seen = clock + replica, out[0] = best.score == NO_FIT;
+        if (best.score == NO_FIT) return;
+        if (warp == replica) {
+            node = best.group * GROUP;
+            node += __ffs(__ballot_sync(ALL_LANES, node + lane < a.nodes && scores[node + lane] == best.score)) - 1;
+            take(a, slot, node, stamp, out + 1);
+        }
+        __syncthreads();
     }
 }

@@ -7,9 +7,9 @@ import numpy as np
 
 from apportion_engine.columns import Footprint
 from apportion_engine.jobs import Shape
-from apportion_engine.layout import Layout
+from apportion_engine.layout import Layout, Match
 from apportion_engine.nodes import Node, Room
-from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, Arrays, Kernels
+from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, SLOT_FIELDS, Arrays, Kernels
 from apportion_engine.scoring.mix import Mix
 
 MOST_ASKS = 1024
@@ -37,19 +37,21 @@ class Table:
         self._slots: dict[Ask, int] = {}
         self._most_devices: list[int] = []  # By slot.
         self._footprints: list[Footprint | None] = []  # By row of demand.
+        self._rankings: dict[int, tuple[int, Match]] = {}  # By the id of the match, which is kept so that it lasts.
         xp, nodes, width = kernels.xp, len(layout.nodes), len(layout.columns.names)
         groups, expected = -(-nodes // GROUP), len(mix.shapes)
         slots = min(max(_TABLE_CELLS // nodes, MOST_ASKS), _MOST_SLOTS)
-        self._starts = np.cumsum([0, *(width + len(node.devices) for node in layout.nodes)]).tolist()
+        self._demand = np.empty((0, width), np.int64)
+        starts = np.cumsum([0, *(width + len(node.devices) for node in layout.nodes)])
         self._arrays = Arrays(
             policy=POLICIES[policy],
             width=width,
-            room=xp.zeros(self._starts[-1], np.int64),
-            starts=xp.asarray(self._starts, np.int64),
+            room=xp.zeros(int(starts[-1]), np.int64),
+            starts=xp.asarray(starts, np.int64),
             kinds=xp.asarray(layout.kind_of, np.int64),
             stamps=xp.zeros(nodes, np.int64),
             group_stamps=xp.zeros(groups, np.int64),
-            clock=xp.zeros(1, np.int64),
+            clock=np.zeros(1, np.int64),
             idle=xp.zeros(nodes, np.int64),
             mix=xp.asarray(mix.shapes),
             waste=xp.asarray(mix.waste),
@@ -57,8 +59,8 @@ class Table:
             reach=xp.zeros((nodes, expected), np.int32),
             shares=xp.zeros((nodes, expected), np.int32),
             usable=xp.zeros(nodes, np.int64),
-            slots=xp.empty((slots, 3), np.int64),
-            demand=xp.empty((0, width), np.int64),
+            slots=xp.empty((slots, SLOT_FIELDS), np.int64),
+            demand=xp.asarray(self._demand),
             ranks=xp.empty((slots, nodes), np.int8),
             scores=xp.empty((slots, nodes), np.int64),
             group_best=xp.empty((slots, groups), np.int64),
@@ -67,30 +69,27 @@ class Table:
 
     def load(self, nodes: Collection[Node]) -> None:
         """Copy in the room of nodes that have changed."""
-        rows, places, values = list[int](), list[int](), list[int]()
+        rows, offsets, rooms = list[int](), list[int](), list[int]()
         for node in nodes:
             if node.row >= 0:
-                start, end = self._starts[node.row], self._starts[node.row + 1]
                 free, devices = self._room_of(node)
                 rows.append(node.row)
-                places += range(start, end)
-                values += (free + devices)[: end - start]
+                offsets.append(len(rooms))
+                rooms += free
+                rooms += devices
         if rows:
-            xp = self._kernels.xp
-            self._arrays.room[xp.asarray(places, np.int64)] = xp.asarray(values, np.int64)
-            self._kernels.survey(self._arrays, xp.asarray(rows, np.int64))
+            self._kernels.load(self._arrays, rows, offsets, rooms)
 
     def fitting(self, asks: Sequence[Ask]) -> list[bool]:
-        slots = self._kernels.xp.asarray(self._slots_of(asks), np.int64)
-        return [best != NO_FIT for best in self._kernels.fill(self._arrays, slots).tolist()]
+        """The asks are distinct."""
+        slots = self._slots_of(asks)
+        return [best != NO_FIT for best in self._kernels.fill(self._arrays, slots)]
 
     def place(self, asks: Sequence[Ask], counts: Sequence[int]) -> list[Spot]:
-        xp, slots = self._kernels.xp, self._slots_of(asks)
+        slots = self._slots_of(asks)
         most = sum(count * (2 + self._most_devices[slot]) for slot, count in zip(slots, counts, strict=True))
-        out = xp.empty(most, np.int64)
-        length = self._kernels.place(self._arrays, xp.asarray(slots, np.int64), xp.asarray(counts, np.int64), out)
-        written, spots, at = out[:length].tolist(), [], 0
-        while at < length:
+        written, spots, at = self._kernels.place(self._arrays, slots, counts, most), [], 0
+        while at < len(written):
             footprint = self._footprints[written[at + 1]]
             assert footprint
             end = at + 2 + footprint.devices
@@ -101,13 +100,13 @@ class Table:
     def _slots_of(self, asks: Sequence[Ask]) -> list[int]:
         if new := [ask for ask in dict.fromkeys(asks) if ask not in self._slots]:
             if len(self._slots) + len(new) > len(self._arrays.slots):
-                self._slots, self._most_devices, self._footprints = {}, [], []
+                self._slots, self._most_devices, self._footprints, self._rankings = {}, [], [], {}
                 new = list(dict.fromkeys(asks))
             self._add_slots(new)
         return [self._slots[ask] for ask in asks]
 
     def _add_slots(self, asks: list[Ask]) -> None:
-        first_slot, first_row, slots, ranks = len(self._slots), len(self._footprints), [], []
+        first_slot, first_row, slots = len(self._slots), len(self._footprints), []
         for ask in asks:
             fit = self._layout.fit(ask.shape)
             rows: list[Footprint | None] = [fit.uniform]
@@ -116,8 +115,7 @@ class Table:
                 by_mode = ({option.holding.pool is not None: option for option in each} for each in options)
                 rows = [modes.get(pooled) for modes in by_mode for pooled in (True, False)]
             self._slots[ask] = len(self._slots)
-            slots.append((len(self._footprints), 0 if fit.uniform else 2, 0))
-            ranks.append(fit.match.ranks)
+            slots.append((len(self._footprints), 0 if fit.uniform else 2, self._ranking_of(fit.match), 0))
             self._most_devices.append(max((row.devices for row in rows if row), default=0))
             self._footprints += [None if row in ask.barred else row for row in rows]
 
@@ -125,7 +123,12 @@ class Table:
         for row, footprint in zip(demand, self._footprints[first_row:], strict=True):
             for column, amount in footprint.take if footprint else ((0, NO_OPTION),):
                 row[column] = amount
-        xp, arrays = self._kernels.xp, self._arrays
-        arrays.slots[first_slot : len(self._slots)] = xp.asarray(slots, np.int64)
-        arrays.ranks[first_slot : len(self._slots)] = xp.asarray(np.stack(ranks))
-        self._arrays = arrays._replace(demand=xp.concatenate((arrays.demand[:first_row], xp.asarray(demand))))
+        self._kernels.write(self._arrays.slots[first_slot : len(self._slots)], np.array(slots, np.int64))
+        self._demand = np.concatenate((self._demand[:first_row], demand))
+        self._arrays = self._arrays._replace(demand=self._kernels.xp.asarray(self._demand))
+
+    def _ranking_of(self, match: Match) -> int:
+        if id(match) not in self._rankings:
+            self._kernels.write(self._arrays.ranks[len(self._rankings)], match.ranks)
+            self._rankings[id(match)] = len(self._rankings), match
+        return self._rankings[id(match)][0]
