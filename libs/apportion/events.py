@@ -6,6 +6,7 @@ from typing import Literal
 from apportion.model import Output
 from apportion.views import ReplicaView, Rule
 
+SOURCE = "/apportion/ledger"
 TYPE_PREFIX = "apportion.job."
 EventKind = Literal[
     "submitted",
@@ -42,7 +43,7 @@ class JobEvent(Output):
 
     specversion: Literal["1.0"] = "1.0"
     id: str
-    source: str = "/apportion/ledger"
+    source: str = SOURCE
     type: str
     subject: str
     time: datetime

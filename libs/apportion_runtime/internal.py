@@ -11,6 +11,7 @@ NODE_FACTS = f"{PREFIX}.ledger.nodes"
 SYNC = f"{PREFIX}.ledger.sync"
 FETCH = f"{PREFIX}.ledger.fetch"
 PROPOSE = f"{PREFIX}.ledger.propose"
+ASK_HEADS = f"{PREFIX}.ledger.heads"
 
 HEADS = f"{PREFIX}.heads"
 

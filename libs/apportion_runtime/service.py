@@ -1,6 +1,7 @@
 """Running a service: signals, logging, and starting afresh after a failure."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -14,6 +15,7 @@ from apportion_runtime.bus import Bus
 
 _log = logging.getLogger(__name__)
 _RESTART_DELAY_S = 1
+_COLLECT_AFTER = 50_000, 20, 100  # A batch makes thousands of objects, few of them in cycles.
 
 
 def now_ms() -> int:
@@ -27,6 +29,7 @@ def run(main: Callable[[Bus], Awaitable[None]]) -> None:
     again with empty memory. An `ApportionError` other than `UnavailableError` would only recur, and ends the process.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    gc.set_threshold(*_COLLECT_AFTER)
     uvloop.run(_until_signalled(main))
 
 

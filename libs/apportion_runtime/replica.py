@@ -1,0 +1,155 @@
+"""A proposer's copy of a shard, which changes only by the ledger's log."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+import msgspec
+
+from apportion.errors import NotFoundError, UnavailableError
+from apportion_engine.changes import Change
+from apportion_engine.decisions import Decision
+from apportion_engine.state import State
+from apportion_runtime import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.log_messages import Entry, Fetch, Fetched, Head, Heads, Plan, Verdict
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+_decode_changes = msgspec.msgpack.Decoder(list[Change]).decode
+_ON_ITS_WAY_S = 0.05
+_RETRY_S = 0.25
+_FETCH_TIMEOUT_S = 120
+
+
+class Replica:
+    """Only `catch_up` changes `state`, and may replace it. In between, a thread may plan on it."""
+
+    def __init__(self, bus: Bus, shard: str) -> None:
+        self.shard = shard
+        self.state = State()
+        self.head: Head | None = None
+        self._bus = bus
+        self._entries: deque[Entry] = deque()
+        self._latest: Head | None = None  # The furthest that the log is known to have got.
+        self._news = asyncio.Event()
+
+    def hear(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self.hear_of(entry.head)
+
+    def hear_of(self, head: Head) -> None:
+        if self._latest is None or head.epoch != self._latest.epoch or head.position > self._latest.position:
+            self._latest = head
+        if self._latest != self.head:
+            self._news.set()
+
+    async def wait_for_news(self, timeout_s: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._news.wait()
+
+    async def catch_up(self) -> None:
+        """Reach the furthest head that has been heard of so far."""
+        goal = self._latest
+        self._apply_heard()
+        if self.head and not self._has_reached(goal):
+            await self.wait_for_news(_ON_ITS_WAY_S)  # Word of a head may overtake its entry.
+            self._apply_heard()
+        if not self._has_reached(goal):
+            await self._fetch()
+        if not self._has_reached(self._latest):
+            self._news.set()
+
+    async def propose(self, decisions: list[Decision]) -> int:
+        """How many the ledger took. If it does not answer, its log will tell."""
+        try:
+            verdict = await self._bus.ask(internal.PROPOSE, Plan(self.shard, decisions), Verdict)
+        except UnavailableError:
+            return 0
+        self.hear_of(verdict.head)
+        return verdict.taken
+
+    def _has_reached(self, goal: Head | None) -> bool:
+        if self.head is None or goal is None:
+            return self.head is not None
+        return self.head.epoch == goal.epoch and self.head.position >= goal.position
+
+    def _apply_heard(self) -> None:
+        self._news.clear()
+        while self._entries:
+            entry = self._entries.popleft()
+            if self.head and entry.changes and entry.head == (self.head.epoch, self.head.position + 1):
+                try:
+                    self._apply(entry.changes)
+                    self.head = entry.head
+                except Exception as error:  # Whoever can publish there can send anything.
+                    _log.warning("shard %s: loading afresh after a bad log entry (%.200r)", self.shard, error)
+                    self.head = None
+
+    async def _fetch(self) -> None:
+        self._latest = None
+        fetched = await _ask_ledger(self._bus, internal.FETCH, Fetch(self.shard, self.head), Fetched)
+        if fetched.snapshot:
+            self.state = State()
+        for changes in fetched.entries:
+            self._apply(changes)
+        self.head = fetched.head
+        self._apply_heard()
+
+    def _apply(self, changes: bytes) -> None:
+        for change in _decode_changes(changes):
+            self.state.apply(change)
+
+
+Work = Callable[[Replica], Coroutine[None, None, NoReturn]]
+
+
+async def follow(
+    bus: Bus, shards: Collection[str], work: Work, ready: Callable[[int], Coroutine[None, None, None]]
+) -> None:
+    """Run `work` on a replica of each of these shards, or of every one, as they come to exist.
+
+    `ready` is called once those that exist now are loaded, with the number of nodes in the largest.
+    """
+    replicas: dict[str, Replica] = {}
+    found: asyncio.Queue[Replica] = asyncio.Queue()
+
+    def hear(heads: Heads) -> None:
+        for shard, head in heads.shards.items():
+            if shard not in replicas and (shard in shards or not shards):
+                found.put_nowait(replicas.setdefault(shard, Replica(bus, shard)))
+            if shard in replicas:
+                replicas[shard].hear_of(head)
+
+    async def start(replica: Replica) -> None:
+        try:
+            await replica.catch_up()
+        except NotFoundError:  # A stray message named it.
+            del replicas[replica.shard]
+            return
+        await bus.listen(internal.log(replica.shard), Entry, replica.hear)
+        await bus.connection.flush()
+        hear(await _ask_ledger(bus, internal.ASK_HEADS, None, Heads))  # The log may have grown before it was heard.
+        tasks.create_task(work(replica))
+
+    await bus.listen(internal.HEADS, Heads, hear)
+    hear(await _ask_ledger(bus, internal.ASK_HEADS, None, Heads))
+    for missing in sorted(set(shards).difference(replicas)):
+        _log.warning("there is no shard %s yet", missing)
+    async with asyncio.TaskGroup() as tasks:
+        while not found.empty():
+            await start(found.get_nowait())
+        await ready(max((len(replica.state.nodes) for replica in replicas.values()), default=0))
+        while True:
+            await start(await found.get())
+
+
+async def _ask_ledger(bus: Bus, subject: str, message: object, reply: type[T]) -> T:
+    while True:
+        with suppress(UnavailableError):
+            return await bus.ask(subject, message, reply, timeout_s=_FETCH_TIMEOUT_S if message else 10)
+        await asyncio.sleep(_RETRY_S)

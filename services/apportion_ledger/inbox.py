@@ -1,0 +1,88 @@
+"""Submissions that were published, not requested. Each is acknowledged once it is committed, or refused in an event."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext
+from nats.js.api import ConsumerConfig
+from pydantic import TypeAdapter, ValidationError
+
+from apportion import subjects
+from apportion.errors import BadInputError
+from apportion.messages import Submit
+from apportion.model import Name
+from apportion_ledger.desk import Desk
+from apportion_ledger.machine.journal import EventData, Journal
+from apportion_ledger.sequencer import Sequencer
+from apportion_runtime.bus import decode
+
+_BATCH = 500
+_WAIT_S = 2
+_REDELIVER_AFTER_S = 10
+_MOST_JOBS_TOLD = 1000
+_UNKNOWN = "unknown"
+_name = TypeAdapter[str](Name).validate_python
+
+
+class _Named(msgspec.Struct):
+    name: object = None
+    queue: object = None
+
+
+class _Sketch(_Named):
+    """As much of a refused message as tells whose it is."""
+
+    jobs: list[_Named] = []
+
+
+class Inbox:
+    def __init__(self, jetstream: JetStreamContext, desk: Desk, sequencer: Sequencer, journal: Journal) -> None:
+        self._jetstream, self._desk, self._sequencer, self._journal = jetstream, desk, sequencer, journal
+
+    async def run(self) -> NoReturn:
+        config = ConsumerConfig(ack_wait=_REDELIVER_AFTER_S)
+        consumer = await self._jetstream.pull_subscribe(subjects.INBOX, "ledger", subjects.INBOX_STREAM, config)
+        while True:
+            with suppress(TimeoutError):
+                # Python 3.11's wait_for, in nats-py, drops a cancellation that comes with a message. gather does not.
+                [messages] = await asyncio.gather(consumer.fetch(_BATCH, _WAIT_S))
+                await self._take(messages)
+
+    async def _take(self, messages: list[Msg]) -> None:
+        answers = [await self._enqueue(message) for message in messages]
+        refusals = []
+        for message, outcome in zip(messages, await asyncio.gather(*answers, return_exceptions=True), strict=True):
+            if isinstance(outcome, BadInputError):
+                refusals.append(self._sequencer.write(partial(self._reject, message.data, str(outcome))))
+            elif isinstance(outcome, BaseException):
+                raise outcome
+        await asyncio.gather(*refusals)
+        for message in messages:
+            await message.ack()
+
+    async def _enqueue(self, message: Msg) -> asyncio.Future[bytes]:
+        try:
+            return await self._desk.enqueue(decode(Submit, message.data))
+        except BadInputError as error:
+            refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+            refused.set_exception(error)
+            return refused
+
+    def _reject(self, body: bytes, cause: str) -> None:
+        sketch = _Sketch()
+        with suppress(ValueError, RecursionError):
+            sketch = msgspec.json.decode(body, type=_Sketch)
+        for job in sketch.jobs[:_MOST_JOBS_TOLD] or [sketch]:
+            message = f"The submission was refused, and nothing of it was taken: {cause[:1000]}"
+            self._journal.emit("rejected", EventData(_name_or_unknown(job.name), _name_or_unknown(job.queue), message))
+
+
+def _name_or_unknown(given: object) -> str:
+    try:
+        return _name(given)
+    except ValidationError:
+        return _UNKNOWN

@@ -1,0 +1,132 @@
+"""The nodes as the ledger knows them: the registry's facts, the agents' reports, and what each agent should run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import Raw
+
+from apportion.cluster import Node, Shard
+from apportion_engine import translate
+from apportion_engine.changes import NodeRemoved
+from apportion_engine.jobs import Allocation
+from apportion_ledger.machine.catalog import Catalog
+from apportion_ledger.machine.journal import Journal
+from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.recorder import Attempts
+from apportion_ledger.machine.rows import AllocationRow, NodeRow
+from apportion_runtime.node_messages import NodeFact, Sync
+
+_DELETED = Raw(b"null")
+
+
+class Known(NamedTuple):
+    fact: NodeFact
+    position: int
+
+
+class Wanted(NamedTuple):
+    """What is launched on the nodes that an agent has yet to hear about."""
+
+    stamp: tuple[int, int]
+    full: bool
+    nodes: dict[str, list[tuple[Allocation, AllocationRow]]]
+
+
+class Fleet:
+    def __init__(self, epoch: int, journal: Journal, catalog: Catalog, attempts: Attempts, postings: Postings) -> None:
+        self._epoch, self._journal, self._catalog = epoch, journal, catalog
+        self._attempts, self._postings = attempts, postings
+        self.known: dict[str, Known] = {}
+
+    def restore(self, rows: Iterable[NodeRow]) -> None:
+        for row in rows:
+            spec = None if row.spec == _DELETED else Node.model_validate_json(bytes(row.spec))
+            stated = {"agent": row.agent, "simulated": row.simulated, "presence": row.presence}
+            self._set(
+                NodeFact.model_validate({"name": row.name, "version": row.version, "spec": spec, **stated}),
+                row.position,
+            )
+
+    def take(self, facts: Sequence[NodeFact]) -> None:
+        """A shard that a node names comes to exist, so that agents may start before any `apply`."""
+        latest = {fact.name: fact for fact in facts}
+        fresh = [
+            it for it in latest.values() if it.name not in self.known or it.version > self.known[it.name].fact.version
+        ]
+        resources: defaultdict[str, set[str]] = defaultdict(set)
+        for fact in fresh:
+            if fact.spec:
+                resources[fact.spec.shard].update(fact.spec.resources)
+        for shard, names in resources.items():
+            self._catalog.require_few_resources(shard, names)
+        shards = [Shard(name=name) for name in resources if name not in self._catalog.lives]
+        self._catalog.edit(self._catalog.with_edits(shards, ()), shards, ())
+        for fact in fresh:
+            position = self._clear_for(fact) or next(self._journal)
+            self._set(fact, position)
+            spec = Raw(fact.spec.to_json()) if fact.spec else _DELETED
+            row = NodeRow(fact.name, position, fact.version, spec, fact.agent, fact.simulated, fact.presence)
+            self._journal.batch.nodes[fact.name] = row
+
+    def report(self, sync: Sync) -> None:
+        """A report on an attempt that has ended, or that is not on one of the agent's nodes, changes nothing."""
+        heard = self._heard(sync)
+        for report in sync.reports:
+            row = self._attempts.rows.get(report.allocation)
+            if row is None or row.launched_ms is None or self._postings.agent_of.get(row.node) != sync.agent:
+                continue
+            life = self._catalog.lives[row.shard]
+            allocation = life.state.allocations[row.id]
+            if report.event == "exited":
+                was_told = heard is None or heard >= self._attempts.stopped_in.get(row.id, 0)
+                life.exited(allocation, report.exit_code, report.message, was_told=was_told)
+            elif report.event == "lost":
+                life.lost(allocation, report.message or "its agent lost it")
+            elif row.started_ms is None:
+                self._attempts.edit(row.id).started_ms = self._journal.now_ms
+                self._attempts.emit("started", row, f"Replica {row.replica} has started on {row.node}.")
+
+    def wanted(self, sync: Sync) -> Wanted:
+        heard, nodes = self._heard(sync), {}
+        for name in self._postings.changed_after(sync.agent, -1 if heard is None else heard):
+            spec = self.known[name].fact.spec
+            assert spec
+            node = self._catalog.lives[spec.shard].state.nodes[name]
+            launched = sorted(
+                (each for each in node.allocations | node.stopping if not each.reserved), key=lambda each: each.id
+            )
+            nodes[name] = [(each, self._attempts.rows[each.id]) for each in launched]
+        return Wanted((self._epoch, self._journal.number), heard is None, nodes)
+
+    def _heard(self, sync: Sync) -> int | None:
+        """The last batch that the agent knows the effects of."""
+        return sync.since[1] if sync.since and sync.since[0] == self._epoch else None
+
+    def _clear_for(self, fact: NodeFact) -> int | None:
+        """Requeue what cannot go on under the new fact. Returns the node's position, if it stays in its shard."""
+        old, position = self.known.get(fact.name, (None, None))
+        if old is None or old.spec is None:
+            return None
+        life = self._catalog.lives[old.spec.shard]
+        node = life.state.nodes[fact.name]
+        if fact.spec is None or fact.spec.shard != old.spec.shard:
+            life.evacuate(node, f"node {node.name} {'moved to another shard' if fact.spec else 'was deleted'}")
+            life.apply(NodeRemoved(node.name))
+            return None
+        if fact.presence == "lost":
+            life.evacuate(node, f"node {node.name} is lost")
+        elif fact.agent != old.agent and not (fact.simulated and old.simulated):
+            life.evacuate(node, f"another agent has taken over node {node.name}")
+        return position
+
+    def _set(self, fact: NodeFact, position: int) -> None:
+        self.known[fact.name] = Known(fact, position)
+        self._postings.assign(fact.name, fact.agent if fact.spec else None)
+        if fact.spec:
+            life, change = (
+                self._catalog.lives[fact.spec.shard],
+                translate.node_set(fact.spec, fact.presence, fact.simulated),
+            )
+            if fact.name not in life.state.nodes or life.state.nodes[fact.name].spec != change:
+                life.set_node(change)

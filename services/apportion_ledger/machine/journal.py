@@ -1,0 +1,92 @@
+"""The batch in hand: what one transaction will write, and what is published once it has."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Self
+
+from msgspec import Struct
+
+from apportion import subjects
+from apportion.cluster import CpuMode
+from apportion.events import SOURCE, TYPE_PREFIX, EventKind
+from apportion.views import Rule, moment
+from apportion_engine.changes import Change
+from apportion_ledger.machine.rows import AllocationRow, JobEndRow, KeyRow, NewJobRow, NodeRow, QueueRow, ShardRow
+
+
+class Placement(Struct, rename="camel", gc=False):
+    node: str
+    gpus: tuple[int, ...]
+    cpu_mode: CpuMode
+
+
+class EventData(Struct, rename="camel", omit_defaults=True, gc=False):
+    """`apportion.events.EventData`, at a tenth of the cost."""
+
+    job: str
+    queue: str
+    message: str
+    replica: int | None = None
+    placement: Placement | None = None
+    exit_code: int | None = None
+    rule: Rule | None = None
+    for_job: str | None = None
+    lost_gpu_seconds: float | None = None
+
+
+@dataclass(slots=True)
+class Batch:
+    shards: dict[str, ShardRow] = field(default_factory=dict)
+    queues: dict[str, QueueRow | None] = field(default_factory=dict)  # None for one that is deleted.
+    nodes: dict[str, NodeRow] = field(default_factory=dict)
+    new_jobs: dict[int, NewJobRow] = field(default_factory=dict)
+    job_ends: dict[int, JobEndRow] = field(default_factory=dict)
+    deleted_jobs: list[int] = field(default_factory=list)
+    allocations: dict[int, AllocationRow] = field(default_factory=dict)
+    keys: list[KeyRow] = field(default_factory=list)
+    events: list[tuple[str, str, dict[str, object]]] = field(default_factory=list)  # Subject, id and CloudEvent.
+
+    changes: defaultdict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))  # By shard.
+    nudged: set[str] = field(default_factory=set)  # The agents that have something to start or stop.
+
+    @property
+    def has_rows(self) -> bool:
+        jobs = self.new_jobs or self.job_ends or self.deleted_jobs
+        return bool(self.shards or self.queues or self.nodes or jobs or self.allocations or self.keys or self.events)
+
+
+class Journal:
+    """It is also the iterator of ids, of which jobs, allocations, events and positions all take theirs."""
+
+    def __init__(self, last_id: int) -> None:
+        self.batch = Batch()
+        self.number = 0  # Of the batch, counted from this leader's first.
+        self.last_id = last_id
+        self.now_ms = 0
+        self._time = ""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        self.last_id += 1
+        return self.last_id
+
+    def begin(self, now_ms: int) -> None:
+        """Time never runs backwards here, even if the clock does."""
+        self.batch, self.number, self.now_ms = Batch(), self.number + 1, max(now_ms, self.now_ms)
+        self._time = moment(self.now_ms).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+    def emit(self, kind: EventKind, data: EventData) -> None:
+        event_id = str(next(self))
+        event = {
+            "specversion": "1.0",
+            "id": event_id,
+            "source": SOURCE,
+            "type": TYPE_PREFIX + kind,
+            "subject": data.job,
+            "time": self._time,
+            "datacontenttype": "application/json",
+            "data": data,
+        }
+        self.batch.events.append((subjects.events(data.queue, data.job), event_id, event))

@@ -1,0 +1,66 @@
+"""The parts of the state machine, put together."""
+
+from collections.abc import Iterable
+
+from apportion.errors import NotFoundError
+from apportion_engine import changes
+from apportion_engine.lifecycle import Ending, Lifecycle
+from apportion_ledger.machine.catalog import Catalog
+from apportion_ledger.machine.commands import Commands
+from apportion_ledger.machine.fleet import Fleet
+from apportion_ledger.machine.journal import Batch, Journal
+from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.recorder import Attempts, Recorder
+from apportion_ledger.machine.rows import AllocationRow
+
+
+class Ledger:
+    """Every change happens between `begin` and `finish`."""
+
+    def __init__(self, epoch: int, last_id: int) -> None:
+        self.epoch = epoch
+        journal = self.journal = Journal(last_id)
+        attempts, postings = Attempts(journal), Postings(journal)
+        self.attempts = attempts
+        self.catalog = Catalog(journal, lambda shard: Recorder(shard, journal, attempts, postings))
+        self.commands = Commands(journal, self.catalog)
+        self.fleet = Fleet(epoch, journal, self.catalog, attempts, postings)
+
+    @property
+    def next_due_ms(self) -> int:
+        return min(life.next_due_ms for life in self.catalog.lives.values())
+
+    def shard(self, name: str) -> Lifecycle:
+        if name not in self.catalog.lives:
+            raise NotFoundError(f"unknown shard {name!r:.300}")
+        return self.catalog.lives[name]
+
+    def begin(self, now_ms: int) -> None:
+        self.journal.begin(now_ms)
+        for life in self.catalog.lives.values():
+            life.now_ms = self.journal.now_ms
+
+    def finish(self) -> Batch:
+        for life in self.catalog.lives.values():
+            life.advance()
+        return self.journal.batch
+
+    def restore_job(self, added: changes.JobAdded, failures: int, ending: Ending | None) -> None:
+        """A backoff or a hold that was under way is not restored, and starts afresh if it is still called for."""
+        life = self.catalog.lives[self.catalog.outline.shard_of[added.queue]]
+        life.state.apply(added)
+        if failures:
+            life.state.apply(changes.Setback(added.id, failures, 0, None))
+        if ending:
+            life.state.apply(changes.JobClosed(added.id))
+            life.endings[life.state.jobs[added.id]] = ending
+
+    def restore_allocations(self, rows: Iterable[AllocationRow]) -> None:
+        """Oldest first, and after their jobs and nodes."""
+        for row in rows:
+            self.attempts.rows[row.id], state = row, self.catalog.lives[row.shard].state
+            place = row.node, row.gpus, changes.Holding(tuple(sorted(row.resources.items())), row.pool_cpu)
+            since_ms = row.placed_ms if row.launched_ms is None else row.launched_ms
+            state.apply(changes.Placed(row.id, row.job_id, row.replica, *place, since_ms, row.launched_ms is None))
+            if row.stopping_ms is not None and row.stop_cause:
+                state.apply(changes.Stopping(row.id, row.stopping_ms, row.stop_cause, row.for_job_id))

@@ -1,0 +1,34 @@
+"""Which agent runs which node, and which of its nodes have news for it."""
+
+from itertools import takewhile
+
+from apportion_ledger.machine.journal import Journal
+
+
+class Postings:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.agent_of: dict[str, str] = {}
+        # By agent: the batch that last changed each of its nodes, with the latest at the end.
+        self._changed_in: dict[str, dict[str, int]] = {}
+
+    def assign(self, node: str, agent: str | None) -> None:
+        if former := self.agent_of.pop(node, None):
+            del self._changed_in[former][node]
+            if not self._changed_in[former]:
+                del self._changed_in[former]
+        if agent:
+            self.agent_of[node] = agent
+            self._changed_in.setdefault(agent, {})[node] = self._journal.number
+
+    def touch(self, node: str, *, nudge: bool) -> None:
+        if agent := self.agent_of.get(node):
+            nodes = self._changed_in[agent]
+            del nodes[node]
+            nodes[node] = self._journal.number
+            if nudge:
+                self._journal.batch.nudged.add(agent)
+
+    def changed_after(self, agent: str, batch: int) -> list[str]:
+        nodes = self._changed_in.get(agent, {})
+        return list(takewhile(lambda node: nodes[node] > batch, reversed(nodes)))

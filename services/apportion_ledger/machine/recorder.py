@@ -1,0 +1,102 @@
+"""Turns what happens in a shard into log entries, rows and events."""
+
+from apportion.events import EventKind
+from apportion.views import AllocationOutcome, Eviction
+from apportion_engine.changes import Change
+from apportion_engine.explain import gpu_seconds
+from apportion_engine.jobs import Allocation, Job
+from apportion_engine.lifecycle import Ending, Observer
+from apportion_ledger.machine.journal import EventData, Journal, Placement
+from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.rows import AllocationRow, JobEndRow
+
+_REQUEUED = {
+    "evicted": "its eviction",
+    "moved": "its move was given up",
+    "lost": "an attempt was lost",
+    "failed": "a failure, since it has retries left",
+    "released": "its reservation was released",
+}
+
+
+class Attempts:
+    """The allocations that have not ended, in all shards."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.rows: dict[int, AllocationRow] = {}
+        self.stopped_in: dict[int, int] = {}  # The batch in which each was told to stop.
+
+    def edit(self, allocation: int) -> AllocationRow:
+        row = self._journal.batch.allocations[allocation] = self.rows[allocation]
+        return row
+
+    def emit(self, kind: EventKind, row: AllocationRow, message: str) -> None:
+        placement = Placement(row.node, row.gpus, "dedicated" if row.pool_cpu is None else "shared")
+        why = row.rule, row.for_job, row.lost_gpu_seconds
+        self._journal.emit(kind, EventData(row.job, row.queue, message, row.replica, placement, row.exit_code, *why))
+
+
+class Recorder(Observer):
+    def __init__(self, shard: str, journal: Journal, attempts: Attempts, postings: Postings) -> None:
+        self._shard, self._journal, self._attempts, self._postings = shard, journal, attempts, postings
+
+    def changed(self, change: Change) -> None:
+        self._journal.batch.changes[self._shard].append(change)
+
+    def placed(self, allocation: Allocation) -> None:
+        job, holding, node = allocation.job, allocation.footprint.holding, allocation.node.name
+        whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
+        where = node, allocation.gpus, dict(holding.amounts), holding.pool
+        self._attempts.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, self._journal.now_ms)
+        waits = ", and starts when the replicas that make way have stopped" if allocation.reserved else ""
+        message = f"Replica {allocation.replica} is placed on {node}{waits}."
+        self._attempts.emit("placed", self._attempts.edit(allocation.id), message)
+
+    def launched(self, allocation: Allocation) -> None:
+        self._attempts.edit(allocation.id).launched_ms = self._journal.now_ms
+        self._postings.touch(allocation.node.name, nudge=True)
+
+    def stopping(self, allocation: Allocation, why: Eviction | str) -> None:
+        row, stop = self._attempts.edit(allocation.id), allocation.stop
+        assert stop
+        row.stopping_ms, row.stop_cause, row.for_job_id = stop.at_ms, stop.cause, stop.for_job
+        row.reason = why if isinstance(why, str) else why.message
+        if stop.cause != "cancelled":
+            row.rule, row.for_job = ("brokenGang", None) if isinstance(why, str) else (why.rule, why.for_job)
+            row.lost_gpu_seconds = gpu_seconds([allocation], stop.at_ms)
+            self._attempts.emit("evicted", row, row.reason)
+        self._attempts.stopped_in[allocation.id] = self._journal.number
+        self._postings.touch(row.node, nudge=True)
+
+    def ended(
+        self, allocation: Allocation, outcome: AllocationOutcome, exit_code: int | None, reason: str | None
+    ) -> None:
+        row = self._attempts.edit(allocation.id)
+        del self._attempts.rows[row.id]
+        self._attempts.stopped_in.pop(row.id, None)
+        row.outcome, row.exit_code, row.ended_ms = outcome, exit_code, self._journal.now_ms
+        row.reason = reason or row.reason
+        if outcome == "succeeded":  # It may have been a victim that finished first.
+            row.rule = row.for_job = row.lost_gpu_seconds = row.reason = None
+        if row.launched_ms is not None:
+            self._postings.touch(row.node, nudge=False)
+            how = "was lost" if outcome == "lost" else "has stopped" if row.stop_cause else "exited"
+            status = "" if exit_code is None else f" with status {exit_code}"
+            self._attempts.emit("exited", row, f"Replica {row.replica} {how}{status}{f': {reason}' if reason else ''}.")
+
+    def held(self, job: Job) -> None:
+        message = "Later jobs keep overtaking it, so the room that they leave is now held for it."
+        self._journal.emit("held", EventData(job.name, job.queue.name, message))
+
+    def requeued(self, job: Job, cause: AllocationOutcome) -> None:
+        message = f"Waits in queue {job.queue.name} again, after {_REQUEUED.get(cause, 'a stop')}."
+        self._journal.emit("requeued", EventData(job.name, job.queue.name, message))
+
+    def closed(self, job: Job, ending: Ending) -> None:
+        self._journal.batch.job_ends[job.id] = JobEndRow(job.id, *ending, None)
+
+    def finished(self, job: Job, ending: Ending) -> None:
+        self._journal.batch.job_ends[job.id] = JobEndRow(job.id, *ending, self._journal.now_ms)
+        message = f"{ending.outcome.capitalize()}{f': {ending.reason}' if ending.reason else ''}."
+        self._journal.emit(ending.outcome, EventData(job.name, job.queue.name, message, exit_code=ending.exit_code))

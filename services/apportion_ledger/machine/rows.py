@@ -1,0 +1,99 @@
+"""The rows of the ledger's tables. The migrations say what the columns mean."""
+
+from typing import NamedTuple
+
+from msgspec import Raw, Struct
+
+from apportion.views import AllocationOutcome, JobOutcome, Rule
+from apportion_engine.changes import Request, StopCause
+from apportion_runtime.node_messages import Presence
+
+
+class Row(Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class ShardRow(Row):
+    name: str
+    spec: Raw
+
+
+class QueueRow(Row):
+    name: str
+    position: int
+    parent: str | None
+    spec: Raw
+
+
+class NodeRow(Row):
+    name: str
+    position: int
+    version: int
+    spec: Raw
+    agent: str | None
+    simulated: bool
+    presence: Presence
+
+
+class NewJobRow(Row):
+    id: int
+    name: str
+    queue: str
+    spec: Raw
+    priority: int
+    preemptible: bool
+    replicas: int
+    minimum: int
+    request: Request
+    grace_ms: int
+    retries: int
+    submitted_ms: int
+
+
+class JobEndRow(Row):
+    id: int
+    outcome: JobOutcome
+    exit_code: int | None
+    reason: str | None
+    ended_ms: int | None
+
+
+class AllocationRow(Row):
+    id: int
+    job_id: int
+    job: str
+    queue: str
+    shard: str
+    replica: int
+    node: str
+    gpus: tuple[int, ...]
+    resources: dict[str, int]
+    pool_cpu: int | None
+    placed_ms: int
+    launched_ms: int | None = None
+    started_ms: int | None = None
+    stopping_ms: int | None = None
+    stop_cause: StopCause | None = None
+    rule: Rule | None = None
+    for_job_id: int | None = None
+    for_job: str | None = None
+    lost_gpu_seconds: float | None = None
+    reason: str | None = None
+    outcome: AllocationOutcome | None = None
+    exit_code: int | None = None
+    ended_ms: int | None = None
+
+
+class KeyRow(Row):
+    key: str
+    fingerprint: str
+    receipt: Raw
+    at_ms: int
+
+
+class KnownJob(NamedTuple):
+    """What a command needs to know of a job that it names, live or ended."""
+
+    id: int
+    queue: str
+    spec: bytes

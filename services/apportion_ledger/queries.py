@@ -1,0 +1,194 @@
+"""The public queries. Each runs between two batches, so the tables and the memory agree."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from apportion.durations import write_duration
+from apportion.messages import HistoryQuery, JobsQuery, Page, PagedQuery, Query
+from apportion.views import (
+    AllocationState,
+    AllocationView,
+    JobOutcome,
+    JobState,
+    LiveJobView,
+    NodeView,
+    QueueView,
+    ReplicaView,
+    moment,
+)
+from apportion_engine.jobs import Allocation, Job
+from apportion_engine.lifecycle import Lifecycle
+from apportion_engine.reasons import Reasons
+from apportion_engine.views import node_view, numbers, queue_views, replica_view
+from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.machine.rows import AllocationRow, Row
+from apportion_ledger.store import select
+from apportion_runtime.database import Connection
+
+_JOBS = """
+    SELECT id, name, queue, priority, replicas, coalesce(spec -> 'resources', '{}') AS resources, submitted_ms, outcome,
+           exit_code, reason, ended_ms, evicted, moved
+    FROM jobs, LATERAL (
+        SELECT count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'evicted') AS evicted,
+               count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'moved') AS moved
+        FROM allocations WHERE job = jobs.name AND job_id = jobs.id
+    ) counts
+"""
+_JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"
+
+
+class _ListedJob(Row):
+    id: int
+    name: str
+    queue: str
+    priority: int
+    replicas: int
+    resources: dict[str, int | float | str]
+    submitted_ms: int
+    outcome: JobOutcome | None
+    exit_code: int | None
+    reason: str | None
+    ended_ms: int | None
+    evicted: int
+    moved: int
+
+
+class Queries:
+    def __init__(self, ledger: Ledger, connection: Connection) -> None:
+        self._ledger, self._connection = ledger, connection
+
+    async def jobs(self, query: JobsQuery) -> Page[LiveJobView]:
+        """The state of a live job is not in the tables, so a page that is filtered by one may come up short."""
+        has_ended = query.state in ("succeeded", "failed", "cancelled")
+        filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
+        fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
+        rows = await select(self._connection, _ListedJob, *_page(_JOBS, query, filters, fixed))
+        lives = self._ledger.catalog.lives.values()
+        reasons = {life: Reasons(life.state, life.now_ms) for life in lives}
+        views = (self._job_view(row, reasons) for row in rows)
+        items = [view for view in views if query.state in (None, view.state)]
+        return Page[LiveJobView](items=items, next=rows[-1].id if len(rows) == query.limit else None)
+
+    async def history(self, query: HistoryQuery) -> Page[AllocationView]:
+        filters, fixed = {"job = {}": query.job, "node = {}": query.node}, [_JOB_IS_CURRENT] * query.current
+        rows = await select(self._connection, AllocationRow, *_page("SELECT * FROM allocations", query, filters, fixed))
+        items = list(map(_allocation_view, rows))
+        return Page[AllocationView](items=items, next=rows[-1].id if len(rows) == query.limit else None)
+
+    async def queues(self, _: Query) -> Page[QueueView]:
+        catalog = self._ledger.catalog
+        views = {view.name: view for shard, life in catalog.lives.items() for view in queue_views(shard, life.state)}
+        return Page[QueueView](items=[views[name] for name in catalog.outline.queues])
+
+    async def nodes(self, _: Query) -> Page[NodeView]:
+        lives = self._ledger.catalog.lives.items()
+        return Page[NodeView](
+            items=[node_view(shard, node) for shard, life in lives for node in life.state.nodes.values()]
+        )
+
+    async def snapshot(self, _: Query) -> bytes:
+        """The cluster as it will be once what is stopping has stopped. A node that takes no work counts as cordoned."""
+        catalog, nodes, jobs = self._ledger.catalog, [], []
+        for life in catalog.lives.values():
+            for node in life.state.nodes.values():
+                spec = self._ledger.fleet.known[node.name].fact.spec
+                assert spec
+                nodes.append(spec.model_copy(update={"cordoned": node.spec.state != "ready"}))
+        open_jobs = "SELECT id, queue, spec FROM jobs WHERE ended_ms IS NULL AND outcome IS NULL ORDER BY id"
+        for job_id, queue, text in await self._connection.fetch(open_jobs):
+            found = catalog.find(queue, job_id)
+            assert found
+            jobs.append(_with_progress(text, *found))
+        sections = {
+            "shards": catalog.outline.shards.values(),
+            "queues": catalog.outline.queues.values(),
+            "nodes": nodes,
+        }
+        written = {name: [msgspec.Raw(each.to_json()) for each in specs] for name, specs in sections.items()}
+        return msgspec.json.encode({**written, "jobs": jobs})
+
+    def _job_view(self, row: _ListedJob, reasons: dict[Lifecycle, Reasons]) -> LiveJobView:
+        state: JobState = row.outcome or "pending"
+        reason, running = row.reason, list[ReplicaView]()
+        if found := self._ledger.catalog.find(row.queue, row.id):
+            life, job = found
+            launched = [job.held[replica] for replica in sorted(job.held) if not job.held[replica].reserved]
+            running = list(map(replica_view, launched))
+            if launched:
+                started = sum(each.started_ms is not None for each in self._rows(launched))
+                state = "running" if started >= min(len(launched), job.least) else "starting"
+            elif job in life.state.stopping:
+                state, reason = "stopping", self._rows(life.state.stopping[job])[0].reason
+            else:
+                reason = reasons[life].of(job)
+        return LiveJobView(
+            name=row.name,
+            queue=row.queue,
+            state=state,
+            replicas=row.replicas,
+            running=running,
+            evicted=row.evicted,
+            moved=row.moved,
+            reason=reason,
+            priority=row.priority,
+            resources=row.resources,
+            exit_code=row.exit_code,
+            submitted_at=moment(row.submitted_ms),
+            ended_at=None if row.ended_ms is None else moment(row.ended_ms),
+        )
+
+    def _rows(self, allocations: Iterable[Allocation]) -> list[AllocationRow]:
+        return [self._ledger.attempts.rows[each.id] for each in allocations]
+
+
+def _page(source: str, query: PagedQuery, filters: dict[str, Any], fixed: list[str]) -> tuple[Any, ...]:
+    """A statement and its arguments. A filter without a value is left out, so each combination gets its own plan."""
+    every = {"id > {}": query.after, "queue = {}": query.queue, **filters}
+    given = {condition: value for condition, value in every.items() if value is not None}
+    conditions = [condition.format(f"${number}") for number, condition in enumerate(given, 2)] + fixed
+    return f"{source} WHERE {' AND '.join(conditions)} ORDER BY id LIMIT $1", query.limit, *given.values()
+
+
+def _with_progress(spec: str, life: Lifecycle, job: Job) -> msgspec.Raw:
+    if not job.held and not job.done:
+        return msgspec.Raw(spec)
+    running = [
+        replica_view(each).model_dump() | {"age": write_duration(timedelta(milliseconds=life.now_ms - each.since_ms))}
+        for _, each in sorted(job.held.items())
+    ]
+    return msgspec.Raw(
+        msgspec.json.encode(msgspec.json.decode(spec) | {"running": running, "succeeded": len(job.done)})
+    )
+
+
+def _allocation_view(row: AllocationRow) -> AllocationView:
+    reached: dict[AllocationState, int | None] = {
+        "ended": row.ended_ms,
+        "stopping": row.stopping_ms,
+        "running": row.started_ms,
+        "starting": row.launched_ms,
+        "reserved": row.placed_ms,
+    }
+    return AllocationView(
+        id=row.id,
+        job=row.job,
+        queue=row.queue,
+        replica=row.replica,
+        node=row.node,
+        gpus=list(row.gpus),
+        cpu_mode="dedicated" if row.pool_cpu is None else "shared",
+        resources=numbers(row.resources.items()),
+        state=next(state for state, at_ms in reached.items() if at_ms is not None),
+        outcome=row.outcome,
+        exit_code=row.exit_code,
+        rule=row.rule,
+        for_job=row.for_job,
+        lost_gpu_seconds=row.lost_gpu_seconds,
+        reason=row.reason,
+        placed_at=moment(row.placed_ms),
+        started_at=None if row.started_ms is None else moment(row.started_ms),
+        ended_at=None if row.ended_ms is None else moment(row.ended_ms),
+    )

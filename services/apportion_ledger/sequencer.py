@@ -1,0 +1,139 @@
+"""The one loop that touches the ledger.
+
+It takes every change that has arrived as one batch, commits that in one transaction, and only then publishes and
+answers. Reads run between batches, so they never see what is not committed. Any failure of a commit ends the loop, and
+the service starts again from the tables.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from apportion.errors import ApportionError, UnavailableError
+from apportion_ledger.feed import Feed
+from apportion_ledger.machine.journal import Batch
+from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.store import Store
+from apportion_runtime import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.service import now_ms
+
+T = TypeVar("T")
+_HEADS_EVERY_S = 1
+_TIDY_EVERY_S = 600
+
+
+class _Write(NamedTuple):
+    act: Callable[[], object]
+    jobs: Collection[str]
+    key: str | None
+    answer: asyncio.Future[Any]
+
+
+class Sequencer:
+    def __init__(self, bus: Bus, store: Store, ledger: Ledger, feed: Feed, events_stored: asyncio.Event) -> None:
+        self._bus, self._store, self._ledger, self._feed = bus, store, ledger, feed
+        self._events_stored = events_stored
+        self._writes: list[_Write] = []
+        self._reads: deque[tuple[Callable[[], Awaitable[object]], asyncio.Future[Any]]] = deque()
+        self._unanswered: set[asyncio.Future[Any]] = set()
+        self._arrived = asyncio.Event()
+        self._has_ended = False
+
+    def write(self, act: Callable[[], T], jobs: Collection[str] = (), key: str | None = None) -> asyncio.Future[T]:
+        """What `act` returns or raises, once that is committed. `jobs` and `key` are those that it looks up."""
+        self._writes.append(_Write(act, jobs, key, self._expect()))
+        return self._writes[-1].answer
+
+    def read(self, look: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+        self._reads.append((look, self._expect()))
+        return self._reads[-1][1]
+
+    async def run(self) -> NoReturn:
+        heads_at_s = tidy_at_s = 0.0
+        try:
+            while True:
+                if self._store.connection.is_closed():
+                    raise UnavailableError("lost the connection to Postgres")
+                self._arrived.clear()
+                await self._commit_batch()
+                while self._reads:
+                    await self._answer_read(*self._reads.popleft())
+                    if self._writes:
+                        break
+                if time.monotonic() >= heads_at_s:  # A lost last entry leaves no gap to notice.
+                    heads_at_s = time.monotonic() + _HEADS_EVERY_S
+                    await self._bus.publish(internal.HEADS, self._feed.heads())
+                if time.monotonic() >= tidy_at_s:
+                    tidy_at_s = time.monotonic() + _TIDY_EVERY_S
+                    await self._store.forget_old_keys(now_ms())
+                await self._rest(min(heads_at_s - time.monotonic(), (self._ledger.next_due_ms - now_ms()) / 1000))
+        finally:
+            self._has_ended = True
+            for answer in list(self._unanswered):
+                _settle(answer, UnavailableError("the ledger is starting again; try again"))
+
+    def _expect(self) -> asyncio.Future[Any]:
+        if self._has_ended:
+            raise UnavailableError("the ledger is starting again; try again")
+        answer = asyncio.get_running_loop().create_future()
+        self._unanswered.add(answer)
+        answer.add_done_callback(self._unanswered.discard)
+        self._arrived.set()
+        return answer
+
+    async def _rest(self, timeout_s: float) -> None:
+        await asyncio.sleep(0)  # The answers go out first.
+        if not self._writes and not self._reads:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await self._arrived.wait()
+
+    async def _commit_batch(self) -> None:
+        ledger, store = self._ledger, self._store
+        writes, self._writes = self._writes, []
+        ledger.commands.jobs = await store.jobs_named({name for write in writes for name in write.jobs})
+        ledger.commands.keys = await store.keys_named({write.key for write in writes if write.key})
+        ledger.begin(now_ms())
+        outcomes = []
+        for write in writes:
+            try:
+                outcomes.append(write.act())
+            except ApportionError as refusal:
+                outcomes.append(refusal)
+        batch = ledger.finish()
+        if batch.has_rows:
+            await store.commit(ledger, batch)
+        await self._publish(batch)
+        for write, outcome in zip(writes, outcomes, strict=True):
+            _settle(write.answer, outcome)
+
+    async def _publish(self, batch: Batch) -> None:
+        for shard, changes in batch.changes.items():
+            await self._bus.publish(internal.log(shard), self._feed.append(shard, changes))
+        if batch.shards:
+            await self._bus.publish(internal.HEADS, self._feed.heads())
+        for agent in batch.nudged:
+            await self._bus.publish(internal.nudge(agent))
+        if batch.events:
+            self._events_stored.set()
+
+    async def _answer_read(self, look: Callable[[], Awaitable[object]], answer: asyncio.Future[Any]) -> None:
+        try:
+            _settle(answer, await look())
+        except Exception as error:
+            if self._store.connection.is_closed():
+                raise
+            _settle(answer, error)
+
+
+def _settle(answer: asyncio.Future[Any], outcome: object) -> None:
+    if answer.done():
+        return
+    if isinstance(outcome, Exception):
+        answer.set_exception(outcome)
+    else:
+        answer.set_result(outcome)

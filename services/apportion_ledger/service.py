@@ -1,0 +1,58 @@
+"""The ledger's shell: lead the schema, load it, and serve."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import TypeVar
+
+from apportion import subjects
+from apportion.messages import Apply, Cancel, Delete, HistoryQuery, JobsQuery, Query, Submit
+from apportion_ledger.desk import Desk
+from apportion_ledger.feed import Feed
+from apportion_ledger.inbox import Inbox
+from apportion_ledger.outbox import send_events
+from apportion_ledger.queries import Queries
+from apportion_ledger.sequencer import Sequencer
+from apportion_ledger.store import Store
+from apportion_ledger.streams import ensure_streams
+from apportion_runtime import database, internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.log_messages import Fetch, Plan
+from apportion_runtime.node_messages import NodeFacts, Sync
+from apportion_runtime.service import now_ms
+
+T = TypeVar("T")
+
+
+async def serve(bus: Bus) -> None:
+    async with database.lead("ledger", files("apportion_ledger") / "migrations") as connection:
+        jetstream, store, events_stored = bus.connection.jetstream(), Store(connection), asyncio.Event()
+        await ensure_streams(jetstream)
+        ledger = await store.load(now_ms())
+        feed = Feed(ledger)
+        sequencer = Sequencer(bus, store, ledger, feed, events_stored)
+        desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, connection)
+
+        async def serve_query(subject: str, kind: type[T], look: Callable[[T], Awaitable[object]]) -> None:
+            await bus.serve(subject, kind, lambda query: sequencer.read(partial(look, query)))
+
+        await bus.serve(subjects.APPLY, Apply, desk.apply)
+        await bus.serve(subjects.SUBMIT, Submit, desk.apply)
+        await bus.serve(subjects.CANCEL, Cancel, desk.cancel)
+        await bus.serve(subjects.DELETE, Delete, desk.delete)
+        await serve_query(subjects.JOBS, JobsQuery, queries.jobs)
+        await serve_query(subjects.HISTORY, HistoryQuery, queries.history)
+        await serve_query(subjects.QUEUES, Query, queries.queues)
+        await serve_query(subjects.NODES, Query, queries.nodes)
+        await serve_query(subjects.SNAPSHOT, Query, queries.snapshot)
+        await bus.serve(internal.NODE_FACTS, NodeFacts, desk.node_facts)
+        await bus.serve(internal.SYNC, Sync, desk.sync)
+        await bus.serve(internal.PROPOSE, Plan, desk.propose)
+        await bus.serve(internal.FETCH, Fetch, desk.fetch)
+        await bus.serve(internal.ASK_HEADS, Query, desk.heads)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(sequencer.run())
+            tasks.create_task(send_events(bus.connection, events_stored))
+            tasks.create_task(Inbox(jetstream, desk, sequencer, ledger.journal).run())
+            await bus.announce_ready("ledger")

@@ -1,0 +1,39 @@
+"""Placement: after every change to a shard, propose what fits in the room that is free."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import NoReturn
+
+from apportion_engine.rounds import placement_round
+from apportion_engine.scoring import Scoring, describe_choice, warm_up
+from apportion_engine.scoring.scorer import Scorer
+from apportion_runtime import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.replica import Replica, follow
+from apportion_runtime.service import now_ms
+
+_log = logging.getLogger(__name__)
+_RETRY_S = 0.5
+
+
+async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
+    await asyncio.to_thread(warm_up, scoring)
+
+    async def place(replica: Replica) -> NoReturn:
+        state, scorer = replica.state, Scorer(replica.state, scoring)
+        while True:
+            await replica.catch_up()
+            if replica.state is not state:
+                state, scorer = replica.state, Scorer(replica.state, scoring)
+            decisions = []
+            if state.backlog.touched or state.backlog.by_shape:
+                decisions = await asyncio.to_thread(placement_round, state, scorer, now_ms())
+            if not decisions:
+                if state.backlog.by_shape:
+                    await bus.publish(internal.blocked(replica.shard))
+                await replica.wait_for_news()
+            elif not await replica.propose(decisions):
+                await replica.wait_for_news(_RETRY_S)
+
+    await follow(bus, shards, place, lambda nodes: bus.announce_ready("placement", describe_choice(scoring, nodes)))

@@ -1,0 +1,52 @@
+"""Preemption: for the jobs that do not fit, propose whom to stop or move, or what room to hold.
+
+Placement's word that a job does not fit starts a round at once. Rounds also run by the clock, because that word may be
+lost, and because time alone can make a victim or a hold legal. A round that achieves nothing is followed by a rest in
+proportion to its length, so a hopeless backlog costs a small part of a core.
+"""
+
+import asyncio
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NoReturn
+
+from apportion_engine.rounds import preemption_round
+from apportion_engine.scoring import warm_up
+from apportion_engine.scoring.scorer import Scorer
+from apportion_runtime import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.replica import Replica, follow
+from apportion_runtime.service import now_ms
+
+_TICK_S = 1
+_REST_AFTER_CHANGE = 3
+_REST_WITHOUT_CHANGE = 50
+
+
+async def serve(bus: Bus, *, shards: Collection[str]) -> None:
+    await asyncio.to_thread(warm_up, "cpu")
+
+    async def make_room(replica: Replica) -> NoReturn:
+        blocked = asyncio.Event()
+        await bus.listen(internal.blocked(replica.shard), bytes, lambda _: blocked.set())
+        state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
+        tried, again_s = None, 0.0
+        while True:
+            blocked.clear()
+            await replica.catch_up()
+            if replica.state is not state:
+                state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
+            if replica.head != tried or time.monotonic() >= again_s:
+                tried, started_s = replica.head, time.monotonic()
+                decisions = await asyncio.to_thread(preemption_round, state, scorer, now_ms())
+                took_s = time.monotonic() - started_s
+                if decisions and await replica.propose(decisions):
+                    continue
+                again_s = time.monotonic() + _REST_WITHOUT_CHANGE * took_s
+                await asyncio.sleep(_REST_AFTER_CHANGE * took_s)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_S):
+                    await blocked.wait()
+
+    await follow(bus, shards, make_room, lambda _: bus.announce_ready("preemption"))
