@@ -131,8 +131,8 @@ def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
     if gpu == 0 or gpu >= MILLI:
         if a.policy == DEFRAG:
             return _defrag_figure(a, node, row, gpu // MILLI, MILLI, 0), 0
-        if gpu:
-            return by_idle, 0
+        if gpu:  # As for a share of an idle device: a percentage or GPU memory is a share on some nodes only.
+            return ((1 << SECOND_CHOICE_SHIFT) + by_idle if a.policy == BINPACK else by_idle << 10), 0
         cpu = min(max(a.room[at + (POOL if a.demand[row, POOL] else CPU)], 0), 1 << 53)
         return ((end > first) << SECOND_CHOICE_SHIFT) + (cpu if a.policy == BINPACK else (1 << 53) - cpu), 0
 

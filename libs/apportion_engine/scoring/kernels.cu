@@ -109,7 +109,7 @@ __device__ Choice figure_of(const Arrays &a, i64 node, i64 row) {
     if (gpu == 0 || gpu >= MILLI) {
         i64 cpu = clamp(a.room[at + (demand[POOL] ? POOL : CPU)], 1LL << 53);
         if (a.policy == DEFRAG) best.score = defrag_figure<TOGETHER>(a, node, demand, (int)gpu / MILLI, MILLI, 0);
-        else if (gpu) best.score = by_idle;
+        else if (gpu) best.score = a.policy == BINPACK ? (1LL << SECOND_CHOICE_SHIFT) + by_idle : by_idle << 10;
         else best.score = ((i64)(end > first) << SECOND_CHOICE_SHIFT) + (a.policy == BINPACK ? cpu : (1LL << 53) - cpu);
         return best;
     }
