@@ -174,5 +174,12 @@ class Released(Tagged, frozen=True):
     succeeded: bool = False
 
 
+class Rebounded(Tagged, frozen=True):
+    """What the damping remembers, by job id. Only a snapshot has it: in the log it follows from the evictions."""
+
+    ousted: tuple[int, ...]
+    rebounds: tuple[tuple[int, int], ...]
+
+
 JobChange = JobAdded | JobClosed | Setback | Held | Lifted | JobRemoved
-Change = Configured | NodeSet | NodeRemoved | JobChange | Placed | Launched | Stopping | Overdue | Released
+Change = Configured | NodeSet | NodeRemoved | JobChange | Placed | Launched | Stopping | Overdue | Released | Rebounded

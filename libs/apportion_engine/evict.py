@@ -17,7 +17,7 @@ from apportion_engine.state import State
 from apportion_engine.trial import Trial, seat_of
 
 _ACTIONS: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
-_REBOUNDS_PER_REPLICA = 4
+_MOST_REBOUNDS = 3
 
 
 def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
@@ -86,7 +86,7 @@ def _claims(trial: Trial, job: Job, rule: Rule) -> Iterator[Claim]:
 
 def _is_damped(state: State, job: Job) -> bool:
     """Evictions can only go on for ever if some job is in turn a victim and a taker, so that is rationed."""
-    return state.rebounds.get(job.id, 0) >= _REBOUNDS_PER_REPLICA * job.replicas
+    return job.id in state.ousted and state.rebounds.get(job.id, 0) >= _MOST_REBOUNDS
 
 
 def _has_room_in_total(state: State, job: Job) -> bool:

@@ -1,6 +1,7 @@
 """Jobs, their shapes, and the allocations of their replicas."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from apportion_engine.changes import JobAdded, Request, Stopping
@@ -14,6 +15,7 @@ BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = (stage << 64 for stage in range(3))
 _PRIORITY_SHIFT = 66
 LONG_AGO_MS = -(1 << 60)
 _NONE_DONE: frozenset[int] = frozenset()
+_AGE = attrgetter("since_ms", "id")
 
 
 class Shape:
@@ -81,6 +83,9 @@ class Job:
     @property
     def is_broken(self) -> bool:
         return 0 < len(self.held) < self.least
+
+    def oldest_first(self) -> list["Allocation"]:
+        return sorted(self.held.values(), key=_AGE)
 
     def idle_replicas(self) -> Iterator[int]:
         """The replicas that neither hold room nor have succeeded, lowest first."""

@@ -1,11 +1,12 @@
 """`apportion plan`: run the scheduler on a cluster file until nothing changes, with victims that stop at once."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
+from apportion_engine.decisions import Decision
 from apportion_engine.evict import make_room
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Job
@@ -20,6 +21,8 @@ from apportion_engine.trial import Trial
 from apportion_engine.views import node_view, queue_views, replica_view
 
 _Places = Counter[tuple[str, tuple[int, ...]]]
+_Picture = tuple[Hashable, ...]
+_MOST_UNDAMPED_CYCLES = 32
 
 
 def plan(cluster: Cluster, scoring: Scoring = "auto") -> PlanView:
@@ -42,22 +45,47 @@ def plan(cluster: Cluster, scoring: Scoring = "auto") -> PlanView:
     )
 
 
-def settle(state: State, scorer: Scorer, ids: Iterator[int]) -> list[Eviction]:
+def settle(
+    state: State, scorer: Scorer, ids: Iterator[int], watch: Callable[[list[Decision]], None] = lambda _: None
+) -> list[Eviction]:
+    """Run cycles until one starts as an earlier one did. `watch` sees each plan before it is committed.
+
+    A lap of a circle changes nothing, so its evictions are left out. Settling again only goes round once more.
+    """
     life, evictions = Lifecycle(state, ids, Observer()), list[Eviction]()
+    evicted_before: dict[_Picture, int] = {}
     while True:
         while decisions := placement_round(state, scorer, life.now_ms):
+            watch(decisions)
             for decision in decisions:
                 life.commit(decision)
+        picture = _picture(state)
+        if picture in evicted_before:
+            return evictions[: evicted_before[picture]]
+        evicted_before[picture] = len(evictions)
+        # The services' damping remembers what no file can say, so here it is kept for circles too long to follow.
+        if len(evicted_before) < _MOST_UNDAMPED_CYCLES:
+            state.forget_rebounds()
         update_shares(state)
         with Trial(state, life.now_ms) as trial:
             decisions = list(make_room(trial, scorer))
         if not decisions:
             return evictions
+        watch(decisions)
         for decision in decisions:
             evictions += life.commit(decision)
             for victim in [each for stopping in state.stopping.values() for each in stopping]:
                 life.exited(victim, None)
             life.advance()
+
+
+def _picture(state: State) -> _Picture:
+    """All that the next cycle depends on."""
+    return tuple(
+        (job.id, each.node.name, each.gpus, each.footprint.holding, -each.since_ms < job.queue.min_runtime_ms)
+        for job in state.jobs.values()
+        for each in job.oldest_first()
+    )
 
 
 def _places(job: Job) -> _Places:
@@ -71,7 +99,7 @@ def _job_view(job: Job, before: _Places | None, reasons: Reasons) -> JobView:
         queue=job.queue.name,
         state="running" if job.held else "pending" if job.wanted else "succeeded",
         replicas=job.replicas,
-        running=[replica_view(job.held[replica]) for replica in sorted(job.held)],
+        running=[replica_view(each) for each in job.oldest_first()],
         evicted=evicted,
         moved=(before - _places(job)).total() - evicted if before else 0,
         reason=reasons.of(job) if job.wanted and not job.held else None,

@@ -28,3 +28,5 @@ def snapshot(state: State) -> Iterator[Change]:
     for job, hold in state.holds.items():
         places = tuple((node.name, gpus, footprint.holding) for node, footprint, gpus in hold.places)
         yield changes.Held(job.id, places, hold.until_ms)
+    if state.ousted or state.rebounds or state.stopping:
+        yield changes.Rebounded(tuple(sorted(state.ousted)), tuple(sorted(state.rebounds.items())))

@@ -35,7 +35,9 @@ class State:
         self.changed_nodes: set[Node] = set()  # Emptied by the scorer.
         self.jobs_added = 0
         self.shares_are_current = False
-        # For each job that was a victim since the last change from outside: how often it has had victims of its own.
+        # Since the last change from outside, by job id: who has been evicted and has had no victims since, and how
+        # often each job has answered an eviction with victims of its own.
+        self.ousted: set[int] = set()
         self.rebounds: dict[int, int] = {}
         self._layout: Layout | None = None
 
@@ -87,11 +89,17 @@ class State:
             case changes.NodeRemoved():
                 self.changed_nodes.discard(self.nodes.pop(change.name))
                 self._layout = None
-                self.rebounds.clear()
+                self.forget_rebounds()
             case changes.Configured():
                 self._configure(change)
+            case changes.Rebounded():
+                self.ousted, self.rebounds = set(change.ousted), dict(change.rebounds)
             case _:
                 assert_never(change)
+
+    def forget_rebounds(self) -> None:
+        self.ousted.clear()
+        self.rebounds.clear()
 
     def charge(self, allocation: Allocation, sign: int) -> None:
         """Enter an allocation in the books of its job and queues (1), or strike it (-1)."""
@@ -153,9 +161,11 @@ class State:
         allocation.stop = stop
         allocation.node.stopping.add(allocation)
         self.stopping.setdefault(allocation.job, {})[allocation] = None
-        self.rebounds.setdefault(allocation.job.id, 0)
-        if stop.for_job in self.rebounds:
-            self.rebounds[stop.for_job] += 1
+        if stop.for_job in self.ousted:
+            self.ousted.remove(stop.for_job)
+            self.rebounds[stop.for_job] = self.rebounds.get(stop.for_job, 0) + 1
+        if stop.cause == "evicted" and stop.for_job is not None:
+            self.ousted.add(allocation.job.id)
 
     def _count_as_overdue(self, allocation: Allocation, sign: int) -> None:
         node = allocation.node
@@ -189,7 +199,7 @@ class State:
         job = self.jobs[added.id] = Job(added, self.tree.by_name[added.queue], shape)
         self.backlog.touched.add(job)
         self.jobs_added += 1
-        self.rebounds.clear()
+        self.forget_rebounds()
 
     def _remove_job(self, job: Job) -> None:
         self.backlog.forget(job)
@@ -198,7 +208,7 @@ class State:
         job.shape.jobs -= 1
         if not job.shape.jobs:
             del self.shapes[job.shape.request]
-        self.rebounds.clear()
+        self.forget_rebounds()
 
     def _set_node(self, spec: changes.NodeSet) -> None:
         self._add_columns(name for name, _ in spec.hardware.resources)
@@ -207,7 +217,7 @@ class State:
         else:
             self.nodes[spec.name] = Node(spec, self.columns)
         self._layout = None
-        self.rebounds.clear()
+        self.forget_rebounds()
 
     def _configure(self, settings: changes.Configured) -> None:
         self._add_columns(name for queue in settings.queues for name in queue.terms)
@@ -220,7 +230,7 @@ class State:
             self.set_hold(job, hold)
         if self._layout:
             self.tree.resolve(self._layout.capacity)
-        self.rebounds.clear()
+        self.forget_rebounds()
 
     def _footprint(self, holding: Holding) -> Footprint:
         while (footprint := self.columns.footprint(holding)) is None:

@@ -1,0 +1,156 @@
+"""A cluster file with one shard, and what runs in it. An amount is a tuple with one integer for each resource."""
+
+from collections import namedtuple
+from functools import cache
+from math import inf
+from operator import add, le, sub
+
+RESOURCES = ("gpu", "cpu", "memory", "fpga")
+GPU, CPU = 0, 1
+SCALES = (1000, 1000, 1, 1)
+NOTHING = (0, 0, 0, 0)
+
+# `pool` is what a replica books of a shared pool, or None on dedicated cores. `memory` is its bytes of a device.
+Cost = namedtuple("Cost", "charge pool memory")
+Replica = namedtuple("Replica", "job number node gpus cost since serial")
+
+
+def plus(a, b):
+    return tuple(map(add, a, b))
+
+
+def minus(a, b):
+    return tuple(map(sub, a, b))
+
+
+def within(amount, bound):
+    return all(map(le, amount, bound))
+
+
+def charge_of(replicas):
+    return tuple(map(sum, zip(NOTHING, *(each.cost.charge for each in replicas), strict=True)))
+
+
+def percent(written):
+    return int(written[:-1]) if isinstance(written, str) and written.endswith("%") else None
+
+
+def amount(written, resource, whole):
+    if isinstance(written, str):
+        return inf if written == "unlimited" else whole * percent(written) // 100
+    return round(written * SCALES[resource])
+
+
+class Node:
+    def __init__(self, spec):
+        self.name, self.usable = spec["name"], not spec.get("cordoned")
+        self.labels, self.device_memory = spec.get("labels", {}), spec.get("gpuMemory", 0)
+        self.size = tuple(amount(spec["resources"].get(name, 0), r, 0) for r, name in enumerate(RESOURCES))
+        pool = spec.get("sharedCpu", {})
+        self.pool_cores, self.overcommit = pool.get("cores", 0) * 1000, pool.get("overcommit", 1)
+        self.dedicated = minus(self.size, (0, self.pool_cores, 0, 0))
+
+
+class Queue:
+    def __init__(self, spec, position, parent, capacity, min_runtime):
+        self.name, self.position, self.priority = spec["name"], position, spec.get("priority", 100)
+        self.children, self.path = [], [self, *(parent.path if parent else ())]
+        self.min_runtime = spec.get("minRuntime", parent.min_runtime if parent else min_runtime)
+        terms = [spec.get("resources", {}).get(name, {"quota": "unlimited"}) for name in RESOURCES]
+        self.quota, self.limit, floor = (
+            tuple(amount(terms[r].get(term, default), r, capacity[r]) for r in range(len(RESOURCES)))
+            for term, default in (("quota", 0), ("limit", "unlimited"), ("floor", 0))
+        )
+        self.floor, self.weight = tuple(map(min, floor, self.quota)), [each.get("weight", 1) for each in terms]
+
+
+class Job:
+    def __init__(self, spec, queue, nodes):
+        self.name, self.queue, self.asks = spec["name"], queue, spec.get("resources", {})
+        self.priority, self.preemptible = spec.get("priority", 50), spec.get("preemptible", True)
+        self.replicas = spec.get("replicas", 1)
+        self.minimum = spec.get("minReplicas", self.replicas)
+        self.shared, self.require = spec.get("cpuMode") == "shared", spec.get("require", {})
+        usable = [node for node in nodes if node.usable]
+        self.price = self._price(usable)
+        self.options = [(node, cost) for node in usable if self.matches(node) for cost in self.costs_on(node)]
+
+    def matches(self, node):
+        return all(node.labels.get(key) in values for key, values in self.require.items())
+
+    def costs_on(self, node):
+        modes = (True, False) if self.shared and node.pool_cores else (False,)
+        return [cost for pooled in modes if (cost := self.cost_on(node, pooled))]
+
+    def cost_on(self, node, pooled):
+        whole = (node.size[GPU], node.pool_cores, *node.size[2:]) if pooled else node.dedicated
+        return _cost(tuple(self.asks.items()), whole, node.device_memory, node.overcommit if pooled else None)
+
+    def _price(self, nodes):
+        price = [0, 0, 0, 0]
+        for name, written in self.asks.items():
+            if name == "gpuMemory":
+                smallest = min((n.device_memory for n in nodes if n.device_memory and n.size[GPU]), default=0)
+                price[GPU] = -(-1000 * written // smallest) if smallest else 0
+            else:
+                r = RESOURCES.index(name)
+                sizes = [size for node in nodes if (size := node.dedicated[r] or node.size[r])]
+                price[r] = _asked(written, r, min(sizes, default=0))
+        return tuple(price)
+
+
+def _asked(written, resource, whole):
+    asked = amount(written, resource, whole)
+    return asked // 1000 * 1000 if resource == GPU and asked > 1000 else asked
+
+
+@cache
+def _cost(asks, whole, device_memory, overcommit):
+    asks = dict(asks)
+    if any(percent(asks.get(name)) and not whole[r] for r, name in enumerate(RESOURCES)):
+        return None
+    charge = [_asked(asks.get(name, 0), r, whole[r]) for r, name in enumerate(RESOURCES)]
+    if memory := asks.get("gpuMemory", 0):
+        if memory > device_memory or not whole[GPU]:
+            return None
+        charge[GPU] = -(-1000 * memory // device_memory)
+    if overcommit is None:
+        return Cost(tuple(charge), None, memory)
+    booked, charge[CPU] = charge[CPU], charge[CPU] // overcommit
+    return Cost(tuple(charge), booked, memory) if booked <= whole[CPU] else None
+
+
+class World:
+    def __init__(self, cluster):
+        (shard,) = cluster["shards"]
+        self.mode = shard.get("inQuotaReclaim", "disabled")
+        self.nodes = {spec["name"]: Node(spec) for spec in cluster["nodes"]}
+        usable = [node.size for node in self.nodes.values() if node.usable]
+        self.capacity = tuple(map(sum, zip(NOTHING, *usable, strict=True)))
+        self.queues, self.tops = {}, []
+        for position, spec in enumerate(cluster["queues"]):
+            parent = self.queues.get(spec.get("parent"))
+            queue = self.queues[spec["name"]] = Queue(spec, position, parent, self.capacity, shard.get("minRuntime", 0))
+            (parent.children if parent else self.tops).append(queue)
+        self.jobs, self.running, self._serial = [], [], 0
+        for spec in cluster["jobs"]:
+            job = self.add_job(spec)
+            for number, given in enumerate(spec.get("running", ())):
+                node = self.nodes[given["node"]]
+                cost = job.cost_on(node, given["cpuMode"] == "shared")
+                self.running.append(self.replica(job, number, node, given["gpus"], cost, -given.get("age", inf)))
+
+    def add_job(self, spec):
+        self.jobs.append(Job(spec, self.queues[spec["queue"]], self.nodes.values()))
+        return self.jobs[-1]
+
+    def replica(self, job, number, node, gpus, cost, since=0):
+        self._serial += 1
+        return Replica(job, number, node, tuple(gpus), cost, since, self._serial)
+
+    def replicas_of(self, job):
+        return [each for each in self.running if each.job is job]
+
+    def step_of(self, job):
+        runs = len(self.replicas_of(job))
+        return 0 if runs == job.replicas else max(job.minimum - runs, 1)

@@ -1,0 +1,70 @@
+"""Running the engine on a cluster file with the checker following."""
+
+from itertools import count
+
+from apportion.cluster import Cluster
+from apportion.model import build
+from apportion_engine.fairshare import update_shares
+from apportion_engine.lifecycle import Lifecycle, Observer
+from apportion_engine.loading import load
+from apportion_engine.planning import settle
+from apportion_engine.reasons import Reasons
+from apportion_engine.rounds import placement_round, preemption_round
+from apportion_engine.scoring.scorer import Scorer
+from tests.engine.checker.judge import Judge, require
+from tests.engine.checker.reasons import check_reason
+
+MOST_PLANS = 200
+
+
+class Run:
+    def __init__(self, cluster):
+        self.cluster, self.ids, self.plans = cluster, count(1), []
+        self.state = load(build(Cluster, **cluster), self.ids)["default"]
+        self.scorer, self.judge = Scorer(self.state, "cpu", wait_for_room=True), Judge(cluster)
+
+    def as_plan(self):
+        self.evictions = settle(self.state, self.scorer, self.ids, self._follow)
+        return self._conclude()
+
+    def as_services(self):
+        """Each proposer's plan is committed whole, and only then do its victims stop."""
+        state, life = self.state, Lifecycle(self.state, self.ids, Observer())
+        while decisions := placement_round(state, self.scorer, 0) or preemption_round(state, self.scorer, 0):
+            self._follow(decisions)
+            require(life.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan was refused")
+            for victim in [each for stopping in state.stopping.values() for each in stopping]:
+                life.exited(victim, None)
+            life.advance()
+        return self._conclude()
+
+    @property
+    def went_round(self):
+        """Whether the last plan had victims that `settle` left out, as a lap of a circle."""
+        return len(self.evictions) < sum(len(decision.victims) for plan in self.plans for decision in plan)
+
+    @property
+    def places(self):
+        jobs = self.state.jobs.values()
+        return {job.name: {n: (each.node.name, each.gpus) for n, each in job.held.items()} for job in jobs}
+
+    def check_reasons(self):
+        reasons = Reasons(self.state)
+        waiting = [job for job in self.state.jobs.values() if not job.held]
+        return [check_reason(self.judge, self.judge.world.jobs[job.id], reasons.of(job)) for job in waiting]
+
+    def _follow(self, decisions):
+        self.plans.append(decisions)
+        require(len(self.plans) < MOST_PLANS, "loop", "evictions do not end")
+        self.judge.follow(decisions)
+
+    def _conclude(self):
+        state = self.state
+        require(not state.reserved and not state.stopping, "futile eviction", "a job never got the room made for it")
+        update_shares(state)
+        books = {
+            queue.name: [dict(zip(state.columns.names, v, strict=True)) for v in (queue.allocated, queue.fair_share)]
+            for queue in state.tree.top_down
+        }
+        self.judge.conclude(self.places, books)
+        return self
