@@ -1,5 +1,7 @@
 """Commands that read or write cluster files."""
 
+from collections import Counter
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
@@ -58,14 +60,14 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
       apportion plan cluster.yaml --set placement=spread --output json
       apportion snapshot | apportion plan - new-jobs.yaml
     """
-    cluster = _with_settings(read(files), settings)
+    cluster = with_settings(read(files), settings, "--set")
     with progress(f"planning {counted(len(cluster.jobs), 'job')} on {counted(len(cluster.nodes), 'node')}"):
         from apportion_engine.planning import plan as settle
         from apportion_engine.scoring import describe_choice
 
-        choice = describe_choice(scoring, len(cluster.nodes))
+        choice = describe_choice(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
         with clusterfile.blaming(*files):
-            outcome = settle(cluster, scoring)
+            outcome = settle(cluster, scoring, lambda warning: note(f"warning: {warning}"))
     if as_json:
         say_json(outcome)
     else:
@@ -101,17 +103,20 @@ def _without_state(cluster: Cluster) -> Cluster:
         note(f"note: {counted(len(cluster.nodes), 'node')} not applied; nodes come from `apportion agent [--simulate]`")
     if placed := sum(bool(job.running or job.succeeded) for job in cluster.jobs):
         note(f"note: 'running' and 'succeeded' of {counted(placed, 'job')} not applied; a new job starts afresh")
+    if timed := sum(bool(job.arrival) for job in cluster.jobs):
+        note(f"note: 'arrival' of {counted(timed, 'job')} not applied; a job is submitted now, except in `simulate`")
+    afresh = {"running": [], "succeeded": 0, "arrival": timedelta(0)}
     jobs = [
-        job.model_copy(update={"running": [], "succeeded": 0}) if job.running or job.succeeded else job
-        for job in cluster.jobs
+        job.model_copy(update=afresh) if job.running or job.succeeded or job.arrival else job for job in cluster.jobs
     ]
     return cluster.model_copy(update={"nodes": [], "jobs": jobs})
 
 
-def _with_settings(cluster: Cluster, settings: dict[str, str]) -> Cluster:
+def with_settings(cluster: Cluster, settings: dict[str, str], option: str) -> Cluster:
+    """The cluster with these settings in every shard. A mistake is blamed on the option."""
     if not settings:
         return cluster
-    with clusterfile.blaming("--set"):
+    with clusterfile.blaming(option):
         if "name" in map(fold, settings):
             raise BadInputError("a shard's name is not a setting")
         example = build(Shard, name=DEFAULT_SHARD, **settings)
