@@ -25,14 +25,17 @@ _Picture = tuple[Hashable, ...]
 _MOST_UNDAMPED_CYCLES = 32
 
 
-def plan(cluster: Cluster, scoring: Scoring = "auto") -> PlanView:
-    """Raises BadInputError if the file's parts do not fit together."""
+def plan(cluster: Cluster, scoring: Scoring = "auto", warn: Callable[[str], None] = lambda _: None) -> PlanView:
+    """Raises BadInputError if the file's parts do not fit together. `warn` hears of a GPU that failed."""
     ids = count(1)
     jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
     evictions: list[Eviction] = []
     for shard, state in load(cluster, ids).items():
         before = {job: _places(job) for job in state.jobs.values() if job.held}
-        evictions += settle(state, Scorer(state, scoring), ids)
+        scorer = Scorer(state, scoring)
+        evictions += settle(state, scorer, ids)
+        if scorer.problem:
+            warn(f"shard {shard}: scored on the CPU: {scorer.problem}")
         reasons = Reasons(state)
         jobs |= {job.name: _job_view(job, before.get(job), reasons) for job in state.jobs.values()}
         queues |= {view.name: view for view in queue_views(shard, state)}

@@ -5,9 +5,11 @@ import logging
 from collections.abc import Collection
 from typing import NoReturn
 
+from apportion_engine.decisions import Decision
 from apportion_engine.rounds import placement_round
 from apportion_engine.scoring import Scoring, describe_choice, warm_up
 from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.state import State
 from apportion_runtime import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.replica import Replica, follow
@@ -28,7 +30,7 @@ async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
                 state, scorer = replica.state, Scorer(replica.state, scoring)
             decisions = []
             if state.backlog.touched or state.backlog.by_shape:
-                decisions = await asyncio.to_thread(placement_round, state, scorer, now_ms())
+                decisions = await asyncio.to_thread(_round, replica.shard, state, scorer)
             if not decisions:
                 if state.backlog.by_shape:
                     await bus.publish(internal.blocked(replica.shard))
@@ -37,3 +39,13 @@ async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
                 await replica.wait_for_news(_RETRY_S)
 
     await follow(bus, shards, place, lambda nodes: bus.announce_ready("placement", describe_choice(scoring, nodes)))
+
+
+def _round(shard: str, state: State, scorer: Scorer) -> list[Decision]:
+    path, problem = scorer.path, scorer.problem
+    decisions = placement_round(state, scorer, now_ms())
+    if scorer.problem != problem:
+        _log.warning("shard %s: scoring on the CPU from now on: %s", shard, scorer.problem)
+    elif scorer.path != path:
+        _log.info("shard %s: scoring on the %s, with %d nodes", shard, scorer.path.upper(), len(state.nodes))
+    return decisions

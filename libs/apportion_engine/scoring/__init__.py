@@ -32,12 +32,12 @@ def describe_choice(scoring: Scoring, nodes: int) -> str:
     return f"{path} (auto: {gpu_problem() or f'{nodes:,} nodes'})"
 
 
-def warm_up(scoring: Scoring, nodes: int = 0) -> None:
+def warm_up(scoring: Scoring) -> None:
     """Compile or load the kernels now, so that no round waits for them. The CPU's are needed whatever the choice.
 
-    `auto` leaves the GPU alone, and all its memory to jobs, unless a shard of so many nodes would use it.
+    `auto` leaves the GPU alone, and all its memory to jobs, until a shard is large enough to use it.
     """
-    path = choose(scoring, nodes)
+    path = choose(scoring, nodes=0)
     from apportion_engine.scoring.rehearsal import rehearse
 
     rehearse("cpu")

@@ -253,4 +253,5 @@ def fill(arrays: Arrays, slots: list[int]) -> list[int]:
 def place(arrays: Arrays, slots: list[int], counts: Sequence[int], most: int) -> list[int]:
     out = np.empty(most, np.int64)
     length = _place(arrays, np.array(slots, np.int64), np.array(counts, np.int64), out)
-    return out[:length].tolist()
+    written: list[int] = out[:length].tolist()
+    return written
