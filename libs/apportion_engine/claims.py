@@ -46,6 +46,10 @@ class Outcome(NamedTuple):
     def lost(self) -> list[Unit]:
         return [unit for unit, new in self.disturbed.items() if not new]
 
+    @property
+    def moved(self) -> list[Unit]:
+        return [unit for unit, new in self.disturbed.items() if new]
+
 
 def step_price(state: State, job: Job) -> Charge:
     return tuple((column, amount * job.step) for column, amount in state.layout.fit(job.shape).price)
@@ -81,13 +85,12 @@ class Claim:
 
     def allows(self, outcome: Outcome) -> bool:
         """Call it with the outcome's moves in a trial."""
-        step, lost = outcome.step, outcome.lost
-        return (
-            self._may_ask(step)
-            and not any(unit.job.is_broken for unit in lost)
-            and self._may_move(step, (unit for unit, new in outcome.disturbed.items() if new))
-            and self.grounds(step, lost) is not None
-        )
+        lost = outcome.lost
+        return not any(unit.job.is_broken for unit in lost) and self.permits(outcome.step, lost, outcome.moved)
+
+    def permits(self, step: Charge, lost: Sequence[Unit], moved: Iterable[Unit]) -> bool:
+        """All that `allows` asks but that no gang is broken. It does not look at the state."""
+        return self._may_ask(step) and self._may_move(step, moved) and self.grounds(step, lost) is not None
 
     def _may_ask(self, step: Charge) -> bool:
         if self.reclaims:

@@ -1,12 +1,13 @@
 """A quick count of whether a step would fit with some units gone. It changes nothing in the state."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 from apportion_engine.claims import Unit
 from apportion_engine.columns import Footprint
 from apportion_engine.jobs import Job
-from apportion_engine.layout import Fit, count_in
+from apportion_engine.layout import Fit, Layout, count_in
 from apportion_engine.nodes import Node, shift
 
 
@@ -25,6 +26,13 @@ class Clearing:
             if (over := queue.allocated[column] + amount * job.step - queue.limit[column]) > 0
         }
         self.is_over_limit = bool(self._over_limit)
+
+    @classmethod
+    def counted(cls, job: Job, layout: Layout) -> Self:
+        """Looks at every node, where a large shard would ask its scorer."""
+        fit = layout.fit(job.shape)
+        counts = {node: count_in(fit.options_on(node), node.free, node.devices) for node in layout.nodes}
+        return cls(job, fit, Counter(counts))
 
     @property
     def fits(self) -> bool:
@@ -51,6 +59,12 @@ class Clearing:
     def take_all(self, units: Iterable[Unit], sign: int = 1) -> None:
         for unit in units:
             self.take(unit, sign)
+
+    def would_fit(self, units: Sequence[Unit]) -> bool:
+        self.take_all(units)
+        fits = self.fits
+        self.take_all(units, -1)
+        return fits
 
     def fits_without(self, unit: Unit) -> bool:
         """Put a taken unit back if the step can do without it."""

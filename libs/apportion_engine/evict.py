@@ -1,6 +1,8 @@
 """The actions that disturb running work: consolidate, reclaim and preempt, and last the release of broken gangs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 
 from apportion.views import Rule
 from apportion_engine.allocate import place_step
@@ -11,6 +13,7 @@ from apportion_engine.holds import yielding_to
 from apportion_engine.jobs import ID_MASK, Job
 from apportion_engine.line import Line
 from apportion_engine.order import within
+from apportion_engine.puzzle import Puzzle, is_small
 from apportion_engine.room import find_room
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
@@ -18,23 +21,34 @@ from apportion_engine.trial import Trial, seat_of
 
 _ACTIONS: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
 _MOST_REBOUNDS = 3
+_PUZZLE_BUDGET = 2000
+
+_Find = Callable[[Claim], Outcome | None]
 
 
 def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
     """Each decision stays in the trial. The shares must have been updated before the trial began."""
-    for rule in ("allocate", *_ACTIONS) if trial.state.holds else _ACTIONS:
-        yield from _serve(trial, scorer, rule)
+    state, mark, find = trial.state, trial.mark(), partial(find_room, trial, scorer)
+    for rule in ("allocate", *_ACTIONS) if state.holds else _ACTIONS:
+        yield from _serve(trial, scorer, rule, find)
+    yield from _release_broken_gangs(trial)
+    if trial.mark() == mark and is_small(state):
+        # A last resort, for one step: after any change, the ordinary actions come first again.
+        puzzle = Puzzle(trial, _PUZZLE_BUDGET)
+        yield from islice(chain.from_iterable(_serve(trial, scorer, rule, puzzle.search) for rule in _ACTIONS), 1)
+
+
+def _release_broken_gangs(trial: Trial) -> Iterator[Decision]:
     backlog = trial.state.backlog
     backlog.sync()
     for job in sorted(backlog.broken, key=lambda job: job.id):
         allocations = [job.held[replica] for replica in sorted(job.held)]
-        for allocation in allocations:
-            trial.stop(allocation)
+        trial.stop_all(allocations)
         victim = Victim(job.id, tuple((each.replica, each.node.name) for each in allocations))
         yield Decision("brokenGang", job.id, (), (victim,))
 
 
-def _serve(trial: Trial, scorer: Scorer, rule: Rule) -> Iterator[Decision]:
+def _serve(trial: Trial, scorer: Scorer, rule: Rule, find: _Find) -> Iterator[Decision]:
     state = trial.state
     state.backlog.sync()
     groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
@@ -43,7 +57,7 @@ def _serve(trial: Trial, scorer: Scorer, rule: Rule) -> Iterator[Decision]:
         mark, holders = trial.mark(), yielding_to(state, job, trial.now_ms)
         for holder in holders:
             trial.lift(holder)
-        if found := _step(trial, scorer, job, rule, bool(holders)):
+        if found := _step(trial, scorer, job, rule, find, bool(holders)):
             yield _decision(job, *found, lifts=tuple(holder.id for holder in holders if holder is not job))
             line.update(job)
             for leaf in {unit.job.queue for unit in found[1].disturbed}:
@@ -53,12 +67,14 @@ def _serve(trial: Trial, scorer: Scorer, rule: Rule) -> Iterator[Decision]:
             line.pass_over(job, alone=_is_damped(state, job))
 
 
-def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, has_held_room: bool) -> tuple[Rule, Outcome] | None:
+def _step(
+    trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, has_held_room: bool
+) -> tuple[Rule, Outcome] | None:
     """Placement sees held room as taken, so a job that may use some is placed here."""
     if rule == "allocate" and has_held_room and (started := place_step(trial, scorer, job)):
         return rule, Outcome(started, {})
     for claim in _claims(trial, job, rule):
-        if outcome := find_room(trial, scorer, claim):
+        if outcome := find(claim):
             return claim.rule, outcome
     return None
 

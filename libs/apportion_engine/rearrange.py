@@ -1,5 +1,7 @@
 """Trying one set of victims: stop them, place the step, and bring back all that can come back."""
 
+from itertools import chain
+
 from apportion_engine.admission import breach
 from apportion_engine.allocate import place_replicas, place_step
 from apportion_engine.claims import Claim, Outcome, Unit
@@ -12,9 +14,7 @@ from apportion_engine.trial import Trial
 def rearrange(trial: Trial, scorer: Scorer, claim: Claim, units: list[Unit]) -> Outcome | None:
     """Leaves the moves in the trial if the claim allows them, and otherwise nothing."""
     mark = trial.mark()
-    for unit in units:
-        for allocation in unit.allocations:
-            trial.stop(allocation)
+    trial.stop_all(each for unit in units for each in unit.allocations)
     if started := place_step(trial, scorer, claim.job):
         step = total(allocation.footprint.charge for allocation in started)
         outranked = {leaf for leaf in {unit.job.queue for unit in units} if claim.outranks(leaf, step)}
@@ -28,6 +28,13 @@ def rearrange(trial: Trial, scorer: Scorer, claim: Claim, units: list[Unit]) -> 
     return None
 
 
+def redo(trial: Trial, outcome: Outcome) -> None:
+    """Put an outcome that was rolled back in the trial again."""
+    trial.stop_all(each for unit in outcome.disturbed for each in unit.allocations)
+    for allocation in chain(outcome.started, *outcome.disturbed.values()):
+        trial.resume(allocation)
+
+
 class _Comeback:
     def __init__(self, trial: Trial, scorer: Scorer) -> None:
         self._trial, self._scorer = trial, scorer
@@ -36,39 +43,50 @@ class _Comeback:
 
     def bring_back(self, units: list[Unit]) -> None:
         """First those whose own places are free, then the rest."""
-        for unit in [unit for unit in units if self._return(unit, may_move=False) is None]:
-            allocations = self._return(unit, may_move=True)
-            if allocations != list(unit.allocations):
-                self.away[unit] = allocations or []
+        for unit in [unit for unit in units if not self._stays(unit)]:
+            # An extra may only have lacked its core.
+            if unit.core or not self._stays(unit):
+                self.away[unit] = self._move(unit)
 
-    def _return(self, unit: Unit, may_move: bool) -> list[Allocation] | None:
-        trial, job = self._trial, unit.job
-        if not unit.core and len(job.held) < job.least:
-            return None
-        mark, placeless = trial.mark(), []
+    def _stays(self, unit: Unit) -> bool:
+        if _lacks_its_core(unit):
+            return False
+        mark = self._trial.mark()
         for allocation in unit.allocations:
-            footprint = allocation.footprint
-            if allocation.node.has_room(footprint, allocation.gpus) and not breach(job.queue, True, footprint.charge):
-                trial.resume(allocation)
-            else:
-                placeless.append(allocation.replica)
-        if not placeless:
-            return list(unit.allocations)
-        # A move restarts the whole unit, which a node that takes no new work would not allow.
-        if may_move and self._fits_somewhere(job.shape) and self._can_restart(unit, placeless):
-            if place_replicas(trial, self._scorer, job, placeless):
-                return [job.held[allocation.replica] for allocation in unit.allocations]
-            del self._has_room[job.shape]
+            if not self._resumes(allocation):
+                self._trial.roll_back(mark)
+                return False
+        return True
+
+    def _move(self, unit: Unit) -> list[Allocation]:
+        """The whole unit restarts, so a replica keeps its place only on a node that would take it as new work."""
+        trial, job = self._trial, unit.job
+        if _lacks_its_core(unit) or not self._fits_somewhere(job.shape):
+            return []
+        mark, fit = trial.mark(), trial.state.layout.fit(job.shape)
+        placeless = [
+            each.replica
+            for each in unit.allocations
+            if not (each.footprint in fit.options_on(each.node) and self._resumes(each))
+        ]
+        if place_replicas(trial, self._scorer, job, placeless):
+            return [job.held[each.replica] for each in unit.allocations]
         trial.roll_back(mark)
-        return None
+        del self._has_room[job.shape]
+        return []
+
+    def _resumes(self, allocation: Allocation) -> bool:
+        footprint, leaf = allocation.footprint, allocation.job.queue
+        if not allocation.node.has_room(footprint, allocation.gpus) or breach(leaf, True, footprint.charge):
+            return False
+        self._trial.resume(allocation)
+        return True
 
     def _fits_somewhere(self, shape: Shape) -> bool:
         if shape not in self._has_room:
             self._has_room[shape] = bool(self._scorer.place([(Ask(shape), 1)]))
         return self._has_room[shape]
 
-    def _can_restart(self, unit: Unit, placeless: list[int]) -> bool:
-        fit, moving = self._trial.state.layout.fit(unit.job.shape), set(placeless)
-        return all(
-            each.footprint in fit.options_on(each.node) for each in unit.allocations if each.replica not in moving
-        )
+
+def _lacks_its_core(unit: Unit) -> bool:
+    return not unit.core and len(unit.job.held) < unit.job.least

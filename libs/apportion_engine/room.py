@@ -18,7 +18,8 @@ from apportion_engine.claims import Claim, Outcome, Unit
 from apportion_engine.clearing import Clearing
 from apportion_engine.jobs import Job
 from apportion_engine.nodes import Node
-from apportion_engine.rearrange import rearrange
+from apportion_engine.puzzle import Puzzle, is_small
+from apportion_engine.rearrange import rearrange, redo
 from apportion_engine.scoring.scorer import Ask, Scorer
 from apportion_engine.trial import Trial
 from apportion_engine.victims import victim_order
@@ -26,6 +27,7 @@ from apportion_engine.victims import victim_order
 _BUDGET = 2000
 """Units that one pass may put through trims and tries."""
 
+_SEATS_TO_SPARE_A_VICTIM = 20_000
 _FEW_ALLOCATIONS = 256
 _MOST_MOVES_PER_REPLICA = 256
 
@@ -79,7 +81,7 @@ class _Search:
             kept, spared = self._trim(taken)
             if outcome := self._try(kept):
                 # At the first fit the newest unit is needed, and trimming has shown that the others are.
-                return outcome if is_first_fit else self._shrink(outcome, kept)
+                return outcome if is_first_fit and not _has_untried_extras(kept) else self._shrink(outcome, kept)
             clearing.take_all(spared)
             if self._budget <= 0:
                 break
@@ -113,7 +115,8 @@ class _Search:
 
     def _shrink(self, outcome: Outcome, taken: list[Unit]) -> Outcome:
         """Spare each victim that the plan can do without."""
-        clearing, budget = self._clearing, _BUDGET
+        trial, clearing, budget = self._trial, self._clearing, _BUDGET
+        puzzle = Puzzle(trial, _SEATS_TO_SPARE_A_VICTIM) if is_small(trial.state) else None
         clearing.take_all((unit for unit in taken if unit not in outcome.disturbed), -1)
         unsure = list(outcome.disturbed)
         while unsure and budget > 0:
@@ -122,15 +125,16 @@ class _Search:
                 continue
             fewer = [other for other in outcome.disturbed if other is not unit]
             budget -= len(fewer)
-            self._trial.roll_back(self._mark)
-            if smaller := rearrange(self._trial, self._scorer, self._claim, fewer):
+            trial.roll_back(self._mark)
+            smaller = rearrange(trial, self._scorer, self._claim, fewer)
+            if puzzle and not smaller:
+                smaller = puzzle.solve(self._claim, fewer, [other for other in fewer if outcome.disturbed[other]])
+            if smaller:
                 clearing.take_all((other for other in fewer if other not in smaller.disturbed), -1)
-                outcome, taken, unsure = smaller, fewer, list(smaller.disturbed)
+                outcome, unsure = smaller, list(smaller.disturbed)
             else:
                 clearing.take(unit)
-                again = rearrange(self._trial, self._scorer, self._claim, taken)
-                assert again, "the same try came out differently"
-                outcome = again
+                redo(trial, outcome)
         return outcome
 
     def _losable(self, units: list[Unit]) -> Iterator[Unit]:
@@ -141,6 +145,12 @@ class _Search:
                 stuck.add(unit.job)
             elif not (unit.core and unit.job in stuck):
                 yield unit
+
+
+def _has_untried_extras(kept: list[Unit]) -> bool:
+    """Trimming keeps the extras of a core that it keeps. But the core may move, or they may be enough without it."""
+    extended = {unit.job for unit in kept if not unit.core}
+    return bool(extended) and any(unit.core and unit.job in extended for unit in kept)
 
 
 def _by_node(units: list[Unit]) -> Iterator[list[Unit]]:

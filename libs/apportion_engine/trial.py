@@ -1,6 +1,8 @@
 """Trial moves on a state, through one journal that undoes them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from typing import Self
 
 from apportion_engine.columns import Footprint
@@ -25,6 +27,7 @@ class Trial:
         self.state = state
         self.now_ms = now_ms
         self.reserving = False
+        self._ids = count(FIRST_TRIAL_ID)
         self._journal: list[tuple[Allocation, int] | _HoldBefore] = []
 
     def __enter__(self) -> Self:
@@ -51,7 +54,7 @@ class Trial:
     def charge(self, job: Job, footprint: Footprint, replica: int | None = None) -> Allocation:
         """Start a replica in the books of its queues. It has no node until `seat` gives it one."""
         replica = next(job.idle_replicas()) if replica is None else replica
-        allocation = Allocation(FIRST_TRIAL_ID + self.mark(), job, replica, footprint, self.now_ms, self.reserving)
+        allocation = Allocation(next(self._ids), job, replica, footprint, self.now_ms, self.reserving)
         self._journal.append((allocation, 1))
         self.state.charge(allocation, 1)
         return allocation
@@ -63,6 +66,10 @@ class Trial:
 
     def stop(self, allocation: Allocation) -> None:
         self._move(allocation, -1)
+
+    def stop_all(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            self._move(allocation, -1)
 
     def resume(self, allocation: Allocation) -> None:
         self._move(allocation, 1)
