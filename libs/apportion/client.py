@@ -122,14 +122,16 @@ class Client:
         """The stored events, oldest first, and with `follow` those to come."""
         names = build(HistoryQuery, job=job, queue=queue)
         try:
-            subscription = await self._connection.jetstream().subscribe(
-                subjects.events(names.queue, names.job), stream=subjects.EVENTS_STREAM, ordered_consumer=True
-            )
-            consumer = await subscription.consumer_info()
+            with transport.cancellable():
+                subscription = await self._connection.jetstream().subscribe(
+                    subjects.events(names.queue, names.job), stream=subjects.EVENTS_STREAM, ordered_consumer=True
+                )
+                consumer = await subscription.consumer_info()
             more = bool(consumer.num_pending or (consumer.delivered and consumer.delivered.consumer_seq))
             try:
                 while more or follow:
-                    message = await subscription.next_msg(timeout=None if follow else _TIMEOUT_S)
+                    with transport.cancellable():
+                        message = await subscription.next_msg(timeout=None if follow else _TIMEOUT_S)
                     more = message.metadata.num_pending > 0
                     with suppress(ValidationError):  # Whoever may publish there can store something else in the stream.
                         yield JobEvent.model_validate_json(message.data)

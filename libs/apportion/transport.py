@@ -9,8 +9,8 @@ wants.
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple, Self
 
 import nats
@@ -49,6 +49,19 @@ class Part(NamedTuple):
 
 def split(body: bytes) -> list[bytes]:
     return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Goes around calls of nats-py, which drops a cancellation that comes during a flush or along with a reply."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
 
 
 async def connect(url: str, on_error: Callable[[Exception], Awaitable[None]] | None = None) -> Connection:
@@ -128,7 +141,8 @@ async def _round_trip(
     connection: Connection, subject: str, body: bytes, headers: dict[str, str] | None, timeout_s: float
 ) -> Msg:
     try:
-        reply = await connection.request(subject, body, timeout=timeout_s, headers=headers)
+        with cancellable():
+            reply = await connection.request(subject, body, timeout=timeout_s, headers=headers)
     except nats.errors.NoRespondersError:
         raise UnavailableError(f"no connection: no service listens on {subject}. Is `apportion up` running?") from None
     except nats.errors.TimeoutError:

@@ -67,8 +67,9 @@ class Bus:
         broker = NatsBroker(
             url, max_reconnect_attempts=-1, reconnect_time_wait=1, error_cb=_warn, logger=None, graceful_timeout=1
         )
-        bus = cls(broker, await broker.connect())
-        await broker.start()
+        with transport.cancellable():
+            bus = cls(broker, await broker.connect())
+            await broker.start()
         try:
             yield bus
         finally:
@@ -113,7 +114,7 @@ class Bus:
             return detail.encode()
 
         await self._subscribe(internal.status(service), lambda message: self._answer(message, respond))
-        await self.connection.flush()
+        await self.flush()
         _log.info("%s: %s", service, detail)
 
     async def ask(self, subject: str, message: object, reply: type[T], *, timeout_s: float = 10) -> T:
@@ -123,7 +124,13 @@ class Bus:
     async def publish(self, subject: str, message: object = None) -> None:
         """At most once: a message that cannot be sent now is dropped, so receivers must have a way to catch up."""
         if self.connection.is_connected:
-            await self.connection.publish(subject, encode(message))
+            with transport.cancellable():
+                await self.connection.publish(subject, encode(message))
+
+    async def flush(self) -> None:
+        """Return once the server knows of every subscription so far."""
+        with transport.cancellable():
+            await self.connection.flush()
 
     async def _subscribe(self, subject: str, receive: Callable[[Msg], Awaitable[None]]) -> None:
         async def undecoded(message: Any) -> Any:
@@ -134,7 +141,8 @@ class Bus:
 
         subscriber = self._broker.subscriber(subject, decoder=undecoded, no_reply=True)
         subscriber(handler)
-        await subscriber.start()
+        with transport.cancellable():
+            await subscriber.start()
 
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)

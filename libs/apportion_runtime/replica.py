@@ -132,7 +132,7 @@ async def follow(
             del replicas[replica.shard]
             return
         await bus.listen(internal.log(replica.shard), Entry, replica.hear)
-        await bus.connection.flush()
+        await bus.flush()
         hear(await _ask_ledger(bus, internal.ASK_HEADS, None, Heads))  # The log may have grown before it was heard.
         tasks.create_task(work(replica))
 

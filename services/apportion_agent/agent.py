@@ -163,8 +163,7 @@ class Agent:
     async def _ask(self, subject: str, message: object, reply: type[T], timeout_s: float = 10) -> T | None:
         """None if it is worth asking again. Of a run of failures, only the first is logged."""
         try:
-            # Python 3.11's wait_for, in nats-py, drops a cancellation that comes with the reply. gather passes it on.
-            [answer] = await asyncio.gather(self._bus.ask(subject, message, reply, timeout_s=timeout_s))
+            answer = await self._bus.ask(subject, message, reply, timeout_s=timeout_s)
         except ApportionError as error:
             if isinstance(error, BadInputError) and isinstance(message, Offer):
                 raise

@@ -15,6 +15,7 @@ from apportion import subjects
 from apportion.errors import BadInputError
 from apportion.messages import Submit
 from apportion.model import Name
+from apportion.transport import cancellable
 from apportion_ledger.desk import Desk
 from apportion_ledger.machine.journal import EventData, Journal
 from apportion_ledger.sequencer import Sequencer
@@ -45,12 +46,11 @@ class Inbox:
 
     async def run(self) -> NoReturn:
         config = ConsumerConfig(ack_wait=_REDELIVER_AFTER_S)
-        consumer = await self._jetstream.pull_subscribe(subjects.INBOX, "ledger", subjects.INBOX_STREAM, config)
+        with cancellable():
+            consumer = await self._jetstream.pull_subscribe(subjects.INBOX, "ledger", subjects.INBOX_STREAM, config)
         while True:
-            with suppress(TimeoutError):
-                # Python 3.11's wait_for, in nats-py, drops a cancellation that comes with a message. gather does not.
-                [messages] = await asyncio.gather(consumer.fetch(_BATCH, _WAIT_S))
-                await self._take(messages)
+            with suppress(TimeoutError), cancellable():
+                await self._take(await consumer.fetch(_BATCH, _WAIT_S))
 
     async def _take(self, messages: list[Msg]) -> None:
         answers = [await self._enqueue(message) for message in messages]

@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from nats.js.api import Header
 
 from apportion.errors import UnavailableError
+from apportion.transport import cancellable
 from apportion_ledger.streams import ensure_streams
 from apportion_runtime import database
 
@@ -44,7 +45,8 @@ async def _send_until_stored(connection: NatsConnection, events: list[tuple[str,
         try:
             if failed_before:
                 await ensure_streams(connection.jetstream())
-            return await _send(connection, events)
+            with cancellable():
+                return await _send(connection, events)
         except (TimeoutError, UnavailableError, nats.errors.Error) as error:
             if not failed_before:
                 _log.warning("job events wait for JetStream (%s)", str(error) or type(error).__name__)

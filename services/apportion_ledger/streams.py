@@ -5,6 +5,7 @@ from nats.js.api import DiscardPolicy, RetentionPolicy, StreamConfig
 
 from apportion import subjects
 from apportion.errors import ApportionError, UnavailableError
+from apportion.transport import cancellable
 
 _STREAMS = (
     StreamConfig(subjects.EVENTS_STREAM, subjects=[subjects.ALL_EVENTS], max_age=30 * 86_400, max_msgs=5_000_000),
@@ -21,10 +22,11 @@ _STREAMS = (
 async def ensure_streams(jetstream: JetStreamContext) -> None:
     for config in _STREAMS:
         try:
-            try:
-                await jetstream.stream_info(str(config.name))
-            except errors.NotFoundError:
-                await jetstream.add_stream(config)
+            with cancellable():
+                try:
+                    await jetstream.stream_info(str(config.name))
+                except errors.NotFoundError:
+                    await jetstream.add_stream(config)
         except errors.ServiceUnavailableError:
             raise UnavailableError("NATS has no JetStream to offer; start nats-server with --jetstream") from None
         except errors.APIError as error:

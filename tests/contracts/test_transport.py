@@ -1,6 +1,7 @@
 """The client's side of a request against a service's side, over a real nats-server."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -8,7 +9,7 @@ from apportion import subjects, transport
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError, BadInputError, NotFoundError, UnavailableError
-from apportion.messages import Cancel, Receipt, Result, Submit
+from apportion.messages import Cancel, Query, Receipt, Result, Submit
 from apportion_runtime.bus import Bus
 
 
@@ -83,3 +84,23 @@ async def test_a_name_cannot_widen_a_subject(client):
     assert subjects.events("a.b", "c.d") == "apportion.v1.events.a%2Eb.c%2Ed"
     with pytest.raises(BadInputError, match="a name is made of"):
         await asyncio.wait_for(anext(client.events(job=">")), 30)
+
+
+@pytest.mark.parametrize("subject", [subjects.QUEUES, "nobody.listens"])
+async def test_a_cancellation_is_never_dropped_whenever_it_comes(bus, subject):
+    async def answer(_):
+        return b"here"
+
+    async def ask_for_ever():
+        while True:
+            with suppress(UnavailableError):
+                await bus.ask(subject, None, bytes)
+            await bus.publish("nobody.hears")
+
+    await serve(bus, subjects.QUEUES, Query, answer)
+    for turns in range(200):
+        task = asyncio.create_task(ask_for_ever())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        assert (await asyncio.wait([task], timeout=20))[0], f"dropped after {turns} turns of the loop"
