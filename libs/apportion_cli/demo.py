@@ -1,15 +1,11 @@
 """The story of `apportion demo`. It asks things of a real cluster, and prints what that cluster then reports."""
 
 import asyncio
-import os
-import tempfile
 import textwrap
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
-from pathlib import Path
 from typing import TypeVar
 
-from apportion import clusterfile
 from apportion.amounts import GPU
 from apportion.client import Client
 from apportion.cluster import Cluster
@@ -17,7 +13,7 @@ from apportion.errors import ApportionError
 from apportion.model import build
 from apportion.views import JobState, LiveJobView
 from apportion_cli import signals, tables
-from apportion_cli.local.supervisor import AGENT, Role, Supervisor, services
+from apportion_cli.local.throwaway import throwaway_cluster
 from apportion_cli.terminal import counted, say
 
 T = TypeVar("T")
@@ -44,17 +40,10 @@ _TRAINING = build(
 
 async def tell_the_story() -> None:
     signals.cancel_on_stop()
-    with tempfile.TemporaryDirectory(prefix="apportion-demo-") as folder:
-        for variable in [name for name in os.environ if name.startswith("APPORTION_")]:
-            del os.environ[variable]
-        os.environ["APPORTION_HOME"] = folder
-        nodes = Path(folder, "nodes.yaml")
-        nodes.write_text(clusterfile.dump(_NODES))
-        agent = Role(AGENT, ["agent", "--simulate", str(nodes), "--stop-delay", _STOP_DELAY], "agent.simulated")
-        async with Supervisor.running([*services("auto"), agent], any_port=True), Client.connect() as client:
-            for chapter in (_set_the_scene, _borrow, _reclaim, _resume):
-                await chapter(client)
-                await asyncio.sleep(_READING_PAUSE_S)
+    async with throwaway_cluster(_NODES.nodes, stop_delay=_STOP_DELAY) as client:
+        for chapter in (_set_the_scene, _borrow, _reclaim, _resume):
+            await chapter(client)
+            await asyncio.sleep(_READING_PAUSE_S)
     say("", "The demo's cluster is gone. Start your own with `apportion up`.")
 
 

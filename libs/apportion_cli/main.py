@@ -1,5 +1,6 @@
 """The `apportion` command: its subcommands, and how a failure becomes a message and an exit status."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -7,7 +8,7 @@ import sys
 import click
 
 from apportion.errors import ApportionError
-from apportion_cli.commands import files, jobs, processes, reports
+from apportion_cli.commands import bench, files, jobs, processes, reports
 from apportion_cli.local.children import ChildFailedError
 from apportion_cli.terminal import note
 
@@ -19,7 +20,7 @@ class _Commands(click.Group):
         except ApportionError as error:
             note(*f"error: {error}".split("\n"))
             ctx.exit(error.status if isinstance(error, ChildFailedError) else error.exit_status)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, asyncio.CancelledError):
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             pass  # The reader has seen enough, as in `apportion get jobs | head`.
@@ -41,7 +42,7 @@ def _drop_unwritable_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS],
+    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS, *bench.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
 )
 @click.version_option(package_name="apportion", message="apportion %(version)s")

@@ -96,10 +96,10 @@ def nodes(views: Sequence[NodeView]) -> list[str]:
 def history(views: Iterable[AllocationView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("ID", "JOB", "REPLICA", "QUEUE", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
+        ("JOB", "REPLICA", "QUEUE", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
         (
             (
-                *(it.id, it.job, it.replica, it.queue, place(it), _clock(it.placed_at)),
+                *(it.job, it.replica, it.queue, place(it), _clock(it.placed_at)),
                 _span((it.ended_at or now) - it.started_at) if it.started_at else None,
                 *(it.outcome if it.state == "ended" else it.state, it.exit_code, it.reason),
             )

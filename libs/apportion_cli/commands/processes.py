@@ -1,7 +1,6 @@
 """Commands that run the cluster or a part of it."""
 
 import asyncio
-import signal
 import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -88,10 +87,7 @@ def demo() -> None:
     """
     from apportion_cli.demo import tell_the_story
 
-    try:
-        asyncio.run(tell_the_story())
-    except asyncio.CancelledError:
-        click.get_current_context().exit(128 + signal.SIGINT)
+    asyncio.run(tell_the_story())
 
 
 @click.command()

@@ -1,0 +1,27 @@
+"""A cluster of simulated nodes in a temporary home, for `demo` and `bench`."""
+
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from apportion.client import Client
+from apportion.cluster import Cluster, Node
+from apportion_cli.local.supervisor import AGENT, Role, Supervisor, services
+
+
+@asynccontextmanager
+async def throwaway_cluster(
+    nodes: list[Node], *, scoring: str = "auto", stop_delay: str = "0s"
+) -> AsyncIterator[Client]:
+    """From here on, this process knows of no other cluster."""
+    with tempfile.TemporaryDirectory(prefix="apportion-") as folder:
+        for variable in [name for name in os.environ if name.startswith("APPORTION_")]:
+            del os.environ[variable]
+        os.environ["APPORTION_HOME"] = folder
+        file = Path(folder, "nodes.json")
+        file.write_text(Cluster(nodes=nodes).to_json())
+        agent = Role(AGENT, ["agent", "--simulate", str(file), "--stop-delay", stop_delay], "agent.simulated")
+        async with Supervisor.running([*services(scoring), agent], any_port=True), Client.connect() as client:
+            yield client
