@@ -8,7 +8,7 @@ import sys
 import click
 
 from apportion.errors import ApportionError
-from apportion_cli.commands import bench, files, jobs, processes, reports
+from apportion_cli.commands import bench, files, jobs, processes, reports, simulate
 from apportion_cli.local.children import ChildFailedError
 from apportion_cli.terminal import note
 
@@ -42,7 +42,7 @@ def _drop_unwritable_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS, *bench.COMMANDS],
+    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS, *simulate.COMMANDS, *bench.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
 )
 @click.version_option(package_name="apportion", message="apportion %(version)s")

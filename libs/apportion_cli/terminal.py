@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import click
@@ -45,14 +45,14 @@ def counted(count: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(activity: str) -> Iterator[None]:
+def progress(activity: str | Callable[[], str]) -> Iterator[None]:
     """Say what is going on, if it takes long enough for someone to wonder."""
     done, started = threading.Event(), time.monotonic()
 
     def report() -> None:
         wait_s = _PROGRESS_AFTER_S
         while not done.wait(wait_s):
-            note(f"{activity} ({time.monotonic() - started:.0f} s)...")
+            note(f"{activity() if callable(activity) else activity} ({time.monotonic() - started:.0f} s)...")
             wait_s = _PROGRESS_EVERY_S
 
     threading.Thread(target=report, daemon=True).start()

@@ -68,7 +68,7 @@ def lift_stale_holds(trial: Trial) -> Iterator[Decision]:
             yield Decision("lift", job.id, ())
 
 
-def new_holds(trial: Trial) -> Iterator[Decision]:
+def new_holds(trial: Trial, ticks: bool) -> Iterator[Decision]:
     """Call it last in a round, for the jobs that nothing else could start."""
     state = trial.state
     state.backlog.sync()
@@ -78,9 +78,10 @@ def new_holds(trial: Trial) -> Iterator[Decision]:
     jobs = [job for job in heads if job.queue not in taken and may_be_held(state, job, trial.now_ms)]
     running = _by_leaf(state) if jobs else {}
     jobs = [job for job in jobs if state.layout.fit(job.shape).holds(job.step)]
-    # Where there are more than a round can search for, each second starts with others.
-    first = trial.now_ms // 1000 * _MOST_SEARCHES_PER_ROUND % len(jobs) if jobs[_MOST_SEARCHES_PER_ROUND:] else 0
-    for job in (jobs[first:] + jobs[:first])[:_MOST_SEARCHES_PER_ROUND]:
+    if ticks and len(jobs) > _MOST_SEARCHES_PER_ROUND:  # Each second starts with others.
+        first = trial.now_ms // 1000 * _MOST_SEARCHES_PER_ROUND % len(jobs)
+        jobs = (jobs[first:] + jobs[:first])[:_MOST_SEARCHES_PER_ROUND]
+    for job in jobs:
         entitled = job.queue not in taken and _is_entitled(state, job, running.get(job.queue, []))
         if entitled and (places := _room_but_for_overtakers(trial, job)):
             trial.hold(job, places)

@@ -22,10 +22,11 @@ def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]
         return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
 
 
-def preemption_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
+def preemption_round(state: State, scorer: Scorer, now_ms: int, *, ticks: bool = True) -> list[Decision]:
     """Nothing is disturbed for a job that will fit anyway, so placement's work is first assumed to be done.
 
-    The scorer must be one that waits for room.
+    The scorer must be one that waits for room. A caller that `ticks` comes back every second, so the search for holds
+    is spread over its rounds.
     """
     update_shares(state)
     with Trial(state, now_ms) as trial:
@@ -35,7 +36,7 @@ def preemption_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision
         trial.reserving = True
         decisions = list(
             islice(
-                chain(lift_stale_holds(trial), make_room(trial, scorer), new_holds(trial)),
+                chain(lift_stale_holds(trial), make_room(trial, scorer), new_holds(trial, ticks)),
                 MOST_EVICTING_STEPS_PER_ROUND,
             )
         )

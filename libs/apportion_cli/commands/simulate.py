@@ -1,0 +1,108 @@
+"""The command that replays cluster files."""
+
+from pathlib import Path
+
+import click
+
+from apportion import clusterfile
+from apportion.durations import milliseconds, parse_duration
+from apportion.errors import BadInputError
+from apportion_cli.commands.files import read
+from apportion_cli.commands.options import key_values, output_option, report
+from apportion_cli.terminal import note, progress
+
+
+def _length_ms(text: str) -> int:
+    return milliseconds(parse_duration(text))
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "--compare",
+    "compared",
+    metavar="KEY[=A,B...]",
+    multiple=True,
+    help="A shard setting and the values to try, or all its choices. Repeat it to try every combination. "
+    "`none` replays the files as they are.  [default: inQuotaReclaim]",
+)
+@click.option(
+    "--set", "settings", metavar="KEY=VALUE", multiple=True, callback=key_values, help="A setting for every replay."
+)
+@click.option(
+    "--until", "until_ms", type=_length_ms, metavar="TIME", help="When to end.  [default: when nothing more happens]"
+)
+@click.option(
+    "--stop-delay",
+    "stop_delay_ms",
+    type=_length_ms,
+    metavar="TIME",
+    help="How long an evicted replica takes to exit.  [default: its whole gracePeriod]",
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
+    default="simulation.html",
+    help="Where to write the page with the plots.",
+)
+@click.option("--no-html", is_flag=True, help="Write no page.")
+@output_option
+def simulate(
+    files: tuple[str, ...],
+    compared: tuple[str, ...],
+    settings: dict[str, str],
+    until_ms: int | None,
+    stop_delay_ms: int | None,
+    html: Path,
+    no_html: bool,
+    as_json: bool,
+) -> None:
+    """Replay jobs on a virtual clock, and compare settings.
+
+    Each job is submitted at its `arrival` and runs for its `duration`. The real scheduler decides, with no server. You
+    get each queue's waits, utilisation, evictions and lost GPU hours as a table, and a page with plots.
+
+    \b
+    Examples:
+      apportion simulate infra/examples/in-quota.yaml
+      apportion simulate week.yaml --compare placement --until 7d --html placement.html
+      apportion simulate week.yaml --set inQuotaReclaim=withinQuota --compare minRuntime=0s,10m,1h
+      apportion snapshot | apportion simulate - new-jobs.yaml --no-html --output json
+    """
+    from apportion_cli.simulate import text
+    from apportion_cli.simulate.variants import variants
+
+    if until_ms == 0:
+        raise BadInputError("--until: must be more than 0s")
+    if not no_html:
+        _check_destination(html, files)
+    cluster = read(files)
+    choices = variants(cluster, compared, settings)
+    with clusterfile.blaming(*files):
+        if not cluster.jobs:
+            raise BadInputError("has no jobs to replay; list some under 'jobs', with an 'arrival' and a 'duration'")
+        if not cluster.nodes:
+            raise BadInputError("has no nodes to run jobs on; list some under 'nodes'")
+        from apportion_cli.simulate.comparison import Comparison
+
+        comparison = Comparison(choices, until_ms, stop_delay_ms)
+        with progress(comparison.status):
+            simulation = comparison.run()
+    if not no_html:
+        from apportion_cli.simulate.page import page
+
+        html.write_text(page(simulation, files), encoding="utf-8", errors="backslashreplace")
+    report(simulation, as_json, text.lines)
+    if not no_html:
+        note(f"wrote {html}")
+
+
+def _check_destination(html: Path, files: tuple[str, ...]) -> None:
+    """Before the work, which may be long."""
+    if html.is_dir() or not html.parent.is_dir():
+        raise BadInputError(f"--html: {str(html)!r} is not a file in a folder that exists")
+    if html.exists() and any(Path(file).exists() and html.samefile(file) for file in files):
+        raise BadInputError(f"--html: {html} is one of the files to read; choose another name")
+
+
+COMMANDS = (simulate,)

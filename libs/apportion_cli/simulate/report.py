@@ -1,0 +1,81 @@
+"""What a simulation reports. Times are seconds from its start, and amounts are GPUs."""
+
+from typing import Literal
+
+from apportion.model import Output
+from apportion.views import Eviction, JobOutcome
+
+
+class Figures(Output):
+    """Of a queue and those below it, or of a shard. The waits are null without jobs."""
+
+    jobs: int
+    succeeded: int
+    failed: int
+    waiting: int
+    mean_wait_seconds: float | None
+    p95_wait_seconds: float | None
+    max_wait_seconds: float | None
+    gpu_hours: float
+    utilisation: float | None
+    short_of_quota_gpu_hours: float
+    evictions: int
+    moves: int
+    lost_gpu_hours: float
+
+
+class Series(Output):
+    """Each value holds from its time until the next."""
+
+    seconds: list[float]
+    allocated: list[float]
+    wanted: list[float]
+    fair_share: list[float]
+
+
+class QueueResult(Figures):
+    name: str
+    parent: str | None
+    priority: int
+    quota: float | None
+    series: Series
+
+
+class ShardResult(Figures):
+    name: str
+    gpus: float
+    series: Series
+    queues: list[QueueResult]
+
+
+class JobResult(Output):
+    name: str
+    queue: str
+    state: Literal["pending", "running", JobOutcome]
+    arrived_at: float
+    started_at: float | None
+    ended_at: float | None
+    wait_seconds: float
+    reason: str | None
+
+
+class TimedEviction(Eviction):
+    at: float
+    queue: str
+
+
+class Run(Output):
+    """`as_written` says that the files have these settings already, and `cut_short` that more would have happened."""
+
+    label: str
+    settings: dict[str, str]
+    as_written: bool
+    cut_short: bool
+    shards: list[ShardResult]
+    jobs: list[JobResult]
+    evictions: list[TimedEviction]
+
+
+class Simulation(Output):
+    seconds: float
+    runs: list[Run]
