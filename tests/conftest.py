@@ -68,6 +68,29 @@ def up(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """One running `up` for the tests that do not harm it. This machine has 2 GPUs, and two nodes are simulated.
+
+    The queue `q` takes jobs for this machine, and `sim-a` and `sim-b` for the simulated nodes.
+    """
+    with Up(tmp_path_factory.mktemp("cluster")) as up:
+        up.start("--gpu", "2", "--scoring", "cpu")
+        up.apply(
+            {
+                "shards": [{"name": "sim"}],
+                "queues": [
+                    {"name": "q"},
+                    {"name": "sim", "shard": "sim", "resources": {"gpu": {"quota": 16}}},
+                    {"name": "sim-a", "parent": "sim", "resources": {"gpu": {"quota": 12, "limit": 14}}},
+                    {"name": "sim-b", "parent": "sim", "resources": {"gpu": {"quota": 4}}},
+                ],
+            }
+        )
+        up.simulate([{"name": f"n{n}", "shard": "sim", "resources": {"gpu": 8, "memory": "1Ti"}} for n in (1, 2)])
+        yield up
+
+
+@pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not folder.is_dir():
