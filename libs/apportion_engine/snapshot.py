@@ -25,7 +25,7 @@ def snapshot(state: State) -> Iterator[Change]:
             yield changes.Overdue(each.id)
     yield from state.setbacks.values()
     yield from (changes.Lifted(job.id, at_ms) for job, at_ms in state.lapsed.items())
-    for job, hold in state.holds.items():
+    for job, hold in sorted(state.holds.items(), key=lambda held: held[0].id):  # A rollback reorders them.
         places = tuple((node.name, gpus, footprint.holding) for node, footprint, gpus in hold.places)
         yield changes.Held(job.id, places, hold.until_ms)
     if state.ousted or state.rebounds or state.stopping:
