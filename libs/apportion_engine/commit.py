@@ -62,7 +62,9 @@ def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -
     for unit, new in outcome.disturbed.items():
         made += [changes.Stopping(each.id, now_ms, "moved" if new else "evicted", job.id) for each in unit.allocations]
     for group in (outcome.started, *outcome.disturbed.values()):
-        waits = claim is not None or any(each.job in state.stopping or each.node.stopping for each in group)
+        waits = claim is not None or any(
+            each.job in state.stopping or each.job in state.reserved or each.node.stopping for each in group
+        )
         for each in group:
             place = each.node.name, each.gpus, each.footprint.holding
             made.append(changes.Placed(next(ids), each.job.id, each.replica, *place, now_ms, waits))

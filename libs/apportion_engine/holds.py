@@ -10,7 +10,7 @@ that do end, a hold soon lasts long enough.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 
 from apportion_engine.admission import breach
@@ -38,6 +38,7 @@ def may_be_held(state: State, job: Job, now_ms: int) -> bool:
     """The conditions that do not depend on other work. The shares must be current."""
     return (
         not job.held
+        and job not in state.stopping
         and job.step > 0
         and now_ms - job.waiting_since_ms >= state.settings.hold_after_ms
         and within(plus([0] * len(job.queue.allocated), step_price(state, job)), job.queue.fair_share)
@@ -68,14 +69,14 @@ def lift_stale_holds(trial: Trial) -> Iterator[Decision]:
             yield Decision("lift", job.id, ())
 
 
-def new_holds(trial: Trial, ticks: bool) -> Iterator[Decision]:
-    """Call it last in a round, for the jobs that nothing else could start."""
+def new_holds(trial: Trial, victims: Collection[int], ticks: bool) -> Iterator[Decision]:
+    """Call it last in a round, for the jobs that nothing else could start. The round's victims have not waited yet."""
     state = trial.state
     state.backlog.sync()
     taken = {job.queue for job in state.holds}
-    ranks = (group.ranks[0] for needs in state.backlog.by_leaf.values() for group in needs.values())
-    heads = (state.jobs[rank & ID_MASK] for rank in sorted(ranks))
-    jobs = [job for job in heads if job.queue not in taken and may_be_held(state, job, trial.now_ms)]
+    groups = (group for leaf, needs in state.backlog.by_leaf.items() if leaf not in taken for group in needs.values())
+    heads = (state.jobs[rank & ID_MASK] for rank in sorted(group.ranks[0] for group in groups))
+    jobs = [job for job in heads if job.id not in victims and may_be_held(state, job, trial.now_ms)]
     running = _by_leaf(state) if jobs else {}
     jobs = [job for job in jobs if state.layout.fit(job.shape).holds(job.step)]
     if ticks and len(jobs) > _MOST_SEARCHES_PER_ROUND:  # Each second starts with others.

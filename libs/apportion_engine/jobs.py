@@ -43,6 +43,7 @@ class Job:
         "least",
         "minimum",
         "name",
+        "overdue",
         "paused",
         "preemptible",
         "priority",
@@ -60,6 +61,7 @@ class Job:
         self.priority, self.preemptible, self.grace_ms = added.priority, added.preemptible, added.grace_ms
         self.replicas, self.minimum = added.replicas, added.minimum
         self.retries, self.waiting_since_ms, self.paused = added.retries, added.waiting_since_ms, False
+        self.overdue = 0  # Its attempts that have not stopped in time. It starts nothing beside those.
         self.seniority = (-added.priority << _PRIORITY_SHIFT) | added.id
         self.held: dict[int, Allocation] = {}
         self.done: set[int] | frozenset[int] = set(added.done) or _NONE_DONE
@@ -71,7 +73,7 @@ class Job:
     def step(self) -> int:
         """How many replicas it would start next, all or none."""
         held = len(self.held)
-        return 0 if held >= self.wanted or self.paused else max(self.least - held, 1)
+        return 0 if held >= self.wanted or self.paused or self.overdue else max(self.least - held, 1)
 
     @property
     def rank(self) -> int:

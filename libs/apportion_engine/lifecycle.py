@@ -25,7 +25,7 @@ from apportion_engine.commit import RefusedError, recheck
 from apportion_engine.decisions import Decision
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Allocation, Job
-from apportion_engine.nodes import Node
+from apportion_engine.nodes import Node, shift
 from apportion_engine.state import State
 
 NEVER = 1 << 62
@@ -148,14 +148,18 @@ class Lifecycle:
         self._settle(allocation.job)
 
     def cancel(self, job: Job) -> None:
-        self._close(job, Ending("cancelled"), "The job was cancelled.")
-        self._settle(job)
+        """A job that is closed already keeps its ending."""
+        if job not in self.endings:
+            self._close(job, Ending("cancelled"), "The job was cancelled.")
+            self._settle(job)
 
     def set_node(self, spec: changes.NodeSet) -> None:
         """What is promised on a node is given up when the node stops being usable, or its hardware changes."""
         node = self.state.nodes.get(spec.name)
         if node and (spec.state != "ready" or spec.hardware != node.spec.hardware):
             self._drop_promises(node, f"node {node.name} is {'changed' if spec.state == 'ready' else spec.state}")
+        elif node and spec.labels != node.spec.labels:  # Its holders may no longer match.
+            self._lift_holds(node)
         self.apply(spec)
 
     def evacuate(self, node: Node, reason: str) -> None:
@@ -208,7 +212,7 @@ class Lifecycle:
         by_node: dict[Node, list[Allocation]] = {}
         for allocation in reserved:
             by_node.setdefault(allocation.node, []).append(allocation)
-        if all(node.can_start(there) for node, there in by_node.items()):
+        if not job.is_broken and all(node.can_start(there) for node, there in by_node.items()):
             for allocation in reserved:
                 self.apply(changes.Launched(allocation.id, self.now_ms))
                 self._observer.launched(allocation)
@@ -218,14 +222,19 @@ class Lifecycle:
         node = victim.node
         self.apply(changes.Overdue(victim.id))
         self._may_launch = True
-        blocked = [each for each in node.allocations if each.reserved and not node.can_start([each])]
-        for job in _jobs_of([*blocked, *self.state.reserved.get(victim.job, ())]):
-            self._release_reservations(job, f"job {victim.job.name} on node {node.name} has not stopped in time")
+        reason = f"job {victim.job.name} on node {node.name} has not stopped in time"
+        if victim.job in self.state.reserved:
+            self._release_reservations(victim.job, reason)
+        while blocked := _overbooked(node):
+            self._release_reservations(max(blocked, key=lambda each: each.id).job, reason)
 
     def _drop_promises(self, node: Node, reason: str) -> None:
         for job in _jobs_of(each for each in node.allocations if each.reserved):
             self._release_reservations(job, reason)
-        for job in list(node.holds):
+        self._lift_holds(node)
+
+    def _lift_holds(self, node: Node) -> None:
+        for job in sorted(node.holds, key=lambda job: job.id):
             self.apply(changes.Lifted(job.id))
 
     def _release_reservations(self, job: Job, reason: str) -> None:
@@ -300,6 +309,20 @@ class Lifecycle:
 
 def _jobs_of(allocations: Iterable[Allocation]) -> list[Job]:
     return sorted({allocation.job for allocation in allocations}, key=lambda job: job.id)
+
+
+def _overbooked(node: Node) -> list[Allocation]:
+    """The reservations that take something of which more is promised than there will be. Holds promise nothing."""
+    free, devices = node.free.copy(), node.devices.copy()
+    for places in node.holds.values():
+        for footprint, gpus in places:
+            shift(free, devices, footprint, gpus, 1)
+    return [
+        each
+        for each in node.allocations
+        if each.reserved
+        and (any(free[column] < 0 for column, _ in each.footprint.take) or any(devices[gpu] < 0 for gpu in each.gpus))
+    ]
 
 
 def _overdue_at_ms(state: State, stop: changes.Stopping) -> int:

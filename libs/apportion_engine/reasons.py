@@ -32,6 +32,8 @@ class Reasons:
         if job in self._state.reserved:
             nodes = _some(sorted({each.node.name for each in self._state.reserved[job]}))
             return f"room is held for it on {nodes}; it starts when the replicas that make way have stopped"
+        if job.overdue:
+            return "an earlier attempt has not stopped in time, and it starts nothing until that has ended"
         if (setback := self._state.setbacks.get(job)) and setback.until_ms is not None:
             ends = "its last attempt" if setback.strikes == 1 else f"{setback.strikes} attempts in a row"
             return f"it backs off for another {self._time_until(setback.until_ms)}, as {ends} failed or got lost"

@@ -35,11 +35,11 @@ def preemption_round(state: State, scorer: Scorer, now_ms: int, *, ticks: bool =
             return []
         trial.reserving = True
         decisions = list(
-            islice(
-                chain(lift_stale_holds(trial), make_room(trial, scorer), new_holds(trial, ticks)),
-                MOST_EVICTING_STEPS_PER_ROUND,
-            )
+            islice(chain(lift_stale_holds(trial), make_room(trial, scorer)), MOST_EVICTING_STEPS_PER_ROUND)
         )
+        if len(decisions) < MOST_EVICTING_STEPS_PER_ROUND:
+            victims = {victim.job for decision in decisions for victim in decision.victims}
+            decisions += islice(new_holds(trial, victims, ticks), MOST_EVICTING_STEPS_PER_ROUND - len(decisions))
     # An assumed replica that became a victim need not be stopped: holding its room keeps it from starting.
     return [replace(each, victims=tuple(v for v in each.victims if _runs(state, v))) for each in decisions]
 

@@ -170,6 +170,8 @@ class State:
     def _count_as_overdue(self, allocation: Allocation, sign: int) -> None:
         node = allocation.node
         node.overdue ^= {allocation}
+        allocation.job.overdue += sign
+        self.backlog.touched.add(allocation.job)
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
         self.changed_nodes.add(node)
 
