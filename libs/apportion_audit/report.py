@@ -1,0 +1,173 @@
+"""The audit's answer. Amounts are GPUs, and null is unknown, except that a null quota or limit is unlimited."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from apportion.model import Output
+
+Gpus = int | float
+BlockerKind = Literal[
+    "otherRoom", "minRuntime", "notPreemptible", "constraints", "bounds", "fairShare", "fragmentation", "notTried"
+]
+CauseKind = Literal["capacity", "parentQuota", "parentLimit", "fit", "unknown"]
+
+
+class Finding(Output):
+    """`message` is one sentence, and `details` are further ones."""
+
+    label: ClassVar[str]
+
+    shard: str | None
+    message: str
+    details: list[str] = Field(default_factory=list)
+    suggestion: str
+
+
+class Victim(Output):
+    job: str
+    queue: str
+    gpus: Gpus
+
+
+class Blocker(Output):
+    kind: BlockerKind
+    gpus: Gpus
+    message: str
+
+
+class Pair(Finding):
+    """`reclaimable` is null where there are no jobs to make a dry run with."""
+
+    label = "Fairness violation"
+
+    starved: str
+    borrower: str
+    gpus: Gpus
+    reclaimable: Gpus | None
+    victims: list[Victim]
+    blockers: list[Blocker]
+
+
+class Unpaired(Finding):
+    label = "Starved"
+
+    queue: str
+    gpus: Gpus
+    kind: CauseKind
+    cause: str
+
+
+class Idle(Finding):
+    label = "Idle quota"
+
+    queue: str
+    allocated: Gpus
+    measured: Gpus
+    usage: float
+    recoverable: int
+
+
+class Unused(Finding):
+    label = "Unused quota"
+
+    queue: str
+    gpus: Gpus
+
+
+class Starvation(Finding):
+    label = "Starved in the window"
+
+    queue: str
+    gpu_hours: float
+
+
+class Activity(Finding):
+    label = "Evictions"
+
+    rule: str
+    replicas: int
+    lost_gpu_hours: float | None
+
+
+class WindowView(Output):
+    """GPU hours. `idle` is the part of the `measured` ones in which the GPU did no work."""
+
+    allocated: float
+    starved: float | None
+    borrowed: float | None
+    measured: float
+    idle: float | None
+    lost: float | None
+
+
+class QueueLine(Output):
+    name: str
+    display_name: str | None
+    parent: str | None
+    shard: str
+    depth: int
+    quota: Gpus | None
+    limit: Gpus | None
+    allocated: Gpus | None
+    requested: Gpus | None
+    fair_share: Gpus | None
+    starved: Gpus | None
+    below_fair_share: Gpus | None
+    borrowed: Gpus | None
+    over_fair_share: Gpus | None
+    unused_quota: Gpus | None
+    usage: float | None
+    measured: Gpus
+    mean_allocated: float | None
+    peak_requested: Gpus | None
+    gpu_hours: WindowView | None
+
+
+class ShardLine(Output):
+    """`measured` is the part of `allocated` whose utilisation is known."""
+
+    name: str
+    gpus: Gpus | None
+    allocated: Gpus | None
+    measured: Gpus
+
+
+class Series(Output):
+    """A queue's mean GPUs in each step of the window, from its start. A step that was not observed is null."""
+
+    queue: str
+    step_seconds: float
+    allocated: list[float | None]
+    requested: list[float | None]
+    quota: list[float | None]
+
+
+class Report(Output):
+    """Findings come shard by shard, the largest first. `queues` is depth first."""
+
+    source: str
+    at: datetime | None
+    since: datetime | None
+    summary: str
+    pairs: list[Pair]
+    unpaired: list[Unpaired]
+    idle: list[Idle]
+    unused: list[Unused]
+    starvation: list[Starvation]
+    activity: list[Activity]
+    unknown: list[str]
+    shards: list[ShardLine]
+    queues: list[QueueLine]
+    history: list[Series]
+
+    @property
+    def sections(self) -> list[Sequence[Finding]]:
+        """The kinds of finding that there are any of."""
+        kinds: list[Sequence[Finding]] = [
+            *(self.pairs, self.unpaired, self.idle),
+            *(self.unused, self.starvation, self.activity),
+        ]
+        return [findings for findings in kinds if findings]
