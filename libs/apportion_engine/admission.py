@@ -1,8 +1,10 @@
 """The two bounds on every start: limits, and the quota for non-preemptible work."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from apportion_engine.columns import Charge, plus
+from apportion_engine.columns import Charge, Footprint, plus
+from apportion_engine.jobs import Job
 from apportion_engine.queues import Queue
 
 
@@ -22,6 +24,14 @@ def breach(leaf: Queue, preemptible: bool, charge: Charge, replicas: int = 1) ->
             if allocated[column] + amount * replicas > queue.limit[column]:
                 return Breach("limit", queue, column)
     return None
+
+
+def cheapest_first(job: Job, footprints: Collection[Footprint], replicas: int) -> list[Footprint]:
+    """By what they cost of a resource in which so many replicas could pass a bound. Nothing if there is none."""
+    breaches = (breach(job.queue, job.preemptible, each.charge, replicas) for each in footprints)
+    if found := next(filter(None, breaches), None):
+        return sorted(footprints, key=lambda each: dict(each.charge).get(found.column, 0))
+    return []
 
 
 def with_holds(queue: Queue) -> tuple[list[int], list[int]]:

@@ -6,7 +6,8 @@ will fit, and the scorer then seats the whole batch in one call. Where a step do
 
 from itertools import islice
 
-from apportion_engine.admission import breach
+from apportion_engine.admission import breach, cheapest_first
+from apportion_engine.columns import Footprint
 from apportion_engine.decisions import Decision
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Allocation, Job, Shape
@@ -34,19 +35,42 @@ def allocate(trial: Trial, scorer: Scorer, most_replicas: int) -> list[Decision]
 
 def place_replicas(trial: Trial, scorer: Scorer, job: Job, replicas: list[int]) -> list[Allocation] | None:
     """Start all of these replicas, each on the best node where it is admitted, or none."""
-    fit, mark, started = trial.state.layout.fit(job.shape), trial.mark(), []
-    # A charge that depends on the node changes what is admitted, so those replicas go one at a time.
-    for some in [replicas] if fit.uniform else [[replica] for replica in replicas]:
-        barred = frozenset(
-            each for each in fit.footprints if breach(job.queue, job.preemptible, each.charge, len(some))
-        )
-        spots = scorer.place([(Ask(job.shape, barred), len(some))]) if len(barred) < len(fit.footprints) else []
-        if len(spots) < len(some):
-            trial.roll_back(mark)
-            return None
-        for replica, (node, footprint, gpus) in zip(some, spots, strict=True):
-            started.append(trial.seat(trial.charge(job, footprint, replica), node, gpus))
+    fit = trial.state.layout.fit(job.shape)
+    if fit.uniform:
+        return _place_as(trial, scorer, job, replicas, fit.footprints)
+    # A charge that depends on the node changes what is admitted, so these replicas go one at a time.
+    started = _place_each(trial, scorer, job, replicas, [fit.footprints])
+    if not started and replicas[1:] and (cheapest := cheapest_first(job, fit.footprints, len(replicas))):
+        return _place_each(trial, scorer, job, replicas, [(footprint,) for footprint in cheapest])
     return started
+
+
+def _place_each(
+    trial: Trial, scorer: Scorer, job: Job, replicas: list[int], choices: list[tuple[Footprint, ...]]
+) -> list[Allocation] | None:
+    """Each choice of footprints takes as many replicas as it can."""
+    mark, started = trial.mark(), list[Allocation]()
+    for footprints in choices:
+        while one := _place_as(trial, scorer, job, [replicas[len(started)]], footprints):
+            started += one
+            if len(started) == len(replicas):
+                return started
+    trial.roll_back(mark)
+    return None
+
+
+def _place_as(
+    trial: Trial, scorer: Scorer, job: Job, replicas: list[int], footprints: tuple[Footprint, ...]
+) -> list[Allocation] | None:
+    admitted = [each for each in footprints if not breach(job.queue, job.preemptible, each.charge, len(replicas))]
+    barred = frozenset(trial.state.layout.fit(job.shape).footprints).difference(admitted)
+    spots = scorer.place([(Ask(job.shape, barred), len(replicas))]) if admitted else []
+    if len(spots) < len(replicas):
+        return None
+    return [
+        trial.seat(trial.charge(job, footprint, replica), node, gpus)
+        for replica, (node, footprint, gpus) in zip(replicas, spots, strict=True)
+    ]
 
 
 def place_step(trial: Trial, scorer: Scorer, job: Job) -> list[Allocation] | None:

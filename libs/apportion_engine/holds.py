@@ -2,7 +2,8 @@
 
 A job is overtaken when work starts after it began to wait. If it has waited for the shard's `holdAfter`, and would be
 running within its queue's fair share but for that work, the room is held for it: nothing is stopped, but nothing new
-starts there. A leaf has one hold at a time.
+starts there. A leaf has one hold at a time. The small jobs get holds too, so a hold gives way to a job that has waited
+longer, unless the holder comes first by priority.
 
 What overtook the job may never end, so a hold lapses after twice the time that the job had waited. The next one counts
 only on work that started after the lapse. So idle room is never held twice behind the same long job, and behind jobs
@@ -73,22 +74,51 @@ def new_holds(trial: Trial, victims: Collection[int], ticks: bool) -> Iterator[D
     """Call it last in a round, for the jobs that nothing else could start. The round's victims have not waited yet."""
     state = trial.state
     state.backlog.sync()
-    taken = {job.queue for job in state.holds}
-    groups = (group for leaf, needs in state.backlog.by_leaf.items() if leaf not in taken for group in needs.values())
+    groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
     heads = (state.jobs[rank & ID_MASK] for rank in sorted(group.ranks[0] for group in groups))
     jobs = [job for job in heads if job.id not in victims and may_be_held(state, job, trial.now_ms)]
-    running = _by_leaf(state) if jobs else {}
-    jobs = [job for job in jobs if state.layout.fit(job.shape).holds(job.step)]
+    jobs = [job for job in jobs if job not in state.holds and state.layout.fit(job.shape).holds(job.step)]
     if ticks and len(jobs) > _MOST_SEARCHES_PER_ROUND:  # Each second starts with others.
         first = trial.now_ms // 1000 * _MOST_SEARCHES_PER_ROUND % len(jobs)
         jobs = (jobs[first:] + jobs[:first])[:_MOST_SEARCHES_PER_ROUND]
+    running = _by_leaf(state) if jobs else {}
     for job in jobs:
-        entitled = job.queue not in taken and _is_entitled(state, job, running.get(job.queue, []))
-        if entitled and (places := _room_but_for_overtakers(trial, job)):
-            trial.hold(job, places)
-            taken.add(job.queue)
-            seats = tuple(Seat(node.name, gpus, footprint.holding.pool is not None) for node, footprint, gpus in places)
-            yield Decision("hold", job.id, seats)
+        in_leaf = next((holder for holder in state.holds if holder.queue is job.queue), None)
+        has_turn = in_leaf is None or _gives_way(trial, in_leaf, job)
+        if has_turn and _is_entitled(state, job, running.get(job.queue, [])):
+            yield from _hold(trial, job, in_leaf)
+
+
+def _hold(trial: Trial, job: Job, in_leaf: Job | None) -> Iterator[Decision]:
+    state, mark = trial.state, trial.mark()
+    places, displaced = [] if in_leaf else _room_but_for_overtakers(trial, job), []
+    if not places and (later := [each for each in sorted(state.holds, key=_ID) if _gives_way(trial, each, job)]):
+        for holder in later:
+            trial.lift(holder)
+        places = _room_but_for_overtakers(trial, job)
+        trial.roll_back(mark)
+        # Two holds can compete for a node, or for the limit of a queue that both are in.
+        rivals = {holder for node, _, _ in places for holder in node.holds}
+        displaced = [each for each in later if each in rivals or each.queue.path[-1] is job.queue.path[-1]]
+    if places:
+        for holder in displaced:
+            trial.lift(holder)
+            yield Decision("lift", holder.id, ())
+        trial.hold(job, places)
+        seats = tuple(Seat(node.name, gpus, footprint.holding.pool is not None) for node, footprint, gpus in places)
+        yield Decision("hold", job.id, seats)
+
+
+def _gives_way(trial: Trial, holder: Job, job: Job) -> bool:
+    """Only ever to a job that has waited longer, so holds cannot displace each other in a circle."""
+    if (holder.waiting_since_ms, holder.id) < (job.waiting_since_ms, job.id):
+        return False
+    if holder.queue is job.queue:
+        return holder.seniority > job.seniority
+    if trial.state.settings.in_quota_reclaim == "disabled":
+        return True
+    claim = Claim(trial.state, holder, "inQuotaReclaim", trial.now_ms)
+    return not claim.outranks(job.queue, claim.price)
 
 
 def _by_leaf(state: State) -> dict[Queue, list[Allocation]]:

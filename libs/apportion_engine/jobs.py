@@ -19,13 +19,20 @@ _AGE = attrgetter("since_ms", "id")
 
 
 class Shape:
-    """A request, and how many jobs make it."""
+    """A request, and how many jobs make it. `gangs` counts those of them with a minimum above one, by minimum."""
 
-    __slots__ = ("__weakref__", "jobs", "request")
+    __slots__ = ("__weakref__", "gangs", "jobs", "request")
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.jobs = 0
+        self.gangs: dict[int, int] = {}
+
+    def count(self, minimum: int, sign: int) -> None:
+        """A job comes (1) or goes (-1)."""
+        self.jobs += sign
+        if minimum > 1 and (gangs := self.gangs.pop(minimum, 0) + sign):
+            self.gangs[minimum] = gangs
 
 
 class Job:

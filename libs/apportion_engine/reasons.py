@@ -2,20 +2,22 @@
 
 from datetime import timedelta
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import GPU_MEMORY, MILLI, Amount, show, write_amount
 from apportion.durations import write_duration
-from apportion_engine.admission import Breach, breach, with_holds
+from apportion_engine.admission import Breach, breach, cheapest_first, with_holds
 from apportion_engine.backlog import Need, need_of
 from apportion_engine.claims import fair_bound, step_price
-from apportion_engine.columns import CPU, GPU, POOL, Footprint, plus
+from apportion_engine.columns import CPU, GPU, POOL, Charge, Footprint, plus, total
 from apportion_engine.explain import figure
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Job
 from apportion_engine.layout import EXCLUDED, Fit, count_in
+from apportion_engine.nodes import shift
 from apportion_engine.state import State
 
 _MOST_NAMES = 3
@@ -115,6 +117,8 @@ class Reasons:
         matching = fit.match.ranks != EXCLUDED
         hopeful, shortages = self._shortages(fit, matching)
         room_now = room_to_come = 0
+        dear = cheapest_first(job, fit.footprints, job.step)
+        most = self._admitted(job, fit, dear, hopeful) if dear else job.step
         for row in np.flatnonzero(hopeful).tolist():
             node = layout.nodes[row]
             options = tuple(
@@ -122,12 +126,13 @@ class Reasons:
             )
             room_to_come += count_in(options, node.free, node.devices)
             room_now += count_in(options, *node.room_now())
-            if room_now >= job.step:
+            if min(room_now, most) >= job.step:
                 return "it fits, and waits for the placement service"
-        if room_to_come >= job.step:
+        if (room := min(room_to_come, most)) >= job.step:
             return "it fits once replicas that are stopping have gone"
-        if room_to_come:
-            lack = f"it needs {job.step} replicas of {_asks(job)} at once, and there is room for {room_to_come}"
+        if room:
+            lack = f"it needs {job.step} replicas of {_asks(job)} at once, and there is room for {room}"
+            lack += " within the limits and quotas of its queue" if room < room_to_come else ""
         else:
             if hopeful.any():
                 shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
@@ -135,6 +140,21 @@ class Reasons:
         if holders := sorted(holder.name for holder in self._state.holds):
             lack += f". Some room is held for {_some(holders)}"
         return f"{lack}. {self._why_no_reclaim(job)}"
+
+    def _admitted(self, job: Job, fit: Fit, footprints: list[Footprint], hopeful: NDArray[np.bool_]) -> int:
+        """How many replicas the queue's bounds let into the free room, if they take these footprints in turn."""
+        nodes = [self._state.layout.nodes[row] for row in np.flatnonzero(hopeful).tolist()]
+        rooms = {node: (node.free.copy(), node.devices) for node in nodes}
+        charge: Charge = ()
+        count = 0
+        for footprint, (node, (free, devices)) in product(footprints, rooms.items()):
+            room = footprint.count_in(free, devices) if footprint in fit.options_on(node) else 0
+            for _ in range(min(room, job.step - count)):
+                if breach(job.queue, job.preemptible, more := total((charge, footprint.charge))):
+                    break
+                shift(free, devices, footprint, (), -1)
+                charge, count = more, count + 1
+        return count
 
     def _shortages(self, fit: Fit, matching: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], list[str]]:
         """The nodes with room for a replica, and what the others lack first."""

@@ -197,7 +197,7 @@ class State:
 
     def _add_job(self, added: changes.JobAdded) -> None:
         shape = self.shapes.get(added.request) or self.shapes.setdefault(added.request, Shape(added.request))
-        shape.jobs += 1
+        shape.count(added.minimum, 1)
         job = self.jobs[added.id] = Job(added, self.tree.by_name[added.queue], shape)
         self.backlog.touched.add(job)
         self.jobs_added += 1
@@ -207,7 +207,7 @@ class State:
         self.backlog.forget(job)
         self.setbacks.pop(job, None)
         self.lapsed.pop(job, None)
-        job.shape.jobs -= 1
+        job.shape.count(job.minimum, -1)
         if not job.shape.jobs:
             del self.shapes[job.shape.request]
         self.forget_rebounds()

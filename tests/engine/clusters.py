@@ -1,5 +1,6 @@
 """Random cluster files. Most are nearly full with work waiting, so that the scheduler has something to fight over."""
 
+from math import inf
 from random import Random
 
 from tests.engine.checker.room import Room
@@ -25,7 +26,7 @@ class _Generator:
 
     def __init__(self, random):
         self.random, self.pick = random, random.choice
-        features = "fractions gangs relative pools labels limits cpu ages protected cordons custom"
+        features = "fractions gangs relative pools labels limits cpu ages protected cordons custom oversold"
         self.has = {feature for feature in features.split() if self.chance(0.35)}
 
     def chance(self, probability, feature=None):
@@ -44,7 +45,10 @@ class _Generator:
         cluster = {"shards": [shard], "queues": queues, "nodes": nodes, "jobs": []}
         world = World(cluster)
         room, holders = Room(world, ()), [*leaves, *[self.pick(leaves)] * 3]
-        jobs = [self.job(f"r{n}", self.pick(holders)) for n in range(self.random.randint(1, 3 + 2 * len(nodes)))]
+        jobs = [
+            self.job(f"r{n}", self.pick(holders))
+            for n in range(self.random.randint(1 + len(nodes), 3 + 2 * len(nodes)))
+        ]
         jobs = [job for job in jobs if self.start(world, room, job) or self.chance(0.15)]
         jobs += [self.job(f"w{n}", self.pick(leaves)) for n in range(self.random.randint(1, 3))]
         if self.chance(0.1):
@@ -66,12 +70,15 @@ class _Generator:
 
     def queues(self, gpus):
         queues, nested, priorities = [], self.chance(0.4), self.pick([[100], [50, 100], [50, 100, 200]])
+        quotas = [0, 0.5, 1, 2, gpus // 3, gpus // 2, gpus // 2, gpus]
+        if "oversold" in self.has:
+            priorities, quotas = [25, 50, 100, 200], [0, 1, gpus // 2, gpus // 2, gpus, gpus, gpus]
         for n in range(self.random.randint(3, 7) if nested else self.pick([1, 2, 2, 3, 3, 4])):
             queue = {"name": f"q{n}", "priority": self.pick(priorities), "resources": {}}
             if nested and n and self.chance(0.65):
                 queue["parent"] = self.pick(queues)["name"]
             if self.chance(0.95):
-                queue["resources"]["gpu"] = self.terms([0, 0.5, 1, 2, gpus // 3, gpus // 2, gpus // 2, gpus])
+                queue["resources"]["gpu"] = self.terms(quotas)
             if self.chance(0.5, "cpu"):
                 queue["resources"]["cpu"] = self.terms([0, 4, 8, 16, 64])
             if self.chance(0.2, "relative"):
@@ -92,7 +99,7 @@ class _Generator:
         return terms
 
     def job(self, name, queue):
-        asks = {"gpu": self.pick([0, 1, 1, 1, 1, 2, 2, 4] if name[0] == "r" else [0, 1, 1, 2, 2, 2, 4])}
+        asks = {"gpu": self.pick([0, 1, 1, 1, 1, 1, 2, 2, 4] if name[0] == "r" else [0, 1, 1, 1, 2, 2, 2, 2, 4])}
         job = {"name": name, "queue": queue, "priority": self.pick([25, 50, 50, 75]), "resources": asks}
         if self.chance(0.5, "fractions"):
             asks["gpu"] = self.pick([0.25, 0.3, 0.5, 0.5, 0.7])
@@ -133,12 +140,15 @@ class _Generator:
             while started:
                 room.enter(started.pop(), -1)
         spec["running"] = [
-            {"node": each.node.name, "gpus": list(each.gpus), "cpuMode": _mode(each)}
+            written(each._replace(since=-inf))
             | ({"age": self.pick([10, 60, 3600])} if self.chance(0.6, "ages") else {})
             for each in started
         ]
         return bool(started)
 
 
-def _mode(replica):
-    return "dedicated" if replica.cost.pool is None else "shared"
+def written(replica):
+    """As an entry of a job's `running`."""
+    mode = "dedicated" if replica.cost.pool is None else "shared"
+    age = {} if replica.since == -inf else {"age": -replica.since}
+    return {"node": replica.node.name, "gpus": list(replica.gpus), "cpuMode": mode} | age

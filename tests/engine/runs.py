@@ -13,14 +13,20 @@ from apportion_engine.rounds import placement_round, preemption_round
 from apportion_engine.scoring.scorer import Scorer
 from tests.engine.checker.judge import Judge, require
 from tests.engine.checker.reasons import check_reason
+from tests.engine.clusters import written
+from tests.engine.states import contents, rebuilt
 
 MOST_PLANS = 200
 
 
+def state_of(cluster, ids=None):
+    return load(build(Cluster, **cluster), ids or count(1))["default"]
+
+
 class Run:
     def __init__(self, cluster):
-        self.cluster, self.ids, self.plans = cluster, count(1), []
-        self.state = load(build(Cluster, **cluster), self.ids)["default"]
+        self.cluster, self.ids, self.plans, self.before_first_eviction = cluster, count(1), [], None
+        self.state = state_of(cluster, self.ids)
         self.scorer, self.judge = Scorer(self.state, "cpu", wait_for_room=True), Judge(cluster)
 
     def as_plan(self):
@@ -30,13 +36,36 @@ class Run:
     def as_services(self):
         """Each proposer's plan is committed whole, and only then do its victims stop."""
         state, life = self.state, Lifecycle(self.state, self.ids, Observer())
-        while decisions := placement_round(state, self.scorer, 0) or preemption_round(state, self.scorer, 0):
+        while decisions := self._propose():
             self._follow(decisions)
             require(life.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan was refused")
+            if state.stopping:
+                require(
+                    contents(rebuilt(state)) == contents(state), "books", "a snapshot taken in mid-eviction differs"
+                )
             for victim in [each for stopping in state.stopping.values() for each in stopping]:
                 life.exited(victim, None)
             life.advance()
         return self._conclude()
+
+    def as_file(self):
+        """The cluster file of the present state, as the judge knows it."""
+        world = self.judge.world
+        jobs = [
+            spec
+            | {"running": [written(each) for each in sorted(world.replicas_of(job), key=lambda e: (e.since, e.serial))]}
+            for spec, job in zip(self.cluster["jobs"], world.jobs, strict=True)
+        ]
+        return self.cluster | {"jobs": jobs}
+
+    def _propose(self):
+        before, copy = contents(self.state), rebuilt(self.state)
+        require(contents(copy) == before, "books", "the state differs from the one that its snapshot builds")
+        decisions = _round(self.state, self.scorer)
+        require(contents(self.state) == before, "books", "a round did not leave the state as it was")
+        alike = decisions == _round(copy, Scorer(copy, "cpu", wait_for_room=True))
+        require(alike, "explanation", "the same state gave another answer")
+        return decisions
 
     @property
     def went_round(self):
@@ -56,6 +85,8 @@ class Run:
     def _follow(self, decisions):
         self.plans.append(decisions)
         require(len(self.plans) < MOST_PLANS, "loop", "evictions do not end")
+        if not self.before_first_eviction and any(each.seats and each.victims for each in decisions):
+            self.before_first_eviction = self.as_file()
         self.judge.follow(decisions)
 
     def _conclude(self):
@@ -68,3 +99,7 @@ class Run:
         }
         self.judge.conclude(self.places, books)
         return self
+
+
+def _round(state, scorer):
+    return placement_round(state, scorer, 0) or preemption_round(state, scorer, 0)

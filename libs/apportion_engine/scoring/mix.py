@@ -28,9 +28,10 @@ def expected_mix(layout: Layout, shapes: Iterable[Shape]) -> Mix:
     for shape in shapes:
         fit = layout.fit(shape)
         price = dict(fit.price)
-        if GPU in price and fit.holds(1):
+        possible = shape.jobs - sum(gangs for minimum, gangs in shape.gangs.items() if not fit.holds(minimum))
+        if GPU in price and possible and fit.holds(1):
             cpu, mebibytes = min(price.get(CPU, 0), MOST_MIX_AMOUNT), price.get(MEMORY, 0) >> 20
-            common[price[GPU], cpu, mebibytes, shape.request.require] += shape.jobs
+            common[price[GPU], cpu, mebibytes, shape.request.require] += possible
     chosen = sorted(common.items(), key=lambda item: (-item[1], item[0]))[:MOST_SHAPES]
     jobs = sum(count for _, count in chosen)
 
@@ -47,10 +48,10 @@ def expected_mix(layout: Layout, shapes: Iterable[Shape]) -> Mix:
 
 def _waste(fractions: Counter[int], total_weight: int) -> list[int]:
     """What stays empty of each remainder, if fractions that fit are drawn from the mix until none does."""
-    waste: list[int] = []
-    for left in range(MILLI):
+    waste = [left * total_weight for left in range(min(fractions, default=MILLI))]
+    for left in range(len(waste), MILLI):
         fitting = [(share, weight) for share, weight in fractions.items() if share <= left]
         weights = sum(weight for _, weight in fitting)
         after = sum(weight * waste[left - share] for share, weight in fitting)
-        waste.append(after // weights if fitting else left * total_weight)
+        waste.append(after // weights)
     return [*waste, 0]

@@ -116,8 +116,8 @@ class Judge:
         families = [(world.tops, shares.pot), *((q.children, shares.fair[q]) for q in world.queues.values())]
         for siblings, pot in families:
             for r, most in enumerate(pot):
-                deserved, fair = (sum(each[q][r] for q in siblings) for each in (shares.deserved, shares.fair))
-                require(fair <= most or deserved > most, "shares", "siblings get more than their parent")
+                fits = sum(shares.fair[queue][r] for queue in siblings) <= most
+                require(fits or shares.is_oversold(siblings, r, most), "shares", "siblings get more than their parent")
 
     def missed(self):
         """The waiting jobs that some legal eviction would start, each with that eviction."""

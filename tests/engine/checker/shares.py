@@ -27,6 +27,14 @@ class Shares:
             self._divide(world.tops, resource, pot)
         self.entitlement = {q: tuple(map(min, q.limit, map(max, q.quota, self.fair[q]))) for q in queues}
 
+    def is_oversold(self, siblings, r, pot):
+        """In strictPriority, a higher priority's surplus also comes before what the lower ones deserve."""
+        tiers = {queue.priority for queue in siblings} if self.mode == "strictPriority" else ()
+        return any(
+            sum((self.fair if queue.priority > tier else self.deserved)[queue][r] for queue in siblings) > pot
+            for tier in (inf, *tiers)
+        )
+
     def _divide(self, siblings, r, pot):
         if not any(self.want[queue][r] for queue in siblings) and not any(queue.children for queue in siblings):
             return
