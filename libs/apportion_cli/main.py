@@ -42,7 +42,14 @@ def _drop_unwritable_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*processes.COMMANDS, *files.COMMANDS, *jobs.COMMANDS, *reports.COMMANDS, *simulate.COMMANDS, *bench.COMMANDS],
+    commands=[
+        *processes.COMMANDS,
+        *files.COMMANDS,
+        *jobs.COMMANDS,
+        *reports.COMMANDS,
+        *simulate.COMMANDS,
+        *bench.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
 )
 @click.version_option(package_name="apportion", message="apportion %(version)s")

@@ -259,7 +259,7 @@ class Lifecycle:
         job = allocation.job
         before = self.state.setbacks.get(job) or changes.Setback(job.id, 0, 0, None)
         strikes, until_ms = before.strikes, before.until_ms
-        if until_ms is None:  # Replicas that go down together count once.
+        if until_ms is None or until_ms <= self.now_ms:  # Replicas that go down together count once.
             strikes = 1 if self.now_ms - allocation.since_ms >= LONGEST_BACKOFF_MS else strikes + 1
             until_ms = self.now_ms + min(FIRST_BACKOFF_MS << min(strikes - 1, 32), LONGEST_BACKOFF_MS)
         self.apply(changes.Setback(job.id, before.failures + failures, strikes, until_ms))

@@ -6,14 +6,14 @@ the decision and the rollback, with the garbage collector on. It leaves out buil
 """
 
 import gc
-from collections.abc import Callable
 from itertools import count
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
 from apportion.cluster import Cluster
-from apportion.model import build
+from apportion.model import Output, build
+from apportion_cli.terminal import table
 from apportion_engine.commit import recheck
 from apportion_engine.decisions import Decision
 from apportion_engine.loading import load
@@ -24,13 +24,10 @@ from apportion_engine.state import State
 GPUS_PER_NODE = 8
 
 
-class Row(NamedTuple):
-    """`value` is the median of the runs. It meets its target if it is at most `target`."""
-
+class Row(Output):
     name: str
-    value: float
+    median: float
     best: float
-    target: float
     unit: str
 
 
@@ -42,22 +39,27 @@ class Case(NamedTuple):
     blocked: bool = False
 
 
-def measure_reclaim(runs: int = 7, clock: Callable[[], float] = perf_counter) -> list[Row]:
-    large, small, blocked = (
-        time_case(case, runs, clock) for case in (Case(1000, 500), Case(100, 50), Case(100, 10, blocked=True))
-    )
+def measure(runs: int) -> list[Row]:
+    """The cases take turns, so that a busy spell of the machine slows them all alike."""
+    _time_once(Case(2, 1), cluster_of(Case(2, 1)))  # Compiles the kernels.
+    clusters = {case: cluster_of(case) for case in (Case(1000, 500), Case(100, 50), Case(100, 10, blocked=True))}
+    large, small, blocked = zip(*([_time_once(*each) for each in clusters.items()] for _ in range(runs)), strict=True)
+    times = {
+        "a gang of 500 x 8 GPUs takes half of 1,000 nodes": large,
+        "a gang of 50 x 8 GPUs takes half of 100 nodes": small,
+        "a gang of 10 x 8 GPUs is turned down on 100 nodes": blocked,
+    }
     return [
-        Row("a gang of 500 x 8 GPUs takes half of 1,000 nodes", median(large), min(large), 120, "ms"),
-        Row("a gang of 10 x 8 GPUs is turned down on 100 nodes", median(blocked), min(blocked), 10, "ms"),
-        Row("1,000 nodes against 100", median(large) / median(small), min(large) / min(small), 15, "times"),
+        *(Row(name=name, median=median(each), best=min(each), unit="ms") for name, each in times.items()),
+        Row(
+            name="ten times the nodes", median=median(large) / median(small), best=min(large) / min(small), unit="times"
+        ),
     ]
 
 
-def time_case(case: Case, runs: int, clock: Callable[[], float] = perf_counter) -> list[float]:
-    """The milliseconds of each run. Raises AssertionError if a decision is wrong."""
-    _time_once(Case(2, 1), cluster_of(Case(2, 1)), clock)  # Compiles the kernels.
-    cluster = cluster_of(case)
-    return [_time_once(case, cluster, clock) for _ in range(runs)]
+def lines(rows: list[Row]) -> list[str]:
+    cells = ([row.name, f"{row.median:.1f} {row.unit}", f"{row.best:.1f} {row.unit}"] for row in rows)
+    return table(["CASE", "MEDIAN", "BEST"], cells)
 
 
 def cluster_of(case: Case) -> Cluster:
@@ -81,12 +83,13 @@ def cluster_of(case: Case) -> Cluster:
     return build(Cluster, queues=queues, nodes=nodes, jobs=jobs)
 
 
-def _time_once(case: Case, cluster: Cluster, clock: Callable[[], float]) -> float:
+def _time_once(case: Case, cluster: Cluster) -> float:
+    """In milliseconds. Raises AssertionError if the decision is wrong."""
     (state,) = load(cluster, count(1)).values()
     gc.collect()  # The garbage of earlier runs is not this one's cost.
-    started = clock()
+    started = perf_counter()
     decisions = preemption_round(state, Scorer(state, "cpu", wait_for_room=True), 0)
-    elapsed_ms = (clock() - started) * 1000
+    elapsed_ms = (perf_counter() - started) * 1000
     if not _is_right(case, state, decisions):
         raise AssertionError(f"the scheduler decided wrongly on {case}")
     return elapsed_ms

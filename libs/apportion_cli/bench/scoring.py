@@ -5,10 +5,12 @@ from itertools import count
 from random import Random
 from statistics import median
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from apportion.amounts import CPU, GPU, MEMORY, MILLI
 from apportion.errors import BadInputError
+from apportion.model import Output
+from apportion_cli.terminal import table
 from apportion_engine.changes import Configured, Hardware, JobAdded, NodeSet, Placed, QueueSpec, Request
 from apportion_engine.jobs import Shape
 from apportion_engine.scoring import Path, gpu_problem, warm_up
@@ -24,7 +26,7 @@ _MACHINES = {"small": (2, 32, 256), "medium": (4, 64, 512), "large": (8, 96, 768
 _GPU_REQUESTS = 0, 100, 200, 250, 330, 500, 650, 800, 1000, 1000, 1000, 2000, 4000, 8000
 
 
-class Timing(NamedTuple):
+class Timing(Output):
     path: Path
     work: Work
     seconds: float
@@ -39,7 +41,20 @@ def measure(nodes: int, shapes: int, seed: int) -> list[Timing]:
     if nodes < 1 or not 1 <= shapes <= MOST_ASKS:
         raise BadInputError(f"the scoring benchmark takes at least 1 node, and from 1 to {MOST_ASKS} shapes")
     paths: list[Path] = ["cpu"] if gpu_problem() else ["cpu", "gpu"]
-    return [Timing(path, *timed) for path in paths for timed in _Bench(path, nodes, shapes, seed).run()]
+    return [
+        Timing(path=path, work=work, seconds=seconds)
+        for path in paths
+        for work, seconds in _Bench(path, nodes, shapes, seed).run()
+    ]
+
+
+def lines(timings: list[Timing]) -> list[str]:
+    by_work: dict[Work, list[str]] = {}
+    for each in timings:
+        by_work.setdefault(each.work, []).append(f"{1000 * each.seconds:,.2f} ms")
+    paths = dict.fromkeys(each.path.upper() for each in timings)
+    remarks = [f"The GPU was not timed: {problem}."] if (problem := gpu_problem()) else []
+    return [*table(["WORK", *paths], ([work, *cells] for work, cells in by_work.items())), *remarks]
 
 
 class _Bench:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from apportion_cli.commands.options import output_option, report, scoring_option
+from apportion_cli.terminal import progress
 
 _CSV = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -46,6 +47,44 @@ def throughput(trace: tuple[Path, Path], scoring: str, as_json: bool) -> None:
     from apportion_cli.bench.trace import read_trace
 
     report(asyncio.run(measure(read_trace(*trace), scoring)), as_json, lines)
+
+
+@bench.command()
+@click.option("--runs", type=click.IntRange(1, 1000), default=15, help="How often to time each case.")
+@output_option
+def reclaim(runs: int, as_json: bool) -> None:
+    """Time first, uncached reclaim decisions.
+
+    The nodes have 8 GPUs each, and are full of one-GPU jobs. Every decision is checked before its time counts.
+
+    \b
+    Examples:
+      apportion bench reclaim --runs 31 --output json
+    """
+    from apportion_cli.bench.reclaim import lines, measure
+
+    with progress("timing reclaim"):
+        rows = measure(runs)
+    report(rows, as_json, lines)
+
+
+@bench.command()
+@click.option("--nodes", type=click.IntRange(1, 1_000_000), default=10_000, help="How many nodes to generate.")
+@click.option("--shapes", type=int, default=100, help="How many different requests to generate.")
+@click.option("--seed", type=int, default=0, help="Picks the nodes and the requests.")
+@output_option
+def scoring(nodes: int, shapes: int, seed: int, as_json: bool) -> None:
+    """Time `defrag` on the CPU, and on a GPU if there is one.
+
+    \b
+    Examples:
+      apportion bench scoring --nodes 100000 --shapes 1000
+    """
+    from apportion_cli.bench.scoring import lines, measure
+
+    with progress("timing scoring"):
+        timings = measure(nodes, shapes, seed)
+    report(timings, as_json, lines)
 
 
 COMMANDS = (bench,)
