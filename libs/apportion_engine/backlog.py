@@ -38,6 +38,10 @@ class Group:
         self.replicas = 0
 
 
+_NewRanks = defaultdict[Group | Queue, list[int]]
+"""Ranks to add to a group, or to a leaf's running jobs. A sorted list takes many at once far faster than singly."""
+
+
 class Backlog:
     def __init__(self) -> None:
         self.touched: set[Job] = set()
@@ -49,35 +53,41 @@ class Backlog:
         self._filed: dict[Job, tuple[int, Group | None, int, bool]] = {}
 
     def sync(self) -> None:
+        if not self.touched:
+            return
         for job in self.touched:
-            self._unfile(job)
-            self._file(job)
+            if job in self._filed:
+                self._unfile(job)
+        ranks: _NewRanks = defaultdict(list)
+        for job in self.touched:
+            self._file(job, ranks)
+        for home, new in ranks.items():
+            (home.ranks if isinstance(home, Group) else self.running[home]).update(new)
         self.touched = set()
 
     def forget(self, job: Job) -> None:
         self.touched.discard(job)
-        self._unfile(job)
+        if job in self._filed:
+            self._unfile(job)
 
-    def _file(self, job: Job) -> None:
+    def _file(self, job: Job, ranks: _NewRanks) -> None:
         rank, lacking, group = job.rank, job.wanted - len(job.held), None
         if job.step:
             need = need_of(job)
             group = self.by_shape.setdefault(job.shape, {}).get(need)
             if group is None:
                 group = self.by_shape[job.shape][need] = self.by_leaf.setdefault(job.queue, {})[need] = Group(need)
-            group.ranks.add(rank)
+            ranks[group].append(rank)
             group.replicas += lacking
             self.demand.pop(job.queue, None)
         running = job.preemptible and bool(job.held)
         if running:
-            self.running[job.queue].add(rank)
+            ranks[job.queue].append(rank)
         if job.is_broken:
             self.broken.add(job)
         self._filed[job] = rank, group, lacking, running
 
     def _unfile(self, job: Job) -> None:
-        if job not in self._filed:
-            return
         rank, group, lacking, running = self._filed.pop(job)
         self.broken.discard(job)
         if running:

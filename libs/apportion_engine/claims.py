@@ -4,6 +4,9 @@ Two leaves are compared by their branches: the two siblings at which their paths
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from apportion.views import Rule
@@ -15,6 +18,9 @@ from apportion_engine.state import State
 
 Ground = Literal["entitlement", "quota", "queuePriority", "jobPriority"]
 """Why a unit may be lost: what its branch is above, or what outranks it."""
+
+_Held = dict[Queue, list[int]]
+_KIND = attrgetter("job.queue", "charge")
 
 
 class Unit(NamedTuple):
@@ -127,20 +133,33 @@ class Claim:
             return ["jobPriority"] * len(lost)
         if not self.reclaims:
             return None if lost else []
-        after = self._without(lost)
-        before = {queue: self.held[queue].copy() for queue in after}
+        runs = [list(run) for _, run in groupby(lost, _KIND)]
+        before: _Held = {queue: self.held[queue] for run in runs for queue in run[0].job.queue.path}
+        after = before.copy()
+        for run in runs:
+            _lose(after, run)
         grounds: list[Ground] = []
-        for unit in lost:
-            ground = self._owed(unit, step, before, after)
-            for queue in unit.job.queue.path:
-                for column, amount in unit.charge:
-                    before[queue][column] -= amount
-            if not ground and self.outranks(unit.job.queue, step) and self._keeps_floors(unit, before):
-                ground = "queuePriority"
-            if not ground:
+        for run in runs:
+            # Every test only gets harder as a queue loses, so equal units share the ground of their first and last.
+            ground_of = partial(self._ground, run[0], step, before, after)
+            first = ground_of(0)
+            alike = not run[1:] or first == ground_of(len(run) - 1)
+            found = [first] * len(run) if alike else list(map(ground_of, range(len(run))))
+            if None in found:
                 return None
-            grounds.append(ground)
+            grounds += filter(None, found)
+            _lose(before, run)
         return grounds
+
+    def _ground(self, unit: Unit, step: Charge, before: _Held, after: _Held, lost_earlier: int) -> Ground | None:
+        """`lost_earlier` units just like this one have gone since `before`."""
+        leaf = unit.job.queue
+        theirs = self.branches(leaf)[1]
+        if ground := self._owed(unit, step, plus(before[theirs], unit.charge, -lost_earlier), after):
+            return ground
+        if self.outranks(leaf, step) and self._keeps_floors(unit, before, lost_earlier + 1):
+            return "queuePriority"
+        return None
 
     def _may_move(self, step: Charge, moved: Iterable[Unit]) -> bool:
         """A move is a restart, so one that serves a borrower is bounded, and priority shields against it."""
@@ -157,16 +176,14 @@ class Claim:
                 restarted += dict(unit.charge).get(GPU, 0)
         return restarted <= dict(step).get(GPU, 0)
 
-    def _owed(
-        self, unit: Unit, step: Charge, before: dict[Queue, list[int]], after: dict[Queue, list[int]]
-    ) -> Ground | None:
+    def _owed(self, unit: Unit, step: Charge, they_hold: list[int], after: _Held) -> Ground | None:
         """Their branch must still be liable, have the worse claim to the room, and end more saturated."""
         ours, theirs = self.branches(unit.job.queue)
-        ground = None if ours is theirs else self._liable(ours, theirs, before[theirs], step)
+        ground = None if ours is theirs else self._liable(ours, theirs, they_hold, step)
         if not ground:
             return None
         we_ask = standing(ours, self.held[ours], plus(self.held[ours], step), self.strict)
-        if we_ask > standing(theirs, plus(before[theirs], unit.charge, -1), before[theirs], self.strict):
+        if we_ask > standing(theirs, plus(they_hold, unit.charge, -1), they_hold, self.strict):
             return None
         we_hold = plus(after.get(ours, self.held[ours]), step)
         for column, _ in (*step, *unit.charge):
@@ -181,21 +198,21 @@ class Claim:
             return "entitlement"
         return "quota" if not within(they_hold, theirs.quota) and self._within_quota(ours, step) else None
 
-    def _keeps_floors(self, unit: Unit, held: dict[Queue, list[int]]) -> bool:
-        queues = _up_to(unit.job.queue, self.branches(unit.job.queue)[1])
-        return all(held[queue][column] >= queue.floor[column] for queue in queues for column, _ in unit.charge)
+    def _keeps_floors(self, unit: Unit, held: _Held, times: int) -> bool:
+        return all(
+            held[queue][column] - times * amount >= queue.floor[column]
+            for queue in _up_to(unit.job.queue, self.branches(unit.job.queue)[1])
+            for column, amount in unit.charge
+        )
 
     def _within_quota(self, queue: Queue, step: Charge) -> bool:
         return within(plus(self.held[queue], step), queue.quota)
 
-    def _without(self, units: Iterable[Unit]) -> dict[Queue, list[int]]:
-        held: dict[Queue, list[int]] = {}
-        for unit in units:
-            for queue in unit.job.queue.path:
-                left = held.get(queue) or held.setdefault(queue, self.held[queue].copy())
-                for column, amount in unit.charge:
-                    left[column] -= amount
-        return held
+
+def _lose(held: _Held, equal_units: list[Unit]) -> None:
+    unit = equal_units[0]
+    for queue in unit.job.queue.path:
+        held[queue] = plus(held[queue], unit.charge, -len(equal_units))
 
 
 def _up_to(leaf: Queue, branch: Queue) -> tuple[Queue, ...]:

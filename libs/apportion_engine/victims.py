@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from heapq import heappop, heappush
-from operator import attrgetter, neg
+from operator import neg
 
 from apportion_engine.claims import Claim, Unit, unit_of
 from apportion_engine.columns import plus
@@ -10,8 +10,6 @@ from apportion_engine.jobs import AT_MINIMUM, ID_MASK, Job
 from apportion_engine.order import Standing, Tournament, standing
 from apportion_engine.queues import Queue
 from apportion_engine.state import State
-
-_AGE = attrgetter("since_ms", "id")
 
 
 def victim_order(state: State, claim: Claim, leaves: list[Queue]) -> Iterator[Unit]:
@@ -55,7 +53,10 @@ def _units_of_leaf(state: State, claim: Claim, leaf: Queue) -> Iterator[Unit]:
 
 def _units_of_job(claim: Claim, job: Job) -> list[Unit]:
     """Its extras, newest first, and then its core if every replica may go."""
-    oldest_first = sorted(job.held.values(), key=_AGE)
+    if len(job.held) == 1:
+        (only,) = job.held.values()
+        return [Unit(job, (only,), only.footprint.charge, True)] if claim.has_run_enough(only) else []
+    oldest_first = job.oldest_first()
     extras = [unit_of([each], False) for each in reversed(oldest_first[job.least :]) if claim.has_run_enough(each)]
     if all(map(claim.has_run_enough, oldest_first)):
         return [*extras, unit_of(oldest_first[: job.least], True)]
