@@ -4,7 +4,6 @@ The judge follows every run, and checks capacity, quota, books, shares, futile e
 gangs and that nothing waits in free room. The checks here add what takes a second run, or a look at the engine's state.
 """
 
-from collections import Counter, defaultdict
 from copy import deepcopy
 from functools import cached_property
 from random import Random
@@ -148,16 +147,3 @@ PROPERTIES = [
     more_weight_or_demand_lowers_nothing,
     a_protected_queue_on_another_node_blocks_nobody,
 ]
-
-
-def sweep(seeds):
-    """What was seen, and each property's failures by seed."""
-    tally, failures = Counter(), defaultdict(dict)
-    for seed in seeds:
-        case = Case(seed, tally)
-        for check in PROPERTIES:
-            try:
-                check(case)
-            except Exception as error:  # One seed's crash should not hide the rest of a long run.
-                failures[check][seed] = repr(error)
-    return tally, failures

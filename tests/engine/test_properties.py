@@ -1,31 +1,18 @@
-"""The untimed invariants on generated clusters. A failure names its seeds.
-
-    PROPERTY_SEEDS=0:100000 pytest -s tests/engine/test_properties.py
-
-runs any range of seeds, the last excluded, and prints what it saw. Give each process a range of its own.
-"""
-
-import os
+"""The untimed invariants on generated clusters. A failure names its seeds."""
 
 import pytest
 
-from tests.engine.properties import PROPERTIES, sweep
+from tests.engine.properties import PROPERTIES, Case
+from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 
-CHOSEN = os.environ.get("PROPERTY_SEEDS")
-SEEDS = range(*map(int, (CHOSEN or "0:700").split(":")))
-pytestmark = [pytest.mark.timeout(0)] if CHOSEN else []
+SEEDS = seeds(default=700)
+pytestmark = UNTIMED_IF_CHOSEN
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 500, reason="too few seeds for a rate")
 
 
 @pytest.fixture(scope="module")
 def swept():
-    tally, failures = sweep(SEEDS)
-    print(
-        f"\nseeds {SEEDS.start}:{SEEDS.stop}",
-        *(f"{count:>9,} {what}" for what, count in sorted(tally.items())),
-        sep="\n",
-    )
-    return tally, failures
+    return sweep(Case, PROPERTIES, SEEDS)
 
 
 @pytest.mark.parametrize("check", PROPERTIES)
