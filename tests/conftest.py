@@ -12,6 +12,7 @@ import pytest
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
 from apportion_cli.local.nats_server import NatsServer
 from apportion_cli.local.postgres import Postgres
+from apportion_cli.main import main
 from tests.support.up import Up
 
 _database_numbers = itertools.count()
@@ -108,3 +109,17 @@ def _execute(url, statement):
 
     with ThreadPoolExecutor(1) as thread:  # Leaves this thread's event loop to pytest-asyncio.
         thread.submit(asyncio.run, execute()).result()
+
+
+@pytest.fixture
+def call(capfd):
+    """Run a command in this process, which spares a test the start of an interpreter."""
+
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments], prog_name="apportion")
+        output = capfd.readouterr()
+        assert ended.value.code == status, output.err
+        return output
+
+    return call

@@ -1,0 +1,17 @@
+"""The benchmarks run and report. How fast is not for a test to say."""
+
+import json
+
+from apportion_engine.scoring import gpu_problem
+
+
+def test_reclaim_times_every_case(call):
+    rows = json.loads(call("bench", "reclaim", "--runs", 1, "--output", "json").out)
+    assert [row["unit"] for row in rows] == ["ms", "ms", "ms", "times"]
+    assert rows[3]["median"] == rows[0]["median"] / rows[1]["median"]
+
+
+def test_scoring_says_which_paths_it_timed(call):
+    header, *_, last = call("bench", "scoring", "--nodes", 20, "--shapes", 5).out.splitlines()
+    assert header.split() == ["WORK", "CPU"] + ["GPU"] * (not gpu_problem())
+    assert last.startswith("The GPU was not timed" if gpu_problem() else "one job")
