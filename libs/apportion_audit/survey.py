@@ -72,6 +72,7 @@ class Survey:
     since: datetime | None = None  # The start of the window, if there is one.
     knows_tree: bool = True  # If not, parents are listed beside their children, and nothing may be added up.
     is_kai: bool = False
+    usage_over: str = ""  # The time that utilisation is a mean of, such as "over 7 days".
     evictions: list[Evictions] = field(default_factory=list)
     evictions_over: str = ""  # Such as "in the last 24 hours".
     history: list[Series] = field(default_factory=list)

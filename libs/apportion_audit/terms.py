@@ -4,7 +4,7 @@ from apportion_audit.survey import Account
 
 
 def deserved(it: Account) -> int | None:
-    """The part of its guarantee that it asks for. A fair share never exceeds the request, and covers this part of it."""
+    """The part of its guarantee that it asks for. Without a request, the fair share tells: it covers just that part."""
     guarantee = it.fair_share if it.quota is None else it.quota
     asked = it.fair_share if it.requested is None else it.requested
     if guarantee is None or asked is None:

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 from apportion.amounts import GPU, plain
 from apportion.views import NodeView, Numbers, QueueView, ReplicaView
+from apportion_engine import columns
 from apportion_engine.columns import POOL, UNBOUNDED
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Allocation
 from apportion_engine.nodes import Node
+from apportion_engine.queues import Queue
 from apportion_engine.state import State
 
 
@@ -38,6 +40,18 @@ def node_view(shard: str, node: Node) -> NodeView:
         allocated=numbers((name, held[name]) for name in sorted({*dict(spec.hardware.resources), *held})),
         replicas=len(occupying),
     )
+
+
+def requested_gpus(state: State) -> dict[Queue, int]:
+    """What each queue holds and what waits in it, even if that could never fit."""
+    state.backlog.sync()
+    price = {shape: state.layout.fit(shape).price_by_name.get(GPU, 0) for shape in state.backlog.by_shape}
+    waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
+    for leaf, groups in state.backlog.by_leaf.items():
+        waiting[leaf] = sum(price[need.shape] * group.replicas for need, group in groups.items())
+    for queue in reversed(state.tree.top_down):
+        waiting[queue.parent] += waiting[queue]
+    return {queue: queue.allocated[columns.GPU] + waiting[queue] for queue in state.tree.top_down}
 
 
 def queue_views(shard: str, state: State) -> list[QueueView]:
