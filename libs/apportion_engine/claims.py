@@ -69,17 +69,20 @@ def fair_bound(leaf: Queue) -> list[int]:
 class Claim:
     """One step's right to disturb others under one rule, judged by what each queue holds when the claim is made.
 
-    The shares must be current. With `moves_anyone`, an in-quota reclaim may move work that it could not take.
+    The shares must be current. It can be asked only about the leaves that it is made `among`. With `moves_anyone`, an
+    in-quota reclaim may move work that it could not take.
     """
 
-    def __init__(self, state: State, job: Job, rule: Rule, now_ms: int, moves_anyone: bool = False) -> None:
-        self.job, self.rule, self._now_ms = job, rule, now_ms
+    def __init__(
+        self, state: State, job: Job, rule: Rule, now_ms: int, among: Iterable[Queue], moves_anyone: bool = False
+    ) -> None:
+        self.job, self.rule, self._now_ms, self._among = job, rule, now_ms, list(among)
         self.reclaims = rule in ("reclaim", "inQuotaReclaim")
         self._moves_anyone = moves_anyone or rule == "consolidate"
         self._mode = state.settings.in_quota_reclaim
         self.strict = self._mode == "strictPriority"
         self.price = step_price(state, job)
-        self.held = {queue: queue.allocated.copy() for queue in state.tree.top_down}
+        self.held = {queue: queue.allocated.copy() for leaf in (job.queue, *self._among) for queue in leaf.path}
         self._branches: dict[Queue, tuple[Queue, Queue]] = {}
 
     def branches(self, leaf: Queue) -> tuple[Queue, Queue]:
@@ -102,6 +105,9 @@ class Claim:
         if self.reclaims:
             return within(plus(self.held[self.job.queue], step), fair_bound(self.job.queue))
         return self.rule == "preempt" or (self.rule == "consolidate" and self.job.preemptible)
+
+    def reached(self) -> list[Queue]:
+        return list(filter(self.reaches, self._among))
 
     def reaches(self, leaf: Queue) -> bool:
         """Whether the leaf's jobs are candidates."""

@@ -41,11 +41,10 @@ def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -
         return _hold(state, job, decision.seats, now_ms)
     yielding = yielding_to(state, job, now_ms) if decision.lifts or job in state.holds else []
     lifted = [holder for holder in yielding if holder is job or holder.id in decision.lifts]
-    claim = (
-        Claim(state, job, decision.rule, now_ms, moves_anyone=decision.rule == "inQuotaReclaim")
-        if decision.victims
-        else None
-    )
+    claim = None
+    if decision.victims:
+        leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
+        claim = Claim(state, job, decision.rule, now_ms, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
     with Trial(state, now_ms) as trial:
         for holder in lifted:
             trial.lift(holder)

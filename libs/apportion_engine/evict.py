@@ -1,6 +1,6 @@
 """The actions that disturb running work: consolidate, reclaim and preempt, and last the release of broken gangs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 
@@ -14,6 +14,7 @@ from apportion_engine.jobs import ID_MASK, Job
 from apportion_engine.line import Line
 from apportion_engine.order import within
 from apportion_engine.puzzle import Puzzle, is_small
+from apportion_engine.queues import Queue
 from apportion_engine.room import find_room
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
@@ -24,6 +25,7 @@ _MOST_REBOUNDS = 3
 _PUZZLE_BUDGET = 2000
 
 _Find = Callable[[Claim], Outcome | None]
+_Leaves = Collection[Queue] | None  # None stands for all.
 
 
 def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
@@ -38,6 +40,24 @@ def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
         yield from islice(chain.from_iterable(_serve(trial, scorer, rule, puzzle.search) for rule in _ACTIONS), 1)
 
 
+def reclaim_between(
+    trial: Trial, scorer: Scorer, takers: Collection[Queue], givers: Collection[Queue]
+) -> Iterator[Decision]:
+    """Reclaim for the jobs of some leaves alone, and only from certain others. The cost is that of those leaves."""
+    return _serve(trial, scorer, "reclaim", partial(find_room, trial, scorer), takers, givers)
+
+
+def step_of(trial: Trial, scorer: Scorer, job: Job) -> Decision | None:
+    """How the job would take its next step, if it were first in line."""
+    if started := place_step(trial, scorer, job):
+        return _decision(job, "allocate", Outcome(started, {}), ())
+    finds: list[_Find] = [partial(find_room, trial, scorer)]
+    if is_small(trial.state):
+        finds.append(Puzzle(trial, _PUZZLE_BUDGET).search)
+    rules: tuple[Rule, ...] = ("allocate", *_ACTIONS)
+    return next(filter(None, (_step(trial, scorer, job, rule, find) for find in finds for rule in rules)), None)
+
+
 def _release_broken_gangs(trial: Trial) -> Iterator[Decision]:
     backlog = trial.state.backlog
     backlog.sync()
@@ -48,56 +68,62 @@ def _release_broken_gangs(trial: Trial) -> Iterator[Decision]:
         yield Decision("brokenGang", job.id, (), (victim,))
 
 
-def _serve(trial: Trial, scorer: Scorer, rule: Rule, find: _Find) -> Iterator[Decision]:
+def _serve(
+    trial: Trial, scorer: Scorer, rule: Rule, find: _Find, takers: _Leaves = None, givers: _Leaves = None
+) -> Iterator[Decision]:
     state = trial.state
     state.backlog.sync()
-    groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
+    by_leaf = state.backlog.by_leaf
+    groups = (group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values())
     line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.least)])
     while job := line.first:
-        mark, holders = trial.mark(), yielding_to(state, job, trial.now_ms)
-        for holder in holders:
-            trial.lift(holder)
-        if found := _step(trial, scorer, job, rule, find, bool(holders)):
-            yield _decision(job, *found, lifts=tuple(holder.id for holder in holders if holder is not job))
+        if decision := _step(trial, scorer, job, rule, find, givers):
+            yield decision
             line.update(job)
-            for leaf in {unit.job.queue for unit in found[1].disturbed}:
+            for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
                 line.reconsider(leaf)
         else:
-            trial.roll_back(mark)
             line.pass_over(job, alone=_is_damped(state, job))
 
 
-def _step(
-    trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, has_held_room: bool
-) -> tuple[Rule, Outcome] | None:
-    """Placement sees held room as taken, so a job that may use some is placed here."""
-    if rule == "allocate" and has_held_room and (started := place_step(trial, scorer, job)):
-        return rule, Outcome(started, {})
-    for claim in _claims(trial, job, rule):
+def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, givers: _Leaves = None) -> Decision | None:
+    mark, holders = trial.mark(), yielding_to(trial.state, job, trial.now_ms)
+    lifts = tuple(holder.id for holder in holders if holder is not job)
+    for holder in holders:
+        trial.lift(holder)
+    # Placement sees held room as taken, so a job that may use some is placed here.
+    if rule == "allocate" and holders and (started := place_step(trial, scorer, job)):
+        return _decision(job, rule, Outcome(started, {}), lifts)
+    for claim in _claims(trial, job, rule, givers):
         if outcome := find(claim):
-            return claim.rule, outcome
+            return _decision(job, claim.rule, outcome, lifts)
+    trial.roll_back(mark)
     return None
 
 
-def _claims(trial: Trial, job: Job, rule: Rule) -> Iterator[Claim]:
+def _claims(trial: Trial, job: Job, rule: Rule, givers: _Leaves) -> Iterator[Claim]:
     """The claims to try, in order. The quick refusals here only save the work of making one."""
-    state, leaf = trial.state, job.queue
+    state, leaf, running = trial.state, job.queue, trial.state.backlog.running
+
+    def among() -> list[Queue]:
+        state.backlog.sync()
+        return [giver for giver in givers or running if giver in running]
+
     if _is_damped(state, job):
         return
     if rule == "consolidate" and job.preemptible and _has_room_in_total(state, job):
-        yield Claim(state, job, rule, trial.now_ms)
+        yield Claim(state, job, rule, trial.now_ms, among())
     elif rule == "reclaim" and within(plus(leaf.allocated, step_price(state, job)), fair_bound(leaf)):
-        yield Claim(state, job, rule, trial.now_ms)
+        yield Claim(state, job, rule, trial.now_ms, leaves := among())
         if state.settings.in_quota_reclaim != "disabled":
-            claim = Claim(state, job, "inQuotaReclaim", trial.now_ms)
-            if any(claim.outranks(other, claim.price) for other in state.backlog.running):
+            claim = Claim(state, job, "inQuotaReclaim", trial.now_ms, leaves)
+            if any(claim.outranks(other, claim.price) for other in leaves):
                 yield claim
-                yield Claim(state, job, "inQuotaReclaim", trial.now_ms, moves_anyone=True)
+                yield Claim(state, job, "inQuotaReclaim", trial.now_ms, leaves, moves_anyone=True)
     elif rule == "preempt":
         state.backlog.sync()
-        running = state.backlog.running.get(leaf)
-        if running and state.jobs[running[-1] & ID_MASK].priority < job.priority:
-            yield Claim(state, job, rule, trial.now_ms)
+        if leaf in running and state.jobs[running[leaf][-1] & ID_MASK].priority < job.priority:
+            yield Claim(state, job, rule, trial.now_ms, [leaf])
 
 
 def _is_damped(state: State, job: Job) -> bool:

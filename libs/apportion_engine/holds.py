@@ -51,7 +51,7 @@ def yielding_to(state: State, job: Job, now_ms: int) -> list[Job]:
     if not state.holds:
         return []
     by_mode = state.settings.in_quota_reclaim != "disabled"
-    claim = Claim(state, job, "inQuotaReclaim", now_ms) if by_mode else None
+    claim = Claim(state, job, "inQuotaReclaim", now_ms, {holder.queue for holder in state.holds}) if by_mode else None
     return [
         holder
         for holder in sorted(state.holds, key=_ID)
@@ -117,7 +117,7 @@ def _gives_way(trial: Trial, holder: Job, job: Job) -> bool:
         return holder.seniority > job.seniority
     if trial.state.settings.in_quota_reclaim == "disabled":
         return True
-    claim = Claim(trial.state, holder, "inQuotaReclaim", trial.now_ms)
+    claim = Claim(trial.state, holder, "inQuotaReclaim", trial.now_ms, [job.queue])
     return not claim.outranks(job.queue, claim.price)
 
 

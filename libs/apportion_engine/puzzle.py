@@ -44,8 +44,7 @@ class Puzzle:
             return None
         self._budget -= len(state.nodes)
         state.backlog.sync()
-        leaves = [leaf for leaf in state.backlog.running if claim.reaches(leaf)]
-        units = list(islice(victim_order(state, claim, leaves), _MOST_CANDIDATES))
+        units = list(islice(victim_order(state, claim, claim.reached()), _MOST_CANDIDATES))
         clearing = Clearing.counted(claim.job, state.layout)
         if not clearing.would_fit(units):
             return None

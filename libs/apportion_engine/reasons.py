@@ -13,6 +13,7 @@ from apportion_engine.admission import Breach, breach, cheapest_first, with_hold
 from apportion_engine.backlog import Need, need_of
 from apportion_engine.claims import fair_bound, step_price
 from apportion_engine.columns import CPU, GPU, POOL, Charge, Footprint, plus, total
+from apportion_engine.debts import Debts
 from apportion_engine.explain import figure
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Job
@@ -198,7 +199,22 @@ class Reasons:
                     f"It cannot reclaim, because queue {leaf.name} would hold {holds}, "
                     f"above its fair share of {figure(state, column, most)}"
                 )
-        return f"Queue {leaf.name} is within its fair share, so it reclaims once the rules let it stop enough work"
+        return f"Queue {leaf.name} is within its fair share, {self._what_others_owe(job)}"
+
+    def _what_others_owe(self, job: Job) -> str:
+        owed = self._debts.to(job.queue, step_price(self._state, job))
+        if not owed.total:
+            return "but no other branch of the tree has borrowed anything that it may take back"
+        safe = [f"{owed.fixed} not preemptible"] if owed.fixed else []
+        if owed.young:
+            safe.append(f"{owed.young} inside minRuntime for up to another {self._time_until(owed.until_ms)}")
+        counts = f"the branches that have borrowed run {owed.total} {'replica' if owed.total == 1 else 'replicas'}"
+        counts += f" ({', '.join(safe)})" if safe else ""
+        return f"and {counts}; it reclaims if stopping others makes room" if owed.loose else f"but {counts}"
+
+    @cached_property
+    def _debts(self) -> Debts:
+        return Debts(self._state, self._now_ms)
 
 
 def _most_gpu(devices: list[int]) -> int:

@@ -36,7 +36,7 @@ def find_room(trial: Trial, scorer: Scorer, claim: Claim) -> Outcome | None:
     """Leaves the accepted moves in the trial."""
     state, job = trial.state, claim.job
     state.backlog.sync()
-    leaves = [leaf for leaf in state.backlog.running if claim.reaches(leaf)]
+    leaves = claim.reached()
     fit = state.layout.fit(job.shape)
     beyond = breach(job.queue, job.preemptible, fit.cheapest, job.step)
     if not leaves or (beyond and (beyond.bound == "quota" or claim.rule == "consolidate")):

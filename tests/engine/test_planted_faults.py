@@ -61,7 +61,7 @@ def test_never_sparing_a_victim(monkeypatch):
 
 def test_sharing_the_surplus_without_weights(monkeypatch):
     share_out = fairshare._share_out
-    monkeypatch.setattr(fairshare, "_share_out", lambda surplus, by, c: share_out(surplus, dict.fromkeys(by, 1), c))
+    monkeypatch.setattr(fairshare, "_share_out", lambda left, by, *rest: share_out(left, dict.fromkeys(by, 1), *rest))
     assert caught().invariant in ("shares", "entitlement")
 
 

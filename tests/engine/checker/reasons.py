@@ -64,7 +64,24 @@ def _lacks_room(judge, job, count, rest):
     if found := re.search(rf"would hold {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
         r = RESOURCES.index(found[2])
         return then[r] > bound[r] and _shows(found[1], r, then[r]) and _shows(found[3], r, bound[r])
-    return "is within its fair share" in rest and within(then, bound)
+    return "is within its fair share" in rest and within(then, bound) and _counts_debts(judge, job, room, shares, rest)
+
+
+def _counts_debts(judge, job, room, shares, text):
+    def owes(leaf):
+        paths = zip(reversed(job.queue.path), reversed(leaf.path), strict=False)
+        ours, theirs = next((pair for pair in paths if pair[0] is not pair[1]), (None, None))
+        if not ours:
+            return False
+        in_quota = within(plus(room.held[ours], [asked * job.minimum for asked in job.price]), ours.quota)
+        held = room.held[theirs]
+        return not within(held, shares.entitlement[theirs]) or (in_quota and not within(held, theirs.quota))
+
+    owed = [each for each in judge.world.running if owes(each.job.queue)]
+    fixed = sum(not each.job.preemptible for each in owed)
+    young = sum(each.job.preemptible and -each.since < each.job.queue.min_runtime for each in owed)
+    found = (re.search(rf"(\d+) {what}", text) for what in ("replica(?!s of)", "not preemptible", "inside minRuntime"))
+    return [int(each[1]) if each else 0 for each in found] == [len(owed), fixed, young]
 
 
 _NEEDS = rf"^it needs {_FIGURE} (\w+), and "
