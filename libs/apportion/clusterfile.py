@@ -1,18 +1,14 @@
 """Reading and writing cluster files."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import yaml
-from pydantic import ValidationError
 
+from apportion import documents
 from apportion.cluster import Cluster
-from apportion.documents import read_json, read_yaml
 from apportion.errors import BadInputError
-from apportion.model import Place, describe, dotted, fold
 
 MAX_FILE_BYTES = 128 << 20
 
@@ -22,11 +18,9 @@ def load(*paths: str | Path) -> Cluster:
     parts: list[Cluster] = []
     for path in paths:
         with blaming(path):
-            parts += [_validate(document) for document in _documents(path) if document is not None]
-    if len(parts) == 1:
-        return parts[0]
+            parts += [documents.as_cluster(document) for document in _documents(path) if document is not None]
     with blaming(*paths):
-        return _validate({key: [item for part in parts for item in getattr(part, key)] for key in Cluster.model_fields})
+        return documents.joined(parts)
 
 
 def dump(cluster: Cluster) -> str:
@@ -46,28 +40,5 @@ def blaming(*paths: str | Path) -> Iterator[None]:
 
 
 def _documents(path: str | Path) -> list[object]:
-    try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise BadInputError(f"cannot be read: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise BadInputError(f"is larger than {MAX_FILE_BYTES >> 20} MiB; split it")
-    return [read_json(content)] if Path(path).suffix.lower() == ".json" else read_yaml(content)
-
-
-def _validate(document: object) -> Cluster:
-    try:
-        return Cluster.model_validate(document)
-    except ValidationError as error:
-        raise BadInputError(describe(error, partial(_name_place, document))) from None
-
-
-def _name_place(document: object, place: Place) -> str:
-    """`jobs[3] (train): resources`, since a name is easier to find in a file than an index."""
-    if isinstance(document, dict) and len(place) > 1 and isinstance(place[1], int):
-        section = next(items for key, items in document.items() if fold(key) == place[0] and items)
-        item = [item for item in section if item is not None][place[1]]
-        if isinstance(item, dict) and isinstance(item.get("name"), str) and place[2:] != ("name",):
-            return f"{dotted(place[:2])} ({item['name'][:60]}): {dotted(place[2:])}".removesuffix(": ")
-    return dotted(place)
+    content = documents.read_bytes(path, MAX_FILE_BYTES)
+    return [documents.read_json(content)] if Path(path).suffix.lower() == ".json" else documents.read_yaml(content)

@@ -1,16 +1,22 @@
-"""YAML and JSON as plain data, read strictly enough for a configuration file.
+"""YAML and JSON as plain data, read strictly enough for a configuration file, and such data as a cluster.
 
 YAML is built from the parser's events, for three reasons. Scalars stay text until a model says what they are, so that a
 queue named `no` or `010` keeps its name. A key given twice is refused. Depth and aliases are bounded as they arrive.
 """
 
 import json
+import sys
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
+from apportion.cluster import Cluster
 from apportion.errors import BadInputError
+from apportion.model import Place, describe, dotted, fold
 
 MAX_NESTING = 32
 MAX_ALIASED_VALUES = 5_000_000
@@ -21,6 +27,18 @@ _YAML_HINTS = {
     "\N{NO-BREAK SPACE}".encode(): "replace its no-break spaces (U+00A0) with plain ones",
     b"```": "remove the ``` lines around it",
 }
+
+
+def read_bytes(path: str | Path, most: int) -> bytes:
+    """The path "-" is standard input."""
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            content = file.read(most + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot be read: {error.strerror}") from None
+    if len(content) > most:
+        raise BadInputError(f"is larger than {most >> 20} MiB; split it")
+    return content
 
 
 def read_json(content: bytes) -> object:
@@ -128,3 +146,26 @@ def _listed(value: object) -> list[Any]:
 
 def _refusal(event: Any, cause: str) -> BadInputError:
     return BadInputError(f"line {event.start_mark.line + 1}: {cause}")
+
+
+def joined(parts: list[Cluster]) -> Cluster:
+    if len(parts) == 1:
+        return parts[0]
+    return as_cluster({key: [item for part in parts for item in getattr(part, key)] for key in Cluster.model_fields})
+
+
+def as_cluster(document: object) -> Cluster:
+    try:
+        return Cluster.model_validate(document)
+    except ValidationError as error:
+        raise BadInputError(describe(error, partial(_name_place, document))) from None
+
+
+def _name_place(document: object, place: Place) -> str:
+    """`jobs[3] (train): resources`, since a name is easier to find in a file than an index."""
+    if isinstance(document, dict) and len(place) > 1 and isinstance(place[1], int):
+        section = next(items for key, items in document.items() if fold(key) == place[0] and items)
+        item = [item for item in section if item is not None][place[1]]
+        if isinstance(item, dict) and isinstance(item.get("name"), str) and place[2:] != ("name",):
+            return f"{dotted(place[:2])} ({item['name'][:60]}): {dotted(place[2:])}".removesuffix(": ")
+    return dotted(place)

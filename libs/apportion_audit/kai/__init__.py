@@ -1,0 +1,1 @@
+"""Reading a KAI Scheduler cluster from what it exports. docs/kai.md has the rules."""

@@ -1,0 +1,52 @@
+"""Evictions, and tries at reclaim, from the scheduler's counters."""
+
+from collections import Counter
+
+from apportion_audit.kai.export import Export
+from apportion_audit.kai.notes import counted
+from apportion_audit.kai.series import EVICTED, SUCCEEDED, TRIED, Sample, owner, without_copies
+from apportion_audit.survey import Evictions, Survey
+
+COUNTER_LABELS = ("instance", "action", "podgroup", "namespace", "exported_namespace", "uid", "nodepool")
+
+
+def add_evictions(survey: Survey, export: Export, over: str) -> None:
+    names = {it.name for it in survey.accounts}
+    pods = Counter[tuple[str, str | None]]()
+    for labels, value, _ in _of_each_scheduler(export.samples[EVICTED]):
+        group = export.groups.get(owner(labels, "podgroup"))
+        queue = group.spec.queue if group else None
+        if group and group.metadata.uid and labels.get("uid", group.metadata.uid) != group.metadata.uid:
+            queue = None  # The name has been used again.
+        pods[labels.get("action", "unknown"), queue if queue in names else None] += round(value)
+    survey.evictions = [Evictions(rule, count, queue) for (rule, queue), count in (+pods).most_common()]
+    if export.samples[EVICTED]:
+        survey.evictions_over = over
+    else:
+        survey.unknown.append(f"Evictions are unknown; the scheduler's kai_{EVICTED} would tell, once there is one.")
+    if survey.evictions:
+        survey.unknown.append(
+            "KAI does not export the work lost to evictions, and before v0.16 it overcounts those of gangs."
+        )
+    if nameless := sum(each.replicas for each in survey.evictions if each.queue is None):
+        survey.unknown.append(
+            f"The queue of {counted(nameless, 'evicted pod')} is unknown; the PodGroups would tell, while they exist."
+        )
+    tried, succeeded = (
+        sum(each.value for each in _of_each_scheduler(export.samples[metric]) if each.labels.get("action") == "reclaim")
+        for metric in (TRIED, SUCCEEDED)
+    )
+    if tried:
+        outcome = f", and succeeded {counted(succeeded, 'time')}" if export.samples[SUCCEEDED] else ""
+        survey.unknown.append(
+            f"KAI tried reclaim {counted(tried, 'time')} {over}{outcome}; it does not say for which queues."
+        )
+
+
+def _of_each_scheduler(samples: list[Sample]) -> list[Sample]:
+    """Each process counts its own work, so those add up. Two scrapes of one process do not."""
+    unique = without_copies(
+        (each for each in samples if each.value >= 0),
+        lambda labels: (owner(labels, "podgroup"), *map(labels.get, ("instance", "action", "uid", "nodepool"))),
+    )
+    return list(unique.values())

@@ -1,0 +1,145 @@
+"""Everything that a KAI cluster's files hold, gathered by kind."""
+
+import io
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from apportion.documents import read_json
+from apportion.errors import BadInputError
+from apportion.model import describe, fold
+from apportion_audit.kai import series
+from apportion_audit.kai.objects import Key, Node, Part, Pod, PodGroup, PriorityClass, Queue, Snapshot
+
+P = TypeVar("P", bound=Part)
+MAX_SNAPSHOT_BYTES = 512 << 20
+GET_QUEUES = "kubectl get queues.scheduling.run.ai -o yaml"
+
+_KAI_GROUP = "scheduling.run.ai"
+_PLURALS = {
+    "queues": "queue",
+    "podgroups": "podgroup",
+    "pods": "pod",
+    "nodes": "node",
+    "priorityclasses": "priorityclass",
+}
+
+
+class Export:
+    def __init__(self) -> None:
+        self.queues: dict[str, Queue] = {}
+        self.groups: dict[Key, PodGroup] = {}
+        self.pods: dict[Key, Pod] = {}
+        self.nodes: dict[str, Node] = {}
+        self.classes: dict[str, PriorityClass] = {}
+        self.samples = defaultdict[str, list[series.Sample]](list)
+        self.snapshots: list[tuple[Snapshot, list[Node]]] = []
+        self.unknown: list[str] = []
+        self.count = 0  # Of the objects and samples taken.
+
+    def queue_of(self, pod: Pod) -> str | None:
+        group = self.groups.get(pod.group)
+        return group.spec.queue if group else None
+
+    def add_metrics(self, text: str) -> None:
+        for metric, sample in series.read_text(text):
+            self.samples[metric].append(sample)
+            self.count += 1
+
+    def add_archive(self, content: bytes) -> None:
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                members = [each for each in archive.infolist() if each.filename.split("/")[-1] == "snapshot.json"]
+                if len(members) != 1:
+                    raise BadInputError(
+                        f"is a ZIP with {len(members)} files named snapshot.json; KAI's snapshot has one"
+                    )
+                if members[0].file_size > MAX_SNAPSHOT_BYTES:
+                    raise BadInputError(f"its snapshot.json is larger than {MAX_SNAPSHOT_BYTES >> 20} MiB")
+                if members[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise BadInputError("is not compressed with deflate, as KAI's snapshot is; unzip it first")
+                with archive.open(members[0]) as member:
+                    text = member.read(MAX_SNAPSHOT_BYTES)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            raise BadInputError(f"is a damaged or encrypted ZIP ({error!s:.80}); download it again") from None
+        self._add_snapshot(read_json(text))
+
+    def add_document(self, document: object, kind: str = "", version: str = "") -> None:
+        """An item of a typed list may leave its kind and version to the list."""
+        if isinstance(document, list):
+            for item in filter(None, document):
+                self.add_document(item, kind, version)
+            return
+        fields = _folded(document)
+        kind, version = fold(str(fields.get("kind") or kind)), str(fields.get("apiversion") or version).strip().lower()
+        if "rawobjects" in fields:
+            self._add_snapshot(document)
+        elif kind.endswith("list") or "items" in fields:
+            self.add_document(fields.get("items") or [], kind.removesuffix("list"), version if kind != "list" else "")
+        elif not kind:
+            raise BadInputError(f"{_name(document)} has no 'kind', unlike the Kubernetes objects beside it")
+        elif kind == "queue" and version and not version.startswith(f"{_KAI_GROUP}/"):
+            whose = "Volcano's" if "volcano" in version else "another system's"
+            raise BadInputError(f"holds {whose} queues ({version[:60]}), not KAI's; export them with: {GET_QUEUES}")
+        elif kind != "podgroup" or not version or version.startswith(f"{_KAI_GROUP}/"):
+            self._add_object(kind, document)
+
+    def _add_snapshot(self, document: object) -> None:
+        snapshot = _validated(Snapshot, document, "the snapshot")
+        nodes, problems = [], []
+        for plural, items in snapshot.raw_objects.items():
+            kind = _PLURALS.get(fold(plural))
+            for item in filter(None, items if isinstance(items, list) else [items]) if kind else ():
+                try:
+                    if isinstance(added := self._add_object(str(kind), item), Node):
+                        nodes.append(added)
+                except BadInputError as error:
+                    if kind == "queue":
+                        raise
+                    problems.append(str(error).partition("\n")[0])
+        if problems:
+            self.unknown.append(
+                f"Unreadable objects of the snapshot are left out, {len(problems):,} in all: {problems[0]}."
+            )
+        self.snapshots.append((snapshot.model_copy(update={"raw_objects": {}}), nodes))
+
+    def _add_object(self, kind: str, item: object) -> Part | None:
+        stores: dict[str, tuple[Any, Any]] = {
+            "queue": (Queue, self.queues),
+            "podgroup": (PodGroup, self.groups),
+            "pod": (Pod, self.pods),
+            "node": (Node, self.nodes),
+            "priorityclass": (PriorityClass, self.classes),
+        }
+        if kind not in stores:
+            return None
+        model, store = stores[kind]
+        self.count += 1
+        new: Queue = _validated(model, item, f"{kind} {_name(item)}")
+        key = new.key if model in (Pod, PodGroup) else new.name
+        if model is Queue and (old := store.get(key)):
+            if old.spec.model_dump() != new.spec.model_dump():
+                raise BadInputError(f"queue {new.name!r} is given twice, with different specs; keep one")
+            new = new if new.has_status else old
+        store[key] = new
+        return new
+
+
+def _validated(model: type[P], item: object, name: str) -> P:
+    try:
+        return model.model_validate(item)
+    except ValidationError as error:
+        raise BadInputError("\n".join(f"{name}: {line}" for line in describe(error).split("\n"))) from None
+
+
+def _folded(document: object) -> Mapping[str, object]:
+    return {fold(key): value for key, value in document.items()} if isinstance(document, dict) else {}
+
+
+def _name(item: object) -> str:
+    name = _folded(_folded(item).get("metadata")).get("name")
+    return "(without a name)" if name is None else f"{name!r:.80}"

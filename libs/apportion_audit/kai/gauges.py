@@ -1,0 +1,105 @@
+"""What the four series of each queue add to a survey."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from apportion.amounts import MILLI
+from apportion_audit.kai.export import GET_QUEUES, Export
+from apportion_audit.kai.notes import note
+from apportion_audit.kai.quantities import thousandths
+from apportion_audit.kai.queues import bound
+from apportion_audit.kai.series import ALLOCATED, FAIR_SHARE, OF_QUEUES, PAST_SHARE, QUOTA, without_copies
+from apportion_audit.survey import Account, Survey
+
+QUEUE_LABELS = ("queue_metadata_name", "queue_name", "queue_display_name")
+
+
+class Gauges:
+    """Each series' value for each queue, by the name of the Queue object."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._display_names = {
+            sample.labels["queue_metadata_name"]: sample.labels.get("queue_display_name")
+            for metric in OF_QUEUES
+            for sample in export.samples[metric]
+            if "queue_metadata_name" in sample.labels
+        } | {name: queue.spec.display_name for name, queue in export.queues.items()}
+        self._shown_as = defaultdict[str, list[str]](list)
+        for name, display_name in self._display_names.items():
+            self._shown_as[display_name or name].append(name)
+        self._ambiguous: set[str] = set()
+        self.values = {metric: self._by_queue(metric) for metric in OF_QUEUES}
+
+    def queue_of(self, metric: str, labels: Mapping[str, str]) -> str | None:
+        """Before v0.15 there is only `queue_name`, in which the scheduler puts the display name."""
+        name = labels.get("queue_metadata_name")
+        if name or metric in (QUOTA, ALLOCATED) or "queue_name" not in labels:
+            return name or labels.get("queue_name")
+        names = self._shown_as.get(labels["queue_name"], [labels["queue_name"]])
+        if len(names) > 1:
+            self._ambiguous.update(names)
+        return names[0] if len(names) == 1 else None
+
+    def _by_queue(self, metric: str) -> dict[str, float]:
+        samples = (each for each in self._export.samples[metric] if each.value >= 0 or metric == QUOTA)
+        newest = without_copies(samples, lambda labels: self.queue_of(metric, labels))
+        return {name: sample.value for name, sample in newest.items() if name}
+
+    def accounts(self) -> list[Account]:
+        """For when there are no Queue objects."""
+        quotas = sorted(self.values[QUOTA].items())
+        return [Account(name, bound(quota), None, display_name=self._display_names.get(name)) for name, quota in quotas]
+
+    def add_to(self, survey: Survey) -> None:
+        """A status counts MIG slices and DRA devices, so it outranks the series of allocated GPUs."""
+        allocated, shares = self.values[ALLOCATED], self.values[FAIR_SHARE]
+        for it in survey.accounts:
+            if it.allocated is None and it.name in allocated:
+                it.allocated = thousandths(allocated[it.name])
+            if it.name in shares:
+                it.fair_share = thousandths(shares[it.name])
+        known = {it.name for it in survey.accounts} | self._export.queues.keys()
+        lacking = "the Queue objects lack them" if survey.knows_tree else f"{QUOTA} gives no quota under that name"
+        note(
+            survey.unknown,
+            (name for values in self.values.values() for name in values if name not in known),
+            f"The series of {{}} are left out, because {lacking}; a fresh export would tell: {GET_QUEUES}",
+        )
+        note(
+            survey.unknown,
+            self._ambiguous,
+            "The scheduler's series cannot tell {} apart, since they share a display name; KAI v0.15 and later can.",
+        )
+        note(
+            survey.unknown,
+            (it.name for it in survey.accounts if it.allocated is None),
+            f"What {{}} hold is unknown; the status of a live cluster's Queue objects, or kai_{ALLOCATED}, would tell.",
+        )
+        note(
+            survey.unknown,
+            (it.name for it in survey.accounts if it.fair_share is None),
+            f"The fair share of {{}} is unknown; kai_{FAIR_SHARE}, from each shard's scheduler, would tell.",
+        )
+
+    def add_mean_allocation(self, survey: Survey, gpus: int) -> None:
+        """`queue_gpu_usage` is a share of the cluster's GPUs, of which `gpus` are known. It is not utilisation."""
+        shares = self.values[PAST_SHARE]
+        accounts = [it for it in survey.accounts if it.past is None and 0 <= shares.get(it.name, -1) <= 1]
+        if not accounts:
+            return
+        measuring = {it.shard for it in accounts if shares[it.name]}  # Others' schedulers have no usageDBConfig.
+        held = [it.allocated or 0 for it in survey.accounts if it.parent is None]
+        if not measuring:
+            sentence = f"kai_{PAST_SHARE} is 0 for every queue, as without usageDBConfig; --prometheus would tell."
+        elif gpus < max(sum(held) if survey.knows_tree else max(held), 1):
+            sentence = f"kai_{PAST_SHARE} is a share of the cluster's GPUs; the Node objects would tell their number."
+        else:
+            for it in accounts:
+                it.mean_allocated = shares[it.name] * gpus if it.shard in measuring else None
+            survey.unknown.append(
+                f"Mean allocations are kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. They are "
+                "wrong if the cluster has more, or if KAI lost its usage database; --prometheus would measure them."
+            )
+            return
+        survey.unknown.append(f"Mean allocations are unknown: {sentence}")

@@ -1,0 +1,79 @@
+"""A snapshot's nodes as those of a cluster file, with the device that each running pod is on."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount
+from apportion.errors import BadInputError
+from apportion.resources import MAX_GPUS_PER_NODE
+from apportion_audit.kai.objects import Node, Pod
+from apportion_audit.kai.workloads import Shape, amounts_of
+
+_GPU_GROUP = "runai-gpu-group"
+_MEMORY_IS_IN_BYTES_FROM = 1 << 20  # The label is in MiB, but some releases of its writer put bytes in it.
+
+
+class Host:
+    """Without a node, it stands in for one that pods run on and the snapshot lacks."""
+
+    def __init__(self, name: str, shard: str, node: Node | None) -> None:
+        self.name, self.shard, self.node = name, shard, node
+        self.offered = Counter(amounts_of(node.status.allocatable) if node else {})
+        self._labels = node.metadata.labels if node else {}
+        memory = self._labels.get("nvidia.com/gpu.memory", "")
+        size = int(memory[:18]) if memory.isdecimal() else 0
+        self._gpu_memory = size if size >= _MEMORY_IS_IN_BYTES_FROM else size << 20
+        self._held = Counter[str]()
+        self._free: list[int] = []  # Of each device that is in use.
+        self._device_of_group: dict[str, int] = {}
+
+    @property
+    def is_overbooked(self) -> bool:
+        return any(amount > self.offered[name] for name, amount in self._taken().items())
+
+    def place(self, pod: Pod, shape: Shape) -> list[list[int]]:
+        """The devices of each of the pod's replicas."""
+        amounts = dict(shape.amounts)
+        gpu = amounts.pop(GPU, 0)
+        if memory := amounts.pop(GPU_MEMORY, 0):
+            if memory > self._gpu_memory:
+                raise BadInputError(f"pod {pod.name!r} holds more GPU memory than node {self.name!r} is labelled with")
+            gpu = -(-memory * MILLI // self._gpu_memory)
+        if len(self._free) + gpu // MILLI > MAX_GPUS_PER_NODE:
+            raise BadInputError(f"pods hold more than {MAX_GPUS_PER_NODE:,} GPUs of node {self.name!r}")
+        self._held.update({name: amount * shape.replicas for name, amount in amounts.items()})
+        if not 0 < gpu < MILLI:
+            return [[self._open(MILLI) for _ in range(gpu // MILLI)] for _ in range(shape.replicas)]
+        groups = [value for key, value in sorted(pod.metadata.labels.items()) if key.split("/")[0] == _GPU_GROUP]
+        return [[self._share(gpu, group)] for group in [*groups, *[""] * shape.replicas][: shape.replicas]]
+
+    def written(self, resources: Collection[str], labels: Collection[str]) -> dict[str, Any]:
+        """It offers at least what its pods hold, so that an overbooked node is merely full."""
+        sizes = self.offered | self._taken()
+        return {
+            "name": self.name,
+            "shard": self.shard,
+            "resources": {
+                name: Amount(size) for name, size in sizes.items() if name in (GPU, CPU, "memory", *resources)
+            },
+            "labels": {key: value for key, value in self._labels.items() if key in labels},
+            "gpuMemory": self._gpu_memory or None,
+            "cordoned": not (self.node and self.node.is_usable),
+        }
+
+    def _taken(self) -> Counter[str]:
+        return self._held + Counter({GPU: len(self._free) * MILLI})
+
+    def _open(self, taken: int) -> int:
+        self._free.append(MILLI - taken)
+        return len(self._free) - 1
+
+    def _share(self, share: int, group: str) -> int:
+        """Pods with the same GPU group are on the same device."""
+        own = [self._device_of_group[group]] if group in self._device_of_group else []
+        device = next((each for each in (own if group else range(len(self._free))) if self._free[each] >= share), None)
+        if device is None:
+            device = self._device_of_group[group] = self._open(0)
+        self._free[device] -= share
+        return device

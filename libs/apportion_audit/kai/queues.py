@@ -1,0 +1,132 @@
+"""Accounts from Queue objects."""
+
+from collections import Counter, defaultdict
+
+from apportion.amounts import MILLI
+from apportion.errors import BadInputError
+from apportion.tree import MAX_DEPTH
+from apportion_audit.kai.export import GET_QUEUES, Export
+from apportion_audit.kai.notes import note
+from apportion_audit.kai.objects import UNLIMITED, Queue
+from apportion_audit.kai.quantities import GPU_MEMORY_KEY, gpus_in, thousandths
+from apportion_audit.survey import Account
+
+
+def bound(gpus: float) -> int | None:
+    return None if gpus == UNLIMITED else thousandths(gpus)
+
+
+def accounts_of(export: Export, shard_label: str, unknown: list[str]) -> list[Account]:
+    """Those that KAI schedules, parents first."""
+    queues = _scheduled(export.queues, shard_label, unknown)
+    has_status = any(queue.has_status for queue in export.queues.values())
+    accounts = [_account(queue, shard_label, has_status) for queue in queues]
+    closed = [each for each in queues if not each.spec.resources.gpu.limit]
+    note(
+        unknown,
+        (each.name for each in closed if each.spec.resources.gpu.quota or gpus_in(each.status.requested)),
+        "KAI gives no GPU to {}, whatever the quota, because the GPU limit is 0 or absent; -1 means no limit.",
+    )
+    note(
+        unknown,
+        (queue.name for queue in queues if _asks_for_the_forbidden(queue)),
+        "Pods of {} may wait for another cause than GPUs: the CPU or memory limit is 0 or absent, which forbids it.",
+    )
+    return accounts
+
+
+def correct_status(accounts: list[Account], export: Export, unknown: list[str]) -> None:
+    """Mend what the queue controller is known to miscount, and name what cannot be mended."""
+    uncounted = Counter[str | None]()
+    for pod in export.pods.values():
+        if pod.holds and (devices := int(pod.number("gpu-fraction-num-devices"))) > 1:
+            uncounted[export.queue_of(pod)] += thousandths(pod.number("gpu-fraction")) * (devices - 1)
+    held, asked, parents = Counter[str | None](), Counter[str | None](), {each.parent for each in accounts}
+    lagging, doubtful = [], []
+    for it in reversed(accounts):
+        if it.allocated is None or it.requested is None:
+            return
+        it.allocated += min(uncounted[it.name], max(it.requested - it.allocated, 0))
+        if it.name in parents and it.allocated != held[it.name]:
+            lagging.append(it.name)
+        it.allocated = max(it.allocated, held[it.name])
+        it.requested = max(it.requested, asked[it.name], it.allocated)
+        held[it.parent] += it.allocated
+        asked[it.parent] += it.requested
+        uncounted[it.parent] += uncounted[it.name]
+        if it.name not in parents and not export.pods and it.allocated % MILLI and it.requested > it.allocated:
+            doubtful.append(it.name)
+    note(
+        unknown,
+        lagging,
+        "The GPUs of {} differ from the sum of the children's, so the larger number is used: "
+        "KAI updates a parent late, or a child is missing from the input.",
+    )
+    note(
+        unknown,
+        doubtful,
+        "The backlog of {} may be false: KAI counts a share of several GPUs in full as requested, "
+        "but once as allocated. The Pods and PodGroups would tell.",
+    )
+    note(
+        unknown,
+        (
+            it.name
+            for it in accounts
+            if it.name not in parents and export.queues[it.name].status.requested.get(GPU_MEMORY_KEY)
+        ),
+        "Jobs of {} ask for GPU memory, which shows as no GPU demand while they wait; KAI's snapshot would tell.",
+    )
+
+
+def _account(queue: Queue, shard_label: str, has_status: bool) -> Account:
+    spec, gpu = queue.spec, queue.spec.resources.gpu
+    return Account(
+        queue.name,
+        bound(gpu.quota),
+        gpus_in(queue.status.allocated) if has_status else None,
+        gpus_in(queue.status.requested) if has_status else None,
+        limit=bound(gpu.limit),
+        parent=spec.parent_queue or None,
+        shard=queue.shard(shard_label),
+        display_name=spec.display_name,
+        priority=spec.priority,
+        weight=gpu.over_quota_weight,
+    )
+
+
+def _asks_for_the_forbidden(queue: Queue) -> bool:
+    resources, requested = queue.spec.resources, queue.status.requested
+    return any(
+        requested.get(name) and not terms.limit
+        for name, terms in (("cpu", resources.cpu), ("memory", resources.memory))
+    )
+
+
+def _scheduled(queues: dict[str, Queue], shard_label: str, unknown: list[str]) -> list[Queue]:
+    children = defaultdict[str | None, list[Queue]](list)
+    orphans, strays = [], []
+    for queue in queues.values():
+        parent = queue.spec.parent_queue or None
+        if parent is not None and parent not in queues:
+            orphans.append(queue.name)
+        elif parent is not None and queues[parent].shard(shard_label) != queue.shard(shard_label):
+            strays.append(queue.name)
+        else:
+            children[parent].append(queue)
+
+    def with_descendants(level: list[Queue]) -> list[Queue]:
+        found: list[Queue] = []
+        for _ in range(MAX_DEPTH):
+            found += level
+            if not (level := [child for each in level for child in children[each.name]]):
+                return found
+        raise BadInputError(f"queue {level[0].name!r}: the tree is more than {MAX_DEPTH} levels deep")
+
+    kept = with_descendants(children[None])
+    reached = {each.name for each in kept + with_descendants([queues[name] for name in orphans + strays])}
+    dropped = "KAI schedules nothing in or below {}, and the audit leaves them out:"
+    note(unknown, orphans, f"{dropped} the parentQueue is not in the input. If it exists, export all: {GET_QUEUES}")
+    note(unknown, strays, f"{dropped} the label {shard_label} differs from the parent's.")
+    note(unknown, queues.keys() - reached, f"{dropped} the parents form a cycle.")
+    return kept

@@ -1,0 +1,100 @@
+"""A snapshot's pod groups as the jobs of a cluster file."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from pydantic import AwareDatetime, TypeAdapter, ValidationError
+
+from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount
+from apportion_audit.kai.export import Export
+from apportion_audit.kai.objects import Key, Pod, PodGroup
+from apportion_audit.kai.quantities import gpus_in, is_whole_gpu, thousandths
+
+_DEFAULT_PRIORITY, _NOT_PREEMPTIBLE_FROM, _MOST_PRIORITY = 50, 100, 10**9
+_MOST_DEVICES = 64
+_TIME = TypeAdapter[datetime](AwareDatetime)
+
+
+class Shape(NamedTuple):
+    """What a pod asks for. A share of several devices stands as that many replicas."""
+
+    amounts: tuple[tuple[str, int], ...]
+    selector: tuple[tuple[str, str], ...]
+    replicas: int
+
+
+class Workload(NamedTuple):
+    """The pods of one group that have one shape, and the fields of their job, all but `running`."""
+
+    job: dict[str, Any]
+    shape: Shape
+    pods: list[Pod]
+    started: datetime | None
+
+
+def amounts_of(resources: dict[str, float]) -> dict[str, int]:
+    """In Apportion's units. A MIG slice takes both its own resource and the GPUs that it is charged as."""
+    kept = {name: amount for name, amount in resources.items() if name in (CPU, "memory") or "/" in name}
+    amounts = {
+        name: round(amount * (MILLI if name == CPU else 1)) for name, amount in kept.items() if not is_whole_gpu(name)
+    }
+    return {name: amount for name, amount in (amounts | {GPU: gpus_in(resources)}).items() if amount}
+
+
+def workloads(export: Export, leaves: Collection[str]) -> list[Workload]:
+    """The oldest group first."""
+    members = defaultdict[Key, dict[Shape, list[Pod]]](lambda: defaultdict(list))
+    for pod in export.pods.values():
+        if (pod.holds or pod.waits) and export.queue_of(pod) in leaves:
+            members[pod.group][_shape(pod)].append(pod)
+    created = {key: export.groups[key].metadata.creation_timestamp for key in members}
+    order = sorted(members, key=lambda key: (at.timestamp() if (at := created[key]) else 0, key))
+    taken: set[str] = set()
+    return [each for key in order for each in _of_group(export, export.groups[key], members[key], taken)]
+
+
+def age(workload: Workload, pod: Pod, now: datetime | None) -> timedelta | None:
+    """KAI counts a minimum runtime from the group's last start."""
+    since = workload.started or pod.status.start_time
+    return max(now - since, timedelta(0)) if now and since else None
+
+
+def _of_group(export: Export, group: PodGroup, shapes: dict[Shape, list[Pod]], taken: set[str]) -> Iterator[Workload]:
+    given = export.classes.get(group.spec.priority_class_name)
+    given = given or next((each for each in export.classes.values() if each.global_default), None)
+    priority = max(min(given.value, _MOST_PRIORITY), -_MOST_PRIORITY) if given else _DEFAULT_PRIORITY
+    stated = group.spec.preemptibility.lower()
+    spare = max(sum(map(len, shapes.values())) - group.spec.min_member, 0)
+    started = None
+    with suppress(KeyError, ValidationError):
+        started = _TIME.validate_python(group.metadata.annotations["kai.scheduler/last-start-timestamp"])
+    for shape, pods in shapes.items():
+        name = stem = ".".join(filter(None, group.key))[:240]
+        number = 1
+        while name in taken:
+            name = f"{stem}_{(number := number + 1)}"
+        taken.add(name)
+        job = {
+            "name": name,
+            "queue": group.spec.queue,
+            "priority": priority,
+            "preemptible": stated == "preemptible" if stated else priority < _NOT_PREEMPTIBLE_FROM,
+            "replicas": len(pods) * shape.replicas,
+            "minReplicas": max(len(pods) - spare, 1) * shape.replicas,
+            "resources": {resource: Amount(amount) for resource, amount in shape.amounts},
+            "require": dict(shape.selector),
+        }
+        yield Workload(job, shape, pods, started)
+
+
+def _shape(pod: Pod) -> Shape:
+    amounts, replicas = amounts_of(pod.spec.requests), 1
+    memory, share = round(pod.number("gpu-memory") * 2**20), min(thousandths(pod.number("gpu-fraction")), MILLI)
+    if memory or share:
+        replicas = min(max(int(pod.number("gpu-fraction-num-devices")), 1), _MOST_DEVICES)
+        amounts = {name: amount // replicas for name, amount in amounts.items() if name != GPU}
+        amounts |= {GPU_MEMORY: memory} if memory else {GPU: share}
+    return Shape(tuple(sorted(amounts.items())), tuple(sorted(pod.spec.node_selector.items())), replicas)
