@@ -37,6 +37,7 @@ class Shard(Input):
     placement: Annotated[Placement, any_case(Placement)] = "defrag"
     min_runtime: Duration = timedelta(0)
     hold_after: Duration = timedelta(minutes=1)
+    max_grace_period: Duration = timedelta(hours=1)
 
 
 class Queue(Input):

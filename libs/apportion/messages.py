@@ -56,9 +56,12 @@ class DeleteNodes(Input):
 
 
 class Result(Output):
+    """`changed` names the fields of an updated shard or queue that differ from before."""
+
     kind: Kind
     name: str
     effect: Effect
+    changed: list[str] = Field(default_factory=list, exclude_if=lambda changed: not changed)
 
 
 class Receipt(Output):

@@ -41,6 +41,8 @@ def _resource_name(written: str) -> str:
     name = written.strip().lower()
     if not re.fullmatch(r"[a-z0-9._/-]{1,253}", name):
         raise ValueError(f"{written[:60]!r}: a resource's name is made of letters, digits, '-', '_', '.' and '/'")
+    if name in ("gpus", "cpus"):
+        raise ValueError(f"{written.strip()!r} would be a resource of its own, beside {name[:-1]}; write {name[:-1]}")
     return next((known for known in KNOWN_RESOURCES if fold(known) == fold(name)), name)
 
 

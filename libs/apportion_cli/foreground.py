@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from apportion.client import Client
 from apportion.cluster import Job
+from apportion.errors import ApportionError, NotFoundError
 from apportion.views import AllocationView, LiveJobView
 from apportion_cli import signals
 from apportion_cli.job_output import JobOutput, to_own_streams
@@ -37,9 +38,14 @@ async def run_in_foreground(client: Client, job: Job) -> int:
         return 128 + stop.result()
     try:
         return _exit_status(following.result())
-    except BrokenPipeError:
+    except NotFoundError:
+        note(f"job {job.name} was deleted")
+        return 1
+    except OSError as error:
         await client.cancel([job.name])
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        raise ApportionError(f"cancelled job {job.name}, as its output cannot be written: {error.strerror}") from None
 
 
 def _exit_status(job: LiveJobView) -> int:

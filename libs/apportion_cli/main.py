@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 
 import click
 
@@ -15,6 +16,7 @@ from apportion_cli.terminal import note
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> None:
+        _open_closed_streams()
         try:
             super().invoke(ctx)
         except ApportionError as error:
@@ -29,6 +31,13 @@ class _Commands(click.Group):
             ctx.exit(ApportionError.exit_status)
         finally:
             _drop_unwritable_output()
+
+
+def _open_closed_streams() -> None:
+    """As after `>&-`, for which Python leaves None."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
 
 
 def _drop_unwritable_output() -> None:

@@ -38,7 +38,7 @@ def plan(outcome: PlanView) -> list[str]:
     if outcome.evictions:
         lines += [*table(("STOPPED", "RULE", "WHY"), ((it.job, it.rule, it.message) for it in outcome.evictions)), ""]
     running = sum(job.state == "running" for job in outcome.jobs)
-    pending = len(outcome.jobs) - running
+    pending = sum(job.state == "pending" for job in outcome.jobs)
     return [
         *lines,
         f"{counted(running, 'job')} running and {pending:,} pending, on {counted(len(outcome.nodes), 'node')}",
@@ -115,7 +115,8 @@ def event(it: JobEvent) -> str:
 def receipt(it: Receipt) -> list[str]:
     """A line for each result, or counts if there are many."""
     if len(it.results) <= _MOST_RESULTS_LISTED:
-        return [f"{result.kind} {result.name} {result.effect}" for result in it.results] or ["nothing to do"]
+        lines = (f"{each.kind} {each.name} {each.effect}: {', '.join(each.changed)}" for each in it.results)
+        return [line.removesuffix(": ") for line in lines] or ["nothing to do"]
     counts = Counter((result.kind, result.effect) for result in it.results)
     return [f"{counted(count, kind)} {effect}" for (kind, effect), count in counts.items()]
 

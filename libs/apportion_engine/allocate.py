@@ -4,6 +4,7 @@ The order depends on what each queue holds, but not on where. So a batch of step
 will fit, and the scorer then seats the whole batch in one call. Where a step does not fit, the rest is undone.
 """
 
+from collections.abc import Iterator
 from itertools import islice
 
 from apportion_engine.admission import breach, cheapest_first
@@ -31,6 +32,20 @@ def allocate(trial: Trial, scorer: Scorer, most_replicas: int) -> list[Decision]
     if len({group.need.queue for group in groups}) > 1:
         update_shares(state)
     return _Round(trial, scorer, Line(state, groups), most_replicas).run()
+
+
+def reseat(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
+    """A job that waits for slow victims takes room that has come free meanwhile."""
+    state = trial.state
+    jobs = [job for job in state.reserved if job not in state.stopping and not job.is_broken]
+    fitting = set(scorer.fitting(list(dict.fromkeys(job.shape for job in jobs))))
+    for job in sorted((job for job in jobs if job.shape in fitting), key=lambda job: job.id):
+        mark = trial.mark()
+        trial.stop_all(state.reserved[job])
+        if started := place_replicas(trial, scorer, job, sorted(each.replica for each in state.reserved[job])):
+            yield Decision("reseat", job.id, tuple(map(seat_of, started)))
+        else:
+            trial.roll_back(mark)
 
 
 def place_replicas(trial: Trial, scorer: Scorer, job: Job, replicas: list[int]) -> list[Allocation] | None:

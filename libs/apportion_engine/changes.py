@@ -72,6 +72,7 @@ class Configured(Tagged, frozen=True):
     min_runtime_ms: int
     hold_after_ms: int
     queues: list[QueueSpec]
+    max_grace_ms: int = 3_600_000
 
 
 class NodeSet(Tagged, frozen=True):

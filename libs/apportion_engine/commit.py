@@ -1,6 +1,7 @@
 """Committing a decision: recheck it against the present state, and turn it into changes."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -
         return _release_broken_gang(job, now_ms)
     if decision.rule == "lift":
         return Commit([changes.Lifted(job.id)] if job in state.holds else [], [])
+    if decision.rule == "reseat":
+        return _reseat(state, job, decision.seats, now_ms, ids)
     if len(decision.seats) != job.step or not job.step:
         raise RefusedError("the job's step has changed")
     if decision.rule == "hold":
@@ -64,9 +67,7 @@ def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -
         waits = claim is not None or any(
             each.job in state.stopping or each.job in state.reserved or each.node.stopping for each in group
         )
-        for each in group:
-            place = each.node.name, each.gpus, each.footprint.holding
-            made.append(changes.Placed(next(ids), each.job.id, each.replica, *place, now_ms, waits))
+        made += [_placed(each, next(ids), now_ms, waits) for each in group]
     return Commit(made, explain_evictions(state, claim, outcome, now_ms) if claim else [])
 
 
@@ -119,6 +120,31 @@ def _release_broken_gang(job: Job, now_ms: int) -> Commit:
         for each in job.held.values()
     ]
     return Commit(list(made), [explain_broken_gang(job, now_ms)])
+
+
+def _reseat(state: State, job: Job, seats: tuple[Seat, ...], now_ms: int, ids: Iterator[int]) -> Commit:
+    if job not in state.reserved or job in state.stopping or job.is_broken:
+        raise RefusedError("the job does not wait for others to stop")
+    old = list(state.reserved[job])
+    with Trial(state, now_ms) as trial:
+        trial.stop_all(old)
+        trial.reserving = True
+        started = _start(trial, job, sorted(each.replica for each in old), seats)
+        if not can_launch(started):
+            raise RefusedError("the room is not free yet")
+    released = [changes.Released(each.id, now_ms) for each in old]
+    return Commit([*released, *(_placed(each, next(ids), now_ms, reserved=False) for each in started)], [])
+
+
+def can_launch(reserved: Iterable[Allocation]) -> bool:
+    by_node = defaultdict(list)
+    for allocation in reserved:
+        by_node[allocation.node].append(allocation)
+    return all(node.can_start(there) for node, there in by_node.items())
+
+
+def _placed(it: Allocation, id: int, now_ms: int, reserved: bool) -> changes.Placed:
+    return changes.Placed(id, it.job.id, it.replica, it.node.name, it.gpus, it.footprint.holding, now_ms, reserved)
 
 
 def _hold(state: State, job: Job, seats: tuple[Seat, ...], now_ms: int) -> Commit:

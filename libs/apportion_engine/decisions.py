@@ -24,10 +24,10 @@ class Decision(Record, frozen=True):
     """One step of a job, and the victims that make room for it, in the order taken.
 
     `lifts` names the other jobs whose held room it takes. A "hold" only keeps the seats for the job, and a "lift" ends
-    that.
+    that. A "reseat" gives up the job's reservations for seats in which it can start at once.
     """
 
-    rule: Literal[Rule, "hold", "lift"]
+    rule: Literal[Rule, "hold", "lift", "reseat"]
     job: int
     seats: tuple[Seat, ...]
     victims: tuple[Victim, ...] = ()

@@ -11,7 +11,6 @@ from apportion_engine.columns import GPU, UNBOUNDED, plus
 from apportion_engine.queues import Queue, Tree
 from apportion_engine.state import State
 
-
 GiftKind = Literal["quota", "covered", "weighted", "remainder"]
 
 

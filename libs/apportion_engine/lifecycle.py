@@ -2,7 +2,8 @@
 
     an allocation that is   and then                                      becomes
     reserved                all that stood in its way has stopped         live
-    reserved                its node is unusable, or a victim is overdue  released
+    reserved                its node or bounds change, a victim is overdue,
+                            or other room is free sooner                  released
     live                    is evicted or moved, or its job is closed     stopping
     live                    exits with 0                                  succeeded
     live                    exits otherwise                               failed; without retries left, so does its job
@@ -20,8 +21,9 @@ from msgspec.structs import replace
 
 from apportion.views import AllocationOutcome, Eviction, JobOutcome
 from apportion_engine import changes
+from apportion_engine.admission import breach
 from apportion_engine.changes import Change
-from apportion_engine.commit import RefusedError, recheck
+from apportion_engine.commit import RefusedError, can_launch, recheck
 from apportion_engine.decisions import Decision
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Allocation, Job
@@ -77,12 +79,13 @@ class Lifecycle:
         self._ids = ids
         self._observer = observer
         self._may_launch = True
+        self._patience_ms: dict[Job, int] = {}
 
     def apply(self, change: Change) -> None:
         self.state.apply(change)
         self._observer.changed(change)
         if isinstance(change, changes.Stopping):
-            self._expect(_overdue_at_ms(self.state, change))
+            self._expect(self._overdue_at_ms(change))
         elif isinstance(change, changes.Setback | changes.Held) and change.until_ms is not None:
             self._expect(change.until_ms)
 
@@ -92,7 +95,9 @@ class Lifecycle:
         why = {(eviction.job, replica): eviction for eviction in evictions for replica in eviction.replicas}
         for change in made:
             if isinstance(change, changes.Released):
-                self._release(self.state.allocations[change.allocation], "released", reason=evictions[0].message)
+                reason = evictions[0].message if evictions else "other room has come free sooner"
+                allocation = self.state.allocations[change.allocation]
+                self._release(allocation, "released", reason=reason, requeues=bool(evictions))
                 continue
             self.apply(change)
             if isinstance(change, changes.Placed):
@@ -153,13 +158,20 @@ class Lifecycle:
             self._close(job, Ending("cancelled"), "The job was cancelled.")
             self._settle(job)
 
+    def configure(self, settings: changes.Configured) -> None:
+        """Reservations that the new bounds do not admit are given up, the latest first."""
+        self.apply(settings)
+        if self.state.reserved:
+            self.state.tree.resolve(self.state.layout.capacity)
+        for job, reserved in reversed(list(self.state.reserved.items())):
+            if any(breach(job.queue, job.preemptible, each.footprint.charge, 0) for each in reserved):
+                self._release_reservations(job, "it no longer fits a limit or quota of its queue")
+
     def set_node(self, spec: changes.NodeSet) -> None:
-        """What is promised on a node is given up when the node stops being usable, or its hardware changes."""
+        """What is promised on a node is given up when the node changes."""
         node = self.state.nodes.get(spec.name)
-        if node and (spec.state != "ready" or spec.hardware != node.spec.hardware):
+        if node and spec != node.spec:
             self._drop_promises(node, f"node {node.name} is {'changed' if spec.state == 'ready' else spec.state}")
-        elif node and spec.labels != node.spec.labels:  # Its holders may no longer match.
-            self._lift_holds(node)
         self.apply(spec)
 
     def evacuate(self, node: Node, reason: str) -> None:
@@ -187,7 +199,7 @@ class Lifecycle:
     def _meet_deadlines(self) -> None:
         state, self.next_due_ms = self.state, NEVER
         for victim in list(self._stopping()):
-            if victim.stop and victim not in victim.node.overdue and self._is_due(_overdue_at_ms(state, victim.stop)):
+            if victim.stop and victim not in victim.node.overdue and self._is_due(self._overdue_at_ms(victim.stop)):
                 self._give_up_on(victim)
         for setback in list(state.setbacks.values()):
             if setback.until_ms is not None and self._is_due(setback.until_ms):
@@ -195,6 +207,10 @@ class Lifecycle:
         for job, hold in list(state.holds.items()):
             if self._is_due(hold.until_ms):
                 self.apply(changes.Lifted(job.id, lapsed_at_ms=self.now_ms))
+
+    def _overdue_at_ms(self, stop: changes.Stopping) -> int:
+        job = self.state.allocations[stop.allocation].job
+        return stop.at_ms + self._patience_ms.get(job, self.state.grace_ms(job) + OVERDUE_AFTER_GRACE_MS)
 
     def _is_due(self, due_ms: int) -> bool:
         if due_ms > self.now_ms:
@@ -209,10 +225,7 @@ class Lifecycle:
 
     def _launch_if_clear(self, job: Job) -> None:
         reserved = list(self.state.reserved[job])
-        by_node: dict[Node, list[Allocation]] = {}
-        for allocation in reserved:
-            by_node.setdefault(allocation.node, []).append(allocation)
-        if not job.is_broken and all(node.can_start(there) for node, there in by_node.items()):
+        if not job.is_broken and can_launch(reserved):
             for allocation in reserved:
                 self.apply(changes.Launched(allocation.id, self.now_ms))
                 self._observer.launched(allocation)
@@ -231,9 +244,6 @@ class Lifecycle:
     def _drop_promises(self, node: Node, reason: str) -> None:
         for job in _jobs_of(each for each in node.allocations if each.reserved):
             self._release_reservations(job, reason)
-        self._lift_holds(node)
-
-    def _lift_holds(self, node: Node) -> None:
         for job in sorted(node.holds, key=lambda job: job.id):
             self.apply(changes.Lifted(job.id))
 
@@ -295,6 +305,9 @@ class Lifecycle:
         requeues: bool = True,
     ) -> None:
         job = allocation.job
+        if allocation.stop and allocation in allocation.node.overdue:
+            # Giving up on it every time would let it start again and be evicted again, for ever.
+            self._patience_ms[job] = max(self._patience_ms.get(job, 0), 2 * (self.now_ms - allocation.stop.at_ms))
         self.apply(changes.Released(allocation.id, self.now_ms, succeeded=outcome == "succeeded"))
         self._may_launch = True
         self._observer.ended(allocation, outcome, exit_code, reason)
@@ -304,6 +317,7 @@ class Lifecycle:
     def _settle(self, job: Job) -> None:
         if not (job.wanted or job.held or job in self.state.stopping) and job.id in self.state.jobs:
             self.apply(changes.JobRemoved(job.id))
+            self._patience_ms.pop(job, None)
             self._observer.finished(job, self.endings.pop(job, Ending("succeeded", 0)))
 
 
@@ -323,7 +337,3 @@ def _overbooked(node: Node) -> list[Allocation]:
         if each.reserved
         and (any(free[column] < 0 for column, _ in each.footprint.take) or any(devices[gpu] < 0 for gpu in each.gpus))
     ]
-
-
-def _overdue_at_ms(state: State, stop: changes.Stopping) -> int:
-    return stop.at_ms + state.allocations[stop.allocation].job.grace_ms + OVERDUE_AFTER_GRACE_MS

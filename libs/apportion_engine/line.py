@@ -59,11 +59,13 @@ class Line:
             self._tournament.enter(near, self._head(self._heaps[near]))
 
     def _head(self, heap: list[_Entry]) -> Job | None:
-        passed = self._passed_over
+        passed, stopping = self._passed_over, self._state.stopping
         while heap:
             rank, serial, need, later = heap[0]
             job = self._state.jobs[rank & ID_MASK]
-            if job.rank == rank and job.step and not (passed and (job in passed or need_of(job) in passed)):
+            is_passed = passed and (job in passed or need_of(job) in passed)
+            # Room for a job that is still stopping would stand idle until it has.
+            if job.rank == rank and job.step and not is_passed and (job not in stopping or job.is_broken):
                 return job
             following = None if need in passed else next(later, None)
             if following is None:

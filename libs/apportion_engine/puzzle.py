@@ -14,6 +14,7 @@ from apportion_engine.claims import Claim, Outcome, Unit
 from apportion_engine.clearing import Clearing
 from apportion_engine.columns import GPU, Footprint, total
 from apportion_engine.jobs import Allocation, Job
+from apportion_engine.layout import Layout
 from apportion_engine.nodes import Node
 from apportion_engine.state import State
 from apportion_engine.trial import Trial
@@ -44,11 +45,15 @@ class Puzzle:
             return None
         self._budget -= len(state.nodes)
         state.backlog.sync()
-        units = list(islice(victim_order(state, claim, claim.reached()), _MOST_CANDIDATES))
+        units = list(victim_order(state, claim, claim.reached()))
         clearing = Clearing.counted(claim.job, state.layout)
         if not clearing.would_fit(units):
             return None
         losable = [unit for unit in units if claim.grounds(claim.price, [unit]) is not None]
+        units = _not_walled_in(state.layout, claim, units, losable)[:_MOST_CANDIDATES]
+        losable = [unit for unit in losable if unit in units]
+        if not clearing.would_fit(units):
+            return None
         for lost in _subsets(losable, len(losable)):
             for moved in _subsets([unit for unit in units if unit not in lost], _MOST_MOVES):
                 self._budget -= 1
@@ -111,6 +116,20 @@ class Puzzle:
                 trial.seat(trial.charge(job, footprint, replicas[0]), node, gpus)
                 yield from self._seatings(job, replicas[1:], options[index:])
                 trial.roll_back(mark)
+
+
+def _not_walled_in(layout: Layout, claim: Claim, units: list[Unit], losable: list[Unit]) -> list[Unit]:
+    """Leaves out those that must move, and can use only nodes where no GPU can come free."""
+    helps_by_swapping = GPU not in dict(claim.price)
+    free = {unit for unit in units if GPU not in dict(unit.charge) or (helps_by_swapping and unit.charge[1:])}
+    free.update(losable)
+    loose = {node for node in layout.nodes if node.free[GPU] > 0}
+    while True:
+        loose.update(each.node for unit in free for each in unit.allocations)
+        freed = [unit for unit in units if unit not in free and any(map(layout.fit(unit.job.shape).options_on, loose))]
+        if not freed:
+            return [unit for unit in units if unit in free]
+        free.update(freed)
 
 
 def _device_choices(node: Node, footprint: Footprint) -> list[tuple[int, ...]]:

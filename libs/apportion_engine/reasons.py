@@ -138,7 +138,7 @@ class Reasons:
             if hopeful.any():
                 shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
             lack = f"no node has room for {_asks(job)} (of {matching.sum()} that it could use: {'; '.join(shortages)})"
-        if holders := sorted(holder.name for holder in self._state.holds):
+        if holders := sorted(holder.name for holder in (*self._state.holds, *self._state.reserved)):
             lack += f". Some room is held for {_some(holders)}"
         return f"{lack}. {self._why_no_reclaim(job)}"
 

@@ -4,7 +4,7 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from apportion_engine.allocate import allocate
+from apportion_engine.allocate import allocate, reseat
 from apportion_engine.decisions import Decision, Victim
 from apportion_engine.evict import make_room
 from apportion_engine.fairshare import update_shares
@@ -19,6 +19,8 @@ MOST_EVICTING_STEPS_PER_ROUND = 200
 
 def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
     with Trial(state, now_ms) as trial:
+        if decisions := list(reseat(trial, scorer)):
+            return decisions
         return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
 
 

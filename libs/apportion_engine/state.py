@@ -97,6 +97,9 @@ class State:
             case _:
                 assert_never(change)
 
+    def grace_ms(self, job: Job) -> int:
+        return min(job.grace_ms, self.settings.max_grace_ms)
+
     def forget_rebounds(self) -> None:
         self.ousted.clear()
         self.rebounds.clear()

@@ -13,7 +13,7 @@ from apportion_engine.queues import WEIGHT_ONE
 def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configured:
     specs = [_queue_spec(queue) for queue in queues]
     times_ms = milliseconds(shard.min_runtime), milliseconds(shard.hold_after)
-    return Configured(shard.in_quota_reclaim, shard.placement, *times_ms, specs)
+    return Configured(shard.in_quota_reclaim, shard.placement, *times_ms, specs, milliseconds(shard.max_grace_period))
 
 
 def _queue_spec(queue: cluster.Queue) -> QueueSpec:

@@ -108,7 +108,8 @@ class Desk:
                 if needs_launch(row):
                     job, program = allocation.job, programs[row.job_id]
                     duration_ms = None if program.duration is None else milliseconds(parse_duration(program.duration))
-                    how = program.command, list(row.gpus), job.grace_ms, duration_ms, row.started_ms, program.exit_code
+                    grace_ms = self._ledger.shard(row.shard).state.grace_ms(job)
+                    how = program.command, list(row.gpus), grace_ms, duration_ms, row.started_ms, program.exit_code
                     assignment.launch = Launch(row.job, row.queue, row.replica, job.replicas, *how)
                 desired[name].append(assignment)
         return Desired(stamp, full, desired)

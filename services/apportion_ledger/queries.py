@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from apportion.amounts import GPU, MILLI
 from apportion.durations import write_duration
 from apportion.messages import HistoryQuery, JobsQuery, Page, PagedQuery, Query
 from apportion.views import (
@@ -19,6 +20,7 @@ from apportion.views import (
     ReplicaView,
     moment,
 )
+from apportion_engine.holdings import holding_on
 from apportion_engine.jobs import Allocation, Job
 from apportion_engine.lifecycle import Lifecycle
 from apportion_engine.reasons import Reasons
@@ -122,6 +124,7 @@ class Queries:
                 state = "running" if started >= min(len(launched), job.least) else "starting"
             elif job in life.state.stopping:
                 state, reason = "stopping", self._rows(life.state.stopping[job])[0].reason
+                reason = "The job was cancelled." if row.outcome == "cancelled" else reason
             else:
                 reason = reasons[life].of(job)
         return LiveJobView(
@@ -158,10 +161,18 @@ def _with_progress(spec: str, life: Lifecycle, job: Job) -> msgspec.Raw:
     running = [
         replica_view(each).model_dump() | {"age": write_duration(timedelta(milliseconds=life.now_ms - each.since_ms))}
         for _, each in sorted(job.held.items())
+        if _suits_its_node(each)
     ]
     return msgspec.Raw(
         msgspec.json.encode(msgspec.json.decode(spec) | {"running": running, "succeeded": len(job.done)})
     )
+
+
+def _suits_its_node(it: Allocation) -> bool:
+    """A file cannot say that a replica holds what its node no longer has, so such a one is shown as waiting."""
+    hardware, holding = it.node.spec.hardware, it.footprint.holding
+    has_devices = max(it.gpus, default=-1) < dict(hardware.resources).get(GPU, 0) // MILLI
+    return has_devices and holding_on(hardware, it.job.shape.request, holding.pool is not None) == holding
 
 
 def _allocation_view(row: AllocationRow) -> AllocationView:

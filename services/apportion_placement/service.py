@@ -29,7 +29,7 @@ async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
             if replica.state is not state:
                 state, scorer = replica.state, Scorer(replica.state, scoring)
             decisions = []
-            if state.backlog.touched or state.backlog.by_shape:
+            if state.backlog.touched or state.backlog.by_shape or state.reserved:
                 decisions = await asyncio.to_thread(_round, replica.shard, state, scorer)
             if not decisions:
                 if state.backlog.by_shape:

@@ -154,3 +154,11 @@ def test_a_closed_pipe_is_no_failure(cluster):
     command.stdout.close()
     assert command.stderr.read() == ""
     assert command.wait() == 0
+
+
+def test_a_parent_lists_what_is_below_it(live, cluster):
+    cluster.apply({"jobs": [{"name": "in-a-leaf", "queue": "sim-b", "duration": 0}]})
+    wait_until(lambda: "succeeded" in live("get", "jobs", "in-a-leaf").out)
+    for command in (["get", "jobs"], ["history"], ["events"]):
+        wait_until(lambda command=command: "in-a-leaf" in live(*command, "--queue", "sim").out)
+        assert "in-a-leaf" not in live(*command, "--queue", "sim-a").out

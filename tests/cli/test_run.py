@@ -1,8 +1,10 @@
 """`run` and `logs`, with real processes."""
 
 import json
+import os
 import signal
 import sys
+from pathlib import Path
 
 from tests.support.waiting import wait_until
 
@@ -90,3 +92,17 @@ def test_an_evicted_job_says_so_and_runs_again(cluster, live, tmp_path):
     assert (output, run.returncode) == ("second\n", 0)
     assert "was evicted" in remarks
     assert "returning" in remarks
+
+
+def test_a_job_whose_output_cannot_be_written_is_cancelled(cluster):
+    with Path("/dev/full").open("w") as full:
+        run = cluster.spawn("run", "-q", "q", "--name", "full", "--", "sh", "-c", "echo hi; sleep 60", stdout=full)
+    assert (run.wait(60), "cancelled job full" in run.stderr.read()) == (1, True)
+    wait_until(lambda: cluster.json("get", "jobs", "full")[0]["state"] == "cancelled")
+
+
+def test_closed_standard_streams_are_like_dev_null(cluster):
+    done = cluster.cli(
+        "run", "-q", "q", "--", "sh", "-c", "echo hi; exit 4", check=False, preexec_fn=lambda: os.close(1)
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (4, False)

@@ -76,6 +76,7 @@ def test_a_named_resource_starts_with_no_quota_and_no_limit(load):
         (job("resources: {gpu: 1, GPU: 2}"), "'gpu' is given twice"),
         (job("resources: {memory: 500m}"), "jobs[0] (j): resources: memory: '500m' would be thousandths of a byte"),
         (job("resources: {gpu: 1.5}"), "neither whole GPUs nor a share of one"),
+        (job("resources: {GPUs: 1}"), "write gpu"),
         (job("resources: {cpu: 101%}"), "at most 100%"),
         (job("resources: {cpu: unlimited}"), "write 100% for all of a node"),
         (job("resources: {disk: 1e30}"), "too large to store"),

@@ -1,8 +1,10 @@
 """The untimed invariants on generated clusters. A failure names its seeds."""
 
+from collections import Counter
+
 import pytest
 
-from tests.engine.properties import PROPERTIES, Case
+from tests.engine.properties import PROPERTIES, Case, a_protected_queue_on_another_node_blocks_nobody
 from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 
 SEEDS = seeds(default=700)
@@ -34,3 +36,10 @@ def test_the_clusters_reach_every_mode_action_and_reason(swept):
     actions = ["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "lost units", "moved units"]
     reasons = [f"reason: {kind}" for kind in ("no room", "limit", "quota", "labels", "gang too large")]
     assert [what for what in (*modes, *actions, *reasons, "beside a protected queue") if tally[what] < 5] == []
+
+
+@pytest.mark.parametrize("seed", [6177, 13103])
+def test_work_that_cannot_move_does_not_crowd_a_chain_of_moves_out_of_the_search(seed):
+    case = Case(seed, Counter())
+    a_protected_queue_on_another_node_blocks_nobody(case)
+    assert case.tally["beside a protected queue"] == 1

@@ -45,6 +45,8 @@ class Referee(Observer):
         self.excused_at = None  # The last time that something happened which may cost a job its reservation.
         self.evacuating = None  # The node whose loss is being reported. That is no setback for its jobs.
         self.launching, self.losing = set(), None
+        self.overdue, self.patience = set(), {}
+        self.reseating = set()  # Replicas that have given up a reservation, and so must start at once.
 
     def reconfigure(self, cluster):
         """A node or a setting has changed."""
@@ -60,6 +62,13 @@ class Referee(Observer):
             case changes.JobAdded():
                 self.names[change.id] = change.name
                 self.open.add(change.name)
+                self.answers.clear()
+            case changes.Overdue():
+                is_due = self.clock() == self._overdue_at(self.attempts[change.allocation])
+                require(is_due, "loop", "a victim is given up on at the wrong time")
+                self.overdue.add(change.allocation)
+                self.answers.clear()
+            case changes.Setback():  # The job's demand goes, or comes back.
                 self.answers.clear()
             case changes.Held():
                 job = self.names[change.job]
@@ -93,6 +102,7 @@ class Referee(Observer):
         self.counts["starts after a wait for victims"] += attempt.since_ms < self.clock()
         attempt.phase, attempt.since_ms = "live", self.clock()
         self.launching.add(attempt.job)
+        self.reseating.discard((attempt.job, attempt.number))
         self.trace.append((self.clock(), "launched", attempt.job, attempt.number, attempt.node, attempt.gpus))
 
     def stopping(self, allocation, why):
@@ -114,8 +124,14 @@ class Referee(Observer):
         attempt, now = self.attempts[allocation.id], self.clock()
         if outcome == "released" and attempt.job in self.open and not self._is_broken(attempt.job):
             overdue = any(self._overdue_at(each) == now for each in self._all("stopping"))
-            require(overdue or self.excused_at == now, "loop", f"{attempt.job} loses its reservation: {reason}")
+            if not overdue and self.excused_at != now:
+                self.reseating.add((attempt.job, attempt.number))
+                self.counts["reservations given up for a start"] += 1
         del self.attempts[allocation.id]
+        if allocation.id in self.overdue:
+            self.patience[attempt.job] = max(self.patience.get(attempt.job, 0), 2 * (now - attempt.stopped_ms))
+        if outcome == "succeeded" or allocation.id in self.overdue:
+            self.answers.clear()
         if outcome == "succeeded":
             self.done[attempt.job].add(attempt.number)
         if outcome in ("failed", "lost") and attempt.node != self.evacuating:
@@ -140,6 +156,7 @@ class Referee(Observer):
     def at_rest(self, books):
         """Everything at this moment has been done. `books` has what the engine charges to each queue."""
         self._check_launches()
+        require(not self.reseating, "loop", f"{self.reseating} lose their reservations")
         room, now = self._room("reserved", "live"), self.clock()
         for queue in self.world.queues.values():
             booked = [books[queue.name].get(name, 0) for name in RESOURCES]
@@ -216,7 +233,8 @@ class Referee(Observer):
         return has > 0 and has + len(self.done[name]) < self.jobs[name].minimum
 
     def _overdue_at(self, attempt):
-        return attempt.stopped_ms + 1000 * self.specs[attempt.job].get("gracePeriod", 30) + OVERDUE_AFTER_GRACE_MS
+        at_first = 1000 * self.specs[attempt.job].get("gracePeriod", 30) + OVERDUE_AFTER_GRACE_MS
+        return attempt.stopped_ms + self.patience.get(attempt.job, at_first)
 
     def _all(self, *phases):
         return [each for each in self.attempts.values() if each.phase in phases or not phases]

@@ -117,7 +117,7 @@ class Match:
         self.referee.counts[f"fault: {kind}"] += 1
         if kind == "mode":
             self._edit("shards", "default", inQuotaReclaim=MODES[number % 3])
-            replay.apply(replace(state.settings, in_quota_reclaim=MODES[number % 3]))
+            replay.configure(replace(state.settings, in_quota_reclaim=MODES[number % 3]))
         elif kind == "cancel":
             for job in one_of(state.jobs.values()):
                 replay.cancel(job)

@@ -52,3 +52,8 @@ class TestPlantedFaults:
     def test_never_holding_room(self, monkeypatch):
         monkeypatch.setattr(rounds, "new_holds", lambda *_: iter(()))
         assert self.caught(properties.a_stream_of_small_jobs_starves_no_entitled_job) == "starvation"
+
+
+@pytest.mark.parametrize("seed", [395, 577, 745], ids=["failing as a backoff ends", "always overdue", "two overdue"])
+def test_a_rare_case(seed):
+    assert Case(seed, Counter()).played.referee.trace

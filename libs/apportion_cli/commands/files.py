@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 def apply(files: tuple[str, ...], more_files: tuple[str, ...], as_json: bool) -> None:
     """Create or update shards and queues, and submit jobs.
 
-    All the files are applied, or nothing is. Nothing is ever removed, and applying twice changes nothing.
+    All the files are applied, or nothing is. An entry replaces the whole shard or queue of its name, so a field that it
+    leaves out goes back to its default. Whatever is not named stays, and applying twice changes nothing.
 
     \b
     Examples:

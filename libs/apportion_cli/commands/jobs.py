@@ -43,13 +43,13 @@ def run(
 ) -> None:
     """Run a command as a job, and exit with its status.
 
-    Standard output holds only the job's own. An evicted job goes back to its queue and runs again. Ctrl-C cancels the
-    job.
+    It runs on a node, in the working directory of that node's agent, so name files by their full paths. Standard output
+    holds only the job's own. An evicted job goes back to its queue and runs again. Ctrl-C cancels the job.
 
     \b
     Examples:
       apportion run --queue research -- echo hello
-      apportion run --queue research --gpu 2 --memory 32Gi -- python train.py
+      apportion run --queue research --gpu 2 --memory 32Gi -- python /shared/train.py
     """
     job = build(
         Job,

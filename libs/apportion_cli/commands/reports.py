@@ -1,14 +1,16 @@
 """Commands that show the live cluster and its past."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import TypeVar, cast, get_args
 
 import click
 
 from apportion.client import Client
 from apportion.errors import NotFoundError, did_you_mean
-from apportion.views import JobState, LiveJobView, NodeState, NodeView, QueueView
+from apportion.views import AllocationView, JobState, LiveJobView, NodeState, NodeView, QueueView
 from apportion_cli import tables
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
 from apportion_cli.terminal import note, say, say_json
@@ -20,7 +22,7 @@ _STATES = {"job": get_args(JobState), "node": get_args(NodeState), "queue": ()}
 @click.command()
 @click.argument("kind", metavar="jobs|queues|nodes", type=KIND)
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-@click.option("--queue", "-q", metavar="QUEUE", help="Only the jobs of this queue.")
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the jobs of this queue and those below it.")
 @click.option("--state", metavar="STATE", type=str.lower, help="Only the jobs or nodes in this state.")
 @output_option
 def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None, as_json: bool) -> None:
@@ -51,7 +53,7 @@ def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None,
 
 @click.command()
 @click.option("--job", metavar="JOB", help="Only the events of this job.")
-@click.option("--queue", "-q", metavar="QUEUE", help="Only the events of this queue's jobs.")
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the events of this queue and those below it.")
 @click.option("--follow", "-f", is_flag=True, help="Go on with new events. JSON is then one event a line.")
 @output_option
 def events(job: str | None, queue: str | None, follow: bool, as_json: bool) -> None:
@@ -64,7 +66,9 @@ def events(job: str | None, queue: str | None, follow: bool, as_json: bool) -> N
     """
 
     async def show(client: Client) -> None:
-        async with aclosing(client.events(job=job, queue=queue, follow=follow)) as stream:
+        queues = set(await _below(client, queue))
+        async with aclosing(client.events(job=job, queue=queue if len(queues) == 1 else None, follow=follow)) as every:
+            stream = (event async for event in every if queue is None or event.data.queue in queues)
             if as_json and not follow:
                 say_json([event async for event in stream], exclude_none=True)
                 return
@@ -82,7 +86,7 @@ def events(job: str | None, queue: str | None, follow: bool, as_json: bool) -> N
 
 @click.command()
 @click.option("--job", metavar="JOB", help="Only the allocations of this job.")
-@click.option("--queue", "-q", metavar="QUEUE", help="Only the allocations of this queue.")
+@click.option("--queue", "-q", metavar="QUEUE", help="Only the allocations of this queue and those below it.")
 @click.option("--node", metavar="NODE", help="Only the allocations on this node.")
 @output_option
 def history(job: str | None, queue: str | None, node: str | None, as_json: bool) -> None:
@@ -95,16 +99,35 @@ def history(job: str | None, queue: str | None, node: str | None, as_json: bool)
       apportion history --job train
       apportion history --node gpu-01 --output json
     """
-    report(ask(lambda client: client.history(job=job, queue=queue, node=node)), as_json, tables.history)
+
+    async def allocations(client: Client) -> list[AllocationView]:
+        parts = [await client.history(job=job, queue=each, node=node) for each in await _below(client, queue)]
+        return sorted(chain.from_iterable(parts), key=lambda allocation: allocation.id)
+
+    report(ask(allocations), as_json, tables.history)
 
 
 async def _jobs(client: Client, names: Sequence[str], queue: str | None, state: JobState | None) -> list[LiveJobView]:
     """A name that is unknown is an error, and one that a filter leaves out is not."""
     if names:
         _named("job", names, await client.jobs(names))
-    if queue is not None:
+    found = [
+        job for each in await _below(client, queue) for job in await client.jobs(names or None, queue=each, state=state)
+    ]
+    if queue is not None and not found:
         _named("queue", [queue], await client.queues())
-    return await client.jobs(names or None, queue=queue, state=state)
+    return sorted(found, key=lambda job: job.submitted_at)
+
+
+async def _below(client: Client, queue: str | None) -> list[str | None]:
+    """The queue and all its descendants."""
+    children = defaultdict(list)
+    for view in await client.queues() if queue else ():
+        children[view.parent].append(view.name)
+    names = [queue]
+    for name in names:
+        names += children[name]
+    return names
 
 
 def _named(kind: str, names: Sequence[str], views: list[View]) -> list[View]:

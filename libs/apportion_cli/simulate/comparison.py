@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from apportion.durations import milliseconds, write_duration
-from apportion_cli.simulate.replay import StopDelay, replays, whole_grace_period
+from apportion_cli.simulate.replay import StopDelay, replays
 from apportion_cli.simulate.report import Run, Simulation
 from apportion_cli.simulate.summary import job_results, shard_result
 from apportion_cli.simulate.tally import Tally
@@ -20,7 +20,7 @@ class Comparison:
 
     def __init__(self, variants: Sequence[Variant], until_ms: int | None, stop_delay_ms: int | None) -> None:
         self._variants, self._until_ms = variants, until_ms
-        self._stop_delay: StopDelay = whole_grace_period if stop_delay_ms is None else lambda _: stop_delay_ms
+        self._stop_delay: StopDelay = None if stop_delay_ms is None else lambda _: stop_delay_ms
         self._at = 0, 0
 
     def status(self) -> str:

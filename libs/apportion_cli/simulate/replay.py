@@ -24,8 +24,8 @@ from apportion_engine.rounds import placement_round, preemption_round
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
 
-StopDelay = Callable[[Allocation], int]
-"""How many milliseconds a replica takes to exit once it is told to."""
+StopDelay = Callable[[Allocation], int] | None
+"""How many milliseconds a replica takes to exit once it is told to. None is its whole grace period."""
 
 _STOPPED = 128 + signal.SIGTERM
 _MOST_TURNS_IN_A_MOMENT = 10_000
@@ -38,11 +38,7 @@ class _Entry(NamedTuple):
     action: Callable[[], None]
 
 
-def whole_grace_period(allocation: Allocation) -> int:
-    return allocation.job.grace_ms
-
-
-def replays(cluster: Cluster, stop_delay: StopDelay = whole_grace_period) -> dict[str, "Replay"]:
+def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay"]:
     """One for each shard that has queues. Raises BadInputError if the file's parts do not fit together."""
     jobs = sorted(cluster.jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
@@ -71,7 +67,7 @@ class Replay(Lifecycle):
     ) -> None:
         super().__init__(state, ids, Observer())
         self.copy = copy
-        self._specs, self._stop_delay = specs, stop_delay
+        self._specs, self._stop_delay = specs, stop_delay or (lambda allocation: state.grace_ms(allocation.job))
         self._placer, self._preempter = Scorer(state, "cpu"), Scorer(copy, "cpu", wait_for_room=True)
         self._agenda: list[_Entry] = []
         self._serials = count()
@@ -157,4 +153,4 @@ class Replay(Lifecycle):
     def _has_work(self) -> bool:
         backlog = self.state.backlog
         backlog.sync()
-        return bool(backlog.by_shape or backlog.broken or self.state.holds)
+        return bool(backlog.by_shape or backlog.broken or self.state.holds or self.state.reserved)

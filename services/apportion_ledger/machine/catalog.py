@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from msgspec import Raw
+from pydantic.alias_generators import to_camel
 
 from apportion import tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
-from apportion.messages import Effect, Result
+from apportion.messages import Kind, Result
 from apportion_engine import translate
 from apportion_engine.columns import POOL
 from apportion_engine.jobs import Job
@@ -68,11 +69,11 @@ class Catalog:
     def edit(self, new: Outline, shards: Sequence[Shard], queues: Sequence[Queue]) -> list[Result]:
         old, batch, results = self.outline, self._journal.batch, []
         for shard in shards:
-            results.append(Result(kind="shard", name=shard.name, effect=_effect(shard, old.shards)))
+            results.append(_result("shard", shard, old.shards))
             if results[-1].effect != "unchanged":
                 batch.shards[shard.name] = ShardRow(shard.name, Raw(shard.to_json()))
         for queue in queues:
-            results.append(Result(kind="queue", name=queue.name, effect=_effect(queue, old.queues)))
+            results.append(_result("queue", queue, old.queues))
             if results[-1].effect != "unchanged":
                 position = self._positions.setdefault(queue.name, next(self._journal))
                 batch.queues[queue.name] = QueueRow(queue.name, position, queue.parent, Raw(queue.to_json()))
@@ -126,7 +127,7 @@ class Catalog:
                 self.lives[name].now_ms = self._journal.now_ms
             settings = translate.configured(outline.shards[name], queues)
             if settings != self.lives[name].state.settings:
-                self.lives[name].apply(settings)
+                self.lives[name].configure(settings)
 
 
 def _by_shard(outline: Outline) -> dict[str, list[Queue]]:
@@ -136,5 +137,8 @@ def _by_shard(outline: Outline) -> dict[str, list[Queue]]:
     return queues
 
 
-def _effect(spec: Spec, before: Mapping[str, Spec]) -> Effect:
-    return "created" if spec.name not in before else "unchanged" if before[spec.name] == spec else "updated"
+def _result(kind: Kind, spec: Spec, before: Mapping[str, Spec]) -> Result:
+    if spec.name not in before:
+        return Result(kind=kind, name=spec.name, effect="created")
+    changed = [to_camel(field) for field, value in spec if value != getattr(before[spec.name], field)]
+    return Result(kind=kind, name=spec.name, effect="updated" if changed else "unchanged", changed=changed)

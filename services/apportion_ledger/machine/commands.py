@@ -85,7 +85,7 @@ class Commands:
         for life, job in live:
             if job.held or job in life.state.stopping:
                 raise BadInputError(
-                    f"job {job.name!r} still holds resources; cancel it, and delete it once it has ended"
+                    f"job {job.name!r} runs or has room reserved; cancel it, and delete it once it has ended"
                 )
         outline = self._catalog.without(queues, {job.id for _, job in live})
         for life, job in live:
