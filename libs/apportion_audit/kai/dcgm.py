@@ -36,7 +36,8 @@ def devices(export: Export) -> list[list[Sample]]:
             if 0 <= sample.value <= scale:
                 by_device[_device(sample.labels)].append(sample._replace(value=sample.value / scale))
         found = by_device | found
-    return [[each for each in group if each.time == max(one.time for one in group)] for group in found.values()]
+    newest = ((group, max(each.time for each in group)) for group in found.values())
+    return [[each for each in group if each.time == time] for group, time in newest]
 
 
 def gpus_seen(readings: list[list[Sample]]) -> int:

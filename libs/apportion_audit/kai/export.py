@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from apportion.documents import read_json
+from apportion.documents import MAX_NESTING, read_json
 from apportion.errors import BadInputError
 from apportion.model import describe, fold
 from apportion_audit.kai import series
@@ -39,6 +39,7 @@ class Export:
         self.samples = defaultdict[str, list[series.Sample]](list)
         self.snapshots: list[tuple[Snapshot, list[Node]]] = []
         self.unknown: list[str] = []
+        self.other_kinds: set[str] = set()
         self.count = 0  # Of the objects and samples taken.
 
     def queue_of(self, pod: Pod) -> str | None:
@@ -68,18 +69,21 @@ class Export:
             raise BadInputError(f"is a damaged or encrypted ZIP ({error!s:.80}); download it again") from None
         self._add_snapshot(read_json(text))
 
-    def add_document(self, document: object, kind: str = "", version: str = "") -> None:
+    def add_document(self, document: object, kind: str = "", version: str = "", depth: int = 0) -> None:
         """An item of a typed list may leave its kind and version to the list."""
+        if depth > MAX_NESTING:
+            raise BadInputError(f"nested more than {MAX_NESTING} levels deep")
         if isinstance(document, list):
             for item in filter(None, document):
-                self.add_document(item, kind, version)
+                self.add_document(item, kind, version, depth + 1)
             return
         fields = _folded(document)
         kind, version = fold(str(fields.get("kind") or kind)), str(fields.get("apiversion") or version).strip().lower()
         if "rawobjects" in fields:
             self._add_snapshot(document)
         elif kind.endswith("list") or "items" in fields:
-            self.add_document(fields.get("items") or [], kind.removesuffix("list"), version if kind != "list" else "")
+            inherited = ("", "") if kind == "list" else (kind.removesuffix("list"), version)
+            self.add_document(fields.get("items") or [], *inherited, depth + 1)
         elif not kind:
             raise BadInputError(f"{_name(document)} has no 'kind', unlike the Kubernetes objects beside it")
         elif kind == "queue" and version and not version.startswith(f"{_KAI_GROUP}/"):
@@ -89,7 +93,7 @@ class Export:
             self._add_object(kind, document)
 
     def _add_snapshot(self, document: object) -> None:
-        snapshot = _validated(Snapshot, document, "the snapshot")
+        snapshot = _validated(Snapshot, document, "snapshot")
         nodes, problems = [], []
         for plural, items in snapshot.raw_objects.items():
             kind = _PLURALS.get(fold(plural))
@@ -116,10 +120,11 @@ class Export:
             "priorityclass": (PriorityClass, self.classes),
         }
         if kind not in stores:
+            self.other_kinds.add(kind)
             return None
         model, store = stores[kind]
         self.count += 1
-        new: Queue = _validated(model, item, f"{kind} {_name(item)}")
+        new: Queue = _validated(model, item, kind)
         key = new.key if model in (Pod, PodGroup) else new.name
         if model is Queue and (old := store.get(key)):
             if old.spec.model_dump() != new.spec.model_dump():
@@ -129,10 +134,11 @@ class Export:
         return new
 
 
-def _validated(model: type[P], item: object, name: str) -> P:
+def _validated(model: type[P], item: object, kind: str) -> P:
     try:
         return model.model_validate(item)
     except ValidationError as error:
+        name = kind if model is Snapshot else f"{kind} {_name(item)}"
         raise BadInputError("\n".join(f"{name}: {line}" for line in describe(error).split("\n"))) from None
 
 

@@ -93,13 +93,13 @@ class Gauges:
         if not measuring:
             sentence = f"kai_{PAST_SHARE} is 0 for every queue, as without usageDBConfig; --prometheus would tell."
         elif gpus < max(sum(held) if survey.knows_tree else max(held), 1):
-            sentence = f"kai_{PAST_SHARE} is a share of the cluster's GPUs; the Node objects would tell their number."
+            sentence = f"kai_{PAST_SHARE} is a share of all GPUs; the Node objects would tell how many."
         else:
             for it in accounts:
                 it.mean_allocated = shares[it.name] * gpus if it.shard in measuring else None
             survey.unknown.append(
-                f"Mean allocations are kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. They are "
-                "wrong if the cluster has more, or if KAI lost its usage database; --prometheus would measure them."
+                f"Mean allocations are kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. "
+                "They are wrong if the cluster has more, or KAI lost its usage database; --prometheus would tell."
             )
             return
         survey.unknown.append(f"Mean allocations are unknown: {sentence}")

@@ -46,7 +46,10 @@ class Host:
         if not 0 < gpu < MILLI:
             return [[self._open(MILLI) for _ in range(gpu // MILLI)] for _ in range(shape.replicas)]
         groups = [value for key, value in sorted(pod.metadata.labels.items()) if key.split("/")[0] == _GPU_GROUP]
-        return [[self._share(gpu, group)] for group in [*groups, *[""] * shape.replicas][: shape.replicas]]
+        devices: list[int] = []
+        for group in [*groups, *[""] * shape.replicas][: shape.replicas]:
+            devices.append(self._share(gpu, group, devices))
+        return [[device] for device in devices]
 
     def written(self, resources: Collection[str], labels: Collection[str]) -> dict[str, Any]:
         """It offers at least what its pods hold, so that an overbooked node is merely full."""
@@ -69,10 +72,17 @@ class Host:
         self._free.append(MILLI - taken)
         return len(self._free) - 1
 
-    def _share(self, share: int, group: str) -> int:
+    def _share(self, share: int, group: str, used: list[int]) -> int:
         """Pods with the same GPU group are on the same device."""
         own = [self._device_of_group[group]] if group in self._device_of_group else []
-        device = next((each for each in (own if group else range(len(self._free))) if self._free[each] >= share), None)
+        device = next(
+            (
+                each
+                for each in (own if group else range(len(self._free)))
+                if self._free[each] >= share and each not in used
+            ),
+            None,
+        )
         if device is None:
             device = self._device_of_group[group] = self._open(0)
         self._free[device] -= share

@@ -25,6 +25,7 @@ def add_states(survey: Survey, export: Export, shard_label: str) -> dict[Key, st
     accounts = [it for it in survey.accounts if it.shard in shards]
     found = workloads(export, {it.name for it in accounts} - {it.parent for it in accounts})
     notes: list[str] = []
+    _note_odd_groups(export, found, notes)
     survey.at = _newest_time(export)
     try:
         _require_model(export, accounts, found)
@@ -96,12 +97,6 @@ def _cluster(
         (host.name for host in hosts.values() if host.node and host.is_overbooked),
         "The pods on {} hold more than is allocatable there, so the dry run takes what they hold for its size.",
     )
-    groups = [each.pods[0].group for each in found]
-    note(
-        notes,
-        ("/".join(group) for group, following in pairwise(groups) if group == following),
-        "The pods of {} differ in what they ask for, so the dry run takes each kind for a gang of its own.",
-    )
     resources = {name for each in found for name, _ in each.shape.amounts}
     labels = {key for each in found for key, _ in each.shape.selector}
     return as_cluster(
@@ -111,6 +106,27 @@ def _cluster(
             "nodes": [host.written(resources, labels) for host in hosts.values()],
             "jobs": jobs,
         }
+    )
+
+
+def _note_odd_groups(export: Export, found: list[Workload], notes: list[str]) -> None:
+    leaves = export.queues.keys() - {queue.spec.parent_queue for queue in export.queues.values()}
+    note(
+        notes,
+        ("/".join(group.key) for group in export.groups.values() if group.spec.queue not in leaves),
+        "The pods of {} count for no queue, because the pod group names a parent, or a queue that the input lacks.",
+    )
+    live = (pod.group for pod in export.pods.values() if pod.holds or pod.waits)
+    note(
+        notes,
+        ("/".join(group) for group in live if group[1] and group not in export.groups),
+        "The pods of {} count for no queue, because the snapshot lacks the pod group.",
+    )
+    groups = [each.pods[0].group for each in found]
+    note(
+        notes,
+        ("/".join(group) for group, following in pairwise(groups) if group == following),
+        "The pods of {} differ in what they ask for, so the dry run takes each kind for a gang of its own.",
     )
 
 

@@ -74,6 +74,7 @@ def _gathered(files: Sequence[KaiFile]) -> Export:
             export.add_document(list(file.documents))
         if export.count == count:
             export.unknown.append(f"Nothing that the audit reads is in {file.path}; check where it was exported from.")
+    note(export.unknown, export.other_kinds, "Objects of these kinds are not read: {}.")
     return export
 
 
