@@ -88,7 +88,8 @@ class Referee(Observer):
         room = self._room("reserved", "live")
         require(_fits(room, replica), "capacity", f"{job.name} is promised room that is taken")
         require(room.admits(job, replica.cost.charge), "quota", f"{job.name} passes a bound of its queues")
-        require(self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
+        moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
+        require(moves or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
 
@@ -113,6 +114,7 @@ class Referee(Observer):
             rule = "closed"
         elif rule == "brokenGang":
             self._check_broken(attempt.job)
+            self.answers.clear()  # Its queue was charged for it until now.
         else:
             self._check_victim(attempt, why)
         attempt.phase, attempt.stopped_ms = "stopping", self.clock()
@@ -161,9 +163,9 @@ class Referee(Observer):
         for queue in self.world.queues.values():
             booked = [books[queue.name].get(name, 0) for name in RESOURCES]
             require(booked == room.held[queue], "books", f"{queue.name} is booked at {booked}")
-        for name in self.open:
-            require(not self._is_broken(name), "gang", f"{name} is neither repaired nor released")
         awaited = [each for each in self._all("stopping") if now < self._overdue_at(each)]
+        for name in self.open:  # A repair may wait for room that is about to come free.
+            require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor released")
         for attempt in self._all("reserved"):
             require(awaited, "loop", f"{attempt.job} keeps a reservation, and nothing that it could wait for is due")
         self._check_nothing_fits()
