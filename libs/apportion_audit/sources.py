@@ -30,8 +30,12 @@ def read_survey(
     prometheus: Prometheus | None = None,
     window: timedelta | None = None,
     shard_label: str = "kai.scheduler/node-pool",
+    cluster_gpus: int = 0,
 ) -> Survey:
-    """The file "-" is standard input. Raises BadInputError, or UnavailableError if the server does not answer."""
+    """The file "-" is standard input. `cluster_gpus` is a KAI cluster's size in thousandths, if the user gave it.
+
+    Raises BadInputError, or UnavailableError if the server does not answer.
+    """
     if window is not None and prometheus is None:
         raise BadInputError("files describe one moment, so they have no window; leave it out, or add --prometheus URL")
     clusters: dict[str, list[Cluster]] = {}
@@ -57,7 +61,7 @@ def read_survey(
 
     from apportion_audit.kai.surveying import survey_kai  # Cluster files do not pay for its imports.
 
-    return survey_kai(of_kai, names, prometheus, window, shard_label)
+    return survey_kai(of_kai, names, prometheus, window, shard_label, cluster_gpus)
 
 
 def _read(path: str) -> KaiFile | list[Cluster]:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount
+from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI
 from apportion.errors import BadInputError
 from apportion.resources import MAX_GPUS_PER_NODE
 from apportion_audit.kai.objects import Node, Pod
-from apportion_audit.kai.workloads import Shape, amounts_of
+from apportion_audit.kai.workloads import Shape, amounts_of, written
 
 _GPU_GROUP = "runai-gpu-group"
 _MEMORY_IS_IN_BYTES_FROM = 1 << 20  # The label is in MiB, but some releases of its writer put bytes in it.
@@ -51,15 +51,13 @@ class Host:
             devices.append(self._share(gpu, group, devices))
         return [[device] for device in devices]
 
-    def written(self, resources: Collection[str], labels: Collection[str]) -> dict[str, Any]:
+    def as_node(self, resources: Collection[str], labels: Collection[str]) -> dict[str, Any]:
         """It offers at least what its pods hold, so that an overbooked node is merely full."""
         sizes = self.offered | self._taken()
         return {
             "name": self.name,
             "shard": self.shard,
-            "resources": {
-                name: Amount(size) for name, size in sizes.items() if name in (GPU, CPU, "memory", *resources)
-            },
+            "resources": written(each for each in sizes.items() if each[0] in (GPU, CPU, "memory", *resources)),
             "labels": {key: value for key, value in self._labels.items() if key in labels},
             "gpuMemory": self._gpu_memory or None,
             "cordoned": not (self.node and self.node.is_usable),

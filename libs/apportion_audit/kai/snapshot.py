@@ -103,7 +103,7 @@ def _cluster(
         {
             "shards": [{"name": name, "placement": "binpack", "minRuntime": least} for name, least in shards.items()],
             "queues": [_queue(export.queues[it.name], it) for it in accounts],
-            "nodes": [host.written(resources, labels) for host in hosts.values()],
+            "nodes": [host.as_node(resources, labels) for host in hosts.values()],
             "jobs": jobs,
         }
     )

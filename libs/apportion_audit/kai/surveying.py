@@ -23,7 +23,12 @@ from apportion_audit.survey import Survey
 
 
 def survey_kai(
-    files: Sequence[KaiFile], names: str, prometheus: Prometheus | None, window: timedelta | None, shard_label: str
+    files: Sequence[KaiFile],
+    names: str,
+    prometheus: Prometheus | None,
+    window: timedelta | None,
+    shard_label: str,
+    cluster_gpus: int,
 ) -> Survey:
     export = _gathered(files)
     window = DEFAULT_WINDOW if window is None else window
@@ -57,7 +62,7 @@ def survey_kai(
     readings = dcgm.devices(export)
     dcgm.add_utilisation(survey, export, readings, queries.stints() if queries else [], jobs)
     installed = sum(gpus_in(node.status.allocatable) for node in export.nodes.values())
-    gauges.add_mean_allocation(survey, max(installed, dcgm.gpus_seen(readings)))
+    gauges.add_mean_allocation(survey, cluster_gpus or max(installed, dcgm.gpus_seen(readings)))
     add_evictions(survey, export, over)
     note(survey.unknown, server.warnings if server else (), "Prometheus warns that its answers may be partial: {}.")
     return survey

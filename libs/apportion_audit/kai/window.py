@@ -118,7 +118,7 @@ def _past(it: Account, held: Course, quota: Course, share: Course, moment_hours:
 def _peak_requested(it: Account, held: int, share: int | None) -> int | None:
     """At least this much. A fair share that stops at a limit below the quota says nothing of the rest."""
     if share is None or (it.limit is not None and it.quota is not None and it.limit <= share < it.quota):
-        return None if it.requested is None else max(it.requested, held)
+        return held if it.requested is not None and held > it.requested else None
     return max(share, held)
 
 

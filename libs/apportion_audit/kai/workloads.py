@@ -1,14 +1,14 @@
 """A snapshot's pod groups as the jobs of a cluster file."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
-from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount
+from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount, write_amount
 from apportion_audit.kai.export import Export
 from apportion_audit.kai.objects import Key, Pod, PodGroup
 from apportion_audit.kai.quantities import gpus_in, is_whole_gpu, thousandths
@@ -42,6 +42,11 @@ def amounts_of(resources: dict[str, float]) -> dict[str, int]:
         name: round(amount * (MILLI if name == CPU else 1)) for name, amount in kept.items() if not is_whole_gpu(name)
     }
     return {name: amount for name, amount in (amounts | {GPU: gpus_in(resources)}).items() if amount}
+
+
+def written(amounts: Iterable[tuple[str, int]]) -> dict[str, object]:
+    """As a file has them, so that they pass the same checks."""
+    return {name: write_amount(name, Amount(amount)) for name, amount in amounts}
 
 
 def workloads(export: Export, leaves: Collection[str]) -> list[Workload]:
@@ -84,7 +89,7 @@ def _of_group(export: Export, group: PodGroup, shapes: dict[Shape, list[Pod]], t
             "preemptible": stated == "preemptible" if stated else priority < _NOT_PREEMPTIBLE_FROM,
             "replicas": len(pods) * shape.replicas,
             "minReplicas": max(len(pods) - spare, 1) * shape.replicas,
-            "resources": {resource: Amount(amount) for resource, amount in shape.amounts},
+            "resources": written(shape.amounts),
             "require": dict(shape.selector),
         }
         yield Workload(job, shape, pods, started)

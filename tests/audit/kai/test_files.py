@@ -1,0 +1,112 @@
+"""Telling files apart, and reading them as people save them."""
+
+import json
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import yaml
+
+from apportion.errors import BadInputError
+from tests.audit.kai.exports import by_name, gauge, listed, queue, reading, says
+
+QUEUES = [queue("lab", 8, 3, 9), queue("vision", 8, 3, 9, parent="lab")]
+YAML = yaml.safe_dump(json.loads(listed(*QUEUES)))
+METRICS = "# HELP go_threads Threads.\n# TYPE go_threads gauge\ngo_threads 9\n" + gauge(
+    "queue_fair_share_gpu", {"vision": 8}
+)
+BARE = [{key: it[key] for key in ("metadata", "spec", "status")} for it in QUEUES]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [YAML],
+        [yaml.safe_dump_all([None, *QUEUES, None])],
+        [json.dumps(each) for each in QUEUES],
+        [json.dumps(QUEUES)],
+        [json.dumps({"apiVersion": "scheduling.run.ai/v2", "kind": "QueueList", "items": BARE})],
+        [YAML, listed(*QUEUES)],
+        [YAML.replace("spec:", "Spec:").replace("parentQueue", "parent_queue").replace("kind: Queue", "Kind: queue")],
+        [YAML.replace("items:\n", "items:\n-\n")],
+    ],
+)
+def test_every_form_of_the_queue_objects_gives_the_same_accounts(read, texts):
+    survey = read(*texts)
+    assert survey.is_kai
+    assert [(it.name, it.parent, it.quota, it.allocated, it.requested) for it in survey.accounts] == [
+        ("lab", None, 8000, 3000, 9000),
+        ("vision", "lab", 8000, 3000, 9000),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("objects", [YAML, listed(*QUEUES)], ids=["yaml", "json"])
+def test_windows_files_read_like_clean_ones(read, encoding, objects):
+    saved = [text.replace("\n", "\r\n").encode(encoding) for text in (objects, "\n" + METRICS)]
+    assert read(*saved).accounts == read(YAML, METRICS).accounts
+    assert by_name(read(*saved))["vision"].fair_share == 8000
+
+
+def test_cluster_files_add_up_whatever_their_names(read):
+    job = {"name": "j", "queue": "q", "resources": {"gpu": 2}}
+    survey = read(
+        "# Ours\nqueues: [{name: q}]", json.dumps({"jobs": [job]}), "{nodes: [{name: n, resources: {gpu: 4}}]}", ""
+    )
+    assert (survey.is_kai, survey.gpus, survey.accounts[0].requested) == (False, {"default": 4000}, 2000)
+
+
+def test_a_cluster_file_on_standard_input_imports_no_reader_of_kai():
+    script = (
+        "import sys; from apportion_audit.sources import read_survey\n"
+        "print(read_survey(['-']).source, {'prometheus_client', 'apportion_audit.kai.objects'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=b"queues: [{name: q}]", capture_output=True, check=True)
+    assert done.stdout == b"standard input set()\n"
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["queues: [{name: q}]", YAML], r"input-0: is an Apportion cluster file, but .*input-1 is for a KAI"),
+        ([""], "input-0: is empty"),
+        ([YAML, "\n"], "input-1: is empty"),
+        (["NAME   PRIORITY   PARENT\nlab\n"], "input-0: is not a cluster file, KAI's Queue objects"),
+        ([YAML.replace("scheduling.run.ai/v2", "scheduling.volcano.sh/v1beta1")], "input-0: holds Volcano's queues"),
+        ([listed(queue("a", "many"))], r"input-0: queue 'a': spec.resources.gpu.quota: should be a valid number"),
+        ([listed(queue("a", -2))], "only -1 is allowed"),
+        ([listed(queue("a", 1, "2,5"))], r"queue 'a': status.allocated.nvidia.com/gpu: cannot read '2,5'"),
+        ([listed(queue("a", 1), queue("a", 2))], "queue 'a' is given twice"),
+        ([listed({"kind": "Queue", "metadata": {}})], r"\(without a name\): metadata.name: this field is required"),
+        ([listed(*QUEUES)[:-9]], "not valid JSON"),
+        ([YAML, METRICS[:-9]], "input-1: line 4: not Prometheus text"),
+        ([YAML, gauge("queue_gpu_usage", {"a" * 40_000: 1})], "line 1: longer than 65,536"),
+        ([listed()], "input-0: no queue found"),
+        ([reading(0, 50, "p", "vision")], "no queue found"),
+        ([listed(*(queue(f"q{n}", parent=n and f"q{n - 1}") for n in range(1001)))], "more than 1000 levels"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_with_its_file_and_its_cause(read, texts, message):
+    with pytest.raises(BadInputError, match=message):
+        read(*texts)
+
+
+def test_files_have_no_window(read):
+    with pytest.raises(BadInputError, match="add --prometheus"):
+        read(YAML, window=timedelta(days=1))
+
+
+def test_a_file_with_nothing_of_use_is_named(read):
+    assert says(read(YAML, "go_threads 9\n"), "Nothing that the audit reads is in", "input-1")
+    assert says(read(listed(*QUEUES, {"kind": "Queues"})), "kinds are not read: queues")
+
+
+def test_the_outside_export(read, shared):
+    folder = shared / "cases" / "kai-export"
+    accounts = by_name(read(*(folder / name for name in ("dcgm.prom", "kai.prom", "queues.yaml"))))
+    assert (accounts["batch"].allocated, accounts["batch"].fair_share) == (26_000, 14_000)
+    assert accounts["archive"].utilisation.mean == pytest.approx(0.03)
+    assert accounts["team-c"].mean_allocated == pytest.approx(1200)
+    assert {it.allocated for it in read(folder / "upstream-example-queues.yaml").accounts} == {None}
