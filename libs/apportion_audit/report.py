@@ -10,7 +10,15 @@ from apportion.model import Output
 
 Gpus = int | float
 BlockerKind = Literal[
-    "otherRoom", "minRuntime", "notPreemptible", "constraints", "bounds", "fairShare", "fragmentation", "notTried"
+    "otherRoom",
+    "minRuntime",
+    "notPreemptible",
+    "constraints",
+    "tooLarge",
+    "bounds",
+    "fairShare",
+    "notLiable",
+    "fragmentation",
 ]
 CauseKind = Literal["capacity", "parentQuota", "parentLimit", "fit", "unknown"]
 
@@ -39,7 +47,7 @@ class Blocker(Output):
 
 
 class Pair(Finding):
-    """`reclaimable` is null where there are no jobs to make a dry run with."""
+    """`reclaimable` is null where no dry run was made."""
 
     label = "Fairness violation"
 
@@ -151,13 +159,13 @@ class Report(Output):
     source: str
     at: datetime | None
     since: datetime | None
-    summary: str
-    pairs: list[Pair]
-    unpaired: list[Unpaired]
-    idle: list[Idle]
-    unused: list[Unused]
-    starvation: list[Starvation]
-    activity: list[Activity]
+    summary: str = ""
+    pairs: list[Pair] = Field(default_factory=list)
+    unpaired: list[Unpaired] = Field(default_factory=list)
+    idle: list[Idle] = Field(default_factory=list)
+    unused: list[Unused] = Field(default_factory=list)
+    starvation: list[Starvation] = Field(default_factory=list)
+    activity: list[Activity] = Field(default_factory=list)
     unknown: list[str]
     shards: list[ShardLine]
     queues: list[QueueLine]

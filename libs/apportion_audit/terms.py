@@ -1,5 +1,6 @@
 """The audit's terms for one queue. Each is None if the account does not tell."""
 
+from apportion.amounts import MILLI
 from apportion_audit.survey import Account
 
 
@@ -40,6 +41,13 @@ def peak_requested(it: Account) -> int | None:
             return None
         peak = it.fair_share
     return max(each for each in (peak, it.requested, it.allocated) if each is not None)
+
+
+def mean_allocated(it: Account) -> float | None:
+    """In GPUs."""
+    if it.past and it.past.hours:
+        return it.past.allocated / it.past.hours
+    return None if it.mean_allocated is None else it.mean_allocated / MILLI
 
 
 def unused_quota(it: Account) -> int | None:

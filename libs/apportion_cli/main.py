@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from apportion.errors import ApportionError
-from apportion_cli.commands import bench, files, jobs, processes, reports, simulate
+from apportion_cli.commands import agents, audit, bench, files, jobs, processes, reports, simulate
 from apportion_cli.local.children import ChildFailedError
 from apportion_cli.terminal import note
 
@@ -56,6 +56,8 @@ def _drop_unwritable_output() -> None:
         *files.COMMANDS,
         *jobs.COMMANDS,
         *reports.COMMANDS,
+        *audit.COMMANDS,
+        *agents.COMMANDS,
         *simulate.COMMANDS,
         *bench.COMMANDS,
     ],

@@ -27,7 +27,7 @@ def allocate(trial: Trial, scorer: Scorer, most_replicas: int) -> list[Decision]
         group
         for shape in scorer.fitting(list(state.backlog.by_shape))
         for need, group in state.backlog.by_shape[shape].items()
-        if state.layout.fit(shape).holds(need.least)
+        if state.layout.fit(shape).holds(need.step)
     ]
     if len({group.need.queue for group in groups}) > 1:
         update_shares(state)

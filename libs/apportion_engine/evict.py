@@ -75,7 +75,7 @@ def _serve(
     state.backlog.sync()
     by_leaf = state.backlog.by_leaf
     groups = (group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values())
-    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.least)])
+    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.step)])
     while job := line.first:
         if decision := _step(trial, scorer, job, rule, find, givers):
             yield decision

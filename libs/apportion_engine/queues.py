@@ -35,6 +35,13 @@ class Queue:
         self.entitlement: list[int] = []
         self.full_load: list[int] = []  # The entitlement as the divisor of a load: never unbounded, and never 0.
 
+    def leaves(self) -> list[Queue]:
+        """Itself, or those below it."""
+        below = [self]
+        for queue in below:
+            below += queue.children
+        return [queue for queue in below if not queue.children]
+
 
 class Tree:
     """`root` stands for the shard. It is the parent of the top queues, and is on no path."""

@@ -57,7 +57,7 @@ class Reasons:
 
     def _never(self, job: Job, fit: Fit) -> str | None:
         state, layout, request = self._state, self._state.layout, job.shape.request
-        if fit.holds(job.least):
+        if fit.holds(job.step):
             return None
         if not layout.nodes:
             states = _some(sorted({node.spec.state for node in layout.unusable}))
@@ -67,8 +67,8 @@ class Reasons:
             return f"no usable node has the labels that it requires: {wanted}"
         if not fit.match.nodes_of_kind:
             return "it has no command, so it runs only on a simulated node, and none that it could use is ready"
-        if room := fit.count_when_empty(job.least):
-            return f"it needs {job.least} replicas of {_asks(job)} at once, and the empty shard holds only {room}"
+        if room := fit.count_when_empty(job.step):
+            return f"it needs {job.step} replicas of {_asks(job)} at once, and the empty shard holds only {room}"
         for name, (value, percent) in request.amounts:
             most = max(self._most_of(name, kind, job) for kind in fit.match.nodes_of_kind)
             asked = f"it asks for {write_amount(name, Amount(value, percent))} {name}"
@@ -128,7 +128,7 @@ class Reasons:
             room_to_come += count_in(options, node.free, node.devices)
             room_now += count_in(options, *node.room_now())
             if min(room_now, most) >= job.step:
-                return "it fits, and waits for the placement service"
+                return "it fits, and has yet to be placed"
         if (room := min(room_to_come, most)) >= job.step:
             return "it fits once replicas that are stopping have gone"
         if room:

@@ -4,15 +4,20 @@ from collections.abc import Iterator
 
 from apportion_engine import changes
 from apportion_engine.changes import Change
+from apportion_engine.jobs import Job
 from apportion_engine.state import State
+
+
+def as_added(job: Job) -> changes.JobAdded:
+    fixed = job.priority, job.preemptible, job.replicas, job.minimum, job.shape.request, job.grace_ms, job.retries
+    return changes.JobAdded(job.id, job.name, job.queue.name, *fixed, job.waiting_since_ms, tuple(sorted(job.done)))
 
 
 def snapshot(state: State) -> Iterator[Change]:
     yield state.settings
     yield from (node.spec for node in state.nodes.values())
     for job in state.jobs.values():
-        fixed = job.priority, job.preemptible, job.replicas, job.minimum, job.shape.request, job.grace_ms, job.retries
-        yield changes.JobAdded(job.id, job.name, job.queue.name, *fixed, job.waiting_since_ms, tuple(sorted(job.done)))
+        yield as_added(job)
         if not job.wanted:
             yield changes.JobClosed(job.id)
     # Oldest first, so that a replica's old attempt is stopping before its next is placed.

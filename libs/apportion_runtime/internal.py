@@ -6,12 +6,16 @@ PREFIX = "apportion.internal.v1"
 
 OFFER = f"{PREFIX}.registry.offer"
 HEARTBEAT = f"{PREFIX}.registry.heartbeat"
+READINGS = f"{PREFIX}.registry.readings"
+USAGE = f"{PREFIX}.registry.usage"
 
 NODE_FACTS = f"{PREFIX}.ledger.nodes"
 SYNC = f"{PREFIX}.ledger.sync"
 FETCH = f"{PREFIX}.ledger.fetch"
 PROPOSE = f"{PREFIX}.ledger.propose"
 ASK_HEADS = f"{PREFIX}.ledger.heads"
+EVICTIONS = f"{PREFIX}.ledger.evictions"
+WINDOW = f"{PREFIX}.ledger.window"
 
 HEADS = f"{PREFIX}.heads"
 

@@ -92,6 +92,8 @@ class Launch(msgspec.Struct, array_like=True):
     duration_ms: int | None
     started_ms: int | None
     exit_code: int = 0  # With which a simulated attempt ends after its duration.
+    share: int = 1000  # Of each of its GPUs, in thousandths.
+    gpu_usage: float | None = None  # What a simulated attempt reports.
 
 
 class Assignment(msgspec.Struct, array_like=True):

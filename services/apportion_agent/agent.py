@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from apportion.errors import ApportionError, BadInputError
+from apportion_agent.meter import Meter
 from apportion_agent.reconciler import Forget, Reconciler, Start, Stop
 from apportion_runtime import internal
+from apportion_runtime.audit_messages import Readings
 from apportion_runtime.bus import Bus
 from apportion_runtime.node_messages import (
     HEARTBEAT_S,
@@ -27,6 +29,8 @@ _SYNC_S = 2
 _RETRY_S = 0.25
 _STOPPING_S = 7
 _FAREWELL_S = 2
+_MEASURE_EVERY_S = 10
+_READINGS_A_SECOND = 10_000
 
 
 class Runner(Protocol):
@@ -48,11 +52,12 @@ class Runner(Protocol):
 
 
 class Agent:
-    def __init__(self, bus: Bus, offer: Offer, reconciler: Reconciler, runner: Runner) -> None:
+    def __init__(self, bus: Bus, offer: Offer, reconciler: Reconciler, runner: Runner, meter: Meter) -> None:
         self._bus = bus
         self._offer = offer
         self._reconciler = reconciler
         self._runner = runner
+        self._meter = meter
         self._sync_due = asyncio.Event()
         self._nodes_held = 0
         self._lease_until_s = 0.0
@@ -68,6 +73,7 @@ class Agent:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_lease())
             tasks.create_task(self._keep_collecting())
+            tasks.create_task(self._keep_measuring())
             tasks.create_task(self._keep_in_sync(service))
 
     async def hand_back(self) -> None:
@@ -120,6 +126,15 @@ class Agent:
         self._lease_until_s = asked_s + SELF_FENCE_AFTER_S
         self._runner.renew(self._lease_until_s)
 
+    async def _keep_measuring(self) -> None:
+        meter, due_s = self._meter, 0.0
+        while True:
+            await asyncio.sleep(1 + len(meter.launches) / _READINGS_A_SECOND)
+            if meter.has_changed or (meter.launches and _now_s() >= due_s):
+                meter.has_changed, due_s = False, _now_s() + _MEASURE_EVERY_S
+                readings = await asyncio.to_thread(meter.read, list(meter.launches.values()))
+                await self._ask(internal.READINGS, Readings(self._offer.agent, readings), bytes)
+
     async def _keep_collecting(self) -> None:
         while True:
             await self._collect()
@@ -150,6 +165,7 @@ class Agent:
         desired = await self._ask(internal.SYNC, request, Desired)
         if desired is None:
             return False
+        self._meter.follow(desired)
         for instruction in self._reconciler.synced(request, desired):
             match instruction:
                 case Start(allocation, launch):
@@ -158,6 +174,7 @@ class Agent:
                     self._runner.stop(allocation)
                 case Forget(allocation):
                     self._runner.forget(allocation)
+                    self._meter.forget(allocation)
         return True
 
     async def _ask(self, subject: str, message: object, reply: type[T], timeout_s: float = 10) -> T | None:

@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from apportion.amounts import CPU, DISK, GPU, MEMORY
 from apportion.cluster import Node
 from apportion.errors import BadInputError
 from apportion.model import describe
+from apportion_agent.meter import Gauge
 
 VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 GPU_MODEL_LABEL = "gpu-model"
@@ -64,6 +67,28 @@ def measure(node: Node, gpus: int | None, work_folder: Path) -> Node:
         resources=resources,
         gpu_memory=min((gpu.memory for gpu in found), default=None),
     )
+
+
+@contextmanager
+def gauge() -> Iterator[Gauge]:
+    """NVML stays open, since opening it can take seconds."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield list
+        return
+    try:
+        gpus = _confine(_installed_gpus(), visible_gpus())
+        yield lambda: list(map(_utilisation, gpus))
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _utilisation(gpu: Gpu) -> float | None:
+    try:
+        return int(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).gpu) / 100
+    except pynvml.NVMLError:  # As for a GPU that is split by MIG.
+        return None
 
 
 def _confine(installed: list[Gpu], visible: list[str] | None) -> list[Gpu]:

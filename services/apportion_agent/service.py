@@ -12,6 +12,7 @@ from apportion.errors import BadInputError
 from apportion.messages import LogsQuery, LogsReply
 from apportion_agent import hardware
 from apportion_agent.agent import Agent
+from apportion_agent.meter import Meter
 from apportion_agent.processes import ProcessRunner
 from apportion_agent.reconciler import Reconciler
 from apportion_agent.simulated import SimulatedRunner
@@ -25,7 +26,11 @@ async def serve_machine(
 ) -> None:
     """Offer this machine. Without `stop_jobs_on_exit`, its jobs run on for the next agent once this is cancelled."""
     node = hardware.build_node(name=socket.gethostname() if name is None else name, shard=shard, labels=labels)
-    with Workspace.claim(node.name) as workspace, closing(ProcessRunner(node.name, workspace)) as runner:
+    with (
+        Workspace.claim(node.name) as workspace,
+        closing(ProcessRunner(node.name, workspace)) as runner,
+        hardware.gauge() as gauge,
+    ):
         node = hardware.measure(node, gpus, workspace.root)
         reconciler = Reconciler(workspace.agent, adopts=False)
         for allocation in runner.recover():
@@ -34,7 +39,7 @@ async def serve_machine(
         async def read_log(query: LogsQuery) -> LogsReply:
             return workspace.read_log(query)
 
-        agent = Agent(bus, Offer(agent=workspace.agent, nodes=[node]), reconciler, runner)
+        agent = Agent(bus, Offer(agent=workspace.agent, nodes=[node]), reconciler, runner, Meter(gauge))
         amounts = ", ".join(f"{resource} {show(resource, size.value)}" for resource, size in node.resources.items())
         try:
             await agent.join()
@@ -54,7 +59,7 @@ async def serve_simulated(bus: Bus, *, nodes: list[Node], stop_delay_ms: int) ->
     names = " ".join(sorted(node.name for node in nodes))
     identity = f"simulated-{hashlib.sha256(names.encode()).hexdigest()[:16]}"
     offer = Offer(agent=identity, simulated=True, nodes=nodes)
-    agent = Agent(bus, offer, Reconciler(identity, adopts=True), SimulatedRunner(stop_delay_ms))
+    agent = Agent(bus, offer, Reconciler(identity, adopts=True), SimulatedRunner(stop_delay_ms), Meter())
     try:
         await agent.join()
         print(f"simulating {len(nodes)} {'node' if len(nodes) == 1 else 'nodes'}", flush=True)

@@ -28,6 +28,7 @@ class _Program(msgspec.Struct, rename="camel"):
     command: list[str] = []
     duration: str | None = None
     exit_code: int = 0
+    gpu_usage: float | None = None
 
 
 _decode_program = msgspec.json.Decoder(_Program).decode
@@ -110,6 +111,7 @@ class Desk:
                     duration_ms = None if program.duration is None else milliseconds(parse_duration(program.duration))
                     grace_ms = self._ledger.shard(row.shard).state.grace_ms(job)
                     how = program.command, list(row.gpus), grace_ms, duration_ms, row.started_ms, program.exit_code
-                    assignment.launch = Launch(row.job, row.queue, row.replica, job.replicas, *how)
+                    use = allocation.footprint.share, program.gpu_usage
+                    assignment.launch = Launch(row.job, row.queue, row.replica, job.replicas, *how, *use)
                 desired[name].append(assignment)
         return Desired(stamp, full, desired)

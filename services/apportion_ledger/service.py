@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from apportion import subjects
 from apportion.messages import Apply, Cancel, Delete, HistoryQuery, JobsQuery, Query, Submit
+from apportion_ledger.chronicle import Chronicle
 from apportion_ledger.desk import Desk
 from apportion_ledger.feed import Feed
 from apportion_ledger.inbox import Inbox
@@ -17,6 +18,7 @@ from apportion_ledger.sequencer import Sequencer
 from apportion_ledger.store import Store
 from apportion_ledger.streams import ensure_streams
 from apportion_runtime import database, internal
+from apportion_runtime.audit_messages import Lookback
 from apportion_runtime.bus import Bus
 from apportion_runtime.log_messages import Fetch, Plan
 from apportion_runtime.node_messages import NodeFacts, Sync
@@ -26,13 +28,17 @@ T = TypeVar("T")
 
 
 async def serve(bus: Bus) -> None:
-    async with database.lead("ledger", files("apportion_ledger") / "migrations") as connection:
+    async with (
+        database.lead("ledger", files("apportion_ledger") / "migrations") as connection,
+        database.connect("ledger") as second_connection,
+    ):
         jetstream, store, events_stored = bus.connection.jetstream(), Store(connection), asyncio.Event()
         await ensure_streams(jetstream)
         ledger = await store.load(now_ms())
         feed = Feed(ledger)
         sequencer = Sequencer(bus, store, ledger, feed, events_stored)
         desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, connection)
+        chronicle = Chronicle(ledger, feed, second_connection)
 
         async def serve_query(subject: str, kind: type[T], look: Callable[[T], Awaitable[object]]) -> None:
             await bus.serve(subject, kind, lambda query: sequencer.read(partial(look, query)))
@@ -51,7 +57,10 @@ async def serve(bus: Bus) -> None:
         await bus.serve(internal.PROPOSE, Plan, desk.propose)
         await bus.serve(internal.FETCH, Fetch, desk.fetch)
         await bus.serve(internal.ASK_HEADS, Query, desk.heads)
+        await bus.serve(internal.EVICTIONS, Lookback, chronicle.evictions)
+        await bus.serve(internal.WINDOW, Lookback, chronicle.window)
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(chronicle.run())
             tasks.create_task(sequencer.run())
             tasks.create_task(send_events(bus.connection, events_stored))
             tasks.create_task(Inbox(jetstream, desk, sequencer, ledger.journal).run())

@@ -18,7 +18,9 @@ from apportion.errors import ApportionError, BadInputError, UnavailableError
 from apportion.messages import DeleteNodes, Receipt, Result
 from apportion_registry.roster import Roster
 from apportion_registry.store import Store
+from apportion_registry.usage import UsageBook
 from apportion_runtime import database, internal
+from apportion_runtime.audit_messages import Lookback, Readings
 from apportion_runtime.bus import Bus
 from apportion_runtime.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer
 
@@ -29,13 +31,21 @@ _LONGEST_WAIT_S = 10
 
 
 async def serve(bus: Bus) -> None:
-    async with database.lead("registry", files("apportion_registry") / "migrations") as connection:
+    async with (
+        database.lead("registry", files("apportion_registry") / "migrations") as connection,
+        database.connect("registry") as second_connection,
+        asyncio.TaskGroup() as tasks,
+    ):
         store, roster = await Store.open(connection), Roster()
         roster.record(await store.facts(), time.monotonic())
         registry = _Registry(bus, store, roster)
         await bus.serve(internal.OFFER, Offer, registry.offer)
         await bus.serve(internal.HEARTBEAT, Heartbeat, registry.heartbeat)
         await bus.serve(subjects.DELETE_NODES, DeleteNodes, registry.delete)
+        book = UsageBook(second_connection)
+        tasks.create_task(book.run())
+        await bus.serve(internal.READINGS, Readings, book.hear)
+        await bus.serve(internal.USAGE, Lookback, book.usage)
         await bus.announce_ready("registry")
         while not connection.is_closed():
             await registry.update_presence()

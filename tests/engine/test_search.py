@@ -84,3 +84,8 @@ def test_defrag_keeps_no_room_for_a_gang_that_can_never_fit():
     nodes, jobs = [node("a", 1), node("b", 2)], [job("old", 0.4, "a"), job("older", 0.7, "b"), job("new", 0.2)]
     never = job("never", 0.3, replicas=400)
     assert planned(nodes, [*jobs, never], "defrag")[0] == planned(nodes, jobs, "defrag")[0] | {"never": []}
+
+
+def test_a_job_grows_although_its_minimum_now_runs_on_a_cordoned_node():
+    jobs = [job("elastic", 1, "a", "a", replicas=3, minReplicas=2)]
+    assert planned([node("a", 2, cordoned=True), node("b", 1)], jobs)[0] == {"elastic": ["a", "a", "b"]}

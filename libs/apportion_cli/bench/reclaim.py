@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import NamedTuple
 
 from apportion.cluster import Cluster
-from apportion.model import Output, build
-from apportion_cli.terminal import table
+from apportion.model import build
+from apportion_cli.bench.timings import Row
 from apportion_engine.commit import recheck
 from apportion_engine.decisions import Decision
 from apportion_engine.loading import load
@@ -22,13 +22,6 @@ from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
 
 GPUS_PER_NODE = 8
-
-
-class Row(Output):
-    name: str
-    median: float
-    best: float
-    unit: str
 
 
 class Case(NamedTuple):
@@ -55,11 +48,6 @@ def measure(runs: int) -> list[Row]:
             name="ten times the nodes", median=median(large) / median(small), best=min(large) / min(small), unit="times"
         ),
     ]
-
-
-def lines(rows: list[Row]) -> list[str]:
-    cells = ([row.name, f"{row.median:.1f} {row.unit}", f"{row.best:.1f} {row.unit}"] for row in rows)
-    return table(["CASE", "MEDIAN", "BEST"], cells)
 
 
 def cluster_of(case: Case) -> Cluster:

@@ -61,7 +61,8 @@ def reclaim(runs: int, as_json: bool) -> None:
     Examples:
       apportion bench reclaim --runs 31 --output json
     """
-    from apportion_cli.bench.reclaim import lines, measure
+    from apportion_cli.bench.reclaim import measure
+    from apportion_cli.bench.timings import lines
 
     with progress("timing reclaim"):
         rows = measure(runs)
@@ -85,6 +86,28 @@ def scoring(nodes: int, shapes: int, seed: int, as_json: bool) -> None:
     with progress("timing scoring"):
         timings = measure(nodes, shapes, seed)
     report(timings, as_json, lines)
+
+
+@bench.command()
+@click.option("--queues", type=click.IntRange(1, 50_000), default=5000, help="How many queues to generate.")
+@click.option("--jobs", type=click.IntRange(1, 2_000_000), default=100_000, help="How many jobs; half of them run.")
+@click.option("--allocations", type=click.IntRange(1, 20_000_000), default=1_000_000, help="How many in the week.")
+@click.option("--runs", type=click.IntRange(1, 1000), default=5, help="How often to time each case.")
+@click.option("--seed", type=int, default=0, help="Picks the quotas and the jobs.")
+@output_option
+def audit(queues: int, jobs: int, allocations: int, runs: int, seed: int, as_json: bool) -> None:
+    """Time the audit of a large cluster, and of a week of history.
+
+    \b
+    Examples:
+      apportion bench audit --queues 500 --jobs 10000
+    """
+    from apportion_cli.bench.audit import measure
+    from apportion_cli.bench.timings import lines
+
+    with progress("timing the audit"):
+        rows = measure(queues, jobs, allocations, runs, seed)
+    report(rows, as_json, lines)
 
 
 COMMANDS = (bench,)

@@ -46,10 +46,12 @@ class Frame:
 
     def time_ticks(self) -> list[tuple[float, str]]:
         step = next(step for step in _TIME_STEPS if self.seconds / step <= _MOST_TIME_STEPS)
-        times = (step * n for n in range(int(self.seconds / step) + 1))
-        return [
-            (self.x(time), write_duration(timedelta(seconds=time), most_parts=2) if time else "0") for time in times
-        ]
+        times = (step * n for n in range(int(self.seconds / step), -1, -1))
+        first_with_label = {self.time_label(time): self.x(time) for time in times}
+        return [(x, label) for label, x in first_with_label.items()]
+
+    def time_label(self, seconds: float) -> str:
+        return write_duration(timedelta(seconds=seconds), most_parts=2) if seconds else "0"
 
     def value_ticks(self) -> list[tuple[float, str]]:
         steps = (digit * 10**power for power in count() for digit in (1, 2, 4, 5))

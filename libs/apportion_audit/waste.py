@@ -1,0 +1,107 @@
+"""The findings about GPUs that could be recovered, and about what the window saw."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import floor
+
+from apportion.amounts import GPU, MILLI, plain
+from apportion_audit import terms
+from apportion_audit.forest import Forest
+from apportion_audit.report import Activity, Idle, Starvation, Unused
+from apportion_audit.survey import Account, Evictions, Survey, Utilisation
+from apportion_audit.wording import gpu_hours, gpus, number, percent, some
+
+_NOTABLE_STARVATION = 0.01  # Of the GPU time that the queue deserved.
+_REMEDIES = {
+    "reclaim": "Borrowers should save checkpoints. A longer minimum runtime makes this rarer, and owners wait longer.",
+    "inQuotaReclaim": "Quotas exceed what fits. Add nodes, or give the queues that lose work a floor.",
+    "preempt": "This is each queue's own choice of job priorities.",
+    "consolidate": "Moves restart work. A longer minimum runtime makes them rarer.",
+}
+
+
+def idle_findings(survey: Survey, forest: Forest, threshold: float) -> list[Idle]:
+    found = [
+        _idle(survey, it, usage, threshold)
+        for it in forest.order
+        if (usage := it.utilisation) and not forest.children[it.name]
+        if usage.measured >= MILLI and round(usage.mean, 6) < threshold
+    ]
+    return sorted(found, key=lambda it: (-it.recoverable, it.queue))
+
+
+def _idle(survey: Survey, it: Account, usage: Utilisation, threshold: float) -> Idle:
+    recoverable, held = floor(round(usage.measured / MILLI * (1 - usage.mean), 6)), it.allocated or usage.measured
+    at = f"at {percent(usage.mean)} usage {survey.usage_over}".strip()
+    holds = f"{gpus(held)} {at}" if usage.measured >= held else f"{gpus(held)}, {number(usage.measured)} of them {at}"
+    jobs = sorted((-size, name, mean) for name, (size, mean) in usage.by_job.items() if mean < threshold)
+    named = some([f"{name} ({number(-size)} at {percent(mean)})" for size, name, mean in jobs])
+    details = [f"Idle now: {named}."] if jobs else ["Its jobs are busy now."] if usage.by_job else []
+    if usage.hours is not None:
+        details.append(f"That is from {gpu_hours(usage.hours)} of measurements.")
+    about = f"about {recoverable}" if recoverable else "part of one"
+    return Idle(
+        shard=it.shard,
+        message=f"{it.name} holds {holds}: {about} can be recovered.",
+        details=details,
+        suggestion=f"Ask {it.name} to end its idle jobs, or to run them on shares of a GPU.",
+        queue=it.name,
+        allocated=plain(GPU, held),
+        measured=plain(GPU, usage.measured),
+        usage=round(usage.mean, 6),
+        recoverable=recoverable,
+    )
+
+
+def unused_findings(forest: Forest) -> Iterator[Unused]:
+    for name, unused in forest.deepest({it.name: terms.unused_quota(it) or 0 for it in forest.order}).items():
+        it = forest.by_name[name]
+        peak, mean = number(terms.peak_requested(it)), terms.mean_allocated(it)
+        held = "" if mean is None else f", held {mean:,.1f} on average"
+        asks = f"never asked for more than {peak}" if it.past and it.past.peak_requested else f"asks for {peak}"
+        yield Unused(
+            shard=it.shard,
+            message=f"{name} has a quota of {gpus(it.quota)}{held} and {asks}.",
+            details=[] if unused == terms.unused_quota(it) else [f"Its children account for all but {number(unused)}."],
+            suggestion=f"Others can borrow it already. To guarantee it to them, lower this quota by {number(unused)}.",
+            queue=name,
+            gpus=plain(GPU, int(unused)),
+        )
+
+
+def starvation_findings(forest: Forest) -> Iterator[Starvation]:
+    starved = {it.name: round(it.past.starved, 6) for it in forest.order if it.past and it.past.starved}
+    for name, hours in forest.deepest(starved).items():
+        past = forest.by_name[name].past
+        assert past
+        deserved = past.allocated - (past.borrowed or 0) + starved[name]
+        if deserved > 0 and hours >= _NOTABLE_STARVATION * deserved:
+            yield Starvation(
+                shard=forest.shard,
+                message=f"{name} lacked {gpu_hours(hours)}, {percent(hours / deserved)} of what it deserved.",
+                suggestion="Shorter minimum runtimes and grace periods return borrowed GPUs sooner.",
+                queue=name,
+                gpu_hours=round(hours, 6),
+            )
+
+
+def activity_findings(survey: Survey) -> Iterator[Activity]:
+    by_rule = defaultdict[str, list[Evictions]](list)
+    for each in survey.evictions:
+        by_rule[each.rule].append(each)
+    for rule, parts in sorted(by_rule.items(), key=lambda item: (-sum(it.replicas for it in item[1]), item[0])):
+        replicas, by_queue = sum(it.replicas for it in parts), Counter[str]()
+        by_queue.update({it.queue: it.replicas for it in parts if it.queue})
+        known = [it.lost_gpu_hours for it in parts if it.lost_gpu_hours is not None]
+        stopped = f"{replicas:,} {'pod' if survey.is_kai else 'replica'}{'s' * (replicas != 1)}"
+        cost = f", which had used {gpu_hours(sum(known))}" if known else ""
+        losers = some([f"{name} ({count:,})" for name, count in by_queue.most_common()])
+        yield Activity(
+            shard=None,
+            message=f"{rule} stopped {stopped} {survey.evictions_over}".strip() + f"{cost}.",
+            details=[f"They were in {losers}."] if losers else [],
+            suggestion=_REMEDIES.get(rule.replace("consolidation", "consolidate"), "Look for nodes or jobs that fail."),
+            rule=rule,
+            replicas=replicas,
+            lost_gpu_hours=round(sum(known), 6) if known else None,
+        )

@@ -1,0 +1,50 @@
+"""Numbers and times in the audit's sentences."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from apportion.amounts import GPU, MILLI, plain
+from apportion.durations import write_duration
+from apportion_audit.survey import Survey
+
+_MOST_NAMED = 3
+
+
+def number(milli: float | None) -> str:
+    return "?" if milli is None else f"{milli / MILLI:,.3f}".rstrip("0").rstrip(".")
+
+
+def gpus(milli: float | None) -> str:
+    return f"{number(milli)} GPU{'' if milli == MILLI else 's'}"
+
+
+def figure(milli: int | None) -> int | float | None:
+    """For JSON."""
+    return None if milli is None else plain(GPU, milli)
+
+
+def percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def gpu_hours(hours: float) -> str:
+    if 0 < hours < 0.1:
+        return f"{hours * 60:.1f} GPU minutes" if hours >= 1 / 60 else f"{hours * 3600:.0f} GPU seconds"
+    return f"{hours:,.{0 if hours >= 100 else 1}f} GPU hours"
+
+
+def span(length: timedelta) -> str:
+    return write_duration(timedelta(seconds=max(round(length.total_seconds()), 1)), most_parts=2)
+
+
+def until(survey: Survey, then_ms: int) -> str:
+    wait = timedelta(milliseconds=then_ms - survey.now_ms)
+    if survey.at is None or not timedelta(minutes=2) <= wait < timedelta(hours=12):
+        return f"for another {span(wait)}"
+    return f"until {(survey.at + wait).astimezone():%H:%M}"
+
+
+def some(items: Sequence[str]) -> str:
+    if items[_MOST_NAMED + 1 :]:
+        items = [*items[:_MOST_NAMED], f"{len(items) - _MOST_NAMED:,} more"]
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))

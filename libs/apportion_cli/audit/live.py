@@ -1,0 +1,101 @@
+"""A survey of the live cluster. It copies each shard's state from the ledger, and makes its dry runs on the copy."""
+
+import asyncio
+from collections import defaultdict
+from datetime import timedelta
+from typing import TypeVar
+
+import msgspec
+from nats.aio.client import Client as Connection
+
+from apportion import home, transport
+from apportion.durations import milliseconds
+from apportion.errors import UnavailableError
+from apportion.views import moment
+from apportion_audit.report import Series
+from apportion_audit.survey import Evictions, Past, Survey, Utilisation
+from apportion_audit.surveying import add_usage, survey_states
+from apportion_audit.wording import span
+from apportion_engine.changes import Change
+from apportion_engine.state import State
+from apportion_runtime import audit_messages, internal
+from apportion_runtime.audit_messages import Lookback, Step, Usage, Window
+from apportion_runtime.log_messages import Fetch, Fetched, Heads
+
+T = TypeVar("T")
+_USAGE_OVER, _EVICTIONS_OVER = timedelta(hours=1), timedelta(days=1)
+_TIMEOUT_S, _RETRY_S = 120, 3
+
+
+async def survey_live(window: timedelta | None = None) -> Survey:
+    async with transport.connected(home.nats_url()) as connection:
+        heads = await _ask(connection, internal.ASK_HEADS, None, Heads)
+        lookback = Lookback(milliseconds(window or _EVICTIONS_OVER))
+        evictions, usage, fetched, past = await asyncio.gather(
+            _ask(connection, internal.EVICTIONS, lookback, audit_messages.Evictions),
+            ask_usage(connection, window),
+            asyncio.gather(*(_ask(connection, internal.FETCH, Fetch(shard, None), Fetched) for shard in heads.shards)),
+            _ask(connection, internal.WINDOW, lookback, Window) if window else asyncio.sleep(0),
+        )
+    states = {shard: state_of(it.entries) for shard, it in zip(heads.shards, fetched, strict=True)}
+    survey = survey_states(states, "the live cluster", evictions.now_ms)
+    survey.at = moment(evictions.now_ms)
+    survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
+    survey.evictions_over = f"in the last {span(window or _EVICTIONS_OVER)}"
+    add_live_usage(survey, usage, window)
+    if past and window:
+        _add_past(survey, past, window)
+    return survey
+
+
+async def ask_usage(connection: Connection, window: timedelta | None) -> Usage | None:
+    try:
+        return await _ask(connection, internal.USAGE, Lookback(milliseconds(window or _USAGE_OVER)), Usage)
+    except UnavailableError:
+        return None
+
+
+def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
+    if usage is None:
+        survey.unknown.append("The registry did not answer, so utilisation is unknown.")
+        return
+    survey.usage_over = f"over the last {span(window or _USAGE_OVER)}"
+    add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
+    for account in survey.accounts:
+        measured, busy = usage.hours.get(account.name, (0, 0))
+        if measured:
+            account.utilisation = account.utilisation or Utilisation(0, 0)
+            account.utilisation.mean, account.utilisation.hours = min(busy / measured, 1), measured
+
+
+def _add_past(survey: Survey, past: Window, window: timedelta) -> None:
+    survey.since = moment(past.since_ms)
+    for account in survey.accounts:
+        if it := past.totals.get(account.name):
+            account.past = Past(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
+    observed = timedelta(hours=max((it.hours for it in past.totals.values()), default=0))
+    if observed < 0.95 * window:
+        survey.unknown.append(f"The ledger has records of only {span(observed)} of the last {span(window)}.")
+        survey.usage_over = survey.usage_over and f"over {span(observed)}"
+    by_queue = defaultdict[str, dict[int, Step]](dict)
+    for step in past.steps:
+        by_queue[step.queue][step.number] = step
+    count = (survey.now_ms - past.since_ms) // past.step_ms + 1
+    for queue, steps in by_queue.items():
+        every = [steps.get(number) for number in range(count)]
+        lists = {name: [it and getattr(it, name) for it in every] for name in ("allocated", "requested", "quota")}
+        survey.history.append(Series(queue=queue, step_seconds=past.step_ms / 1000, **lists))
+
+
+def state_of(snapshot: list[bytes]) -> State:
+    state = State()
+    for page in snapshot:
+        for change in msgspec.msgpack.decode(page, type=list[Change]):
+            state.apply(change)
+    return state
+
+
+async def _ask(connection: Connection, subject: str, message: object, reply: type[T]) -> T:
+    body = b"" if message is None else msgspec.msgpack.encode(message)
+    answer = await transport.request(connection, subject, body, timeout_s=_TIMEOUT_S, retry_s=_RETRY_S)
+    return msgspec.msgpack.decode(answer, type=reply)

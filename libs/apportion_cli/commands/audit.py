@@ -1,0 +1,210 @@
+"""The commands that say who is starved, who borrows and why. None of them changes anything."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from apportion.durations import parse_duration
+from apportion_cli.commands.options import output_option, report
+from apportion_cli.terminal import progress, say, say_json
+
+if TYPE_CHECKING:
+    from apportion_cli.audit.source import Source
+
+FOUND_STATUS = 4
+TOKEN_VARIABLE = "APPORTION_PROMETHEUS_TOKEN"
+_FINDINGS = {
+    "violation": ["pairs"],
+    "starved": ["pairs", "unpaired"],
+    "idle": ["idle"],
+    "unused": ["unused"],
+    "any": ["pairs", "unpaired", "idle", "unused"],
+}
+
+
+def _length(text: str) -> timedelta:
+    if not (length := parse_duration(text)):
+        raise ValueError("must be more than 0s")
+    return length
+
+
+def _size(text: str) -> tuple[str, int]:
+    shard, _, count = text.rpartition("=")
+    if not count.strip().isdecimal() or len(count) > 9:
+        raise ValueError(f"expected N or SHARD=N, not {text!r}")
+    return shard.strip(), int(count)
+
+
+def _share(text: str) -> float:
+    percent = float(text.strip().removesuffix("%"))
+    if not (1 <= percent <= 100 or (0 <= percent < 1 and text.strip().endswith("%"))):
+        raise ValueError("expected a percentage from 0% to 100%")
+    return percent / 100
+
+
+def _findings(text: str) -> list[str]:
+    kinds = list(filter(None, (kind.strip().lower() for kind in text.split(","))))
+    if not kinds or not set(kinds) <= set(_FINDINGS):
+        raise ValueError(f"expected some of {', '.join(_FINDINGS)}")
+    return [field for kind in kinds for field in _FINDINGS[kind]]
+
+
+def source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `source`. Put it below the command's own arguments."""
+
+    @click.option("--from", "files", metavar="FILE...", multiple=True, help="A cluster file, or KAI's exports.")
+    @click.argument("more_files", nargs=-1, metavar="")
+    @click.option("--prometheus", metavar="URL", help=f"A KAI cluster's metrics. A token goes in {TOKEN_VARIABLE}.")
+    @click.option("--timeout", type=_length, default="30s", metavar="TIME", help="For each query to Prometheus.")
+    @click.option("--gpus", type=_size, multiple=True, metavar="[SHARD=]N", help="The size of a KAI cluster.")
+    @click.option("--shard-label", default="kai.scheduler/node-pool", metavar="KEY", help="KAI's label for shards.")
+    @wraps(command)
+    def with_source(
+        files: tuple[str, ...],
+        more_files: tuple[str, ...],
+        prometheus: str | None,
+        timeout: timedelta,
+        gpus: tuple[tuple[str, int], ...],
+        shard_label: str,
+        window: timedelta | None = None,
+        **others: Any,
+    ) -> None:
+        from apportion_audit.sources import Prometheus
+        from apportion_cli.audit.source import Source
+
+        if more_files and not files:
+            raise click.UsageError(f"unexpected {more_files[0]!r}; files go after --from")
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+        server = None if prometheus is None else Prometheus(prometheus, token, timeout.total_seconds())
+        command(source=Source(files + more_files, server, window, dict(gpus), shard_label), **others)
+
+    return with_source
+
+
+@click.command()
+@source_options
+@click.option("--window", type=_length, metavar="TIME", help="Also look back over this long, such as 7d.")
+@click.option("--idle-below", type=_share, default="10%", metavar="PERCENT", help="The usage that counts as idle.")
+@click.option(
+    "--fail-on",
+    type=_findings,
+    multiple=True,
+    metavar="|".join(_FINDINGS),
+    help=f"Exit with {FOUND_STATUS} if there is such a finding.",
+)
+@click.option("--thorough", is_flag=True, help="Dry-run even a large shard whole, however long that takes.")
+@click.option("--all", "everything", is_flag=True, help="In text, list every finding and queue.")
+@click.option(
+    "--output", "-o", type=click.Choice(["text", "json", "markdown", "html"], case_sensitive=False), default="text"
+)
+def audit(
+    source: "Source", idle_below: float, fail_on: tuple[list[str], ...], thorough: bool, everything: bool, output: str
+) -> None:
+    """Say who is starved, who borrows, and what sits idle.
+
+    It reads the live cluster, a cluster file, or the exports of a KAI Scheduler cluster.
+
+    \b
+    Examples:
+      apportion audit
+      apportion audit --window 7d --output html > audit.html
+      apportion audit --from queues.yaml kai.prom dcgm.prom --fail-on starved
+      apportion audit --from queues.yaml --prometheus http://localhost:9090
+    """
+    with progress("auditing"):
+        from apportion_audit.audit import audit as examine
+        from apportion_cli.audit import markdown, text
+
+        found = examine(source.survey(), idle_below=idle_below, thorough=thorough)
+    if output == "json":
+        say_json(found)
+    elif output == "html":
+        from apportion_cli.audit.page import page
+
+        click.echo(page(found).encode("utf-8", "backslashreplace"), nl=False)
+    else:
+        say(*(markdown.lines(found) if output == "markdown" else text.audit(found, everything)))
+    if any(getattr(found, field) for fields in fail_on for field in fields):
+        click.get_current_context().exit(FOUND_STATUS)
+
+
+@click.group()
+def explain() -> None:
+    """Derive a queue's fair share, or say why a job waits or was stopped.
+
+    \b
+    Examples:
+      apportion explain queue research
+      apportion explain job train
+    """
+
+
+@explain.command("queue")
+@click.argument("name")
+@source_options
+@click.option("--resource", default="gpu", help="The resource whose share to derive.")
+@output_option
+def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> None:
+    """Derive a queue's fair share, step by step.
+
+    \b
+    Examples:
+      apportion explain queue research --resource cpu
+      apportion explain queue team-a --from queues.yaml --gpus 40
+    """
+    with progress("reading the cluster"):
+        from apportion_audit.explain_queue import explain_queue as derive
+        from apportion_cli.audit import text
+
+        explanation = derive(source.survey(), name, resource)
+    report(explanation, as_json, text.queue_explanation)
+
+
+@explain.command("job")
+@click.argument("name")
+@source_options
+@output_option
+def explain_job(name: str, source: "Source", as_json: bool) -> None:
+    """Say why a job waits or was stopped, and what would change that.
+
+    \b
+    Examples:
+      apportion explain job train
+      apportion explain job train --from cluster.yaml
+    """
+    with progress("trying what would start it"):
+        from apportion_cli.audit import text
+
+        explanation = source.explain_job(name)
+    report(explanation, as_json, text.job_explanation)
+
+
+@click.command()
+@click.option("--interval", type=_length, default="2s", metavar="TIME", help="How often to look again.")
+@click.option("--once", is_flag=True, help="Print the tree once, as when the output is not a terminal.")
+@output_option
+def top(interval: timedelta, once: bool, as_json: bool) -> None:
+    """Watch each queue's GPUs against its quota, until Ctrl-C.
+
+    \b
+    Examples:
+      apportion top
+      apportion top --once
+    """
+    from apportion_cli.audit import top as screen
+
+    if as_json:
+        say_json(asyncio.run(screen.look_once()).queues)
+    elif once or not sys.stdout.isatty():
+        say(*screen.lines(asyncio.run(screen.look_once())))
+    else:
+        asyncio.run(screen.watch(interval.total_seconds()))
+
+
+COMMANDS = (audit, explain, top)

@@ -1,0 +1,66 @@
+"""Each queue's levels over time, added up by the minute and by the hour in a table.
+
+The table's key is (step_ms, start_ms, queue). Minutes are kept for a few hours, and answer the short windows.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+
+from apportion_runtime.database import Connection
+
+MINUTE_MS, HOUR_MS = 60_000, 3_600_000
+GPU_HOUR = 1000 * HOUR_MS  # In thousandths of a GPU, times milliseconds.
+_MINUTES_KEPT_MS = 3 * HOUR_MS
+
+Level = tuple[float, ...]
+
+
+def span(length_ms: int, now_ms: int) -> tuple[int, int]:
+    """The step of the rows that answer a window, and the start of the first."""
+    step_ms = MINUTE_MS if length_ms <= _MINUTES_KEPT_MS else HOUR_MS
+    return step_ms, (now_ms - length_ms) // step_ms * step_ms
+
+
+class Buckets:
+    """A level has a figure for each of `sums`, which is stored times the time that it held, and then for each peak."""
+
+    def __init__(self, connection: Connection, table: str, sums: Sequence[str], peaks: Sequence[str] = ()) -> None:
+        self.connection, self._table, self._sums = connection, table, len(sums)
+        self.lock = asyncio.Lock()
+        self._pending: dict[tuple[int, str], list[float]] = {}
+        columns = ", ".join((*sums, *peaks))
+        arrays = ", ".join(f"${number}::float8[]" for number in range(3, 3 + len(sums) + len(peaks)))
+        totals = [*(f"sum({it})" for it in sums), *(f"max({it})" for it in peaks)]
+        merged = [f"{it} = old.{it} + excluded.{it}" for it in sums]
+        merged += [f"{it} = greatest(old.{it}, excluded.{it})" for it in peaks]
+        self._upsert = f"""
+            INSERT INTO {table} AS old (step_ms, start_ms, queue, {columns})
+            SELECT step_ms, minute_ms / step_ms * step_ms, queue, {", ".join(totals)}
+            FROM unnest($1::bigint[], $2::text[], {arrays}) new (minute_ms, queue, {columns}),
+                 unnest(ARRAY[{MINUTE_MS}, {HOUR_MS}]) step_ms
+            GROUP BY 1, 2, 3
+            ON CONFLICT (step_ms, start_ms, queue) DO UPDATE SET {", ".join(merged)}
+        """
+
+    def add(self, levels: Mapping[str, Level], from_ms: int, until_ms: int) -> None:
+        for minute_ms, held_ms in _minutes(from_ms, until_ms):
+            for queue, level in levels.items():
+                row = self._pending.setdefault((minute_ms, queue), [0] * len(level))
+                for index, figure in enumerate(level):
+                    row[index] = row[index] + figure * held_ms if index < self._sums else max(row[index], figure)
+
+    async def write(self, now_ms: int) -> None:
+        """Hold `lock` for this, and for any other use of the connection."""
+        pending, self._pending = self._pending, {}
+        if pending:
+            await self.connection.execute(
+                self._upsert, *zip(*(key + tuple(row) for key, row in pending.items()), strict=True)
+            )
+        old = f"DELETE FROM {self._table} WHERE step_ms = {MINUTE_MS} AND start_ms < $1"
+        await self.connection.execute(old, now_ms - _MINUTES_KEPT_MS - MINUTE_MS)
+
+
+def _minutes(from_ms: int, until_ms: int) -> Iterator[tuple[int, int]]:
+    for minute_ms in range(from_ms // MINUTE_MS * MINUTE_MS, until_ms, MINUTE_MS):
+        if (held_ms := min(until_ms, minute_ms + MINUTE_MS) - max(from_ms, minute_ms)) > 0:
+            yield minute_ms, held_ms
