@@ -119,13 +119,18 @@ class _Outcome:
         victims = Counter[Job]()
         for leaf in borrower.leaves():
             if leaf not in self._lost:
-                self._lost[leaf] = Counter()
-                for each in self._ran[leaf]:
-                    if each.replica not in each.job.held:
-                        self._lost[leaf][each.job] += each.footprint.gpu
+                self._lost[leaf] = _net_losses(self._ran[leaf])
             for job, lost in self._lost[leaf].most_common():
                 if taken := min(lost, gpus):
                     victims[job] = taken
                     self._lost[leaf][job] -= taken
                     gpus -= taken
         return victims
+
+
+def _net_losses(ran: list[Allocation]) -> Counter[Job]:
+    """A job that moves to larger devices, and asks by memory, loses GPUs too."""
+    losses = Counter[Job]()
+    for each in ran:
+        losses[each.job] += each.footprint.gpu
+    return losses - Counter({job: sum(each.footprint.gpu for each in job.held.values()) for job in losses})

@@ -58,12 +58,17 @@ def unused_findings(forest: Forest) -> Iterator[Unused]:
         it = forest.by_name[name]
         peak, mean = number(terms.peak_requested(it)), terms.mean_allocated(it)
         held = "" if mean is None else f", held {mean:,.1f} on average"
-        asks = f"never asked for more than {peak}" if it.past and it.past.peak_requested else f"asks for {peak}"
+        asks = (
+            f"never asked for more than {peak}"
+            if it.past and it.past.peak_requested is not None
+            else f"asks for {peak}"
+        )
+        first = "" if it.past else ", if a week's --window shows the same"
         yield Unused(
             shard=it.shard,
             message=f"{name} has a quota of {gpus(it.quota)}{held} and {asks}.",
             details=[] if unused == terms.unused_quota(it) else [f"Its children account for all but {number(unused)}."],
-            suggestion=f"Others can borrow it already. To guarantee it to them, lower this quota by {number(unused)}.",
+            suggestion=f"Others can borrow it already. To guarantee it to them, lower it by {number(unused)}{first}.",
             queue=name,
             gpus=plain(GPU, int(unused)),
         )

@@ -29,12 +29,19 @@ def percent(share: float) -> str:
 
 def gpu_hours(hours: float) -> str:
     if 0 < hours < 0.1:
-        return f"{hours * 60:.1f} GPU minutes" if hours >= 1 / 60 else f"{hours * 3600:.0f} GPU seconds"
+        return f"{hours * 60:.1f} GPU minutes" if hours >= 1 / 60 else f"{max(hours * 3600, 0.1):.1f} GPU seconds"
     return f"{hours:,.{0 if hours >= 100 else 1}f} GPU hours"
 
 
 def span(length: timedelta) -> str:
     return write_duration(timedelta(seconds=max(round(length.total_seconds()), 1)), most_parts=2)
+
+
+def the_last(length: timedelta) -> str:
+    for unit, word in ((timedelta(days=1), "day"), (timedelta(hours=1), "hour"), (timedelta(minutes=1), "minute")):
+        if not length % unit:
+            return f"the last {word}" if length == unit else f"the last {length // unit} {word}s"
+    return f"the last {span(length)}"
 
 
 def until(survey: Survey, then_ms: int) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import textwrap
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import TypeVar
 
 from apportion.amounts import GPU
@@ -12,7 +13,11 @@ from apportion.cluster import Cluster
 from apportion.errors import ApportionError
 from apportion.model import build
 from apportion.views import JobState, LiveJobView
+from apportion_audit.audit import audit
+from apportion_audit.report import Report
 from apportion_cli import signals, tables
+from apportion_cli.audit import text
+from apportion_cli.audit.live import survey_live
 from apportion_cli.local.throwaway import throwaway_cluster
 from apportion_cli.terminal import counted, say
 
@@ -21,7 +26,7 @@ _OWNER, _BORROWER = "research", "batch"
 _STOP_DELAY = "2s"
 _STEP_PATIENCE_S = 60
 _POLL_S = 0.05
-_WIDTH = 110
+_WIDTH = 118
 _READING_PAUSE_S = 1.5
 
 _NODES = build(Cluster, nodes=[{"name": f"node-{n}", "resources": {"gpu": 8, "cpu": 64}} for n in range(1, 5)])
@@ -32,16 +37,29 @@ _QUEUES = build(
         {"name": _BORROWER, "resources": {"gpu": {"quota": 8}}},
     ],
 )
-_SWEEP = build(Cluster, jobs=[{"name": f"sweep-{n}", "queue": _BORROWER, "resources": {"gpu": 4}} for n in range(1, 9)])
+_SWEEP = build(
+    Cluster,
+    jobs=[{"name": f"sweep-{n}", "queue": _BORROWER, "resources": {"gpu": 4}, "gpuUsage": 0.9} for n in range(1, 9)],
+)
 _TRAINING = build(
     Cluster, jobs=[{"name": "train", "queue": _OWNER, "replicas": 2, "resources": {"gpu": 8}, "duration": "6s"}]
+)
+_NOTEBOOK = build(
+    Cluster,
+    queues=[{"name": "archive", "resources": {"gpu": {"quota": 8}}}],
+    jobs=[{"name": "notebook", "queue": "archive", "resources": {"gpu": 8}, "gpuUsage": 0.03}],
+)
+_SECOND_TRAINING = build(
+    Cluster,
+    shards=[{"name": "default", "minRuntime": "30m"}],
+    jobs=[{"name": "train-again", "queue": _OWNER, "resources": {"gpu": 8}}],
 )
 
 
 async def tell_the_story() -> None:
     signals.cancel_on_stop()
     async with throwaway_cluster(_NODES.nodes, stop_delay=_STOP_DELAY) as client:
-        for chapter in (_set_the_scene, _borrow, _reclaim, _resume):
+        for chapter in (_set_the_scene, _borrow, _reclaim, _resume, _audit):
             await chapter(client)
             await asyncio.sleep(_READING_PAUSE_S)
     say("", "The demo's cluster is gone. Start your own with `apportion up`.")
@@ -99,6 +117,23 @@ async def _resume(client: Client) -> None:
     _show(tables.history(it.model_copy(update={"reason": None}) for it in history if it.job in {job.name, *evicted}))
 
 
+async def _audit(client: Client) -> None:
+    await client.apply(_NOTEBOOK)
+    await _until_all(client, _NOTEBOOK, ["running"])
+    await client.apply(_SECOND_TRAINING)
+    _heading(
+        f"6. A third team starts a notebook and forgets it. The admin sets a minimum runtime, and {_OWNER} asks again. "
+        "This is what `apportion audit` says."
+    )
+
+    async def audited() -> Report:
+        return audit(await survey_live())
+
+    report = await _until("the notebook's usage to be measured", audited, lambda report: bool(report.idle))
+    lines = (textwrap.wrap(line, _WIDTH, subsequent_indent="    ") or [""] for line in text.audit(report)[:-2])
+    _show(list(chain.from_iterable(lines)))
+
+
 async def _until_all(client: Client, submitted: Cluster, states: Collection[JobState]) -> list[LiveJobView]:
     names = [job.name for job in submitted.jobs]
     return await _until(
@@ -123,4 +158,4 @@ def _heading(sentence: str) -> None:
 
 
 def _show(lines: Sequence[str]) -> None:
-    say("", *(f"   {line}" for line in lines))
+    say("", *(f"   {line}".rstrip() for line in lines))

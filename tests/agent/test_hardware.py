@@ -6,7 +6,9 @@ import pytest
 
 from apportion.cluster import Node
 from apportion.errors import BadInputError
-from apportion_agent.hardware import measure
+from apportion_agent.hardware import gauge, measure
+from apportion_agent.meter import Meter
+from apportion_runtime.node_messages import Launch
 
 GIB = 1 << 30
 
@@ -63,3 +65,25 @@ def test_more_gpus_than_the_agent_is_confined_to_are_refused(monkeypatch, tmp_pa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(BadInputError, match="names only 1"):
         measure(Node(name="n"), 2, tmp_path)
+
+
+def test_utilisation_follows_the_visible_gpus_and_is_unknown_where_nvml_has_none(monkeypatch):
+    def rates(uuid):
+        if uuid == "GPU-bb":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return SimpleNamespace(gpu={"GPU-aa": 80, "GPU-cc": 10}[uuid])
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", rates)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,1")
+    places = {
+        "two": ([0, 1], 1000),
+        "half": ([0], 500),
+        "busy half": ([1], 500),
+        "mig": ([1, 2], 1000),
+        "unreal": ([3], 1000),
+    }
+    launches = [Launch(job, "q", 0, 1, [], gpus, 0, None, None, 0, share, 0.5) for job, (gpus, share) in places.items()]
+    with gauge() as read:
+        readings = {it.job: (it.gpus, it.usage) for it in Meter(read).read(launches)}
+    assert readings == {"two": (2000, pytest.approx(0.45)), "half": (500, 0.2), "busy half": (500, 1)}

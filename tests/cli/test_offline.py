@@ -49,6 +49,11 @@ def test_every_command_has_examples_and_is_in_the_docs(call, command):
     assert f"| `{command}" in (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
 
 
+@pytest.mark.parametrize("line", ["audit", "explain queue q", "explain job j", "top"])
+def test_without_a_cluster_the_audit_says_how_to_start_one(call, line):
+    assert "apportion up" in call(*line.split(), status=3).err
+
+
 def test_version(call):
     assert re.fullmatch(r"apportion \d+\.\d+\.\d+\S*\n", call("--version").out)
 

@@ -15,7 +15,7 @@ from apportion.views import moment
 from apportion_audit.report import Series
 from apportion_audit.survey import Evictions, Past, Survey, Utilisation
 from apportion_audit.surveying import add_usage, survey_states
-from apportion_audit.wording import span
+from apportion_audit.wording import span, the_last
 from apportion_engine.changes import Change
 from apportion_engine.state import State
 from apportion_runtime import audit_messages, internal
@@ -41,7 +41,7 @@ async def survey_live(window: timedelta | None = None) -> Survey:
     survey = survey_states(states, "the live cluster", evictions.now_ms)
     survey.at = moment(evictions.now_ms)
     survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
-    survey.evictions_over = f"in the last {span(window or _EVICTIONS_OVER)}"
+    survey.evictions_over = f"in {the_last(window or _EVICTIONS_OVER)}"
     add_live_usage(survey, usage, window)
     if past and window:
         _add_past(survey, past, window)
@@ -59,7 +59,7 @@ def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None
     if usage is None:
         survey.unknown.append("The registry did not answer, so utilisation is unknown.")
         return
-    survey.usage_over = f"over the last {span(window or _USAGE_OVER)}"
+    survey.usage_over = f"over {the_last(window or _USAGE_OVER)}"
     add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
     for account in survey.accounts:
         measured, busy = usage.hours.get(account.name, (0, 0))
@@ -75,7 +75,7 @@ def _add_past(survey: Survey, past: Window, window: timedelta) -> None:
             account.past = Past(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
     observed = timedelta(hours=max((it.hours for it in past.totals.values()), default=0))
     if observed < 0.95 * window:
-        survey.unknown.append(f"The ledger has records of only {span(observed)} of the last {span(window)}.")
+        survey.unknown.append(f"The ledger has records of only {span(observed)} of {the_last(window)}.")
         survey.usage_over = survey.usage_over and f"over {span(observed)}"
     by_queue = defaultdict[str, dict[int, Step]](dict)
     for step in past.steps:

@@ -1,5 +1,6 @@
 """Reports and explanations as lines for a terminal."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from apportion_audit.explain_job import JobExplanation
     from apportion_audit.explain_queue import Division, QueueExplanation
 
+_WIDTH = 118
 _MOST_FINDINGS = 10
 _MOST_QUEUES = 100
 _MOST_SIBLINGS = 15
@@ -19,7 +21,7 @@ _DEEPEST_INDENT = 12
 
 
 def audit(report: Report, everything: bool = False) -> list[str]:
-    lines = [report.summary, "", *findings(report, everything)]
+    lines = [*textwrap.wrap(report.summary, _WIDTH), "", *findings(report, everything)]
     for shard, queues in layout.shards(report):
         shown = queues if everything else notable(queues, _MOST_QUEUES)
         lines += [layout.shard_heading(shard), *tree(shown)]

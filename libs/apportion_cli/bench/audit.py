@@ -22,7 +22,7 @@ from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_audit.audit import audit
 from apportion_audit.surveying import survey_states
-from apportion_cli import signals
+from apportion_cli import collector, signals
 from apportion_cli.audit.live import state_of, survey_live
 from apportion_cli.bench.timings import Row
 from apportion_cli.local.throwaway import throwaway_cluster
@@ -111,7 +111,8 @@ def _leaves(specs: list[changes.QueueSpec]) -> list[str]:
 def _time_audit(snapshot: bytes) -> tuple[float, str]:
     gc.collect()  # The garbage of earlier runs is not this one's cost.
     started_s = perf_counter()
-    report = audit(survey_states({"default": state_of([snapshot])}, "generated", 0))
+    with collector.paused():
+        report = audit(survey_states({"default": state_of([snapshot])}, "generated", 0))
     report.model_dump_json()
     took_ms, tried = (perf_counter() - started_s) * 1000, sum(it.reclaimable is not None for it in report.pairs)
     return took_ms, f"{len(report.pairs):,} pairs, {tried:,} with a dry run"

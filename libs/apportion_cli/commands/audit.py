@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apportion.durations import parse_duration
+from apportion_cli import collector
 from apportion_cli.commands.options import output_option, report
 from apportion_cli.terminal import progress, say, say_json
 
@@ -117,7 +118,7 @@ def audit(
       apportion audit --from queues.yaml kai.prom dcgm.prom --fail-on starved
       apportion audit --from queues.yaml --prometheus http://localhost:9090
     """
-    with progress("auditing"):
+    with progress("auditing"), collector.paused():
         from apportion_audit.audit import audit as examine
         from apportion_cli.audit import markdown, text
 
@@ -158,7 +159,7 @@ def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> 
       apportion explain queue research --resource cpu
       apportion explain queue team-a --from queues.yaml --gpus 40
     """
-    with progress("reading the cluster"):
+    with progress("reading the cluster"), collector.paused():
         from apportion_audit.explain_queue import explain_queue as derive
         from apportion_cli.audit import text
 
@@ -178,7 +179,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
       apportion explain job train
       apportion explain job train --from cluster.yaml
     """
-    with progress("trying what would start it"):
+    with progress("trying what would start it"), collector.paused():
         from apportion_cli.audit import text
 
         explanation = source.explain_job(name)
