@@ -82,7 +82,7 @@ class _Outcome:
 
     def __init__(self, state: State, before: dict[Queue, int], now_ms: int) -> None:
         self._queues = state.tree.by_name
-        self._gained = {queue: queue.allocated[GPU] - gpus for queue, gpus in before.items()}
+        self._gained = Counter({queue: queue.allocated[GPU] - gpus for queue, gpus in before.items()})
         self._ran = defaultdict[Queue, list[Allocation]](list)
         for allocation in state.allocations.values():
             if allocation.footprint.gpu and not allocation.stop:
@@ -91,29 +91,30 @@ class _Outcome:
         self._blockers = Blockers(state, self._ran, now_ms)
 
     def of(self, matches: Sequence[Match]) -> list[DryRun]:
-        # A parent's gain includes its children's, so theirs is taken first.
-        deepest_first = sorted(matches, key=lambda it: -len(self._queues[it.starved].path))
-        returned = {match: self._settle(match) for match in deepest_first}
-        return [self._explain(match, returned[match]) for match in matches]
+        returned = {match: self._settle(match) for match in matches}
+        # A parent could name any of its children's jobs, so they choose first.
+        deepest_first = sorted(matches, key=lambda it: -len(self._queues[it.borrower].path))
+        victims = {it: self._victims(self._queues[it.borrower], returned[it]) for it in deepest_first}
+        return [DryRun(returned[it], victims[it], self._blocks(it, returned[it])) for it in matches]
 
     def _settle(self, match: Match) -> int:
-        starved, borrower = self._queues[match.starved], self._queues[match.borrower]
-        gpus = max(min(match.gpus, self._gained[starved], -self._gained[borrower]), 0)
-        self._book(starved, match.ours, -gpus)
-        self._book(borrower, match.theirs, gpus)
+        ours, theirs = self._path(match.starved, match.ours), self._path(match.borrower, match.theirs)
+        gained, lost = (self._gained[queue] for queue in ours), (-self._gained[queue] for queue in theirs)
+        gpus = max(min(match.gpus, *gained, *lost), 0)
+        self._gained.subtract(dict.fromkeys(ours, gpus))
+        self._gained.update(dict.fromkeys(theirs, gpus))
         return gpus
 
-    def _book(self, queue: Queue, branch: str, gpus: int) -> None:
-        for each in queue.path[: queue.path.index(self._queues[branch]) + 1]:
-            self._gained[each] += gpus
+    def _path(self, name: str, branch: str) -> tuple[Queue, ...]:
+        path = self._queues[name].path
+        return path[: path.index(self._queues[branch]) + 1]
 
-    def _explain(self, match: Match, returned: int) -> DryRun:
+    def _blocks(self, match: Match, returned: int) -> list[Block]:
         starved, borrower = self._queues[match.starved], self._queues[match.borrower]
         elsewhere = max(min(match.gpus - returned, self._gained[starved]), 0)
-        self._book(starved, match.ours, -elsewhere)
+        self._gained.subtract(dict.fromkeys(self._path(match.starved, match.ours), elsewhere))
         blocks = [Block("otherRoom", elsewhere)] if elsewhere else []
-        blocks += self._blockers.of(starved, borrower, match.gpus - returned - elsewhere)
-        return DryRun(returned, self._victims(borrower, returned), blocks)
+        return [*blocks, *self._blockers.of(starved, borrower, match.gpus - returned - elsewhere)]
 
     def _victims(self, borrower: Queue, gpus: int) -> Counter[Job]:
         victims = Counter[Job]()

@@ -3,7 +3,7 @@
 Two leaves are compared by their branches: the two siblings at which their paths from the top of the tree part.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -97,8 +97,10 @@ class Claim:
         lost = outcome.lost
         return not any(unit.job.is_broken for unit in lost) and self.permits(outcome.step, lost, outcome.moved)
 
-    def permits(self, step: Charge, lost: Sequence[Unit], moved: Iterable[Unit]) -> bool:
+    def permits(self, step: Charge, lost: Sequence[Unit], moved: Collection[Unit]) -> bool:
         """All that `allows` asks but that no gang is broken. It does not look at the state."""
+        if not lost and not moved:  # An earlier step's victims have left room enough.
+            return True
         return self._may_ask(step) and self._may_move(step, moved) and self.grounds(step, lost) is not None
 
     def _may_ask(self, step: Charge) -> bool:

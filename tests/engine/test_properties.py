@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
+from tests.engine.clusters import cluster_of
 from tests.engine.properties import PROPERTIES, Case, a_protected_queue_on_another_node_blocks_nobody
+from tests.engine.runs import Run
 from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 
 SEEDS = seeds(default=700)
@@ -43,3 +45,7 @@ def test_work_that_cannot_move_does_not_crowd_a_chain_of_moves_out_of_the_search
     case = Case(seed, Counter())
     a_protected_queue_on_another_node_blocks_nobody(case)
     assert case.tally["beside a protected queue"] == 1
+
+
+def test_a_step_that_fits_in_room_just_freed_moves_nobody():
+    assert Run(cluster_of(43952)).as_services().plans[0][-1].victims == ()

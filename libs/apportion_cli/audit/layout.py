@@ -71,4 +71,4 @@ def origin(report: Report) -> str:
 
 
 def name_of(line: QueueLine) -> str:
-    return line.name if line.display_name in (None, "", line.name) else f"{line.name} ({line.display_name})"
+    return line.name if line.display_name in (None, "", line.name) else f"{line.name} ({line.display_name:.60})"
