@@ -119,5 +119,5 @@ async def test_it_ends_to_be_started_again_when_postgres_drops_it(ledger, databa
             " WHERE datname = current_database() AND pid <> pg_backend_pid()"
         )
         await connection.close()
-        with pytest.raises(UnavailableError, match="Postgres"):
+        with pytest.RaisesGroup(pytest.RaisesExc(UnavailableError, match="Postgres")):
             await task
