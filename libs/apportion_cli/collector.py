@@ -11,4 +11,7 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # Files what was built under the oldest generation unread, or the next collection would walk all of it.
+        gc.freeze()
+        gc.unfreeze()
         gc.enable()
