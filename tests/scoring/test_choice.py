@@ -88,7 +88,7 @@ def test_warming_up_refuses_a_missing_gpu(monkeypatch):
             GPU_FROM_NODES - 1,
             None,
             "cpu",
-            f"scoring on the CPU with Numba (auto: a GPU pays off from {GPU_FROM_NODES:,} nodes in a shard)",
+            f"scoring on the CPU with Numba (auto: a GPU is used from {GPU_FROM_NODES:,} nodes in a shard)",
         ),
     ],
 )

@@ -12,7 +12,7 @@ Scoring = Literal["auto", "cpu", "gpu"]
 Path = Literal["cpu", "gpu"]
 
 GPU_FROM_NODES = 20_000
-"""Where `auto` changes over. docs/performance.md has the measurement."""
+"""Where `auto` changes over. An estimate: the crossover has not been measured."""
 
 
 def choose(scoring: Scoring, nodes: int) -> Path:
@@ -28,7 +28,7 @@ def describe_choice(scoring: Scoring, nodes: int) -> str:
     if scoring != "auto":
         return path
     if nodes < GPU_FROM_NODES:
-        return f"{path} (auto: a GPU pays off from {GPU_FROM_NODES:,} nodes in a shard)"
+        return f"{path} (auto: a GPU is used from {GPU_FROM_NODES:,} nodes in a shard)"
     return f"{path} (auto: {gpu_problem() or f'{nodes:,} nodes'})"
 
 
