@@ -22,6 +22,7 @@ MAX_NESTING = 32
 MAX_ALIASED_VALUES = 5_000_000
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _MERGE_KEY = "<<"
+_JOINED_HINT = ", or put a line of --- between files that were joined"
 _YAML_HINTS = {
     b"\n\t": "indent with spaces, not tabs",
     "\N{NO-BREAK SPACE}".encode(): "replace its no-break spaces (U+00A0) with plain ones",
@@ -47,6 +48,7 @@ def read_json(content: bytes) -> object:
     except json.JSONDecodeError as error:
         rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
         found = f"found {rest!r}" if rest else "the text ends there"
+        found += "; a JSON file holds one document" * (error.msg == "Extra data")
         raise BadInputError(
             f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}; {found}"
         ) from None
@@ -127,7 +129,7 @@ class _Builder:
             if not isinstance(key, str):
                 raise _refusal(event, "a key must be plain text")
             if key in mapping:
-                raise _refusal(event, f"the key {key!r:.60} is given twice; keep one")
+                raise _refusal(event, f"the key {key!r:.60} is given twice; keep one{_JOINED_HINT * (depth == 1)}")
             mapping[key] = self._value(next(self._events), depth)
             if key == _MERGE_KEY and not all(isinstance(base, dict) for base in _listed(mapping[key])):
                 raise _refusal(event, "'<<' merges only mappings")

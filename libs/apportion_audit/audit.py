@@ -1,16 +1,18 @@
 """From a survey to a report."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from apportion.amounts import MILLI
 from apportion_audit import terms, waste
+from apportion_audit.causes import Causes
 from apportion_audit.dry_run import DryRun, dry_run, runs_whole
 from apportion_audit.forest import Forest, forests
 from apportion_audit.lines import tree_of
 from apportion_audit.pairing import Match, pair
 from apportion_audit.report import Report
 from apportion_audit.survey import Survey
-from apportion_audit.violations import Causes, pair_finding
+from apportion_audit.violations import pair_finding
 from apportion_audit.wording import gpus, number, percent
 
 IDLE_BELOW = 0.1
@@ -23,31 +25,37 @@ def audit(survey: Survey, *, idle_below: float = IDLE_BELOW, thorough: bool = Fa
         matches, left = pair(forest)
         if not survey.knows_tree:
             matches, left = [], {it.name: terms.starved(it) or 0 for it in forest.order}
-        runs = _dry_runs(survey, forest, matches, thorough, report.unknown)
-        report.pairs.extend(pair_finding(survey, forest, *each) for each in zip(matches, runs, strict=True))
-        report.unpaired.extend(Causes(survey, forest).findings(left))
+        lacking = {name: int(gpus) for name, gpus in forest.deepest(left).items()}
+        run = _dry_run(survey, forest, matches, lacking, thorough, report.unknown)
+        report.pairs.extend(pair_finding(survey, forest, it, run.pairs.get(it)) for it in matches)
+        report.unpaired.extend(Causes(survey, forest).findings(lacking, run.unpaired))
         report.idle.extend(waste.idle_findings(survey, forest, idle_below))
         report.unused.extend(waste.unused_findings(forest))
         report.starvation.extend(waste.starvation_findings(forest))
+    for findings in (report.pairs, report.unpaired, report.unused):
+        findings.sort(key=attrgetter("gpus"), reverse=True)
+    report.idle.sort(key=lambda it: -it.recoverable)
+    report.starvation.sort(key=lambda it: -it.gpu_hours)
     report.activity.extend(waste.activity_findings(survey))
     return report.model_copy(update={"summary": _summary(survey, report)})
 
 
-def _dry_runs(
-    survey: Survey, forest: Forest, matches: list[Match], thorough: bool, unknown: list[str]
-) -> list[DryRun | None]:
-    state = survey.states.get(forest.shard)
-    if state is None or not matches:
-        return [None] * len(matches)
-    whole = thorough or runs_whole(state, matches)
-    runs = dry_run(state, matches, survey.now_ms, whole)
-    if not whole:
-        which = f"its {len(runs) - runs.count(None):,} largest of {len(runs):,} pairs" if None in runs else "its pairs"
-        unknown.append(
-            f"Shard {forest.shard} is large, so {which} were each tried alone. The scheduler may pick other victims; "
-            "--thorough runs it on the whole shard."
-        )
-    return runs
+def _dry_run(
+    survey: Survey, forest: Forest, matches: list[Match], lacking: dict[str, int], thorough: bool, unknown: list[str]
+) -> DryRun:
+    state, starved = survey.states.get(forest.shard), sum(it.gpus for it in matches) + sum(lacking.values())
+    if state is None or not starved:
+        return DryRun({}, {})
+    if thorough or runs_whole(state, starved):
+        return dry_run(state, matches, lacking, survey.now_ms, whole=True)
+    run = dry_run(state, matches, lacking, survey.now_ms, whole=False) if matches else DryRun({}, {})
+    tried = len(run.pairs)
+    which = f"its {tried:,} largest of {len(matches):,} pairs" if tried < len(matches) else "its pairs"
+    how = f"only {which} were tried, each alone. Live, other queues may gain or lose instead"
+    unknown.append(
+        f"Shard {forest.shard} is large, so {how if tried else 'it had no dry run'}; --thorough runs the whole shard."
+    )
+    return run
 
 
 def _summary(survey: Survey, report: Report) -> str:
@@ -71,7 +79,7 @@ def _summary(survey: Survey, report: Report) -> str:
         parts.append("No queue is starved." if known else "No queue is known to be starved.")
     if idle := _sum(it.recoverable for it in report.idle):
         parts.append(f"About {gpus(idle)} can be recovered from idle jobs.")
-    if survey.knows_tree and (unused := _sum(it.gpus for it in report.unused)):
+    if survey.knows_tree and (unused := _sum([report.unused_gpus])):
         parts.append(f"Nobody asks for {gpus(unused)} of quota.")
     held, measured = _sum(it.allocated or 0 for it in report.shards), _sum(it.measured for it in report.shards)
     if held:

@@ -1,20 +1,22 @@
-"""Why GPUs of a pair have not come back in a dry run. It reads the state as the run has left it."""
+"""Why GPUs of a pair have not come back in a dry run, even after every minimum runtime. It reads the trial's state."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from apportion_audit.pairing import Match
 from apportion_audit.report import BlockerKind
+from apportion_audit.transfers import Shares, Transfers
 from apportion_engine.admission import breach
 from apportion_engine.claims import Claim, fair_bound, step_price
 from apportion_engine.columns import plus
 from apportion_engine.jobs import ID_MASK, Allocation, Job
 from apportion_engine.order import within
 from apportion_engine.queues import Queue
-from apportion_engine.state import State
+from apportion_engine.trial import Trial
 
 _ASKER_KINDS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "fairShare")
-_HOLDER_KINDS: tuple[BlockerKind, ...] = ("minRuntime", "constraints", "notPreemptible")
+_HOLDER_KINDS: tuple[BlockerKind, ...] = ("constraints", "notPreemptible")
 
 
 class Block(NamedTuple):
@@ -26,30 +28,33 @@ class Block(NamedTuple):
 class Blockers:
     """A borrower's GPU is blamed for one pair only."""
 
-    def __init__(self, state: State, ran: Mapping[Queue, list[Allocation]], now_ms: int) -> None:
-        state.backlog.sync()
-        self._state, self._ran, self._now_ms = state, ran, now_ms
+    def __init__(self, trial: Trial, transfers: Transfers) -> None:
+        self._state, self._now_ms, self._transfers = trial.state, trial.now_ms, transfers
+        self._state.backlog.sync()
         self._blamed = Counter[Allocation]()
 
-    def of(self, starved: Queue, borrower: Queue, gpus: int) -> Iterator[Block]:
-        """First what the waiting jobs may not ask for, then what the borrower may not lose."""
+    def of(self, match: Match, gpus: int, shares: Shares) -> Iterator[Block]:
+        """First what the waiting jobs may not ask for, then what the borrower may not lose. Some may be of 0 GPUs."""
         if not gpus:
             return
-        asked, askers = self._demand(starved)
+        queues = self._state.tree.by_name
+        asked, askers = self._demand(queues[match.starved])
         for kind in _ASKER_KINDS:
-            if blocked := min(asked[kind], max(gpus - asked[None], 0)):
-                yield Block(kind, blocked)
-                gpus -= blocked
-        held = self._supply(borrower, askers)
-        loose = self._blame(held[None], gpus).gpus
-        gpus -= loose
+            yield Block(kind, blocked := min(asked[kind], max(gpus - asked[None], 0)))
+            gpus -= blocked
+        yield Block("otherQueue", diverted := shares.diverted(match, gpus))
+        gpus -= diverted
+        is_strict = self._state.settings.in_quota_reclaim == "strictPriority"
+        if is_strict and queues[match.theirs].spec.priority > queues[match.ours].spec.priority:
+            yield Block("outranked", gpus)
+            return
+        held = self._supply(match.borrower, askers)
+        loose = self._blame(held[None], gpus)
         for kind in _HOLDER_KINDS:
-            if (block := self._blame(held[kind], gpus, kind)).gpus:
-                yield block
-                gpus -= block.gpus
-        if gpus + loose:
-            claims = (Claim(self._state, job, "reclaim", self._now_ms, borrower.leaves()) for job in askers)
-            yield Block("fragmentation" if any(claim.reached() for claim in claims) else "notLiable", gpus + loose)
+            yield Block(kind, blocked := self._blame(held[kind], gpus - loose))
+            gpus -= blocked
+        if gpus:
+            yield Block(self._why_not_taken(queues[match.borrower], askers), gpus)
 
     def _demand(self, starved: Queue) -> tuple[Counter[BlockerKind | None], list[Job]]:
         """The GPUs that wait, by what bars them, and a job of each sort that nothing bars."""
@@ -70,27 +75,27 @@ class Blockers:
             return "bounds"
         return None if within(plus(leaf.allocated, step_price(self._state, job)), fair_bound(leaf)) else "fairShare"
 
-    def _supply(self, borrower: Queue, askers: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
+    def _supply(self, borrower: str, askers: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
         fits = {self._state.layout.fit(job.shape) for job in askers}
         held: dict[BlockerKind | None, list[Allocation]] = {kind: [] for kind in (None, *_HOLDER_KINDS)}
-        still = (each for leaf in borrower.leaves() for each in self._ran[leaf] if each.replica in each.job.held)
-        for each in sorted(still, key=_free_at_ms):
+        for each in (it for it in self._transfers.ran_in([borrower]) if it in it.node.allocations):
             if not each.job.preemptible:
                 held["notPreemptible"].append(each)
-            elif not any(fit.options_on(each.node) for fit in fits):
-                held["constraints"].append(each)
             else:
-                held["minRuntime" if _free_at_ms(each) > self._now_ms else None].append(each)
+                held[None if any(fit.options_on(each.node) for fit in fits) else "constraints"].append(each)
         return held
 
-    def _blame(self, allocations: list[Allocation], most: int, kind: BlockerKind = "fragmentation") -> Block:
-        gpus, until_ms = 0, None
+    def _blame(self, allocations: list[Allocation], most: int) -> int:
+        gpus = 0
         for each in allocations:
-            if taken := min(each.footprint.gpu - self._blamed[each], most - gpus):
-                self._blamed[each] += taken
-                gpus, until_ms = gpus + taken, _free_at_ms(each)
-        return Block(kind, gpus, until_ms if kind == "minRuntime" else None)
+            self._blamed[each] += (taken := min(each.footprint.gpu - self._blamed[each], most - gpus))
+            gpus += taken
+        return gpus
 
-
-def _free_at_ms(allocation: Allocation) -> int:
-    return allocation.since_ms + allocation.job.queue.min_runtime_ms
+    def _why_not_taken(self, borrower: Queue, askers: list[Job]) -> BlockerKind:
+        if not any(Claim(self._state, job, "reclaim", self._now_ms, borrower.leaves()).reached() for job in askers):
+            return "notLiable"
+        tops, capacity = self._state.tree.root.children, self._state.layout.capacity
+        others = [sum(top.allocated[column] for top in tops) - own for column, own in enumerate(borrower.allocated)]
+        has_room = any(within(plus(others, step_price(self._state, job)), capacity) for job in askers)
+        return "fragmentation" if has_room else "otherWork"

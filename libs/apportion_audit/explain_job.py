@@ -1,5 +1,6 @@
 """Why a job waits, and what would start it. Each remedy is tried with the real scheduler before it is named."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from apportion.errors import NotFoundError, did_you_mean
 from apportion.model import Output
 from apportion.views import AllocationView, LiveJobView
+from apportion_audit.dry_run import runtime_ends_ms
 from apportion_audit.survey import Survey
 from apportion_audit.wording import some, span
 from apportion_engine import changes
@@ -78,19 +80,22 @@ def _stop(it: AllocationView) -> str:
 def _status(state: State, job: Job, now_ms: int) -> str:
     running = sum(not each.reserved for each in job.held.values())
     if running == job.wanted:
-        return f"It runs. {_exposure(job)}"
+        return f"It runs. {_exposure(state, job)}"
     if not running and job in state.stopping:
         return "It is stopping, and waits in its queue again once it has gone."
     waits = f"{running} of its {job.wanted} replicas run. The next waits" if running else "It waits"
     return f"{waits}: {Reasons(state, now_ms).of(job)}."
 
 
-def _exposure(job: Job) -> str:
+def _exposure(state: State, job: Job) -> str:
     if not job.preemptible:
         return "It is not preemptible, so nothing evicts it."
-    if above := [queue.name for queue in job.queue.path if not within(queue.allocated, queue.quota)]:
-        return f"It can be reclaimed, since {some(above)} {'are' if above[1:] else 'is'} above quota."
-    return "Its queue is within its quota, so only a higher priority can evict it."
+    state.tree.resolve(state.layout.capacity)
+    by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
+    for bound in ("quota", "limit"):
+        if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:
+            return f"It can be reclaimed{by}, since {some(above)} {'are' if above[1:] else 'is'} above {bound}."
+    return "Its queue is within its quota, so only a higher priority can evict it. It may be restarted elsewhere."
 
 
 class _WhatIf:
@@ -107,9 +112,10 @@ class _WhatIf:
 
     def _tries(self) -> Iterator[tuple[str, str | None]]:
         state, job, added = self._state, self._job, self._added
-        ends_ms = (each.since_ms + each.job.queue.min_runtime_ms for each in state.allocations.values())
-        if (wait_ms := max(ends_ms, default=0) - self._now_ms) > 0:
-            yield f"Wait up to {span(timedelta(milliseconds=wait_ms))}, for minimum runtimes", self._try(wait_ms)
+        waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
+        if waits_ms and self._try(waits_ms[-1]):
+            wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._try(wait_ms)))]
+            yield f"Wait {span(timedelta(milliseconds=wait_ms))}, for minimum runtimes", self._try(wait_ms)
         for fields in (["limit"], ["quota", "limit"]):
             if (raised := self._raised(fields)) and (how := self._with_settings(raised[1])):
                 yield f"Raise {raised[0]}", how

@@ -81,7 +81,7 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
         resource=resource,
         fair_share=None if share is None else plain(resource, share),
         divisions=divisions,
-        conclusion=list(_conclusion(account, share)) if resource == GPU else [],
+        conclusion=list(_conclusion(account, share, mode)) if resource == GPU else [],
         unknown=unknown,
     )
 
@@ -170,7 +170,7 @@ def _from_surplus(queue: Queue, gifts: list[Gift], column: int, is_any: bool, sh
             yield f"What rounding leaves goes to the largest remainders, and it gets {shown(gift.amount)} of that."
 
 
-def _conclusion(it: Account, share: int | None) -> Iterator[str]:
+def _conclusion(it: Account, share: int | None, mode: InQuotaReclaim) -> Iterator[str]:
     if it.allocated is None:
         return
     yield f"It holds {gpus(it.allocated)}" + ("." if it.requested is None else f" and asks for {number(it.requested)}.")
@@ -184,4 +184,5 @@ def _conclusion(it: Account, share: int | None) -> Iterator[str]:
             if share is not None and it.allocated > share
             else ""
         )
-        yield f"It is {number(borrowed)} over its quota{over}. Others may reclaim from that."
+        who = "Branches of the same or a higher priority" if mode == "strictPriority" else "Others"
+        yield f"It is {number(borrowed)} over its quota{over}. {who} may reclaim from that."

@@ -1,5 +1,6 @@
 """The audit's answer. Amounts are GPUs, and null is unknown, except that a null quota or limit is unlimited."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from typing import ClassVar, Literal
@@ -17,10 +18,13 @@ BlockerKind = Literal[
     "tooLarge",
     "bounds",
     "fairShare",
+    "otherQueue",
+    "outranked",
     "notLiable",
+    "otherWork",
     "fragmentation",
 ]
-CauseKind = Literal["capacity", "parentQuota", "parentLimit", "fit", "unknown"]
+CauseKind = Literal["capacity", "parentQuota", "parentLimit", "unlimitedQuota", "fit", "unknown"]
 
 
 class Finding(Output):
@@ -35,9 +39,12 @@ class Finding(Output):
 
 
 class Victim(Output):
+    """`gpus` go to the pair, of all that the job `loses`."""
+
     job: str
     queue: str
     gpus: Gpus
+    loses: Gpus
 
 
 class Blocker(Output):
@@ -60,10 +67,13 @@ class Pair(Finding):
 
 
 class Unpaired(Finding):
+    """`obtainable` is what a dry run gave the queue, or null where none was made."""
+
     label = "Starved"
 
     queue: str
     gpus: Gpus
+    obtainable: Gpus | None
     kind: CauseKind
     cause: str
 
@@ -154,7 +164,7 @@ class Series(Output):
 
 
 class Report(Output):
-    """Findings come shard by shard, the largest first. `queues` is depth first."""
+    """Findings come the largest first. `queues` is depth first."""
 
     source: str
     at: datetime | None
@@ -170,6 +180,15 @@ class Report(Output):
     shards: list[ShardLine]
     queues: list[QueueLine]
     history: list[Series]
+
+    @property
+    def unused_gpus(self) -> float:
+        """Where a parent's quota is oversold, no more than that quota counts."""
+        below = defaultdict[str | None, float](int)
+        for it in reversed(self.queues):
+            unused = max(it.unused_quota or 0, below[it.name])
+            below[it.parent] += unused if it.quota is None else min(unused, it.quota)
+        return below[None]
 
     @property
     def sections(self) -> list[Sequence[Finding]]:

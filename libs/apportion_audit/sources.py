@@ -68,6 +68,8 @@ def _read(path: str) -> KaiFile | list[Cluster]:
     content = documents.read_bytes(path, MAX_FILE_BYTES)
     if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return KaiFile(path, archive=content)
+    if content.startswith(b"\x1f\x8b"):
+        raise BadInputError("is compressed with gzip; unpack it first")
     encoding = json.detect_encoding(content)
     head = content[:_HEAD_BYTES].decode(encoding, "replace").replace("\r", "\n")
     if _METRICS.match(head):
@@ -77,6 +79,8 @@ def _read(path: str) -> KaiFile | list[Cluster]:
     found = [document for document in found if document is not None]
     if any(map(_is_kubernetes, found)):
         return KaiFile(path, documents=found)
+    if any(isinstance(document, dict) and document.keys() >= {"status", "data"} for document in found):
+        raise BadInputError("is an answer of Prometheus's API; give the server with --prometheus, or a /metrics page")
     if not all(isinstance(document, dict) for document in found):
         raise BadInputError(
             "is not a cluster file, KAI's Queue objects (kubectl get queues.scheduling.run.ai -o yaml), "

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from math import floor
 
 from apportion.amounts import GPU, MILLI, plain
@@ -9,9 +10,10 @@ from apportion_audit import terms
 from apportion_audit.forest import Forest
 from apportion_audit.report import Activity, Idle, Starvation, Unused
 from apportion_audit.survey import Account, Evictions, Survey, Utilisation
-from apportion_audit.wording import gpu_hours, gpus, number, percent, some
+from apportion_audit.wording import gpu_hours, gpus, number, percent, some, span
 
 _NOTABLE_STARVATION = 0.01  # Of the GPU time that the queue deserved.
+_NEARLY_A_WEEK = timedelta(days=6)
 _REMEDIES = {
     "reclaim": "Borrowers should save checkpoints. A longer minimum runtime makes this rarer, and owners wait longer.",
     "inQuotaReclaim": "Quotas exceed what fits. Add nodes, or give the queues that lose work a floor.",
@@ -63,12 +65,15 @@ def unused_findings(forest: Forest) -> Iterator[Unused]:
             if it.past and it.past.peak_requested is not None
             else f"asks for {peak}"
         )
-        first = "" if it.past else ", if a week's --window shows the same"
+        seen = timedelta(hours=it.past.hours if it.past else 0)
+        first = "" if seen >= _NEARLY_A_WEEK else ", if a week of records shows the same"
+        details = [f"Its children account for all but {number(unused)}."] * (unused != terms.unused_quota(it))
+        details += [f"That is from {span(seen)} of records."] * (timedelta(0) < seen < _NEARLY_A_WEEK)
         yield Unused(
             shard=it.shard,
             message=f"{name} has a quota of {gpus(it.quota)}{held} and {asks}.",
-            details=[] if unused == terms.unused_quota(it) else [f"Its children account for all but {number(unused)}."],
-            suggestion=f"Others can borrow it already. To guarantee it to them, lower it by {number(unused)}{first}.",
+            details=details,
+            suggestion=f"This keeps no GPU idle. To promise it to others, lower it by {number(unused)}{first}.",
             queue=name,
             gpus=plain(GPU, int(unused)),
         )

@@ -19,6 +19,7 @@ from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Job
 from apportion_engine.layout import EXCLUDED, Fit, count_in
 from apportion_engine.nodes import shift
+from apportion_engine.order import within
 from apportion_engine.state import State
 
 _MOST_NAMES = 3
@@ -199,7 +200,8 @@ class Reasons:
                     f"It cannot reclaim, because queue {leaf.name} would hold {holds}, "
                     f"above its fair share of {figure(state, column, most)}"
                 )
-        return f"Queue {leaf.name} is within its fair share, {self._what_others_owe(job)}"
+        bound_name = "fair share" if within(then, leaf.fair_share) else "quota or fair share"
+        return f"Queue {leaf.name} is within its {bound_name}, {self._what_others_owe(job)}"
 
     def _what_others_owe(self, job: Job) -> str:
         owed = self._debts.to(job.queue, step_price(self._state, job))

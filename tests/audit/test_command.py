@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from apportion_audit.audit import audit
+from apportion_audit.survey import Account, Survey
+from apportion_cli.audit.page import _cards
 from tests.audit.clusters import job, node, queue
 from tests.audit.conftest import HOSTILE
 
@@ -61,6 +64,15 @@ def test_fail_on_sets_the_status_and_still_reports(call, example, options, statu
 def test_bad_options_are_refused(call, example, options, message):
     output = call("audit", "--from", example, *options, status=2)
     assert (message in output.err, output.out) == (True, "")
+
+
+def test_a_shard_cannot_be_smaller_than_what_its_queues_hold(call, hostile):
+    assert "give at least that" in call("audit", "--from", hostile, "--gpus", "4", status=2).err
+
+
+def test_the_cards_of_the_page_do_not_show_0_for_what_is_unknown():
+    survey = Survey("metrics", [Account("a", quota=4000, allocated=2000)], is_kai=True)
+    assert [figure for figure, _ in _cards(audit(survey))] == ["?"] * 5 + ["0%"]
 
 
 def test_a_long_report_is_cut_unless_all_is_asked_for(call, tmp_path):

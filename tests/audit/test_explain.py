@@ -64,7 +64,7 @@ def test_a_kai_queue_is_derived_by_the_same_engine(call, hostile):
     ("queues", "waiting", "remedies"),
     [
         ([queue("a", 8), queue("b", 0)], job("a", 1), ["Nothing: it can start now, by stopping b-job"]),
-        ([queue("a", 8), queue("b", 0, minRuntime="1h")], job("a", 1), ["Wait up to 50m"]),
+        ([queue("a", 8), queue("b", 0, minRuntime="1h")], job("a", 1), ["Wait 50m, for "]),
         ([queue("a", 0, weight=0), queue("b", 0)], job("a", 1), ["Raise the gpu quota of a to 1"]),
         ([queue("a", 4, limit=1), queue("b", 0)], job("a", 1, gpu=2), ["Raise the gpu limit of a to 2"]),
         ([queue("a", 4, priority=200), queue("b", 8)], job("a", 1), ["Set the shard's inQuotaReclaim to withinQuota"]),
@@ -96,3 +96,17 @@ def test_only_changes_that_would_start_the_job_are_named(queues, waiting, remedi
 )
 def test_mistakes_are_named(call, example, arguments, message):
     assert message in call("explain", *arguments, "--from", example, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("mode", "terms", "sentence"),
+    [
+        ("disabled", (8,), "only a higher priority can evict it. It may be restarted elsewhere."),
+        ("disabled", (8, 4), "It can be reclaimed, since a is above limit."),
+        ("strictPriority", (4,), "reclaimed by branches of the same or a higher priority, since a is above quota."),
+    ],
+)
+def test_what_could_stop_a_running_job(mode, terms, sentence):
+    shards = [{"name": "default", "inQuotaReclaim": mode}]
+    cluster = {"shards": shards, "queues": [queue("a", *terms)], "nodes": FULL, "jobs": [job("a", 8, 8)]}
+    assert explain_job(surveyed(cluster), "a-job").status.endswith(sentence)

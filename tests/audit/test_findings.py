@@ -4,7 +4,9 @@ import pytest
 
 from apportion_audit import audit as auditing
 from apportion_audit import dry_run
-from tests.audit.clusters import ADMINS_EXAMPLE, audited, job, node, queue
+from apportion_audit.explain_job import explain_job
+from apportion_cli.audit import text
+from tests.audit.clusters import ADMINS_EXAMPLE, audited, job, node, queue, surveyed
 
 TWO = [queue("a", 8), queue("b", 0)]
 FULL = [node("n", 8)]
@@ -47,6 +49,26 @@ BLOCKED = {
         },
         0,
     ),
+    "outranked": (
+        {
+            "shards": [{"name": "default", "inQuotaReclaim": "strictPriority"}],
+            "queues": [queue("a", 8), queue("b", 0, priority=200)],
+            "jobs": [job("a", 8), job("b", 8, 8)],
+        },
+        0,
+    ),
+    "otherWork": (
+        {
+            "queues": [*TWO, queue("c", 0)],
+            "nodes": [node("n", 8, resources={"gpu": 8, "cpu": 4})],
+            "jobs": [
+                job("a", 1, resources={"gpu": 8, "cpu": 1}),
+                job("b", 8, 8),
+                job("c", 1, 1, resources={"cpu": 4}, preemptible=False),
+            ],
+        },
+        0,
+    ),
     "otherRoom": ({"nodes": [node("n", 10)], "jobs": [job("a", 8), job("b", 8, 8)]}, 6),
 }
 
@@ -72,6 +94,84 @@ def test_the_sentences_of_a_pair():
         "3 are held by jobs inside their minimum runtime, for another 50m.",
         "Wait, or lower the minimum runtime of b.",
     ]
+
+
+def aged(name, *ages, on="n"):
+    return job("b", len(ages), gpu=4, name=name, minReplicas=len(ages)) | {
+        "running": [{"node": on, "age": age} for age in ages]
+    }
+
+
+@pytest.mark.parametrize(
+    ("running", "wait"),
+    [
+        ([aged("x", "55m"), aged("y", "1m"), aged("z", "55m", on="m"), aged("w", "2m", on="m")], "58m"),
+        ([aged("x", "5h"), aged("y", "50m"), aged("z", "1m", "1m", on="m")], "10m"),
+        ([aged("x", "5h", "10m"), aged("z", "1m", "1m", on="m")], "50m"),
+    ],
+    ids=["the first to end are on two nodes", "half may go now", "a gang with a young member"],
+)
+def test_the_wait_is_the_one_after_which_the_gpus_return(either_way, running, wait):
+    queues = [queue("a", 8), queue("b", 8, minRuntime="1h")]
+    cluster = {"queues": queues, "nodes": [*FULL, node("m", 8)], "jobs": [job("a", 1, gpu=8), *running]}
+    (pair,) = audited(cluster).pairs
+    assert pair.details[1:] == [f"8 are held by jobs inside their minimum runtime, for another {wait}."]
+    assert explain_job(surveyed(cluster), "a-job").remedies[0].startswith(f"Wait {wait}, ")
+
+
+def test_nobody_is_told_to_wait_in_vain(either_way):
+    cluster = BLOCKED["fragmentation"][0] | {"shards": [{"name": "default", "minRuntime": "1h"}]}
+    cluster["jobs"] = [it | {"running": [on | {"age": "1m"} for on in it["running"]]} for it in cluster["jobs"]]
+    assert [it.kind for it in audited(cluster).pairs[0].blockers] == ["fragmentation"]
+
+
+OVERSOLD = {
+    "queues": [queue("a", 9), queue("first", 8, priority=200), TWO[1]],
+    "nodes": FULL,
+    "jobs": [job("a", 9), job("first", 8), job("b", 8, 8)],
+}
+
+
+def test_a_queue_that_comes_first_is_given_what_the_pair_is_not():
+    report = audited(OVERSOLD)
+    assert [(it.kind, it.gpus) for it in report.pairs[0].blockers] == [("otherQueue", 8)]
+    assert [(it.queue, it.obtainable) for it in report.unpaired] == [("first", 8), ("a", 0)]
+
+
+def test_a_pair_that_was_tried_alone_promises_nothing_against_other_queues(monkeypatch):
+    monkeypatch.setattr(dry_run, "_MOST_WORK_FOR_A_WHOLE_RUN", 0)
+    report = audited(OVERSOLD)
+    assert report.pairs[0].details[0].endswith("if no other queue comes first.")
+    assert [it.obtainable for it in report.unpaired] == [None, None]
+
+
+def test_starvation_that_in_quota_reclaim_will_end_needs_no_action():
+    queues = [queue("a", 4, priority=200), queue("b", 8)]
+    shards = [{"name": "default", "inQuotaReclaim": "withinQuota"}]
+    (it,) = audited({"shards": shards, "queues": queues, "nodes": FULL, "jobs": [job("a", 4), job("b", 8, 8)]}).unpaired
+    assert (it.details, it.suggestion[:7]) == (["The scheduler can give it 4 now."], "Nothing")
+
+
+def test_a_victim_is_named_with_all_that_it_loses():
+    jobs = [job("a", 1), job("b", 8, 8, minReplicas=8)]
+    (pair,) = audited({"queues": TWO, "nodes": FULL, "jobs": jobs}).pairs
+    assert pair.details == ["Reclaim can return 1 now, from b-job (1 of the 8 that it loses)."]
+
+
+def test_the_largest_finding_of_any_shard_comes_first():
+    queues = [queue("a", 2), queue("b", 8, shard="east"), queue("c", 4)]
+    report = audited({"shards": [{"name": "east"}], "queues": queues})
+    assert [it.queue for it in report.unused] == ["b", "c", "a"]
+
+
+def test_unused_quota_adds_up_to_no_more_than_its_parent_has():
+    queues = [queue("p", 8), *(queue(name, 8, parent="p") for name in "abc")]
+    assert "Nobody asks for 8 GPUs of quota" in audited({"queues": queues, "nodes": FULL}).summary
+
+
+def test_the_tree_says_how_many_gpus_a_partial_usage_is_of():
+    jobs = [job("a", 2, 2, gpuUsage=0), job("a", 6, 6, name="unmeasured")]
+    assert text.tree(audited({"queues": TWO, "nodes": FULL, "jobs": jobs}).queues)[1].endswith("0% of 2")
 
 
 def test_a_pair_that_was_not_tried_is_unknown_and_the_report_says_so(monkeypatch):
@@ -103,6 +203,7 @@ def test_a_pair_that_was_not_tried_is_unknown_and_the_report_says_so(monkeypatch
             [queue("p", 4), queue("a", 4, parent="p"), queue("b", 4, parent="p"), queue("c", 4)],
             [job("a", 3), job("b", 4, 4), job("c", 4, 4)],
         ),
+        ("unlimitedQuota", [queue("a", 4), queue("b", "unlimited")], [job("a", 3), job("b", 8, 8)]),
         ("fit", [queue("a", 8)], [job("a", 3, require={"class": "missing"})]),
     ],
 )

@@ -41,7 +41,7 @@ def it_changes_nothing_and_repeats_itself(case):
     state = case.survey.states["default"]
     before = contents(state)
     assert case.report == audit(surveyed(case.cluster))
-    dry_run.dry_run(state, pair(*forests(case.survey.accounts))[0], 0, whole=False)
+    dry_run.dry_run(state, pair(*forests(case.survey.accounts))[0], {}, 0, whole=False)
     assert contents(state) == before
 
 
@@ -67,6 +67,8 @@ def what_the_dry_run_promises_returns(case):
     after, promised = {it.name: it.allocated["gpu"] for it in case.planned.queues}, Counter()
     for it in case.report.pairs:
         promised[it.starved] += it.reclaimable
+    for it in case.report.unpaired:
+        promised[it.queue] += it.obtainable
     for it in case.report.queues:
         if promised[it.name]:
             assert after[it.name] - it.allocated >= promised[it.name] - EPSILON

@@ -70,7 +70,9 @@ def add_utilisation(
         survey.unknown.append(f"Utilisation is unknown, so no GPU is called idle: {cause}.")
     elif not hours:
         survey.usage_over = "in a single reading"
-        survey.unknown.append("Utilisation is of one moment, which may be a pause; --prometheus would give a mean.")
+        survey.unknown.append(
+            "Utilisation is of one moment, which may be a pause; a mean takes a Prometheus with history."
+        )
     elif busy.get(None, 0) >= 1:
         survey.unknown.append(
             f"{counted(busy[None], 'GPU hour')} of work in the window lead to no queue, on shared GPUs or in pods "

@@ -84,6 +84,8 @@ class Export:
         elif kind.endswith("list") or "items" in fields:
             inherited = ("", "") if kind == "list" else (kind.removesuffix("list"), version)
             self.add_document(fields.get("items") or [], *inherited, depth + 1)
+        elif fields.keys() >= {"name", "apiversion"}:
+            raise BadInputError(f"is the output of kubectl describe; export the objects with -o yaml: {GET_QUEUES}")
         elif not kind:
             raise BadInputError(f"{_name(document)} has no 'kind', unlike the Kubernetes objects beside it")
         elif kind == "queue" and version and not version.startswith(f"{_KAI_GROUP}/"):

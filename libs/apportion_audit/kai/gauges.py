@@ -79,7 +79,8 @@ class Gauges:
         note(
             survey.unknown,
             (it.name for it in survey.accounts if it.fair_share is None),
-            f"The fair share of {{}} is unknown; kai_{FAIR_SHARE}, from each shard's scheduler, would tell.",
+            "KAI's fair share of {} is unknown, and any that is shown is Apportion's own division; "
+            f"kai_{FAIR_SHARE}, from each shard's scheduler, would tell.",
         )
 
     def add_mean_allocation(self, survey: Survey, gpus: int) -> None:

@@ -15,6 +15,13 @@ def _if_any(gpus: float | None) -> str:
     return number(gpus) if gpus else ""
 
 
+def _usage(line: QueueLine) -> str:
+    """Says how many GPUs it is of, unless that is all."""
+    if line.usage is None or (line.allocated and not line.measured):
+        return "?" if line.allocated else ""
+    return percent(line.usage) + f" of {number(line.measured)}" * (line.measured < (line.allocated or 0))
+
+
 def _hours(field: str) -> Callable[[QueueLine], str]:
     def cell(line: QueueLine) -> str:
         hours = getattr(line.gpu_hours, field) if line.gpu_hours else None
@@ -37,7 +44,7 @@ _COLUMNS = (
     Column("Starved", lambda line: _if_any(line.starved)),
     Column("Borrowed", lambda line: _if_any(line.borrowed)),
     Column("Unused", lambda line: _if_any(line.unused_quota)),
-    Column("Usage", lambda line: percent(line.usage) if line.usage is not None else "?" if line.allocated else ""),
+    Column("Usage", _usage),
     *(
         Column(f"{field.capitalize()} h", _hours(field))
         for field in ("allocated", "starved", "borrowed", "idle", "lost")

@@ -59,7 +59,7 @@ def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None
     if usage is None:
         survey.unknown.append("The registry did not answer, so utilisation is unknown.")
         return
-    survey.usage_over = f"over {the_last(window or _USAGE_OVER)}"
+    survey.usage_over = f"over {the_last(window)}" if window else f"within {the_last(_USAGE_OVER)}"
     add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
     for account in survey.accounts:
         measured, busy = usage.hours.get(account.name, (0, 0))

@@ -51,16 +51,19 @@ def _cards(report: Report) -> list[tuple[str, str]]:
     def total(amounts: Sequence[float], known: bool = True) -> str:
         return layout.number(sum(amounts)) if known else "?"
 
+    owed, lacking = [it.gpus for it in report.pairs], [it.gpus for it in report.unpaired]
     tried = [it.reclaimable for it in report.pairs if it.reclaimable is not None]
     held, measured = sum(it.allocated or 0 for it in report.shards), sum(it.measured for it in report.shards)
     adds_up = all(it.allocated is not None for it in report.shards)
     at_least = "≥ " * (0 < len(tried) < len(report.pairs))
+    knows_starved = adds_up and all(it.starved is not None for it in report.queues)
+    knows_unused = adds_up and (bool(report.unused) or all(it.unused_quota is not None for it in report.queues))
     return [
-        (total([it.gpus for it in report.pairs], adds_up), "GPUs borrowed from the starved"),
-        (at_least + total(tried, adds_up and bool(tried or not report.pairs)), "of them can be reclaimed now"),
-        (total([it.gpus for it in report.unpaired], adds_up), "lacking, with no borrower"),
+        (total(owed, knows_starved or bool(owed)), "GPUs borrowed from the starved"),
+        (at_least + total(tried, bool(tried) or (knows_starved and not report.pairs)), "of them can be reclaimed now"),
+        (total(lacking, knows_starved or (adds_up and bool(lacking))), "lacking, with no borrower"),
         (total([it.recoverable for it in report.idle], measured > 0), "recoverable from idle jobs"),
-        (total([it.gpus for it in report.unused], adds_up), "of quota unused"),
+        (total([report.unused_gpus], knows_unused), "of quota unused"),
         (percent(min(measured / held, 1)) if held else "?", "of allocated GPUs measured"),
     ]
 

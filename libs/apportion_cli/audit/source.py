@@ -11,6 +11,7 @@ from apportion.errors import BadInputError
 from apportion_audit.explain_job import JobExplanation, explain_job
 from apportion_audit.sources import Prometheus, read_survey
 from apportion_audit.survey import Survey
+from apportion_audit.wording import gpus
 from apportion_cli.audit.live import survey_live
 
 
@@ -38,10 +39,14 @@ class Source(NamedTuple):
             shards = list(dict.fromkeys(it.shard for it in survey.accounts))
             if not survey.is_kai or survey.states:
                 raise BadInputError("--gpus: this cluster's nodes are known; leave it out")
-            sizes = {shard or shards[0]: gpus * MILLI for shard, gpus in self.gpus.items()}
+            sizes = {shard or shards[0]: size * MILLI for shard, size in self.gpus.items()}
             if sizes.keys() != set(shards) or ("" in self.gpus and shards[1:]):
                 raise BadInputError(f"--gpus: give it as SHARD=N, once for each of {', '.join(shards)}")
             survey.gpus |= sizes
+            for shard, size in sizes.items():
+                held = sum(it.allocated or 0 for it in survey.accounts if it.shard == shard and it.parent is None)
+                if survey.knows_tree and held > size:
+                    raise BadInputError(f"--gpus: the queues of shard {shard} hold {gpus(held)}; give at least that")
         return survey
 
     def explain_job(self, name: str) -> JobExplanation:

@@ -1,5 +1,6 @@
 """Telling files apart, and reading them as people save them."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -79,6 +80,11 @@ def test_a_cluster_file_on_standard_input_imports_no_reader_of_kai():
         ([listed(queue("a", 1, "2,5"))], r"queue 'a': status.allocated.nvidia.com/gpu: cannot read '2,5'"),
         ([listed(queue("a", 1), queue("a", 2))], "queue 'a' is given twice"),
         ([listed({"kind": "Queue", "metadata": {}})], r"\(without a name\): metadata.name: this field is required"),
+        ([listed(*QUEUES) * 2], "a JSON file holds one document"),
+        (["kind: List\nitems: []\n" * 2], "put a line of --- between files that were joined"),
+        (["Name: lab\nAPI Version: scheduling.run.ai/v2\nKind: Queue\n"], "is the output of kubectl describe"),
+        (['{"status": "success", "data": {}}'], "is an answer of Prometheus's API"),
+        ([gzip.compress(YAML.encode(), mtime=0)], "is compressed with gzip"),
         ([listed(*QUEUES)[:-9]], "not valid JSON"),
         ([YAML, METRICS[:-9]], "input-1: line 4: not Prometheus text"),
         ([YAML, gauge("queue_gpu_usage", {"a" * 40_000: 1})], "line 1: longer than 65,536"),

@@ -64,7 +64,8 @@ def _lacks_room(judge, job, count, rest):
     if found := re.search(rf"would hold {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
         r = RESOURCES.index(found[2])
         return then[r] > bound[r] and _shows(found[1], r, then[r]) and _shows(found[3], r, bound[r])
-    return "is within its fair share" in rest and within(then, bound) and _counts_debts(judge, job, room, shares, rest)
+    claimed = "fair share" if within(then, shares.fair[job.queue]) else "quota or fair share"
+    return f"is within its {claimed}" in rest and within(then, bound) and _counts_debts(judge, job, room, shares, rest)
 
 
 def _counts_debts(judge, job, room, shares, text):
