@@ -129,8 +129,9 @@ class Bus:
 
     async def flush(self) -> None:
         """Return once the server knows of every subscription so far."""
-        with transport.cancellable():
-            await self.connection.flush()
+        for _ in range(2):  # nats-py's first ping overtakes what it has not written yet.
+            with transport.cancellable():
+                await self.connection.flush()
 
     async def _subscribe(self, subject: str, receive: Callable[[Msg], Awaitable[None]]) -> None:
         async def undecoded(message: Any) -> Any:

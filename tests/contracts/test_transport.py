@@ -27,7 +27,7 @@ async def client(nats_url):
 
 async def serve(bus, subject, kind, handle):
     await bus.serve(subject, kind, handle)
-    await bus.connection.flush()
+    await bus.flush()
 
 
 async def test_a_request_and_a_reply_larger_than_a_message_arrive_whole(bus, client):
@@ -66,6 +66,16 @@ async def test_a_repeated_command_keeps_its_key(bus):
         await client.cancel(["j"])
         await client.cancel(["j"])
     assert keys[0] == keys[1] != keys[2]
+
+
+async def test_a_flush_ends_with_a_ping_that_follows_the_subscriptions(bus, monkeypatch):
+    wire, written = bus.connection._transport, []
+    write, writelines = wire.write, wire.writelines
+    monkeypatch.setattr(wire, "write", lambda data: (written.append(data), write(data)))
+    monkeypatch.setattr(wire, "writelines", lambda lines: (written.extend(lines), writelines(lines)))
+    await bus.connection.subscribe("somewhere")
+    await bus.flush()
+    assert b"PING" in b"".join(written).partition(b"SUB somewhere")[2]
 
 
 async def test_without_a_service_there_is_no_connection(client):

@@ -61,7 +61,7 @@ class Ledger:
             ledger = cls(bus)
             await bus.serve(internal.NODE_FACTS, NodeFacts, ledger._take_facts)
             await bus.serve(internal.SYNC, Sync, ledger._sync)
-            await bus.connection.flush()
+            await bus.flush()
             yield ledger
 
     def presence(self):
