@@ -89,7 +89,8 @@ class Referee(Observer):
         require(_fits(room, replica), "capacity", f"{job.name} is promised room that is taken")
         require(room.admits(job, replica.cost.charge), "quota", f"{job.name} passes a bound of its queues")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
-        require(moves or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
+        had_room = moves or (job.name, attempt.number) in self.reseating
+        require(had_room or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
 

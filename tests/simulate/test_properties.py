@@ -54,6 +54,10 @@ class TestPlantedFaults:
         assert self.caught(properties.a_stream_of_small_jobs_starves_no_entitled_job) == "starvation"
 
 
-@pytest.mark.parametrize("seed", [395, 577, 745], ids=["failing as a backoff ends", "always overdue", "two overdue"])
+@pytest.mark.parametrize(
+    "seed",
+    [395, 577, 745, 827],
+    ids=["failing as a backoff ends", "always overdue", "two overdue", "reserved before a failure"],
+)
 def test_a_rare_case(seed):
     assert Case(seed, Counter()).played.referee.trace
