@@ -27,7 +27,7 @@ def test_the_admins_example(up):
     wait_until(lambda: up.json("audit")["shards"][0]["measured"] == 39)
     text = up.cli("audit").stdout
     assert "team-a is starved (4 allocated of 16 deserved) while batch borrows 18 over quota: 12 GPUs" in text
-    assert "Reclaim can return 12 now, from batch-job (12)" in text
+    assert "Reclaim can return 12 now, from batch-job (12 of the 15 that it loses)" in text
     assert "archive holds 9 GPUs at 3% usage" in text
     assert "it can start now, by stopping batch-job" in up.cli("explain", "job", "team-a-job").stdout
     assert up.json("explain", "queue", "team-a")["fairShare"] == 19
