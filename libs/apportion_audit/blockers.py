@@ -8,7 +8,7 @@ from apportion_audit.pairing import Match
 from apportion_audit.report import BlockerKind
 from apportion_audit.transfers import Shares, Transfers
 from apportion_engine.admission import breach
-from apportion_engine.claims import Claim, fair_bound, step_price
+from apportion_engine.claims import Claim, may_reclaim, step_price
 from apportion_engine.columns import plus
 from apportion_engine.jobs import ID_MASK, Allocation, Job
 from apportion_engine.order import within
@@ -73,7 +73,7 @@ class Blockers:
             return "tooLarge"
         if breach(leaf, job.preemptible, fit.cheapest, job.step):
             return "bounds"
-        return None if within(plus(leaf.allocated, step_price(self._state, job)), fair_bound(leaf)) else "fairShare"
+        return None if may_reclaim(self._state, job) else "fairShare"
 
     def _supply(self, borrower: str, askers: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
         fits = {self._state.layout.fit(job.shape) for job in askers}

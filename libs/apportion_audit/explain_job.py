@@ -90,7 +90,6 @@ def _status(state: State, job: Job, now_ms: int) -> str:
 def _exposure(state: State, job: Job) -> str:
     if not job.preemptible:
         return "It is not preemptible, so nothing evicts it."
-    state.tree.resolve(state.layout.capacity)
     by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
     for bound in ("quota", "limit"):
         if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:

@@ -67,6 +67,13 @@ def add_usage(survey: Survey, readings: Iterable[JobUsage]) -> None:
             account.utilisation = Utilisation(min(measured, account.allocated or 0), mean, by_job=by_job)
 
 
+def set_mean_usage(account: Account, hours: float, busy_hours: float) -> None:
+    """A mean over time takes the place of that of the latest readings."""
+    if hours:
+        account.utilisation = account.utilisation or Utilisation(0, 0)
+        account.utilisation.mean, account.utilisation.hours = min(busy_hours / hours, 1), hours
+
+
 def _pooled(readings: list[tuple[int, float]]) -> tuple[int, float]:
     total = sum(gpus for gpus, _ in readings)
     return total, sum(gpus * usage for gpus, usage in readings) / total

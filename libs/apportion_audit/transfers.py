@@ -62,8 +62,7 @@ class Shares:
         return self._path(match.starved, match.ours)
 
     def _path(self, name: str, branch: str) -> tuple[Queue, ...]:
-        path = self._queues[name].path
-        return path[: path.index(self._queues[branch]) + 1]
+        return self._queues[name].up_to(self._queues[branch])
 
 
 class Transfers:

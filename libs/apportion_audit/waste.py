@@ -6,6 +6,7 @@ from datetime import timedelta
 from math import floor
 
 from apportion.amounts import GPU, MILLI, plain
+from apportion.words import counted
 from apportion_audit import terms
 from apportion_audit.forest import Forest
 from apportion_audit.report import Activity, Idle, Starvation, Unused
@@ -103,7 +104,7 @@ def activity_findings(survey: Survey) -> Iterator[Activity]:
         replicas, by_queue = sum(it.replicas for it in parts), Counter[str]()
         by_queue.update({it.queue: it.replicas for it in parts if it.queue})
         known = [it.lost_gpu_hours for it in parts if it.lost_gpu_hours is not None]
-        stopped = f"{replicas:,} {'pod' if survey.is_kai else 'replica'}{'s' * (replicas != 1)}"
+        stopped = counted(replicas, "pod" if survey.is_kai else "replica")
         cost = f", which had used {gpu_hours(sum(known))}" if known else ""
         losers = some([f"{name} ({count:,})" for name, count in by_queue.most_common()])
         yield Activity(

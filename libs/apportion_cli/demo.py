@@ -13,13 +13,14 @@ from apportion.cluster import Cluster
 from apportion.errors import ApportionError
 from apportion.model import build
 from apportion.views import JobState, LiveJobView
+from apportion.words import counted
 from apportion_audit.audit import audit
 from apportion_audit.report import Report
 from apportion_cli import signals, tables
 from apportion_cli.audit import text
 from apportion_cli.audit.live import survey_live
 from apportion_cli.local.throwaway import throwaway_cluster
-from apportion_cli.terminal import counted, say
+from apportion_cli.terminal import say
 
 T = TypeVar("T")
 _OWNER, _BORROWER = "research", "batch"

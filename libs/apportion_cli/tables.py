@@ -9,7 +9,8 @@ from apportion.durations import write_duration
 from apportion.events import JobEvent
 from apportion.messages import Receipt
 from apportion.views import AllocationView, JobView, LiveJobView, NodeView, PlanView, QueueView, ReplicaView
-from apportion_cli.terminal import counted, table
+from apportion.words import counted
+from apportion_cli.terminal import table
 
 _MOST_NODES_NAMED = 3
 _MOST_RESULTS_LISTED = 20

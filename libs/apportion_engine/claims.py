@@ -66,6 +66,10 @@ def fair_bound(leaf: Queue) -> list[int]:
     return list(map(max, leaf.fair_share, leaf.deserved))
 
 
+def may_reclaim(state: State, job: Job) -> bool:
+    return within(plus(job.queue.allocated, step_price(state, job)), fair_bound(job.queue))
+
+
 class Claim:
     """One step's right to disturb others under one rule, judged by what each queue holds when the claim is made.
 
@@ -133,7 +137,7 @@ class Claim:
         ours, theirs = self.branches(leaf)
         if self.rule != "inQuotaReclaim" or self._mode == "disabled" or ours.spec.priority <= theirs.spec.priority:
             return False
-        return self.strict or all(self._within_quota(queue, step) for queue in _up_to(self.job.queue, ours))
+        return self.strict or all(self._within_quota(queue, step) for queue in self.job.queue.up_to(ours))
 
     def grounds(self, step: Charge, lost: Sequence[Unit]) -> list[Ground] | None:
         """Why each of these losses, in the order taken, is allowed. None if one is not."""
@@ -209,7 +213,7 @@ class Claim:
     def _keeps_floors(self, unit: Unit, held: _Held, times: int) -> bool:
         return all(
             held[queue][column] - times * amount >= queue.floor[column]
-            for queue in _up_to(unit.job.queue, self.branches(unit.job.queue)[1])
+            for queue in unit.job.queue.up_to(self.branches(unit.job.queue)[1])
             for column, amount in unit.charge
         )
 
@@ -221,7 +225,3 @@ def _lose(held: _Held, equal_units: list[Unit]) -> None:
     unit = equal_units[0]
     for queue in unit.job.queue.path:
         held[queue] = plus(held[queue], unit.charge, -len(equal_units))
-
-
-def _up_to(leaf: Queue, branch: Queue) -> tuple[Queue, ...]:
-    return leaf.path[: leaf.path.index(branch) + 1]

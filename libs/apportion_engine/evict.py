@@ -6,13 +6,11 @@ from itertools import chain, islice
 
 from apportion.views import Rule
 from apportion_engine.allocate import place_step
-from apportion_engine.claims import Claim, Outcome, fair_bound, step_price
-from apportion_engine.columns import plus
+from apportion_engine.claims import Claim, Outcome, may_reclaim, step_price
 from apportion_engine.decisions import Decision, Victim
 from apportion_engine.holds import yielding_to
 from apportion_engine.jobs import ID_MASK, Job
 from apportion_engine.line import Line
-from apportion_engine.order import within
 from apportion_engine.puzzle import Puzzle, is_small
 from apportion_engine.queues import Queue
 from apportion_engine.room import find_room
@@ -113,7 +111,7 @@ def _claims(trial: Trial, job: Job, rule: Rule, givers: _Leaves) -> Iterator[Cla
         return
     if rule == "consolidate" and job.preemptible and _has_room_in_total(state, job):
         yield Claim(state, job, rule, trial.now_ms, among())
-    elif rule == "reclaim" and within(plus(leaf.allocated, step_price(state, job)), fair_bound(leaf)):
+    elif rule == "reclaim" and may_reclaim(state, job):
         yield Claim(state, job, rule, trial.now_ms, leaves := among())
         if state.settings.in_quota_reclaim != "disabled":
             claim = Claim(state, job, "inQuotaReclaim", trial.now_ms, leaves)

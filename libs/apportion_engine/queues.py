@@ -35,6 +35,10 @@ class Queue:
         self.entitlement: list[int] = []
         self.full_load: list[int] = []  # The entitlement as the divisor of a load: never unbounded, and never 0.
 
+    def up_to(self, branch: Queue) -> tuple[Queue, ...]:
+        """Its path, as far as that ancestor or itself."""
+        return self.path[: self.path.index(branch) + 1]
+
     def leaves(self) -> list[Queue]:
         """Itself, or those below it."""
         below = [self]

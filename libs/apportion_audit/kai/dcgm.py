@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from apportion.amounts import MILLI
+from apportion.words import counted
 from apportion_audit.kai.export import Export
-from apportion_audit.kai.notes import counted, note
+from apportion_audit.kai.notes import note
 from apportion_audit.kai.objects import Key
 from apportion_audit.kai.series import FULL_SCALE, GPU_UTIL, Sample, owner
-from apportion_audit.survey import Survey, Utilisation
-from apportion_audit.surveying import JobUsage, add_usage
+from apportion_audit.survey import Survey
+from apportion_audit.surveying import JobUsage, add_usage, set_mean_usage
 
 RESERVATION_NAMESPACE = "kai-resource-reservation"
 DEVICE_LABELS = ("UUID", "Hostname", "gpu", "GPU_I_ID")
@@ -61,9 +62,8 @@ def add_utilisation(
         hours[queue] += stint.hours * size
         busy[queue] += stint.busy_hours * size
     for it in survey.accounts:
-        if it.name in leaves and hours.get(it.name):
-            it.utilisation = it.utilisation or Utilisation(0, 0)
-            it.utilisation.mean, it.utilisation.hours = busy[it.name] / hours[it.name], hours[it.name]
+        if it.name in leaves and it.name in hours:
+            set_mean_usage(it, hours[it.name], busy[it.name])
     if not any(it.utilisation for it in survey.accounts):
         no_join = f"no DCGM reading leads to a queue; {_HOW_TO_JOIN}"
         cause = no_join if readings or hours else f"dcgm-exporter's {GPU_UTIL} would tell"

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from apportion.words import counted
 from apportion_audit.kai.export import Export
-from apportion_audit.kai.notes import counted
 from apportion_audit.kai.series import EVICTED, SUCCEEDED, TRIED, Sample, owner, without_copies
 from apportion_audit.survey import Evictions, Survey
 

@@ -16,7 +16,3 @@ def note(unknown: list[str], names: Iterable[str], sentence: str) -> None:
     """Add the sentence, with the names in place of its {}, if there are any."""
     if named := some(names):
         unknown.append(sentence.replace("{}", named, 1))
-
-
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"

@@ -7,12 +7,13 @@ from datetime import UTC, datetime, timedelta
 from apportion.clusterfile import blaming
 from apportion.durations import write_duration
 from apportion.errors import BadInputError
+from apportion.words import counted
 from apportion_audit.kai import dcgm, queues
 from apportion_audit.kai.evictions import add_evictions
 from apportion_audit.kai.export import GET_QUEUES, Export
 from apportion_audit.kai.gauges import Gauges
 from apportion_audit.kai.inputs import KaiFile, Prometheus
-from apportion_audit.kai.notes import counted, note
+from apportion_audit.kai.notes import note
 from apportion_audit.kai.quantities import gpus_in
 from apportion_audit.kai.queries import DEFAULT_WINDOW, Queries
 from apportion_audit.kai.series import ALLOCATED, COUNTERS, QUOTA

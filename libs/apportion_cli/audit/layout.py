@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from apportion.amounts import MILLI
+from apportion_audit import wording
 from apportion_audit.report import QueueLine, Report, ShardLine
-from apportion_audit.wording import percent
+
+DEEPEST_INDENT = 12
 
 
 def number(gpus: float | None, unknown: str = "?") -> str:
-    return unknown if gpus is None else f"{gpus:,.3f}".rstrip("0").rstrip(".")
+    return unknown if gpus is None else wording.number(gpus * MILLI)
 
 
 def _if_any(gpus: float | None) -> str:
@@ -19,7 +22,7 @@ def _usage(line: QueueLine) -> str:
     """Says how many GPUs it is of, unless that is all."""
     if line.usage is None or (line.allocated and not line.measured):
         return "?" if line.allocated else ""
-    return percent(line.usage) + f" of {number(line.measured)}" * (line.measured < (line.allocated or 0))
+    return wording.percent(line.usage) + f" of {number(line.measured)}" * (line.measured < (line.allocated or 0))
 
 
 def _hours(field: str) -> Callable[[QueueLine], str]:

@@ -13,8 +13,8 @@ from apportion.durations import milliseconds
 from apportion.errors import UnavailableError
 from apportion.views import moment
 from apportion_audit.report import Series
-from apportion_audit.survey import Evictions, Past, Survey, Utilisation
-from apportion_audit.surveying import add_usage, survey_states
+from apportion_audit.survey import Evictions, Past, Survey
+from apportion_audit.surveying import add_usage, set_mean_usage, survey_states
 from apportion_audit.wording import span, the_last
 from apportion_engine.changes import Change
 from apportion_engine.state import State
@@ -62,10 +62,7 @@ def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None
     survey.usage_over = f"over {the_last(window)}" if window else f"within {the_last(_USAGE_OVER)}"
     add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
     for account in survey.accounts:
-        measured, busy = usage.hours.get(account.name, (0, 0))
-        if measured:
-            account.utilisation = account.utilisation or Utilisation(0, 0)
-            account.utilisation.mean, account.utilisation.hours = min(busy / measured, 1), measured
+        set_mean_usage(account, *usage.hours.get(account.name, (0, 0)))
 
 
 def _add_past(survey: Survey, past: Window, window: timedelta) -> None:

@@ -7,7 +7,6 @@ from apportion_audit.report import Report
 from apportion_cli.audit import layout
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#$!@]|(?<=\w):(?=//)|(?<=www)\.|^[-+]|(?<=^\d)[.)](?= )")
-_DEEPEST_INDENT = 12
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -24,7 +23,7 @@ def lines(report: Report) -> Iterator[str]:
         yield _row(["Queue", *(column.heading for column in columns)])
         yield _row(["---", *["---:"] * len(columns)])
         for line in queues:
-            name = "&emsp;" * min(line.depth, _DEEPEST_INDENT) + _text(layout.name_of(line))
+            name = "&emsp;" * min(line.depth, layout.DEEPEST_INDENT) + _text(layout.name_of(line))
             yield _row([name, *(_text(column.cell(line)) for column in columns)])
     if report.unknown:
         yield from ("", "## Not known", "", *(f"- {_text(sentence)}" for sentence in report.unknown))

@@ -17,7 +17,6 @@ _WIDTH = 118
 _MOST_FINDINGS = 10
 _MOST_QUEUES = 100
 _MOST_SIBLINGS = 15
-_DEEPEST_INDENT = 12
 
 
 def audit(report: Report, everything: bool = False) -> list[str]:
@@ -47,7 +46,11 @@ def findings(report: Report, everything: bool = False) -> Iterator[str]:
 def tree(queues: Sequence[QueueLine], bar: Callable[[QueueLine], str] = lambda _: "") -> list[str]:
     columns = layout.columns(queues)
     rows = (
-        ["  " * min(it.depth, _DEEPEST_INDENT) + layout.name_of(it), bar(it), *(column.cell(it) for column in columns)]
+        [
+            "  " * min(it.depth, layout.DEEPEST_INDENT) + layout.name_of(it),
+            bar(it),
+            *(column.cell(it) for column in columns),
+        ]
         for it in queues
     )
     return table(["QUEUE", "", *(column.heading.upper() for column in columns)], rows)

@@ -11,9 +11,10 @@ from apportion.amounts import GPU
 from apportion.client import Client
 from apportion.cluster import Cluster
 from apportion.model import Output
+from apportion.words import counted
 from apportion_cli import signals
 from apportion_cli.local.throwaway import throwaway_cluster
-from apportion_cli.terminal import counted, progress
+from apportion_cli.terminal import progress
 
 _POLL_S = 0.02
 _SETTLED_AFTER_S = 3

@@ -11,9 +11,10 @@ from apportion.client import Client
 from apportion.cluster import DEFAULT_SHARD, Cluster, Shard
 from apportion.errors import BadInputError
 from apportion.model import build, fold
+from apportion.words import counted
 from apportion_cli import tables
 from apportion_cli.commands.options import ask, key_values, output_option, report, scoring_option
-from apportion_cli.terminal import counted, note, progress, say, say_json
+from apportion_cli.terminal import note, progress, say, say_json
 
 if TYPE_CHECKING:
     from apportion_engine.scoring import Scoring

@@ -8,7 +8,8 @@ from importlib.metadata import version
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from apportion_cli.terminal import counted, printable
+from apportion.words import counted
+from apportion_cli.terminal import printable
 
 
 def render(template: str, **values: object) -> str:

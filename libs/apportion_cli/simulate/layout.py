@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from apportion.durations import write_duration
+from apportion.words import counted
 from apportion_cli.simulate.report import Figures, QueueResult, Run, ShardResult, Simulation
-from apportion_cli.terminal import counted
 
 
 def span(seconds: float) -> str:

@@ -1,8 +1,9 @@
 """A simulation as lines of text."""
 
+from apportion.words import counted
 from apportion_cli.simulate import layout
 from apportion_cli.simulate.report import Simulation
-from apportion_cli.terminal import counted, table
+from apportion_cli.terminal import table
 
 _DEEPEST_INDENT = 8
 
