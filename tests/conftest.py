@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,11 @@ from apportion_cli.main import main
 from tests.support.up import Up
 
 _database_numbers = itertools.count()
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
