@@ -31,6 +31,7 @@ def home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(variable)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("APPORTION_HOME", str(folder))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{folder}/no-engine")
     return folder
 
 
@@ -81,7 +82,7 @@ def cluster(tmp_path_factory):
     The queue `q` takes jobs for this machine, and `sim-a` and `sim-b` for the simulated nodes.
     """
     with Up(tmp_path_factory.mktemp("cluster")) as up:
-        up.start("--gpu", "2", "--scoring", "cpu")
+        up.start("--gpu", "2", "--scoring", "cpu", "--config", up.agent_file())
         up.apply(
             {
                 "shards": [{"name": "sim"}],

@@ -22,6 +22,7 @@ from apportion.events import JobEvent
 from apportion.messages import (
     Apply,
     Cancel,
+    Cordon,
     Delete,
     DeleteNodes,
     HistoryQuery,
@@ -34,6 +35,7 @@ from apportion.messages import (
     Receipt,
     Stream,
     Submit,
+    Uncordon,
 )
 from apportion.model import Input, build
 from apportion.views import AllocationView, JobState, LiveJobView, NodeView, QueueView
@@ -76,6 +78,17 @@ class Client:
     async def delete_nodes(self, nodes: Iterable[str]) -> Receipt:
         """Forget nodes whose agents have stopped, and requeue what ran on them."""
         return await self._ask(subjects.DELETE_NODES, build(DeleteNodes, nodes=nodes), Receipt)
+
+    async def cordon(self, nodes: Iterable[str], reason: str | None = None) -> Receipt:
+        """Give these nodes no new work. What runs on them goes on."""
+        return await self._ask(subjects.CORDON, build(Cordon, nodes=nodes, reason=reason), Receipt)
+
+    async def uncordon(self, nodes: Iterable[str]) -> Receipt:
+        return await self._ask(subjects.UNCORDON, build(Uncordon, nodes=nodes), Receipt)
+
+    async def drain(self, nodes: Iterable[str], reason: str | None = None) -> Receipt:
+        """Cordon these nodes and evict all that runs on them. Returns once it has been told to stop."""
+        return await self._ask(subjects.DRAIN, build(Cordon, nodes=nodes, reason=reason), Receipt)
 
     async def jobs(
         self, names: Iterable[str] | None = None, *, queue: str | None = None, state: JobState | None = None

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
-from apportion.amounts import CPU, GPU, GPU_MEMORY, ZERO, Amount, show
+from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, ZERO, Amount, show
 from apportion.durations import parse_duration, write_duration
-from apportion.model import Input, LabelKey, Name, ShortText, Text, Tidy, any_case
+from apportion.model import FullPath, Image, Input, LabelKey, Name, OrBlank, ShortText, Text, Tidy, Variable, any_case
 from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, size_of, written_as
 
 DEFAULT_SHARD = "default"
@@ -29,6 +29,9 @@ _Choices = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
 ]
 Selector = Annotated[Tidy[dict[LabelKey, _Choices]], Field(max_length=16)]
+Labels = Annotated[Tidy[dict[LabelKey, ShortText]], Field(max_length=256)]
+Environment = Annotated[Tidy[dict[Variable, Text]], Field(max_length=1000)]
+_Devices = Tidy[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE)]]]
 
 
 class Shard(Input):
@@ -42,16 +45,11 @@ class Shard(Input):
 
 class Queue(Input):
     name: Name
-    parent: Name | None = None
-    shard: Name | None = None
+    parent: OrBlank[Name] = None
+    shard: OrBlank[Name] = None
     priority: Priority = 100
     min_runtime: Duration | None = None
     resources: Quotas = Field(default_factory=dict)
-
-    @field_validator("parent", "shard", mode="before")
-    @classmethod
-    def _blank_is_none(cls, value: object) -> object:
-        return None if value == "" else value
 
 
 class SharedCpu(Input):
@@ -63,9 +61,10 @@ class Node(Input):
     name: Name
     shard: Name = DEFAULT_SHARD
     node_class: ShortText | None = Field(default=None, alias="class")
-    labels: Annotated[Tidy[dict[LabelKey, ShortText]], Field(max_length=256)] = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
     resources: Offers = Field(default_factory=dict)
     gpu_memory: Annotated[Amount, size_of(GPU_MEMORY), written_as(GPU_MEMORY)] | None = None
+    failed_gpus: _Devices = Field(default_factory=list)
     shared_cpu: SharedCpu | None = None
     cordoned: bool = False
 
@@ -84,12 +83,14 @@ class Node(Input):
         if self.shared_cpu and self.shared_cpu.cores.value > cpu:
             cores = show(CPU, self.shared_cpu.cores.value)
             raise ValueError(f"sharedCpu takes {cores} cores out of the node's cpu, which is only {show(CPU, cpu)}")
+        if self.failed_gpus and max(self.failed_gpus) >= (gpus := self.resources.get(GPU, ZERO).value // MILLI):
+            raise ValueError(f"failedGpus lists {max(self.failed_gpus)}, but the node has {gpus} GPUs, counted from 0")
         return self
 
 
 class RunningReplica(Input):
     node: Name
-    gpus: Tidy[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE)]]] | None = None
+    gpus: _Devices | None = None
     cpu_mode: Annotated[CpuMode, any_case(CpuMode)] | None = None
     age: Duration | None = None
 
@@ -107,6 +108,10 @@ class Job(Input):
     require: Selector = Field(default_factory=dict)
     prefer: Selector = Field(default_factory=dict)
     command: Annotated[list[Text], Field(max_length=10_000)] = Field(default_factory=list)
+    image: OrBlank[Image] = None
+    env: Environment = Field(default_factory=dict)
+    workdir: OrBlank[FullPath] = None
+    time_limit: Duration | None = None
     grace_period: Duration = timedelta(seconds=30)
     retries: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     duration: Duration | None = None
@@ -138,6 +143,10 @@ class Job(Input):
             raise ValueError(f"{count} replicas are listed as running or succeeded, but replicas is {self.replicas}")
         if self.resources.get(GPU, ZERO).value and self.resources.get(GPU_MEMORY, ZERO).value:
             raise ValueError("asks for both gpu and gpuMemory; gpuMemory is a share of one GPU, so keep one of them")
+        if "CUDA_VISIBLE_DEVICES" in self.env:
+            raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, which names the job's own GPUs; ask for gpu instead")
+        if self.time_limit == timedelta(0):
+            raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
         return self
 
 

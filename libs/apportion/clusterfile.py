@@ -18,7 +18,7 @@ def load(*paths: str | Path) -> Cluster:
     parts: list[Cluster] = []
     for path in paths:
         with blaming(path):
-            parts += [documents.as_cluster(document) for document in _documents(path) if document is not None]
+            parts += map(documents.as_cluster, documents.read(path, MAX_FILE_BYTES))
     with blaming(*paths):
         return documents.joined(parts)
 
@@ -37,8 +37,3 @@ def blaming(*paths: str | Path) -> Iterator[None]:
     except BadInputError as error:
         names = ", ".join("standard input" if path == "-" else str(path) for path in paths)
         raise BadInputError("\n".join(f"{names}: {line}" for line in str(error).split("\n"))) from None
-
-
-def _documents(path: str | Path) -> list[object]:
-    content = documents.read_bytes(path, MAX_FILE_BYTES)
-    return [documents.read_json(content)] if Path(path).suffix.lower() == ".json" else documents.read_yaml(content)

@@ -30,6 +30,13 @@ _YAML_HINTS = {
 }
 
 
+def read(path: str | Path, most_bytes: int) -> list[object]:
+    """A file's documents, without empty ones. A name ending in .json is JSON."""
+    content = read_bytes(path, most_bytes)
+    found = [read_json(content)] if Path(path).suffix.lower() == ".json" else read_yaml(content)
+    return [document for document in found if document is not None]
+
+
 def read_bytes(path: str | Path, most: int) -> bytes:
     """The path "-" is standard input."""
     try:

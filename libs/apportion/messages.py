@@ -12,7 +12,7 @@ T = TypeVar("T")
 Id = Annotated[int, Field(ge=0, lt=2**63)]
 Stream = Literal["stdout", "stderr"]
 Kind = Literal["shard", "queue", "node", "job"]
-Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted"]
+Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted", "cordoned", "uncordoned", "drained"]
 
 
 class Command(Input):
@@ -53,6 +53,16 @@ class Delete(Command):
 
 class DeleteNodes(Input):
     nodes: list[Name]
+
+
+class Uncordon(Input):
+    nodes: list[Name]
+
+
+class Cordon(Uncordon):
+    """`reason` is shown with the node, and to the owners of the jobs that a drain stops."""
+
+    reason: ShortText | None = None
 
 
 class Result(Output):
@@ -109,12 +119,16 @@ class LogsQuery(Query):
 
 
 class LogsReply(Output):
-    """The next bytes of the stream. With `complete`, no more will follow."""
+    """The next bytes of the stream. With `complete`, no more will follow.
+
+    `skipped` bytes before them are no longer kept, so the next offset is past both.
+    """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     data: bytes
     complete: bool
+    skipped: int = 0
 
 
 class Problem(Output):

@@ -21,11 +21,19 @@ Place = tuple[str | int, ...]
 
 _NAME = r"^[A-Za-z0-9._-]+$"
 _LABEL_KEY = r"^[A-Za-z0-9._/-]+$"
+_VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*$"
+_IMAGE = r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$"
+_ADDRESS = r"^[A-Za-z0-9._:%-]+$"
+_ABSOLUTE = r"^/[^\p{Cc}]*$"
 _PRINTABLE = r"^[^\p{Cc}]*$"
 _NO_NUL = r"^[^\x00]*$"
 _PATTERN_HINTS = {
     _NAME: "a name is made of letters, digits, '-', '_' and '.'",
     _LABEL_KEY: "a key is made of letters, digits, '-', '_', '.' and '/'",
+    _VARIABLE: "a variable's name is made of letters, digits and '_', and starts with no digit",
+    _IMAGE: "expected an image such as python:3.13 or registry.example.org/team/trainer:v2",
+    _ADDRESS: "expected a host name or an IP address",
+    _ABSOLUTE: "expected a full path on the node, starting with '/'",
     _PRINTABLE: "control characters are not allowed",
     _NO_NUL: "the NUL character is not allowed",
 }
@@ -35,6 +43,10 @@ Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, p
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]
+Variable = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_VARIABLE)]
+Image = Annotated[str, StringConstraints(strip_whitespace=True, max_length=1000, pattern=_IMAGE)]
+Address = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_ADDRESS)]
+FullPath = Annotated[str, StringConstraints(strip_whitespace=True, max_length=4000, pattern=_ABSOLUTE)]
 
 
 def _without_empty_entries(value: object) -> object:
@@ -44,6 +56,8 @@ def _without_empty_entries(value: object) -> object:
 
 
 Tidy = Annotated[T, BeforeValidator(_without_empty_entries)]
+OrBlank = Annotated[T | None, BeforeValidator(lambda value: None if value == "" else value)]
+"""Blank text counts as left out."""
 
 
 def fold(word: str) -> str:

@@ -46,7 +46,7 @@ def _resource_name(written: str) -> str:
     return next((known for known in KNOWN_RESOURCES if fold(known) == fold(name)), name)
 
 
-def _read_each(read: Callable[[str, object], T | None], given: object) -> dict[str, T]:
+def read_each(read: Callable[[str, object], T | None], given: object) -> dict[str, T]:
     if not isinstance(given, dict):
         raise ValueError("expected a mapping of resources, such as {gpu: ..., cpu: ...}")
     if len(given) > MAX_RESOURCES:
@@ -155,7 +155,7 @@ def written_as(resource: str) -> PlainSerializer:
 
 
 Requests = Annotated[
-    dict[str, Amount], PlainValidator(partial(_read_each, read_request)), PlainSerializer(_write_amounts)
+    dict[str, Amount], PlainValidator(partial(read_each, read_request)), PlainSerializer(_write_amounts)
 ]
-Offers = Annotated[dict[str, Amount], PlainValidator(partial(_read_each, read_offer)), PlainSerializer(_write_amounts)]
-Quotas = Annotated[dict[str, Bounds], PlainValidator(partial(_read_each, _read_bounds)), PlainSerializer(_write_bounds)]
+Offers = Annotated[dict[str, Amount], PlainValidator(partial(read_each, read_offer)), PlainSerializer(_write_amounts)]
+Quotas = Annotated[dict[str, Bounds], PlainValidator(partial(read_each, _read_bounds)), PlainSerializer(_write_bounds)]

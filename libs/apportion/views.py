@@ -13,8 +13,8 @@ JobOutcome = Literal["succeeded", "failed", "cancelled"]
 JobState = Literal["pending", "starting", "running", "stopping", JobOutcome]
 AllocationState = Literal["reserved", "starting", "running", "stopping", "ended"]
 AllocationOutcome = Literal[JobOutcome, "evicted", "moved", "lost", "released"]
-NodeState = Literal["ready", "cordoned", "silent", "lost"]
-Rule = Literal["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang"]
+NodeState = Literal["ready", "pressured", "cordoned", "draining", "silent", "lost"]
+Rule = Literal["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang", "drain"]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -62,7 +62,17 @@ class QueueView(Output):
     fair_share: Numbers
 
 
+class PoolView(Output):
+    """`booked` may reach `cores` times `overcommit`."""
+
+    cores: int | float
+    overcommit: float
+    booked: int | float
+
+
 class NodeView(Output):
+    """`enforces` names what jobs are held to there, and by what means. Any other resource is only booked."""
+
     name: str
     shard: str
     state: NodeState
@@ -71,6 +81,10 @@ class NodeView(Output):
     resources: Numbers
     allocated: Numbers
     replicas: int
+    reserved: Numbers = Field(default_factory=dict)
+    shared_cpu: PoolView | None = None
+    enforces: dict[str, str] = Field(default_factory=dict)
+    reason: str | None = None
 
 
 class Eviction(Output):

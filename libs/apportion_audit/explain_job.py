@@ -33,6 +33,7 @@ _AGAINST = {
     "preempt": "A priority at least that of the other jobs in its queue would protect it.",
     "consolidate": "Only a minRuntime, or not being preemptible, keeps a job from being moved.",
     "brokenGang": "With a lower minReplicas, it would run on when a replica is lost.",
+    "drain": "Nothing protects a job from a drain or a failed GPU. It can save a checkpoint when it gets SIGTERM.",
 }
 
 
@@ -89,7 +90,7 @@ def _status(state: State, job: Job, now_ms: int) -> str:
 
 def _exposure(state: State, job: Job) -> str:
     if not job.preemptible:
-        return "It is not preemptible, so nothing evicts it."
+        return "It is not preemptible, so no other job evicts it."
     by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
     for bound in ("quota", "limit"):
         if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:

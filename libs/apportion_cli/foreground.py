@@ -26,7 +26,7 @@ async def run_in_foreground(client: Client, job: Job) -> int:
     receipt = await client.submit([job])
     if receipt.results[0].effect == "unchanged":
         note(f"job {job.name} already exists, so this is its output; to run it anew: apportion delete job {job.name}")
-    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(_Narrator().tell))
+    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(Narrator().tell))
     stop = asyncio.create_task(stops.get())
     await asyncio.wait((following, stop), return_when=asyncio.FIRST_COMPLETED)
     if stop.done():
@@ -37,7 +37,7 @@ async def run_in_foreground(client: Client, job: Job) -> int:
             await following
         return 128 + stop.result()
     try:
-        return _exit_status(following.result())
+        return exit_status(following.result())
     except NotFoundError:
         note(f"job {job.name} was deleted")
         return 1
@@ -48,7 +48,8 @@ async def run_in_foreground(client: Client, job: Job) -> int:
         raise ApportionError(f"cancelled job {job.name}, as its output cannot be written: {error.strerror}") from None
 
 
-def _exit_status(job: LiveJobView) -> int:
+def exit_status(job: LiveJobView) -> int:
+    """Says why, if it is not 0."""
     if job.state == "succeeded":
         return 0
     if job.state == "cancelled":
@@ -58,7 +59,7 @@ def _exit_status(job: LiveJobView) -> int:
     return job.exit_code or 1
 
 
-class _Narrator:
+class Narrator:
     """Says why a job is not running, and nothing about one that simply runs."""
 
     def __init__(self) -> None:

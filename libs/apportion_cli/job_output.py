@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import get_args
 
+from apportion.amounts import DISK, show
 from apportion.client import Client
 from apportion.errors import BadInputError, UnavailableError
 from apportion.messages import Stream
@@ -29,9 +30,12 @@ def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
 
 
 class JobOutput:
-    """Hands each byte to the sink once. Output that cannot be had is remarked on, and the rest still comes."""
+    """Hands each byte to the sink once. Output that cannot be had is remarked on, and the rest still comes.
 
-    def __init__(self, client: Client, job: str, sink: Sink, replica: int | None = None) -> None:
+    Without a sink, it only follows the job.
+    """
+
+    def __init__(self, client: Client, job: str, sink: Sink | None, replica: int | None = None) -> None:
         self._client = client
         self._job = job
         self._sink = sink
@@ -90,7 +94,7 @@ class JobOutput:
             and attempt.state != "reserved"
             and attempt.outcome != "released"
         ]
-        if new := {attempt.node for attempt in attempts}.difference(self._simulated):
+        if self._sink and (new := {attempt.node for attempt in attempts}.difference(self._simulated)):
             simulated = {node.name for node in await self._client.nodes() if node.simulated}
             if new & simulated and not any(self._simulated.values()):
                 note(f"node {min(new & simulated)} is simulated: it runs no command and keeps no output")
@@ -110,7 +114,7 @@ class JobOutput:
 
     async def _read(self, attempt: AllocationView) -> int:
         """Pass on a bounded number of pieces, so that a chatty replica starves no other. Returns how many."""
-        if self._simulated[attempt.node]:
+        if not self._sink or self._simulated[attempt.node]:
             self._finished.add(attempt.id)
         if attempt.id in self._finished:
             return 0
@@ -120,10 +124,15 @@ class JobOutput:
         return most
 
     async def _read_stream(self, attempt: AllocationView, stream: Stream) -> int:
+        assert self._sink
         for pieces in range(_PIECES_PER_TURN):
-            data = (await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])).data
-            if not data:
+            piece = await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])
+            if piece.skipped:
+                note(f"{show(DISK, piece.skipped)} bytes of replica {attempt.replica}'s {stream} are no longer kept")
+            if not piece.data:
+                if not piece.complete and attempt.outcome in ("succeeded", "failed") and stream == "stdout":
+                    note(f"node {attempt.node} no longer keeps the output of replica {attempt.replica}")
                 return pieces
-            self._sink(attempt, stream, data)
-            self._offsets[attempt.id, stream] += len(data)
+            self._sink(attempt, stream, piece.data)
+            self._offsets[attempt.id, stream] += piece.skipped + len(piece.data)
         return _PIECES_PER_TURN

@@ -35,10 +35,18 @@ def preemption(shards: Collection[str]) -> None:
     run(partial(serve, shards=shards))
 
 
-def agent(name: str | None, shard: str, gpus: int | None, labels: dict[str, str], stop_jobs_on_exit: bool) -> None:
-    from apportion_agent.service import serve_machine
+def node_name(file: str | None, flags: dict[str, object]) -> str:
+    """That of an agent with these settings. Raises BadInputError if it would refuse them."""
+    from apportion_agent.settings import read_settings
 
-    run(partial(serve_machine, name=name, shard=shard, gpus=gpus, labels=labels, stop_jobs_on_exit=stop_jobs_on_exit))
+    return read_settings(file, flags).node_name
+
+
+def agent(file: str | None, flags: dict[str, object], stop_jobs_on_exit: bool) -> None:
+    from apportion_agent.service import serve_machine
+    from apportion_agent.settings import read_settings
+
+    run(partial(serve_machine, settings=read_settings(file, flags), stop_jobs_on_exit=stop_jobs_on_exit))
 
 
 def simulating_agent(nodes: list[Node], stop_delay_ms: int) -> None:

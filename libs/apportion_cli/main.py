@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from apportion.errors import ApportionError
-from apportion_cli.commands import agents, audit, bench, files, jobs, processes, reports, simulate
+from apportion_cli.commands import agents, audit, bench, files, jobs, nodes, processes, reports, run, simulate
 from apportion_cli.local.children import ChildFailedError
 from apportion_cli.terminal import note
 
@@ -54,7 +54,9 @@ def _drop_unwritable_output() -> None:
     commands=[
         *processes.COMMANDS,
         *files.COMMANDS,
+        *run.COMMANDS,
         *jobs.COMMANDS,
+        *nodes.COMMANDS,
         *reports.COMMANDS,
         *audit.COMMANDS,
         *agents.COMMANDS,

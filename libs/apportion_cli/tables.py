@@ -9,7 +9,7 @@ from apportion.durations import write_duration
 from apportion.events import JobEvent
 from apportion.messages import Receipt
 from apportion.views import AllocationView, JobView, LiveJobView, NodeView, PlanView, QueueView, ReplicaView
-from apportion.words import counted
+from apportion.words import counted, enforcement
 from apportion_cli.terminal import table
 
 _MOST_NODES_NAMED = 3
@@ -78,7 +78,7 @@ def queues(views: Sequence[QueueView]) -> list[str]:
 
 
 def nodes(views: Sequence[NodeView]) -> list[str]:
-    """Each resource is shown as allocated/offered."""
+    """Each resource is shown as allocated/offered, and a pool as booked/cores x overcommit."""
     resources = _in_order(name for node in views for name, amount in node.resources.items() if amount)
 
     def row(node: NodeView) -> Sequence[object]:
@@ -89,9 +89,15 @@ def nodes(views: Sequence[NodeView]) -> list[str]:
             for name in resources
         )
         state = f"{node.state} (simulated)" if node.simulated else node.state
-        return node.name, node.shard, state, *use, node.replicas, _pairs(node.labels)
+        pool = (
+            node.shared_cpu and f"{node.shared_cpu.booked:g}/{node.shared_cpu.cores:g}x{node.shared_cpu.overcommit:g}"
+        )
+        reserved = _pairs({name: _amount(name, amount) for name, amount in node.reserved.items()})
+        rest = pool, reserved, node.replicas, _pairs(node.labels), enforcement(node.enforces), node.reason
+        return node.name, node.shard, state, *use, *rest
 
-    return table(("NODE", "SHARD", "STATE", *map(str.upper, resources), "REPLICAS", "LABELS"), map(row, views))
+    more = "POOL", "RESERVED", "REPLICAS", "LABELS", "ENFORCES", "REASON"
+    return table(("NODE", "SHARD", "STATE", *map(str.upper, resources), *more), map(row, views))
 
 
 def history(views: Iterable[AllocationView]) -> list[str]:

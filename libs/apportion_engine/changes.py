@@ -19,7 +19,8 @@ class Record(Struct, array_like=True, frozen=True, gc=False):
 class Request(Record, frozen=True):
     """What one replica asks for. Jobs with equal requests share a shape.
 
-    The ledger stores it as a JSON array, so a new field goes last and has a default.
+    The ledger stores it as a JSON array, so a new field goes last and has a default. Each of `defaults` is
+    taken only on a node that offers the resource.
     """
 
     amounts: tuple[tuple[str, Amount], ...]
@@ -27,6 +28,7 @@ class Request(Record, frozen=True):
     require: Selector
     prefer: Selector
     has_command: bool
+    defaults: tuple[tuple[str, Amount], ...] = ()
 
 
 class Holding(Record, frozen=True):
@@ -52,12 +54,16 @@ class QueueSpec(Record, frozen=True):
 
 
 class Hardware(Record, frozen=True):
-    """All of a node that decides a replica's holding there. `overcommit` is in thousandths."""
+    """All of a node that decides a replica's holding there. `overcommit` is in thousandths.
+
+    `failed_gpus` keep their numbers among the devices, and are not counted in `resources`.
+    """
 
     resources: tuple[tuple[str, int], ...]
     gpu_memory: int
     pool_cores: int
     overcommit: int
+    failed_gpus: tuple[int, ...] = ()
 
 
 class Tagged(Record, frozen=True, tag=True):

@@ -38,6 +38,10 @@ def explain_broken_gang(job: Job, now_ms: int) -> Eviction:
     return _eviction([job.held[replica] for replica in sorted(job.held)], False, "brokenGang", None, message, now_ms)
 
 
+def explain_drain(allocations: Collection[Allocation], cause: str, now_ms: int) -> Eviction:
+    return _eviction(allocations, False, "drain", None, f"Stopped because {cause}.", now_ms)
+
+
 def figure(state: State, column: int, amount: int) -> str:
     return "unlimited" if amount >= UNBOUNDED else show(state.columns.names[column], amount)
 

@@ -99,7 +99,7 @@ class Fit:
         self.price_by_name = waiting_price(layout.kinds, request)
         index = layout.columns.index
         self.price: Charge = tuple((index[name], value) for name, value in self.price_by_name.items() if name in index)
-        everywhere = self.options(0) if layout.kinds and not depends_on_node(request) else ()
+        everywhere = self.options(0) if layout.kinds and not depends_on_node(layout.kinds, request) else ()
         self.uniform = everywhere[0] if everywhere else None
 
     def options(self, kind: int) -> tuple[Footprint, ...]:

@@ -4,7 +4,8 @@
     reserved                all that stood in its way has stopped         live
     reserved                its node or bounds change, a victim is overdue,
                             or other room is free sooner                  released
-    live                    is evicted or moved, or its job is closed     stopping
+    live                    is evicted, moved or drained, or its job
+                            is closed                                     stopping
     live                    exits with 0                                  succeeded
     live                    exits otherwise                               failed; without retries left, so does its job
     live or stopping        its node or its process is lost               lost, and its replica waits again
@@ -13,6 +14,7 @@
 A job is closed when it is cancelled, fails, or has no replica left to succeed. It ends once it holds nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from apportion_engine.admission import breach
 from apportion_engine.changes import Change
 from apportion_engine.commit import RefusedError, can_launch, recheck
 from apportion_engine.decisions import Decision
+from apportion_engine.explain import explain_drain
 from apportion_engine.fairshare import update_shares
 from apportion_engine.jobs import Allocation, Job
 from apportion_engine.nodes import Node, shift
@@ -184,6 +187,16 @@ class Lifecycle:
                 self._release(allocation, "lost", reason=reason)
             self._settle(allocation.job)
 
+    def drain(self, allocations: Iterable[Allocation], cause: str) -> None:
+        """Evict these live allocations, whatever protects them, and the rest of each gang that this breaks."""
+        by_job: defaultdict[Job, list[Allocation]] = defaultdict(list)
+        for allocation in sorted(allocations, key=lambda each: each.id):
+            by_job[allocation.job].append(allocation)
+        for job, victims in by_job.items():
+            if len(job.held) - len(victims) < job.least:
+                victims = list(job.held.values())
+            self._stop(victims, "evicted", explain_drain(victims, cause, self.now_ms))
+
     def advance(self) -> None:
         """Do what is due by now, and launch the reservations that nothing stands in the way of."""
         state = self.state
@@ -277,7 +290,8 @@ class Lifecycle:
     def _stop_if_broken(self, gone: Allocation) -> None:
         """A gang that backs off cannot be repaired meanwhile, so it frees all its room."""
         if gone.job.is_broken:
-            self._stop_all(gone.job, "evicted", f"Stopped because replica {gone.replica} of its gang has gone.")
+            why = f"Stopped because replica {gone.replica} of its gang has gone."
+            self._stop(gone.job.held.values(), "evicted", why)
 
     def _close(self, job: Job, ending: Ending, why: str) -> None:
         self.endings[job] = ending
@@ -285,12 +299,12 @@ class Lifecycle:
             self.apply(changes.Lifted(job.id))
         self.apply(changes.JobClosed(job.id))
         self._observer.closed(job, ending)
-        self._stop_all(job, "cancelled", why)
+        self._stop(job.held.values(), "cancelled", why)
 
-    def _stop_all(self, job: Job, cause: changes.StopCause, why: str) -> None:
-        for allocation in list(job.held.values()):
+    def _stop(self, allocations: Iterable[Allocation], cause: changes.StopCause, why: Eviction | str) -> None:
+        for allocation in list(allocations):
             if allocation.reserved:
-                self._release(allocation, "released", reason=why)
+                self._release(allocation, "released", reason=why if isinstance(why, str) else why.message)
             else:
                 self.apply(changes.Stopping(allocation.id, self.now_ms, cause))
                 self._observer.stopping(allocation, why)

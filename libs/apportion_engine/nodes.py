@@ -90,7 +90,10 @@ def empty_room(hardware: Hardware, columns: Columns) -> Room:
         free[columns.index[name]] = amount
     free[CPU] -= hardware.pool_cores
     free[POOL] = hardware.pool_cores * hardware.overcommit // MILLI
-    return free, [MILLI] * (free[GPU] // MILLI)
+    devices = [MILLI] * (free[GPU] // MILLI)
+    for device in hardware.failed_gpus:
+        devices.insert(device, 0)
+    return free, devices
 
 
 def shift(free: list[int], devices: list[int], footprint: Footprint, gpus: tuple[int, ...], sign: int) -> None:

@@ -11,11 +11,13 @@ from apportion.amounts import GPU_MEMORY, MILLI, Amount, show, write_amount
 from apportion.durations import write_duration
 from apportion_engine.admission import Breach, breach, cheapest_first, with_holds
 from apportion_engine.backlog import Need, need_of
+from apportion_engine.changes import Request
 from apportion_engine.claims import fair_bound, step_price
 from apportion_engine.columns import CPU, GPU, POOL, Charge, Footprint, plus, total
 from apportion_engine.debts import Debts
 from apportion_engine.explain import figure
 from apportion_engine.fairshare import update_shares
+from apportion_engine.holdings import asked_of
 from apportion_engine.jobs import Job
 from apportion_engine.layout import EXCLUDED, Fit, count_in
 from apportion_engine.nodes import shift
@@ -44,7 +46,7 @@ class Reasons:
         if hold := self._state.holds.get(job):
             nodes = _some(sorted({node.name for node, _, _ in hold.places}))
             return (
-                f"room for {job.step} x {_asks(job)} is held for it on {nodes}, for up to "
+                f"room for {job.step} x {self._asks(job)} is held for it on {nodes}, for up to "
                 f"{self._time_until(hold.until_ms)}; it starts when the jobs that overtook it have ended"
             )
         need = need_of(job)
@@ -52,6 +54,10 @@ class Reasons:
             fit = self._state.layout.fit(job.shape)
             self._known[need] = self._never(job, fit) or self._bounded(job, fit) or self._no_room(job, fit)
         return self._known[need]
+
+    def _asks(self, job: Job) -> str:
+        request = job.shape.request
+        return ", ".join(_ask(request, *each) for each in asked_of(self._state.layout.kinds, request)) or "nothing"
 
     def _time_until(self, then_ms: int) -> str:
         return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), most_parts=2)
@@ -65,20 +71,24 @@ class Reasons:
             return f"every node of its shard is {states}" if states else "its shard has no nodes"
         if not layout.match(request.require, (), True).nodes_of_kind:
             wanted = " and ".join(f"{key}={'|'.join(values)}" for key, values in request.require)
-            return f"no usable node has the labels that it requires: {wanted}"
+            return f"no usable node has the labels that it requires: {wanted}{self._unusable()}"
         if not fit.match.nodes_of_kind:
             return "it has no command, so it runs only on a simulated node, and none that it could use is ready"
         if room := fit.count_when_empty(job.step):
-            return f"it needs {job.step} replicas of {_asks(job)} at once, and the empty shard holds only {room}"
-        for name, (value, percent) in request.amounts:
+            return f"it needs {job.step} replicas of {self._asks(job)} at once, and the empty shard holds only {room}"
+        for name, (value, percent) in asked_of([layout.kinds[kind] for kind in fit.match.nodes_of_kind], request):
             most = max(self._most_of(name, kind, job) for kind in fit.match.nodes_of_kind)
-            asked = f"it asks for {write_amount(name, Amount(value, percent))} {name}"
+            asked = f"it asks for {_ask(request, name, (value, percent))}"
             if not most:
-                return f"{asked}, and no node that it could use has any"
+                return f"{asked}, and no node that it could use has any{self._unusable()}"
             if not percent and most < value:
                 holder = "device" if name == GPU_MEMORY else "node"
-                return f"{asked}, and the largest {holder} that it could use has {show(name, most)}"
-        return f"no one node of the {len(state.layout.nodes)} has all that a replica asks for: {_asks(job)}"
+                return f"{asked}, and the largest {holder} that it could use has {show(name, most)}{self._unusable()}"
+        return f"no one node of the {len(state.layout.nodes)} has all that a replica asks for: {self._asks(job)}"
+
+    def _unusable(self) -> str:
+        nodes = [f"{node.name} is {node.spec.state}" for node in self._state.layout.unusable]
+        return f" ({_some(nodes)})" if nodes else ""
 
     def _most_of(self, name: str, kind: int, job: Job) -> int:
         layout = self._state.layout
@@ -133,12 +143,13 @@ class Reasons:
         if (room := min(room_to_come, most)) >= job.step:
             return "it fits once replicas that are stopping have gone"
         if room:
-            lack = f"it needs {job.step} replicas of {_asks(job)} at once, and there is room for {room}"
+            lack = f"it needs {job.step} replicas of {self._asks(job)} at once, and there is room for {room}"
             lack += " within the limits and quotas of its queue" if room < room_to_come else ""
         else:
             if hopeful.any():
                 shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
-            lack = f"no node has room for {_asks(job)} (of {matching.sum()} that it could use: {'; '.join(shortages)})"
+            counts = f"of {matching.sum()} that it could use: {'; '.join(shortages)}"
+            lack = f"no node has room for {self._asks(job)} ({counts})"
         if holders := sorted(holder.name for holder in (*self._state.holds, *self._state.reserved)):
             lack += f". Some room is held for {_some(holders)}"
         return f"{lack}. {self._why_no_reclaim(job)}"
@@ -224,9 +235,8 @@ def _most_gpu(devices: list[int]) -> int:
     return devices.count(MILLI) * MILLI or max(devices, default=0)
 
 
-def _asks(job: Job) -> str:
-    asked = (f"{write_amount(name, Amount(*amount))} {name}" for name, amount in job.shape.request.amounts)
-    return ", ".join(asked) or "nothing"
+def _ask(request: Request, name: str, amount: tuple[int, bool]) -> str:
+    return f"{write_amount(name, Amount(*amount))} {name}{' (by default)' * ((name, amount) in request.defaults)}"
 
 
 def _some(names: list[str]) -> str:

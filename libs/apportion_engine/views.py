@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from apportion.amounts import GPU, plain
-from apportion.views import NodeView, Numbers, QueueView, ReplicaView
+from apportion.amounts import CPU, GPU, MILLI, plain
+from apportion.views import NodeView, Numbers, PoolView, QueueView, ReplicaView
 from apportion_engine import columns
 from apportion_engine.columns import POOL, UNBOUNDED
 from apportion_engine.fairshare import update_shares
@@ -26,10 +26,13 @@ def replica_view(allocation: Allocation) -> ReplicaView:
 
 
 def node_view(shard: str, node: Node) -> NodeView:
-    spec, held = node.spec, Counter[str]()
+    spec, held, reserved, pool = node.spec, Counter[str](), Counter[str](), None
     occupying = [each for each in node.allocations | node.stopping if not each.reserved]
-    for allocation in occupying:
-        held.update(dict(allocation.footprint.holding.amounts))
+    for allocation in node.allocations | node.stopping:
+        (reserved if allocation.reserved else held).update(dict(allocation.footprint.holding.amounts))
+    if cores := spec.hardware.pool_cores:
+        booked = sum(each.footprint.holding.pool or 0 for each in occupying)
+        pool = PoolView(cores=plain(CPU, cores), overcommit=spec.hardware.overcommit / MILLI, booked=plain(CPU, booked))
     return NodeView(
         name=node.name,
         shard=shard,
@@ -39,6 +42,8 @@ def node_view(shard: str, node: Node) -> NodeView:
         resources=numbers(spec.hardware.resources),
         allocated=numbers((name, held[name]) for name in sorted({*dict(spec.hardware.resources), *held})),
         replicas=len(occupying),
+        reserved=numbers(sorted(reserved.items())),
+        shared_cpu=pool,
     )
 
 

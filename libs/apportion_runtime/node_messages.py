@@ -8,9 +8,10 @@ set of each node that has changed. It has one sync in flight at a time, so it ne
 from typing import Annotated, Literal
 
 import msgspec
+from pydantic import Field
 
 from apportion.cluster import Node
-from apportion.model import Input, Name, Output
+from apportion.model import Input, Name, Output, ShortText
 
 # Silence first stops new placements, much later the node stops its own jobs, and only then are they requeued.
 HEARTBEAT_S = 2
@@ -19,6 +20,27 @@ SELF_FENCE_AFTER_S = 120
 LOST_AFTER_S = 180
 
 Presence = Literal["ready", "silent", "lost"]
+Order = Literal["cordoned", "uncordoned", "drained"]
+
+
+class Condition(Input):
+    """What an agent finds of its machine. Under any `pressure`, it takes no new work. `faults` explain failed GPUs."""
+
+    pressure: tuple[ShortText, ...] = ()
+    faults: tuple[ShortText, ...] = ()
+    enforces: dict[Name, ShortText] = Field(default_factory=dict)
+
+    @property
+    def troubles(self) -> tuple[str, ...]:
+        return self.pressure + self.faults
+
+
+class Status(Input):
+    """`order` is the admin's latest, which outranks `cordoned` in the node's spec."""
+
+    order: Order | None = None
+    reason: ShortText | None = None
+    condition: Condition = Field(default_factory=Condition)
 
 
 class Offer(Input):
@@ -32,10 +54,11 @@ class Offer(Input):
     simulated: bool = False
     again: bool = False
     nodes: list[Node]
+    condition: Condition = Field(default_factory=Condition)
 
 
 class Heartbeat(Input):
-    """With `leaving`, the agent has stopped its jobs and its nodes take no more. The reply is a `Lease`."""
+    """With `leaving`, the agent is about to end, and its nodes take no more work. The reply is a `Lease`."""
 
     agent: Name
     leaving: bool = False
@@ -56,6 +79,7 @@ class NodeFact(Input):
     agent: Name | None = None
     simulated: bool = False
     presence: Presence = "ready"
+    status: Status = Field(default_factory=Status)
 
 
 class NodeFacts(Input):
@@ -65,12 +89,16 @@ class NodeFacts(Input):
 
 
 class Report(msgspec.Struct, array_like=True):
-    """`lost` is for an attempt that ended through no fault of the job's, which is then requeued."""
+    """`lost` is for an attempt that ended through no fault of the job's, which is then requeued.
+
+    With the start of a gang's first replica comes the `rendezvous`, as ADDRESS:PORT, at which the others will find it.
+    """
 
     allocation: int
     event: Literal["started", "exited", "lost"]
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
     message: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")] | None = None
+    rendezvous: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._:%-]{1,253}:[0-9]{1,5}$")] | None = None
 
 
 class Sync(msgspec.Struct):
@@ -79,6 +107,21 @@ class Sync(msgspec.Struct):
     agent: str
     since: tuple[int, int] | None = None
     reports: list[Report] = []
+
+
+class Terms(msgspec.Struct, array_like=True, frozen=True):
+    """What only a real node needs of an attempt. `cpu` is in thousandths, and an amount of 0 sets no bound."""
+
+    cpu: int = 0
+    pooled: bool = False
+    burst_cpu: int = 0
+    memory: int = 0
+    disk: int = 0
+    time_limit_ms: int | None = None
+    env: dict[str, str] = {}
+    workdir: str | None = None
+    image: str | None = None
+    rendezvous: str | None = None  # Without one, a replica of a gang opens its own.
 
 
 class Launch(msgspec.Struct, array_like=True):
@@ -94,6 +137,7 @@ class Launch(msgspec.Struct, array_like=True):
     exit_code: int = 0  # With which a simulated attempt ends after its duration.
     share: int = 1000  # Of each of its GPUs, in thousandths.
     gpu_usage: float | None = None  # What a simulated attempt reports.
+    terms: Terms | None = None
 
 
 class Assignment(msgspec.Struct, array_like=True):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -36,7 +37,8 @@ _READINGS_A_SECOND = 10_000
 class Runner(Protocol):
     """What runs attempts. Each one that is started ends in exactly one report from `next_ends`."""
 
-    def start(self, allocation: int, launch: Launch) -> None: ...
+    def start(self, allocation: int, launch: Launch) -> str | None:
+        """Returns its rendezvous, if it has one."""
 
     def stop(self, allocation: int) -> None: ...
 
@@ -66,15 +68,17 @@ class Agent:
     async def join(self) -> None:
         """Return once the nodes are accepted. Raises BadInputError if they are refused."""
         await self._bus.listen(internal.nudge(self._offer.agent), bytes, lambda _: self._sync_due.set())
-        await self._make_offer(self._offer)
+        await self._make_offer()
 
-    async def run(self, service: str) -> None:
-        """Be ready as `service` after the first sync, and carry on for ever."""
+    async def run(self, service: str, detail: str = "ready", look: Callable[[], Offer] | None = None) -> None:
+        """Be ready as `service` after the first sync, and carry on for ever. `look` finds the present offer."""
         async with asyncio.TaskGroup() as tasks:
+            if look:
+                tasks.create_task(self._keep_looking(look))
             tasks.create_task(self._keep_lease())
             tasks.create_task(self._keep_collecting())
             tasks.create_task(self._keep_measuring())
-            tasks.create_task(self._keep_in_sync(service))
+            tasks.create_task(self._keep_in_sync(service, detail))
 
     async def hand_back(self) -> None:
         """Stop every attempt so that it is requeued, and leave."""
@@ -94,9 +98,9 @@ class Agent:
                 while await self._sync() and self._reconciler.has_news:
                     pass
 
-    async def _make_offer(self, offer: Offer) -> None:
+    async def _make_offer(self, *, again: bool = False) -> None:
         while True:
-            asked_s = _now_s()
+            asked_s, offer = _now_s(), self._offer.model_copy(update={"again": again})
             if lease := await self._ask(internal.OFFER, offer, Lease):
                 break
             await asyncio.sleep(_RETRY_S)
@@ -116,7 +120,7 @@ class Agent:
             elif lease:
                 _log.warning("the registry holds %d of %d nodes; offering again", lease.nodes, self._nodes_held)
                 try:
-                    await self._make_offer(self._offer.model_copy(update={"again": True}))
+                    await self._make_offer(again=True)
                 except BadInputError:
                     self._runner.abandon()
                     raise
@@ -125,6 +129,20 @@ class Agent:
         """The lease counts from the question, so it ends before the registry's, however slow the answer was."""
         self._lease_until_s = asked_s + SELF_FENCE_AFTER_S
         self._runner.renew(self._lease_until_s)
+
+    async def _keep_looking(self, look: Callable[[], Offer]) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            try:
+                offer = await asyncio.to_thread(look)
+            except OSError as error:
+                _log.warning("cannot look the machine over: %s", error)
+                continue
+            if offer != self._offer:
+                _log.warning("the node's condition: %s", "; ".join(offer.condition.troubles) or "well again")
+                self._offer = offer
+                with suppress(BadInputError):  # Its name is taken, which the next heartbeat shows too.
+                    await self._make_offer()
 
     async def _keep_measuring(self) -> None:
         meter, due_s = self._meter, 0.0
@@ -144,9 +162,9 @@ class Agent:
         for report in await self._runner.next_ends():
             self._reconciler.ended(report)
 
-    async def _keep_in_sync(self, service: str) -> None:
+    async def _keep_in_sync(self, service: str, detail: str) -> None:
         await self._sync_until_answered()
-        await self._bus.announce_ready(service)
+        await self._bus.announce_ready(service, detail)
         while True:
             if not self._reconciler.has_news:
                 with suppress(TimeoutError):
@@ -169,7 +187,8 @@ class Agent:
         for instruction in self._reconciler.synced(request, desired):
             match instruction:
                 case Start(allocation, launch):
-                    self._runner.start(allocation, launch)
+                    if rendezvous := self._runner.start(allocation, launch):
+                        self._reconciler.meets_at(allocation, rendezvous)
                 case Stop(allocation):
                     self._runner.stop(allocation)
                 case Forget(allocation):

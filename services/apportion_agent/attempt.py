@@ -13,51 +13,63 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from apportion_agent import shim
-from apportion_runtime.node_messages import Launch, Report
+from apportion_agent.shim import scratch
+from apportion_agent.shim.container import enclosure_of
+from apportion_agent.shim.family import identity
+from apportion_agent.shim.spec import END_FILE, LEADER_FILE, REPIN, THREADS_FILE, Spec, write_atomically
+from apportion_runtime.node_messages import Report
 
 MARK_VARIABLE = "APPORTION_ATTEMPT"
-_ORDERS_PIPE, _ALIVE_PIPE = "orders", "alive"
+_ORDERS_PIPE, _ALIVE_PIPE, _ERRORS_FILE = "orders", "alive", "shim.log"
+_SHIM = "import sys; sys.path.append(sys.argv[1]); from apportion_agent.shim.main import main; main(*sys.argv[2:])"
 
 
 class Attempt:
     """`mark` is in the environment of the attempt's processes, and of no others."""
 
     def __init__(self, allocation: int, folder: Path, mark: str) -> None:
-        self.allocation = allocation
-        self._folder = folder
-        self._mark = mark
+        self.allocation, self.folder, self.mark = allocation, folder, mark
+        self.lost_because = "the process that watched over it was killed, or its machine restarted"
+        self.spec: Spec | None = None
+        with suppress(OSError, ValueError):
+            self.spec = Spec.load(str(folder))
         self._shim: subprocess.Popen[bytes] | None = None
-        self._lost_because = "the process that watched over it was killed, or its machine restarted"
+        self._threads = ""
 
-    def spawn(self, launch: Launch, environment: dict[str, str], lease: Path) -> None:
-        """If this fails, the attempt is one whose shim is gone."""
-        try:
-            self._folder.mkdir()
-            (self._folder / shim.COMMAND_FILE).write_bytes("\0".join(launch.command).encode())
-            with ExitStack() as opened:
-                for pipe in (_ORDERS_PIPE, _ALIVE_PIPE):
-                    os.mkfifo(self._folder / pipe)
-                orders, alive, stdout, stderr = (
-                    opened.enter_context((self._folder / name).open(mode, buffering=0))
-                    for name, mode in ((_ORDERS_PIPE, "r+b"), (_ALIVE_PIPE, "r+b"), ("stdout", "ab"), ("stderr", "ab"))
-                )
-                self._shim = subprocess.Popen(
-                    [sys.executable, "-I", "-S", shim.__file__, self._folder, lease, str(launch.grace_ms)],
-                    stdin=orders,
-                    stdout=stdout,
-                    stderr=stderr,
-                    pass_fds=[alive.fileno()],
-                    env=environment | {MARK_VARIABLE: self._mark},
-                    start_new_session=True,
-                )
-        except OSError as error:
-            self._lost_because = f"its node could not start it ({error.strerror})"
+    @property
+    def rendezvous(self) -> str | None:
+        return self.spec.rendezvous if self.spec else None
+
+    def spawn(self, spec: Spec, threads: str, environment: dict[str, str], lease: Path) -> None:
+        """If this raises OSError, the attempt is one whose shim is gone."""
+        spec.save(str(self.folder))
+        self.spec, self._threads = spec, threads
+        write_atomically(str(self.folder / THREADS_FILE), threads)
+        Path(spec.scratch).mkdir(mode=0o700)
+        if spec.account:
+            os.chown(spec.scratch, *spec.account[:2])
+        with ExitStack() as opened:
+            for pipe in (_ORDERS_PIPE, _ALIVE_PIPE):
+                os.mkfifo(self.folder / pipe)
+            orders, alive, errors = (
+                opened.enter_context((self.folder / name).open(mode, buffering=0))
+                for name, mode in ((_ORDERS_PIPE, "r+b"), (_ALIVE_PIPE, "r+b"), (_ERRORS_FILE, "ab"))
+            )
+            self._shim = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _SHIM, Path(__file__).parents[1], self.folder, lease],
+                stdin=orders,
+                stdout=errors,
+                stderr=errors,
+                pass_fds=[alive.fileno()],
+                cwd="/",
+                env=environment | {MARK_VARIABLE: self.mark},
+                start_new_session=True,
+            )
 
     def watch(self) -> int | None:
         """A descriptor that becomes readable when the shim is gone, or None if it is gone already."""
         try:
-            descriptor = os.open(self._folder / _ALIVE_PIPE, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(self.folder / _ALIVE_PIPE, os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         try:
@@ -68,33 +80,49 @@ class Attempt:
         return None
 
     def order(self, order: bytes) -> None:
-        with (self._folder / _ORDERS_PIPE).open("r+b", buffering=0) as pipe:
+        with (self.folder / _ORDERS_PIPE).open("r+b", buffering=0) as pipe:
             pipe.write(order)
 
-    def end(self) -> Report | None:
-        """How it ended, once the shim is gone. None while processes that the shim left behind are being killed."""
+    def pin(self, threads: str) -> None:
+        if threads != self._threads:
+            with suppress(OSError):  # The disk is full. The next change tries again.
+                write_atomically(str(self.folder / THREADS_FILE), threads)
+                self.order(REPIN)
+                self._threads = threads
+
+    def recorded_end(self) -> Report | None:
+        """Call it once the shim is gone."""
         if self._shim:
             self._shim.wait()
         with suppress(FileNotFoundError, ValueError):  # A power cut can leave the file empty.
-            event, exit_code, message = (self._folder / shim.END_FILE).read_text("utf-8").split(" ", 2)
-            return msgspec.convert([self.allocation, event, int(exit_code), message or None], Report)
+            event, exit_code, message = (self.folder / END_FILE).read_text("utf-8").split(" ", 2)
+            status = None if event == "lost" else int(exit_code)
+            return msgspec.convert([self.allocation, event, status, message.strip()[:1000] or None], Report)
+        return None
+
+    def clear_away(self) -> Report | None:
+        """Kill and remove what a shim has left that recorded no end. None until all that is gone. It blocks."""
         leftovers = self._leftovers()
         for process in leftovers:
             with suppress(psutil.Error):
                 process.kill()
-        return None if leftovers else Report(self.allocation, "lost", message=self._lost_because)
+        if (self.spec and not enclosure_of(self.spec).close()) or leftovers:
+            return None
+        if self.spec:
+            scratch.remove(self.spec.scratch)
+        return Report(self.allocation, "lost", message=self.lost_because)
 
     def _leftovers(self) -> list[psutil.Process]:
         """The job's first process, those with its mark, and all that share a session with one of them."""
         leader = ""
         with suppress(FileNotFoundError):
-            leader = (self._folder / shim.LEADER_FILE).read_text()
+            leader = (self.folder / LEADER_FILE).read_text()
         alive, sessions = [], set()
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 process, session = psutil.Process(pid), os.getsid(pid)
                 if process.status() != psutil.STATUS_ZOMBIE:
                     alive.append((process, session))
-                if shim.identity(pid) == leader or process.environ().get(MARK_VARIABLE) == self._mark:
+                if identity(pid) == leader or process.environ().get(MARK_VARIABLE) == self.mark:
                     sessions.add(session)
         return [process for process, session in alive if session in sessions]

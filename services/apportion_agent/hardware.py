@@ -1,122 +1,104 @@
-"""What this machine has to offer."""
+"""What this machine has, and the part of it that is offered."""
 
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import takewhile
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-import pynvml
-from pydantic import ValidationError
 
-from apportion.amounts import CPU, DISK, GPU, MEMORY
+from apportion.amounts import CPU, DISK, GPU, GPU_MEMORY, MEMORY, MILLI, NETWORK, Amount, parse_amount, show
 from apportion.cluster import Node
 from apportion.errors import BadInputError
-from apportion.model import describe
-from apportion_agent.meter import Gauge
+from apportion.model import build
+from apportion_agent.cgroups import Cgroups
+from apportion_agent.gpus import VISIBLE_VARIABLE, Gpus
+from apportion_agent.settings import Settings
+from apportion_engine.translate import ENGINE_LABEL
 
-VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 GPU_MODEL_LABEL = "gpu-model"
 _log = logging.getLogger(__name__)
+_UNLESS_SAID = {MEMORY: "95%", DISK: "90%"}  # The system needs some too.
+_SYS = Path("/sys")
 
 
-class Gpu(NamedTuple):
-    uuid: str
-    model: str
-    memory: int
+def threads() -> list[int]:
+    """Those that this process may use, with the threads of a core, and the cores of a socket, side by side."""
+
+    def place(thread: int) -> tuple[int, ...]:
+        topology = _SYS / f"devices/system/cpu/cpu{thread}/topology"
+        with suppress(OSError):
+            return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), thread
+        return (thread,)
+
+    return sorted(os.sched_getaffinity(0), key=place)
 
 
-def visible_gpus() -> list[str] | None:
-    """The devices that the agent itself is confined to, if it is. As for CUDA, a blank or negative entry ends them."""
-    if VISIBLE_GPUS_VARIABLE not in os.environ:
-        return None
-    entries = map(str.strip, os.environ[VISIBLE_GPUS_VARIABLE].split(","))
-    return list(takewhile(lambda entry: entry and not entry.startswith("-"), entries))
-
-
-def build_node(**fields: object) -> Node:
-    try:
-        return Node.model_validate(fields)
-    except ValidationError as error:
-        raise BadInputError(describe(error)) from None
-
-
-def measure(node: Node, gpus: int | None, work_folder: Path) -> Node:
-    """`node` with this machine's resources. `gpus` overrides the number that is found."""
-    visible = visible_gpus()
-    if visible and gpus is not None and gpus > len(visible):
-        raise BadInputError(
-            f"cannot offer {gpus} GPUs: {VISIBLE_GPUS_VARIABLE} names only {len(visible)}; unset it, or offer fewer"
-        )
-    found = _confine(_installed_gpus(), visible)[:gpus]
-    models = {gpu.model for gpu in found}
-    resources = {
-        CPU: len(os.sched_getaffinity(0)),
-        MEMORY: psutil.virtual_memory().total,
-        DISK: shutil.disk_usage(work_folder).total,
-        GPU: (len(found) if gpus is None else gpus) or None,
+def measure(cgroups: Cgroups, gpus: Gpus, work_folder: str, held_by_jobs: int) -> dict[str, int]:
+    """Disk is the space that is free, or that running jobs will give back."""
+    cpu, memory = len(os.sched_getaffinity(0)) * MILLI, psutil.virtual_memory().total
+    return {
+        CPU: min(cpu, cgroups.cpu_limit() or cpu),
+        MEMORY: min(memory, cgroups.memory_limit() or memory),
+        DISK: shutil.disk_usage(work_folder).free + held_by_jobs,
+        NETWORK: _link_speed(),
+        GPU: len(gpus.found) * MILLI,
     }
-    return build_node(
-        name=node.name,
-        shard=node.shard,
-        labels=({GPU_MODEL_LABEL: models.pop()} if len(models) == 1 else {}) | node.labels,
-        resources=resources,
-        gpu_memory=min((gpu.memory for gpu in found), default=None),
+
+
+def offer(settings: Settings, found: dict[str, int], gpus: Gpus, engine: str | None) -> Node:
+    """Raises BadInputError."""
+    parts = {it: parse_amount(it, _UNLESS_SAID.get(it, "100%")) for it, amount in found.items() if amount}
+    resources = {it: _part(it, amount, found.get(it, 0)) for it, amount in (parts | settings.resources).items()}
+    count = resources.get(GPU, 0) // MILLI
+    if gpus.visible and count > len(gpus.visible):
+        raise BadInputError(
+            f"cannot offer {count} GPUs: {VISIBLE_VARIABLE} names only {len(gpus.visible)}; unset it, or offer fewer"
+        )
+    readable = [gpu for gpu in gpus.found[:count] if gpu.uuid]
+    models, gpu_memory = {gpu.model for gpu in readable}, min((gpu.memory for gpu in readable), default=0)
+    if settings.gpu_memory:
+        gpu_memory = _part(GPU_MEMORY, settings.gpu_memory, gpu_memory)
+    labels = {GPU_MODEL_LABEL: models.pop() if len(models) == 1 else None, ENGINE_LABEL: engine}
+    return build(
+        Node,
+        name=settings.node_name,
+        shard=settings.shard,
+        node_class=settings.node_class,
+        labels=labels | settings.labels,
+        resources={it: Amount(amount) for it, amount in resources.items() if amount or it != GPU},
+        gpu_memory=Amount(gpu_memory) if gpu_memory else None,
+        shared_cpu=_pool(settings, resources[CPU]),
     )
 
 
-@contextmanager
-def gauge() -> Iterator[Gauge]:
-    """NVML stays open, since opening it can take seconds."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield list
-        return
-    try:
-        gpus = _confine(_installed_gpus(), visible_gpus())
-        yield lambda: list(map(_utilisation, gpus))
-    finally:
-        pynvml.nvmlShutdown()
+def _part(resource: str, amount: Amount, found: int) -> int:
+    if not amount.percent:
+        if amount.value > found > 0:
+            _log.warning("offering %s %s, but found %s", show(resource, amount.value), resource, show(resource, found))
+        return amount.value
+    if not found and resource != GPU:
+        raise BadInputError(f"{resource}: none was found, so a percentage means nothing; write a plain amount")
+    part = amount.of(found)
+    unit = MILLI if resource == GPU else 1 << 20 if resource in (MEMORY, DISK, GPU_MEMORY) else 1
+    return part - part % unit
 
 
-def _utilisation(gpu: Gpu) -> float | None:
-    try:
-        return int(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).gpu) / 100
-    except pynvml.NVMLError:  # As for a GPU that is split by MIG.
+def _pool(settings: Settings, cpu: int) -> dict[str, object] | None:
+    pool = settings.shared_cpu
+    if pool.cores is None:
+        if pool.overcommit != 1:
+            raise BadInputError("overcommit is for a pool; say how many threads that has, with --shared-cpu")
         return None
+    cores = pool.cores.of(cpu) // MILLI
+    if pool.cores.value and not cores:
+        raise BadInputError(f"sharedCpu: that part of {show(CPU, cpu)} threads is less than one; give the pool more")
+    return {"cores": cores, "overcommit": pool.overcommit} if cores else None
 
 
-def _confine(installed: list[Gpu], visible: list[str] | None) -> list[Gpu]:
-    if visible is None:
-        return installed
-    confined = []
-    for entry in visible:
-        named = [gpu for index, gpu in enumerate(installed) if entry == str(index) or gpu.uuid.startswith(entry)]
-        if len(named) != 1:
-            break
-        confined += named
-    return confined
-
-
-def _installed_gpus() -> list[Gpu]:
-    try:
-        pynvml.nvmlInit()
-        try:
-            return [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            _log.warning("found no GPUs: NVML says %s", error)
-        return []
-
-
-def _gpu(index: int) -> Gpu:
-    device = pynvml.nvmlDeviceGetHandleByIndex(index)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(device).total
-    return Gpu(pynvml.nvmlDeviceGetUUID(device), pynvml.nvmlDeviceGetName(device), memory)
+def _link_speed() -> int:
+    """That of the fastest card or bond that is up. In a container, whose links are virtual, there is often none."""
+    links = ((_SYS / "class/net" / name, link) for name, link in psutil.net_if_stats().items() if link.isup)
+    megabits = (link.speed for folder, link in links if (folder / "device").exists() or (folder / "bonding").exists())
+    return max(megabits, default=0) * 10**6

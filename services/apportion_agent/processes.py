@@ -4,69 +4,85 @@ import asyncio
 import os
 from contextlib import suppress
 
-from apportion import home
-from apportion_agent import shim
+from apportion_agent import rendezvous
 from apportion_agent.attempt import Attempt
-from apportion_agent.hardware import VISIBLE_GPUS_VARIABLE, visible_gpus
+from apportion_agent.host import Host, own_environment
+from apportion_agent.shim.spec import ABANDON, STOP
 from apportion_agent.workspace import Workspace
 from apportion_runtime.node_messages import Launch, Report
 
-_CREDENTIALS = (home.NATS_URL_VARIABLE, home.DATABASE_URL_VARIABLE)
 _KILL_AGAIN_S = 0.05
 
 
 class ProcessRunner:
-    def __init__(self, node: str, workspace: Workspace) -> None:
-        self._node = node
+    def __init__(self, host: Host, workspace: Workspace) -> None:
+        self._host = host
         self._workspace = workspace
         self._watched: dict[int, tuple[Attempt, int]] = {}
         self._gone: list[Attempt] = []
         self._some_gone = asyncio.Event()
 
-    def recover(self) -> list[int]:
-        """Take up the attempts of an earlier agent, whether they still run or not."""
-        allocations = self._workspace.unacknowledged()
-        for allocation in allocations:
-            self._watch(self._attempt(allocation))
-        return allocations
+    def recover(self) -> dict[int, str | None]:
+        """Take up the attempts of an earlier agent, whether they still run or not. Returns the rendezvous of each."""
+        attempts = self._workspace.unacknowledged()
+        for attempt in attempts:
+            if attempt.spec:
+                self._host.cores.keep(attempt.allocation, attempt.spec.own_threads, attempt.spec.floats)
+            self._watch(attempt)
+        self._repin()
+        return {attempt.allocation: attempt.rendezvous for attempt in attempts}
 
     def close(self) -> None:
         """Stop watching, and leave the jobs running."""
         for allocation in list(self._watched):
             self._unwatch(allocation)
 
-    def start(self, allocation: int, launch: Launch) -> None:
-        attempt = self._attempt(allocation)
-        attempt.spawn(launch, self._environment(launch), self._workspace.lease)
+    def start(self, allocation: int, launch: Launch) -> str | None:
+        attempt, host = self._workspace.attempt(allocation), self._host
+        try:
+            attempt.folder.mkdir()
+            meeting = launch.terms.rendezvous if launch.terms else None
+            if launch.replicas > 1 and not meeting:
+                meeting = rendezvous.open_one(host.address, {each.rendezvous for each, _ in self._watched.values()})
+            spec = host.spec(allocation, attempt.mark, attempt.folder, launch, meeting)
+            self._repin()
+            attempt.spawn(spec, host.threads_of(allocation), own_environment(), self._workspace.lease)
+        except OSError as error:
+            attempt.lost_because = f"its node could not start it ({error.strerror})"
         self._watch(attempt)
+        return attempt.rendezvous
 
     def stop(self, allocation: int) -> None:
         if allocation in self._watched:
-            self._watched[allocation][0].order(shim.STOP)
+            self._watched[allocation][0].order(STOP)
 
     def abandon(self) -> None:
         for attempt, _ in self._watched.values():
-            attempt.order(shim.ABANDON)
+            attempt.order(ABANDON)
 
     def forget(self, allocation: int) -> None:
         self._workspace.retire(allocation)
 
     def renew(self, until_s: float) -> None:
-        shim.write_atomically(str(self._workspace.lease), str(until_s))
+        self._workspace.renew(until_s)
 
     async def next_ends(self) -> list[Report]:
         while True:
             self._some_gone.clear()
-            ends = [(attempt, attempt.end()) for attempt in self._gone]
-            self._gone = [attempt for attempt, report in ends if not report]
-            if reports := [report for _, report in ends if report]:
+            ends = {it: it.recorded_end() or await asyncio.to_thread(it.clear_away) for it in list(self._gone)}
+            if reports := [report for report in ends.values() if report]:
+                self._gone = [attempt for attempt in self._gone if not ends.get(attempt)]
+                for report in reports:
+                    self._host.cores.release(report.allocation)
+                self._repin()
                 return reports
             with suppress(TimeoutError):
                 async with asyncio.timeout(_KILL_AGAIN_S if self._gone else None):
                     await self._some_gone.wait()
 
-    def _attempt(self, allocation: int) -> Attempt:
-        return Attempt(allocation, self._workspace.folder(allocation), f"{self._workspace.agent}-{allocation}")
+    def _repin(self) -> None:
+        for allocation in self._host.cores.floating.intersection(self._watched):
+            self._watched[allocation][0].pin(self._host.threads_of(allocation))
 
     def _watch(self, attempt: Attempt) -> None:
         descriptor = attempt.watch()
@@ -86,15 +102,3 @@ class ProcessRunner:
     def _note_gone(self, attempt: Attempt) -> None:
         self._gone.append(attempt)
         self._some_gone.set()
-
-    def _environment(self, launch: Launch) -> dict[str, str]:
-        visible = dict(enumerate(visible_gpus() or ()))
-        return {name: value for name, value in os.environ.items() if name not in _CREDENTIALS} | {
-            VISIBLE_GPUS_VARIABLE: ",".join(visible.get(gpu) or str(gpu) for gpu in launch.gpus),
-            "APPORTION_JOB": launch.job,
-            "APPORTION_QUEUE": launch.queue,
-            "APPORTION_REPLICA": str(launch.replica),
-            "APPORTION_REPLICAS": str(launch.replicas),
-            "APPORTION_NODE": self._node,
-            "PYTHONUNBUFFERED": "1",
-        }

@@ -71,9 +71,13 @@ class Reconciler:
         """From now on, hand back whatever is assigned."""
         self._leaving = True
 
-    def started(self, node: str, allocation: int) -> None:
+    def started(self, node: str, allocation: int, rendezvous: str | None = None) -> None:
         self._track(node, allocation)
-        self._reports.append(Report(allocation, "started"))
+        self._reports.append(Report(allocation, "started", rendezvous=rendezvous))
+
+    def meets_at(self, allocation: int, rendezvous: str) -> None:
+        """Complete the report of an attempt that `synced` has just started."""
+        next(each for each in reversed(self._reports) if each.allocation == allocation).rendezvous = rendezvous
 
     def ended(self, report: Report) -> None:
         attempt = self._attempts[report.allocation]

@@ -2,53 +2,54 @@
 
 import asyncio
 import hashlib
-import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from apportion import subjects
 from apportion.amounts import show
 from apportion.cluster import Node
 from apportion.errors import BadInputError
 from apportion.messages import LogsQuery, LogsReply
-from apportion_agent import hardware
+from apportion.words import enforcement
 from apportion_agent.agent import Agent
+from apportion_agent.gpus import Gpus
+from apportion_agent.host import Host
 from apportion_agent.meter import Meter
 from apportion_agent.processes import ProcessRunner
 from apportion_agent.reconciler import Reconciler
+from apportion_agent.settings import Settings
+from apportion_agent.shim import scratch
 from apportion_agent.simulated import SimulatedRunner
+from apportion_agent.watch import Watch
 from apportion_agent.workspace import Workspace
 from apportion_runtime.bus import Bus
 from apportion_runtime.node_messages import Offer
 
 
-async def serve_machine(
-    bus: Bus, *, name: str | None, shard: str, gpus: int | None, labels: dict[str, str], stop_jobs_on_exit: bool
-) -> None:
+async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool) -> None:
     """Offer this machine. Without `stop_jobs_on_exit`, its jobs run on for the next agent once this is cancelled."""
-    node = hardware.build_node(name=socket.gethostname() if name is None else name, shard=shard, labels=labels)
-    with (
-        Workspace.claim(node.name) as workspace,
-        closing(ProcessRunner(node.name, workspace)) as runner,
-        hardware.gauge() as gauge,
-    ):
-        node = hardware.measure(node, gpus, workspace.root)
+    name = settings.node_name
+    with Workspace.claim(name, settings.kept_logs.value) as workspace, Gpus.open() as gpus, ExitStack() as stack:
+        held = sum(scratch.size(attempt.spec.scratch) for attempt in workspace.unacknowledged() if attempt.spec)
+        host = Host(settings, gpus, held)
+        runner, watch = stack.enter_context(closing(ProcessRunner(host, workspace))), Watch(host, workspace)
         reconciler = Reconciler(workspace.agent, adopts=False)
-        for allocation in runner.recover():
-            reconciler.started(node.name, allocation)
+        for allocation, rendezvous in runner.recover().items():
+            reconciler.started(name, allocation, rendezvous)
 
         async def read_log(query: LogsQuery) -> LogsReply:
             return workspace.read_log(query)
 
-        agent = Agent(bus, Offer(agent=workspace.agent, nodes=[node]), reconciler, runner, Meter(gauge))
-        amounts = ", ".join(f"{resource} {show(resource, size.value)}" for resource, size in node.resources.items())
+        offer = watch.offer()
+        agent = Agent(bus, offer, reconciler, runner, Meter(gpus.utilisation))
+        amounts = ", ".join(f"{it} {show(it, size.value)}" for it, size in host.node.resources.items())
+        terms = f"jobs run as {host.account.name}, and are held to {enforcement(host.enforces)}"
         try:
             await agent.join()
-            await bus.serve(subjects.logs(node.name), LogsQuery, read_log)
-            print(f"offering node {node.name}: {amounts}", flush=True)
-            await agent.run(f"agent.{node.name}")
+            await bus.serve(subjects.logs(name), LogsQuery, read_log)
+            print(f"offering node {name}: {amounts}", flush=True)
+            await agent.run(f"agent.{name}", "; ".join((terms, *offer.condition.troubles)), watch.offer)
         except asyncio.CancelledError:
-            if stop_jobs_on_exit:
-                await agent.hand_back()
+            await (agent.hand_back() if stop_jobs_on_exit else agent.leave())
             raise
 
 

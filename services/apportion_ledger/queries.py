@@ -24,7 +24,7 @@ from apportion_engine.holdings import holding_on
 from apportion_engine.jobs import Allocation, Job
 from apportion_engine.lifecycle import Lifecycle
 from apportion_engine.reasons import Reasons
-from apportion_engine.views import node_view, numbers, queue_views, replica_view
+from apportion_engine.views import numbers, queue_views, replica_view
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow, Row
 from apportion_ledger.store import select
@@ -86,10 +86,7 @@ class Queries:
         return Page[QueueView](items=[views[name] for name in catalog.outline.queues])
 
     async def nodes(self, _: Query) -> Page[NodeView]:
-        lives = self._ledger.catalog.lives.items()
-        return Page[NodeView](
-            items=[node_view(shard, node) for shard, life in lives for node in life.state.nodes.values()]
-        )
+        return Page[NodeView](items=list(self._ledger.fleet.views()))
 
     async def snapshot(self, _: Query) -> bytes:
         """The cluster as it will be once what is stopping has stopped. A node that takes no work counts as cordoned."""
@@ -171,7 +168,7 @@ def _with_progress(spec: str, life: Lifecycle, job: Job) -> msgspec.Raw:
 def _suits_its_node(it: Allocation) -> bool:
     """A file cannot say that a replica holds what its node no longer has, so such a one is shown as waiting."""
     hardware, holding = it.node.spec.hardware, it.footprint.holding
-    has_devices = max(it.gpus, default=-1) < dict(hardware.resources).get(GPU, 0) // MILLI
+    has_devices = max(it.gpus, default=-1) < dict(hardware.resources).get(GPU, 0) // MILLI + len(hardware.failed_gpus)
     return has_devices and holding_on(hardware, it.job.shape.request, holding.pool is not None) == holding
 
 

@@ -1,7 +1,7 @@
 """Which agent holds which node: the registry's state machine.
 
-`offer`, `delete` and `lapse` only work out the facts of a change. They take effect through `record`, once the ledger
-has accepted them.
+`offer`, `order`, `delete` and `lapse` only work out the facts of a change. They take effect through `record`, once the
+ledger has accepted them.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from apportion.cluster import require_unique
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion_registry.leases import Leases
-from apportion_runtime.node_messages import SILENT_AFTER_S, NodeFact, Offer, Presence
+from apportion_runtime.node_messages import SILENT_AFTER_S, NodeFact, Offer, Order, Presence, Status
 
 
 @dataclass(slots=True)
@@ -42,30 +42,39 @@ class Roster:
             require_unique("nodes", (node.name for node in offer.nodes))
         except ValueError as error:
             raise BadInputError(str(error)) from None
-        changes = []
+        changes, fresh = [], Status(condition=offer.condition)
         for node in offer.nodes:
             old = self.facts.get(node.name)
             if old and old.agent not in (None, offer.agent) and not self._may_take(old, offer, now_s):
                 continue
-            stated = (node, offer.agent, offer.simulated, "ready")
-            if not old or (old.spec, old.agent, old.simulated, old.presence) != stated:
-                changes.append(
-                    NodeFact(name=node.name, version=version, spec=node, agent=offer.agent, simulated=offer.simulated)
-                )
+            status = old.status.model_copy(update={"condition": offer.condition}) if old else fresh
+            new = NodeFact(
+                name=node.name, version=version, spec=node, agent=offer.agent, simulated=offer.simulated, status=status
+            )
+            if not old or old.model_copy(update={"version": version}) != new:
+                changes.append(new)
         if holding := self._holdings.get(offer.agent):
             left_out = holding.nodes.difference(node.name for node in offer.nodes)
             changes += self._restate(left_out, version=version, agent=None, presence="lost")
         return changes
 
+    def order(self, names: Iterable[str], order: Order, reason: str | None, version: int, _: float) -> list[NodeFact]:
+        """A cordon outlasts the node's agent. One that is given again without a reason keeps the one it had."""
+        changes = []
+        for name in names:
+            old = self._fact_of(name).status
+            kept = None if order == "uncordoned" else reason or old.reason
+            status = Status(order=order, reason=kept, condition=old.condition)
+            changes += self._restate({name}, version=version, status=status)
+        return changes
+
     def delete(self, names: Iterable[str], version: int, now_s: float) -> list[NodeFact]:
         changes = []
         for name in names:
-            if name not in self.facts:
-                raise NotFoundError(f"unknown node {name!r}{did_you_mean(name, self.facts)}")
-            if self._has_live_agent(self.facts[name], now_s):
+            if self._has_live_agent(self._fact_of(name), now_s):
                 raise BadInputError(
-                    f"the agent of node {name!r} is still running; stop it, and delete the node once it is silent "
-                    f"(within {SILENT_AFTER_S} s)"
+                    f"the agent of node {name!r} is still running; drain the node, stop its agent, and delete the node "
+                    f"once it is silent (within {SILENT_AFTER_S} s)"
                 )
             changes.append(NodeFact(name=name, version=version))
         return changes
@@ -92,6 +101,11 @@ class Roster:
                 self._holdings[fact.agent].nodes.add(fact.name)
             if old and old.agent and old.agent != fact.agent:
                 self._release(old.agent, fact.name)
+
+    def _fact_of(self, name: str) -> NodeFact:
+        if name not in self.facts:
+            raise NotFoundError(f"unknown node {name!r}{did_you_mean(name, self.facts)}")
+        return self.facts[name]
 
     def _release(self, agent: str, node: str) -> None:
         self._holdings[agent].nodes.remove(node)

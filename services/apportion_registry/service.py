@@ -15,14 +15,14 @@ from importlib.resources import files
 
 from apportion import subjects
 from apportion.errors import ApportionError, BadInputError, UnavailableError
-from apportion.messages import DeleteNodes, Receipt, Result
+from apportion.messages import Cordon, DeleteNodes, Receipt, Result, Uncordon
 from apportion_registry.roster import Roster
 from apportion_registry.store import Store
 from apportion_registry.usage import UsageBook
 from apportion_runtime import database, internal
 from apportion_runtime.audit_messages import Lookback, Readings
 from apportion_runtime.bus import Bus
-from apportion_runtime.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer
+from apportion_runtime.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer, Order
 
 _Plan = Callable[[int, float], list[NodeFact]]
 _log = logging.getLogger(__name__)
@@ -42,6 +42,9 @@ async def serve(bus: Bus) -> None:
         await bus.serve(internal.OFFER, Offer, registry.offer)
         await bus.serve(internal.HEARTBEAT, Heartbeat, registry.heartbeat)
         await bus.serve(subjects.DELETE_NODES, DeleteNodes, registry.delete)
+        await bus.serve(subjects.CORDON, Cordon, partial(registry.order, "cordoned"))
+        await bus.serve(subjects.DRAIN, Cordon, partial(registry.order, "drained"))
+        await bus.serve(subjects.UNCORDON, Uncordon, partial(registry.order, "uncordoned"))
         book = UsageBook(second_connection)
         tasks.create_task(book.run())
         await bus.serve(internal.READINGS, Readings, book.hear)
@@ -71,6 +74,11 @@ class _Registry:
         if self._roster.hear(beat.agent, time.monotonic(), leaving=beat.leaving) and beat.leaving:
             await self.update_presence()
         return Lease(nodes=self._roster.held_by(beat.agent))
+
+    async def order(self, order: Order, command: Uncordon) -> Receipt:
+        names, reason = dict.fromkeys(command.nodes), command.reason if isinstance(command, Cordon) else None
+        await self._change(partial(self._roster.order, names, order, reason))
+        return Receipt(results=[Result(kind="node", name=name, effect=order) for name in names])
 
     async def delete(self, command: DeleteNodes) -> Receipt:
         names = dict.fromkeys(command.nodes)

@@ -20,8 +20,8 @@ _ACCEPT = """
         UPDATE push SET facts = NULL
     )
     INSERT INTO nodes SELECT * FROM pushed WHERE spec IS NOT NULL
-    ON CONFLICT (name) DO UPDATE SET (version, spec, agent, simulated, presence) =
-        (excluded.version, excluded.spec, excluded.agent, excluded.simulated, excluded.presence)
+    ON CONFLICT (name) DO UPDATE SET (version, spec, agent, simulated, presence, status) =
+        (excluded.version, excluded.spec, excluded.agent, excluded.simulated, excluded.presence, excluded.status)
 """
 
 

@@ -1,14 +1,18 @@
 import os
+import shutil
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 
-from apportion.cluster import Node
 from apportion.errors import BadInputError
-from apportion_agent.hardware import gauge, measure
+from apportion_agent import hardware
+from apportion_agent.cgroups import Cgroups
+from apportion_agent.gpus import Gpus
 from apportion_agent.meter import Meter
 from apportion_runtime.node_messages import Launch
+from tests.agent.machine import settings
 
 GIB = 1 << 30
 
@@ -29,6 +33,12 @@ def two_big_gpus_and_a_small_one(monkeypatch):
         monkeypatch.setattr(pynvml, name, function)
 
 
+def offered(**given):
+    with Gpus.open() as gpus:
+        found = {"cpu": 64_000, "memory": 400 * GIB, "disk": 1000 * GIB, "network": 0, "gpu": 1000 * len(gpus.found)}
+        return hardware.offer(settings(**given), found, gpus, None)
+
+
 def gpus_of(node):
     return node.model_dump()["resources"].get("gpu"), node.model_dump()["gpuMemory"], node.labels.get("gpu-model")
 
@@ -38,6 +48,7 @@ def gpus_of(node):
     [
         (None, None, (3, "24Gi", None)),
         (None, 2, (2, "80Gi", "H100")),
+        (None, "70%", (2, "80Gi", "H100")),
         (None, 0, (None, None, None)),
         ("2", None, (1, "24Gi", "L4")),
         ("GPU-b,0,9,2", None, (2, "80Gi", "H100")),
@@ -45,10 +56,10 @@ def gpus_of(node):
         ("-1", 4, (4, None, None)),
     ],
 )
-def test_the_gpus_on_offer(monkeypatch, tmp_path, visible, override, expected):
+def test_the_gpus_on_offer(monkeypatch, visible, override, expected):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpus_of(measure(Node(name="n"), override, tmp_path)) == expected
+    assert gpus_of(offered(resources={"gpu": override})) == expected
 
 
 def test_without_a_driver_there_are_no_gpus(monkeypatch, tmp_path):
@@ -56,15 +67,17 @@ def test_without_a_driver_there_are_no_gpus(monkeypatch, tmp_path):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
-    node = measure(Node(name="n"), None, tmp_path)
-    assert set(node.resources) == {"cpu", "memory", "disk"}
-    assert node.resources["cpu"].value == 1000 * len(os.sched_getaffinity(0))
+    with Gpus.open() as gpus:
+        found = hardware.measure(Cgroups(tmp_path), gpus, tmp_path, 0)
+    assert (found["gpu"], found["cpu"]) == (0, 1000 * len(os.sched_getaffinity(0)))
+    assert found["memory"] == psutil.virtual_memory().total
+    assert 0 < found["disk"] < shutil.disk_usage(tmp_path).total
 
 
-def test_more_gpus_than_the_agent_is_confined_to_are_refused(monkeypatch, tmp_path):
+def test_more_gpus_than_the_agent_is_confined_to_are_refused(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(BadInputError, match="names only 1"):
-        measure(Node(name="n"), 2, tmp_path)
+        offered(resources={"gpu": 2})
 
 
 def test_utilisation_follows_the_visible_gpus_and_is_unknown_where_nvml_has_none(monkeypatch):
@@ -84,6 +97,60 @@ def test_utilisation_follows_the_visible_gpus_and_is_unknown_where_nvml_has_none
         "unreal": ([3], 1000),
     }
     launches = [Launch(job, "q", 0, 1, [], gpus, 0, None, None, 0, share, 0.5) for job, (gpus, share) in places.items()]
-    with gauge() as read:
-        readings = {it.job: (it.gpus, it.usage) for it in Meter(read).read(launches)}
+    with Gpus.open() as gpus:
+        readings = {it.job: (it.gpus, it.usage) for it in Meter(gpus.utilisation).read(launches)}
     assert readings == {"two": (2000, pytest.approx(0.45)), "half": (500, 0.2), "busy half": (500, 1)}
+
+
+def test_part_of_the_machine_stays_with_the_system_unless_the_admin_says_otherwise():
+    assert offered().model_dump()["resources"] == {"cpu": 64, "memory": "380Gi", "disk": "900Gi", "gpu": 3}
+    resources = {"cpu": "75%", "memory": "1Ti", "disk": "10%", "network": "10Gbit", "fpga": 2}
+    node = offered(resources=resources, shared_cpu={"cores": "30%", "overcommit": 4}, node_class="a", gpu_memory="50%")
+    assert node.model_dump()["resources"] == resources | {"cpu": 48, "disk": "100Gi", "gpu": 3}
+    assert node.model_dump()["sharedCpu"] == {"cores": 14, "overcommit": 4}
+    assert (node.all_labels["class"], node.gpu_memory.value) == ("a", 12 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"resources": {"network": "50%"}}, "network: none was found"),
+        ({"shared_cpu": {"cores": 65}}, "which is only 64"),
+        ({"shared_cpu": {"cores": "1%"}}, "less than one"),
+        ({"shared_cpu": {"overcommit": 2}}, "overcommit is for a pool"),
+    ],
+)
+def test_an_offer_that_the_machine_cannot_make_is_refused(given, problem):
+    with pytest.raises(BadInputError, match=problem):
+        offered(**given)
+
+
+def test_a_lost_gpu_or_one_with_bad_memory_fails_and_the_others_keep_their_numbers(monkeypatch):
+    trouble = {"GPU-aa": pynvml.NVML_ERROR_NOT_SUPPORTED, "GPU-bb": None, "GPU-cc": pynvml.NVML_ERROR_TIMEOUT}
+    errors = {"GPU-bb": 0}
+
+    def ecc_errors(uuid, *_):
+        if trouble[uuid]:
+            raise pynvml.NVMLError(trouble[uuid])
+        return errors[uuid]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", ecc_errors)
+    with Gpus.open() as gpus:
+        assert (gpus.faults(), gpus.names([2])) == ({}, ["2"])
+        trouble["GPU-aa"], errors["GPU-bb"] = pynvml.NVML_ERROR_GPU_IS_LOST, 1
+        assert (gpus.faults().keys(), gpus.names([2])) == ({0, 1}, ["GPU-cc"])
+
+
+def test_a_gpu_that_is_lost_before_the_agent_starts_hides_no_other(monkeypatch):
+    def name(device):
+        if device[0] == "GPU-cc":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return device[1]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", name)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", lambda *_: 0)
+    assert gpus_of(offered()) == (3, "80Gi", "H100")
+    with Gpus.open() as gpus:
+        assert gpus.faults().keys() == {2}

@@ -2,18 +2,22 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 from apportion import subjects
 from apportion.cluster import Node
 from apportion.errors import BadInputError
 from apportion.messages import LogsQuery, LogsReply
-from apportion_agent import agent
+from apportion_agent import agent, watch
+from apportion_agent.gpus import Gpus
 from apportion_agent.service import serve_machine, serve_simulated
 from apportion_registry.service import serve as serve_registry
 from apportion_runtime import internal
 from apportion_runtime.node_messages import Heartbeat, Lease, Offer, Report
+from tests.agent.machine import settings
 from tests.registry.rig import Ledger, launch, running, until
 
 NODE = "gpu-01.example.org"
@@ -28,9 +32,9 @@ async def ledger(nats_url, database_url, monkeypatch, tmp_path):
         yield ledger
 
 
-def machine(status=f"agent.{NODE}", stop_jobs_on_exit=False):
-    options = {"name": NODE, "shard": "default", "gpus": 2, "labels": {"rack": "r1"}}
-    return running(serve_machine, status, stop_jobs_on_exit=stop_jobs_on_exit, **options)
+def machine(status=f"agent.{NODE}", stop_jobs_on_exit=False, **more):
+    chosen = settings(name=NODE, resources={"gpu": 2}, labels={"rack": "r1"}, work_dir=str(Path.cwd()), **more)
+    return running(serve_machine, status, stop_jobs_on_exit=stop_jobs_on_exit, settings=chosen)
 
 
 def simulator(*names, status="agent.simulated"):
@@ -40,7 +44,7 @@ def simulator(*names, status="agent.simulated"):
 async def waiting_job(ledger, tmp_path, name="job"):
     """A job that notes each start, and exits with 7 once the file NAME.go exists."""
     script = f"echo x >> {name}.starts; until [ -e {name}.go ]; do sleep 0.01; done; exit 7"
-    allocation = await ledger.assign(NODE, launch("sh", "-c", script))
+    allocation = await ledger.assign(NODE, launch("sh", "-c", script, workdir=str(tmp_path)))
     await until(lambda: (tmp_path / f"{name}.starts").exists() and ledger.state(allocation) == "running")
     return allocation
 
@@ -101,6 +105,32 @@ async def test_a_machine_whose_name_was_taken_stops_its_jobs_and_ends(ledger, tm
         with pytest.RaisesGroup(pytest.RaisesExc(BadInputError, match="already offered")):
             await task
     assert await until((home / "agent" / NODE / "live" / str(job) / "end").exists)
+
+
+async def test_a_machine_that_runs_short_says_so_until_it_has_recovered(ledger, monkeypatch):
+    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.05)
+    real = psutil.virtual_memory()
+    async with machine():
+        assert not ledger.facts[NODE].status.condition.pressure
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=1 << 20))
+        [cause] = await until(lambda: ledger.facts[NODE].status.condition.pressure)
+        assert cause.startswith("short of memory")
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: real)
+        await until(lambda: not ledger.facts[NODE].status.condition.pressure)
+    assert ledger.presence() == {NODE: "silent"}
+
+
+async def test_a_gpu_that_fails_leaves_the_offer_and_returns_when_it_works(ledger, monkeypatch):
+    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.05)
+    monkeypatch.setattr(watch, "_GPUS_EVERY_S", 0)
+    faults = {}
+    monkeypatch.setattr(Gpus, "faults", lambda _: dict(faults))
+    async with machine():
+        faults |= {1: "it is lost", 2: "this one was never offered"}
+        await until(lambda: ledger.facts[NODE].spec.failed_gpus == [1])
+        assert ledger.facts[NODE].status.condition.faults == ("GPU 1 failed: it is lost",)
+        faults.clear()
+        await until(lambda: not ledger.facts[NODE].spec.failed_gpus)
 
 
 async def test_simulated_jobs_end_stop_and_survive_their_agent(ledger):

@@ -106,3 +106,28 @@ def test_closed_standard_streams_are_like_dev_null(cluster):
         "run", "-q", "q", "--", "sh", "-c", "echo hi; exit 4", check=False, preexec_fn=lambda: os.close(1)
     )
     assert (done.returncode, "Traceback" in done.stderr) == (4, False)
+
+
+def test_a_detached_job_is_waited_for_retried_and_gets_its_variables_and_folder(live, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PASSED", "on")
+    script = "echo $GIVEN $PASSED >>tries; exit $((4 + $(wc -l <tries)))"
+    options = "-q q --detach --retries 1 --env GIVEN=a=b -e PASSED --workdir ."
+    flaky, fine = live("run", *options.split(), "sh", "-c", script).out.strip(), live("run", "-dq", "q", "true").out
+    ended = json.loads(live("wait", fine.strip(), flaky, "-o", "json", status=6).out)
+    assert [job["state"] for job in ended] == ["succeeded", "failed"]
+    assert (tmp_path / "tries").read_text() == "a=b on\n" * 2
+    assert "unknown job" in live("wait", flaky, "absent", status=2).err
+
+
+def test_a_command_books_the_defaults_and_hears_why_it_was_stopped(live):
+    told = live("run", "-q", "q", "--name", "slow", "--time-limit", "100ms", "--disk", "1%", "sleep", "60", status=124)
+    assert "job slow failed: it reached its time limit of 100ms" in told.err
+    [attempt] = json.loads(live("history", "--job", "slow", "-o", "json").out)
+    assert attempt["resources"].items() > {("cpu", 0.25), ("memory", 1 << 30)}
+
+
+def test_the_replicas_of_a_gang_agree_on_the_rendezvous_however_soon_the_first_ends(live):
+    script = "echo $RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT"
+    seen = sorted(map(str.split, live("run", "-q", "q", "--replicas", "3", "sh", "-c", script).out.splitlines()))
+    assert seen == [[rank, "3", seen[0][2]] for rank in "012"]

@@ -78,12 +78,11 @@ class Rig:
     def delete(self, jobs=(), queues=()):
         return lambda: self.ledger.commands.delete(jobs, queues)
 
-    def node(self, name, presence="ready", **spec):
+    def node(self, name, presence="ready", status=None, simulated=True, **spec):
         """Without a spec, the node is deleted."""
         node = Node.model_validate({"name": name, **spec}) if spec else None
-        fact = NodeFact(
-            name=name, version=next(self._versions), spec=node, agent=AGENT, simulated=True, presence=presence
-        )
+        stated = {"simulated": simulated, "presence": presence, "status": status}
+        fact = NodeFact(name=name, version=next(self._versions), spec=node, agent=AGENT, **stated)
         return lambda: self.ledger.fleet.take([fact])
 
     def report(self, allocation, event, exit_code=None, agent=AGENT):

@@ -47,7 +47,7 @@ async def events(client, queue, kind, count):
 async def test_a_real_borrower_gets_sigterm_goes_before_the_owner_starts_and_runs_again(cluster, client, tmp_path):
     diary = tmp_path / "diary"
     diary.touch()
-    cluster.spawn("agent", "--name", "real", "--shard", "real", "--gpu", "2")
+    cluster.agent("real", "--shard", "real", "--gpu", "2")
     await apply(
         client,
         shards=[{"name": "real"}],

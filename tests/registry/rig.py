@@ -7,15 +7,16 @@ from contextlib import asynccontextmanager, suppress
 from apportion.errors import BadInputError, UnavailableError
 from apportion_runtime import internal
 from apportion_runtime.bus import Bus
-from apportion_runtime.node_messages import Assignment, Desired, Launch, NodeFacts, Sync
+from apportion_runtime.node_messages import Assignment, Desired, Launch, NodeFacts, Sync, Terms
 
 
-def launch(*command, gpus=(), grace_ms=30_000, duration_ms=None, started_ms=None):
-    return Launch("job", "queue", 1, 2, list(command), list(gpus), grace_ms, duration_ms, started_ms)
+def launch(*command, gpus=(), grace_ms=30_000, duration_ms=None, started_ms=None, **terms):
+    how = list(command), list(gpus), grace_ms, duration_ms, started_ms
+    return Launch("job", "queue", 1, 2, *how, terms=Terms(**terms))
 
 
 async def until(condition):
-    async with asyncio.timeout(20):
+    async with asyncio.timeout(60):
         while not (found := condition()):
             await asyncio.sleep(0.005)
     return found

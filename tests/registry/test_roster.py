@@ -127,3 +127,18 @@ def test_refusals_change_nothing():
     with pytest.raises(BadInputError, match="duplicate name"):
         registry.offer("c", "x", "x")
     assert registry.wait(1) == ["ready", "silent"]
+
+
+def test_a_cordon_outlasts_offers_and_agents_and_goes_with_its_node():
+    registry = Registry("a")
+    registry.record(registry.roster.order(["a"], "cordoned", "a fan", 2, 0))
+    registry.record(registry.roster.order(["a"], "drained", None, 3, 0))
+    assert registry.offer("a", "a") == []
+    registry.wait(SILENT_AFTER_S)
+    registry.offer("new", "a", condition={"pressure": ["short of disk"]})
+    status = registry.roster.facts["a"].status
+    assert (status.order, status.reason, status.condition.pressure) == ("drained", "a fan", ("short of disk",))
+    registry.wait(SILENT_AFTER_S)
+    registry.delete("a")
+    registry.offer("new", "a")
+    assert registry.roster.facts["a"].status.order is None

@@ -40,6 +40,7 @@ class Up:
             server(self.home, any_port=True)  # Stores a spare port, which keeps the test off the usual ones.
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("APPORTION_")}
         self.environment["APPORTION_HOME"] = str(self.home)
+        self.environment["DOCKER_HOST"] = f"unix://{folder}/no-engine"
         self.process = None
         self._others = []
         self._numbers = itertools.count()
@@ -131,6 +132,17 @@ class Up:
 
     def apply(self, document):
         return self.json("apply", "-f", self.file(document))
+
+    def agent_file(self, **settings):
+        """Jobs run as the user of the tests, and no load on this machine keeps them away."""
+        quiet = {"user": os.geteuid(), "workDir": str(self.folder / "work"), "containerEngine": "none"}
+        return self.file(quiet | {"pressure": {"load": 0, "disk": 0}} | settings)
+
+    def agent(self, name, *options):
+        """Start a real agent, and return its process once its node is there."""
+        agent = self.spawn("agent", "--name", name, "--config", self.agent_file(), *options)
+        assert agent.stdout.readline().startswith("offering"), agent.stderr.read()
+        return agent
 
     def simulate(self, nodes, *options):
         """Start a simulating agent on nodes as in a cluster file, and return its process once they are there."""

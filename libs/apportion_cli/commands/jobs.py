@@ -1,65 +1,41 @@
-"""Commands that run, watch and remove single jobs."""
+"""Commands that watch and remove single jobs."""
 
-import re
-import secrets
 from collections import defaultdict
-from pathlib import PurePath
 
 import click
 
 from apportion.client import Client
-from apportion.cluster import Job
 from apportion.messages import Receipt, Stream
-from apportion.model import build
-from apportion.views import AllocationView
+from apportion.views import AllocationView, LiveJobView
 from apportion_cli import tables
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
-from apportion_cli.foreground import run_in_foreground
+from apportion_cli.foreground import Narrator, exit_status
 from apportion_cli.job_output import JobOutput, to_own_streams
 from apportion_cli.terminal import say_json
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--queue", "-q", metavar="QUEUE", required=True, help="The queue that the job is charged to.")
-@click.option("--name", metavar="NAME", help="By default, one is made up.")
-@click.option("--cpu", metavar="AMOUNT", help="Threads for each replica, such as 4, 500m or 25%.")
-@click.option("--memory", metavar="AMOUNT", help="Memory for each replica, such as 8Gi or 25%.")
-@click.option("--gpu", metavar="AMOUNT", help="Whole GPUs for each replica, or a share of one, such as 0.25.")
-@click.option("--gpu-memory", metavar="AMOUNT", help="In place of --gpu: memory of one GPU, such as 10Gi.")
-@click.option("--replicas", type=int, metavar="N", help="How many copies start together; by default 1.")
-@click.option("--priority", type=int, metavar="N", help="Inside the queue, higher goes first; by default 50.")
-@click.option("--grace-period", metavar="TIME", help="From SIGTERM to SIGKILL when it is stopped; by default 30s.")
-@click.option("--non-preemptible", is_flag=True, help="Never evict it. It must then fit in the queue's quota.")
-@click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-def run(
-    command: tuple[str, ...],
-    name: str | None,
-    cpu: str | None,
-    memory: str | None,
-    gpu: str | None,
-    gpu_memory: str | None,
-    non_preemptible: bool,
-    **fields: object,
-) -> None:
-    """Run a command as a job, and exit with its status.
+@click.command()
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@output_option
+def wait(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Wait until jobs have ended, and exit with their status.
 
-    It runs on a node, in the working directory of that node's agent, so name files by their full paths. Standard output
-    holds only the job's own. An evicted job goes back to its queue and runs again. Ctrl-C cancels the job.
+    The status is that of the first one named that did not succeed. Ctrl-C leaves them running.
 
     \b
     Examples:
-      apportion run --queue research -- echo hello
-      apportion run --queue research --gpu 2 --memory 32Gi -- python /shared/train.py
+      apportion wait train
+      apportion wait $(apportion run --queue research --detach -- sleep 5)
     """
-    job = build(
-        Job,
-        name=_made_up_name(command[0]) if name is None else name,
-        command=list(command),
-        resources={"gpu": gpu, "gpuMemory": gpu_memory, "cpu": cpu, "memory": memory},
-        preemptible=not non_preemptible,
-        **fields,
-    )
-    click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
+
+    async def until_ended(client: Client) -> list[LiveJobView]:
+        for name in jobs:  # An unknown name is refused at once.
+            await client.job(name)
+        return [await JobOutput(client, name, None).follow(Narrator().tell) for name in dict.fromkeys(jobs)]
+
+    ended = with_client(until_ended)
+    report(ended, as_json, tables.jobs)
+    click.get_current_context().exit(next(filter(None, map(exit_status, ended)), 0))
 
 
 @click.command()
@@ -71,7 +47,7 @@ def logs(job: str, replica: int | None, follow: bool, as_json: bool) -> None:
     """Print what a job has written.
 
     Each attempt's standard output and standard error go to the same streams here, as they are. The output is kept on
-    the node that ran the attempt, so that node's agent must be running.
+    the node that ran the attempt, so that node's agent must be running. Of a long stream, it keeps the end.
 
     \b
     Examples:
@@ -140,9 +116,4 @@ def delete(kind: str, names: tuple[str, ...], as_json: bool) -> None:
     report(ask(forget), as_json, tables.receipt)
 
 
-def _made_up_name(program: str) -> str:
-    stem = "-".join(re.findall(r"[A-Za-z0-9]+", PurePath(program).stem))[:30]
-    return f"{stem or 'job'}-{secrets.token_hex(4)}"
-
-
-COMMANDS = (run, logs, cancel, delete)
+COMMANDS = (wait, logs, cancel, delete)

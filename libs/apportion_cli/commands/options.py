@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -48,6 +48,15 @@ def key_values(_context: click.Context, _option: click.Parameter, given: tuple[s
             raise click.BadParameter(f"{key!r} is given twice")
         pairs[key] = value
     return pairs
+
+
+def resources_of(options: dict[str, Any], *names: str) -> dict[str, str]:
+    """Take these options and --resource out, and return them as one mapping."""
+    others: dict[str, str] = options.pop("resource")
+    named = {name: amount for name in names if (amount := options.pop(name)) is not None}
+    if twice := named.keys() & others.keys():
+        raise click.UsageError(f"{twice.pop()} is given twice, once with --resource; keep one")
+    return named | others
 
 
 def with_client(work: Callable[[Client], Awaitable[T]]) -> T:

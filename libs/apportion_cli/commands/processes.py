@@ -1,66 +1,69 @@
 """Commands that run the cluster or a part of it."""
 
 import asyncio
-import socket
+import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from ipaddress import IPv4Address
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
 from apportion import clusterfile, home
-from apportion.cluster import DEFAULT_SHARD, Node, Shard
+from apportion.cluster import Shard
 from apportion.durations import milliseconds, parse_duration
 from apportion.errors import BadInputError
 from apportion.model import build
-from apportion.resources import MAX_GPUS_PER_NODE
 from apportion_cli import signals
 from apportion_cli.commands.files import read
-from apportion_cli.commands.options import key_values, scoring_option
+from apportion_cli.commands.machine import as_arguments, as_fields, machine_options
+from apportion_cli.commands.options import scoring_option
 from apportion_cli.terminal import note, say
 
 if TYPE_CHECKING:
     from apportion_engine.scoring import Scoring
 
-_gpu_option = click.option(
-    "--gpu",
-    "gpus",
-    type=click.IntRange(0, MAX_GPUS_PER_NODE),
-    metavar="N",
-    help="Offer this many GPUs, whatever the machine has.",
-)
-
 
 @click.command()
 @click.option("--no-agent", is_flag=True, help="Do not offer this machine to jobs.")
-@_gpu_option
+@click.option("--listen", type=IPv4Address, metavar="IP", help="Let other machines reach NATS at this address.")
+@click.option("--no-tls", is_flag=True, help="Accept that the password and all jobs cross the network unencrypted.")
 @scoring_option
-def up(no_agent: bool, gpus: int | None, scoring: str) -> None:
+@machine_options
+def up(no_agent: bool, listen: IPv4Address | None, no_tls: bool, scoring: str, **machine: Any) -> None:
     """Run a whole cluster on this machine, until interrupted.
 
     It starts Postgres, NATS, the four services and an agent, on loopback, and prints a line that starts with "ready".
     Data, credentials and logs stay in APPORTION_HOME (~/.apportion). With APPORTION_NATS_URL or APPORTION_DATABASE_URL
-    set, it uses that server and starts none in its place.
+    set, it uses that server and starts none in its place. The options from --config on are for the agent.
 
     \b
     Examples:
       apportion up
-      apportion up --gpu 8
+      apportion up --gpu 8 --cpu 75% --user $USER
       APPORTION_HOME=/srv/apportion apportion up --no-agent
     """
+    from apportion_cli.local.access import LOOPBACK, own_address
     from apportion_cli.local.supervisor import AGENT, Role, Supervisor, services
 
     roles = services(scoring)
-    if not no_agent:
-        offer = [] if gpus is None else ["--gpu", str(gpus)]
-        roles.append(Role(AGENT, ["agent", "--stop-jobs-on-exit", *offer], f"agent.{socket.gethostname()}"))
-    elif gpus is not None:
-        raise click.UsageError("--gpu is for the agent, so it cannot go with --no-agent")
+    if no_agent:
+        _refuse("--no-agent", *machine)
+    else:
+        from apportion_cli import launcher
+
+        status = f"agent.{launcher.node_name(*as_fields(machine))}"
+        roles.append(Role(AGENT, ["agent", "--stop-jobs-on-exit", *as_arguments(machine)], status))
+    if os.environ.get(home.NATS_URL_VARIABLE, "").strip():
+        _refuse(f"the server of {home.NATS_URL_VARIABLE}", "listen")
+    if listen and not listen.is_loopback and not no_tls:
+        raise click.UsageError("beyond loopback, anyone on the network could read the password; add --no-tls to accept")
+    address = own_address(listen) if listen else LOOPBACK
 
     async def serve() -> None:
         signals.cancel_on_stop()
         with suppress(asyncio.CancelledError):
-            async with Supervisor.running(roles) as cluster:
+            async with Supervisor.running(roles, nats_address=address) as cluster:
                 note(
                     *(f"{name}: {cluster.statuses[name]}" for name in ("placement", AGENT) if name in cluster.statuses)
                 )
@@ -123,10 +126,7 @@ def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
 
 
 @click.command()
-@click.option("--name", metavar="NAME", help="The node's name; by default the host's.")
-@click.option("--shard", metavar="SHARD", default=DEFAULT_SHARD, help="The shard that the node joins.")
-@_gpu_option
-@click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, callback=key_values, help="Label the node.")
+@machine_options
 @click.option("--simulate", metavar="FILE", help="Offer the nodes of this cluster file in place of this machine.")
 @click.option(
     "--stop-delay",
@@ -137,31 +137,24 @@ def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
     help="How long a simulated job takes to stop.",
 )
 @click.option("--stop-jobs-on-exit", is_flag=True, hidden=True)
-def agent(
-    name: str | None,
-    shard: str,
-    gpus: int | None,
-    labels: dict[str, str],
-    simulate: str | None,
-    stop_delay_ms: int,
-    stop_jobs_on_exit: bool,
-) -> None:
+def agent(simulate: str | None, stop_delay_ms: int, stop_jobs_on_exit: bool, **machine: Any) -> None:
     """Offer this machine, or simulated nodes, until interrupted.
 
-    On a simulated node a job starts at once, runs no command, and ends after its duration if it has one.
+    Its jobs run on when it stops, for the next agent to adopt. On a simulated node a job starts at once, runs no
+    command, and ends after its duration if it has one.
 
     \b
     Examples:
-      apportion agent --name gpu-01 --label class=a100
+      apportion agent --name gpu-01 --class a100 --cpu 75% --memory 200Gi
+      apportion agent --config /etc/apportion/agent.yaml
       apportion agent --simulate cluster.yaml --stop-delay 5s
     """
     from apportion_cli import launcher
 
     if simulate is None:
         _refuse("an agent without --simulate", "stop_delay_ms")
-        node = build(Node, name="unnamed" if name is None else name, shard=shard, labels=labels)
-        return launcher.agent(name and node.name, node.shard, gpus, node.labels, stop_jobs_on_exit)
-    _refuse("--simulate, where the file describes the nodes", "name", "shard", "gpus", "labels")
+        return launcher.agent(*as_fields(machine), stop_jobs_on_exit)
+    _refuse("--simulate, where the file describes the nodes", *machine)
     nodes = read((simulate,)).nodes
     if not nodes:
         raise BadInputError(f"{simulate}: has no nodes to simulate; list some under 'nodes'")

@@ -28,8 +28,9 @@ _STATES = {"job": get_args(JobState), "node": get_args(NodeState), "queue": ()}
 def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None, as_json: bool) -> None:
     """List jobs, queues or nodes.
 
-    A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, cordoned, silent or
-    lost, and its resources read allocated/offered. In a queue's quota or limit, "-" means no bound.
+    A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, pressured,
+    cordoned, draining, silent or lost, and its resources read allocated/offered. In a queue's quota or limit, "-"
+    means no bound.
 
     \b
     Examples:

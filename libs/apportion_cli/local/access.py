@@ -5,6 +5,7 @@ import random
 import secrets
 import socket
 import tempfile
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Self
 
@@ -34,8 +35,8 @@ class Access(BaseModel):
     def save(self, file: Path) -> None:
         write_private(file, self.model_dump_json())
 
-    def url(self, scheme: str) -> str:
-        return f"{scheme}://{USER}:{self.password}@{LOOPBACK}:{self.port}"
+    def url(self, scheme: str, address: str) -> str:
+        return f"{scheme}://{USER}:{self.password}@{address}:{self.port}"
 
 
 def write_private(file: Path, text: str) -> None:
@@ -47,9 +48,15 @@ def write_private(file: Path, text: str) -> None:
     Path(draft.name).replace(file)
 
 
-def is_free(port: int) -> bool:
+def own_address(address: IPv4Address) -> str:
+    if address.is_unspecified or not is_free(0, str(address)):
+        raise BadInputError(f"cannot listen on {address}; name the one address of this machine that others reach")
+    return str(address)
+
+
+def is_free(port: int, address: str = LOOPBACK) -> bool:
     try:
-        socket.create_server((LOOPBACK, port)).close()
+        socket.create_server((address, port)).close()
     except OSError:
         return False
     return True

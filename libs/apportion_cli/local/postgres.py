@@ -37,7 +37,7 @@ class Postgres(Server):
         return self.url_of("postgres")
 
     def url_of(self, database: str) -> str:
-        return f"{self.access.url('postgresql')}/{database}?sslmode=disable"
+        return f"{self.access.url('postgresql', LOOPBACK)}/{database}?sslmode=disable"
 
     def start_on_its_port(self) -> None:
         """The backends of a killed server hold its shared memory until they notice, which keeps a new one out."""

@@ -6,17 +6,18 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from apportion_cli.local.access import Access, is_free, spare_port
+from apportion_cli.local.access import LOOPBACK, Access, is_free, spare_port
 from apportion_cli.local.children import POLL_S, Child, ChildFailedError
 
 
 class Server(ABC):
-    """A server on loopback with its data in the home. A new home gets the usual port, unless `any_port` is set."""
+    """A server with its data in the home. A new home gets the usual port, unless `any_port` is set."""
 
     name: ClassVar[str]
     usual_port: ClassVar[int]
 
-    def __init__(self, home: Path, *, any_port: bool = False) -> None:
+    def __init__(self, home: Path, *, any_port: bool = False, address: str = LOOPBACK) -> None:
+        self.address = address
         self.data = home / self.name
         self.child = Child(home, self.name, signal.SIGINT)  # On SIGTERM, Postgres would wait for its clients.
         self._access_file = home / f"{self.name}.json"
@@ -29,13 +30,13 @@ class Server(ABC):
     def start(self) -> None:
         """Return once it takes connections, on another port if its own is busy."""
         while True:
-            if not is_free(self.access.port):
+            if not is_free(self.access.port, self.address):
                 self.access.port = spare_port()
                 self.access.save(self._access_file)
             try:
                 return self.start_on_its_port()
             except ChildFailedError:
-                if is_free(self.access.port):  # Otherwise another process took it first.
+                if is_free(self.access.port, self.address):  # Otherwise another process took it first.
                     raise
 
     def start_on_its_port(self) -> None:

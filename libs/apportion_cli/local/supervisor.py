@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from apportion import home, transport
 from apportion.errors import ApportionError, BadInputError, UnavailableError
-from apportion_cli.local.access import write_private
+from apportion_cli.local.access import LOOPBACK, write_private
 from apportion_cli.local.children import POLL_S, Child, end_leftovers
 from apportion_cli.local.nats_server import NatsServer
 from apportion_cli.local.postgres import Postgres
@@ -54,11 +54,13 @@ class Supervisor:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, roles: Sequence[Role], *, any_port: bool = False) -> AsyncIterator[Self]:
+    async def running(
+        cls, roles: Sequence[Role], *, any_port: bool = False, nats_address: str = LOOPBACK
+    ) -> AsyncIterator[Self]:
         """The servers and the roles, all ready. A cancellation while they stop skips the wait for the agent's jobs."""
         with ExitStack() as cleanup:
             supervisor = cls(cleanup)
-            await supervisor._start_servers(any_port)
+            await supervisor._start_servers(any_port, nats_address)
             cleanup.callback(supervisor._stop_roles)
             try:
                 await supervisor._start_roles(roles)
@@ -70,21 +72,21 @@ class Supervisor:
         """Start again whatever ends, until cancelled."""
         await asyncio.gather(*(_restart_for_ever(child, start) for child, start in self._starters.items()))
 
-    async def _start_servers(self, any_port: bool) -> None:
+    async def _start_servers(self, any_port: bool, nats_address: str) -> None:
         self._cleanup.enter_context(_locked(self._home))
         if leftovers := end_leftovers(self._home):
             note(f"ended what a killed cluster left running: {', '.join(leftovers)}")
-        self._provide(NatsServer, home.NATS_URL_VARIABLE, home.NATS_URL_FILE, any_port)
-        self._provide(Postgres, home.DATABASE_URL_VARIABLE, home.DATABASE_URL_FILE, any_port)
+        self._provide(NatsServer, home.NATS_URL_VARIABLE, home.NATS_URL_FILE, any_port, nats_address)
+        self._provide(Postgres, home.DATABASE_URL_VARIABLE, home.DATABASE_URL_FILE, any_port, LOOPBACK)
         # Fails if a server that the user named is not there, which the services would wait for without end.
         async with transport.connected(home.nats_url()), database.connect("public"):
             pass
 
-    def _provide(self, kind: type[Server], variable: str, url_file: str, any_port: bool) -> None:
+    def _provide(self, kind: type[Server], variable: str, url_file: str, any_port: bool, address: str) -> None:
         if url := os.environ.get(variable, "").strip():
             note(f"using {kind.name} at {home.without_credentials(url)}, from {variable}")
         else:
-            server = kind(self._home, any_port=any_port)
+            server = kind(self._home, any_port=any_port, address=address)
             note(f"starting {kind.name}, with {'its' if server.data.exists() else 'new'} data in {server.data}")
             self._cleanup.callback(server.stop)
             wanted = server.access.port

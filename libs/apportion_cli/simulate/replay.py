@@ -122,9 +122,9 @@ class Replay(Lifecycle):
 
     def _run(self, allocation: Allocation) -> None:
         spec, since_ms = self._specs[allocation.job.id], allocation.since_ms
-        if spec.duration is not None:
-            started_ms = 0 if since_ms == LONG_AGO_MS else since_ms
-            self._exit_at(started_ms + milliseconds(spec.duration), allocation, spec.exit_code)
+        duration_ms, exit_code = translate.simulated_end(spec.duration, spec.exit_code, spec.time_limit)
+        if duration_ms is not None:
+            self._exit_at((0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms, allocation, exit_code)
         if (evictable_ms := since_ms + allocation.job.queue.min_runtime_ms) > self.now_ms:
             self.at(evictable_ms, matters=lambda: allocation.id in self.state.allocations)
 

@@ -1,23 +1,25 @@
 """The nodes as the ledger knows them: the registry's facts, the agents' reports, and what each agent should run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Raw
 
 from apportion.cluster import Node, Shard
+from apportion.views import NodeState, NodeView
 from apportion_engine import translate
 from apportion_engine.changes import NodeRemoved
 from apportion_engine.jobs import Allocation
+from apportion_engine.views import node_view
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.journal import Journal
 from apportion_ledger.machine.postings import Postings
 from apportion_ledger.machine.recorder import Attempts
 from apportion_ledger.machine.rows import AllocationRow, NodeRow
-from apportion_runtime.node_messages import NodeFact, Sync
+from apportion_runtime.node_messages import NodeFact, Status, Sync
 
-_DELETED = Raw(b"null")
+_NULL = Raw(b"null")
 
 
 class Known(NamedTuple):
@@ -41,8 +43,9 @@ class Fleet:
 
     def restore(self, rows: Iterable[NodeRow]) -> None:
         for row in rows:
-            spec = None if row.spec == _DELETED else Node.model_validate_json(bytes(row.spec))
-            stated = {"agent": row.agent, "simulated": row.simulated, "presence": row.presence}
+            spec = None if row.spec == _NULL else Node.model_validate_json(bytes(row.spec))
+            status = None if row.status == _NULL else Status.model_validate_json(bytes(row.status))
+            stated = {"agent": row.agent, "simulated": row.simulated, "presence": row.presence, "status": status}
             self._set(
                 NodeFact.model_validate({"name": row.name, "version": row.version, "spec": spec, **stated}),
                 row.position,
@@ -65,8 +68,9 @@ class Fleet:
         for fact in fresh:
             position = self._clear_for(fact) or next(self._journal)
             self._set(fact, position)
-            spec = Raw(fact.spec.to_json()) if fact.spec else _DELETED
-            row = NodeRow(fact.name, position, fact.version, spec, fact.agent, fact.simulated, fact.presence)
+            self._move_work_off(fact)
+            spec, status = Raw(fact.spec.to_json()) if fact.spec else _NULL, Raw(fact.status.to_json())
+            row = NodeRow(fact.name, position, fact.version, spec, fact.agent, fact.simulated, fact.presence, status)
             self._journal.batch.nodes[fact.name] = row
 
     def report(self, sync: Sync) -> None:
@@ -84,8 +88,9 @@ class Fleet:
             elif report.event == "lost":
                 life.lost(allocation, report.message or "its agent lost it")
             elif row.started_ms is None:
-                self._attempts.edit(row.id).started_ms = self._journal.now_ms
+                self._attempts.edit(row.id).started_ms, row.rendezvous = self._journal.now_ms, report.rendezvous
                 self._attempts.emit("started", row, f"Replica {row.replica} has started on {row.node}.")
+                self._postings.call_peers(allocation)
 
     def wanted(self, sync: Sync) -> Wanted:
         heard, nodes = self._heard(sync), {}
@@ -98,6 +103,15 @@ class Fleet:
             )
             nodes[name] = [(each, self._attempts.rows[each.id]) for each in launched]
         return Wanted((self._epoch, self._journal.number), heard is None, nodes)
+
+    def views(self) -> Iterator[NodeView]:
+        for shard, life in self._catalog.lives.items():
+            for node in life.state.nodes.values():
+                view, status = node_view(shard, node), self.known[node.name].fact.status
+                draining = view.state == "cordoned" and status.order == "drained" and view.replicas
+                reasons = filter(None, (status.reason, *status.condition.troubles))
+                found = {"enforces": status.condition.enforces, "reason": "; ".join(reasons) or None}
+                yield view.model_copy(update={"state": "draining" if draining else view.state, **found})
 
     def _heard(self, sync: Sync) -> int | None:
         """The last batch that the agent knows the effects of."""
@@ -120,13 +134,25 @@ class Fleet:
             life.evacuate(node, f"another agent has taken over node {node.name}")
         return position
 
+    def _move_work_off(self, fact: NodeFact) -> None:
+        if fact.spec is None:
+            return
+        life, reason = self._catalog.lives[fact.spec.shard], fact.status.reason
+        node = life.state.nodes[fact.name]
+        if fact.status.order == "drained":
+            life.drain(node.allocations, f"node {node.name} was drained{f' ({reason})' if reason else ''}")
+        for gpu in fact.spec.failed_gpus:
+            users = (each for each in node.allocations if gpu in each.gpus)
+            life.drain(users, f"GPU {gpu} of node {node.name} failed")
+
     def _set(self, fact: NodeFact, position: int) -> None:
         self.known[fact.name] = Known(fact, position)
         self._postings.assign(fact.name, fact.agent if fact.spec else None)
         if fact.spec:
-            life, change = (
-                self._catalog.lives[fact.spec.shard],
-                translate.node_set(fact.spec, fact.presence, fact.simulated),
-            )
+            spec, status, life = fact.spec, fact.status, self._catalog.lives[fact.spec.shard]
+            if status.order:
+                spec = spec.model_copy(update={"cordoned": status.order != "uncordoned"})
+            state: NodeState = "pressured" if fact.presence == "ready" and status.condition.pressure else fact.presence
+            change = translate.node_set(spec, state, fact.simulated)
             if fact.name not in life.state.nodes or life.state.nodes[fact.name].spec != change:
                 life.set_node(change)

@@ -2,6 +2,7 @@
 
 from itertools import takewhile
 
+from apportion_engine.jobs import Allocation
 from apportion_ledger.machine.journal import Journal
 
 
@@ -28,6 +29,13 @@ class Postings:
             nodes[node] = self._journal.number
             if nudge:
                 self._journal.batch.nudged.add(agent)
+
+    def call_peers(self, allocation: Allocation) -> None:
+        """It has started, or never will. If it is a gang's first, those that waited for its rendezvous may go ahead."""
+        if allocation.replica == 0:
+            for peer in allocation.job.held.values():
+                if peer is not allocation and not peer.node.spec.simulated:
+                    self.touch(peer.node.name, nudge=True)
 
     def changed_after(self, agent: str, batch: int) -> list[str]:
         nodes = self._changed_in.get(agent, {})

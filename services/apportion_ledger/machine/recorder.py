@@ -81,6 +81,8 @@ class Recorder(Observer):
             row.rule = row.for_job = row.lost_gpu_seconds = row.reason = None
         if row.launched_ms is not None:
             self._postings.touch(row.node, nudge=False)
+            if row.started_ms is None:
+                self._postings.call_peers(allocation)
             how = "was lost" if outcome == "lost" else "has stopped" if row.stop_cause else "exited"
             status = "" if exit_code is None else f" with status {exit_code}"
             self._attempts.emit("exited", row, f"Replica {row.replica} {how}{status}{f': {reason}' if reason else ''}.")

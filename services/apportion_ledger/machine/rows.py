@@ -33,6 +33,7 @@ class NodeRow(Row):
     agent: str | None
     simulated: bool
     presence: Presence
+    status: Raw
 
 
 class NewJobRow(Row):
@@ -82,6 +83,7 @@ class AllocationRow(Row):
     outcome: AllocationOutcome | None = None
     exit_code: int | None = None
     ended_ms: int | None = None
+    rendezvous: str | None = None
 
 
 class KeyRow(Row):

@@ -1,0 +1,83 @@
+"""Commands that take nodes out of service, and put them back."""
+
+import asyncio
+
+import click
+
+from apportion.client import Client
+from apportion.messages import Receipt
+from apportion.words import counted
+from apportion_cli import tables
+from apportion_cli.commands.options import ask, output_option, report, with_client
+from apportion_cli.terminal import progress
+
+_POLL_S = 0.25
+_nodes_argument = click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
+_reason_option = click.option("--reason", metavar="TEXT", help="Shown with the node, until it is uncordoned.")
+
+
+@click.command()
+@_nodes_argument
+@_reason_option
+@output_option
+def cordon(nodes: tuple[str, ...], reason: str | None, as_json: bool) -> None:
+    """Give nodes no new work, and let what runs there go on.
+
+    The cordon lasts until `uncordon`, through restarts of the node and of the cluster.
+
+    \b
+    Examples:
+      apportion cordon gpu-01 --reason "driver upgrade on Friday"
+    """
+    report(ask(lambda client: client.cordon(nodes, reason)), as_json, tables.receipt)
+
+
+@click.command()
+@_nodes_argument
+@output_option
+def uncordon(nodes: tuple[str, ...], as_json: bool) -> None:
+    """Let cordoned or drained nodes take work again.
+
+    \b
+    Examples:
+      apportion uncordon gpu-01 gpu-02
+    """
+    report(ask(lambda client: client.uncordon(nodes)), as_json, tables.receipt)
+
+
+@click.command()
+@_nodes_argument
+@_reason_option
+@click.option("--detach", "-d", is_flag=True, help="Do not wait until the nodes are empty.")
+@output_option
+def drain(nodes: tuple[str, ...], reason: str | None, detach: bool, as_json: bool) -> None:
+    """Cordon nodes, and move all their work elsewhere.
+
+    Every job there, preemptible or not, gets SIGTERM and its grace period, and goes back to its queue without using up
+    a retry. A gang stops whole. To let jobs finish instead, use `cordon`. Ctrl-C stops the waiting, not the drain.
+
+    \b
+    Examples:
+      apportion drain gpu-01 --reason "replacing a fan"
+    """
+    left: dict[str, int] = {}
+
+    async def empty(client: Client) -> Receipt:
+        receipt = await client.drain(nodes, reason)
+        names = {result.name for result in receipt.results}
+        while not detach:
+            left.clear()
+            left.update({it.name: it.replicas for it in await client.nodes() if it.name in names and it.replicas})
+            if not left:
+                break
+            await asyncio.sleep(_POLL_S)
+        return receipt
+
+    with progress(
+        lambda: f"waiting for {counted(sum(left.values()), 'replica')} to stop on {', '.join(left or nodes)}"
+    ):
+        receipt = with_client(empty)
+    report(receipt, as_json, tables.receipt)
+
+
+COMMANDS = (cordon, uncordon, drain)

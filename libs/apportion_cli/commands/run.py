@@ -1,0 +1,106 @@
+"""Running one command as a job."""
+
+import os
+import re
+import secrets
+from pathlib import Path, PurePath
+from typing import Any
+
+import click
+
+from apportion.cluster import Job
+from apportion.model import build
+from apportion_cli.commands.options import ask, key_values, output_option, report, resources_of, with_client
+from apportion_cli.foreground import run_in_foreground
+
+
+def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if unset := [name for name in given if "=" not in name and name not in os.environ]:
+        raise click.BadParameter(f"{unset[0]!r} is not set here; set it, or write NAME=VALUE")
+    return key_values(context, option, tuple(it if "=" in it else f"{it}={os.environ[it]}" for it in given))
+
+
+def _choices(text: str) -> list[str]:
+    return [choice for choice in text.split(",") if choice.strip()]
+
+
+def _selector(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str]]:
+    return {key: _choices(text) for key, text in key_values(context, option, given).items()}
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--queue", "-q", metavar="QUEUE", required=True, help="The queue that the job is charged to.")
+@click.option("--name", metavar="NAME", help="By default, one is made up.")
+@click.option("--cpu", metavar="AMOUNT", help="Threads for each replica, such as 4, 500m or 25%; by default 250m.")
+@click.option("--memory", metavar="AMOUNT", help="Memory for each replica, such as 8Gi or 25%; by default 1Gi.")
+@click.option("--disk", metavar="AMOUNT", help="The size of each replica's scratch folder; by default 1Gi.")
+@click.option("--network", metavar="AMOUNT", help="Bandwidth to book for each replica, such as 1Gbit or 25%.")
+@click.option("--gpu", metavar="AMOUNT", help="Whole GPUs for each replica, or a share of one, such as 0.25.")
+@click.option("--gpu-memory", metavar="AMOUNT", help="In place of --gpu: memory of one GPU, such as 10Gi.")
+@click.option("--resource", metavar="NAME=AMOUNT", multiple=True, callback=key_values, help="Another, such as fpga=1.")
+@click.option("--cpu-mode", metavar="MODE", help="dedicated (the default), or shared to accept a node's pool.")
+@click.option("--burst-cpu", metavar="AMOUNT", help="The most that it uses of a pool's idle time; implies shared.")
+@click.option("--class", "node_class", metavar="CLASS,...", help="Only nodes of one of these classes.")
+@click.option("--require", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Only nodes with a label.")
+@click.option("--prefer", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Such nodes first.")
+@click.option("--replicas", type=int, metavar="N", help="How many copies run; by default 1.")
+@click.option("--min-replicas", type=int, metavar="N", help="How many must start together; by default all.")
+@click.option("--priority", type=int, metavar="N", help="Inside the queue, higher goes first; by default 50.")
+@click.option("--non-preemptible", is_flag=True, help="Never evict it for another job. It must fit in the quota.")
+@click.option("--grace-period", metavar="TIME", help="From SIGTERM to SIGKILL when it is stopped; by default 30s.")
+@click.option("--time-limit", metavar="TIME", help="Stop an attempt that runs longer, as a failure.")
+@click.option("--retries", type=int, metavar="N", help="How many failures it runs again after; by default 0.")
+@click.option(
+    "--env", "-e", metavar="NAME[=VALUE]", multiple=True, callback=_variables, help="A variable; by default as here."
+)
+@click.option("--workdir", "-w", metavar="FOLDER", help="Where it starts; by default in its scratch folder.")
+@click.option("--image", metavar="IMAGE", help="Run it in this container image.")
+@click.option("--detach", "-d", is_flag=True, help="Print the job's name and leave it running.")
+@output_option
+@click.argument("command", metavar="-- COMMAND...", nargs=-1)
+def run(
+    command: tuple[str, ...],
+    name: str | None,
+    node_class: str | None,
+    non_preemptible: bool,
+    detach: bool,
+    as_json: bool,
+    **fields: Any,
+) -> None:
+    """Run a command as a job, and exit with its status.
+
+    It starts in an empty scratch folder on a node, which is removed afterwards, so name files by their full paths or
+    give --workdir. Standard output holds only the job's own. An evicted job goes back to its queue and runs again.
+    Ctrl-C cancels the job.
+
+    \b
+    Examples:
+      apportion run --queue research -- echo hello
+      apportion run --queue research --gpu 2 --cpu 8 --memory 32Gi --workdir . -- python train.py
+      apportion run --queue batch --detach --retries 3 --image python:3.13 -- python -m this
+    """
+    if not command and not fields["image"]:
+        raise click.UsageError("name the command to run after --, or give --image")
+    if as_json and not detach:
+        raise click.UsageError("--output json goes with --detach; without it, the output is the job's own")
+    if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
+        raise click.UsageError("--class and --require class=... differ; keep one")
+    if fields["burst_cpu"] and not fields["cpu_mode"]:
+        fields["cpu_mode"] = "shared"
+    if fields["workdir"]:
+        fields["workdir"] = str(Path(fields["workdir"]).absolute())
+    fields["resources"] = resources_of(fields, "gpu", "gpu_memory", "cpu", "memory", "disk", "network")
+    name = _made_up_name(command[0] if command else fields["image"]) if name is None else name
+    job = build(Job, name=name, command=list(command), preemptible=not non_preemptible, **fields)
+    if detach:
+        report(ask(lambda client: client.submit([job])), as_json, lambda _: [job.name])
+    else:
+        click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
+
+
+def _made_up_name(program: str) -> str:
+    stem = "-".join(re.findall(r"[A-Za-z0-9]+", PurePath(program).stem))[:30]
+    return f"{stem or 'job'}-{secrets.token_hex(4)}"
+
+
+COMMANDS = (run,)

@@ -1,0 +1,96 @@
+"""What the admin says of a machine, in a file or by flags. docs/nodes.md describes each field."""
+
+import socket
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import Field, PlainValidator, ValidationError
+
+from apportion import clusterfile, documents
+from apportion.amounts import CPU, DISK, GPU_MEMORY, HUNDRED_PERCENT, MEMORY, MILLI, Amount, parse_amount
+from apportion.cluster import DEFAULT_SHARD, Environment, Labels, Node
+from apportion.errors import BadInputError
+from apportion.model import Address, FullPath, Input, Name, OrBlank, ShortText, Tidy, any_case, build, describe
+from apportion.resources import read_each, read_offer, read_size, size_of
+
+_MOST_FILE_BYTES = 1 << 20
+Engine = Literal["auto", "docker", "podman", "none"]
+
+
+def _percentage(resource: str, written: object) -> Amount | None:
+    amount = parse_amount(resource, written)
+    if amount.percent and amount.value > HUNDRED_PERCENT:
+        raise ValueError(f"{written} is more than the machine has; write at most 100%, or a plain amount")
+    return amount if amount.percent else None
+
+
+def _part(resource: str, written: object) -> Amount:
+    return _percentage(resource, written) or read_size(resource, written)
+
+
+def _offered(resource: str, written: object) -> Amount | None:
+    return None if written is None else _percentage(resource, written) or read_offer(resource, written)
+
+
+def _whole_threads(written: object) -> Amount:
+    amount = _part(CPU, written)
+    if not amount.percent and amount.value % MILLI:
+        raise ValueError(f"a pool is made of whole threads, not {written}")
+    return amount
+
+
+class Pool(Input):
+    cores: Annotated[Amount, PlainValidator(_whole_threads)] | None = None
+    overcommit: Annotated[float, Field(ge=1, le=1000)] = 1
+
+
+class Thresholds(Input):
+    """The least that must be free, and the most threads that may compete for each of the machine's. 0 is never."""
+
+    memory: Annotated[Amount, PlainValidator(partial(_part, MEMORY))] = parse_amount(MEMORY, "2%")
+    disk: Annotated[Amount, PlainValidator(partial(_part, DISK))] = parse_amount(DISK, "1Gi")
+    load: Annotated[float, Field(ge=0)] = 4
+
+
+class Settings(Input):
+    name: Name | None = None
+    shard: Name = DEFAULT_SHARD
+    node_class: OrBlank[ShortText] = Field(default=None, alias="class")
+    labels: Labels = Field(default_factory=dict)
+    resources: Annotated[dict[str, Amount], PlainValidator(partial(read_each, _offered))] = Field(default_factory=dict)
+    gpu_memory: Annotated[Amount, PlainValidator(partial(_part, GPU_MEMORY))] | None = None
+    shared_cpu: Pool = Pool()
+    user: OrBlank[ShortText] = None
+    work_dir: FullPath = "/var/tmp"
+    address: OrBlank[Address] = None
+    env: Environment = Field(default_factory=dict)
+    container_engine: Annotated[Engine, any_case(Engine)] = "auto"
+    mounts: Tidy[list[FullPath]] = Field(default_factory=list)
+    log_size: Annotated[Amount, size_of(DISK)] = parse_amount(DISK, "64Mi")
+    kept_logs: Annotated[Amount, size_of(DISK)] = parse_amount(DISK, "1Gi")
+    pressure: Thresholds = Thresholds()
+
+    @property
+    def node_name(self) -> str:
+        return build(Node, name=self.name or socket.gethostname()).name
+
+
+def read_settings(file: str | None, flags: dict[str, object]) -> Settings:
+    """A flag wins over the file, entry by entry. Raises BadInputError."""
+    settings = Settings()
+    if file is not None:
+        with clusterfile.blaming(file):
+            found = documents.read(file, _MOST_FILE_BYTES)
+            if found[1:]:
+                raise BadInputError("holds more than one document; an agent's file describes one machine")
+            try:
+                settings = Settings.model_validate(found[0] if found else {})
+            except ValidationError as error:
+                raise BadInputError(describe(error)) from None
+    given, changes = build(Settings, **flags), {}
+    for field in given.model_fields_set:
+        old, new = getattr(settings, field), getattr(given, field)
+        if isinstance(new, Pool):
+            new = old.model_copy(update={name: getattr(new, name) for name in new.model_fields_set})
+        changes[field] = old | new if isinstance(new, dict) else old + new if isinstance(new, list) else new
+    return settings.model_copy(update=changes)
