@@ -129,10 +129,10 @@ class JobOutput:
             piece = await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])
             if piece.skipped:
                 note(f"{show(DISK, piece.skipped)} bytes of replica {attempt.replica}'s {stream} are no longer kept")
+            self._offsets[attempt.id, stream] += piece.skipped + len(piece.data)
             if not piece.data:
                 if not piece.complete and attempt.outcome in ("succeeded", "failed") and stream == "stdout":
                     note(f"node {attempt.node} no longer keeps the output of replica {attempt.replica}")
                 return pieces
             self._sink(attempt, stream, piece.data)
-            self._offsets[attempt.id, stream] += piece.skipped + len(piece.data)
         return _PIECES_PER_TURN

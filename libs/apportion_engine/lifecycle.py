@@ -141,6 +141,8 @@ class Lifecycle:
             self._release(allocation, "succeeded", 0)
         elif exit_code is None:
             self.lost(allocation, reason or "it ended without an exit status")
+        elif reason is None and (silent := _silent_peer(allocation)):
+            self.lost(allocation, f"it exited with status {exit_code} while node {silent.name} of its gang was silent")
         else:
             self._fail(allocation, exit_code, reason)
         self._settle(job)
@@ -337,6 +339,13 @@ class Lifecycle:
 
 def _jobs_of(allocations: Iterable[Allocation]) -> list[Job]:
     return sorted({allocation.job for allocation in allocations}, key=lambda job: job.id)
+
+
+def _silent_peer(allocation: Allocation) -> Node | None:
+    """A gang that loses touch with a member fails at once, long before that member is known to be lost."""
+    peers = allocation.job.held.values() if allocation.job.minimum > 1 else ()
+    nodes = (each.node for each in peers if each.node is not allocation.node)
+    return next((node for node in nodes if node.spec.state == "silent"), None)
 
 
 def _overbooked(node: Node) -> list[Allocation]:

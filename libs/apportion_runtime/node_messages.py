@@ -99,6 +99,7 @@ class Report(msgspec.Struct, array_like=True):
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
     message: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")] | None = None
     rendezvous: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._:%-]{1,253}:[0-9]{1,5}$")] | None = None
+    by_itself: bool = False  # It succeeded before it was told to stop.
 
 
 class Sync(msgspec.Struct):

@@ -83,6 +83,7 @@ class Agent:
     async def hand_back(self) -> None:
         """Stop every attempt so that it is requeued, and leave."""
         self._reconciler.leave()
+        await self._say_goodbye()  # First, so that a gang's replicas on other nodes are not blamed for failing.
         self._runner.abandon()
         with suppress(TimeoutError):
             async with asyncio.timeout(_STOPPING_S):
@@ -94,9 +95,12 @@ class Agent:
         """Take no more work. What the ledger does not hear in time, the next agent reports."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
-                await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), Lease)
+                await self._say_goodbye()
                 while await self._sync() and self._reconciler.has_news:
                     pass
+
+    async def _say_goodbye(self) -> None:
+        await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), Lease, _FAREWELL_S)
 
     async def _make_offer(self, *, again: bool = False) -> None:
         while True:
@@ -133,12 +137,7 @@ class Agent:
     async def _keep_looking(self, look: Callable[[], Offer]) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            try:
-                offer = await asyncio.to_thread(look)
-            except OSError as error:
-                _log.warning("cannot look the machine over: %s", error)
-                continue
-            if offer != self._offer:
+            if (offer := await asyncio.to_thread(look)) != self._offer:
                 _log.warning("the node's condition: %s", "; ".join(offer.condition.troubles) or "well again")
                 self._offer = offer
                 with suppress(BadInputError):  # Its name is taken, which the next heartbeat shows too.

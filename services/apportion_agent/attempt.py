@@ -96,6 +96,8 @@ class Attempt:
             self._shim.wait()
         with suppress(FileNotFoundError, ValueError):  # A power cut can leave the file empty.
             event, exit_code, message = (self.folder / END_FILE).read_text("utf-8").split(" ", 2)
+            if event == "finished":
+                return Report(self.allocation, "exited", 0, by_itself=True)
             status = None if event == "lost" else int(exit_code)
             return msgspec.convert([self.allocation, event, status, message.strip()[:1000] or None], Report)
         return None

@@ -16,10 +16,16 @@ class Cores:
         needed = -(-cpu // MILLI)
         self.are_enough = needed <= len(threads)
         self._offered = threads[-needed:] if self.are_enough else threads
-        pooled = pool_cpu // MILLI if self.are_enough else 0
-        self._pool, self._dedicated = self._offered[:pooled], self._offered[pooled:]
+        self._pooled = pool_cpu // MILLI if self.are_enough else 0
         self._owned: dict[int, list[int]] = {}
         self.floating: set[int] = set()
+        self.divide()
+
+    def divide(self) -> None:
+        """Choose the pool, away from the threads that jobs own, as they may from before it was set."""
+        owned = self._all_owned()
+        self._pool = sorted(self._offered, key=owned.__contains__)[: self._pooled]
+        self._dedicated = [thread for thread in self._offered if thread not in self._pool]
 
     def take(self, allocation: int, cpu: int, pooled: bool) -> list[int]:
         """Returns the threads that it owns."""
@@ -41,8 +47,11 @@ class Cores:
         own = self._owned[allocation]
         if allocation in self.floating:
             return sorted(own + self._unowned()) or sorted(self._dedicated or self._offered)
-        return sorted(own or self._pool or self._offered)
+        return sorted(own or self._pool or self._unowned() or self._offered)
 
     def _unowned(self) -> list[int]:
-        owned = {thread for threads in self._owned.values() for thread in threads}
+        owned = self._all_owned()
         return [thread for thread in self._dedicated if thread not in owned]
+
+    def _all_owned(self) -> set[int]:
+        return {thread for threads in self._owned.values() for thread in threads}

@@ -98,6 +98,7 @@ class Host:
             own_threads=own,
             floats=allocation in self.cores.floating,
             rendezvous=meeting,
+            private_shm=self.settings.private_shm and not scratch.startswith("/dev/shm/"),
         )
 
     def _limits(self, allocation: int, terms: Terms) -> Limits:

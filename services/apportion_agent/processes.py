@@ -29,6 +29,7 @@ class ProcessRunner:
             if attempt.spec:
                 self._host.cores.keep(attempt.allocation, attempt.spec.own_threads, attempt.spec.floats)
             self._watch(attempt)
+        self._host.cores.divide()
         self._repin()
         return {attempt.allocation: attempt.rendezvous for attempt in attempts}
 
@@ -81,8 +82,9 @@ class ProcessRunner:
                     await self._some_gone.wait()
 
     def _repin(self) -> None:
-        for allocation in self._host.cores.floating.intersection(self._watched):
-            self._watched[allocation][0].pin(self._host.threads_of(allocation))
+        for attempt, _ in self._watched.values():
+            if attempt.spec:
+                attempt.pin(self._host.threads_of(attempt.allocation))
 
     def _watch(self, attempt: Attempt) -> None:
         descriptor = attempt.watch()

@@ -39,6 +39,12 @@ def _whole_threads(written: object) -> Amount:
     return amount
 
 
+def _log_size(written: object) -> Amount:
+    if (amount := read_size(DISK, written)).value < 64 << 10:
+        raise ValueError(f"{written} is too little; the least is 64Ki")
+    return amount
+
+
 class Pool(Input):
     cores: Annotated[Amount, PlainValidator(_whole_threads)] | None = None
     overcommit: Annotated[float, Field(ge=1, le=1000)] = 1
@@ -66,7 +72,8 @@ class Settings(Input):
     env: Environment = Field(default_factory=dict)
     container_engine: Annotated[Engine, any_case(Engine)] = "auto"
     mounts: Tidy[list[FullPath]] = Field(default_factory=list)
-    log_size: Annotated[Amount, size_of(DISK)] = parse_amount(DISK, "64Mi")
+    private_shm: bool = True
+    log_size: Annotated[Amount, PlainValidator(_log_size)] = parse_amount(DISK, "64Mi")
     kept_logs: Annotated[Amount, size_of(DISK)] = parse_amount(DISK, "1Gi")
     pressure: Thresholds = Thresholds()
 

@@ -1,6 +1,8 @@
 """Looking the machine over, again and again, for what changes its offer."""
 
+import tempfile
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -28,10 +30,11 @@ class Watch:
             offered = host.node.resources.get(GPU, ZERO).value // MILLI
             self._faults = {number: fault for number, fault in host.gpus.faults().items() if number < offered}
             self._gpus_due_s = time.monotonic() + _GPUS_EVERY_S
-        folders = host.work_folder, str(self._workspace.root)
+        problems = {folder: _problem_with(folder) for folder in (host.work_folder, str(self._workspace.root))}
+        folders = [folder for folder, problem in problems.items() if not problem]
         sample = pressure.sample(host.cgroups, folders, self._is_confined, host.settings.pressure.load)
         condition = Condition(
-            pressure=self._pressure.judge(sample),
+            pressure=(*self._pressure.judge(sample), *filter(None, problems.values())),
             faults=tuple(f"GPU {number} failed: {fault}" for number, fault in self._faults.items()),
             enforces=host.enforces,
         )
@@ -39,8 +42,18 @@ class Watch:
         return Offer(agent=self._workspace.agent, nodes=[node], condition=condition)
 
     def _is_confined(self, pid: int) -> bool:
-        try:
-            mark = psutil.Process(pid).environ().get(MARK_VARIABLE, "")
-        except psutil.Error:
-            return False
-        return self._host.cores.are_enough and mark.startswith(self._workspace.agent)
+        """A job can clear its own environment, but not that of its shim or its container's first process."""
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            for each in (process, *process.parents()) if self._host.cores.are_enough else ():
+                if each.environ().get(MARK_VARIABLE, "").startswith(self._workspace.agent):
+                    return True
+        return False
+
+
+def _problem_with(folder: str) -> str | None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"cannot write to {folder!r:.150} ({error.strerror})"
+    return None

@@ -80,7 +80,7 @@ def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int
     launch = Launch(row.job, row.queue, row.replica, it.job.replicas, *how, it.footprint.share, program.gpu_usage)
     if not it.node.spec.simulated:
         launch.terms = Terms(
-            cpu=row.pool_cpu or row.resources.get(CPU, 0),
+            cpu=row.pool_cpu or row.resources.get(CPU, int(CPU in dict(it.job.shape.request.amounts))),
             pooled=row.pool_cpu is not None,
             burst_cpu=parse_amount(CPU, program.burst_cpu).value,
             memory=row.resources.get(MEMORY, 0),

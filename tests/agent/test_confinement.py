@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -9,14 +11,16 @@ import psutil
 import pytest
 
 from apportion_agent.cgroups import Cgroups
+from apportion_agent.watch import Watch
 from apportion_runtime.node_messages import Report
-from tests.agent.machine import alive
+from tests.agent.machine import alive, settings
 from tests.registry.rig import until
 from tests.support.waiting import eventually
 
 BUSY = "echo $$; while :; do :; done"
 IDLE = "echo $$; exec sleep 600"
 MIB = 1 << 20
+SUCCESS = Report(1, "exited", 0, by_itself=True)
 two_threads = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two hardware threads")
 
 
@@ -107,17 +111,18 @@ async def test_a_memory_hog_is_stopped_whole_and_told_why(either_machine):
 async def test_cached_files_and_shared_pages_are_not_held_against_a_job(either_machine):
     script = "dd if=/dev/zero of=big bs=1M count=80 conv=fsync; cat big >/dev/null; x=$(yes | head -c 6m)"
     script += "; for n in 1 2 3 4 5 6 7 8 9 10; do (sleep 0.6; :) & done; wait"
-    assert await either_machine().run("sh", "-c", script, memory=64 * MIB) == Report(1, "exited", 0)
+    assert await either_machine().run("sh", "-c", script, memory=64 * MIB) == SUCCESS
 
 
 @pytest.mark.parametrize(
     "hog",
     [
         "head -c 20m /dev/zero >big",
+        "head -c 11m /dev/zero >big; exit",
         "mkdir -p a/b; for n in 1 2 3 4 5; do head -c 4m /dev/zero >a/b/$n; done",
         "exec 3>$TMPDIR/big; rm $TMPDIR/big; head -c 20m /dev/zero >&3",
     ],
-    ids=["one file", "many files", "a deleted file"],
+    ids=["one file", "between two polls", "many files", "a deleted file"],
 )
 async def test_a_disk_hog_is_stopped_and_told_why(machine, hog):
     report = await machine.run("sh", "-c", f"trap '' TERM; {hog}; sleep 600", disk=10 * MIB)
@@ -127,14 +132,14 @@ async def test_a_disk_hog_is_stopped_and_told_why(machine, hog):
 
 async def test_holes_and_links_take_no_disk(machine):
     script = "truncate -s 1G holes; head -c 6m /dev/zero >one; ln one two; ln -s /usr usr; sleep 0.6"
-    assert await machine.run("sh", "-c", script, disk=10 * MIB) == Report(1, "exited", 0)
+    assert await machine.run("sh", "-c", script, disk=10 * MIB) == SUCCESS
 
 
 async def test_a_job_that_keeps_forking_and_detaching_leaves_nothing(either_machine, tmp_path):
     machine, pids = either_machine(), tmp_path / "pids"
     spawner = f"trap '' TERM; while :; do (setsid env -i sleep 600 & echo \\$! >>{pids}); done"
     script = f'(setsid sh -c "{spawner}" &); until [ "$(cat {pids} | wc -l)" -gt 20 ]; do sleep 0.01; done'
-    assert await machine.run("sh", "-c", script) == Report(1, "exited", 0)
+    assert await machine.run("sh", "-c", script) == SUCCESS
     assert not any(map(alive, pids.read_text().split()))
     assert not any(Path(folder).exists() for folder in machine.workspace.attempt(1).spec.cgroups)
 
@@ -144,3 +149,35 @@ async def test_a_node_says_what_it_enforces_and_claims_no_cores_that_it_lacks(ma
     machine = machine_with(resources={"cpu": 10_000})
     assert machine.host.enforces == {"memory": "polling", "disk": "polling"}
     assert (await machine.run("true", cpu=5_000_000)).exit_code == 0
+
+
+@two_threads
+async def test_a_pool_that_is_added_later_avoids_the_threads_that_jobs_own(machine_with):
+    machine = machine_with(resources={"cpu": 2})
+    await machine.shell(IDLE, cpu=1000)
+    [dedicated] = await machine.shell(IDLE, number=2, cpu=1000)
+    machine.runner.stop(1)
+    await machine.end()
+    machine.runner.forget(1)
+    machine.settings = settings(resources={"cpu": 2}, shared_cpu={"cores": 1}, work_dir=machine.host.work_folder)
+    machine.restart()
+    [shared] = await machine.shell(IDLE, number=3, pooled=True)
+    assert threads(shared).isdisjoint(threads(dedicated))
+    assert threads(psutil.Process(int(shared)).ppid()) == threads(shared)
+
+
+async def test_shared_memory_goes_with_the_job(machine):
+    if subprocess.call(["unshare", "--mount", "true"], stderr=subprocess.DEVNULL):
+        pytest.skip("this user may not make a mount namespace")
+    file = Path("/dev/shm", f"apportion-test-{os.getpid()}")
+    assert await machine.run("touch", str(file)) == SUCCESS
+    assert not file.exists()
+
+
+async def test_a_node_that_cannot_make_scratch_folders_says_so_and_knows_its_own_jobs(machine):
+    watch = Watch(machine.host, machine.workspace)
+    [job] = await machine.shell(f"exec env -i sh -c '{IDLE}'")
+    assert (watch._is_confined(int(job)), watch._is_confined(os.getpid())) == (True, False)
+    assert not watch.offer().condition.pressure
+    shutil.rmtree(machine.host.work_folder)
+    assert watch.offer().condition.pressure[0].startswith("cannot write to")

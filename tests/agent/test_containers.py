@@ -61,9 +61,15 @@ async def test_an_engine_that_the_admin_names_must_work(mock_engine, machine_wit
 
 
 async def test_a_job_runs_in_its_image_within_its_limits(real, tmp_path):
-    script = 'echo "$TEXT" $RANK >note; touch $TMPDIR/own; ls /tmp; echo err >&2; cd /sys/fs/cgroup; '
+    script = 'echo "$TEXT" $RANK >note; touch $TMPDIR/own; ls /tmp | grep own; echo err >&2; cd /sys/fs/cgroup; '
     script += "cat memory.max cpu.max; exit 5"
-    terms = {"env": {"TEXT": " é # $x"}, "workdir": str(tmp_path / "shared"), "memory": 64 * MIB, "cpu": 500}
+    terms = {
+        "env": {"TEXT": " é # $x"},
+        "workdir": str(tmp_path / "shared"),
+        "memory": 64 * MIB,
+        "cpu": 500,
+        "replicas": 2,
+    }
     assert await real.run("sh", "-c", script, image=IMAGE, **terms) == Report(1, "exited", 5)
     assert (real.log().data.decode(), real.log("stderr").data) == (f"own\n{64 * MIB}\n50000 100000\n", b"err\n")
     assert (tmp_path / "shared" / "note").read_text() == " é # $x 1\n"

@@ -1,8 +1,10 @@
+import errno
 import random
-from pathlib import Path
+from io import FileIO
 
 import pytest
 
+from apportion_agent.shim import logs
 from apportion_agent.shim.logs import Log, read_piece
 
 
@@ -27,12 +29,20 @@ def test_the_end_of_a_stream_is_kept_within_the_bound_and_the_rest_is_accounted_
     assert min(len(written), 700) <= len(read_all(tmp_path)[1]) <= 800
 
 
-def test_a_full_disk_costs_only_what_it_did_not_take(tmp_path):
-    log = Log(str(tmp_path), "stdout", 32)
-    Path(tmp_path, "stdout.4").symlink_to("/dev/full")
-    for data in (b"one ", b"lost", b"two"):
+def test_a_full_disk_costs_only_what_it_did_not_take_and_readers_hear_of_that(tmp_path, monkeypatch):
+    class File(FileIO):
+        def write(self, data):
+            if b"!" in data:
+                raise OSError(errno.ENOSPC, "full")
+            return super().write(data)
+
+    monkeypatch.setattr(logs, "FileIO", File)
+    log = Log(str(tmp_path), "stdout", 800)
+    for data in (b"one ", *[b"!"] * 20):
         log.write(data)
-    assert read_all(tmp_path) == (4, b"one two")
+    assert read_piece(str(tmp_path), "stdout", 4, 99) == (20, b"", True)
+    log.write(b"two")
+    assert read_all(tmp_path) == (20, b"one two")
 
 
 async def test_a_chatty_job_keeps_its_last_words_and_old_jobs_give_way_to_new(machine_with):

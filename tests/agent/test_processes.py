@@ -23,7 +23,7 @@ from tests.registry.rig import launch, until
 @pytest.mark.parametrize(("ending", "exit_code"), [("exit 0", 0), ("exit 5", 5), ("kill -9 0", 137)])
 async def test_the_status_and_both_streams_are_kept(machine, ending, exit_code):
     machine.runner.start(1, launch("sh", "-c", f'cat; printf "%s|" "$@"; echo err >&2; {ending}', "sh", "", "$(é) *"))
-    assert await machine.runner.next_ends() == [Report(1, "exited", exit_code)]
+    assert await machine.runner.next_ends() == [Report(1, "exited", exit_code, by_itself=not exit_code)]
     assert (machine.log().data.decode(), machine.log("stderr").data) == ("|$(é) *|", b"err\n")
 
 
@@ -47,7 +47,9 @@ async def test_what_a_job_sees(machine_with, monkeypatch, tmp_path):
     machine = machine_with(env={"SITE": "a", "BOTH": "node"})
     script = "env; echo FDS=$(ls /proc/self/fd); echo IGNORED=$(grep SigIgn /proc/self/status | cut -f2)"
     env = {"BOTH": "job é $HOME", "APPORTION_JOB": "another"}
-    await machine.run("sh", "-c", script, gpus=[0, 2], env=env, workdir=str(tmp_path), rendezvous="fe80::1:29501")
+    await machine.run(
+        "sh", "-c", script, gpus=[0, 2], env=env, workdir=str(tmp_path), rendezvous="fe80::1:29501", replicas=2
+    )
     assert b"secret" not in machine.log().data
     seen = dict(line.partition("=")[::2] for line in machine.log().data.decode().splitlines())
     assert not int(seen["IGNORED"], 16) & 1 << signal.SIGPIPE - 1
@@ -101,9 +103,9 @@ async def test_a_time_limit_fails_even_a_job_that_exits_well_when_told_to(machin
 
 async def test_gangs_that_start_here_get_different_ports_which_the_next_agent_knows(machine, monkeypatch):
     monkeypatch.setattr(rendezvous, "_PORTS", range(port := spare_port(), port + 1))
-    assert machine.runner.start(1, launch("sleep", "60")) == f"127.0.0.1:{port}"
+    assert machine.runner.start(1, launch("sleep", "60", replicas=2)) == f"127.0.0.1:{port}"
     assert machine.restart() == {1: f"127.0.0.1:{port}"}
-    second = await machine.run("true", number=2)
+    second = await machine.run("true", number=2, replicas=2)
     assert (second.event, "all in use" in second.message) == ("lost", True)
 
 
@@ -118,7 +120,7 @@ async def test_an_attempt_that_a_release_without_specs_left_is_reported_with_its
 
 async def test_a_detached_child_does_not_outlive_the_job(machine):
     [child] = await machine.shell("(setsid sleep 60 & echo $!)")
-    assert await machine.runner.next_ends() == [Report(1, "exited", 0)]
+    assert await machine.runner.next_ends() == [Report(1, "exited", 0, by_itself=True)]
     assert not alive(child)
 
 

@@ -131,3 +131,10 @@ def test_the_replicas_of_a_gang_agree_on_the_rendezvous_however_soon_the_first_e
     script = "echo $RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT"
     seen = sorted(map(str.split, live("run", "-q", "q", "--replicas", "3", "sh", "-c", script).out.splitlines()))
     assert seen == [[rank, "3", seen[0][2]] for rank in "012"]
+
+
+def test_a_gang_fails_for_the_cause_and_not_for_the_peer_that_noticed(live, tmp_path):
+    os.mkfifo(tmp_path / "link")
+    script = "if [ $RANK = 0 ]; then exec tail /dev/zero >link; else cat link; exit 1; fi"
+    options = f"-q q --replicas 2 --memory 32Mi --workdir {tmp_path}"
+    assert "failed: it passed its memory request" in live("run", *options.split(), "sh", "-c", script, status=137).err

@@ -68,3 +68,19 @@ async def test_the_others_of_an_elastic_job_go_ahead_if_the_first_never_starts(r
     await rig.batch(rig.report(first.id, "lost"))
     assert rig.ledger.journal.batch.nudged == {AGENT}
     assert await launches(rig) == {1: None}
+
+
+async def test_a_gang_that_fails_while_one_of_its_nodes_is_silent_is_requeued(rig):
+    allocations = await place(rig, job("gang", replicas=4))
+    await rig.batch(rig.node("a", "silent", **GPUS))
+    await rig.batch(rig.report(next(each.id for each in allocations if each.node.name == "b"), "exited", 1))
+    assert await rig.connection.fetchval("SELECT outcome FROM jobs") is None
+    assert len(stopping(rig)) == 3
+
+
+async def test_a_job_that_succeeded_before_it_heard_of_a_drain_does_not_run_again(rig):
+    [only] = await place(rig, job("quick"))
+    await rig.batch(rig.node(only.node.name, "silent", status={"order": "drained"}, **GPUS))
+    assert "drained" in [view.reason for view in rig.ledger.fleet.views()]
+    await rig.batch(lambda: rig.ledger.fleet.report(Sync(AGENT, None, [Report(only.id, "exited", 0, by_itself=True)])))
+    assert await rig.connection.fetchval("SELECT outcome FROM jobs") == "succeeded"

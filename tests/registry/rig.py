@@ -10,9 +10,9 @@ from apportion_runtime.bus import Bus
 from apportion_runtime.node_messages import Assignment, Desired, Launch, NodeFacts, Sync, Terms
 
 
-def launch(*command, gpus=(), grace_ms=30_000, duration_ms=None, started_ms=None, **terms):
+def launch(*command, gpus=(), grace_ms=30_000, duration_ms=None, started_ms=None, replicas=1, **terms):
     how = list(command), list(gpus), grace_ms, duration_ms, started_ms
-    return Launch("job", "queue", 1, 2, *how, terms=Terms(**terms))
+    return Launch("job", "queue", replicas - 1, replicas, *how, terms=Terms(**terms))
 
 
 async def until(condition):

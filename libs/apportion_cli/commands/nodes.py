@@ -67,7 +67,8 @@ def drain(nodes: tuple[str, ...], reason: str | None, detach: bool, as_json: boo
         names = {result.name for result in receipt.results}
         while not detach:
             left.clear()
-            left.update({it.name: it.replicas for it in await client.nodes() if it.name in names and it.replicas})
+            busy = (it for it in await client.nodes() if it.name in names and it.replicas)
+            left.update({it.name + " (which is silent)" * (it.state == "silent"): it.replicas for it in busy})
             if not left:
                 break
             await asyncio.sleep(_POLL_S)

@@ -85,13 +85,15 @@ def run(
         raise click.UsageError("--output json goes with --detach; without it, the output is the job's own")
     if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
         raise click.UsageError("--class and --require class=... differ; keep one")
-    if fields["burst_cpu"] and not fields["cpu_mode"]:
-        fields["cpu_mode"] = "shared"
+    if fields["burst_cpu"]:
+        fields["cpu_mode"] = fields["cpu_mode"] or "shared"
     if fields["workdir"]:
         fields["workdir"] = str(Path(fields["workdir"]).absolute())
     fields["resources"] = resources_of(fields, "gpu", "gpu_memory", "cpu", "memory", "disk", "network")
     name = _made_up_name(command[0] if command else fields["image"]) if name is None else name
     job = build(Job, name=name, command=list(command), preemptible=not non_preemptible, **fields)
+    if job.burst_cpu and job.cpu_mode != "shared":
+        raise click.UsageError("--burst-cpu is for a pool, so it cannot go with --cpu-mode dedicated")
     if detach:
         report(ask(lambda client: client.submit([job])), as_json, lambda _: [job.name])
     else:

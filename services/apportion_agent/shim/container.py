@@ -8,7 +8,7 @@ from apportion_agent.shim import family
 from apportion_agent.shim.enclosure import Enclosure, members_of, was_out_of_memory
 from apportion_agent.shim.spec import Spec, read
 
-_ENGINE_TIMEOUT_S = 60
+_ENGINE_TIMEOUT_S = 20
 
 
 class Container(Enclosure):

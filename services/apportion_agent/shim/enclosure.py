@@ -1,5 +1,6 @@
 """What holds a job's processes: cgroups, as far as the node has them."""
 
+import ctypes
 import os
 import signal
 from collections.abc import Iterable
@@ -9,6 +10,8 @@ from apportion_agent.shim import family
 from apportion_agent.shim.spec import Spec, read, write
 
 _OOM_FIRST = "500"  # If the machine itself runs out, the kernel takes jobs before the agent or the system.
+_MOST_THREADS = 8192
+_CLONE_NEWNS, _MS_NOSUID_NODEV, _MS_REC_SLAVE = 0x20000, 0x6, 0x84000
 _THROTTLED_PERIODS = 300  # Of a tenth of a second each.
 _NOT_EVERYWHERE = "memory.memsw.limit_in_bytes", "memory.swap.max"
 
@@ -32,8 +35,12 @@ class Enclosure:
             write(f"{folder}/cgroup.procs", "0")
         with suppress(OSError):
             write("/proc/self/oom_score_adj", _OOM_FIRST)
-        if not self._folder_with("cpuset.cpus"):
-            os.sched_setaffinity(0, map(int, threads.split(",")))
+        # With a cpuset, a narrower mask would keep it from the threads that it is given later.
+        os.sched_setaffinity(
+            0, range(_MOST_THREADS) if self._folder_with("cpuset.cpus") else map(int, threads.split(","))
+        )
+        if self._spec.private_shm:
+            _mount_own_shm()
 
     def pin(self, threads: str) -> bool:
         """False if it should be tried again."""
@@ -90,6 +97,13 @@ class Enclosure:
                 os.kill(pid, signal.SIGKILL)
 
 
+def _mount_own_shm() -> None:
+    """So that shared memory goes with the job, if the agent may mount. The machine's later mounts still show."""
+    libc = ctypes.CDLL(None)
+    if not libc.unshare(_CLONE_NEWNS) and not libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC_SLAVE), None):
+        libc.mount(b"shm", b"/dev/shm", b"tmpfs", ctypes.c_ulong(_MS_NOSUID_NODEV), b"size=100%")
+
+
 def members_of(folders: Iterable[str]) -> list[int]:
     found: set[int] = set()
     for folder in folders:
@@ -103,4 +117,6 @@ def was_out_of_memory(folder: str, most_bytes: int) -> bool:
     if events := family.counters(f"{folder}/memory.events"):
         return bool(events.get("oom") and events.get("oom_kill"))
     killed = family.counters(f"{folder}/memory.oom_control").get("oom_kill")
-    return bool(killed) and int(read(f"{folder}/memory.max_usage_in_bytes")) > 0.9 * most_bytes
+    return bool(killed) and int(read(f"{folder}/memory.max_usage_in_bytes")) > most_bytes - max(
+        most_bytes // 10, 1 << 20
+    )

@@ -29,10 +29,14 @@ class Log:
                 data, self._offset, self._room = data[written:], self._offset + written, self._room - written
         except OSError:
             self._offset, self._room = end, 0
+            with suppress(OSError):  # An empty file tells readers how much is missing.
+                self._begin_segment()
 
     def _begin_segment(self) -> None:
         if self._segments:
             self._segments[-1].close()
+            if not os.path.getsize(self._segments[-1].name):
+                os.unlink(self._segments.pop().name)
         if len(self._segments) == _SEGMENTS:
             os.unlink(self._segments.popleft().name)
         self._segments.append(FileIO(f"{self._path}.{self._offset}" if self._offset else self._path, "a"))
@@ -50,4 +54,4 @@ def read_piece(folder: str, stream: str, offset: int, most_bytes: int) -> tuple[
                 file.seek(max(offset - start, 0))
                 data = file.read(most_bytes)
                 return max(start - offset, 0), data, name == segments[-1][1] and file.tell() >= size
-    return 0, b"", True
+    return max([offset, *(start for start, _ in segments)]) - offset, b"", True

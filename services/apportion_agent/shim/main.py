@@ -39,6 +39,8 @@ _TICK_S = 1
 _KILL_AGAIN_S = 0.02
 _POLL_S = 0.25
 _REST_AFTER_A_POLL = 20  # Times the CPU that it took.
+_BLAME_AFTER_S = 2  # A gang fails when a peer is lost or killed, and that cause should reach the ledger first.
+_MOST_BUSY = 0.1  # Of a thread, for keeping the output.
 _PIPE_BYTES = 1 << 20
 
 _Ending = tuple[str, int | None, str]
@@ -106,16 +108,19 @@ class _Shim:
             pass
         if self._spec.container:
             self._enclosure.close()  # Only now does the engine say whether it ran out of memory.
-        if not job.ending and self._enclosure.has_passed_its_memory():
-            job.ending = "exited", _KILLED, self._spec.memory[1]
+        for is_breached, (bound, message) in self._bounds():
+            if bound and not job.ending and is_breached():
+                job.ending = "exited", _KILLED, message
         self._clean_up()
-        event, exit_code, message = job.ending or ("exited", None, "")
+        if self._spec.rendezvous and not job.ending and 0 < job.exit_code < 128:
+            time.sleep(_BLAME_AFTER_S)
+        event, exit_code, message = job.ending or ("exited" if job.exit_code else "finished", None, "")
         if exit_code:
             self._tell(f"the job was stopped: {message}")
         return f"{event} {exit_code or job.exit_code} {message}"
 
     def _start(self) -> int:
-        threads, outputs = self._threads(), []
+        threads, outputs = self._take_threads(), []
         try:
             self._enclosure.open(threads)
         except OSError as error:
@@ -134,9 +139,10 @@ class _Shim:
     def _supervise(self, job: _Job) -> None:
         spec, enclosure = self._spec, self._enclosure
         deadline_s = _now_s() + (spec.time_limit[0] or _NEVER)
-        tick_s, must_pin, throttled = 0.0, False, spec.throttled
-        self._poll(enclosure.has_passed_its_memory, *spec.memory)
-        self._poll(self._has_passed_its_disk, *spec.disk)
+        tick_s, busy_s, must_pin, throttled = 0.0, 0.0, False, spec.throttled
+        for is_breached, (bound, message) in self._bounds():
+            if bound:
+                threading.Thread(target=self._poll, args=(is_breached, message), daemon=True).start()
         while job.reap():
             if _now_s() >= tick_s:
                 if not self._lease_holds():
@@ -145,8 +151,8 @@ class _Shim:
                     self._tell(throttled)
                     throttled = ""
                 enclosure.look()
-                must_pin = must_pin and not enclosure.pin(self._threads())
-                tick_s = _now_s() + _TICK_S
+                must_pin = must_pin and not enclosure.pin(self._take_threads())
+                tick_s, busy_s = _now_s() + _TICK_S, time.thread_time()
             if _now_s() >= deadline_s:
                 job.stop(("exited", _TIMED_OUT, spec.time_limit[1]))
                 deadline_s = _NEVER
@@ -154,7 +160,8 @@ class _Shim:
             if _now_s() >= job.kill_at_s:
                 enclosure.kill()
                 wait_s = _KILL_AGAIN_S
-            heard = self._listen(wait_s, orders=True) or b""
+            is_spent = time.thread_time() - busy_s > _MOST_BUSY * _TICK_S
+            heard = self._listen(wait_s, orders=True, output=not is_spent) or b""
             if not job.reap():  # A job that has just ended by itself keeps its own outcome.
                 return
             if self._breaches:
@@ -166,10 +173,10 @@ class _Shim:
             if REPIN in heard:
                 must_pin, tick_s = True, 0
 
-    def _listen(self, wait_s: float, *, orders: bool) -> bytes | None:
+    def _listen(self, wait_s: float, *, orders: bool, output: bool = True) -> bytes | None:
         """Log what the job has written. Returns the orders and signals, or None if there was only output."""
         heard, sources = b"", [self._wakeups, sys.stdin.fileno()] if orders else []
-        readable = select.select([*sources, *self._pipes], [], [], wait_s)[0]
+        readable = select.select([*sources, *(self._pipes if output else ())], [], [], wait_s)[0]
         for source in readable:
             data = os.read(source, _PIPE_BYTES)
             if source not in self._pipes:
@@ -180,23 +187,24 @@ class _Shim:
                 del self._pipes[source]
         return None if readable and not heard else heard
 
-    def _poll(self, is_breached: Callable[[], bool], bound: int, message: str) -> None:
+    def _bounds(self) -> list[tuple[Callable[[], bool], tuple[int, str]]]:
+        return [
+            (self._enclosure.has_passed_its_memory, self._spec.memory),
+            (self._has_passed_its_disk, self._spec.disk),
+        ]
+
+    def _poll(self, is_breached: Callable[[], bool], message: str) -> None:
         """In a thread, since counting a million files takes seconds."""
-
-        def poll() -> None:
-            rest_s = 0.0
-            while True:
-                time.sleep(max(_POLL_S, rest_s))
-                started_s = time.thread_time()
-                with suppress(OSError):
-                    if is_breached():
-                        break
-                rest_s = _REST_AFTER_A_POLL * (time.thread_time() - started_s)
-            self._breaches.append(message)
-            os.write(self._wake, b"\0")
-
-        if bound:
-            threading.Thread(target=poll, daemon=True).start()
+        rest_s = 0.0
+        while True:
+            time.sleep(max(_POLL_S, rest_s))
+            started_s = time.thread_time()
+            with suppress(OSError):
+                if is_breached():
+                    break
+            rest_s = _REST_AFTER_A_POLL * (time.thread_time() - started_s)
+        self._breaches.append(message)
+        os.write(self._wake, b"\0")
 
     def _has_passed_its_disk(self) -> bool:
         spec = self._spec
@@ -207,8 +215,14 @@ class _Shim:
             time.sleep(_TICK_S if self._spec.container else _KILL_AGAIN_S)
         scratch.remove(self._spec.scratch)
 
-    def _threads(self) -> str:
-        return read(f"{self._folder}/{THREADS_FILE}").decode()
+    def _take_threads(self) -> str:
+        """The shim moves there too, so that it disturbs no other job's."""
+        threads = read(f"{self._folder}/{THREADS_FILE}").decode()
+        if not self._spec.container:
+            for task in family.entries(os.getpid(), "task"):
+                with suppress(OSError):
+                    os.sched_setaffinity(int(task), map(int, threads.split(",")))
+        return threads
 
     def _tell(self, message: str) -> None:
         self._logs[1].write(f"apportion: {message}\n".encode())

@@ -29,6 +29,7 @@ class Spec(NamedTuple):
     own_threads: list[int]  # These three are for the next agent.
     floats: bool
     rendezvous: str | None
+    private_shm: bool = False
 
     @classmethod
     def load(cls, folder: str) -> Self:

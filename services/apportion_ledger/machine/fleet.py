@@ -83,7 +83,7 @@ class Fleet:
             life = self._catalog.lives[row.shard]
             allocation = life.state.allocations[row.id]
             if report.event == "exited":
-                was_told = heard is None or heard >= self._attempts.stopped_in.get(row.id, 0)
+                was_told = not report.by_itself and (heard is None or heard >= self._attempts.stopped_in.get(row.id, 0))
                 life.exited(allocation, report.exit_code, report.message, was_told=was_told)
             elif report.event == "lost":
                 life.lost(allocation, report.message or "its agent lost it")
@@ -109,7 +109,8 @@ class Fleet:
             for node in life.state.nodes.values():
                 view, status = node_view(shard, node), self.known[node.name].fact.status
                 draining = view.state == "cordoned" and status.order == "drained" and view.replicas
-                reasons = filter(None, (status.reason, *status.condition.troubles))
+                hidden = status.order if view.state in ("silent", "lost") and status.order != "uncordoned" else None
+                reasons = filter(None, (hidden, status.reason, *status.condition.troubles))
                 found = {"enforces": status.condition.enforces, "reason": "; ".join(reasons) or None}
                 yield view.model_copy(update={"state": "draining" if draining else view.state, **found})
 
