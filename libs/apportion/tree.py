@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from apportion.cluster import DEFAULT_SHARD, Job, Queue
+from apportion.cluster import DEFAULT_SHARD, Queue
 from apportion.errors import BadInputError, did_you_mean
 
 MAX_DEPTH = 1000
@@ -52,12 +52,12 @@ def a_child_of_each_parent(queues: Iterable[Queue]) -> dict[str, str]:
     return {queue.parent: queue.name for queue in queues if queue.parent}
 
 
-def require_leaf(job: Job, queues: Collection[str], child_of: Mapping[str, str]) -> None:
-    if job.queue not in queues:
-        hint = did_you_mean(job.queue, queues) or "; define it under 'queues' in a cluster file"
-        raise BadInputError(f"job {job.name!r}: unknown queue {job.queue!r}{hint}")
-    if job.queue in child_of:
+def require_leaf(job: str, queue: str, queues: Collection[str], child_of: Mapping[str, str]) -> None:
+    if queue not in queues:
+        hint = did_you_mean(queue, queues) or "; define it under 'queues' in a cluster file"
+        raise BadInputError(f"job {job!r}: unknown queue {queue!r}{hint}")
+    if queue in child_of:
         raise BadInputError(
-            f"job {job.name!r}: queue {job.queue!r} is a parent, and only leaves take jobs; "
-            f"use a queue below it, such as {child_of[job.queue]!r}"
+            f"job {job!r}: queue {queue!r} is a parent, and only leaves take jobs; "
+            f"use a queue below it, such as {child_of[queue]!r}"
         )

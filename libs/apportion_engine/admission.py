@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from apportion_engine.columns import Charge, Footprint, plus
+from apportion_engine.backlog import Group
+from apportion_engine.columns import UNBOUNDED, Charge, Footprint, plus
 from apportion_engine.jobs import Job
 from apportion_engine.queues import Queue
+from apportion_engine.state import State
 
 
 class Breach(NamedTuple):
@@ -14,16 +16,41 @@ class Breach(NamedTuple):
     column: int
 
 
-def breach(leaf: Queue, preemptible: bool, charge: Charge, replicas: int = 1) -> Breach | None:
+def breach(leaf: Queue, preemptible: bool, charge: Charge, replicas: int = 1, *, holds: bool = True) -> Breach | None:
     """The first bound that these replicas would pass, looking only at what they ask for."""
     for queue in leaf.path:
-        allocated, protected = with_holds(queue) if queue.promised else (queue.allocated, queue.protected)
+        allocated, protected = with_holds(queue) if holds and queue.promised else (queue.allocated, queue.protected)
         for column, amount in charge:
             if not preemptible and protected[column] + amount * replicas > queue.quota[column]:
                 return Breach("quota", queue, column)
             if allocated[column] + amount * replicas > queue.limit[column]:
                 return Breach("limit", queue, column)
     return None
+
+
+def admitted_groups(state: State, leaf: Queue) -> list[Group]:
+    """Those of the leaf's groups that could pass its bounds. They are sifted again only when those have moved."""
+    layout, groups = state.layout, state.backlog.by_leaf[leaf].values()
+    room = [
+        (queue.limit[column] - queue.allocated[column], queue.quota[column] - queue.protected[column])
+        if queue.limit[column] < UNBOUNDED
+        else queue.quota[column] - queue.protected[column]
+        for queue in leaf.path
+        for column in queue.bounded
+    ]
+    known = state.backlog.admitted.get(leaf)
+    if known is None or known[0] != room:
+        has_limit = any(isinstance(each, tuple) for each in room)
+        admitted = [
+            group
+            for group in groups
+            if (group.need.preemptible and not has_limit)
+            or not breach(
+                leaf, group.need.preemptible, layout.fit(group.need.shape).cheapest, group.need.step, holds=False
+            )
+        ]
+        known = state.backlog.admitted[leaf] = room, admitted
+    return known[1]
 
 
 def cheapest_first(job: Job, footprints: Collection[Footprint], replicas: int) -> list[Footprint]:

@@ -7,7 +7,7 @@ will fit, and the scorer then seats the whole batch in one call. Where a step do
 from collections.abc import Iterator
 from itertools import islice
 
-from apportion_engine.admission import breach, cheapest_first
+from apportion_engine.admission import admitted_groups, breach, cheapest_first
 from apportion_engine.columns import Footprint
 from apportion_engine.decisions import Decision
 from apportion_engine.fairshare import update_shares
@@ -23,11 +23,13 @@ def allocate(trial: Trial, scorer: Scorer, most_replicas: int) -> list[Decision]
     """Stops after the step that reaches `most_replicas`. Call it before any other move of the trial."""
     state = trial.state
     state.backlog.sync()
+    fitting = set(scorer.fitting(list(state.backlog.by_shape)))
     groups = [
         group
-        for shape in scorer.fitting(list(state.backlog.by_shape))
-        for need, group in state.backlog.by_shape[shape].items()
-        if state.layout.fit(shape).holds(need.step)
+        for leaf in dict.fromkeys(need.queue for shape in fitting for need in state.backlog.by_shape[shape])
+        for group in admitted_groups(state, leaf)
+        if group.need.shape in fitting
+        and (group.need.step == 1 or state.layout.fit(group.need.shape).holds(group.need.step))
     ]
     if len({group.need.queue for group in groups}) > 1:
         update_shares(state)

@@ -110,6 +110,17 @@ class JobAdded(Tagged, frozen=True):
     done: tuple[int, ...] = ()
 
 
+class JobsAdded(Tagged, frozen=True):
+    """Many jobs at once, as columns. Each is like one of `kinds`, but for its id, name, queue and time."""
+
+    kinds: list[JobAdded] = []
+    ids: list[int] = []
+    names: list[str] = []
+    kind_of: list[int] = []
+    queue_of: list[int] = []  # Its place among the shard's queues.
+    waiting_since_ms: list[int] = []
+
+
 class JobClosed(Tagged, frozen=True):
     """The job starts nothing more."""
 
@@ -188,5 +199,5 @@ class Rebounded(Tagged, frozen=True):
     rebounds: tuple[tuple[int, int], ...]
 
 
-JobChange = JobAdded | JobClosed | Setback | Held | Lifted | JobRemoved
+JobChange = JobAdded | JobsAdded | JobClosed | Setback | Held | Lifted | JobRemoved
 Change = Configured | NodeSet | NodeRemoved | JobChange | Placed | Launched | Stopping | Overdue | Released | Rebounded

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain, islice
+from operator import sub
 
 from apportion.views import Rule
 from apportion_engine.allocate import place_step
-from apportion_engine.claims import Claim, Outcome, may_reclaim, step_price
+from apportion_engine.backlog import Group
+from apportion_engine.claims import Claim, Outcome, fair_bound, may_reclaim, step_price
+from apportion_engine.columns import UNBOUNDED
 from apportion_engine.decisions import Decision, Victim
 from apportion_engine.holds import yielding_to
 from apportion_engine.jobs import ID_MASK, Job
@@ -16,21 +19,26 @@ from apportion_engine.queues import Queue
 from apportion_engine.room import find_room
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
+from apportion_engine.sweep import Sweep
 from apportion_engine.trial import Trial, seat_of
 
 _ACTIONS: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
 _MOST_REBOUNDS = 3
 _PUZZLE_BUDGET = 2000
+_FEW_GROUPS = 500
 
 _Find = Callable[[Claim], Outcome | None]
 _Leaves = Collection[Queue] | None  # None stands for all.
 
 
-def make_room(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
-    """Each decision stays in the trial. The shares must have been updated before the trial began."""
+def make_room(trial: Trial, scorer: Scorer, sweep: Sweep | None = None) -> Iterator[Decision]:
+    """Each decision stays in the trial. The shares must have been updated before the trial began.
+
+    Without a sweep, it searches for every job that waits.
+    """
     state, mark, find = trial.state, trial.mark(), partial(find_room, trial, scorer)
     for rule in ("allocate", *_ACTIONS) if state.holds else _ACTIONS:
-        yield from _serve(trial, scorer, rule, find)
+        yield from _serve(trial, scorer, rule, find, sweep=None if rule == "allocate" else sweep)
     yield from _release_broken_gangs(trial)
     if trial.mark() == mark and is_small(state):
         # A last resort, for one step: after any change, the ordinary actions come first again.
@@ -67,21 +75,70 @@ def _release_broken_gangs(trial: Trial) -> Iterator[Decision]:
 
 
 def _serve(
-    trial: Trial, scorer: Scorer, rule: Rule, find: _Find, takers: _Leaves = None, givers: _Leaves = None
+    trial: Trial,
+    scorer: Scorer,
+    rule: Rule,
+    find: _Find,
+    takers: _Leaves = None,
+    givers: _Leaves = None,
+    sweep: Sweep | None = None,
 ) -> Iterator[Decision]:
     state = trial.state
     state.backlog.sync()
     by_leaf = state.backlog.by_leaf
-    groups = (group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values())
-    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.step)])
+    groups = [group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values()]
+    if len(groups) > _FEW_GROUPS:
+        groups = _hopeful(state, rule, groups)
+    resting = sweep.begin(rule, len(state.allocations)) if sweep else ()
+    line = Line(
+        state, [it for it in groups if it not in resting and state.layout.fit(it.need.shape).holds(it.need.step)]
+    )
+    searched: list[Claim] = []
+
+    def search(claim: Claim) -> Outcome | None:
+        searched.append(claim)
+        return find(claim)
+
     while job := line.first:
-        if decision := _step(trial, scorer, job, rule, find, givers):
+        searched.clear()
+        if decision := _step(trial, scorer, job, rule, search, givers):
             yield decision
             line.update(job)
             for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
                 line.reconsider(leaf)
         else:
             line.pass_over(job, alone=_is_damped(state, job))
+            if sweep and searched and job.group and not sweep.failed(rule, job.group):
+                return
+
+
+def _hopeful(state: State, rule: Rule, groups: list[Group]) -> list[Group]:
+    """The quick refusals of `_claims`, for all at once. One that the action's victims would lift lasts a round."""
+    running, holders = state.backlog.running, {holder.queue for holder in state.holds}
+    if rule == "allocate":
+        by_priority = state.settings.in_quota_reclaim != "disabled"
+        return [group for group in groups if by_priority or group.need.queue in holders]
+    if rule == "preempt":
+        last = {leaf: state.jobs[ranks[-1] & ID_MASK].priority for leaf, ranks in running.items()}
+        heads = (
+            (group, state.jobs[group.read_after(None)[0] & ID_MASK]) for group in groups if group.need.queue in last
+        )
+        return [group for group, job in heads if last[job.queue] < job.priority]
+    if rule == "consolidate":
+        rooms = dict.fromkeys(state.backlog.by_leaf, _room_in_total(state))
+    else:
+        rooms = {leaf: list(map(sub, fair_bound(leaf), leaf.allocated)) for leaf in state.backlog.by_leaf}
+    prices = {shape: state.layout.fit(shape).price for shape in state.backlog.by_shape}
+    hopeful = []
+    for group in groups if running else ():
+        shape, leaf, step, _, _ = group.need
+        room = rooms[leaf]
+        for column, amount in prices[shape]:
+            if amount * step > room[column]:
+                break
+        else:
+            hopeful.append(group)
+    return hopeful
 
 
 def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, givers: _Leaves = None) -> Decision | None:
@@ -130,15 +187,17 @@ def _is_damped(state: State, job: Job) -> bool:
 
 
 def _has_room_in_total(state: State, job: Job) -> bool:
+    room = _room_in_total(state)
+    return all(amount <= room[column] for column, amount in step_price(state, job))
+
+
+def _room_in_total(state: State) -> list[int]:
     """Moves free nothing, unless some replica could be charged less elsewhere."""
     layout = state.layout
     if layout.unusable or any(not layout.fit(shape).uniform for shape in state.shapes.values()):
-        return True
+        return [UNBOUNDED] * len(layout.capacity)
     tops = state.tree.root.children
-    return all(
-        sum(queue.allocated[column] for queue in tops) + amount <= layout.capacity[column]
-        for column, amount in step_price(state, job)
-    )
+    return [whole - sum(queue.allocated[column] for queue in tops) for column, whole in enumerate(layout.capacity)]
 
 
 def _decision(job: Job, rule: Rule, outcome: Outcome, lifts: tuple[int, ...]) -> Decision:

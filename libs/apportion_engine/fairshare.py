@@ -1,5 +1,6 @@
 """Fair shares and entitlements: each resource by itself, from the top of the tree down."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
 from operator import add
@@ -7,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from apportion.amounts import MILLI
 from apportion.cluster import InQuotaReclaim
+from apportion_engine.backlog import Demand
 from apportion_engine.columns import GPU, UNBOUNDED, plus
 from apportion_engine.queues import Queue, Tree
 from apportion_engine.state import State
@@ -35,7 +37,7 @@ def update_shares(state: State) -> None:
         for allocation in node.allocations:
             pot = plus(pot, allocation.footprint.charge)
     leaves = (queue for queue in state.tree.top_down if not queue.children)
-    asked = {leaf: list(map(add, leaf.allocated, _demand(state, leaf))) for leaf in leaves}
+    asked = {leaf: list(map(add, leaf.allocated, demand_of(state, leaf).possible)) for leaf in leaves}
     divide_tree(state.tree, pot, asked, state.settings.in_quota_reclaim)
     state.shares_are_current = True
 
@@ -77,16 +79,21 @@ def _lower_priority(queue: Queue) -> int:
     return -queue.spec.priority
 
 
-def _demand(state: State, leaf: Queue) -> list[int]:
-    """The price of the replicas that wait, leaving out the jobs that would not fit even an empty shard."""
-    if leaf not in state.backlog.demand:
-        demand = [0] * len(state.columns.names)
-        for need, group in state.backlog.by_leaf.get(leaf, {}).items():
-            fit = state.layout.fit(need.shape)
-            if fit.holds(need.least):
-                demand = plus(demand, fit.price, group.replicas)
-        state.backlog.demand[leaf] = demand
-    return state.backlog.demand[leaf]
+def demand_of(state: State, leaf: Queue) -> Demand:
+    """The price of the replicas that wait. The backlog must be in sync. Only what has changed is priced again."""
+    layout, backlog = state.layout, state.backlog
+    demand = backlog.demand.get(leaf)
+    if demand is None:
+        waiting = Counter({need: group.replicas for need, group in backlog.by_leaf.get(leaf, {}).items()})
+        demand = backlog.demand[leaf] = Demand([0] * len(state.columns.names), Counter(), waiting)
+    for need, replicas in demand.unpriced.items():
+        fit = layout.fit(need.shape)
+        for name, amount in fit.price_by_name.items():
+            demand.asked[name] += amount * replicas
+        for column, amount in fit.price if fit.holds(need.least) else ():
+            demand.possible[column] += amount * replicas
+    demand.unpriced.clear()
+    return demand
 
 
 def _divide(pot: int, tiers: list[list[Queue]], column: int, mode: InQuotaReclaim, log: list[Gift] | None) -> None:

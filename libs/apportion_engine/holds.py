@@ -27,6 +27,7 @@ from apportion_engine.state import State
 from apportion_engine.trial import Trial
 
 _MOST_SEARCHES_PER_ROUND = 16
+_MOST_HEADS_PER_ROUND = 5000
 _SHORTEST_HOLD_MS = 1000
 _ID = attrgetter("id")
 
@@ -75,7 +76,11 @@ def new_holds(trial: Trial, victims: Collection[int], ticks: bool) -> Iterator[D
     state = trial.state
     state.backlog.sync()
     groups = (group for needs in state.backlog.by_leaf.values() for group in needs.values())
-    heads = (state.jobs[rank & ID_MASK] for rank in sorted(group.ranks[0] for group in groups))
+    ranks = sorted(group.read_after(None)[0] for group in groups)
+    if ticks and len(ranks) > _MOST_HEADS_PER_ROUND:  # Every other second looks at the oldest.
+        second, parts = trial.now_ms // 1000, -(-len(ranks) // _MOST_HEADS_PER_ROUND)
+        ranks = ranks[second % 2 * (second // 2 % parts) * _MOST_HEADS_PER_ROUND :][:_MOST_HEADS_PER_ROUND]
+    heads = (state.jobs[rank & ID_MASK] for rank in ranks)
     jobs = [job for job in heads if job.id not in victims and may_be_held(state, job, trial.now_ms)]
     jobs = [job for job in jobs if job not in state.holds and state.layout.fit(job.shape).holds(job.step)]
     if ticks and len(jobs) > _MOST_SEARCHES_PER_ROUND:  # Each second starts with others.

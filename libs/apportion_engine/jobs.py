@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from apportion_engine.changes import JobAdded, Request, Stopping
 from apportion_engine.columns import Charge, Footprint, total
 from apportion_engine.nodes import Node
 from apportion_engine.queues import Queue
 
+if TYPE_CHECKING:
+    from apportion_engine.backlog import Group
+
 # A rank is one integer that sorts the jobs of a queue: higher priority, then stage, then the earlier submission.
 ID_MASK = (1 << 64) - 1
-BELOW_MINIMUM, AT_MINIMUM, ABOVE_MINIMUM = (stage << 64 for stage in range(3))
+AT_MINIMUM, ABOVE_MINIMUM = 1 << 64, 2 << 64  # Below it, the stage is 0.
 _PRIORITY_SHIFT = 66
 LONG_AGO_MS = -(1 << 60)
 _NONE_DONE: frozenset[int] = frozenset()
@@ -29,7 +32,7 @@ class Shape:
         self.gangs: dict[int, int] = {}
 
     def count(self, minimum: int, sign: int) -> None:
-        """A job comes (1) or goes (-1)."""
+        """So many jobs come, or go if that is negative."""
         self.jobs += sign
         if minimum > 1 and (gangs := self.gangs.pop(minimum, 0) + sign):
             self.gangs[minimum] = gangs
@@ -38,13 +41,18 @@ class Shape:
 class Job:
     """`held` has the allocations that count, by replica: reserved and live ones, and none that is stopping.
 
-    `wanted` and `least` are `replicas` and `minimum` less the replicas that have succeeded.
+    `wanted` and `least` are `replicas` and `minimum` less the replicas that have succeeded. `group` and the `filed`
+    fields are the backlog's, and say where it last put the job.
     """
 
     __slots__ = (
         "_lowest_idle",
         "done",
+        "filed_as",
+        "filed_lacking",
+        "filed_running",
         "grace_ms",
+        "group",
         "held",
         "id",
         "least",
@@ -63,18 +71,20 @@ class Job:
         "wanted",
     )
 
-    def __init__(self, added: JobAdded, queue: Queue, shape: Shape) -> None:
-        self.id, self.name, self.queue, self.shape = added.id, added.name, queue, shape
+    def __init__(self, added: JobAdded, shape: Shape, id: int, name: str, queue: Queue, waiting_since_ms: int) -> None:
+        self.id, self.name, self.queue, self.shape = id, name, queue, shape
         self.priority, self.preemptible, self.grace_ms = added.priority, added.preemptible, added.grace_ms
         self.replicas, self.minimum = added.replicas, added.minimum
-        self.retries, self.waiting_since_ms, self.paused = added.retries, added.waiting_since_ms, False
+        self.retries, self.waiting_since_ms, self.paused = added.retries, waiting_since_ms, False
         self.overdue = 0  # Its attempts that have not stopped in time. It starts nothing beside those.
-        self.seniority = (-added.priority << _PRIORITY_SHIFT) | added.id
+        self.seniority = (-added.priority << _PRIORITY_SHIFT) | id
         self.held: dict[int, Allocation] = {}
-        self.done: set[int] | frozenset[int] = set(added.done) or _NONE_DONE
-        self.wanted = added.replicas - len(added.done)
-        self.least = max(added.minimum - len(added.done), 1)
-        self._lowest_idle = 0
+        self.done: set[int] | frozenset[int] = _NONE_DONE
+        self.wanted, self.least, self._lowest_idle = added.replicas, added.minimum, 0
+        self.group: Group | None = None
+        self.filed_as, self.filed_lacking, self.filed_running = 0, 0, False
+        for replica in added.done:
+            self.succeed(replica)
 
     @property
     def step(self) -> int:
@@ -85,9 +95,9 @@ class Job:
     @property
     def rank(self) -> int:
         held = len(self.held)
-        return self.seniority | (
-            BELOW_MINIMUM if held < self.least else AT_MINIMUM if held == self.least else ABOVE_MINIMUM
-        )
+        if held < self.least:
+            return self.seniority
+        return self.seniority | (AT_MINIMUM if held == self.least else ABOVE_MINIMUM)
 
     @property
     def is_broken(self) -> bool:

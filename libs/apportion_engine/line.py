@@ -1,8 +1,8 @@
 """The jobs that an action serves, in order."""
 
 from collections.abc import Iterable, Iterator
-from heapq import heappop, heappush, heapreplace
-from itertools import count, islice
+from heapq import heapify, heappop, heappush, heapreplace
+from itertools import count
 
 from apportion_engine.backlog import Group, Need, need_of
 from apportion_engine.columns import plus
@@ -13,8 +13,6 @@ from apportion_engine.state import State
 
 _Entry = tuple[int, int, Need | None, Iterator[int]]
 """A rank, a serial, and the group that the rank is from, with its later ranks."""
-
-_READ_AHEAD = 64
 
 
 class Line:
@@ -27,10 +25,10 @@ class Line:
         self._passed_over: set[Need | Job] = set()
         self._heaps: dict[Queue, list[_Entry]] = {}
         for group in groups:
-            ranks = _ranks(group)
-            heappush(
-                self._heaps.setdefault(group.need.queue, []), (next(ranks), next(self._serials), group.need, ranks)
-            )
+            front, need = group.read_after(None), group.need
+            self._heaps.setdefault(need.queue, []).append((front[0], next(self._serials), need, _later(group, front)))
+        for heap in self._heaps.values():
+            heapify(heap)
         self._leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
         self._tournament = Tournament(self._heaps, self._standing)
         for leaf in self._heaps:
@@ -79,9 +77,8 @@ class Line:
         return standing(queue, queue.allocated, then, self._strict)
 
 
-def _ranks(group: Group) -> Iterator[int]:
-    """Reads a few at a time, because the backlog may be synced meanwhile."""
-    last = None
-    while ranks := list(islice(group.ranks.irange(last, inclusive=(False, True)), _READ_AHEAD)):
+def _later(group: Group, ranks: list[int]) -> Iterator[int]:
+    """Those after the first. It reads a few at a time, because the backlog may be synced meanwhile."""
+    yield from ranks[1:]
+    while ranks := group.read_after(ranks[-1]):
         yield from ranks
-        last = ranks[-1]

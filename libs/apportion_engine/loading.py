@@ -44,7 +44,7 @@ def load(cluster: Cluster, ids: Iterator[int]) -> dict[str, State]:
     parents = tree.a_child_of_each_parent(cluster.queues)
     running: list[tuple[int, int, int, Job]] = []
     for index, job in enumerate(cluster.jobs):
-        tree.require_leaf(job, shard_of, parents)
+        tree.require_leaf(job.name, job.queue, shard_of, parents)
         done = range(job.replicas - job.succeeded, job.replicas)
         states[shard_of[job.queue]].apply(translate.job_added(job, index, done=done))
         running += [(next(ids), index, replica, job) for replica in range(len(job.running))]

@@ -28,6 +28,7 @@ class Queue:
         self.limit: list[int] = []
         self.floor: list[int] = []
         self.weight: list[int] = []
+        self.bounded: list[int] = []  # The columns that its terms name.
 
         self.want: list[int] = []
         self.deserved: list[int] = []
@@ -86,6 +87,7 @@ class Tree:
             width = len(capacity)
             queue.quota, queue.limit = [UNBOUNDED] * width, [UNBOUNDED] * width
             queue.floor, queue.weight = [0] * width, [WEIGHT_ONE] * width
+            queue.bounded = [self._columns.index[name] for name in queue.spec.terms]
             for name, terms in queue.spec.terms.items():
                 column = self._columns.index[name]
                 queue.quota[column] = _bound(terms.quota, capacity[column])

@@ -11,6 +11,7 @@ from apportion_engine.fairshare import update_shares
 from apportion_engine.holds import lift_stale_holds, new_holds
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
+from apportion_engine.sweep import Sweep
 from apportion_engine.trial import Trial
 
 MOST_REPLICAS_PER_ROUND = 1000
@@ -24,7 +25,9 @@ def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]
         return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
 
 
-def preemption_round(state: State, scorer: Scorer, now_ms: int, *, ticks: bool = True) -> list[Decision]:
+def preemption_round(
+    state: State, scorer: Scorer, now_ms: int, *, ticks: bool = True, sweep: Sweep | None = None
+) -> list[Decision]:
     """Nothing is disturbed for a job that will fit anyway, so placement's work is first assumed to be done.
 
     The scorer must be one that waits for room. A caller that `ticks` comes back every second, so the search for holds
@@ -37,7 +40,7 @@ def preemption_round(state: State, scorer: Scorer, now_ms: int, *, ticks: bool =
             return []
         trial.reserving = True
         decisions = list(
-            islice(chain(lift_stale_holds(trial), make_room(trial, scorer)), MOST_EVICTING_STEPS_PER_ROUND)
+            islice(chain(lift_stale_holds(trial), make_room(trial, scorer, sweep)), MOST_EVICTING_STEPS_PER_ROUND)
         )
         if len(decisions) < MOST_EVICTING_STEPS_PER_ROUND:
             victims = {victim.job for decision in decisions for victim in decision.victims}

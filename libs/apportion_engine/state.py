@@ -1,5 +1,6 @@
 """One shard: its queues, nodes, jobs and allocations. The ledger, the replicas and `plan` all keep one of these."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import assert_never
 
@@ -47,7 +48,7 @@ class State:
         if self._layout is None:
             self._layout = Layout(self.nodes.values(), self.columns)
             self.tree.resolve(self._layout.capacity)
-            self.backlog.demand.clear()
+            self.backlog.forget_prices()
         return self._layout
 
     def apply(self, change: Change) -> None:
@@ -57,6 +58,8 @@ class State:
                 self._place(change)
             case changes.JobAdded():
                 self._add_job(change)
+            case changes.JobsAdded():
+                self._add_jobs(change)
             case changes.Released():
                 self._release(self.allocations.pop(change.allocation), change)
             case changes.Stopping():
@@ -199,12 +202,29 @@ class State:
             self.lapsed.pop(job, None)
 
     def _add_job(self, added: changes.JobAdded) -> None:
-        shape = self.shapes.get(added.request) or self.shapes.setdefault(added.request, Shape(added.request))
+        shape, queue = self._shape(added.request), self.tree.by_name[added.queue]
         shape.count(added.minimum, 1)
-        job = self.jobs[added.id] = Job(added, self.tree.by_name[added.queue], shape)
+        job = self.jobs[added.id] = Job(added, shape, added.id, added.name, queue, added.waiting_since_ms)
         self.backlog.touched.add(job)
         self.jobs_added += 1
         self.forget_rebounds()
+
+    def _add_jobs(self, added: changes.JobsAdded) -> None:
+        kinds, queues, jobs = added.kinds, list(self.tree.by_name.values()), self.jobs
+        shapes = [self._shape(kind.request) for kind in kinds]
+        alike: defaultdict[int, list[Job]] = defaultdict(list)
+        columns = added.ids, added.names, added.kind_of, added.queue_of, added.waiting_since_ms
+        for id, name, kind, queue, since_ms in zip(*columns, strict=True):
+            job = jobs[id] = Job(kinds[kind], shapes[kind], id, name, queues[queue], since_ms)
+            alike[queue * len(kinds) + kind].append(job)
+        for some in alike.values():
+            some[0].shape.count(some[0].minimum, len(some))
+            self.backlog.enter(some)
+        self.jobs_added += len(added.ids)
+        self.forget_rebounds()
+
+    def _shape(self, request: Request) -> Shape:
+        return self.shapes.get(request) or self.shapes.setdefault(request, Shape(request))
 
     def _remove_job(self, job: Job) -> None:
         self.backlog.forget(job)
@@ -233,6 +253,7 @@ class State:
         self.tree.configure(settings.queues, settings.min_runtime_ms)
         for job, hold in holds.items():
             self.set_hold(job, hold)
+        self.backlog.admitted.clear()
         if self._layout:
             self.tree.resolve(self._layout.capacity)
         self.forget_rebounds()

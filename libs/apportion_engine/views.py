@@ -7,7 +7,7 @@ from apportion.amounts import CPU, GPU, MILLI, plain
 from apportion.views import NodeView, Numbers, PoolView, QueueView, ReplicaView
 from apportion_engine import columns
 from apportion_engine.columns import POOL, UNBOUNDED
-from apportion_engine.fairshare import update_shares
+from apportion_engine.fairshare import demand_of, update_shares
 from apportion_engine.jobs import Allocation
 from apportion_engine.nodes import Node
 from apportion_engine.queues import Queue
@@ -50,10 +50,9 @@ def node_view(shard: str, node: Node) -> NodeView:
 def requested_gpus(state: State) -> dict[Queue, int]:
     """What each queue holds and what waits in it, even if that could never fit."""
     state.backlog.sync()
-    price = {shape: state.layout.fit(shape).price_by_name.get(GPU, 0) for shape in state.backlog.by_shape}
     waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
-    for leaf, groups in state.backlog.by_leaf.items():
-        waiting[leaf] = sum(price[need.shape] * group.replicas for need, group in groups.items())
+    for leaf in state.backlog.by_leaf:
+        waiting[leaf] = demand_of(state, leaf).asked[GPU]
     for queue in reversed(state.tree.top_down):
         waiting[queue.parent] += waiting[queue]
     return {queue: queue.allocated[columns.GPU] + waiting[queue] for queue in state.tree.top_down}
@@ -64,9 +63,8 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
     names = state.columns.names
     waiting = {queue: Counter[str]() for queue in (state.tree.root, *state.tree.top_down)}
     for queue in reversed(state.tree.top_down):
-        for need, group in state.backlog.by_leaf.get(queue, {}).items():
-            for name, amount in state.layout.fit(need.shape).price_by_name.items():
-                waiting[queue][name] += amount * group.replicas
+        if queue in state.backlog.by_leaf:
+            waiting[queue] += demand_of(state, queue).asked
         waiting[queue.parent].update(waiting[queue])
 
     def named(vector: list[int]) -> dict[str, int]:

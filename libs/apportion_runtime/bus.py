@@ -26,12 +26,14 @@ Handler = Callable[[bytes], Awaitable[bytes]]
 _log = logging.getLogger(__name__)
 _TRANSFER_LIFE_S = 120
 _MOST_REQUESTS_IN_FLIGHT = 10_000
-_OFF_THE_LOOP_BYTES = 64 << 10
+OFF_THE_LOOP_BYTES = 64 << 10
 
 
 def decode(kind: type[T], body: bytes) -> T:
-    """Read a pydantic model from JSON, or a msgspec struct from MessagePack. Raises BadInputError."""
+    """A pydantic model from JSON, or a msgspec struct from MessagePack; `bytes` takes any. Raises BadInputError."""
     try:
+        if issubclass(kind, bytes):
+            return kind(body)
         if issubclass(kind, BaseModel):
             return kind.model_validate_json(body or b"{}")
         return msgspec.msgpack.decode(body, type=kind)
@@ -87,7 +89,7 @@ class Bus:
         """
 
         async def respond(body: bytes) -> bytes:
-            large = len(body) > _OFF_THE_LOOP_BYTES
+            large = len(body) > OFF_THE_LOOP_BYTES
             return encode(await handle(await asyncio.to_thread(decode, kind, body) if large else decode(kind, body)))
 
         async def receive(message: Msg) -> None:
@@ -97,11 +99,11 @@ class Bus:
         await self._subscribe(subject, receive)
 
     async def listen(self, subject: str, kind: type[T], handle: Callable[[T], None]) -> None:
-        """Pass on published messages, in order. Malformed ones are logged and dropped; `bytes` takes any."""
+        """Pass on published messages, in order. Malformed ones are logged and dropped."""
 
         async def receive(message: Msg) -> None:
             try:
-                handle(kind(message.data) if issubclass(kind, bytes) else decode(kind, message.data))
+                handle(decode(kind, message.data))
             except BadInputError as error:
                 _log.warning("dropped a message on %s: %r", subject, str(error)[:200])
 
@@ -119,7 +121,7 @@ class Bus:
 
     async def ask(self, subject: str, message: object, reply: type[T], *, timeout_s: float = 10) -> T:
         body = await transport.request(self.connection, subject, encode(message), timeout_s=timeout_s)
-        return reply(body) if issubclass(reply, bytes) else decode(reply, body)
+        return decode(reply, body)
 
     async def publish(self, subject: str, message: object = None) -> None:
         """At most once: a message that cannot be sent now is dropped, so receivers must have a way to catch up."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NoReturn, TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ from apportion.errors import NotFoundError, UnavailableError
 from apportion_engine.changes import Change
 from apportion_engine.decisions import Decision
 from apportion_engine.state import State
-from apportion_runtime import internal
+from apportion_runtime import collector, internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.log_messages import Entry, Fetch, Fetched, Head, Heads, Plan, Verdict
 
@@ -95,8 +95,9 @@ class Replica:
         fetched = await _ask_ledger(self._bus, internal.FETCH, Fetch(self.shard, self.head), Fetched)
         if fetched.snapshot:
             self.state = State()
-        for changes in fetched.entries:
-            self._apply(changes)
+        with collector.paused() if fetched.snapshot else nullcontext():
+            for changes in fetched.entries:
+                self._apply(changes)
         self.head = fetched.head
         self._apply_heard()
 

@@ -12,32 +12,28 @@ from apportion_ledger.feed import Feed
 from apportion_ledger.machine.commands import Submission
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.sequencer import Sequencer
+from apportion_ledger.submissions import read_command
+from apportion_runtime.bus import OFF_THE_LOOP_BYTES
 from apportion_runtime.database import Connection
 from apportion_runtime.log_messages import Fetch, Fetched, Heads, Plan, Verdict
 from apportion_runtime.node_messages import Desired, NodeFacts, Sync
-
-_JOBS_PER_TURN = 200
 
 
 class Desk:
     def __init__(self, sequencer: Sequencer, ledger: Ledger, feed: Feed, connection: Connection) -> None:
         self._sequencer, self._ledger, self._feed, self._connection = sequencer, ledger, feed, connection
 
-    async def apply(self, command: Submit) -> bytes:
-        return await (await self.enqueue(command))
+    async def apply(self, kind: type[Submit], body: bytes) -> bytes:
+        if len(body) > OFF_THE_LOOP_BYTES:
+            return await self.enqueue(*await asyncio.to_thread(read_command, kind, body))
+        return await self.enqueue(*read_command(kind, body))
 
-    async def enqueue(self, command: Submit) -> asyncio.Future[bytes]:
-        """Returns once the command has its place in line."""
+    def enqueue(self, command: Submit, submissions: list[Submission]) -> asyncio.Future[bytes]:
         shards: list[Shard] = command.shards if isinstance(command, Apply) else []
         queues: list[Queue] = command.queues if isinstance(command, Apply) else []
-        submissions: list[Submission] = []
-        for at in range(0, len(command.jobs), _JOBS_PER_TURN):
-            if at:
-                await asyncio.sleep(0)
-            submissions += map(Submission.of, command.jobs[at : at + _JOBS_PER_TURN])
         parts = [each.to_json().encode() for each in (*shards, *queues)] + [each.spec for each in submissions]
         act = partial(self._ledger.commands.apply, shards, queues, submissions)
-        return self._once(command, parts, act, [job.name for job in command.jobs])
+        return self._once(command, parts, act, [each.added.name for each in submissions])
 
     async def cancel(self, command: Cancel) -> bytes:
         act = partial(self._ledger.commands.cancel, command.jobs)

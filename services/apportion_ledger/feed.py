@@ -22,6 +22,7 @@ class _Log:
     position: int = 0
     tail: deque[bytes] = field(default_factory=deque)
     size: int = 0
+    snapshot: Fetched | None = None  # At the present position, since both proposers ask for one after a restart.
 
 
 class Feed:
@@ -41,7 +42,7 @@ class Feed:
         while log.tail and (log.size > _TAIL_BYTES or len(log.tail) >= _TAIL_ENTRIES):
             log.size -= len(log.tail.popleft())
         log.tail.append(encoded)
-        log.position, log.size = log.position + 1, log.size + len(encoded)
+        log.position, log.size, log.snapshot = log.position + 1, log.size + len(encoded), None
         return Entry(self.head(shard), encoded if len(encoded) <= PART_BYTES else None)
 
     def fetch(self, request: Fetch) -> Fetched:
@@ -49,7 +50,9 @@ class Feed:
         log, head = self._logs[request.shard], self.head(request.shard)
         if after and after.epoch == head.epoch and 0 <= (missed := head.position - after.position) <= len(log.tail):
             return Fetched(head, False, list(islice(log.tail, len(log.tail) - missed, None)))
-        changes, pages = snapshot(state), []
-        while page := list(islice(changes, _CHANGES_PER_PAGE)):
-            pages.append(msgspec.msgpack.encode(page))
-        return Fetched(head, True, pages)
+        if log.snapshot is None:
+            changes, pages = snapshot(state), []
+            while page := list(islice(changes, _CHANGES_PER_PAGE)):
+                pages.append(msgspec.msgpack.encode(page))
+            log.snapshot = Fetched(head, True, pages)
+        return log.snapshot

@@ -19,7 +19,7 @@ from apportion.transport import cancellable
 from apportion_ledger.desk import Desk
 from apportion_ledger.machine.journal import EventData, Journal
 from apportion_ledger.sequencer import Sequencer
-from apportion_runtime.bus import decode
+from apportion_ledger.submissions import read_command
 
 _BATCH = 500
 _WAIT_S = 2
@@ -53,7 +53,7 @@ class Inbox:
                 await self._take(await consumer.fetch(_BATCH, _WAIT_S))
 
     async def _take(self, messages: list[Msg]) -> None:
-        answers = [await self._enqueue(message) for message in messages]
+        answers = [self._enqueue(message) for message in messages]
         refusals = []
         for message, outcome in zip(messages, await asyncio.gather(*answers, return_exceptions=True), strict=True):
             if isinstance(outcome, BadInputError):
@@ -64,9 +64,9 @@ class Inbox:
         for message in messages:
             await message.ack()
 
-    async def _enqueue(self, message: Msg) -> asyncio.Future[bytes]:
+    def _enqueue(self, message: Msg) -> asyncio.Future[bytes]:
         try:
-            return await self._desk.enqueue(decode(Submit, message.data))
+            return self._desk.enqueue(*read_command(Submit, message.data))
         except BadInputError as error:
             refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
             refused.set_exception(error)

@@ -17,7 +17,7 @@ from apportion_ledger.queries import Queries
 from apportion_ledger.sequencer import Sequencer
 from apportion_ledger.store import Store
 from apportion_ledger.streams import ensure_streams
-from apportion_runtime import database, internal
+from apportion_runtime import collector, database, internal
 from apportion_runtime.audit_messages import Lookback
 from apportion_runtime.bus import Bus
 from apportion_runtime.log_messages import Fetch, Plan
@@ -34,7 +34,8 @@ async def serve(bus: Bus) -> None:
     ):
         jetstream, store, events_stored = bus.connection.jetstream(), Store(connection), asyncio.Event()
         await ensure_streams(jetstream)
-        ledger = await store.load(now_ms())
+        with collector.paused():
+            ledger = await store.load(now_ms())
         feed = Feed(ledger)
         sequencer = Sequencer(bus, store, ledger, feed, events_stored)
         desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, connection)
@@ -43,8 +44,8 @@ async def serve(bus: Bus) -> None:
         async def serve_query(subject: str, kind: type[T], look: Callable[[T], Awaitable[object]]) -> None:
             await bus.serve(subject, kind, lambda query: sequencer.read(partial(look, query)))
 
-        await bus.serve(subjects.APPLY, Apply, desk.apply)
-        await bus.serve(subjects.SUBMIT, Submit, desk.apply)
+        await bus.serve(subjects.APPLY, bytes, partial(desk.apply, Apply))
+        await bus.serve(subjects.SUBMIT, bytes, partial(desk.apply, Submit))
         await bus.serve(subjects.CANCEL, Cancel, desk.cancel)
         await bus.serve(subjects.DELETE, Delete, desk.delete)
         await serve_query(subjects.JOBS, JobsQuery, queries.jobs)

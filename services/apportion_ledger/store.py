@@ -1,12 +1,14 @@
 """The ledger's tables: loading them, and committing a batch. Rows travel as one JSON list for each table."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
+import asyncpg
 import msgspec
 
 from apportion.errors import UnavailableError
-from apportion_engine.changes import JobAdded, Request
+from apportion_engine.changes import JobAdded, JobsAdded, Request
 from apportion_engine.lifecycle import Ending
 from apportion_ledger.machine.journal import Batch
 from apportion_ledger.machine.ledger import Ledger
@@ -16,19 +18,26 @@ from apportion_runtime.database import Connection
 R = TypeVar("R", bound=Row)
 KEY_LIFE_MS = 24 * 3_600_000
 _ROWS_PER_STATEMENT = 20_000
-_EVENTS_PER_ROW = 1000
+_ROWS_PER_PART = 1000
 
 # Epochs and ids start from the clock, so that none comes twice even after the database is restored from a backup.
 _TAKE_OVER = """
     UPDATE leader SET epoch = greatest(epoch + 1, $1), last_id = greatest(last_id, $1::bigint * 1000)
     RETURNING epoch, serial, last_id
 """
-_FENCE = "UPDATE leader SET serial = serial + 1, last_id = $3 WHERE epoch = $1 AND serial = $2 RETURNING serial"
+_FENCE = """
+    UPDATE leader SET serial = serial + 1, last_id = ($1 ->> 2)::bigint
+    WHERE epoch = ($1 ->> 0)::bigint AND serial = ($1 ->> 1)::bigint;
+    IF NOT FOUND THEN RAISE serialization_failure; END IF
+"""
+# Jobs with equal terms, which are most, share one text that is read once.
 _LIVE_JOBS = """
-    SELECT id, name, queue, priority, preemptible, replicas, minimum, request, grace_ms, retries, submitted_ms,
-           outcome, exit_code, reason
+    SELECT id, name, queue, submitted_ms,
+           concat('[', priority, ',', preemptible::text, ',', replicas, ',', minimum, ',', request, ',', grace_ms, ',',
+                  retries, ']')
     FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2
 """
+_CLOSED_JOBS = "SELECT id, queue, outcome, exit_code, reason FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL"
 # For each live job with ended attempts: the replicas that succeeded, the failures, and since when it has waited.
 _PROGRESS = """
     SELECT job_id, array_agg(replica ORDER BY replica) FILTER (WHERE a.outcome = 'succeeded'),
@@ -52,8 +61,30 @@ def _upsert(table: str, row: type[Row]) -> str:
     return f"{_insert(table)} ON CONFLICT ({key}) DO UPDATE SET " + ", ".join(f"{it} = excluded.{it}" for it in columns)
 
 
-_SAVE_SHARDS, _SAVE_QUEUES = _upsert("shards", ShardRow), _upsert("queues", QueueRow)
-_SAVE_NODES, _SAVE_ALLOCATIONS = _upsert("nodes", NodeRow), _upsert("allocations", AllocationRow)
+def _named(table: str, key: str, kind: str) -> str:
+    return f"DELETE FROM {table} WHERE {key} = ANY(ARRAY(SELECT json_array_elements_text($1)::{kind}))"
+
+
+_STEPS = {
+    "fence": _FENCE,
+    "shards": _upsert("shards", ShardRow),
+    "queues": _upsert("queues", QueueRow),
+    "deleted queues": _named("queues", "name", "text"),
+    "nodes": _upsert("nodes", NodeRow),
+    "deleted jobs": _named("jobs", "id", "bigint"),
+    "new jobs": _insert("jobs"),
+    "job ends": _END_JOBS,
+    "allocations": _upsert("allocations", AllocationRow),
+    "keys": _insert("command_keys"),
+    "events": "INSERT INTO outbox (events) VALUES (convert_to($1::text, 'UTF8'))",
+}
+# With one statement for every step, a whole transaction goes out in one round trip.
+_DEFINE_WRITE = f"""
+    CREATE OR REPLACE FUNCTION write(json, step text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN CASE step
+    {" ".join(f"WHEN '{step}' THEN {statement};" for step, statement in _STEPS.items())}
+    END CASE; END $$
+"""
+_decode_terms = msgspec.json.Decoder(tuple[int, bool, int, int, Request, int, int]).decode
 
 
 async def select(connection: Connection, kind: type[R], query: str, *arguments: object) -> list[R]:
@@ -71,6 +102,7 @@ class Store:
     async def load(self, now_ms: int) -> Ledger:
         connection = self.connection
         [(epoch, self._serial, last_id)] = await connection.fetch(_TAKE_OVER, now_ms)
+        await connection.execute(_DEFINE_WRITE)
         ledger = Ledger(epoch, last_id)
         ledger.catalog.restore(
             await select(connection, ShardRow, "SELECT * FROM shards ORDER BY name"),
@@ -83,18 +115,33 @@ class Store:
         return ledger
 
     async def _load_jobs(self, ledger: Ledger) -> None:
-        progress = {job: rest for job, *rest in await self.connection.fetch(_PROGRESS)}
-        requests: dict[str, Request] = {}
-        last = 0
-        while rows := await self.connection.fetch(_LIVE_JOBS, last, _ROWS_PER_STATEMENT):
-            for row in rows:
-                last, name, queue, priority, preemptible, replicas, minimum, text, grace_ms, retries = row[:10]
-                submitted_ms, outcome, exit_code, reason = row[10:]
-                request = requests.get(text) or requests.setdefault(text, msgspec.json.decode(text, type=Request))
-                done, failures, since_ms = progress.get(last, (None, 0, submitted_ms))
-                terms = priority, preemptible, replicas, minimum, request, grace_ms, retries
-                added = JobAdded(last, name, queue, *terms, since_ms, tuple(done or ()))
-                ledger.restore_job(added, failures, Ending(outcome, exit_code, reason) if outcome else None)
+        connection, catalog = self.connection, ledger.catalog
+        progress = {job: rest for job, *rest in await connection.fetch(_PROGRESS)}
+        shards = {shard: (JobsAdded(), dict[object, int]()) for shard in catalog.lives}
+        places = {
+            name: (queue.index, *shards[shard])
+            for shard, life in catalog.lives.items()
+            for name, queue in life.state.tree.by_name.items()
+        }
+        last, failed = 0, []
+        while rows := await connection.fetch(_LIVE_JOBS, last, _ROWS_PER_STATEMENT):
+            for last, name, queue, since_ms, terms in rows:
+                index, added, kinds = places[queue]
+                key, done = terms, ()
+                if last in progress:
+                    succeeded, failures, since_ms = progress[last]
+                    key = terms, (done := tuple(succeeded or ()))
+                    failed += [(last, queue, failures)] * bool(failures)
+                if key not in kinds:
+                    kinds[key] = len(added.kinds)
+                    added.kinds.append(JobAdded(last, name, queue, *_decode_terms(terms), since_ms, done))
+                added.ids.append(last)
+                added.names.append(name)
+                added.kind_of.append(kinds[key])
+                added.queue_of.append(index)
+                added.waiting_since_ms.append(since_ms)
+        closed = [(job, queue, Ending(*ending)) for job, queue, *ending in await connection.fetch(_CLOSED_JOBS)]
+        ledger.restore_jobs({shard: added for shard, (added, _) in shards.items()}, failed, closed)
 
     async def jobs_named(self, names: Collection[str]) -> dict[str, KnownJob]:
         query = "SELECT name, id, queue, spec FROM jobs WHERE name = ANY($1)"
@@ -109,29 +156,30 @@ class Store:
         await self.connection.execute("DELETE FROM command_keys WHERE at_ms < $1", now_ms - KEY_LIFE_MS)
 
     async def commit(self, ledger: Ledger, batch: Batch) -> None:
-        connection = self.connection
-        async with connection.transaction():
-            if not await connection.fetchval(_FENCE, ledger.epoch, self._serial, ledger.journal.last_id):
-                raise UnavailableError("another ledger has taken over")
-            await self._write(_SAVE_SHARDS, batch.shards.values())
-            await self._write(_SAVE_QUEUES, filter(None, batch.queues.values()))
-            if deleted := [name for name, row in batch.queues.items() if row is None]:
-                await connection.execute("DELETE FROM queues WHERE name = ANY($1)", deleted)
-            await self._write(_SAVE_NODES, batch.nodes.values())
-            if batch.deleted_jobs:
-                await connection.execute("DELETE FROM jobs WHERE id = ANY($1)", batch.deleted_jobs)
-            await self._write(_insert("jobs"), batch.new_jobs.values())
-            await self._write(_END_JOBS, batch.job_ends.values())
+        steps: dict[str, Iterable[object]] = {
+            "fence": (ledger.epoch, self._serial, ledger.journal.last_id),
+            "shards": batch.shards.values(),
+            "queues": filter(None, batch.queues.values()),
+            "deleted queues": (name for name, row in batch.queues.items() if row is None),
+            "nodes": batch.nodes.values(),
+            "deleted jobs": batch.deleted_jobs,
+            "new jobs": batch.new_jobs.values(),
+            "job ends": batch.job_ends.values(),
             # Oldest first, so that a replica's attempt has ended before the index hears of its next.
-            await self._write(_SAVE_ALLOCATIONS, (batch.allocations[each] for each in sorted(batch.allocations)))
-            await self._write(_insert("command_keys"), batch.keys)
-            if batch.events:
-                starts = range(0, len(batch.events), _EVENTS_PER_ROW)
-                rows = ((msgspec.json.encode(batch.events[at : at + _EVENTS_PER_ROW]),) for at in starts)
-                await connection.executemany("INSERT INTO outbox (events) VALUES ($1)", rows)
+            "allocations": (batch.allocations[each] for each in sorted(batch.allocations)),
+            "keys": batch.keys,
+            "events": batch.events,
+        }
+        try:
+            await self.connection.executemany("SELECT write($1, $2)", _in_parts(steps))
+        except asyncpg.SerializationError:
+            raise UnavailableError("another ledger has taken over") from None
         self._serial += 1
 
-    async def _write(self, statement: str, rows: Iterable[Row]) -> None:
-        every = list(rows)
-        for at in range(0, len(every), _ROWS_PER_STATEMENT):
-            await self.connection.execute(statement, msgspec.json.encode(every[at : at + _ROWS_PER_STATEMENT]).decode())
+
+def _in_parts(steps: dict[str, Iterable[object]]) -> Iterator[tuple[str, str]]:
+    """Lazily, so that Postgres writes one part while the next is encoded."""
+    for step, rows in steps.items():
+        rest = iter(rows)
+        while part := list(islice(rest, _ROWS_PER_PART)):
+            yield msgspec.json.encode(part).decode(), step

@@ -14,6 +14,7 @@ from typing import NoReturn
 from apportion_engine.rounds import preemption_round
 from apportion_engine.scoring import warm_up
 from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.sweep import Sweep
 from apportion_runtime import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.replica import Replica, follow
@@ -31,19 +32,22 @@ async def serve(bus: Bus, *, shards: Collection[str]) -> None:
         blocked = asyncio.Event()
         await bus.listen(internal.blocked(replica.shard), bytes, lambda _: blocked.set())
         state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
-        tried, again_s = None, 0.0
+        sweep, tried, again_s = Sweep(), None, 0.0
         while True:
             blocked.clear()
             await replica.catch_up()
             if replica.state is not state:
                 state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
+                sweep = Sweep()
             if replica.head != tried or time.monotonic() >= again_s:
                 tried, started_s = replica.head, time.monotonic()
-                decisions = await asyncio.to_thread(preemption_round, state, scorer, now_ms())
+                decisions = await asyncio.to_thread(preemption_round, state, scorer, now_ms(), sweep=sweep)
                 took_s = time.monotonic() - started_s
                 if decisions and await replica.propose(decisions):
                     continue
-                again_s = time.monotonic() + _REST_WITHOUT_CHANGE * took_s
+                again_s = (
+                    time.monotonic() + (_REST_AFTER_CHANGE if sweep.is_unfinished else _REST_WITHOUT_CHANGE) * took_s
+                )
                 await asyncio.sleep(_REST_AFTER_CHANGE * took_s)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_S):

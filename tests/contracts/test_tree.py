@@ -1,7 +1,7 @@
 import pytest
 
 from apportion import tree
-from apportion.cluster import Job, Queue
+from apportion.cluster import Queue
 from apportion.errors import BadInputError
 
 
@@ -47,6 +47,6 @@ def test_depth_is_bounded():
 def test_a_job_needs_a_leaf(queue, message):
     forest = queues(**{"research": {}, "team-a": {"parent": "research"}})
     child_of = tree.a_child_of_each_parent(forest.values())
-    tree.require_leaf(Job(name="j", queue="team-a"), forest, child_of)
+    tree.require_leaf("j", "team-a", forest, child_of)
     with pytest.raises(BadInputError, match=message):
-        tree.require_leaf(Job(name="j", queue=queue), forest, child_of)
+        tree.require_leaf("j", queue, forest, child_of)

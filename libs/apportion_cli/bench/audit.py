@@ -22,12 +22,13 @@ from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_audit.audit import audit
 from apportion_audit.surveying import survey_states
-from apportion_cli import collector, signals
+from apportion_cli import signals
 from apportion_cli.audit.live import state_of, survey_live
 from apportion_cli.bench.timings import Row
 from apportion_cli.local.throwaway import throwaway_cluster
 from apportion_engine import changes
 from apportion_engine.scoring import warm_up
+from apportion_runtime import collector
 
 _TEAMS_PER_DEPARTMENT = 49
 _GPUS_PER_NODE = 8

@@ -1,68 +1,118 @@
 """How fast the live services place a batch of jobs on simulated nodes.
 
-The clock starts before the client encodes the submission. It stops at the first poll that shows the final allocation,
-and a poll shows only what Postgres has committed.
+Through the client, the clock starts before it encodes the submission, and stops at the last committed placement.
+Through `apply`, it starts before the command does, and stops at the event of the last start on a node.
 """
 
 import asyncio
+import sys
+import zlib
 from time import perf_counter
 
+from nats.aio.msg import Msg
+
+from apportion import clusterfile, home, subjects
 from apportion.amounts import GPU
-from apportion.client import Client
-from apportion.cluster import Cluster
+from apportion.cluster import Cluster, Shard
+from apportion.errors import ApportionError
 from apportion.model import Output
 from apportion.words import counted
 from apportion_cli import signals
-from apportion_cli.local.throwaway import throwaway_cluster
+from apportion_cli.bench.live import Live
+from apportion_cli.local.throwaway import throwaway_roles
 from apportion_cli.terminal import progress
 
-_POLL_S = 0.02
 _SETTLED_AFTER_S = 3
 
 
 class Throughput(Output):
+    """With several shards, each has a copy of the nodes and jobs. `alike` says that all were placed alike."""
+
+    through: str
+    shards: int
     nodes: int
     jobs: int
     placed: int
     seconds: float
     placed_per_second: float
     gpu_percent: float
+    decisions: str
+    alike: bool
 
 
-async def measure(cluster: Cluster, scoring: str) -> Throughput:
+async def measure(trace: Cluster, scoring: str, through: str, shards: int) -> Throughput:
     signals.cancel_on_stop()
-    async with throwaway_cluster(cluster.nodes, scoring=scoring) as client:
-        await client.apply(Cluster(shards=cluster.shards, queues=cluster.queues))
-        with progress("placing jobs"):
-            started_s = perf_counter()
-            await client.submit(cluster.jobs)
-            seconds = await _last_change_s(client) - started_s
-        nodes, placed = await client.nodes(), len({each.job for each in await client.history()})
-    offered = sum(node.resources.get(GPU, 0) for node in nodes)
-    allocated = sum(node.allocated.get(GPU, 0) for node in nodes)
+    copies = [_copy(trace, f"s{number}") for number in range(shards)]
+    with throwaway_roles([node for copy in copies for node in copy.nodes], scoring=scoring) as roles:
+        async with Live.running(roles) as live:
+            for copy in copies:
+                await live.client.apply(Cluster(shards=copy.shards, queues=copy.queues))
+            await live.watch_log()
+            with progress("placing jobs"):
+                seconds = await (_by_apply if through == "apply" else _by_client)(live, copies)
+            nodes, history = await live.client.nodes(), await live.client.history()
+    by_shard: dict[str, set[object]] = {copy.shards[0].name: set() for copy in copies}
+    for it in history:
+        shard, _, job = it.job.partition(".")
+        by_shard[shard].add((job, it.node.partition(".")[2], *it.gpus))
+    offered, placed = sum(node.resources.get(GPU, 0) for node in nodes), len({each.job for each in history})
     return Throughput(
+        through=through,
+        shards=shards,
         nodes=len(nodes),
-        jobs=len(cluster.jobs),
+        jobs=len(trace.jobs) * shards,
         placed=placed,
         seconds=seconds,
         placed_per_second=placed / seconds,
-        gpu_percent=100 * allocated / offered if offered else 0,
+        gpu_percent=100 * sum(node.allocated.get(GPU, 0) for node in nodes) / offered if offered else 0,
+        decisions=f"{zlib.crc32(repr(sorted(map(repr, by_shard['s0']))).encode()):08x}",
+        alike=all(each == by_shard["s0"] for each in by_shard.values()),
     )
 
 
 def lines(it: Throughput) -> list[str]:
+    alike = f"; the {it.shards} shards decided {'alike' if it.alike else 'differently'}" if it.shards > 1 else ""
     return [
-        f"{it.placed:,} of {counted(it.jobs, 'job')} placed on {counted(it.nodes, 'node')} in {it.seconds:.2f} s: "
-        f"{it.placed_per_second:,.0f} a second",
-        f"{it.gpu_percent:.2f}% of the GPUs allocated",
+        f"{it.placed:,} of {counted(it.jobs, 'job')} {'started' if it.through == 'apply' else 'placed'} on "
+        f"{counted(it.nodes, 'node')} in {it.seconds:.2f} s: {it.placed_per_second:,.0f} a second",
+        f"{it.gpu_percent:.2f}% of the GPUs allocated; checksum of the decisions {it.decisions}{alike}",
     ]
 
 
-async def _last_change_s(client: Client) -> float:
-    seen, changed_s = None, perf_counter()
-    while perf_counter() - changed_s < _SETTLED_AFTER_S:
-        allocated = [queue.allocated for queue in await client.queues()]
-        if allocated != seen:
-            seen, changed_s = allocated, perf_counter()
-        await asyncio.sleep(_POLL_S)
-    return changed_s
+def _copy(trace: Cluster, shard: str) -> Cluster:
+    def named(name: str) -> str:
+        return f"{shard}.{name}"
+
+    return Cluster(
+        shards=[Shard(name=shard)],
+        queues=[it.model_copy(update={"name": named(it.name), "shard": shard}) for it in trace.queues],
+        nodes=[it.model_copy(update={"name": named(it.name), "shard": shard}) for it in trace.nodes],
+        jobs=[it.model_copy(update={"name": named(it.name), "queue": named(it.queue)}) for it in trace.jobs],
+    )
+
+
+async def _by_client(live: Live, copies: list[Cluster]) -> float:
+    started_s = perf_counter()
+    await asyncio.gather(*(live.client.submit(copy.jobs) for copy in copies))
+    await live.until_quiet(_SETTLED_AFTER_S)
+    return max((at_s for at_s, _ in live.placements()), default=perf_counter()) - started_s
+
+
+async def _by_apply(live: Live, copies: list[Cluster]) -> float:
+    file, starts_s = home.home() / "jobs.yaml", []
+    file.write_text(clusterfile.dump(Cluster(jobs=[job for copy in copies for job in copy.jobs])))
+
+    async def note(event: Msg) -> None:
+        if b'.job.started"' in event.data:
+            starts_s.append(perf_counter())
+
+    await live.connection.subscribe(subjects.ALL_EVENTS, cb=note)
+    started_s = perf_counter()
+    command = sys.executable, "-P", "-m", "apportion_cli", "apply", "-f", file
+    if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
+        raise ApportionError("`apportion apply` failed")
+    await live.until_quiet(_SETTLED_AFTER_S)
+    placed = len(live.placements())
+    while len(starts_s) < placed:
+        await asyncio.sleep(0.1)
+    return max(starts_s, default=perf_counter()) - started_s

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apportion.durations import parse_duration
-from apportion_cli import collector
 from apportion_cli.commands.options import output_option, report
 from apportion_cli.terminal import progress, say, say_json
+from apportion_runtime import collector
 
 if TYPE_CHECKING:
     from apportion_cli.audit.source import Source

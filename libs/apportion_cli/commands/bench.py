@@ -46,7 +46,7 @@ def throughput(trace: tuple[Path, Path], scoring: str, as_json: bool) -> None:
     from apportion_cli.bench.throughput import lines, measure
     from apportion_cli.bench.trace import read_trace
 
-    report(asyncio.run(measure(read_trace(*trace), scoring)), as_json, lines)
+    report(asyncio.run(measure(read_trace(*trace), scoring, "client", 1)), as_json, lines)
 
 
 @bench.command()

@@ -52,7 +52,7 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
     for job_id, job in enumerate(jobs[len(start.jobs) :], len(start.jobs)):
-        tree.require_leaf(job, by_queue, parents)
+        tree.require_leaf(job.name, job.queue, by_queue, parents)
         if job.running:
             raise BadInputError(f"job {job.name!r}: is running before its arrival; remove 'running' or 'arrival'")
         by_queue[job.queue].at(milliseconds(job.arrival), partial(by_queue[job.queue].submit, job_id))

@@ -21,14 +21,13 @@ _NOT_STORED = {"running", "succeeded", "arrival"}
 class Submission(NamedTuple):
     """A job made ready outside the batch, since that needs nothing of the ledger's."""
 
-    job: cluster.Job
     spec: bytes
     added: JobAdded
 
     @classmethod
     def of(cls, job: cluster.Job) -> Self:
         spec = job.model_dump_json(exclude_defaults=True, exclude=_NOT_STORED)
-        return cls(job, spec.encode(), translate.job_added(job, 0))
+        return cls(spec.encode(), translate.job_added(job, 0))
 
 
 class Commands:
@@ -55,10 +54,10 @@ class Commands:
         self, shards: Sequence[cluster.Shard], queues: Sequence[cluster.Queue], submissions: Sequence[Submission]
     ) -> list[Result]:
         outline = self._catalog.with_edits(shards, queues)
-        for job, spec, _ in submissions:
+        for spec, job in submissions:
             known = self.jobs.get(job.name)
             if known is None:
-                tree.require_leaf(job, outline.queues, outline.child_of)
+                tree.require_leaf(job.name, job.queue, outline.queues, outline.child_of)
             elif known.spec != spec and (field := _first_difference(known.spec, spec)):
                 raise BadInputError(
                     f"job {job.name!r} already exists, and its {field} differs; choose another name, or first "
@@ -101,10 +100,10 @@ class Commands:
         ]
 
     def _submit(self, submission: Submission) -> Result:
-        (job, spec, added), journal = submission, self._journal
+        (spec, job), journal = submission, self._journal
         if job.name in self.jobs:
             return Result(kind="job", name=job.name, effect="unchanged")
-        added = replace(added, id=next(journal), waiting_since_ms=journal.now_ms)
+        added = replace(job, id=next(journal), waiting_since_ms=journal.now_ms)
         self._catalog.lives[self._catalog.outline.shard_of[job.queue]].apply(added)
         self.jobs[job.name] = KnownJob(added.id, job.queue, spec)
         fixed = added.priority, added.preemptible, added.replicas, added.minimum, added.request, added.grace_ms

@@ -1,6 +1,6 @@
 """The parts of the state machine, put together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from apportion.errors import NotFoundError
 from apportion_engine import changes
@@ -45,15 +45,25 @@ class Ledger:
             life.advance()
         return self.journal.batch
 
-    def restore_job(self, added: changes.JobAdded, failures: int, ending: Ending | None) -> None:
-        """A backoff or a hold that was under way is not restored, and starts afresh if it is still called for."""
-        life = self.catalog.lives[self.catalog.outline.shard_of[added.queue]]
-        life.state.apply(added)
-        if failures:
-            life.state.apply(changes.Setback(added.id, failures, 0, None))
-        if ending:
-            life.state.apply(changes.JobClosed(added.id))
-            life.endings[life.state.jobs[added.id]] = ending
+    def restore_jobs(
+        self,
+        by_shard: Mapping[str, changes.JobsAdded],
+        failed: Iterable[tuple[int, str, int]],
+        closed: Iterable[tuple[int, str, Ending]],
+    ) -> None:
+        """Those that have failed or are closed come with their id and queue.
+
+        A backoff or a hold that was under way is not restored, and starts afresh if it is still called for.
+        """
+        lives, shard_of = self.catalog.lives, self.catalog.outline.shard_of
+        for shard, added in by_shard.items():
+            lives[shard].state.apply(added)
+        for job, queue, failures in failed:
+            lives[shard_of[queue]].state.apply(changes.Setback(job, failures, 0, None))
+        for job, queue, ending in closed:
+            life = lives[shard_of[queue]]
+            life.state.apply(changes.JobClosed(job))
+            life.endings[life.state.jobs[job]] = ending
 
     def restore_allocations(self, rows: Iterable[AllocationRow]) -> None:
         """Oldest first, and after their jobs and nodes."""

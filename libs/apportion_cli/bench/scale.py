@@ -1,0 +1,83 @@
+"""A large cluster with a deep backlog: how fast it fills, its services' memory, and how soon it restarts."""
+
+from time import perf_counter
+
+from apportion.amounts import GPU, MILLI, ZERO
+from apportion.cluster import Cluster, Job, Queue
+from apportion.model import Output
+from apportion.words import counted
+from apportion_cli import signals
+from apportion_cli.bench.live import Live, peak_memory, submissions
+from apportion_cli.local.throwaway import throwaway_roles
+from apportion_cli.terminal import progress
+
+_LEAVES_PER_PARENT = 25
+_FULL = 0.95
+
+
+class Scale(Output):
+    """The rate is that of the first 95% of the placements. The rest trickle in with the jobs that fit what is left."""
+
+    nodes: int
+    queues: int
+    jobs: int
+    placed: int
+    placed_per_second: float
+    submitted_per_second: float
+    peak_bytes: dict[str, int]
+    ready_seconds: float
+    first_placement_seconds: float
+
+
+async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int) -> Scale:
+    """The leaves have equal GPU quotas, and every job may be evicted."""
+    signals.cancel_on_stop()
+    nodes = [it.model_copy(update={"name": f"{it.name}.{copy}"}) for copy in range(copies) for it in trace.nodes]
+    quota = sum(node.resources.get(GPU, ZERO).value for node in nodes) // MILLI // queues
+    leaves = {f"queue-{number}": f"group-{number // _LEAVES_PER_PARENT}" for number in range(queues)}
+    tree = [{"name": name, "resources": {GPU: {"quota": quota * _LEAVES_PER_PARENT}}} for name in set(leaves.values())]
+    tree.sort(key=lambda queue: str(queue["name"]))
+    tree += [{"name": name, "parent": parent, "resources": {GPU: {"quota": quota}}} for name, parent in leaves.items()]
+    kinds = [job.model_copy(update={"preemptible": True}) for job in trace.jobs]
+    bodies = list(submissions(kinds, list(leaves), jobs, seed))
+    with throwaway_roles(nodes) as roles:
+        async with Live.running(roles) as live:
+            await live.client.apply(Cluster(queues=list(map(Queue.model_validate, tree))))
+            await live.watch_log()
+            with progress(f"submitting {counted(jobs, 'job')}"):
+                started_s = perf_counter()
+                await live.pour(bodies)
+                submitted_s = perf_counter() - started_s
+                await live.probe(Job(name="before", queue="queue-0"))
+            placements = [at_s - started_s for at_s, placed in live.placements() if not placed.reserved]
+            peaks = peak_memory()
+        with progress("restarting"):
+            started_s = perf_counter()
+            async with Live.running(roles) as live:
+                ready_s = perf_counter() - started_s
+                await live.probe(Job(name="after", queue="queue-0"))
+                first_s = perf_counter() - started_s
+                peaks = {name: max(peak, peaks[name]) for name, peak in peak_memory().items()}
+    most = int(_FULL * (len(placements) - 1))
+    return Scale(
+        nodes=len(nodes),
+        queues=queues,
+        jobs=jobs,
+        placed=len(placements),
+        placed_per_second=(most + 1) / placements[most],
+        submitted_per_second=jobs / submitted_s,
+        peak_bytes=peaks,
+        ready_seconds=ready_s,
+        first_placement_seconds=first_s,
+    )
+
+
+def lines(it: Scale) -> list[str]:
+    return [
+        f"{counted(it.nodes, 'node')}, {counted(it.queues, 'queue')}, {counted(it.jobs, 'job')}",
+        f"submitted at {it.submitted_per_second:,.0f} a second; meanwhile {it.placed:,} were placed, the first "
+        f"{_FULL:.0%} at {it.placed_per_second:,.0f} a second",
+        "peak memory: " + ", ".join(f"{name} {peak / 1e9:.2f} GB" for name, peak in it.peak_bytes.items()),
+        f"after a restart of everything: ready in {it.ready_seconds:.1f} s, and a new job placed "
+        f"after {it.first_placement_seconds:.1f} s",
+    ]
