@@ -1,6 +1,7 @@
 """The jobs that an action serves, in order."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 
@@ -11,8 +12,11 @@ from apportion_engine.order import Standing, Tournament, standing
 from apportion_engine.queues import Queue
 from apportion_engine.state import State
 
-_Entry = tuple[int, int, Need | None, Iterator[int]]
-"""A rank, a serial, and the group that the rank is from, with its later ranks."""
+_Entry = tuple[int, int, Group | None, list[int], int]
+"""A rank, a serial, the group that the rank is from, those of its ranks that have been read, and its place among them.
+
+They are read a few at a time, because the backlog may be synced meanwhile.
+"""
 
 
 class Line:
@@ -23,10 +27,10 @@ class Line:
         self._strict = state.settings.in_quota_reclaim == "strictPriority"
         self._serials = count()
         self._passed_over: set[Need | Job] = set()
-        self._heaps: dict[Queue, list[_Entry]] = {}
-        for group in groups:
-            front, need = group.read_after(None), group.need
-            self._heaps.setdefault(need.queue, []).append((front[0], next(self._serials), need, _later(group, front)))
+        self._heaps: dict[Queue, list[_Entry]] = defaultdict(list)
+        for group, serial in zip(groups, self._serials, strict=False):
+            front = group.front or group.read_after(None)
+            self._heaps[group.need.queue].append((front[0], serial, group, front, 0))
         for heap in self._heaps.values():
             heapify(heap)
         self._leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
@@ -42,7 +46,7 @@ class Line:
         """The job has taken a step, or has had one undone."""
         heap = self._heaps[job.queue]
         if job.step and not (heap and heap[0][0] == job.rank):
-            heappush(heap, (job.rank, next(self._serials), None, iter(())))
+            heappush(heap, (job.rank, next(self._serials), None, [], 0))
         self.reconsider(job.queue)
 
     def pass_over(self, job: Job, alone: bool = False) -> None:
@@ -59,26 +63,22 @@ class Line:
     def _head(self, heap: list[_Entry]) -> Job | None:
         passed, stopping = self._passed_over, self._state.stopping
         while heap:
-            rank, serial, need, later = heap[0]
+            rank, serial, group, read, at = heap[0]
             job = self._state.jobs[rank & ID_MASK]
             is_passed = passed and (job in passed or need_of(job) in passed)
             # Room for a job that is still stopping would stand idle until it has.
             if job.rank == rank and job.step and not is_passed and (job not in stopping or job.is_broken):
                 return job
-            following = None if need in passed else next(later, None)
-            if following is None:
+            if group is None or group.need in passed:
                 heappop(heap)
+            elif at + 1 < len(read):
+                heapreplace(heap, (read[at + 1], serial, group, read, at + 1))
+            elif read := group.read_after(rank):
+                heapreplace(heap, (read[0], serial, group, read, 0))
             else:
-                heapreplace(heap, (following, serial, need, later))
+                heappop(heap)
         return None
 
     def _standing(self, queue: Queue, job: Job) -> Standing:
         then = plus(queue.allocated, self._state.layout.fit(job.shape).price, job.step)
         return standing(queue, queue.allocated, then, self._strict)
-
-
-def _later(group: Group, ranks: list[int]) -> Iterator[int]:
-    """Those after the first. It reads a few at a time, because the backlog may be synced meanwhile."""
-    yield from ranks[1:]
-    while ranks := group.read_after(ranks[-1]):
-        yield from ranks

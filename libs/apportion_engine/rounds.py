@@ -16,13 +16,16 @@ from apportion_engine.trial import Trial
 
 MOST_REPLICAS_PER_ROUND = 1000
 MOST_EVICTING_STEPS_PER_ROUND = 200
+_GROUPS_PER_ROUND, _LARGEST_ROUND = 5000, 5
 
 
 def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
     with Trial(state, now_ms) as trial:
         if decisions := list(reseat(trial, scorer)):
             return decisions
-        return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
+        # Lining up many groups costs as much as a small round, so a deep backlog gets larger ones.
+        groups = sum(map(len, state.backlog.by_shape.values()))
+        return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND * min(1 + groups // _GROUPS_PER_ROUND, _LARGEST_ROUND))
 
 
 def preemption_round(

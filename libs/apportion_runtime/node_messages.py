@@ -83,7 +83,7 @@ class NodeFact(Input):
 
 
 class NodeFacts(Input):
-    """The ledger's reply is empty, and follows the commit."""
+    """The ledger's reply follows the commit. To no facts, it is the latest version that the ledger has, in digits."""
 
     facts: list[NodeFact]
 

@@ -1,6 +1,7 @@
 """A proposer's copy of a shard, which changes only by the ledger's log."""
 
 import asyncio
+import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
@@ -94,7 +95,9 @@ class Replica:
         self._latest = None
         fetched = await _ask_ledger(self._bus, internal.FETCH, Fetch(self.shard, self.head), Fetched)
         if fetched.snapshot:
+            vars(self.state).clear()  # The caller still holds it, and two large states would not fit in memory.
             self.state = State()
+            gc.collect()
         with collector.paused() if fetched.snapshot else nullcontext():
             for changes in fetched.entries:
                 self._apply(changes)

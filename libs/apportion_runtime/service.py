@@ -58,4 +58,6 @@ async def _keep_running(main: Callable[[Bus], Awaitable[None]]) -> None:
                 raise error from None
             else:
                 _log.exception("starting again after a failure")
+            del error
+        gc.collect()  # Or the old state would stay in memory beside the new.
         await asyncio.sleep(_RESTART_DELAY_S)

@@ -43,8 +43,10 @@ class Desk:
         act = partial(self._ledger.commands.delete, command.jobs, command.queues)
         return await self._once(command, [b"delete", command.to_json().encode()], act, command.jobs)
 
-    async def node_facts(self, message: NodeFacts) -> None:
+    async def node_facts(self, message: NodeFacts) -> bytes:
         await self._sequencer.write(partial(self._ledger.fleet.take, message.facts))
+        known = () if message.facts else self._ledger.fleet.known.values()
+        return str(max((each.fact.version for each in known), default="")).encode()
 
     async def propose(self, plan: Plan) -> Verdict:
         taken = await self._sequencer.write(lambda: self._ledger.shard(plan.shard).commit_plan(plan.decisions))

@@ -21,6 +21,7 @@ from apportion_runtime.replica import Replica, follow
 from apportion_runtime.service import now_ms
 
 _TICK_S = 1
+_FILLING = 500  # With so many placements in a tick, placement has more to come, and a round would only assume them.
 _REST_AFTER_CHANGE = 3
 _REST_WITHOUT_CHANGE = 50
 
@@ -34,12 +35,14 @@ async def serve(bus: Bus, *, shards: Collection[str]) -> None:
         state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
         sweep, tried, again_s = Sweep(), None, 0.0
         while True:
+            is_wanted, allocations = blocked.is_set(), len(replica.state.allocations)
             blocked.clear()
             await replica.catch_up()
             if replica.state is not state:
                 state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
                 sweep = Sweep()
-            if replica.head != tried or time.monotonic() >= again_s:
+            is_filling = not is_wanted and len(replica.state.allocations) - allocations >= _FILLING
+            if not is_filling and (replica.head != tried or time.monotonic() >= again_s):
                 tried, started_s = replica.head, time.monotonic()
                 decisions = await asyncio.to_thread(preemption_round, state, scorer, now_ms(), sweep=sweep)
                 took_s = time.monotonic() - started_s

@@ -109,7 +109,8 @@ class _Registry:
             with suppress(BadInputError):  # Whoever asked for it was told to try again, and will be refused then.
                 await self._settle(self._store.unanswered)
         if not self._pushed_all:
-            await self._push(NodeFacts(facts=list(self._roster.facts.values())))
+            if await self._push(NodeFacts(facts=[])) != str(self._store.version).encode():
+                await self._push(NodeFacts(facts=list(self._roster.facts.values())))
             self._pushed_all = True
 
     async def _settle(self, change: NodeFacts) -> None:
@@ -123,9 +124,9 @@ class _Registry:
         counts = Counter(fact.presence if fact.spec else "deleted" for fact in change.facts)
         _log.info("nodes: %s", ", ".join(f"{count} {state}" for state, count in counts.items()))
 
-    async def _push(self, facts: NodeFacts) -> None:
+    async def _push(self, facts: NodeFacts) -> bytes:
         try:
-            await self._bus.ask(internal.NODE_FACTS, facts, bytes)
+            return await self._bus.ask(internal.NODE_FACTS, facts, bytes)
         except BadInputError:
             raise
         except ApportionError as error:

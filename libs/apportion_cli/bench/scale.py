@@ -10,9 +10,12 @@ from apportion_cli import signals
 from apportion_cli.bench.live import Live, peak_memory, submissions
 from apportion_cli.local.throwaway import throwaway_roles
 from apportion_cli.terminal import progress
+from apportion_runtime import database
+from apportion_runtime.service import now_ms
 
 _LEAVES_PER_PARENT = 25
 _FULL = 0.95
+_PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms ORDER BY id"
 
 
 class Scale(Output):
@@ -43,13 +46,13 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
     with throwaway_roles(nodes) as roles:
         async with Live.running(roles) as live:
             await live.client.apply(Cluster(queues=list(map(Queue.model_validate, tree))))
-            await live.watch_log()
             with progress(f"submitting {counted(jobs, 'job')}"):
-                started_s = perf_counter()
+                started_s, started_ms = perf_counter(), now_ms()
                 await live.pour(bodies)
                 submitted_s = perf_counter() - started_s
                 await live.probe(Job(name="before", queue="queue-0"))
-            placements = [at_s - started_s for at_s, placed in live.placements() if not placed.reserved]
+            async with database.connect("ledger") as tables:
+                placements = [(at_ms - started_ms) / 1000 for (at_ms,) in await tables.fetch(_PLACEMENTS)]
             peaks = peak_memory()
         with progress("restarting"):
             started_s = perf_counter()
