@@ -11,9 +11,9 @@ import pytest
 import apportion_engine
 
 REPORT = """
-from apportion_engine.scoring import cpu, warm_up
+from apportion_engine.scoring import cpu, prices, warm_up
 warm_up("cpu")
-stats = [entry.stats for entry in (cpu._load, cpu._fill, cpu._place)]
+stats = [entry.stats for entry in (cpu._load, cpu._fill, cpu._place, prices._settle_prices)]
 print(cpu.__file__, sum(len(each.cache_hits) for each in stats), sum(len(each.cache_misses) for each in stats))
 """
 
@@ -39,10 +39,10 @@ def warm_up_with_home(tmp_path):
 
 def test_the_second_start_loads_from_the_users_cache(warm_up_with_home, tmp_path):
     (home := tmp_path / "home").mkdir()
-    assert warm_up_with_home(home) == (0, 3)
-    assert warm_up_with_home(home) == (3, 0)
+    assert warm_up_with_home(home) == (0, 4)
+    assert warm_up_with_home(home) == (4, 0)
 
 
 def test_with_nowhere_to_write_the_kernels_are_compiled(warm_up_with_home, tmp_path):
     (home := tmp_path / "home").touch()
-    assert warm_up_with_home(home) == (0, 3)
+    assert warm_up_with_home(home) == (0, 4)

@@ -48,6 +48,20 @@ def test_defrag_leaves_remainders_that_expected_fractions_fill(policy, fits):
     assert len(shard.place([(0, 2), (1, 2)])) == fits
 
 
+def test_defrag_keeps_a_whole_node_for_a_rare_large_job_among_many_shapes():
+    small = [{"gpu": 1, "memory": (index // 2 + 1) << 20} for index in range(140)]
+    shard = shard_of(
+        "defrag", {"whole": {"gpu": 4, "memory": 1 << 40}, "odd": {"gpu": 5, "memory": 1 << 40}}, [*small, {"gpu": 4}]
+    )
+    assert shard.place([(0, 1)]) == [("odd", (0,), False)]
+
+
+def test_defrag_scores_the_largest_amounts():
+    nodes = {"small": {"gpu": 2, "cpu": 1, "memory": 1 << 30}, "vast": {"gpu": 16_384, "cpu": 9e12, "memory": 1 << 53}}
+    jobs = [{"gpu": 16_384, "cpu": 0.001, "memory": 1 << 20}, {"gpu": 0.001, "cpu": 8e12}, {"gpu": 1}]
+    assert [node for node, _, _ in shard_of("defrag", nodes, jobs).place([(2, 1), (0, 1)])] == ["small", "vast"]
+
+
 def test_a_shard_without_nodes_fits_nothing():
     shard = shard_of("defrag", {}, [{"gpu": 1}])
     assert (shard.fitting(), shard.place([(0, 1)])) == ([], [])

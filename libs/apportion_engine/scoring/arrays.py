@@ -22,13 +22,15 @@ Array = Any
 
 GROUP = 32
 NO_FIT = (1 << 63) - 1
-RANK_SHIFT, DEDICATED_SHIFT, SECOND_CHOICE_SHIFT, STRANDED_SHIFT = 56, 55, 54, 23
+RANK_SHIFT, DEDICATED_SHIFT, SECOND_CHOICE_SHIFT, DEFRAG_SHIFT = 56, 55, 54, 23
 DEFRAG, BINPACK, SPREAD = range(3)
 POLICIES = {"defrag": DEFRAG, "binpack": BINPACK, "spread": SPREAD}
 
 FIRST_ROW, ROWS_PER_KIND, RANKING, SEEN, SLOT_FIELDS = range(5)
-MIX_GPU, MIX_CPU, MIX_MEBIBYTES, MIX_WEIGHT = range(4)
-MOST_MIX_AMOUNT = 1 << 33  # Times the most shares that a node can hold, this still fits in 63 bits.
+MIX_GPU, MIX_CPU, MIX_MEBIBYTES, MIX_CPU_RATE, MIX_MEBIBYTE_RATE, MIX_WEIGHT, MIX_FIELDS = range(7)
+RATE_SHIFT = 20  # A rate is the GPU that one unit carries, with so many binary places.
+MOST_CARRYING = 1 << 32  # Free CPU or mebibytes beyond this carry no more.
+LOSS_SHIFT = 17  # A node's worth has so many binary places. A loss is rounded, so that near ties go to the fuller node.
 NO_OPTION = -1
 
 CONSTANTS = {"MILLI": MILLI, "GPU": GPU, "CPU": CPU, "MEMORY": MEMORY, "POOL": POOL} | {
@@ -38,7 +40,7 @@ CONSTANTS = {"MILLI": MILLI, "GPU": GPU, "CPU": CPU, "MEMORY": MEMORY, "POOL": P
 
 
 class Arrays(NamedTuple):
-    """All are int64, except `ranks` (int8) and `reach` and `shares` (int32)."""
+    """All are int64, except `ranks` (int8) and `reach` (int32)."""
 
     policy: int
     width: int  # Columns.
@@ -50,11 +52,10 @@ class Arrays(NamedTuple):
     clock: Array  # [1], and always on the host.
     idle: Array  # [node]: devices that are entirely free.
 
-    mix: Array  # [expected shape, 4]
-    waste: Array  # [1001]: for what is left of a device, the weighted part that is expected never to be filled.
+    mix: Array  # [MIX_FIELDS, expected shape]
+    worths: Array  # [1001]: what the remainder of a device is worth.
     suits: Array  # [node]: a bit for each expected shape that may run there.
     reach: Array  # [node, expected shape]: free capacity on the devices that could take it.
-    shares: Array  # [node, expected shape]: how many of it those devices would carry.
     usable: Array  # [node]: the weighted capacity that the mix could use.
 
     slots: Array  # [slot, SLOT_FIELDS]

@@ -1,11 +1,7 @@
 """The kernels on the CPU, compiled by Numba. kernels.cu has the same functions, and must decide alike."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar, cast
-from zlib import crc32
+from collections.abc import Sequence
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,79 +9,56 @@ from apportion.amounts import MILLI
 from apportion_engine.columns import CPU, GPU, MEMORY, POOL
 from apportion_engine.scoring.arrays import (
     BINPACK,
-    CONSTANTS,
     DEDICATED_SHIFT,
     DEFRAG,
+    DEFRAG_SHIFT,
     FIRST_ROW,
     GROUP,
+    LOSS_SHIFT,
     MIX_CPU,
+    MIX_CPU_RATE,
     MIX_GPU,
+    MIX_MEBIBYTE_RATE,
     MIX_MEBIBYTES,
     MIX_WEIGHT,
+    MOST_CARRYING,
     NO_FIT,
     NO_OPTION,
     RANK_SHIFT,
     RANKING,
+    RATE_SHIFT,
     ROWS_PER_KIND,
     SECOND_CHOICE_SHIFT,
     SEEN,
-    STRANDED_SHIFT,
     Array,
     Arrays,
 )
+from apportion_engine.scoring.compiling import compiled, entry
 
-F = TypeVar("F", bound=Callable[..., object])
 xp = np
 
-# No kernel allocates, so Numba's reference counting, which costs more than most of them, can be left out.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
-
-def _compiled(function: F) -> F:
-    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
-
-
-def _entry(function: F) -> F:
-    """Compiled together with all that it calls, and cached on disk.
-
-    Only entries are cached, and each has one signature, so processes that compile at once write the same files.
-    """
-    # Numba notices changes to this file alone. The name, which the cache is filed under, stands for the rest.
-    function.__qualname__ += f"_{crc32(repr((CONSTANTS, Arrays._fields)).encode()):x}"
-    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    return cast(F, numba.njit(**_OPTIONS)(function))
-
-
-@_compiled
+@compiled
 def _usable(a: Arrays, node: int, cpu: int, memory: int, count: int, before: int, after: int) -> int:
-    """The weighted GPU capacity that the mix could use, with `count` devices gone from `before` free to `after`."""
-    idle = a.idle[node] - (count if before == MILLI else 0)
-    cpu, mebibytes, usable = max(cpu, 0), max(memory, 0) >> 20, 0
-    for shape in range(len(a.mix)):
-        gpu, its_cpu, its_mebibytes = a.mix[shape, MIX_GPU], a.mix[shape, MIX_CPU], a.mix[shape, MIX_MEBIBYTES]
-        if not (a.suits[node] >> shape) & 1 or its_cpu > cpu or its_mebibytes > mebibytes:
-            continue
-        if gpu >= MILLI:
-            reach = idle * MILLI
-            shares = reach // gpu
-        else:
-            reach = a.reach[node, shape] + count * ((after if after >= gpu else 0) - (before if before >= gpu else 0))
-            shares = a.shares[node, shape] + count * (after // gpu - before // gpu)
-        if shares <= 0:
-            continue
-        carried = shares
-        if carried * its_cpu > cpu:
-            carried = cpu // its_cpu
-        if carried * its_mebibytes > mebibytes:
-            carried = mebibytes // its_mebibytes
-        if carried < shares:
-            reach = reach * (shares + carried) // (2 * shares)
-        usable += a.mix[shape, MIX_WEIGHT] * reach
+    """The weighted GPU capacity that the mix could use, with `count` devices gone from `before` free to `after`.
+
+    The loop has neither jumps nor divisions, so that it compiles to vector instructions.
+    """
+    cpu, mebibytes, suits, usable = max(cpu, 0), max(memory, 0) >> 20, a.suits[node], 0
+    carrying_cpu, carrying_mebibytes = min(cpu, MOST_CARRYING), min(mebibytes, MOST_CARRYING)
+    for shape in range(a.mix.shape[1]):
+        gpu, its_cpu, its_mebibytes = a.mix[MIX_GPU, shape], a.mix[MIX_CPU, shape], a.mix[MIX_MEBIBYTES, shape]
+        share = min(gpu, MILLI)
+        reach = a.reach[node, shape] + count * ((after if after >= share else 0) - (before if before >= share else 0))
+        by_cpu = carrying_cpu * a.mix[MIX_CPU_RATE, shape] >> RATE_SHIFT
+        by_memory = carrying_mebibytes * a.mix[MIX_MEBIBYTE_RATE, shape] >> RATE_SHIFT
+        carried = min(reach, by_cpu if its_cpu else reach, by_memory if its_mebibytes else reach)
+        fits = (suits >> shape) & (gpu <= reach) & (its_cpu <= cpu) & (its_mebibytes <= mebibytes)
+        usable += a.mix[MIX_WEIGHT, shape] * (reach + carried) & -fits
     return usable
 
 
-@_compiled
+@compiled
 def _survey_node(a: Arrays, node: int) -> None:
     at = a.starts[node]
     a.stamps[node] = a.group_stamps[node // GROUP] = a.clock[0]
@@ -93,31 +66,28 @@ def _survey_node(a: Arrays, node: int) -> None:
     for place in range(at + a.width, a.starts[node + 1]):
         idle += a.room[place] == MILLI
     a.idle[node] = idle
-    for shape in range(len(a.mix)):
-        gpu, reach, shares = a.mix[shape, MIX_GPU], 0, 0
-        if gpu < MILLI:
-            for place in range(at + a.width, a.starts[node + 1]):
-                if a.room[place] >= gpu:
-                    reach += a.room[place]
-                    shares += a.room[place] // gpu
-        a.reach[node, shape], a.shares[node, shape] = reach, shares
+    for shape in range(a.mix.shape[1]):
+        share, reach = min(a.mix[MIX_GPU, shape], MILLI), 0
+        for place in range(at + a.width, a.starts[node + 1]):
+            reach += a.room[place] if a.room[place] >= share else 0
+        a.reach[node, shape] = reach
     a.usable[node] = _usable(a, node, a.room[at + CPU], a.room[at + MEMORY], 0, 0, 0)
 
 
-@_compiled
+@compiled
 def _defrag_figure(a: Arrays, node: int, row: int, count: int, before: int, after: int) -> int:
-    """How much more GPU capacity is stranded; on a tie, a node without GPUs, then the least free."""
+    """How much worth the node loses; on a tie, a node without GPUs, then the least free."""
     at = a.starts[node]
     cpu, memory = a.room[at + CPU] - a.demand[row, CPU], a.room[at + MEMORY] - a.demand[row, MEMORY]
     lost = a.usable[node] - _usable(a, node, cpu, memory, count, before, after)
-    growth = min(max(lost + count * (a.waste[after] - a.waste[before]) + (1 << 31), 0), (1 << 32) - 1)
+    loss = (lost + count * (a.worths[before] - a.worths[after]) + (1 << (LOSS_SHIFT - 1))) >> LOSS_SHIFT
     has_gpus = a.starts[node + 1] > at + a.width
-    half = 1 << (STRANDED_SHIFT - 1)
+    half = 1 << (DEFRAG_SHIFT - 1)
     free = min(max(a.room[at + (GPU if has_gpus else CPU)], 0), half - 1)
-    return int((growth << STRANDED_SHIFT) + (half if has_gpus else 0) + free)
+    return int((loss << DEFRAG_SHIFT) + (half if has_gpus else 0) + free)
 
 
-@_compiled
+@compiled
 def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
     """The policy's figure for one row of demand, or NO_FIT; and for a share of a GPU, its device."""
     at, gpu = a.starts[node], a.demand[row, GPU]
@@ -153,7 +123,7 @@ def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
     return best, device
 
 
-@_compiled
+@compiled
 def _score(a: Arrays, slot: int, node: int) -> tuple[int, int, int]:
     """The score, the row of demand, and the device of a share."""
     rank, rows = np.int64(a.ranks[a.slots[slot, RANKING], node]), a.slots[slot, ROWS_PER_KIND]
@@ -166,7 +136,7 @@ def _score(a: Arrays, slot: int, node: int) -> tuple[int, int, int]:
     return NO_FIT, 0, 0
 
 
-@_compiled
+@compiled
 def _refresh(a: Arrays, slot: int) -> tuple[int, int]:
     """The best score of a slot, and the first group that has it."""
     seen, best, best_group = a.slots[slot, SEEN], NO_FIT, 0
@@ -184,7 +154,7 @@ def _refresh(a: Arrays, slot: int) -> tuple[int, int]:
     return best, best_group
 
 
-@_compiled
+@compiled
 def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
     _, row, device = _score(a, slot, node)
     at, gpu = a.starts[node], a.demand[row, GPU]
@@ -205,7 +175,7 @@ def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
     return length
 
 
-@_entry
+@entry
 def _load(a: Arrays, nodes: Array, offsets: Array, rooms: Array) -> None:
     a.clock[0] += 1
     for index in range(len(nodes)):
@@ -215,13 +185,13 @@ def _load(a: Arrays, nodes: Array, offsets: Array, rooms: Array) -> None:
         _survey_node(a, node)
 
 
-@_entry
+@entry
 def _fill(a: Arrays, slots: Array, best: Array) -> None:
     for index in range(len(slots)):
         best[index] = _refresh(a, slots[index])[0]
 
 
-@_entry
+@entry
 def _place(a: Arrays, slots: Array, counts: Array, out: Array) -> int:
     length = 0
     for index in range(len(slots)):

@@ -92,5 +92,5 @@ def _struct(arrays: Arrays) -> NDArray[np.void]:
     """`struct Arrays` of kernels.cu. CuPy passes a host array of one element by value."""
     on_host = arrays._replace(clock=int(arrays.clock[0]))
     fields = [field if isinstance(field, int) else field.data.ptr for field in on_host]
-    sizes = len(arrays.stamps), len(arrays.group_stamps), len(arrays.mix)
+    sizes = len(arrays.stamps), len(arrays.group_stamps), arrays.mix.shape[1]
     return np.array([*fields, *sizes], np.int64).view(_ARRAYS_STRUCT)

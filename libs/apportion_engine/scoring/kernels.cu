@@ -8,8 +8,8 @@ struct Arrays {
     i64 policy, width;
     i64 *room, *starts, *kinds, *stamps, *group_stamps;
     i64 clock;
-    i64 *idle, *mix, *waste, *suits;
-    int *reach, *shares;
+    i64 *idle, *mix, *worths, *suits;
+    int *reach;
     i64 *usable, *slots, *demand;
     signed char *ranks;
     i64 *scores, *group_best;
@@ -26,26 +26,19 @@ struct Best {
 
 __device__ i64 clamp(i64 value, i64 most) { return min(max(value, 0LL), most); }
 
-// One expected shape's part of the usable capacity. Amounts of GPU fit in 32 bits, which divide much faster.
+// One expected shape's part of the usable capacity.
 __device__ i64 usable_by(const Arrays &a, int shape, i64 node, i64 cpu, i64 memory, int count, int before, int after) {
-    const i64 *its = a.mix + shape * 4;
+    auto its = [&](int field) { return a.mix[field * a.expected + shape]; };
     cpu = max(cpu, 0LL);
-    i64 mebibytes = max(memory, 0LL) >> 20;
-    if (!((a.suits[node] >> shape) & 1) || its[MIX_CPU] > cpu || its[MIX_MEBIBYTES] > mebibytes) return 0;
-    int gpu = its[MIX_GPU], reach, shares;
-    if (gpu >= MILLI) {
-        reach = (a.idle[node] - (before == MILLI ? count : 0)) * MILLI;
-        shares = reach / gpu;
-    } else {
-        i64 cell = node * a.expected + shape;
-        reach = a.reach[cell] + count * ((after >= gpu ? after : 0) - (before >= gpu ? before : 0));
-        shares = a.shares[cell] + count * (after / gpu - before / gpu);
-    }
-    if (shares <= 0) return 0;
-    i64 carried = shares;
-    if (carried * its[MIX_CPU] > cpu) carried = cpu / its[MIX_CPU];
-    if (carried * its[MIX_MEBIBYTES] > mebibytes) carried = mebibytes / its[MIX_MEBIBYTES];
-    return its[MIX_WEIGHT] * (carried < shares ? reach * (shares + carried) / (2LL * shares) : reach);
+    i64 mebibytes = max(memory, 0LL) >> 20, share = min(its(MIX_GPU), (i64)MILLI);
+    if (!((a.suits[node] >> shape) & 1) || its(MIX_CPU) > cpu || its(MIX_MEBIBYTES) > mebibytes) return 0;
+    i64 reach = a.reach[node * a.expected + shape];
+    reach += count * ((after >= share ? after : 0) - (before >= share ? before : 0));
+    if (its(MIX_GPU) > reach) return 0;
+    i64 by_cpu = clamp(cpu, MOST_CARRYING) * its(MIX_CPU_RATE) >> RATE_SHIFT;
+    i64 by_memory = clamp(mebibytes, MOST_CARRYING) * its(MIX_MEBIBYTE_RATE) >> RATE_SHIFT;
+    i64 carried = min(reach, min(its(MIX_CPU) ? by_cpu : reach, its(MIX_MEBIBYTES) ? by_memory : reach));
+    return its(MIX_WEIGHT) * (reach + carried);
 }
 
 __device__ i64 warp_sum(i64 value) {
@@ -70,13 +63,9 @@ __device__ void survey_node(const Arrays &a, i64 node, i64 stamp) {
     }
     __syncwarp();
     for (int shape = lane; shape < a.expected; shape += GROUP) {
-        int gpu = a.mix[shape * 4 + MIX_GPU], reach = 0, shares = 0;
-        for (i64 place = first; gpu < MILLI && place < end; place++) {
-            int left = a.room[place];
-            if (left >= gpu) reach += left, shares += left / gpu;
-        }
+        i64 share = min(a.mix[MIX_GPU * a.expected + shape], (i64)MILLI), reach = 0;
+        for (i64 place = first; place < end; place++) reach += a.room[place] >= share ? a.room[place] : 0;
         a.reach[node * a.expected + shape] = reach;
-        a.shares[node * a.expected + shape] = shares;
         usable += usable_by(a, shape, node, a.room[at + CPU], a.room[at + MEMORY], 0, 0, 0);
     }
     usable = warp_sum(usable);
@@ -91,10 +80,10 @@ __device__ i64 defrag_figure(const Arrays &a, i64 node, const i64 *demand, int c
     for (int shape = TOGETHER ? threadIdx.x % GROUP : 0; shape < a.expected; shape += TOGETHER ? GROUP : 1)
         usable += usable_by(a, shape, node, cpu, memory, count, before, after);
     i64 lost = a.usable[node] - (TOGETHER ? warp_sum(usable) : usable);
-    i64 growth = clamp(lost + count * (a.waste[after] - a.waste[before]) + (1LL << 31), (1LL << 32) - 1);
+    i64 loss = (lost + count * (a.worths[before] - a.worths[after]) + (1LL << (LOSS_SHIFT - 1))) >> LOSS_SHIFT;
     bool has_gpus = a.starts[node + 1] > at + a.width;
-    i64 half = 1LL << (STRANDED_SHIFT - 1);
-    return (growth << STRANDED_SHIFT) + (has_gpus ? half : 0) + clamp(a.room[at + (has_gpus ? GPU : CPU)], half - 1);
+    i64 half = 1LL << (DEFRAG_SHIFT - 1);
+    return (loss << DEFRAG_SHIFT) + (has_gpus ? half : 0) + clamp(a.room[at + (has_gpus ? GPU : CPU)], half - 1);
 }
 
 template <bool TOGETHER>

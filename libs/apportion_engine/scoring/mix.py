@@ -8,50 +8,73 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
+from apportion_engine.changes import Selector
 from apportion_engine.columns import CPU, GPU, MEMORY
 from apportion_engine.jobs import Shape
 from apportion_engine.layout import EXCLUDED, Layout
-from apportion_engine.scoring.arrays import MOST_MIX_AMOUNT
+from apportion_engine.scoring.arrays import LOSS_SHIFT, MIX_FIELDS, RATE_SHIFT
 
 MOST_SHAPES = 63
+MOST_SHARES = 32
 _TOTAL_WEIGHT = 4096
+_MOST_SCARCITY = 4
+_MOST_RATE = (1 << 30) - 1  # Times `MOST_CARRYING`, this still fits in 63 bits.
 
 
 class Mix(NamedTuple):
     shapes: NDArray[np.int64]
-    waste: NDArray[np.int64]
+    worths: NDArray[np.int64]
     suits: NDArray[np.int64]
 
 
+class _Need(NamedTuple):
+    gpu: int
+    cpu: int
+    mebibytes: int
+    require: Selector
+
+
 def expected_mix(layout: Layout, shapes: Iterable[Shape]) -> Mix:
-    common = Counter[tuple[int, int, int, tuple[tuple[str, tuple[str, ...]], ...]]]()
+    needs = _needs(layout, shapes)
+    # Ranking by devices keeps in the shapes of many GPUs, which are few, and which need whole nodes kept for them.
+    chosen = sorted(needs, key=lambda need: (-needs[need] * max(need.gpu // MILLI, 1), need))[:MOST_SHAPES]
+    jobs = sum(needs[need] for need in chosen)
+    devices = np.array([len(room[1]) for room in layout.empty_rooms], np.int64)[layout.kind_of]
+
+    columns, suits = np.zeros((MIX_FIELDS, len(chosen)), np.int64), np.zeros(len(layout.nodes), np.int64)
+    for bit, need in enumerate(chosen):
+        suitable = layout.match(need.require, (), True).ranks != EXCLUDED
+        suits[suitable] |= 1 << bit
+        weight = max(needs[need] * _TOTAL_WEIGHT // jobs, 1)
+        weight = min(weight * int(devices.sum()) // int(devices[suitable].sum()), weight * _MOST_SCARCITY)
+        rates = _rate(need.gpu, need.cpu), _rate(need.gpu, need.mebibytes)
+        columns[:, bit] = need.gpu, need.cpu, need.mebibytes, *rates, weight
+    return Mix(columns, _worths(needs), suits)
+
+
+def _needs(layout: Layout, shapes: Iterable[Shape]) -> Counter[_Need]:
+    """The jobs with GPUs that the shard could hold."""
+    needs = Counter[_Need]()
     for shape in shapes:
         fit = layout.fit(shape)
         price = dict(fit.price)
         possible = shape.jobs - sum(gangs for minimum, gangs in shape.gangs.items() if not fit.holds(minimum))
         if GPU in price and possible and fit.holds(1):
-            cpu, mebibytes = min(price.get(CPU, 0), MOST_MIX_AMOUNT), price.get(MEMORY, 0) >> 20
-            common[price[GPU], cpu, mebibytes, shape.request.require] += possible
-    chosen = sorted(common.items(), key=lambda item: (-item[1], item[0]))[:MOST_SHAPES]
-    jobs = sum(count for _, count in chosen)
-
-    rows, suits, fractions = [], np.zeros(len(layout.nodes), np.int64), Counter[int]()
-    for bit, ((gpu, cpu, mebibytes, require), count) in enumerate(chosen):
-        weight = max(count * _TOTAL_WEIGHT // jobs, 1)
-        rows.append((gpu, cpu, mebibytes, weight))
-        suits[layout.match(require, (), True).ranks != EXCLUDED] |= 1 << bit
-        if gpu < MILLI:
-            fractions[gpu] += weight
-    waste = _waste(fractions, sum(row[-1] for row in rows))
-    return Mix(np.array(rows, np.int64).reshape(-1, 4), np.array(waste, np.int64), suits)
+            needs[_Need(price[GPU], price.get(CPU, 0), price.get(MEMORY, 0) >> 20, shape.request.require)] += possible
+    return needs
 
 
-def _waste(fractions: Counter[int], total_weight: int) -> list[int]:
-    """What stays empty of each remainder, if fractions that fit are drawn from the mix until none does."""
-    waste = [left * total_weight for left in range(min(fractions, default=MILLI))]
-    for left in range(len(waste), MILLI):
-        fitting = [(share, weight) for share, weight in fractions.items() if share <= left]
-        weights = sum(weight for _, weight in fitting)
-        after = sum(weight * waste[left - share] for share, weight in fitting)
-        waste.append(after // weights)
-    return [*waste, 0]
+def _rate(gpu: int, amount: int) -> int:
+    """The GPU that one unit of CPU or memory carries: half as much again as asked, since lighter jobs share a node."""
+    return min((3 * gpu << RATE_SHIFT) // (2 * amount), _MOST_RATE) if amount else 0
+
+
+def _worths(needs: Counter[_Need]) -> NDArray[np.int64]:
+    from apportion_engine.scoring.prices import remainder_worths  # It loads Numba.
+
+    shares = Counter[int]()
+    for need, jobs in needs.items():
+        if need.gpu < MILLI:
+            shares[need.gpu] += jobs
+    commonest = sorted(shares.items(), key=lambda item: (-item[1], item[0]))[:MOST_SHARES]
+    return np.array(remainder_worths(tuple(commonest), MILLI << LOSS_SHIFT), np.int64)

@@ -39,7 +39,7 @@ class Table:
         self._footprints: list[Footprint | None] = []  # By row of demand.
         self._rankings: dict[int, tuple[int, Match]] = {}  # By the id of the match, which is kept so that it lasts.
         xp, nodes, width = kernels.xp, len(layout.nodes), len(layout.columns.names)
-        groups, expected = -(-nodes // GROUP), len(mix.shapes)
+        groups, expected = -(-nodes // GROUP), mix.shapes.shape[1]
         slots = min(max(_TABLE_CELLS // nodes, MOST_ASKS), _MOST_SLOTS)
         self._demand = np.empty((0, width), np.int64)
         starts = np.cumsum([0, *(width + len(node.devices) for node in layout.nodes)])
@@ -54,10 +54,9 @@ class Table:
             clock=np.zeros(1, np.int64),
             idle=xp.zeros(nodes, np.int64),
             mix=xp.asarray(mix.shapes),
-            waste=xp.asarray(mix.waste),
+            worths=xp.asarray(mix.worths),
             suits=xp.asarray(mix.suits),
             reach=xp.zeros((nodes, expected), np.int32),
-            shares=xp.zeros((nodes, expected), np.int32),
             usable=xp.zeros(nodes, np.int64),
             slots=xp.empty((slots, SLOT_FIELDS), np.int64),
             demand=xp.asarray(self._demand),
