@@ -17,6 +17,7 @@ def bench() -> None:
 
     \b
     Examples:
+      apportion bench packing
       apportion bench reclaim
       apportion bench scoring --nodes 10000
       apportion bench throughput --trace nodes.csv pods.csv
@@ -47,6 +48,41 @@ def throughput(trace: tuple[Path, Path], scoring: str, as_json: bool) -> None:
     from apportion_cli.bench.trace import read_trace
 
     report(asyncio.run(measure(read_trace(*trace), scoring)), as_json, lines)
+
+
+@bench.command()
+@click.option(
+    "--trace",
+    type=(_CSV, _CSV),
+    metavar="NODES PODS",
+    help="A node list and a pod list of Alibaba's cluster-trace-gpu-v2023. Without it, both are generated.",
+)
+@click.option("--nodes", type=click.IntRange(1, 100_000), help="How many nodes to generate, if not 500.")
+@click.option("--demand", type=click.IntRange(1, 1000), default=130, help="The percentage of the GPUs asked for.")
+@click.option("--runs", type=click.IntRange(1, 1000), default=3, help="How many orders of arrival to try.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Picks the first order. Each run takes the next seed.")
+@output_option
+def packing(
+    trace: tuple[Path, Path] | None, nodes: int | None, demand: int, runs: int, seed: int, as_json: bool
+) -> None:
+    """Compare how much GPU capacity each placement policy allocates.
+
+    Jobs arrive in a random order. Each is placed in its turn if it fits, and none ends.
+
+    \b
+    Examples:
+      apportion bench packing --nodes 100 --demand 100
+      apportion bench packing --trace openb_node_list_gpu_node.csv openb_pod_list_default.csv --runs 10
+    """
+    from apportion_cli.bench.packing import generated, lines, measure
+    from apportion_cli.bench.trace import read_trace
+
+    if trace and nodes:
+        raise click.UsageError("--nodes is for generated data, so it does not go with --trace")
+    with progress("packing"):
+        cluster, source = (read_trace(*trace), trace[1].name) if trace else (generated(nodes or 500), "generated")
+        result = measure(cluster, source, demand, range(seed, seed + runs))
+    report(result, as_json, lines)
 
 
 @bench.command()

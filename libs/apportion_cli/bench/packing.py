@@ -1,0 +1,153 @@
+"""How much of a cluster's GPU capacity each placement policy allocates, when jobs arrive in order and none ends."""
+
+import os
+import platform
+from collections.abc import Iterator
+from itertools import count
+from random import Random
+from statistics import mean
+from time import perf_counter
+from typing import get_args
+
+from apportion.amounts import GPU, MILLI
+from apportion.cluster import DEFAULT_SHARD, Cluster, Job, Node, Placement, Shard
+from apportion.errors import BadInputError
+from apportion.model import Output, build
+from apportion.words import counted
+from apportion_cli.terminal import table
+from apportion_engine import columns
+from apportion_engine.loading import load
+from apportion_engine.planning import settle
+from apportion_engine.scoring import warm_up
+from apportion_engine.scoring.scorer import Scorer
+
+MOST_JOBS = 1_000_000
+_GIB = 1 << 30
+_MACHINES = (2, 48, 256), (4, 48, 384), (8, 96, 768), (8, 128, 1024)  # GPUs, cores and GiB.
+_JOBS_BY_GPU = {0: 60, 0.15: 20, 0.25: 40, 0.35: 40, 0.45: 50, 0.6: 40, 0.75: 50, 1: 170, 2: 15, 4: 10, 8: 5}
+
+
+class Run(Output):
+    seed: int
+    jobs: int
+    placed: int
+    gpu_percent: float
+    seconds: float
+
+
+class Policy(Output):
+    name: Placement
+    gpu_percent: float
+    runs: list[Run]
+
+
+class Packing(Output):
+    source: str
+    nodes: int
+    gpus: int
+    demand_percent: int
+    seeds: list[int]
+    method: str
+    machine: str
+    policies: list[Policy]
+
+
+def generated(nodes: int) -> Cluster:
+    """Four kinds of machine in turn, and a fixed list of jobs: some without GPUs, shares, and up to 8 whole GPUs."""
+    random, machines, jobs = Random(0), list[Node](), list[Job]()
+    for index in range(nodes):
+        gpus, cores, gibibytes = _MACHINES[index % len(_MACHINES)]
+        machines.append(
+            build(Node, name=f"n{index}", resources={"gpu": gpus, "cpu": cores, "memory": gibibytes * _GIB})
+        )
+    for gpu, how_many in _JOBS_BY_GPU.items():
+        for _ in range(how_many):
+            cores, gibibytes = (max(int(gpu), 1) * random.choice(sizes) for sizes in ((2, 6, 12), (16, 64)))
+            resources = {"gpu": gpu, "cpu": cores, "memory": gibibytes * _GIB}
+            jobs.append(build(Job, name=f"j{len(jobs)}", queue="all", preemptible=False, resources=resources))
+    return build(Cluster, queues=[{"name": "all"}], nodes=machines, jobs=jobs)
+
+
+def measure(cluster: Cluster, source: str, demand_percent: int, seeds: range) -> Packing:
+    """The cluster's jobs are the list that arrivals are drawn from. Every policy gets the same arrivals."""
+    state = load(cluster, count())[DEFAULT_SHARD]
+    capacity = state.layout.capacity[columns.GPU]
+    asked = [state.layout.fit(job.shape).price_by_name.get(GPU, 0) for job in state.jobs.values()]
+    if not capacity or not any(asked):
+        raise BadInputError("the packing benchmark needs a node with a GPU, and a job that asks for one")
+    wanted = capacity * demand_percent // 100
+    if wanted * len(asked) > MOST_JOBS * sum(asked):
+        raise BadInputError(f"it would take over {MOST_JOBS:,} of these jobs to ask for {demand_percent}% of the GPUs")
+
+    warm_up("cpu")
+    runs: dict[Placement, list[Run]] = {policy: [] for policy in get_args(Placement)}
+    for seed in seeds:
+        drawn = _arrivals(asked, wanted, Random(seed))
+        jobs = [cluster.jobs[index].model_copy(update={"name": f"j{turn}"}) for turn, index in enumerate(drawn)]
+        for policy, its_runs in runs.items():
+            shards = [Shard(name=DEFAULT_SHARD, placement=policy)]
+            its_runs.append(_run(cluster.model_copy(update={"shards": shards, "jobs": jobs}), seed))
+    return Packing(
+        source=source,
+        nodes=len(cluster.nodes),
+        gpus=capacity // MILLI,
+        demand_percent=demand_percent,
+        seeds=list(seeds),
+        method=f"Jobs arrive in shuffled passes over the list until they ask for {demand_percent}% of the GPUs. "
+        "All wait from the start, each is placed in its turn if it fits, and none ends.",
+        machine=f"{platform.system()} {platform.machine()}, {counted(os.cpu_count() or 1, 'core')}, "
+        f"Python {platform.python_version()}, scoring on the CPU",
+        policies=[
+            Policy(name=policy, gpu_percent=mean(run.gpu_percent for run in its_runs), runs=its_runs)
+            for policy, its_runs in runs.items()
+        ],
+    )
+
+
+def lines(it: Packing) -> list[str]:
+    seeds = f"seeds {it.seeds[0]} to {it.seeds[-1]}" if it.seeds[1:] else f"seed {it.seeds[0]}"
+    return [
+        *table(["POLICY", "GPUS ALLOCATED", "RANGE", "JOBS PLACED", "TIME"], map(_cells, it.policies)),
+        f"Means over {seeds}, on {counted(it.nodes, 'node')} with {counted(it.gpus, 'GPU')} ({it.source}).",
+        it.method,
+        f"Machine: {it.machine}. Only the times depend on it.",
+    ]
+
+
+def _cells(policy: Policy) -> list[str]:
+    percents = [run.gpu_percent for run in policy.runs]
+    return [
+        policy.name,
+        f"{policy.gpu_percent:.2f}%",
+        f"{min(percents):.2f} to {max(percents):.2f}",
+        f"{mean(run.placed for run in policy.runs):,.0f} of {mean(run.jobs for run in policy.runs):,.0f}",
+        f"{mean(run.seconds for run in policy.runs):.2f} s",
+    ]
+
+
+def _arrivals(asked: list[int], wanted: int, random: Random) -> Iterator[int]:
+    """Indices of jobs, up to the one with which they ask for `wanted`."""
+    order = list(range(len(asked)))
+    while True:
+        random.shuffle(order)
+        for index in order:
+            yield index
+            wanted -= asked[index]
+            if wanted <= 0:
+                return
+
+
+def _run(cluster: Cluster, seed: int) -> Run:
+    ids = count(1)
+    state = load(cluster, ids)[DEFAULT_SHARD]
+    started_s = perf_counter()
+    settle(state, Scorer(state, "cpu"), ids)
+    seconds = perf_counter() - started_s
+    allocated = sum(allocation.footprint.gpu for allocation in state.allocations.values())
+    return Run(
+        seed=seed,
+        jobs=len(state.jobs),
+        placed=len(state.allocations),
+        gpu_percent=100 * allocated / state.layout.capacity[columns.GPU],
+        seconds=seconds,
+    )
