@@ -15,6 +15,7 @@ from apportion_engine.loading import load
 from apportion_engine.reasons import Reasons
 from apportion_engine.rounds import placement_round
 from apportion_engine.scoring import Scoring
+from apportion_engine.scoring.crossover import Clock
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.state import State
 from apportion_engine.trial import Trial
@@ -25,14 +26,19 @@ _Picture = tuple[Hashable, ...]
 _MOST_UNDAMPED_CYCLES = 32
 
 
-def plan(cluster: Cluster, scoring: Scoring = "auto", warn: Callable[[str], None] = lambda _: None) -> PlanView:
+def plan(
+    cluster: Cluster,
+    scoring: Scoring = "auto",
+    warn: Callable[[str], None] = lambda _: None,
+    clock: Clock | None = None,
+) -> PlanView:
     """Raises BadInputError if the file's parts do not fit together. `warn` hears of a GPU that failed."""
     ids = count(1)
     jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
     evictions: list[Eviction] = []
     for shard, state in load(cluster, ids).items():
         before = {job: _places(job) for job in state.jobs.values() if job.held}
-        scorer = Scorer(state, scoring)
+        scorer = Scorer(state, scoring, clock=clock)
         evictions += settle(state, scorer, ids)
         if scorer.problem:
             warn(f"shard {shard}: scored on the CPU: {scorer.problem}")

@@ -33,6 +33,7 @@ class Reasons:
     def __init__(self, state: State, now_ms: int = 0) -> None:
         self._state, self._now_ms = state, now_ms
         self._known: dict[Need, str] = {}
+        self._lacking: dict[Fit, tuple[NDArray[np.bool_], list[str]]] = {}
 
     def of(self, job: Job) -> str:
         if job in self._state.reserved:
@@ -127,7 +128,9 @@ class Reasons:
     def _no_room(self, job: Job, fit: Fit) -> str:
         layout = self._state.layout
         matching = fit.match.ranks != EXCLUDED
-        hopeful, shortages = self._shortages(fit, matching)
+        if fit not in self._lacking:
+            self._lacking[fit] = self._shortages(fit, matching)
+        hopeful, shortages = self._lacking[fit]
         room_now = room_to_come = 0
         dear = cheapest_first(job, fit.footprints, job.step)
         most = self._admitted(job, fit, dear, hopeful) if dear else job.step
@@ -147,7 +150,7 @@ class Reasons:
             lack += " within the limits and quotas of its queue" if room < room_to_come else ""
         else:
             if hopeful.any():
-                shortages.append(f"{hopeful.sum()} where it would pass a limit or quota of its queue")
+                shortages = [*shortages, f"{hopeful.sum()} where it would pass a limit or quota of its queue"]
             counts = f"of {matching.sum()} that it could use: {'; '.join(shortages)}"
             lack = f"no node has room for {self._asks(job)} ({counts})"
         if holders := sorted(holder.name for holder in (*self._state.holds, *self._state.reserved)):

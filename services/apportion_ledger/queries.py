@@ -1,5 +1,6 @@
 """The public queries. Each runs between two batches, so the tables and the memory agree."""
 
+import time
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -25,6 +26,7 @@ from apportion_engine.jobs import Allocation, Job
 from apportion_engine.lifecycle import Lifecycle
 from apportion_engine.reasons import Reasons
 from apportion_engine.views import numbers, queue_views, replica_view
+from apportion_ledger.feed import Feed
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow, Row
 from apportion_ledger.store import select
@@ -39,6 +41,7 @@ _JOBS = """
         FROM allocations WHERE job = jobs.name AND job_id = jobs.id
     ) counts
 """
+_LONGEST_PAGE_S = 0.25
 _JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"
 
 
@@ -59,19 +62,27 @@ class _ListedJob(Row):
 
 
 class Queries:
-    def __init__(self, ledger: Ledger, connection: Connection) -> None:
-        self._ledger, self._connection = ledger, connection
+    def __init__(self, ledger: Ledger, feed: Feed, connection: Connection) -> None:
+        self._ledger, self._feed, self._connection = ledger, feed, connection
+        self._reasons: tuple[object, dict[Lifecycle, Reasons]] = None, {}
 
     async def jobs(self, query: JobsQuery) -> Page[LiveJobView]:
-        """The state of a live job is not in the tables, so a page that is filtered by one may come up short."""
+        """The state of a live job is not in the tables, so a page that is filtered by one may come up short.
+
+        So may one whose reasons take long to work out, since no batch is committed meanwhile.
+        """
         has_ended = query.state in ("succeeded", "failed", "cancelled")
         filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
         fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
         rows = await select(self._connection, _ListedJob, *_page(_JOBS, query, filters, fixed))
-        lives = self._ledger.catalog.lives.values()
-        reasons = {life: Reasons(life.state, life.now_ms) for life in lives}
-        views = (self._job_view(row, reasons) for row in rows)
-        items = [view for view in views if query.state in (None, view.state)]
+        if self._reasons[0] != (as_of := (self._feed.heads(), self._ledger.journal.now_ms // 1000)):
+            self._reasons = as_of, {life: Reasons(life.state, life.now_ms) for life in self._ledger.catalog.lives.values()}
+        items, give_way_s = [], time.monotonic() + _LONGEST_PAGE_S
+        for row in rows:
+            if query.state in (None, (view := self._job_view(row, self._reasons[1])).state):
+                items.append(view)
+            if row is not rows[-1] and time.monotonic() > give_way_s:
+                return Page[LiveJobView](items=items, next=row.id)
         return Page[LiveJobView](items=items, next=rows[-1].id if len(rows) == query.limit else None)
 
     async def history(self, query: HistoryQuery) -> Page[AllocationView]:

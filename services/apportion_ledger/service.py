@@ -38,7 +38,7 @@ async def serve(bus: Bus) -> None:
             ledger = await store.load(now_ms())
         feed = Feed(ledger)
         sequencer = Sequencer(bus, store, ledger, feed, events_stored)
-        desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, connection)
+        desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, feed, connection)
         chronicle = Chronicle(ledger, feed, second_connection)
 
         async def serve_query(subject: str, kind: type[T], look: Callable[[T], Awaitable[object]]) -> None:

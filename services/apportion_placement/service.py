@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection
 from typing import NoReturn
 
@@ -23,11 +24,11 @@ async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
     await asyncio.to_thread(warm_up, scoring)
 
     async def place(replica: Replica) -> NoReturn:
-        state, scorer = replica.state, Scorer(replica.state, scoring)
+        state, scorer = replica.state, Scorer(replica.state, scoring, clock=time.perf_counter)
         while True:
             await replica.catch_up()
             if replica.state is not state:
-                state, scorer = replica.state, Scorer(replica.state, scoring)
+                state, scorer = replica.state, Scorer(replica.state, scoring, clock=time.perf_counter)
             decisions = []
             if state.backlog.touched or state.backlog.by_shape or state.reserved:
                 decisions = await asyncio.to_thread(_round, replica.shard, state, scorer)

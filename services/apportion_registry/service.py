@@ -65,7 +65,9 @@ class _Registry:
         self._pushed_all = False
 
     async def offer(self, offer: Offer) -> Lease:
-        await self._change(partial(self._roster.offer, offer))
+        # The same again needs no ledger, so its agent goes on to heartbeats while a large ledger is still loading.
+        if self._store.unanswered or self._roster.offer(offer, 0, time.monotonic()):
+            await self._change(partial(self._roster.offer, offer))
         self._roster.hear(offer.agent, time.monotonic())
         return Lease(nodes=self._roster.held_by(offer.agent))
 

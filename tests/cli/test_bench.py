@@ -16,7 +16,7 @@ def test_reclaim_times_every_case(call):
 def test_scoring_says_which_paths_it_timed(call):
     header, *_, last = call("bench", "scoring", "--nodes", 20, "--shapes", 5).out.splitlines()
     assert header.split() == ["WORK", "CPU"] + ["GPU"] * (not gpu_problem())
-    assert last.startswith("The GPU was not timed" if gpu_problem() else "one job")
+    assert last.startswith("The GPU was not timed" if gpu_problem() else "Machine")
 
 
 def test_packing_gives_every_policy_the_same_arrivals(call):

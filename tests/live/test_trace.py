@@ -71,8 +71,3 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path):
 def test_a_bad_trace_is_refused_with_its_cause(tmp_path, pods, cause):
     with pytest.raises(BadInputError, match=rf"pods\.csv: {cause}"):
         read_trace(*write(tmp_path, NODES, pods))
-
-
-def test_the_benchmark_counts_what_was_placed(up, tmp_path):
-    result = up.json("bench", "throughput", "--trace", *write(tmp_path, NODES, PODS))
-    assert (result["nodes"], result["jobs"], result["placed"], result["gpuPercent"]) == (1, 2, 1, 23)

@@ -70,10 +70,10 @@ def random_file(seed, policy, nodes, jobs, gpus=None):
 class Shard:
     """A file's state and its scorer. Jobs are known by their index, and may have any number of replicas."""
 
-    def __init__(self, file, scoring="cpu"):
+    def __init__(self, file, scoring="cpu", clock=None):
         self._ids = count(1)
         self.state = load(Cluster.model_validate(file), self._ids)["default"]
-        self.scorer = Scorer(self.state, scoring)
+        self.scorer = Scorer(self.state, scoring, clock=clock)
 
     def fitting(self):
         """The jobs of which a replica fits."""

@@ -12,7 +12,7 @@ from apportion.cluster import Cluster
 from apportion.errors import BadInputError
 from apportion_engine import scoring
 from apportion_engine.planning import plan
-from apportion_engine.scoring import GPU_FROM_NODES, choose, cpu, describe_choice, warm_up
+from apportion_engine.scoring import GPU_FROM_NODES, choose, cpu, crossover, describe_choice, warm_up
 from apportion_placement import service
 from tests.scoring.clusters import POLICIES, Shard, random_file
 
@@ -28,13 +28,20 @@ class Device:
 
     def __init__(self):
         self.calls, self.fails_at = [], None
+        self.costs, self.now = {}, 0
         for name in ("write", "load", "fill", "place"):
             setattr(self, name, self._kernel(name))
+
+    def clock(self):
+        """Some time passes between readings, plus what the device's calls cost more than the CPU's."""
+        self.now += 10
+        return self.now
 
     def _kernel(self, name):
         def call(*arguments):
             result = getattr(cpu, name)(*arguments)
             self.calls.append(name)
+            self.now += self.costs.get(name, -0.1)
             if self.fails_at is not None and len(self.calls) > self.fails_at:
                 raise DeviceError("cudaErrorLaunchFailure\nand a long explanation")
             return result
@@ -81,14 +88,20 @@ def test_warming_up_refuses_a_missing_gpu(monkeypatch):
     [
         ("cpu", GPU_FROM_NODES, None, "cpu", "scoring on the CPU with Numba"),
         ("gpu", 1, None, "gpu", "scoring on the GPU with CuPy"),
-        ("auto", GPU_FROM_NODES, None, "gpu", f"scoring on the GPU with CuPy (auto: {GPU_FROM_NODES:,} nodes)"),
+        (
+            "auto",
+            GPU_FROM_NODES,
+            None,
+            "gpu",
+            "scoring on the GPU with CuPy wherever it proves faster than the CPU (auto)",
+        ),
         ("auto", GPU_FROM_NODES, "no driver", "cpu", "scoring on the CPU with Numba (auto: no driver)"),
         (
             "auto",
             GPU_FROM_NODES - 1,
             None,
             "cpu",
-            f"scoring on the CPU with Numba (auto: a GPU is used from {GPU_FROM_NODES:,} nodes in a shard)",
+            f"scoring on the CPU with Numba (auto: a GPU is tried from {GPU_FROM_NODES:,} nodes in a shard)",
         ),
     ],
 )
@@ -100,18 +113,19 @@ def test_the_choice_is_told(asked, nodes, problem, path, words, monkeypatch):
 def test_auto_leaves_the_gpu_alone_for_a_small_shard(device, monkeypatch):
     monkeypatch.setattr(scoring, "gpu_problem", lambda: pytest.fail("looked for a GPU"))
     warm_up("auto")
-    shard = Shard(random_file(0, "defrag", nodes=9, jobs=20), "auto")
+    shard = Shard(random_file(0, "defrag", nodes=9, jobs=20), "auto", device.clock)
     assert shard.fitting()
     assert (shard.scorer.path, device.calls) == ("cpu", [])
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_auto_loses_no_decision_wherever_the_gpu_fails(policy, device):
+def test_auto_loses_no_decision_wherever_the_gpu_fails(policy, device, monkeypatch):
     file = random_file(0, policy, nodes=12, jobs=8)
     expected = list(Shard(file, "cpu").churn(0, rounds=4, batch=10))
+    monkeypatch.setattr(crossover, "_SINGLES", 1)
     for device.fails_at in count():
         device.calls.clear()
-        shard = Shard(file, "auto")
+        shard = Shard(file, "auto", device.clock)
         assert list(shard.churn(0, rounds=4, batch=10)) == expected
         if len(device.calls) <= device.fails_at:
             break
@@ -119,6 +133,17 @@ def test_auto_loses_no_decision_wherever_the_gpu_fails(policy, device):
         assert len(device.calls) == device.fails_at + 1
     assert (shard.scorer.path, shard.scorer.problem) == ("gpu", None)
     assert set(device.calls) == {"write", "load", "fill", "place"}
+
+
+@pytest.mark.parametrize("slow", ["fill", "place", "load"])
+def test_auto_stays_on_the_cpu_if_the_gpu_is_slower_at_anything(device, slow):
+    device.costs[slow] = 1
+    shard = Shard(random_file(0, "defrag", nodes=12, jobs=8), "auto", device.clock)
+    assert shard.fitting()
+    timed = len(device.calls)
+    assert shard.fitting()
+    assert (shard.scorer.path, len(device.calls)) == ("cpu", timed)
+    assert timed
 
 
 def test_gpu_does_not_fall_back(device):
@@ -129,16 +154,16 @@ def test_gpu_does_not_fall_back(device):
 
 def test_a_plan_survives_a_failure_half_way_and_warns(device):
     cluster, warnings = Cluster.model_validate(random_file(0, "defrag", nodes=12, jobs=150)), []
-    expected = plan(cluster, "auto", warnings.append)
+    expected = plan(cluster, "auto", warnings.append, device.clock)
     assert not warnings
-    device.fails_at = len(device.calls) * 3 // 2
-    assert plan(cluster, "auto", warnings.append) == expected
+    device.fails_at = len(device.calls) * 2 - 3
+    assert plan(cluster, "auto", warnings.append, device.clock) == expected
     assert warnings == ["shard default: scored on the CPU: the GPU failed (cudaErrorLaunchFailure)"]
 
 
 def test_placement_logs_each_change_of_path_once(device, caplog):
     file = random_file(0, "defrag", nodes=12, jobs=30)
-    shard, on_cpu = Shard(file, "auto"), Shard(file, "cpu")
+    shard, on_cpu = Shard(file, "auto", device.clock), Shard(file, "cpu")
     expected = service._round("east", on_cpu.state, on_cpu.scorer)
     assert expected
     with caplog.at_level(logging.INFO, service.__name__):

@@ -3,15 +3,20 @@
 from time import perf_counter
 from typing import Literal
 
+from apportion.amounts import GPU, MILLI, ZERO
 from apportion.cluster import Cluster, Job, Node, Queue
+from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion.words import counted
-from apportion_cli import signals
 from apportion_cli.bench.live import Latency, Live, submissions
 from apportion_cli.local.throwaway import throwaway_roles
 from apportion_cli.terminal import progress
 
 Obstacle = Literal["room", "limits"]
+METHOD = "Each probe is timed from before its submission until its `placed` event arrives, and is then cancelled."
+BACKLOG_METHOD = (
+    f"The backlog is drawn from the GPU jobs. A probe joins one of its queues, and asks for an FPGA. {METHOD}"
+)
 _SETTLED_AFTER_S = 3
 
 
@@ -26,7 +31,6 @@ class Backlog(Output):
 
 async def on_an_idle_cluster(trace: Cluster, probes: int) -> Latency:
     """Each probe is the trace's first job."""
-    signals.cancel_on_stop()
     with throwaway_roles(trace.nodes) as roles:
         async with Live.running(roles) as live:
             await live.client.apply(Cluster(queues=trace.queues))
@@ -37,14 +41,12 @@ async def on_an_idle_cluster(trace: Cluster, probes: int) -> Latency:
 async def behind_a_backlog(
     trace: Cluster, waiting: int, queues: int, obstacle: Obstacle, probes: int, seed: int
 ) -> Backlog:
-    """The trace's GPU jobs fill the nodes, or their queues' limits, and the rest wait.
-
-    Each probe joins the end of one of those queues, and asks for the one thing that is left: an FPGA.
-    """
-    signals.cancel_on_stop()
-    kinds, names = [job for job in trace.jobs if "gpu" in job.resources and job.resources["gpu"].value], []
+    """So many jobs wait, besides those that fill the nodes or their queues' limits."""
+    kinds = [job for job in trace.jobs if job.resources.get(GPU, ZERO).value]
+    if not kinds:
+        raise BadInputError("the backlog benchmark needs jobs that ask for GPUs")
     names = [f"queue-{number}" for number in range(queues)]
-    gpus = sum(node.resources["gpu"].value for node in trace.nodes) // 1000
+    gpus = sum(node.resources["gpu"].value for node in trace.nodes) // MILLI
     bounds = {"gpu": {"quota": "unlimited", "limit": max(gpus // 2 // queues, 1)}} if obstacle == "limits" else {}
     extra = Node.model_validate({"name": "fpga", "resources": {"fpga": 100}})
     probe = Job.model_validate({"name": "probe", "queue": names[0], "resources": {"fpga": 1}})
@@ -54,7 +56,7 @@ async def behind_a_backlog(
                 Cluster(queues=[Queue.model_validate({"name": it, "resources": bounds}) for it in names])
             )
             await live.watch_log()
-            jobs = waiting + 3 * len(trace.jobs)
+            jobs = waiting + 2 * len(trace.jobs)
             with progress(f"submitting {counted(jobs, 'job')}"):
                 started_s = perf_counter()
                 await live.pour(submissions(kinds, names, jobs, seed))

@@ -6,11 +6,11 @@ import random
 import statistics
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from time import perf_counter
 from typing import Self
 
 import msgspec
-import psutil
 from nats.aio.client import Client as Connection
 from nats.aio.msg import Msg
 
@@ -43,15 +43,27 @@ class Latency(Output):
 
 
 class Live:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self.connection, self.client = connection, Client(connection)
         self._entries: list[tuple[float, bytes]] = []
 
     @classmethod
     @asynccontextmanager
     async def running(cls, roles: Sequence[Role]) -> AsyncIterator[Self]:
-        async with Supervisor.running(roles, any_port=True), transport.connected(home.nats_url()) as connection:
-            yield cls(connection)
+        async with (
+            Supervisor.running(roles, any_port=True) as supervisor,
+            transport.connected(home.nats_url()) as connection,
+        ):
+            yield cls(connection, supervisor)
+
+    async def restart(self, role: str) -> None:
+        await self._supervisor.restart(role)
+
+    def peak_memory(self) -> dict[str, int]:
+        """The most bytes that each service, and the simulating agent, has had in memory."""
+        found = {name: Path(f"/proc/{pid}/status").read_text() for name, pid in self._supervisor.pids().items()}
+        return {name: int(status.partition("VmHWM:")[2].split()[0]) << 10 for name, status in found.items()}
 
     async def watch_log(self) -> None:
         """The ledger publishes an entry once Postgres has committed it. They are read only after the clock stops."""
@@ -110,14 +122,3 @@ def submissions(kinds: Sequence[Job], queues: Sequence[str], jobs: int, seed: in
         yield msgspec.json.encode(
             {"jobs": [rng.choice(specs) | {"name": it, "queue": rng.choice(queues)} for it in some]}
         )
-
-
-def peak_memory() -> dict[str, int]:
-    """The most bytes that each service, and the simulating agent, has had in memory."""
-    peaks = {}
-    for child in psutil.Process().children():
-        if "apportion_cli" in (words := child.cmdline()):
-            with open(f"/proc/{child.pid}/status") as status:  # noqa: PTH123
-                kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-            peaks[words[words.index("service") + 1] if "service" in words else "agent"] = kibibytes << 10
-    return peaks

@@ -1,7 +1,5 @@
 """How much of a cluster's GPU capacity each placement policy allocates, when jobs arrive in order and none ends."""
 
-import os
-import platform
 from collections.abc import Iterator
 from itertools import count
 from random import Random
@@ -10,10 +8,11 @@ from time import perf_counter
 from typing import get_args
 
 from apportion.amounts import GPU, MILLI
-from apportion.cluster import DEFAULT_SHARD, Cluster, Job, Node, Placement, Shard
+from apportion.cluster import DEFAULT_SHARD, Cluster, Placement, Shard
 from apportion.errors import BadInputError
-from apportion.model import Output, build
+from apportion.model import Output
 from apportion.words import counted
+from apportion_cli.bench.timings import machine
 from apportion_cli.terminal import table
 from apportion_engine import columns
 from apportion_engine.loading import load
@@ -22,9 +21,6 @@ from apportion_engine.scoring import warm_up
 from apportion_engine.scoring.scorer import Scorer
 
 MOST_JOBS = 1_000_000
-_GIB = 1 << 30
-_MACHINES = (2, 48, 256), (4, 48, 384), (8, 96, 768), (8, 128, 1024)  # GPUs, cores and GiB.
-_JOBS_BY_GPU = {0: 60, 0.15: 20, 0.25: 40, 0.35: 40, 0.45: 50, 0.6: 40, 0.75: 50, 1: 170, 2: 15, 4: 10, 8: 5}
 
 
 class Run(Output):
@@ -50,22 +46,6 @@ class Packing(Output):
     method: str
     machine: str
     policies: list[Policy]
-
-
-def generated(nodes: int) -> Cluster:
-    """Four kinds of machine in turn, and a fixed list of jobs: some without GPUs, shares, and up to 8 whole GPUs."""
-    random, machines, jobs = Random(0), list[Node](), list[Job]()
-    for index in range(nodes):
-        gpus, cores, gibibytes = _MACHINES[index % len(_MACHINES)]
-        machines.append(
-            build(Node, name=f"n{index}", resources={"gpu": gpus, "cpu": cores, "memory": gibibytes * _GIB})
-        )
-    for gpu, how_many in _JOBS_BY_GPU.items():
-        for _ in range(how_many):
-            cores, gibibytes = (max(int(gpu), 1) * random.choice(sizes) for sizes in ((2, 6, 12), (16, 64)))
-            resources = {"gpu": gpu, "cpu": cores, "memory": gibibytes * _GIB}
-            jobs.append(build(Job, name=f"j{len(jobs)}", queue="all", preemptible=False, resources=resources))
-    return build(Cluster, queues=[{"name": "all"}], nodes=machines, jobs=jobs)
 
 
 def measure(cluster: Cluster, source: str, demand_percent: int, seeds: range) -> Packing:
@@ -95,8 +75,7 @@ def measure(cluster: Cluster, source: str, demand_percent: int, seeds: range) ->
         seeds=list(seeds),
         method=f"Jobs arrive in shuffled passes over the list until they ask for {demand_percent}% of the GPUs. "
         "All wait from the start, each is placed in its turn if it fits, and none ends.",
-        machine=f"{platform.system()} {platform.machine()}, {counted(os.cpu_count() or 1, 'core')}, "
-        f"Python {platform.python_version()}, scoring on the CPU",
+        machine=f"{machine()}, scoring on the CPU",
         policies=[
             Policy(name=policy, gpu_percent=mean(run.gpu_percent for run in its_runs), runs=its_runs)
             for policy, its_runs in runs.items()

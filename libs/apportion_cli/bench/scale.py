@@ -1,21 +1,33 @@
 """A large cluster with a deep backlog: how fast it fills, its services' memory, and how soon it restarts."""
 
+import asyncio
 from time import perf_counter
 
 from apportion.amounts import GPU, MILLI, ZERO
 from apportion.cluster import Cluster, Job, Queue
 from apportion.model import Output
 from apportion.words import counted
-from apportion_cli import signals
-from apportion_cli.bench.live import Live, peak_memory, submissions
+from apportion_cli.bench.live import Live, submissions
 from apportion_cli.local.throwaway import throwaway_roles
 from apportion_cli.terminal import progress
 from apportion_runtime import database
 from apportion_runtime.service import now_ms
 
+METHOD = (
+    "Preemptible jobs are drawn from the list, and poured 2,000 at a time into leaves with equal GPU quotas. "
+    "A restart is timed from the kill, or from the start of the servers, until a new job is placed."
+)
 _LEAVES_PER_PARENT = 25
 _FULL = 0.95
 _PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms ORDER BY id"
+
+
+class Restart(Output):
+    """`ready_seconds` is until what was restarted answers, and `placing_seconds` until a new job is placed."""
+
+    of: str
+    ready_seconds: float
+    placing_seconds: float
 
 
 class Scale(Output):
@@ -28,13 +40,11 @@ class Scale(Output):
     placed_per_second: float
     submitted_per_second: float
     peak_bytes: dict[str, int]
-    ready_seconds: float
-    first_placement_seconds: float
+    restarts: list[Restart]
 
 
 async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int) -> Scale:
     """The leaves have equal GPU quotas, and every job may be evicted."""
-    signals.cancel_on_stop()
     nodes = [it.model_copy(update={"name": f"{it.name}.{copy}"}) for copy in range(copies) for it in trace.nodes]
     quota = sum(node.resources.get(GPU, ZERO).value for node in nodes) // MILLI // queues
     leaves = {f"queue-{number}": f"group-{number // _LEAVES_PER_PARENT}" for number in range(queues)}
@@ -53,14 +63,16 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
                 await live.probe(Job(name="before", queue="queue-0"))
             async with database.connect("ledger") as tables:
                 placements = [(at_ms - started_ms) / 1000 for (at_ms,) in await tables.fetch(_PLACEMENTS)]
-            peaks = peak_memory()
-        with progress("restarting"):
+            peaks, restarts = live.peak_memory(), []
+            for service in ("placement", "ledger"):
+                with progress(f"restarting {service}"):
+                    started_s = perf_counter()
+                    await live.restart(service)
+                    restarts.append(await _restart(live, service, started_s, peaks))
+        with progress("restarting everything"):
             started_s = perf_counter()
             async with Live.running(roles) as live:
-                ready_s = perf_counter() - started_s
-                await live.probe(Job(name="after", queue="queue-0"))
-                first_s = perf_counter() - started_s
-                peaks = {name: max(peak, peaks[name]) for name, peak in peak_memory().items()}
+                restarts.append(await _restart(live, "everything", started_s, peaks))
     most = int(_FULL * (len(placements) - 1))
     return Scale(
         nodes=len(nodes),
@@ -70,9 +82,17 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
         placed_per_second=(most + 1) / placements[most],
         submitted_per_second=jobs / submitted_s,
         peak_bytes=peaks,
-        ready_seconds=ready_s,
-        first_placement_seconds=first_s,
+        restarts=restarts,
     )
+
+
+async def _restart(live: Live, of: str, started_s: float, peaks: dict[str, int]) -> Restart:
+    ready_s = perf_counter() - started_s
+    await live.probe(Job(name=f"after-{of}", queue="queue-0"))
+    placing_s = perf_counter() - started_s
+    await asyncio.sleep(ready_s / 2)  # Preemption loads its replica too, and nothing tells when it has.
+    peaks |= {name: max(peak, peaks[name]) for name, peak in live.peak_memory().items()}
+    return Restart(of=of, ready_seconds=ready_s, placing_seconds=placing_s)
 
 
 def lines(it: Scale) -> list[str]:
@@ -81,6 +101,8 @@ def lines(it: Scale) -> list[str]:
         f"submitted at {it.submitted_per_second:,.0f} a second; meanwhile {it.placed:,} were placed, the first "
         f"{_FULL:.0%} at {it.placed_per_second:,.0f} a second",
         "peak memory: " + ", ".join(f"{name} {peak / 1e9:.2f} GB" for name, peak in it.peak_bytes.items()),
-        f"after a restart of everything: ready in {it.ready_seconds:.1f} s, and a new job placed "
-        f"after {it.first_placement_seconds:.1f} s",
+        *(
+            f"restart of {each.of}: ready in {each.ready_seconds:.1f} s, placing after {each.placing_seconds:.1f} s"
+            for each in it.restarts
+        ),
     ]

@@ -10,6 +10,7 @@ from typing import Literal
 from apportion.amounts import CPU, GPU, MEMORY, MILLI
 from apportion.errors import BadInputError
 from apportion.model import Output
+from apportion_cli.bench.timings import machine
 from apportion_cli.terminal import table
 from apportion_engine.changes import Configured, Hardware, JobAdded, NodeSet, Placed, QueueSpec, Request
 from apportion_engine.jobs import Shape
@@ -54,6 +55,7 @@ def lines(timings: list[Timing]) -> list[str]:
         by_work.setdefault(each.work, []).append(f"{1000 * each.seconds:,.2f} ms")
     paths = dict.fromkeys(each.path.upper() for each in timings)
     remarks = [f"The GPU was not timed: {problem}."] if (problem := gpu_problem()) else []
+    remarks.insert(0, f"Machine: {machine()}. The CPU's kernels use one core.")
     return [*table(["WORK", *paths], ([work, *cells] for work, cells in by_work.items())), *remarks]
 
 

@@ -1,8 +1,4 @@
-"""How fast the live services place a batch of jobs on simulated nodes.
-
-Through the client, the clock starts before it encodes the submission, and stops at the last committed placement.
-Through `apply`, it starts before the command does, and stops at the event of the last start on a node.
-"""
+"""How fast the live services place a batch of jobs on simulated nodes."""
 
 import asyncio
 import sys
@@ -17,11 +13,14 @@ from apportion.cluster import Cluster, Shard
 from apportion.errors import ApportionError
 from apportion.model import Output
 from apportion.words import counted
-from apportion_cli import signals
 from apportion_cli.bench.live import Live
 from apportion_cli.local.throwaway import throwaway_roles
 from apportion_cli.terminal import progress
 
+METHODS = {
+    "client": "The clock runs from before the client encodes the jobs until Postgres has committed the last placement.",
+    "apply": "The clock runs from before `apportion apply` starts on a YAML file until the last `started` event.",
+}
 _SETTLED_AFTER_S = 3
 
 
@@ -41,7 +40,6 @@ class Throughput(Output):
 
 
 async def measure(trace: Cluster, scoring: str, through: str, shards: int) -> Throughput:
-    signals.cancel_on_stop()
     copies = [_copy(trace, f"s{number}") for number in range(shards)]
     with throwaway_roles([node for copy in copies for node in copy.nodes], scoring=scoring) as roles:
         async with Live.running(roles) as live:

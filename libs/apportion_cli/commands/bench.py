@@ -1,17 +1,16 @@
 """Commands that measure Apportion on this machine."""
 
-import asyncio
 from pathlib import Path
 
 import click
 
-from apportion_cli.commands.options import output_option, report, scoring_option
+from apportion_cli.commands import bench_live
+from apportion_cli.commands.bench_live import trace_option
+from apportion_cli.commands.options import output_option, report
 from apportion_cli.terminal import progress
 
-_CSV = click.Path(exists=True, dir_okay=False, path_type=Path)
 
-
-@click.group()
+@click.group(commands=bench_live.COMMANDS)
 def bench() -> None:
     """Measure Apportion on this machine. No running cluster is touched.
 
@@ -25,38 +24,7 @@ def bench() -> None:
 
 
 @bench.command()
-@click.option(
-    "--trace",
-    type=(_CSV, _CSV),
-    required=True,
-    metavar="NODES PODS",
-    help="A node list and a pod list of Alibaba's cluster-trace-gpu-v2023.",
-)
-@scoring_option
-@output_option
-def throughput(trace: tuple[Path, Path], scoring: str, as_json: bool) -> None:
-    """Time a trace through the live services.
-
-    It starts a private cluster with simulated nodes, submits all the jobs at once, and stops the clock at the last
-    committed placement.
-
-    \b
-    Examples:
-      apportion bench throughput --trace openb_node_list_gpu_node.csv openb_pod_list_default.csv
-    """
-    from apportion_cli.bench.throughput import lines, measure
-    from apportion_cli.bench.trace import read_trace
-
-    report(asyncio.run(measure(read_trace(*trace), scoring, "client", 1)), as_json, lines)
-
-
-@bench.command()
-@click.option(
-    "--trace",
-    type=(_CSV, _CSV),
-    metavar="NODES PODS",
-    help="A node list and a pod list of Alibaba's cluster-trace-gpu-v2023. Without it, both are generated.",
-)
+@trace_option
 @click.option("--nodes", type=click.IntRange(1, 100_000), help="How many nodes to generate, if not 500.")
 @click.option("--demand", type=click.IntRange(1, 1000), default=130, help="The percentage of the GPUs asked for.")
 @click.option("--runs", type=click.IntRange(1, 1000), default=3, help="How many orders of arrival to try.")
@@ -74,7 +42,8 @@ def packing(
       apportion bench packing --nodes 100 --demand 100
       apportion bench packing --trace openb_node_list_gpu_node.csv openb_pod_list_default.csv --runs 10
     """
-    from apportion_cli.bench.packing import generated, lines, measure
+    from apportion_cli.bench.generated import generated
+    from apportion_cli.bench.packing import lines, measure
     from apportion_cli.bench.trace import read_trace
 
     if trace and nodes:

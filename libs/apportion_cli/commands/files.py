@@ -1,5 +1,6 @@
 """Commands that read or write cluster files."""
 
+import time
 from collections import Counter
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -69,7 +70,7 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
 
         choice = describe_choice(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
         with clusterfile.blaming(*files):
-            outcome = settle(cluster, scoring, lambda warning: note(f"warning: {warning}"))
+            outcome = settle(cluster, scoring, lambda warning: note(f"warning: {warning}"), time.perf_counter)
     if as_json:
         say_json(outcome)
     else:

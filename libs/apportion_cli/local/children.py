@@ -63,6 +63,11 @@ class Child:
         self._record.write_text(f"{self._process.pid} {_birth(self._process.pid)}")
 
     @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
+    @property
     def status(self) -> int | None:
         """As a shell would report it, or None while the process runs."""
         code = self._process.poll() if self._process else 0

@@ -72,6 +72,17 @@ class Supervisor:
         """Start again whatever ends, until cancelled."""
         await asyncio.gather(*(_restart_for_ever(child, start) for child, start in self._starters.items()))
 
+    def pids(self) -> dict[str, int]:
+        return {child.name: child.pid for child in self._roles}
+
+    async def restart(self, name: str) -> None:
+        """Kill a role, and return once it is ready again."""
+        child = next(child for child in self._roles if child.name == name)
+        child.finish(0)
+        del self.statuses[name]
+        self._starters[child]()
+        await self._until_ready()
+
     async def _start_servers(self, any_port: bool, nats_address: str) -> None:
         self._cleanup.enter_context(_locked(self._home))
         if leftovers := end_leftovers(self._home):
@@ -104,9 +115,12 @@ class Supervisor:
             start = partial(child.start, [sys.executable, "-P", "-m", "apportion_cli", *role.arguments])
             self._roles[child], self._starters[child] = role, start
             start()
+        await self._until_ready()
+
+    async def _until_ready(self) -> None:
         remind_at = time.monotonic() + _REMIND_EVERY_S
         async with transport.connected(home.nats_url()) as connection:
-            while waiting := {it.name: it.status for it in roles if it.name not in self.statuses}:
+            while waiting := {it.name: it.status for it in self._roles.values() if it.name not in self.statuses}:
                 await asyncio.sleep(_WATCH_S)
                 for name, status in waiting.items():
                     with suppress(UnavailableError):

@@ -11,11 +11,12 @@ from apportion.errors import BadInputError
 Scoring = Literal["auto", "cpu", "gpu"]
 Path = Literal["cpu", "gpu"]
 
-GPU_FROM_NODES = 20_000
-"""Where `auto` changes over. An estimate: the crossover has not been measured."""
+GPU_FROM_NODES = 5000
+"""From where `auto` times a GPU against the CPU. Below, scoring is too small a part of a round to be worth a device."""
 
 
 def choose(scoring: Scoring, nodes: int) -> Path:
+    """Under `auto`, a GPU has yet to prove faster."""
     if scoring == "gpu" and (problem := gpu_problem()):
         raise BadInputError(f"cannot score on a GPU: {problem}. Use --scoring auto or cpu.")
     if scoring == "auto":
@@ -28,8 +29,10 @@ def describe_choice(scoring: Scoring, nodes: int) -> str:
     if scoring != "auto":
         return path
     if nodes < GPU_FROM_NODES:
-        return f"{path} (auto: a GPU is used from {GPU_FROM_NODES:,} nodes in a shard)"
-    return f"{path} (auto: {gpu_problem() or f'{nodes:,} nodes'})"
+        return f"{path} (auto: a GPU is tried from {GPU_FROM_NODES:,} nodes in a shard)"
+    return (
+        f"{path} (auto: {gpu_problem()})" if gpu_problem() else f"{path} wherever it proves faster than the CPU (auto)"
+    )
 
 
 def warm_up(scoring: Scoring) -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from itertools import islice
 from typing import TypeVar, cast
 
 from apportion_engine.jobs import Shape
 from apportion_engine.nodes import Node, Room
 from apportion_engine.scoring import Path, Scoring, choose, first_line
 from apportion_engine.scoring.arrays import Kernels
+from apportion_engine.scoring.crossover import MOST_SHAPES, Clock, timed
 from apportion_engine.scoring.mix import Mix, expected_mix
 from apportion_engine.scoring.table import MOST_ASKS, Ask, Spot, Table
 from apportion_engine.state import State
@@ -21,11 +23,13 @@ T = TypeVar("T")
 class Scorer:
     """A state has one scorer. With `wait_for_room`, it also uses room that stopping replicas have yet to leave.
 
-    `path` is where it last scored. If the GPU fails under `auto`, it answers from the CPU from then on, with the
-    decisions that the GPU would have made, and `problem` says why.
+    `path` is where it last scored. Under `auto` it needs a `clock` to find that a GPU is faster. If that then fails, it
+    answers from the CPU from then on, with the decisions that the GPU would have made, and `problem` says why.
     """
 
-    def __init__(self, state: State, scoring: Scoring, *, wait_for_room: bool = False) -> None:
+    def __init__(
+        self, state: State, scoring: Scoring, *, wait_for_room: bool = False, clock: Clock | None = None
+    ) -> None:
         self._state, self._scoring = state, scoring
         self._room_of = _room_to_come if wait_for_room else Node.room_now
         self.path: Path = "cpu"
@@ -34,6 +38,8 @@ class Scorer:
         self._mix: Mix | None = None
         self._built_for: tuple[object, str] | None = None
         self._mix_lasts_until = 0
+        self._clock = clock
+        self._gpu_is_faster: dict[tuple[int, int], bool] = {}  # By the powers of two of the nodes and the shapes.
 
     def fitting(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Those of which one replica fits somewhere."""
@@ -74,12 +80,26 @@ class Scorer:
             self._mix_lasts_until = state.jobs_added + max(len(state.jobs) // 2, len(layout.nodes) // 16)
         if self._table is None:
             self.path = choose(self._scoring, len(layout.nodes))
-            kernels = cast(Kernels, import_module(f"{__package__}.{self.path}"))
-            self._table = Table(kernels, layout, policy, self._mix, self._room_of)
+            if self._scoring == "auto" and self.path == "gpu" and not self._proves_faster():
+                self.path = "cpu"
+            self._table = self._build(self.path)
         elif state.changed_nodes:
             self._table.load(state.changed_nodes)
         state.changed_nodes.clear()
         return self._table
+
+    def _build(self, path: Path) -> Table:
+        assert self._mix
+        kernels = cast(Kernels, import_module(f"{__package__}.{path}"))
+        return Table(kernels, self._state.layout, self._state.settings.placement, self._mix, self._room_of)
+
+    def _proves_faster(self) -> bool:
+        layout, asks = self._state.layout, [Ask(it) for it in islice(self._state.shapes.values(), MOST_SHAPES)]
+        size = len(layout.nodes).bit_length(), len(asks).bit_length()
+        if size not in self._gpu_is_faster and self._clock and asks:
+            gpu = timed(partial(self._build, "gpu"), layout, asks, self._clock)
+            self._gpu_is_faster[size] = gpu.beat(timed(partial(self._build, "cpu"), layout, asks, self._clock))
+        return self._gpu_is_faster.get(size, False)
 
 
 def _room_to_come(node: Node) -> Room:

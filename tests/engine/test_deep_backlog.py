@@ -1,0 +1,75 @@
+"""The short cuts for a deep backlog change no decision, and a bounded round loses no job its turn."""
+
+from itertools import count
+
+import pytest
+
+from apportion.cluster import Cluster
+from apportion_engine import allocate, backlog, evict, sweep
+from apportion_engine.fairshare import demand_of
+from apportion_engine.loading import load
+from apportion_engine.planning import plan, settle
+from apportion_engine.rounds import preemption_round
+from apportion_engine.scoring.scorer import Scorer
+from tests.engine.clusters import random_cluster
+
+SEEDS = range(150)
+
+
+def running(outcome):
+    return [(job.name, job.running) for job in outcome.jobs]
+
+
+def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
+    nodes = [{"name": "n", "resources": {"gpu": 150}}]
+    jobs = [{"name": f"j{n}", "queue": "ab"[n % 2], "priority": n % 3, "resources": {"gpu": 1}} for n in range(300)]
+    cluster = Cluster.model_validate({"queues": [{"name": "a"}, {"name": "b"}], "nodes": nodes, "jobs": jobs})
+    expected = plan(cluster, "cpu")
+    monkeypatch.setattr(backlog, "_FRONT", 1)
+    assert plan(cluster, "cpu") == expected
+
+
+def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
+    for seed in SEEDS:
+        ids = count(1)
+        for state in load(Cluster.model_validate(random_cluster(seed)), ids).values():
+            settle(state, Scorer(state, "cpu"), ids)
+            state.backlog.sync()
+            kept = {leaf: demand_of(state, leaf) for leaf in state.tree.top_down}
+            state.backlog.forget_prices()
+            assert kept == {leaf: demand_of(state, leaf) for leaf in state.tree.top_down}, seed
+
+
+def test_sifting_for_bounds_and_for_hope_leaves_nothing_that_could_start(monkeypatch):
+    for seed in SEEDS:
+        ids = count(1)
+        for state in load(Cluster.model_validate(random_cluster(seed)), ids).values():
+            with monkeypatch.context() as patch:
+                patch.setattr(evict, "_FEW_GROUPS", 0)
+                settle(state, Scorer(state, "cpu"), ids)
+                sifted = preemption_round(state, Scorer(state, "cpu", wait_for_room=True), 0)
+            with monkeypatch.context() as patch:
+                patch.setattr(allocate, "admitted_groups", lambda it, leaf: it.backlog.by_leaf[leaf].values())
+                assert bool(preemption_round(state, Scorer(state, "cpu", wait_for_room=True), 0)) == bool(sifted), seed
+
+
+@pytest.mark.parametrize("hopeless", [3, 9])
+def test_a_job_behind_hopeless_ones_has_its_turn_within_one_sweep(monkeypatch, hopeless):
+    monkeypatch.setattr(sweep, "_VISITS_PER_ROUND", 0)
+    pinned = {"queue": "owner", "require": {"class": "pinned"}}
+    file = {
+        "queues": [{"name": "owner"}, {"name": "guest", "resources": {"gpu": {"quota": 0}}}],
+        "nodes": [{"name": name, "class": name, "resources": {"gpu": 1}} for name in ("pinned", "lent")],
+        "jobs": [
+            {"name": "pin", "preemptible": False, "resources": {"gpu": 1}, "running": [{"node": "pinned"}], **pinned},
+            {"name": "guest", "queue": "guest", "resources": {"gpu": 1}, "running": [{"node": "lent"}]},
+            *({"name": f"j{n}", "resources": {"gpu": (n + 1) / 100}, **pinned} for n in range(hopeless)),
+            {"name": "last", "queue": "owner", "resources": {"gpu": 1}},
+        ],
+    }
+    state, turns = load(Cluster.model_validate(file), count(1))["default"], sweep.Sweep()
+    scorer = Scorer(state, "cpu", wait_for_room=True)
+    for _ in range(hopeless // sweep._FEWEST_SEARCHES):
+        assert (preemption_round(state, scorer, 0, sweep=turns), turns.is_unfinished) == ([], True)
+    [decision] = preemption_round(state, scorer, 0, sweep=turns)
+    assert (state.jobs[decision.job].name, decision.rule) == ("last", "reclaim")
