@@ -76,7 +76,10 @@ class Queries:
         fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
         rows = await select(self._connection, _ListedJob, *_page(_JOBS, query, filters, fixed))
         if self._reasons[0] != (as_of := (self._feed.heads(), self._ledger.journal.now_ms // 1000)):
-            self._reasons = as_of, {life: Reasons(life.state, life.now_ms) for life in self._ledger.catalog.lives.values()}
+            self._reasons = (
+                as_of,
+                {life: Reasons(life.state, life.now_ms) for life in self._ledger.catalog.lives.values()},
+            )
         items, give_way_s = [], time.monotonic() + _LONGEST_PAGE_S
         for row in rows:
             if query.state in (None, (view := self._job_view(row, self._reasons[1])).state):

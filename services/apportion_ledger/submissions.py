@@ -39,7 +39,7 @@ def _submission(fields: dict[str, Any]) -> Submission:
     name, queue = fields.pop("name"), fields.pop("queue")
     if not (_is_name(name) and _is_name(queue)):
         raise ValueError
-    rest = msgspec.json.encode(fields | {"name": "-", "queue": "-"})
+    rest = msgspec.json.encode({"name": "-", "queue": "-"} | fields)
     like = (_remembered if len(rest) <= _MOST_REMEMBERED_BYTES else _checked)(rest)
     return Submission(_HEAD % (name.encode(), queue.encode()) + like.spec, replace(like.added, name=name, queue=queue))
 

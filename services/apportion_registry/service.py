@@ -107,12 +107,13 @@ class _Registry:
             self._changing.release()
 
     async def _catch_up(self) -> None:
+        if not self._pushed_all and not self._store.unanswered:
+            self._pushed_all = await self._push(NodeFacts(facts=[])) == str(self._store.version).encode()
         if self._store.unanswered:
             with suppress(BadInputError):  # Whoever asked for it was told to try again, and will be refused then.
                 await self._settle(self._store.unanswered)
         if not self._pushed_all:
-            if await self._push(NodeFacts(facts=[])) != str(self._store.version).encode():
-                await self._push(NodeFacts(facts=list(self._roster.facts.values())))
+            await self._push(NodeFacts(facts=list(self._roster.facts.values())))
             self._pushed_all = True
 
     async def _settle(self, change: NodeFacts) -> None:

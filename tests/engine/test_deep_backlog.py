@@ -11,7 +11,7 @@ from apportion_engine.loading import load
 from apportion_engine.planning import plan, settle
 from apportion_engine.rounds import preemption_round
 from apportion_engine.scoring.scorer import Scorer
-from tests.engine.clusters import random_cluster
+from tests.engine.clusters import cluster_of
 
 SEEDS = range(150)
 
@@ -32,7 +32,7 @@ def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
 def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
     for seed in SEEDS:
         ids = count(1)
-        for state in load(Cluster.model_validate(random_cluster(seed)), ids).values():
+        for state in load(Cluster.model_validate(cluster_of(seed)), ids).values():
             settle(state, Scorer(state, "cpu"), ids)
             state.backlog.sync()
             kept = {leaf: demand_of(state, leaf) for leaf in state.tree.top_down}
@@ -43,7 +43,7 @@ def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
 def test_sifting_for_bounds_and_for_hope_leaves_nothing_that_could_start(monkeypatch):
     for seed in SEEDS:
         ids = count(1)
-        for state in load(Cluster.model_validate(random_cluster(seed)), ids).values():
+        for state in load(Cluster.model_validate(cluster_of(seed)), ids).values():
             with monkeypatch.context() as patch:
                 patch.setattr(evict, "_FEW_GROUPS", 0)
                 settle(state, Scorer(state, "cpu"), ids)
@@ -56,6 +56,7 @@ def test_sifting_for_bounds_and_for_hope_leaves_nothing_that_could_start(monkeyp
 @pytest.mark.parametrize("hopeless", [3, 9])
 def test_a_job_behind_hopeless_ones_has_its_turn_within_one_sweep(monkeypatch, hopeless):
     monkeypatch.setattr(sweep, "_VISITS_PER_ROUND", 0)
+    monkeypatch.setattr(evict, "is_small", lambda _: False)
     pinned = {"queue": "owner", "require": {"class": "pinned"}}
     file = {
         "queues": [{"name": "owner"}, {"name": "guest", "resources": {"gpu": {"quota": 0}}}],

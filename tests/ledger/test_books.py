@@ -9,6 +9,7 @@ import pytest
 from apportion.messages import HistoryQuery, JobsQuery, Query
 from apportion_engine import changes
 from apportion_engine.snapshot import snapshot
+from apportion_ledger.feed import Feed
 from apportion_ledger.queries import Queries
 
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
@@ -84,7 +85,7 @@ def durable(rig):
 
 
 async def check_books(rig):
-    queries = Queries(rig.ledger, rig.connection)
+    queries = Queries(rig.ledger, Feed(rig.ledger), rig.connection)
     queues = {queue.name: queue for queue in (await queries.queues(Query())).items}
     held = Counter()
     for attempt in (await queries.history(HistoryQuery(limit=10_000))).items:

@@ -6,6 +6,7 @@ import pytest
 
 from apportion.cluster import Cluster
 from apportion_engine.planning import plan
+from apportion_ledger.feed import Feed
 from apportion_ledger.queries import Queries
 
 NODE = {"resources": {"gpu": 4}, "labels": {"class": "fast"}}
@@ -74,5 +75,7 @@ async def test_the_snapshot_of_a_node_that_shrank_under_its_job_can_be_planned(r
     await rig.batch(rig.apply(queues=[{"name": "q"}], jobs=[job]), node)
     await rig.batch(rig.plan())
     await rig.batch(rig.node("a", **shrunk))
-    cluster = Cluster.model_validate(json.loads(await Queries(rig.ledger, rig.connection).snapshot(None)))
+    cluster = Cluster.model_validate(
+        json.loads(await Queries(rig.ledger, Feed(rig.ledger), rig.connection).snapshot(None))
+    )
     assert plan(cluster, "cpu").jobs[0].state == ("running" if shrunk["resources"]["gpu"] == 4 else "pending")

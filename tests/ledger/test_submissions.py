@@ -53,6 +53,8 @@ def test_on_random_commands():
     assert accepted > 300
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b"{", b'{"jobs": {"a": 1}}', b'{"jobs": "ab"}', b'{"jobs": [[]]}', b"\xff"])
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b"{", b'{"jobs": {"a": 1}}', b'{"jobs": "ab"}', b'{"jobs": [[]]}', b"\xff"]
+)
 def test_on_what_is_no_command(body):
     assert outcome(lambda: read_command(Apply, body)) == outcome(lambda: plainly(body))

@@ -50,7 +50,7 @@ class Ledger:
         self.assigned = {}
         self.ends = {}
         self.presence_at_end = {}
-        self.away = False
+        self.away = self.tells_version = False
         self.loses_replies = False
         self.unanswered = 0
         self._numbers = itertools.count(1)
@@ -94,11 +94,14 @@ class Ledger:
         self._fail_if(self.away)
         if any(fact.spec and "refused" in fact.spec.resources for fact in push.facts):
             raise BadInputError("too many kinds of resource")
-        self.pushes.append(push.facts)
+        if not push.facts and self.tells_version:
+            return str(max(fact.version for fact in self.facts.values())).encode()
+        self.pushes += [push.facts] * bool(push.facts)
         for fact in push.facts:
             if fact.name not in self.facts or fact.version > self.facts[fact.name].version:
                 self.facts[fact.name] = fact
         self._fail_if(self.loses_replies)
+        return None
 
     async def _sync(self, sync):
         self._fail_if(self.away)

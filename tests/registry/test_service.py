@@ -54,7 +54,12 @@ async def test_a_restart_pushes_the_same_facts_and_the_same_offer_changes_nothin
     async with registry():
         assert await beat(ledger) == 501
         assert await offer(ledger, *nodes) == 501
-    assert ledger.facts == first
+        await until(lambda: ledger.facts == first)
+    ledger.away = ledger.tells_version = True
+    async with registry():
+        assert await offer(ledger, *nodes) == 501
+        ledger.away = False
+        await delete(ledger)
     assert len(ledger.pushes) == 1
 
 
@@ -100,7 +105,7 @@ async def test_while_the_ledger_is_away_heartbeats_are_answered_and_changes_wait
 
 async def test_a_change_that_only_the_ledger_took_is_finished_after_a_restart(ledger):
     async with registry():
-        await offer(ledger)
+        await offer(ledger, Node(name="earlier"))
         ledger.loses_replies = True
         with pytest.raises(UnavailableError):
             await offer(ledger, RICH)
