@@ -107,7 +107,8 @@ class Bus:
             except BadInputError as error:
                 _log.warning("dropped a message on %s: %r", subject, str(error)[:200])
 
-        await self._subscribe(subject, receive)
+        with transport.cancellable():  # Not through the broker, whose work on each message would delay every placement.
+            await self.connection.subscribe(subject, cb=receive)
 
     async def announce_ready(self, service: str, detail: str = "ready") -> None:
         """From now on, answer on the service's status subject."""

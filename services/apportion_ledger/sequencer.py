@@ -16,6 +16,7 @@ from apportion.errors import ApportionError, UnavailableError
 from apportion_ledger.feed import Feed
 from apportion_ledger.machine.journal import Batch
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.outbox import Outbox
 from apportion_ledger.store import Store
 from apportion_runtime import internal
 from apportion_runtime.bus import Bus
@@ -34,9 +35,9 @@ class _Write(NamedTuple):
 
 
 class Sequencer:
-    def __init__(self, bus: Bus, store: Store, ledger: Ledger, feed: Feed, events_stored: asyncio.Event) -> None:
+    def __init__(self, bus: Bus, store: Store, ledger: Ledger, feed: Feed, outbox: Outbox) -> None:
         self._bus, self._store, self._ledger, self._feed = bus, store, ledger, feed
-        self._events_stored = events_stored
+        self._outbox = outbox
         self._writes: list[_Write] = []
         self._reads: deque[tuple[Callable[[], Awaitable[object]], asyncio.Future[Any]]] = deque()
         self._unanswered: set[asyncio.Future[Any]] = set()
@@ -95,8 +96,8 @@ class Sequencer:
     async def _commit_batch(self) -> None:
         ledger, store = self._ledger, self._store
         writes, self._writes = self._writes, []
-        ledger.commands.jobs = await store.jobs_named({name for write in writes for name in write.jobs})
-        ledger.commands.keys = await store.keys_named({write.key for write in writes if write.key})
+        names, keys = {name for write in writes for name in write.jobs}, {write.key for write in writes if write.key}
+        ledger.commands.jobs, ledger.commands.keys = await store.look_up(names, keys)
         ledger.begin(now_ms())
         outcomes = []
         for write in writes:
@@ -119,7 +120,7 @@ class Sequencer:
         for agent in batch.nudged:
             await self._bus.publish(internal.nudge(agent))
         if batch.events:
-            self._events_stored.set()
+            self._outbox.stored(batch.events)
 
     async def _answer_read(self, look: Callable[[], Awaitable[object]], answer: asyncio.Future[Any]) -> None:
         try:

@@ -12,7 +12,7 @@ from apportion_ledger.chronicle import Chronicle
 from apportion_ledger.desk import Desk
 from apportion_ledger.feed import Feed
 from apportion_ledger.inbox import Inbox
-from apportion_ledger.outbox import send_events
+from apportion_ledger.outbox import Outbox
 from apportion_ledger.queries import Queries
 from apportion_ledger.sequencer import Sequencer
 from apportion_ledger.store import Store
@@ -32,12 +32,12 @@ async def serve(bus: Bus) -> None:
         database.lead("ledger", files("apportion_ledger") / "migrations") as connection,
         database.connect("ledger") as second_connection,
     ):
-        jetstream, store, events_stored = bus.connection.jetstream(), Store(connection), asyncio.Event()
+        jetstream, store, outbox = bus.connection.jetstream(), Store(connection), Outbox(bus.connection)
         await ensure_streams(jetstream)
         with collector.paused():
             ledger = await store.load(now_ms())
         feed = Feed(ledger)
-        sequencer = Sequencer(bus, store, ledger, feed, events_stored)
+        sequencer = Sequencer(bus, store, ledger, feed, outbox)
         desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, feed, connection)
         chronicle = Chronicle(ledger, feed, second_connection)
 
@@ -63,6 +63,6 @@ async def serve(bus: Bus) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(chronicle.run())
             tasks.create_task(sequencer.run())
-            tasks.create_task(send_events(bus.connection, events_stored))
+            tasks.create_task(outbox.run())
             tasks.create_task(Inbox(jetstream, desk, sequencer, ledger.journal).run())
             await bus.announce_ready("ledger")

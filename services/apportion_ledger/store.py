@@ -37,6 +37,10 @@ _LIVE_JOBS = """
                   retries, ']')
     FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2
 """
+_LOOK_UP = """
+    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec FROM jobs WHERE name = ANY($1)
+    UNION ALL SELECT false, key, at_ms, fingerprint, receipt FROM command_keys WHERE key = ANY($2)
+"""
 _CLOSED_JOBS = "SELECT id, queue, outcome, exit_code, reason FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL"
 # For each live job with ended attempts: the replicas that succeeded, the failures, and since when it has waited.
 _PROGRESS = """
@@ -44,6 +48,9 @@ _PROGRESS = """
            count(*) FILTER (WHERE a.outcome = 'failed'), max(a.ended_ms)
     FROM jobs JOIN allocations a ON a.job = jobs.name AND a.job_id = jobs.id
     WHERE jobs.ended_ms IS NULL AND a.ended_ms IS NOT NULL AND a.launched_ms IS NOT NULL GROUP BY job_id
+"""
+_STORE_EVENTS = """
+    INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (($1 -> 0 ->> 1)::bigint, convert_to($1::text, 'UTF8'))
 """
 _END_JOBS = """
     UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
@@ -76,7 +83,7 @@ _STEPS = {
     "job ends": _END_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
     "keys": _insert("command_keys"),
-    "events": "INSERT INTO outbox (events) VALUES (convert_to($1::text, 'UTF8'))",
+    "events": _STORE_EVENTS,
 }
 # With one statement for every step, a whole transaction goes out in one round trip.
 _DEFINE_WRITE = f"""
@@ -143,14 +150,16 @@ class Store:
         closed = [(job, queue, Ending(*ending)) for job, queue, *ending in await connection.fetch(_CLOSED_JOBS)]
         ledger.restore_jobs({shard: added for shard, (added, _) in shards.items()}, failed, closed)
 
-    async def jobs_named(self, names: Collection[str]) -> dict[str, KnownJob]:
-        query = "SELECT name, id, queue, spec FROM jobs WHERE name = ANY($1)"
-        rows = await self.connection.fetch(query, list(names)) if names else []
-        return {name: KnownJob(job, queue, spec.encode()) for name, job, queue, spec in rows}
-
-    async def keys_named(self, keys: Collection[str]) -> dict[str, KeyRow]:
-        query = "SELECT * FROM command_keys WHERE key = ANY($1)"
-        return {row.key: row for row in await select(self.connection, KeyRow, query, list(keys))} if keys else {}
+    async def look_up(
+        self, names: Collection[str], keys: Collection[str]
+    ) -> tuple[dict[str, KnownJob], dict[str, KeyRow]]:
+        """The jobs with these names, and the answers to the commands with these keys."""
+        rows = await self.connection.fetch(_LOOK_UP, list(names), list(keys)) if names or keys else []
+        jobs = {name: KnownJob(job, queue, spec.encode()) for is_job, name, job, queue, spec in rows if is_job}
+        answered = (row[1:] for row in rows if not row[0])
+        return jobs, {
+            key: KeyRow(key, command, msgspec.Raw(receipt), at_ms) for key, at_ms, command, receipt in answered
+        }
 
     async def forget_old_keys(self, now_ms: int) -> None:
         await self.connection.execute("DELETE FROM command_keys WHERE at_ms < $1", now_ms - KEY_LIFE_MS)

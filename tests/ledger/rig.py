@@ -52,7 +52,7 @@ class Rig:
     async def batch(self, *acts):
         """Commit the acts together, and return what each returned or raised."""
         names = [name for (name,) in await self.connection.fetch("SELECT name FROM jobs")]
-        self.ledger.commands.jobs = await self.store.jobs_named(names)
+        self.ledger.commands.jobs, _ = await self.store.look_up(names, [])
         self.ledger.begin(self.now_ms)
         outcomes = []
         for act in acts:

@@ -13,6 +13,9 @@ from apportion.views import Rule, moment
 from apportion_engine.changes import Change
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow, KeyRow, NewJobRow, NodeRow, QueueRow, ShardRow
 
+Event = tuple[str, str, dict[str, object]]
+"""Its subject, its id, and the CloudEvent."""
+
 
 class Placement(Struct, rename="camel", gc=False):
     node: str
@@ -44,7 +47,7 @@ class Batch:
     deleted_jobs: list[int] = field(default_factory=list)
     allocations: dict[int, AllocationRow] = field(default_factory=dict)
     keys: list[KeyRow] = field(default_factory=list)
-    events: list[tuple[str, str, dict[str, object]]] = field(default_factory=list)  # Subject, id and CloudEvent.
+    events: list[Event] = field(default_factory=list)
 
     changes: defaultdict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))  # By shard.
     nudged: set[str] = field(default_factory=set)  # The agents that have something to start or stop.
