@@ -18,11 +18,11 @@ from apportion_engine.columns import plus
 from apportion_engine.evict import step_of
 from apportion_engine.explain import figure
 from apportion_engine.fairshare import update_shares
+from apportion_engine.job_table import as_added
 from apportion_engine.jobs import Job
 from apportion_engine.order import within
 from apportion_engine.reasons import Reasons
 from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.snapshot import as_added
 from apportion_engine.state import State
 from apportion_engine.trial import Trial
 

@@ -85,14 +85,16 @@ class Backlog:
             (home.ranks if isinstance(home, Group) else self.running[home]).update(new)
         self.touched = set()
 
-    def enter(self, alike: list[Job]) -> None:
-        """File new jobs that differ only in their ids."""
-        if alike[0].step:
-            lacking = alike[0].wanted
-            group = self._join(alike[0], lacking * len(alike))
-            for job in alike:
-                job.group, job.filed_as, job.filed_lacking = group, job.seniority, lacking
-            group.ranks.update([job.seniority for job in alike])
+    def enter(self, like: Job, ids: list[int]) -> None:
+        """File new jobs that are not objects yet, and differ from this one only in their ids."""
+        if like.step:
+            priority = like.seniority ^ like.id
+            self._join(like, like.wanted * len(ids)).ranks.update([priority | id for id in ids])
+
+    def recognise(self, job: Job) -> None:
+        """One of those has become an object."""
+        if job.step:
+            job.group, job.filed_as, job.filed_lacking = self.by_shape[job.shape][need_of(job)], job.rank, job.wanted
 
     def forget(self, job: Job) -> None:
         self.touched.discard(job)

@@ -111,14 +111,11 @@ class JobAdded(Tagged, frozen=True):
 
 
 class JobsAdded(Tagged, frozen=True):
-    """Many jobs at once, as columns. Each is like one of `kinds`, but for its id, name, queue and time."""
+    """Many jobs, as `job_table` packs them. Each is like one of `kinds`, but for its id, name, queue and time."""
 
-    kinds: list[JobAdded] = []
-    ids: list[int] = []
-    names: list[str] = []
-    kind_of: list[int] = []
-    queue_of: list[int] = []  # Its place among the shard's queues.
-    waiting_since_ms: list[int] = []
+    kinds: list[JobAdded]
+    names: bytes
+    rows: bytes
 
 
 class JobClosed(Tagged, frozen=True):

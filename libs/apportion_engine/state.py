@@ -1,6 +1,5 @@
 """One shard: its queues, nodes, jobs and allocations. The ledger, the replicas and `plan` all keep one of these."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import assert_never
 
@@ -8,6 +7,7 @@ from apportion_engine import changes
 from apportion_engine.backlog import Backlog
 from apportion_engine.changes import Change, Holding, Request
 from apportion_engine.columns import Columns, Footprint
+from apportion_engine.job_table import JobTable
 from apportion_engine.jobs import Allocation, Hold, Job, Shape
 from apportion_engine.layout import Layout
 from apportion_engine.nodes import Node, shift
@@ -25,14 +25,14 @@ class State:
         self.tree = Tree(self.columns)
         self.nodes: dict[str, Node] = {}
         self.shapes: dict[Request, Shape] = {}
-        self.jobs: dict[int, Job] = {}
+        self.backlog = Backlog()
+        self.jobs = JobTable(self.backlog)
         self.allocations: dict[int, Allocation] = {}
         self.reserved: _ByJob = {}
         self.stopping: _ByJob = {}
         self.setbacks: dict[Job, changes.Setback] = {}
         self.holds: dict[Job, Hold] = {}
         self.lapsed: dict[Job, int] = {}  # When the job's last hold ran out.
-        self.backlog = Backlog()
         self.changed_nodes: set[Node] = set()  # Emptied by the scorer.
         self.jobs_added = 0
         self.shares_are_current = False
@@ -86,7 +86,7 @@ class State:
                 self.jobs[change.job].wanted = 0
                 self.backlog.touched.add(self.jobs[change.job])
             case changes.JobRemoved():
-                self._remove_job(self.jobs.pop(change.job))
+                self._remove_job(self.jobs[change.job])
             case changes.NodeSet():
                 self._set_node(change)
             case changes.NodeRemoved():
@@ -204,29 +204,22 @@ class State:
     def _add_job(self, added: changes.JobAdded) -> None:
         shape, queue = self._shape(added.request), self.tree.by_name[added.queue]
         shape.count(added.minimum, 1)
-        job = self.jobs[added.id] = Job(added, shape, added.id, added.name, queue, added.waiting_since_ms)
+        job = self.jobs.made[added.id] = Job(added, shape, added.id, added.name, queue, added.waiting_since_ms)
         self.backlog.touched.add(job)
         self.jobs_added += 1
         self.forget_rebounds()
 
     def _add_jobs(self, added: changes.JobsAdded) -> None:
-        kinds, queues, jobs = added.kinds, list(self.tree.by_name.values()), self.jobs
-        shapes = [self._shape(kind.request) for kind in kinds]
-        alike: defaultdict[int, list[Job]] = defaultdict(list)
-        columns = added.ids, added.names, added.kind_of, added.queue_of, added.waiting_since_ms
-        for id, name, kind, queue, since_ms in zip(*columns, strict=True):
-            job = jobs[id] = Job(kinds[kind], shapes[kind], id, name, queues[queue], since_ms)
-            alike[queue * len(kinds) + kind].append(job)
-        for some in alike.values():
-            some[0].shape.count(some[0].minimum, len(some))
-            self.backlog.enter(some)
-        self.jobs_added += len(added.ids)
+        before, shapes = len(self.jobs), [self._shape(kind.request) for kind in added.kinds]
+        self.jobs.add_bulk(added, shapes, list(self.tree.by_name.values()))
+        self.jobs_added += len(self.jobs) - before
         self.forget_rebounds()
 
     def _shape(self, request: Request) -> Shape:
         return self.shapes.get(request) or self.shapes.setdefault(request, Shape(request))
 
     def _remove_job(self, job: Job) -> None:
+        del self.jobs.made[job.id]
         self.backlog.forget(job)
         self.setbacks.pop(job, None)
         self.lapsed.pop(job, None)

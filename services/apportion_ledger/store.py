@@ -1,14 +1,18 @@
 """The ledger's tables: loading them, and committing a batch. Rows travel as one JSON list for each table."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import TypeVar
 
 import asyncpg
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
 from apportion.errors import UnavailableError
-from apportion_engine.changes import JobAdded, JobsAdded, Request
+from apportion_engine.changes import JobAdded, Request
+from apportion_engine.job_table import ID, KIND, QUEUE, SINCE_MS, Bulk, Rows
 from apportion_engine.lifecycle import Ending
 from apportion_ledger.machine.journal import Batch
 from apportion_ledger.machine.ledger import Ledger
@@ -17,7 +21,7 @@ from apportion_runtime.database import Connection
 
 R = TypeVar("R", bound=Row)
 KEY_LIFE_MS = 24 * 3_600_000
-_ROWS_PER_STATEMENT = 20_000
+_JOBS_PER_PAGE = 50_000
 _ROWS_PER_PART = 1000
 
 # Epochs and ids start from the clock, so that none comes twice even after the database is restored from a backup.
@@ -30,12 +34,13 @@ _FENCE = """
     WHERE epoch = ($1 ->> 0)::bigint AND serial = ($1 ->> 1)::bigint;
     IF NOT FOUND THEN RAISE serialization_failure; END IF
 """
-# Jobs with equal terms, which are most, share one text that is read once.
+# A page of them as one text for each column. Jobs with equal terms, which are most, have equal texts.
 _LIVE_JOBS = """
-    SELECT id, name, queue, submitted_ms,
-           concat('[', priority, ',', preemptible::text, ',', replicas, ',', minimum, ',', request, ',', grace_ms, ',',
-                  retries, ']')
-    FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2
+    SELECT max(id), string_agg(id::text, ' '), string_agg(submitted_ms::text, ' '), string_agg(name, ' '),
+           string_agg(queue, ' '),
+           string_agg(concat_ws(',', priority, preemptible::text, replicas, minimum, request, grace_ms, retries),
+                      E'\\n')
+    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2) page HAVING count(*) > 0
 """
 _LOOK_UP = """
     SELECT true, name COLLATE "default", id, queue COLLATE "default", spec FROM jobs WHERE name = ANY($1)
@@ -122,33 +127,33 @@ class Store:
         return ledger
 
     async def _load_jobs(self, ledger: Ledger) -> None:
-        connection, catalog = self.connection, ledger.catalog
-        progress = {job: rest for job, *rest in await connection.fetch(_PROGRESS)}
-        shards = {shard: (JobsAdded(), dict[object, int]()) for shard in catalog.lives}
-        places = {
-            name: (queue.index, *shards[shard])
-            for shard, life in catalog.lives.items()
-            for name, queue in life.state.tree.by_name.items()
-        }
-        last, failed = 0, []
-        while rows := await connection.fetch(_LIVE_JOBS, last, _ROWS_PER_STATEMENT):
-            for last, name, queue, since_ms, terms in rows:
-                index, added, kinds = places[queue]
-                key, done = terms, ()
-                if last in progress:
-                    succeeded, failures, since_ms = progress[last]
-                    key = terms, (done := tuple(succeeded or ()))
-                    failed += [(last, queue, failures)] * bool(failures)
-                if key not in kinds:
-                    kinds[key] = len(added.kinds)
-                    added.kinds.append(JobAdded(last, name, queue, *_decode_terms(terms), since_ms, done))
-                added.ids.append(last)
-                added.names.append(name)
-                added.kind_of.append(kinds[key])
-                added.queue_of.append(index)
-                added.waiting_since_ms.append(since_ms)
+        connection, lives = self.connection, ledger.catalog.lives
+        queues = [queue for life in lives.values() for queue in life.state.tree.by_name.values()]
+        number_of = {queue.name: number for number, queue in enumerate(queues)}
+        texts: defaultdict[str, int] = defaultdict(count().__next__)
+        names, pages, last = list[str](), [np.zeros((4, 0), np.int64)], 0
+        while page := await connection.fetchrow(_LIVE_JOBS, last, _JOBS_PER_PAGE):
+            last, ids, times_ms, its_names, its_queues, terms = page
+            names += its_names.split()
+            kind_of, queue_of = [texts[it] for it in terms.split("\n")], [number_of[it] for it in its_queues.split()]
+            pages.append(np.array([_numbers(ids), kind_of, queue_of, _numbers(times_ms)]))
+        kinds = [JobAdded(0, "", "", *_decode_terms(f"[{text}]"), 0) for text in texts]
+        bulk, failed = Bulk.of(kinds, names, np.hstack(pages)), []
+        for job, succeeded, failures, since_ms in await connection.fetch(_PROGRESS):
+            row = bulk.rows[:, bulk.rows[ID].searchsorted(job)]
+            row[SINCE_MS] = since_ms
+            if succeeded:
+                kinds.append(replace(kinds[row[KIND]], done=tuple(succeeded)))
+                row[KIND] = len(kinds) - 1
+            failed += [(job, queues[row[QUEUE]].name, failures)] * bool(failures)
+        by_shard, first = {}, 0
+        for shard, life in lives.items():
+            size = len(life.state.tree.by_name)
+            rows = bulk.rows[:, (bulk.rows[QUEUE] >= first) & (bulk.rows[QUEUE] < first + size)]
+            rows[QUEUE] -= first
+            by_shard[shard], first = bulk._replace(rows=rows).pack(), first + size
         closed = [(job, queue, Ending(*ending)) for job, queue, *ending in await connection.fetch(_CLOSED_JOBS)]
-        ledger.restore_jobs({shard: added for shard, (added, _) in shards.items()}, failed, closed)
+        ledger.restore_jobs(by_shard, failed, closed)
 
     async def look_up(
         self, names: Collection[str], keys: Collection[str]
@@ -184,6 +189,10 @@ class Store:
         except asyncpg.SerializationError:
             raise UnavailableError("another ledger has taken over") from None
         self._serial += 1
+
+
+def _numbers(text: str) -> Rows:
+    return np.fromstring(text, np.int64, sep=" ")
 
 
 def _in_parts(steps: dict[str, Iterable[object]]) -> Iterator[tuple[str, str]]:

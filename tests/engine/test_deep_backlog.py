@@ -3,21 +3,21 @@
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from apportion.cluster import Cluster
 from apportion_engine import allocate, backlog, evict, sweep
+from apportion_engine.changes import JobRemoved
 from apportion_engine.fairshare import demand_of
+from apportion_engine.lifecycle import Lifecycle, Observer
 from apportion_engine.loading import load
 from apportion_engine.planning import plan, settle
-from apportion_engine.rounds import preemption_round
+from apportion_engine.rounds import placement_round, preemption_round
 from apportion_engine.scoring.scorer import Scorer
 from tests.engine.clusters import cluster_of
+from tests.engine.states import contents, rebuilt
 
 SEEDS = range(150)
-
-
-def running(outcome):
-    return [(job.name, job.running) for job in outcome.jobs]
 
 
 def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
@@ -74,3 +74,26 @@ def test_a_job_behind_hopeless_ones_has_its_turn_within_one_sweep(monkeypatch, h
         assert (preemption_round(state, scorer, 0, sweep=turns), turns.is_unfinished) == ([], True)
     [decision] = preemption_round(state, scorer, 0, sweep=turns)
     assert (state.jobs[decision.job].name, decision.rule) == ("last", "reclaim")
+
+
+def test_jobs_that_are_still_rows_are_placed_and_passed_on_like_any_other():
+    queues = [{"name": name} for name in ("idle", "a", "b")]
+    jobs = [
+        {
+            "name": "j" * (1 + n % 7) + str(n),
+            "queue": "ab"[n % 2],
+            "priority": -(n % 3),
+            "resources": {"gpu": 1 + n % 5},
+        }
+        for n in range(400)
+    ]
+    file = Cluster.model_validate({"queues": queues, "nodes": [{"name": "n", "resources": {"gpu": 20}}], "jobs": jobs})
+    plain = load(file, count(1))["default"]
+    copy = rebuilt(plain)
+    for state in (plain, copy):
+        assert Lifecycle(state, count(1), Observer()).commit_plan(placement_round(state, Scorer(state, "cpu"), 0))
+        state.apply(replace(state.settings, queues=state.settings.queues[1:]))
+        state.apply(JobRemoved(399))
+    assert len(copy.jobs.made) < 100
+    assert (len(copy.jobs), 399 in copy.jobs, 1 << 70 in copy.jobs) == (399, False, False)
+    assert contents(rebuilt(copy)) == contents(plain) == contents(copy)

@@ -8,9 +8,12 @@ import pytest
 
 from apportion.messages import HistoryQuery, JobsQuery, Query
 from apportion_engine import changes
+from apportion_engine.changes import JobClosed, JobsAdded
+from apportion_engine.job_table import as_added
 from apportion_engine.snapshot import snapshot
 from apportion_ledger.feed import Feed
 from apportion_ledger.queries import Queries
+from tests.ledger.rig import copy_of
 
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
@@ -70,11 +73,17 @@ def random_act(rig, random):
     return random.choices([make for _, make in weighted], [weight for weight, _ in weighted])[0]()
 
 
+def spelled_out(state):
+    """Its snapshot, with a change for each job, since equal jobs can be packed in different ways."""
+    rest = [change for change in snapshot(state) if not isinstance(change, JobsAdded | JobClosed)]
+    return [*rest, *((as_added(job), job.wanted) for job in copy_of(state).jobs.values())]
+
+
 def durable(rig):
     """All that a restart must keep."""
     shards = {
         shard: (
-            [change for change in snapshot(state) if not isinstance(change, NOT_STORED)],
+            [change for change in spelled_out(state) if not isinstance(change, NOT_STORED)],
             {job.id: setback.failures for job, setback in state.setbacks.items() if setback.failures and job.wanted},
         )
         for shard, state in rig.states.items()
@@ -111,7 +120,7 @@ async def test_memory_replicas_and_tables_agree(rig, seed):
         rig.now_ms += random.choices([0, 700, 100_000], [5, 20, 1])[0]
         await rig.batch(*(random_act(rig, random) for _ in range(random.randint(1, 6))))
         for shard, state in rig.states.items():
-            assert list(snapshot(rig.replicas[shard])) == list(snapshot(state))
+            assert spelled_out(rig.replicas[shard]) == spelled_out(state)
         if random.random() < 0.15:
             await check_books(rig)
             before = durable(rig)

@@ -26,7 +26,7 @@ def test_a_probe_is_placed_behind_a_backlog(up):
 
 def test_a_cluster_places_again_after_each_restart(up):
     result = up.json("bench", "scale", "--nodes", 4, "--copies", 2, "--jobs", 300, "--queues", 3)
-    assert [each["of"] for each in result["restarts"]] == ["placement", "ledger", "everything"]
+    assert [each["of"] for each in result["restarts"]] == ["placement", "the ledger", "all four"]
     assert result["peakBytes"].keys() == {"ledger", "registry", "placement", "preemption", "agent"}
 
 

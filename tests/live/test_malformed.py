@@ -57,7 +57,7 @@ async def test_malformed_messages(up):
 
     # Well formed, but untrue.
     fetched = msgspec.msgpack.decode((await ask(internal.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
-    job = next(change[2][0] for change in msgspec.msgpack.decode(fetched.entries[0]) if change[0] == "JobsAdded")
+    job = next(change[1][0][1] for change in msgspec.msgpack.decode(fetched.entries[0]) if change[0] == "JobsAdded")
     seats = (Seat("nowhere", (0,), False),), (Seat(socket.gethostname(), (-1, 99), False),), ()
     decisions = [
         Decision(rule, whose, seat, victims, (404,))

@@ -57,8 +57,8 @@ class Live:
         ):
             yield cls(connection, supervisor)
 
-    async def restart(self, role: str) -> None:
-        await self._supervisor.restart(role)
+    async def restart(self, roles: Sequence[str]) -> None:
+        await self._supervisor.restart(roles)
 
     def peak_memory(self) -> dict[str, int]:
         """The most bytes that each service, and the simulating agent, has had in memory."""

@@ -15,9 +15,14 @@ from apportion_runtime.service import now_ms
 
 METHOD = (
     "Preemptible jobs are drawn from the list, and poured 2,000 at a time into leaves with equal GPU quotas. "
-    "A restart is timed from the kill, or from the start of the servers, until a new job is placed."
+    "A restart is timed from the services' SIGKILL."
 )
 _LEAVES_PER_PARENT = 25
+_RESTARTS = {
+    "placement": ["placement"],
+    "the ledger": ["ledger"],
+    "all four": ["ledger", "registry", "placement", "preemption"],
+}
 _FULL = 0.95
 _PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms ORDER BY id"
 
@@ -64,15 +69,9 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
             async with database.connect("ledger") as tables:
                 placements = [(at_ms - started_ms) / 1000 for (at_ms,) in await tables.fetch(_PLACEMENTS)]
             peaks, restarts = live.peak_memory(), []
-            for service in ("placement", "ledger"):
-                with progress(f"restarting {service}"):
-                    started_s = perf_counter()
-                    await live.restart(service)
-                    restarts.append(await _restart(live, service, started_s, peaks))
-        with progress("restarting everything"):
-            started_s = perf_counter()
-            async with Live.running(roles) as live:
-                restarts.append(await _restart(live, "everything", started_s, peaks))
+            for of, killed in _RESTARTS.items():
+                with progress(f"restarting {of}"):
+                    restarts.append(await _restart(live, of, killed, peaks))
     most = int(_FULL * (len(placements) - 1))
     return Scale(
         nodes=len(nodes),
@@ -86,9 +85,11 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
     )
 
 
-async def _restart(live: Live, of: str, started_s: float, peaks: dict[str, int]) -> Restart:
+async def _restart(live: Live, of: str, killed: list[str], peaks: dict[str, int]) -> Restart:
+    started_s = perf_counter()
+    await live.restart(killed)
     ready_s = perf_counter() - started_s
-    await live.probe(Job(name=f"after-{of}", queue="queue-0"))
+    await live.probe(Job(name=f"after-{len(killed)}-{killed[0]}", queue="queue-0"))
     placing_s = perf_counter() - started_s
     await asyncio.sleep(ready_s / 2)  # Preemption loads its replica too, and nothing tells when it has.
     peaks |= {name: max(peak, peaks[name]) for name, peak in live.peak_memory().items()}

@@ -75,12 +75,14 @@ class Supervisor:
     def pids(self) -> dict[str, int]:
         return {child.name: child.pid for child in self._roles}
 
-    async def restart(self, name: str) -> None:
-        """Kill a role, and return once it is ready again."""
-        child = next(child for child in self._roles if child.name == name)
-        child.finish(0)
-        del self.statuses[name]
-        self._starters[child]()
+    async def restart(self, names: Sequence[str]) -> None:
+        """Kill these roles, and return once they are ready again."""
+        children = [child for child in self._roles if child.name in names]
+        for child in children:
+            child.finish(0)
+            del self.statuses[child.name]
+        for child in children:
+            self._starters[child]()
         await self._until_ready()
 
     async def _start_servers(self, any_port: bool, nats_address: str) -> None:

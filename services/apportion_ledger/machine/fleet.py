@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -42,9 +43,13 @@ class Fleet:
         self.known: dict[str, Known] = {}
 
     def restore(self, rows: Iterable[NodeRow]) -> None:
+        """Most nodes differ only in name, so each different rest is read once."""
+        read_node, read_status = cache(Node.model_validate_json), cache(Status.model_validate_json)
         for row in rows:
-            spec = None if row.spec == _NULL else Node.model_validate_json(bytes(row.spec))
-            status = None if row.status == _NULL else Status.model_validate_json(bytes(row.status))
+            spec, nameless = None, bytes(row.spec).replace(f'"name":"{row.name}"'.encode(), b'"name":"-"', 1)
+            if row.spec != _NULL:
+                spec = read_node(nameless).model_copy(update={"name": row.name})
+            status = None if row.status == _NULL else read_status(bytes(row.status))
             stated = {"agent": row.agent, "simulated": row.simulated, "presence": row.presence, "status": status}
             self._set(
                 NodeFact.model_validate({"name": row.name, "version": row.version, "spec": spec, **stated}),
