@@ -121,7 +121,7 @@ def _field_names(model: type[BaseModel]) -> dict[str, str]:
 
 
 def dotted(place: Place) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place).lstrip(".")
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{repr(part[:60])[1:-1]}" for part in place).lstrip(".")
 
 
 def describe(error: ValidationError, name_place: Callable[[Place], str] = dotted) -> str:

@@ -1,6 +1,6 @@
 """The actions that disturb running work: consolidate, reclaim and preempt, and last the release of broken gangs."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from operator import sub
@@ -37,8 +37,13 @@ def make_room(trial: Trial, scorer: Scorer, sweep: Sweep | None = None) -> Itera
     Without a sweep, it searches for every job that waits.
     """
     state, mark, find = trial.state, trial.mark(), partial(find_room, trial, scorer)
+    if sweep:
+        sweep.partial.clear()
     for rule in ("allocate", *_ACTIONS) if state.holds else _ACTIONS:
         yield from _serve(trial, scorer, rule, find, sweep=None if rule == "allocate" else sweep)
+    for job in sorted(state.backlog.broken, key=lambda job: job.id) if sweep and sweep.partial else ():
+        if job.is_broken and job.step and sweep and (repair := _first_step(trial, scorer, job, sweep.partial, find)):
+            yield repair
     yield from _release_broken_gangs(trial)
     if trial.mark() == mark and is_small(state):
         # A last resort, for one step: after any change, the ordinary actions come first again.
@@ -61,7 +66,7 @@ def step_of(trial: Trial, scorer: Scorer, job: Job) -> Decision | None:
     if is_small(trial.state):
         finds.append(Puzzle(trial, _PUZZLE_BUDGET).search)
     rules: tuple[Rule, ...] = ("allocate", *_ACTIONS)
-    return next(filter(None, (_step(trial, scorer, job, rule, find) for find in finds for rule in rules)), None)
+    return next(filter(None, (_first_step(trial, scorer, job, rules, find) for find in finds)), None)
 
 
 def _release_broken_gangs(trial: Trial) -> Iterator[Decision]:
@@ -89,10 +94,10 @@ def _serve(
     groups = [group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values()]
     if len(groups) > _FEW_GROUPS:
         groups = _hopeful(state, rule, groups)
-    resting = sweep.begin(rule, len(state.allocations)) if sweep else ()
-    line = Line(
-        state, [it for it in groups if it not in resting and state.layout.fit(it.need.shape).holds(it.need.step)]
-    )
+    # A job that an earlier rule has left out must not be served by a harsher one first.
+    left_out = sweep.partial.copy() if sweep else []
+    groups = sweep.begin(state, rule, groups) if sweep else groups
+    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.step)])
     searched: list[Claim] = []
 
     def search(claim: Claim) -> Outcome | None:
@@ -101,14 +106,15 @@ def _serve(
 
     while job := line.first:
         searched.clear()
-        if decision := _step(trial, scorer, job, rule, search, givers):
+        rules = [*left_out, rule] if left_out and any(_claims(trial, job, rule, givers)) else [rule]
+        if decision := _first_step(trial, scorer, job, rules, search, givers):
             yield decision
             line.update(job)
             for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
                 line.reconsider(leaf)
         else:
             line.pass_over(job, alone=_is_damped(state, job))
-            if sweep and searched and job.group and not sweep.failed(rule, job.group):
+            if sweep and searched and not sweep.failed(rule, job):
                 return
 
 
@@ -139,6 +145,12 @@ def _hopeful(state: State, rule: Rule, groups: list[Group]) -> list[Group]:
         else:
             hopeful.append(group)
     return hopeful
+
+
+def _first_step(
+    trial: Trial, scorer: Scorer, job: Job, rules: Sequence[Rule], find: _Find, givers: _Leaves = None
+) -> Decision | None:
+    return next(filter(None, (_step(trial, scorer, job, rule, find, givers) for rule in rules)), None)
 
 
 def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, givers: _Leaves = None) -> Decision | None:

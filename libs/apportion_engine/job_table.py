@@ -3,7 +3,7 @@
 Most of a deep backlog is not looked at for hours, and making a million objects would take most of a restart.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, pairwise
 from typing import NamedTuple, Self
 
@@ -104,6 +104,11 @@ class JobTable(Mapping[int, Job]):
             example = self._job(order[start])
             example.shape.count(example.minimum, end - start)
             self._backlog.enter(example, ids[start:end])
+
+    def queues_in_use(self, but: Collection[int]) -> set[Queue]:
+        """Without counting the jobs with these ids, which must have been made."""
+        of_rows = np.unique(self._bulk.rows[QUEUE][self._is_row]).tolist()
+        return {job.queue for job in self.made.values() if job.id not in but} | {self._queues[it] for it in of_rows}
 
     def as_bulk(self) -> JobsAdded:
         kinds: dict[tuple[object, ...], int] = {}

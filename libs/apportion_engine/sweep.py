@@ -1,14 +1,16 @@
 """Bounding a round of preemption, however many jobs wait.
 
-A search for victims that fails can cost a walk over all that runs. So a round makes only so many, and the groups that
-it has searched for in vain sit out the next rounds, until every other group has had its turn. A group that is new has
-not had one, so it is served at once if it is first in line.
+A search for victims that fails can cost a walk over all that runs. So a round makes only so many under each rule, and
+the needs that it has searched for in vain sit out the next rounds, until every other has had its turn. A need that is
+new, or that has a job of a higher priority now, has not had one.
 """
 
 from collections import defaultdict
 
 from apportion.views import Rule
-from apportion_engine.backlog import Group
+from apportion_engine.backlog import Group, Need, need_of
+from apportion_engine.jobs import ID_MASK, Job
+from apportion_engine.state import State
 
 _VISITS_PER_ROUND = 200_000
 _FEWEST_SEARCHES = 4
@@ -18,7 +20,8 @@ class Sweep:
     """It belongs to one state, and lasts from round to round."""
 
     def __init__(self) -> None:
-        self._tried: defaultdict[Rule, set[Group]] = defaultdict(set)
+        self.partial: list[Rule] = []  # The rules that have left jobs out in this round.
+        self._tried: defaultdict[Rule, dict[Need, int]] = defaultdict(dict)  # With the priority that was tried.
         self._searches_left = 0
         self._unfinished: set[Rule] = set()
 
@@ -27,18 +30,26 @@ class Sweep:
         """Whether another round could find something although nothing has changed."""
         return bool(self._unfinished)
 
-    def begin(self, rule: Rule, allocations: int) -> set[Group]:
-        """Returns the groups that sit this round out."""
+    def begin(self, state: State, rule: Rule, groups: list[Group]) -> list[Group]:
+        """Returns those of the groups whose turn it is."""
+        self._searches_left = max(_VISITS_PER_ROUND // (len(state.allocations) + 1), _FEWEST_SEARCHES)
+        tried = self._tried[rule]
         if rule not in self._unfinished:
-            self._tried[rule].clear()
-        self._unfinished.discard(rule)
-        self._searches_left = max(_VISITS_PER_ROUND // (allocations + 1), _FEWEST_SEARCHES)
-        return self._tried[rule]
+            tried.clear()
+            return groups
+        self._unfinished.remove(rule)
+        self.partial.append(rule)
+        return [
+            group
+            for group in groups
+            if group.need not in tried or state.jobs[group.read_after(None)[0] & ID_MASK].priority > tried[group.need]
+        ]
 
-    def failed(self, rule: Rule, group: Group) -> bool:
+    def failed(self, rule: Rule, job: Job) -> bool:
         """False once the round has had its searches under this rule."""
-        self._tried[rule].add(group)
+        self._tried[rule][need_of(job)] = job.priority
         self._searches_left -= 1
         if self._searches_left <= 0:
             self._unfinished.add(rule)
+            self.partial += [rule] * (rule not in self.partial)
         return self._searches_left > 0

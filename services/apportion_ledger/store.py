@@ -1,9 +1,9 @@
 """The ledger's tables: loading them, and committing a batch. Rows travel as one JSON list for each table."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import asyncpg
 import msgspec
@@ -54,9 +54,8 @@ _PROGRESS = """
     FROM jobs JOIN allocations a ON a.job = jobs.name AND a.job_id = jobs.id
     WHERE jobs.ended_ms IS NULL AND a.ended_ms IS NOT NULL AND a.launched_ms IS NOT NULL GROUP BY job_id
 """
-_STORE_EVENTS = """
-    INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (($1 -> 0 ->> 1)::bigint, convert_to($1::text, 'UTF8'))
-"""
+# Postgres must not look inside them, since an event may quote a NUL character.
+_STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, convert_to($1::text, 'UTF8'))"
 _END_JOBS = """
     UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
@@ -92,7 +91,8 @@ _STEPS = {
 }
 # With one statement for every step, a whole transaction goes out in one round trip.
 _DEFINE_WRITE = f"""
-    CREATE OR REPLACE FUNCTION write(json, step text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN CASE step
+    CREATE OR REPLACE FUNCTION write(json, step text, first_event bigint) RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN CASE step
     {" ".join(f"WHEN '{step}' THEN {statement};" for step, statement in _STEPS.items())}
     END CASE; END $$
 """
@@ -185,7 +185,7 @@ class Store:
             "events": batch.events,
         }
         try:
-            await self.connection.executemany("SELECT write($1, $2)", _in_parts(steps))
+            await self.connection.executemany("SELECT write($1, $2, $3)", _in_parts(steps))
         except asyncpg.SerializationError:
             raise UnavailableError("another ledger has taken over") from None
         self._serial += 1
@@ -195,9 +195,9 @@ def _numbers(text: str) -> Rows:
     return np.fromstring(text, np.int64, sep=" ")
 
 
-def _in_parts(steps: dict[str, Iterable[object]]) -> Iterator[tuple[str, str]]:
+def _in_parts(steps: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, str, int | None]]:
     """Lazily, so that Postgres writes one part while the next is encoded."""
     for step, rows in steps.items():
         rest = iter(rows)
         while part := list(islice(rest, _ROWS_PER_PART)):
-            yield msgspec.json.encode(part).decode(), step
+            yield msgspec.json.encode(part).decode(), step, int(part[0][1]) if step == "events" else None

@@ -17,6 +17,7 @@ from tests.support.waiting import wait_until
 NONSENSE = [b"\xff\xfe\x00", b"{", b"[]", b"7", b'{"jobs": 1}', b'{"surprise": 1}', b"[" * 100_000, b"\x91" * 100_000]
 PUBLIC = [
     *(subjects.APPLY, subjects.SUBMIT, subjects.CANCEL, subjects.DELETE, subjects.DELETE_NODES),
+    *(subjects.CORDON, subjects.UNCORDON, subjects.DRAIN),
     *(subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT),
     subjects.logs(socket.gethostname()),
 ]
@@ -26,6 +27,8 @@ UNSTORABLE = [
     {"command": ["a\0b"]},
     {"command": ["\ud800"]},
     {"require": {"class": "a\0"}},
+    {"env": {"a\0": "1"}},
+    {"require": {"a\0": "1"}},
     {"priority": 2**63},
     {"gracePeriod": 1e30},
     {"resources": {"memory": 2**80}},
@@ -54,6 +57,8 @@ async def test_malformed_messages(up):
     for subject in HEARD:
         for body in NONSENSE:
             await connection.publish(subject, body)
+    for it in UNSTORABLE[2:]:
+        await connection.publish(subjects.INBOX, json.dumps({"jobs": [{"name": "j", "queue": "q", **it}]}).encode())
 
     # Well formed, but untrue.
     fetched = msgspec.msgpack.decode((await ask(internal.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
@@ -79,6 +84,7 @@ async def test_malformed_messages(up):
     assert up.json("snapshot") == before
     assert up.cli("run", "--queue", "q", "--gpu", "1", "--", "echo", "alive").stdout == "alive\n"
     wait_until(lambda: len(up.json("events", "--job", "unknown")) == len(NONSENSE))
+    wait_until(lambda: len(up.json("events", "--job", "j")) == len(UNSTORABLE[2:]))
     for name, process in processes.items():
         log = (up.home / "logs" / f"{name}.log").read_text()
         assert up.child(name) == process

@@ -79,11 +79,13 @@ class Live:
         while (left_s := max([since_s, *(at_s for at_s, _ in self._entries[-1:])]) + quiet_s - perf_counter()) > 0:
             await asyncio.sleep(left_s)
 
-    def placements(self) -> list[tuple[float, Placed]]:
-        """Each with the time at which it was known to be committed."""
-        entries = ((at_s, msgspec.msgpack.decode(data, type=Entry).changes) for at_s, data in self._entries)
-        found = ((at_s, change) for at_s, changes in entries if changes for change in _decode_changes(changes))
-        return [(at_s, change) for at_s, change in found if isinstance(change, Placed)]
+    def last_placement_s(self) -> float:
+        """When it was known to be committed. An entry that was too large to be sent may have held one."""
+        for at_s, data in reversed(self._entries):
+            changes = msgspec.msgpack.decode(data, type=Entry).changes
+            if changes is None or any(isinstance(change, Placed) for change in _decode_changes(changes)):
+                return at_s
+        return perf_counter()
 
     async def pour(self, submissions: Iterable[bytes]) -> None:
         for body in submissions:

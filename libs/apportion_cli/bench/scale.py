@@ -5,6 +5,7 @@ from time import perf_counter
 
 from apportion.amounts import GPU, MILLI, ZERO
 from apportion.cluster import Cluster, Job, Queue
+from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion.words import counted
 from apportion_cli.bench.live import Live, submissions
@@ -24,7 +25,7 @@ _RESTARTS = {
     "all four": ["ledger", "registry", "placement", "preemption"],
 }
 _FULL = 0.95
-_PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms ORDER BY id"
+_PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms AND job <> 'before' ORDER BY id"
 
 
 class Restart(Output):
@@ -72,6 +73,8 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
             for of, killed in _RESTARTS.items():
                 with progress(f"restarting {of}"):
                     restarts.append(await _restart(live, of, killed, peaks))
+    if not placements:
+        raise BadInputError("none of the jobs fits these nodes")
     most = int(_FULL * (len(placements) - 1))
     return Scale(
         nodes=len(nodes),

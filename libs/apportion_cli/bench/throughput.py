@@ -21,7 +21,7 @@ METHODS = {
     "client": "The clock runs from before the client encodes the jobs until Postgres has committed the last placement.",
     "apply": "The clock runs from before `apportion apply` starts on a YAML file until the last `started` event.",
 }
-_SETTLED_AFTER_S = 3
+_SETTLED_AFTER_S, _PATIENCE_S = 3, 120
 
 
 class Throughput(Output):
@@ -93,7 +93,7 @@ async def _by_client(live: Live, copies: list[Cluster]) -> float:
     started_s = perf_counter()
     await asyncio.gather(*(live.client.submit(copy.jobs) for copy in copies))
     await live.until_quiet(_SETTLED_AFTER_S)
-    return max((at_s for at_s, _ in live.placements()), default=perf_counter()) - started_s
+    return live.last_placement_s() - started_s
 
 
 async def _by_apply(live: Live, copies: list[Cluster]) -> float:
@@ -110,7 +110,9 @@ async def _by_apply(live: Live, copies: list[Cluster]) -> float:
     if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
         raise ApportionError("`apportion apply` failed")
     await live.until_quiet(_SETTLED_AFTER_S)
-    placed = len(live.placements())
+    placed, give_up_s = sum(node.replicas for node in await live.client.nodes()), perf_counter() + _PATIENCE_S
     while len(starts_s) < placed:
+        if perf_counter() > give_up_s:
+            raise ApportionError(f"only {len(starts_s):,} of the {placed:,} jobs that were placed have started")
         await asyncio.sleep(0.1)
     return max(starts_s, default=perf_counter()) - started_s

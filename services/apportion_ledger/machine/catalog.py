@@ -113,8 +113,7 @@ class Catalog:
 
     def _a_busy_one(self, queues: Collection[str], but: Collection[int] = ()) -> str | None:
         shards = dict.fromkeys(self.outline.shard_of[queue] for queue in queues)
-        jobs = (job for shard in shards for job in self.lives[shard].state.jobs.values())
-        busy = {job.queue.name for job in jobs if job.id not in but}
+        busy = {queue.name for shard in shards for queue in self.lives[shard].state.jobs.queues_in_use(but)}
         return next((queue for queue in queues if queue in busy), None)
 
     def _take(self, outline: Outline) -> None:
