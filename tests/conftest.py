@@ -5,15 +5,15 @@ import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import asyncpg
 import pytest
 
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
-from apportion_cli.local.nats_server import NatsServer
-from apportion_cli.local.postgres import Postgres
 from apportion_cli.main import main
+from apportion_ops.local.nats_server import NatsServer
+from apportion_ops.local.postgres import Postgres
+from tests.support.paths import ROOT
 from tests.support.up import Up
 
 _database_numbers = itertools.count()
@@ -100,7 +100,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = ROOT.parent / "shared"
     if not folder.is_dir():
         pytest.skip("needs the outside cases and traces, in a folder named shared beside the repository")
     return folder

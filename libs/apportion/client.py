@@ -15,12 +15,11 @@ import nats
 from nats.aio.client import Client as Connection
 from pydantic import BaseModel, ValidationError
 
-from apportion import home, subjects, transport
+from apportion import home, subjects
 from apportion.callers import OWNER
 from apportion.cluster import Cluster, Job
 from apportion.errors import NotFoundError, UnavailableError
 from apportion.events import JobEvent
-from apportion.link import Link
 from apportion.messages import (
     Action,
     ActionsQuery,
@@ -46,6 +45,8 @@ from apportion.messages import (
 from apportion.model import In, build
 from apportion.subjects import Subject
 from apportion.views import AllocationView, JobState, LiveJobView, NodeView, QueueView
+from apportion.wire import transport
+from apportion.wire.connection import Link
 
 T = TypeVar("T")
 Paged = TypeVar("Paged", JobsQuery, HistoryQuery, ActionsQuery)

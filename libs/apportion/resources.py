@@ -8,10 +8,13 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import PlainSerializer, PlainValidator
 
 from apportion.amounts import (
+    CPU,
+    DISK,
     GPU,
     GPU_MEMORY,
     HUNDRED_PERCENT,
     KNOWN_RESOURCES,
+    MEMORY,
     MILLI,
     UNLIMITED,
     ZERO,
@@ -25,6 +28,12 @@ T = TypeVar("T")
 MAX_RESOURCES = 64
 MAX_GPUS_PER_NODE = 16_384
 MAX_WEIGHT = 1_000_000_000
+
+DEFAULT_REQUESTS = {CPU: 250, DISK: 1 << 30, MEMORY: 1 << 30}
+"""What a job with a command gets of each of these resources if it does not ask for it."""
+
+CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES = "container-engine", ("docker", "podman")
+"""The label by which an agent says that it can run images, and its values."""
 
 
 class Bounds(NamedTuple):

@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from apportion.amounts import MILLI
-from apportion_audit import terms, waste
-from apportion_audit.causes import Causes
-from apportion_audit.dry_run import DryRun, dry_run, runs_whole
+from apportion_audit import terms
+from apportion_audit.findings import waste
+from apportion_audit.findings.causes import Causes
+from apportion_audit.findings.dry_run import DryRun, dry_run, runs_whole
+from apportion_audit.findings.lines import tree_of
+from apportion_audit.findings.pairing import Match, pair
+from apportion_audit.findings.violations import pair_finding
 from apportion_audit.forest import Forest, forests
-from apportion_audit.lines import tree_of
-from apportion_audit.pairing import Match, pair
 from apportion_audit.report import Report
 from apportion_audit.survey import Survey
-from apportion_audit.violations import pair_finding
 from apportion_audit.wording import gpus, number, percent
 
 IDLE_BELOW = 0.1

@@ -3,10 +3,10 @@
 from apportion.amounts import UNLIMITED
 from apportion_audit.forest import Forest
 from apportion_audit.survey import Account, Survey
-from apportion_engine.changes import QueueSpec, Terms
-from apportion_engine.columns import GPU, Columns, plus
-from apportion_engine.fairshare import divide_tree
-from apportion_engine.queues import WEIGHT_ONE, Tree
+from apportion_engine.model.changes import QueueSpec, Terms
+from apportion_engine.model.columns import GPU, Columns, plus
+from apportion_engine.model.queues import WEIGHT_ONE, Tree
+from apportion_engine.policy.fairshare import divide_tree
 
 
 def divided(forest: Forest, pot: int) -> Tree:

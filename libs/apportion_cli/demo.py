@@ -16,11 +16,12 @@ from apportion.views import JobState, LiveJobView
 from apportion.words import counted
 from apportion_audit.audit import audit
 from apportion_audit.report import Report
-from apportion_cli import signals, tables
-from apportion_cli.audit import text
-from apportion_cli.audit.live import survey_live
-from apportion_cli.local.throwaway import throwaway_cluster
-from apportion_cli.terminal import say
+from apportion_audit.sources.live import survey_live
+from apportion_ops import signals
+from apportion_ops.local.throwaway import throwaway_cluster
+from apportion_reports import tables
+from apportion_reports.audit import text
+from apportion_reports.terminal import say
 
 T = TypeVar("T")
 _OWNER, _BORROWER = "research", "batch"

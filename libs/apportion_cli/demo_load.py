@@ -15,8 +15,8 @@ from apportion.client import Client
 from apportion.cluster import Cluster, Job
 from apportion.model import build
 from apportion.views import LiveJobView
-from apportion_cli import signals
-from apportion_cli.terminal import note
+from apportion_ops import signals
+from apportion_reports.terminal import note
 
 _SHARD = "demo"
 _LOOK_EVERY_S = 1

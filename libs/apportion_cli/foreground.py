@@ -10,9 +10,9 @@ from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError, NotFoundError
 from apportion.views import AllocationView, LiveJobView
-from apportion_cli import signals
 from apportion_cli.job_output import JobOutput, to_own_streams
-from apportion_cli.terminal import note
+from apportion_ops import signals
+from apportion_reports.terminal import note
 
 _QUIET_WAIT_S = 0.5
 _REASON_EVERY_S = 10

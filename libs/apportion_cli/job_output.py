@@ -12,7 +12,7 @@ from apportion.client import Client
 from apportion.errors import BadInputError, UnavailableError
 from apportion.messages import Stream
 from apportion.views import AllocationView, LiveJobView
-from apportion_cli.terminal import note
+from apportion_reports.terminal import note
 
 Sink = Callable[[AllocationView, Stream, bytes], None]
 Watcher = Callable[[LiveJobView, Sequence[AllocationView]], None]

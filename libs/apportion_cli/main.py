@@ -13,8 +13,8 @@ from apportion_cli.commands import agents, audit, backups, bench, files, jobs, n
 from apportion_cli.commands.bench_soak import soak
 from apportion_cli.commands.provision import provision
 from apportion_cli.commands.schema import schema
-from apportion_cli.local.children import ChildFailedError
-from apportion_cli.terminal import note
+from apportion_ops.local.children import ChildFailedError
+from apportion_reports.terminal import note
 
 bench.bench.add_command(soak)
 

@@ -11,19 +11,21 @@ from typing import Any, NoReturn, Self, TypeVar
 from faststream.nats import NatsBroker
 from nats.aio.msg import Msg
 
-from apportion import callers, home, subjects, transport
+from apportion import callers, home, subjects
 from apportion.callers import OWNER, Caller
 from apportion.errors import ApportionError, BadInputError, UnavailableError
-from apportion.link import Link
 from apportion.messages import ErrorReply, Problem
 from apportion.subjects import Subject
-from apportion.transport import ERROR_HEADER
-from apportion_runtime import database, internal, roles
-from apportion_runtime.bodies import OFF_THE_LOOP_BYTES, decode, encode, require_parsable
+from apportion.wire import transport
+from apportion.wire.connection import Link
+from apportion.wire.transport import ERROR_HEADER
+from apportion_protocol import internal, roles
+from apportion_protocol.bodies import OFF_THE_LOOP_BYTES, decode, encode, require_parsable
+from apportion_runtime import database
+from apportion_runtime.connection import WaryLink
+from apportion_runtime.large_bodies import Transfers, pool_of
 from apportion_runtime.telemetry import metrics
 from apportion_runtime.telemetry.metrics import Point
-from apportion_runtime.transfers import Transfers, pool_of
-from apportion_runtime.wary_link import WaryLink
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,19 +9,19 @@ from apportion.amounts import show
 from apportion.cluster import Node
 from apportion.messages import LogsQuery, LogsReply
 from apportion.words import enforcement
-from apportion_agent.agent import Agent
-from apportion_agent.gpus import Gpus
-from apportion_agent.host import Host
-from apportion_agent.meter import Meter
-from apportion_agent.processes import ProcessRunner
-from apportion_agent.reconciler import Reconciler
+from apportion_agent.drivers.host import Host
+from apportion_agent.drivers.processes import ProcessRunner
+from apportion_agent.drivers.simulated import SimulatedRunner
+from apportion_agent.drivers.workspace import Workspace
+from apportion_agent.fingerprint.gpus import Gpus
+from apportion_agent.fingerprint.watch import Watch
 from apportion_agent.settings import Settings
 from apportion_agent.shim import scratch
-from apportion_agent.simulated import SimulatedRunner
-from apportion_agent.watch import Watch
-from apportion_agent.workspace import Workspace
+from apportion_agent.sync.agent import Agent
+from apportion_agent.sync.meter import Meter
+from apportion_agent.sync.reconciler import Reconciler
+from apportion_protocol.node_messages import Offer
 from apportion_runtime.bus import Bus
-from apportion_runtime.node_messages import Offer
 
 
 async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool) -> None:

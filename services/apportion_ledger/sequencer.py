@@ -13,13 +13,13 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from apportion.errors import ApportionError, UnavailableError
-from apportion_ledger.feed import Feed
-from apportion_ledger.gauges import Gauges
+from apportion_ledger.accounting.gauges import Gauges
+from apportion_ledger.events.outbox import Outbox
+from apportion_ledger.events.replication_log import Feed
 from apportion_ledger.machine.journal import Batch
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.outbox import Outbox
-from apportion_ledger.store import Store
-from apportion_runtime import internal
+from apportion_ledger.storage.store import Store
+from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.service import now_ms
 from apportion_runtime.waiting import wait_at_most

@@ -8,18 +8,19 @@ from typing import TypeVar
 
 from apportion import subjects
 from apportion.subjects import Subject
-from apportion_ledger.chronicle import Chronicle
-from apportion_ledger.desk import Desk
-from apportion_ledger.feed import Feed
-from apportion_ledger.inbox import Inbox
+from apportion_ledger.accounting.queue_history import Chronicle
+from apportion_ledger.api.endpoints import Desk
+from apportion_ledger.api.inbox import Inbox
+from apportion_ledger.api.queries import Queries
+from apportion_ledger.api.relay import Relay
+from apportion_ledger.events.outbox import Outbox
+from apportion_ledger.events.replication_log import Feed
+from apportion_ledger.events.streams import ensure_streams
 from apportion_ledger.machine.commands import MOST_JOBS
-from apportion_ledger.outbox import Outbox
-from apportion_ledger.queries import Queries
-from apportion_ledger.relay import Relay
 from apportion_ledger.sequencer import Sequencer
-from apportion_ledger.store import Store
-from apportion_ledger.streams import ensure_streams
-from apportion_runtime import collector, database, internal
+from apportion_ledger.storage.store import Store
+from apportion_protocol import internal
+from apportion_runtime import collector, database
 from apportion_runtime.bus import Bus
 from apportion_runtime.service import now_ms
 from apportion_runtime.telemetry import metrics

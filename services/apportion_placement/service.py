@@ -7,14 +7,14 @@ from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
 
-from apportion_engine.decisions import Decision
-from apportion_engine.rounds import placement_round
+from apportion_engine.model.decisions import Decision
+from apportion_engine.model.state import State
+from apportion_engine.scheduler import placement_round
 from apportion_engine.scoring import Scoring, describe_choice, warm_up
 from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.state import State
-from apportion_runtime import internal
+from apportion_protocol import internal
 from apportion_runtime.bus import Bus
-from apportion_runtime.replica import Replica, follow
+from apportion_runtime.follower import Replica, follow
 from apportion_runtime.service import now_ms
 
 _log = logging.getLogger(__name__)

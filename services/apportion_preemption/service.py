@@ -11,13 +11,13 @@ from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
 
-from apportion_engine.rounds import preemption_round
+from apportion_engine.actions.search_budget import Sweep
+from apportion_engine.scheduler import preemption_round
 from apportion_engine.scoring import warm_up
 from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.sweep import Sweep
-from apportion_runtime import internal
+from apportion_protocol import internal
 from apportion_runtime.bus import Bus
-from apportion_runtime.replica import Replica, follow
+from apportion_runtime.follower import Replica, follow
 from apportion_runtime.service import now_ms
 from apportion_runtime.waiting import wait_at_most
 

@@ -7,7 +7,7 @@ can give every agent a fresh lease without bringing a lost one back.
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
-from apportion_runtime.node_messages import LOST_AFTER_S, SILENT_AFTER_S, Presence
+from apportion_protocol.node_messages import LOST_AFTER_S, SILENT_AFTER_S, Presence
 
 _FEWEST_FOR_SUSPICION = 3
 

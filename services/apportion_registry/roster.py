@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from apportion.callers import Caller
 from apportion.cluster import require_unique
 from apportion.errors import BadInputError, NotFoundError, UnavailableError, did_you_mean
+from apportion_protocol.node_messages import SILENT_AFTER_S, NodeFact, NodeFacts, Offer, Order, Presence, Status
 from apportion_registry.leases import Leases
-from apportion_runtime.node_messages import SILENT_AFTER_S, NodeFact, NodeFacts, Offer, Order, Presence, Status
 
 
 @dataclass(slots=True)

@@ -18,13 +18,14 @@ from apportion import subjects
 from apportion.callers import OWNER, Caller
 from apportion.errors import ApportionError, BadInputError, UnavailableError
 from apportion.messages import Cordon, DeleteNodes, Effect, Receipt, Result, Uncordon
+from apportion_protocol import internal
+from apportion_protocol.audit_messages import Readings
+from apportion_protocol.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer, Order
 from apportion_registry.roster import Roster
 from apportion_registry.store import Store
 from apportion_registry.usage import UsageBook
-from apportion_runtime import database, internal
-from apportion_runtime.audit_messages import Readings
+from apportion_runtime import database
 from apportion_runtime.bus import Bus
-from apportion_runtime.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer, Order
 from apportion_runtime.telemetry import metrics
 
 _Plan = Callable[[int, float], list[NodeFact]]

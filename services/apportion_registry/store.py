@@ -7,8 +7,8 @@ otherwise a crash in between would leave the ledger with a ready node that no le
 from dataclasses import dataclass
 from typing import Self
 
+from apportion_protocol.node_messages import NodeFact, NodeFacts
 from apportion_runtime.database import Connection
-from apportion_runtime.node_messages import NodeFact, NodeFacts
 
 _ALL_FACTS = "SELECT json_build_object('facts', coalesce(json_agg(nodes ORDER BY name), '[]')) FROM nodes"
 _ACCEPT = """

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from apportion.amounts import MILLI
-from apportion_runtime.audit_messages import Lookback, Reading, Readings, Usage
+from apportion_protocol.audit_messages import Lookback, Reading, Readings, Usage
 from apportion_runtime.buckets import GPU_HOUR, MINUTE_MS, Buckets, span
 from apportion_runtime.database import Connection
 from apportion_runtime.retention import Retention

@@ -10,11 +10,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 import psutil
 
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
-from apportion_cli.local.children import Child
-from apportion_cli.local.nats_server import NatsServer
-from apportion_cli.local.postgres import Postgres
-from apportion_cli.local.supervisor import Role, services
-from tests.chaos.proxy import Proxy
+from apportion_ops.local.children import Child
+from apportion_ops.local.nats_server import NatsServer
+from apportion_ops.local.postgres import Postgres
+from apportion_ops.local.supervisor import Role, services
+from tests.support.proxy import Proxy
 
 SERVERS = "nats", "postgres"
 SERVICES = [f"{service}-{twin}" for service in ("ledger", "registry", "placement", "preemption") for twin in "ab"]

@@ -8,9 +8,9 @@ import time
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
 
-from apportion import transport
 from apportion.client import Client
 from apportion.cluster import Cluster
+from apportion.wire import transport
 from tests.chaos import faults, workload
 from tests.chaos.clients import Notes, User, as_json, insist
 from tests.chaos.rig import CLIENTS, MACHINES, SERVICES, Rig

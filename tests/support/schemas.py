@@ -6,7 +6,7 @@ from functools import reduce
 
 from jsonschema import Draft7Validator
 
-from apportion_cli.schemas import asyncapi
+from apportion_reports.schemas import asyncapi
 
 
 class Api:

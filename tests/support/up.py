@@ -17,8 +17,8 @@ from contextlib import suppress
 import psutil
 
 from apportion.home import DATABASE_URL_FILE, NATS_URL_FILE
-from apportion_cli.local.nats_server import NatsServer
-from apportion_cli.local.postgres import Postgres
+from apportion_ops.local.nats_server import NatsServer
+from apportion_ops.local.postgres import Postgres
 from tests.support.waiting import wait_until
 
 APPORTION = (sys.executable, "-m", "apportion_cli")

@@ -11,8 +11,8 @@ from apportion_audit.kai.export import Export
 from apportion_audit.kai.notes import note
 from apportion_audit.kai.objects import Key
 from apportion_audit.kai.series import FULL_SCALE, GPU_UTIL, Sample, owner
+from apportion_audit.sources.engine_states import JobUsage, add_usage, set_mean_usage
 from apportion_audit.survey import Survey
-from apportion_audit.surveying import JobUsage, add_usage, set_mean_usage
 
 RESERVATION_NAMESPACE = "kai-resource-reservation"
 DEVICE_LABELS = ("UUID", "Hostname", "gpu", "GPU_I_ID")

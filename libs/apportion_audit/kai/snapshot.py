@@ -15,8 +15,8 @@ from apportion_audit.kai.notes import note
 from apportion_audit.kai.objects import UNLIMITED, Key, Queue
 from apportion_audit.kai.quantities import is_device_class
 from apportion_audit.kai.workloads import Workload, age, amounts_of, workloads
+from apportion_audit.sources.engine_states import survey_cluster
 from apportion_audit.survey import Account, Survey
-from apportion_audit.surveying import survey_cluster
 
 
 def add_states(survey: Survey, export: Export, shard_label: str) -> dict[Key, str]:

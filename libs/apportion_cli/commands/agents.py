@@ -11,7 +11,7 @@ from apportion_cli.commands.audit import source_options
 from apportion_cli.commands.options import output_option, report
 
 if TYPE_CHECKING:
-    from apportion_cli.audit.source import Source
+    from apportion_audit.sources.source import Source
 
 _SKILLS = Path(__file__).parents[1] / "skills"
 
@@ -30,7 +30,7 @@ def mcp(source: "Source") -> None:
     """
     if "-" in source.files:
         raise BadInputError("--from: standard input carries the protocol; name a file")
-    from apportion_cli.audit.mcp_server import serve
+    from apportion_mcp.server import serve
 
     serve(source)
 

@@ -13,11 +13,11 @@ import click
 from apportion.durations import parse_duration
 from apportion_cli.commands.completion import FILE, JOB, QUEUE
 from apportion_cli.commands.options import output_option, report
-from apportion_cli.terminal import progress, say, say_json
+from apportion_reports.terminal import progress, say, say_json
 from apportion_runtime import collector
 
 if TYPE_CHECKING:
-    from apportion_cli.audit.source import Source
+    from apportion_audit.sources.source import Source
 
 FOUND_STATUS = 4
 TOKEN_VARIABLE = "APPORTION_PROMETHEUS_TOKEN"
@@ -79,8 +79,8 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
         window: timedelta | None = None,
         **others: Any,
     ) -> None:
-        from apportion_audit.sources import Prometheus
-        from apportion_cli.audit.source import Source
+        from apportion_audit.sources.files import Prometheus
+        from apportion_audit.sources.source import Source
 
         if more_files and not files:
             raise click.UsageError(f"unexpected {more_files[0]!r}; files go after --from")
@@ -123,13 +123,13 @@ def audit(
     """
     with progress("auditing"), collector.paused():
         from apportion_audit.audit import audit as examine
-        from apportion_cli.audit import markdown, text
+        from apportion_reports.audit import markdown, text
 
         found = examine(source.survey(), idle_below=idle_below, thorough=thorough)
     if output == "json":
         say_json(found)
     elif output == "html":
-        from apportion_cli.audit.page import page
+        from apportion_reports.audit.page import page
 
         click.echo(page(found).encode("utf-8", "backslashreplace"), nl=False)
     else:
@@ -163,8 +163,8 @@ def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> 
       apportion explain queue team-a --from queues.yaml --gpus 40
     """
     with progress("reading the cluster"), collector.paused():
-        from apportion_audit.explain_queue import explain_queue as derive
-        from apportion_cli.audit import text
+        from apportion_audit.explain.queue import explain_queue as derive
+        from apportion_reports.audit import text
 
         explanation = derive(source.survey(), name, resource)
     report(explanation, as_json, text.queue_explanation)
@@ -183,7 +183,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
       apportion explain job train --from cluster.yaml
     """
     with progress("trying what would start it"), collector.paused():
-        from apportion_cli.audit import text
+        from apportion_reports.audit import text
 
         explanation = source.explain_job(name)
     report(explanation, as_json, text.job_explanation)
@@ -201,7 +201,7 @@ def top(interval: timedelta, once: bool, as_json: bool) -> None:
       apportion top
       apportion top --once
     """
-    from apportion_cli.audit import top as screen
+    from apportion_cli import top as screen
 
     if as_json:
         say_json(asyncio.run(screen.look_once()).queues)

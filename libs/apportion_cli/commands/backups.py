@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from apportion_cli import signals
 from apportion_cli.commands.options import output_option, report
-from apportion_cli.terminal import progress
+from apportion_ops import signals
+from apportion_reports.terminal import progress
 
 if TYPE_CHECKING:
-    from apportion_cli.backup.archive import Manifest
+    from apportion_ops.backup.archive import Manifest
 
 
 def _a_file(_context: click.Context, _argument: click.Parameter, file: Path) -> Path:
@@ -36,7 +36,7 @@ def backup(file: Path, as_json: bool) -> None:
     Examples:
       apportion backup monday.backup
     """
-    from apportion_cli.backup.copying import back_up
+    from apportion_ops.backup.copying import back_up
 
     manifest = _interruptibly(lambda: back_up(file), "backing up")
     report(manifest, as_json, lambda _: [f"backed up to {file} ({file.stat().st_size:,} bytes)"])
@@ -58,7 +58,7 @@ def restore(file: Path, replace: bool, as_json: bool) -> None:
       apportion restore monday.backup --replace
       APPORTION_HOME=/srv/new apportion restore monday.backup
     """
-    from apportion_cli.backup import copying
+    from apportion_ops.backup import copying
 
     manifest = _interruptibly(lambda: copying.restore(file, replace=replace), "restoring")
     report(manifest, as_json, lambda it: [f"restored the cluster of {it.taken_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"])

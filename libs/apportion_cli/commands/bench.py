@@ -7,7 +7,7 @@ import click
 from apportion_cli.commands import bench_live
 from apportion_cli.commands.bench_live import trace_option
 from apportion_cli.commands.options import output_option, report
-from apportion_cli.terminal import progress
+from apportion_reports.terminal import progress
 
 
 @click.group(commands=bench_live.COMMANDS)
@@ -43,9 +43,9 @@ def packing(
       apportion bench packing --nodes 100 --demand 100
       apportion bench packing --trace openb_node_list_gpu_node.csv openb_pod_list_default.csv --runs 10
     """
-    from apportion_cli.bench.generated import generated
-    from apportion_cli.bench.packing import lines, measure
-    from apportion_cli.bench.trace import read_trace
+    from apportion_bench.generated import generated
+    from apportion_bench.packing import lines, measure
+    from apportion_bench.trace import read_trace
 
     if trace and nodes:
         raise click.UsageError("--nodes is for generated data, so it does not go with --trace")
@@ -67,8 +67,8 @@ def reclaim(runs: int, as_json: bool) -> None:
     Examples:
       apportion bench reclaim --runs 31 --output json
     """
-    from apportion_cli.bench.reclaim import measure
-    from apportion_cli.bench.timings import lines
+    from apportion_bench.reclaim import measure
+    from apportion_bench.timings import lines
 
     with progress("timing reclaim"):
         rows = measure(runs)
@@ -87,7 +87,7 @@ def scoring(nodes: int, shapes: int, seed: int, as_json: bool) -> None:
     Examples:
       apportion bench scoring --nodes 100000 --shapes 1000
     """
-    from apportion_cli.bench.scoring import lines, measure
+    from apportion_bench.scoring import lines, measure
 
     with progress("timing scoring"):
         timings = measure(nodes, shapes, seed)
@@ -108,8 +108,8 @@ def audit(queues: int, jobs: int, allocations: int, runs: int, seed: int, as_jso
     Examples:
       apportion bench audit --queues 500 --jobs 10000
     """
-    from apportion_cli.bench.audit import measure
-    from apportion_cli.bench.timings import lines
+    from apportion_bench.audit import measure
+    from apportion_bench.timings import lines
 
     with progress("timing the audit"):
         rows = measure(queues, jobs, allocations, runs, seed)

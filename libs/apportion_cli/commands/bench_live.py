@@ -8,9 +8,9 @@ import click
 
 from apportion.cluster import Cluster
 from apportion.model import Output
-from apportion_cli import signals
 from apportion_cli.commands.options import output_option, scoring_option
-from apportion_cli.terminal import say, say_json
+from apportion_ops import signals
+from apportion_reports.terminal import say, say_json
 
 T = TypeVar("T", bound=Output)
 Trace = tuple[Path, Path] | None
@@ -54,7 +54,7 @@ def throughput(through: str, shards: int, scoring: str, **common: Any) -> None:
       apportion bench throughput --trace openb_node_list_gpu_node.csv openb_pod_list_default.csv
       apportion bench throughput --through apply --shards 2
     """
-    from apportion_cli.bench.throughput import METHODS, lines, measure
+    from apportion_bench.throughput import METHODS, lines, measure
 
     _run(lambda cluster: measure(cluster, scoring, through, shards), lines, METHODS[through], **common)
 
@@ -73,7 +73,7 @@ def latency(probes: int, **common: Any) -> None:
     Examples:
       apportion bench latency --probes 50
     """
-    from apportion_cli.bench.latency import METHOD, on_an_idle_cluster
+    from apportion_bench.latency import METHOD, on_an_idle_cluster
 
     _run(
         lambda cluster: on_an_idle_cluster(cluster, probes), lambda it: [f"one job is placed in {it}"], METHOD, **common
@@ -101,7 +101,7 @@ def backlog(jobs: int, queues: int, obstacle: Literal["room", "limits"], probes:
     Examples:
       apportion bench backlog --jobs 100000 --obstacle limits
     """
-    from apportion_cli.bench.latency import BACKLOG_METHOD, behind_a_backlog, lines
+    from apportion_bench.latency import BACKLOG_METHOD, behind_a_backlog, lines
 
     seed = common["seed"]
     _run(
@@ -124,7 +124,7 @@ def scale(jobs: int, queues: int, copies: int, **common: Any) -> None:
     Examples:
       apportion bench scale --copies 2 --jobs 100000
     """
-    from apportion_cli.bench.scale import METHOD, lines, measure
+    from apportion_bench.scale import METHOD, lines, measure
 
     _run(lambda cluster: measure(cluster, copies, queues, jobs, common["seed"]), lines, METHOD, **common)
 
@@ -150,8 +150,8 @@ def failover(services: tuple[str, ...], faults: tuple[str, ...], runs: int, as_j
       apportion bench failover
       apportion bench failover --service ledger --fault freeze --runs 10
     """
-    from apportion_cli.bench.failover import METHOD, lines, measure
-    from apportion_cli.bench.timings import machine
+    from apportion_bench.failover import METHOD, lines, measure
+    from apportion_bench.timings import machine
 
     chosen = [it for it in _SERVICES if it in (services or _SERVICES)]
     result = signals.run_interruptibly(measure(chosen, [it for it in _FAULTS if it in (faults or _FAULTS)], runs))
@@ -172,10 +172,10 @@ def _run(
     as_json: bool,
     peer: str | None = None,
 ) -> None:
-    from apportion_cli.bench.generated import workload
-    from apportion_cli.bench.peer import run_peer
-    from apportion_cli.bench.timings import machine
-    from apportion_cli.bench.trace import read_trace
+    from apportion_bench.generated import workload
+    from apportion_bench.peer import run_peer
+    from apportion_bench.timings import machine
+    from apportion_bench.trace import read_trace
 
     if trace and nodes:
         raise click.UsageError("--nodes is for generated data, so it does not go with --trace")

@@ -3,8 +3,8 @@
 import click
 
 from apportion.durations import parse_duration
-from apportion_cli import signals
 from apportion_cli.commands.options import output_option, report
+from apportion_ops import signals
 
 
 @click.command()
@@ -30,7 +30,7 @@ def soak(length_s: float, rate: int, seed: int, as_json: bool) -> None:
       apportion bench soak
       apportion bench soak --for 5m --rate 100 --output json
     """
-    from apportion_cli.bench.soak import SHORTEST_S, lines, measure
+    from apportion_bench.soak import SHORTEST_S, lines, measure
 
     if length_s < SHORTEST_S:
         raise click.BadParameter(f"the least is {SHORTEST_S}s", param_hint="--for")

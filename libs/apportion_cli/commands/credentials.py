@@ -14,10 +14,10 @@ from apportion.errors import BadInputError
 from apportion.model import Input, Name, build
 from apportion_cli.commands.completion import QUEUE
 from apportion_cli.commands.options import output_option, report
-from apportion_cli.terminal import note, say, say_json, table
+from apportion_reports.terminal import note, say, say_json, table
 
 if TYPE_CHECKING:
-    from apportion_cli.local.credentials import Issued
+    from apportion_ops.local.credentials import Issued
 
 
 class _Wanted(Input):
@@ -54,7 +54,7 @@ def issue(name: str, role: Role, queues: tuple[str, ...], as_json: bool) -> None
       apportion credential issue gpu-01 --role agent
       apportion credential issue dashboard --role viewer
     """
-    from apportion_cli.local import credentials
+    from apportion_ops.local import credentials
 
     wanted = build(_Wanted, name=name, queue=[it for each in queues for it in each.split(",") if it.strip()])
     if bool(wanted.queue) != (role == "submitter"):
@@ -83,7 +83,7 @@ def revoke(names: tuple[str, ...]) -> None:
     Examples:
       apportion credential revoke vision-team
     """
-    from apportion_cli.local import credentials
+    from apportion_ops.local import credentials
 
     with _changing() as folder:
         credentials.revoke(folder, names)
@@ -99,7 +99,7 @@ def list_(as_json: bool) -> None:
     Examples:
       apportion credential list
     """
-    from apportion_cli.local.credentials import Issued, load
+    from apportion_ops.local.credentials import Issued, load
 
     _require_owner()
     report([Issued.model_validate(it.model_dump()) for it in load(home.home())], as_json, _lines)
@@ -112,7 +112,7 @@ def _lines(issued: "list[Issued]") -> list[str]:
 
 def _require_owner() -> tuple[str, str]:
     """The user and the password in APPORTION_NATS_URL. Whoever can read the home of a private NATS is its owner."""
-    from apportion_cli.local.nats_server import NatsServer
+    from apportion_ops.local.nats_server import NatsServer
 
     url = os.environ.get(home.NATS_URL_VARIABLE, "").strip()
     user, _, password = url.rpartition("@")[0].rpartition("://")[2].partition(":")
@@ -124,8 +124,8 @@ def _require_owner() -> tuple[str, str]:
 @contextmanager
 def _changing() -> Iterator[Path]:
     """The home, whose NATS gets the credentials afterwards."""
-    from apportion_cli.local import credentials, nats_users, provisioned
-    from apportion_cli.local.nats_server import NatsServer
+    from apportion_ops.local import credentials, nats_users, provisioned
+    from apportion_ops.local.nats_server import NatsServer
 
     folder, outside = home.home(), os.environ.get(home.NATS_URL_VARIABLE, "").strip()
     is_private = (folder / NatsServer.name).is_dir()

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 import click
 
 from apportion import clusterfile
-from apportion.cluster import DEFAULT_SHARD, Cluster, Shard, require_small
-from apportion.errors import BadInputError
-from apportion.model import build, fold
+from apportion.cluster import Cluster, require_small
 from apportion.words import counted
-from apportion_cli import tables
 from apportion_cli.commands.completion import FILE
 from apportion_cli.commands.options import ask, key_values, output_option, report, scoring_option
-from apportion_cli.terminal import note, progress, say, say_json
+from apportion_reports import tables
+from apportion_reports.terminal import note, progress, say, say_json
 from apportion_runtime import collector
+from apportion_simulator.overrides import with_settings
 
 if TYPE_CHECKING:
     from apportion_engine.scoring import Scoring
@@ -70,7 +69,7 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
     """
     cluster = with_settings(read(files), settings, "--set")
     with progress(f"planning {counted(len(cluster.jobs), 'job')} on {counted(len(cluster.nodes), 'node')}"):
-        from apportion_engine.planning import plan as settle
+        from apportion_engine.offline.planning import plan as settle
         from apportion_engine.scoring import describe_choice
 
         choice = describe_choice(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
@@ -121,20 +120,6 @@ def _without_state(cluster: Cluster) -> Cluster:
         job.model_copy(update=afresh) if job.running or job.succeeded or job.arrival else job for job in cluster.jobs
     ]
     return cluster.model_copy(update={"nodes": [], "jobs": jobs})
-
-
-def with_settings(cluster: Cluster, settings: dict[str, str], option: str) -> Cluster:
-    """The cluster with these settings in every shard. A mistake is blamed on the option."""
-    if not settings:
-        return cluster
-    with clusterfile.blaming(option):
-        if "name" in map(fold, settings):
-            raise BadInputError("a shard's name is not a setting")
-        example = build(Shard, name=DEFAULT_SHARD, **settings)
-    changes = {field: getattr(example, field) for field in example.model_fields_set - {"name"}}
-    shards = [shard.model_copy(update=changes) for shard in cluster.shards]
-    implicit = [] if any(shard.name == DEFAULT_SHARD for shard in shards) else [example]
-    return cluster.model_copy(update={"shards": implicit + shards})
 
 
 COMMANDS = (apply, plan, snapshot)

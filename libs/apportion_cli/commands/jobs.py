@@ -7,12 +7,12 @@ import click
 from apportion.client import Client
 from apportion.messages import Receipt, Stream
 from apportion.views import AllocationView, LiveJobView
-from apportion_cli import tables
 from apportion_cli.commands.completion import JOB, NAME
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
 from apportion_cli.foreground import Narrator, exit_status
 from apportion_cli.job_output import JobOutput, to_own_streams
-from apportion_cli.terminal import say_json
+from apportion_reports import tables
+from apportion_reports.terminal import say_json
 
 
 @click.command()

@@ -7,10 +7,10 @@ import click
 from apportion.client import Client
 from apportion.messages import Receipt
 from apportion.words import counted
-from apportion_cli import tables
 from apportion_cli.commands.completion import NODE
 from apportion_cli.commands.options import ask, output_option, report, with_client
-from apportion_cli.terminal import progress
+from apportion_reports import tables
+from apportion_reports.terminal import progress
 
 _POLL_S = 0.25
 _nodes_argument = click.argument("nodes", metavar="NODE...", type=NODE, nargs=-1, required=True)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from apportion.client import Client
-from apportion_cli.terminal import progress, say, say_json
+from apportion_reports.terminal import progress, say, say_json
 
 T = TypeVar("T")
 

@@ -15,12 +15,12 @@ from apportion.cluster import Shard
 from apportion.durations import milliseconds, parse_duration
 from apportion.errors import BadInputError
 from apportion.model import build
-from apportion_cli import signals
 from apportion_cli.commands import credentials
 from apportion_cli.commands.files import read
 from apportion_cli.commands.machine import as_arguments, as_fields, machine_options
 from apportion_cli.commands.options import scoring_option
-from apportion_cli.terminal import note, say
+from apportion_ops import signals
+from apportion_reports.terminal import note, say
 
 if TYPE_CHECKING:
     from apportion_engine.scoring import Scoring
@@ -58,14 +58,14 @@ def up(
       apportion up --listen 10.0.0.1
       APPORTION_HOME=/srv/apportion apportion up --no-agent
     """
-    from apportion_cli.local.access import LOOPBACK, own_address
-    from apportion_cli.local.supervisor import AGENT, Listening, Role, Supervisor, services
+    from apportion_ops.local.access import LOOPBACK, own_address
+    from apportion_ops.local.supervisor import AGENT, Listening, Role, Supervisor, services
 
     roles = services(scoring)
     if no_agent:
         _refuse("--no-agent", *machine)
     else:
-        from apportion_cli import launcher
+        from apportion_ops import launcher
 
         status = f"agent.{launcher.node_name(*as_fields(machine))}"
         roles.append(Role(AGENT, ["agent", "--stop-jobs-on-exit", *as_arguments(machine)], status))
@@ -136,7 +136,7 @@ def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
       apportion service ledger
       apportion service placement --shard east --scoring gpu
     """
-    from apportion_cli import launcher
+    from apportion_ops import launcher
 
     _refuse(f"the {name} service", *{"placement": [], "preemption": ["scoring"]}.get(name, ["scoring", "shards"]))
     with clusterfile.blaming("--shard"):
@@ -175,7 +175,7 @@ def agent(simulate: str | None, stop_delay_ms: int, stop_jobs_on_exit: bool, **m
       apportion agent --config /etc/apportion/agent.yaml
       apportion agent --simulate cluster.yaml --stop-delay 5s
     """
-    from apportion_cli import launcher
+    from apportion_ops import launcher
 
     if simulate is None:
         _refuse("an agent without --simulate", "stop_delay_ms")

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from apportion.model import Input, Name, build
-from apportion_cli.terminal import say
+from apportion_reports.terminal import say
 
 _SERVER = r"([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?"
 
@@ -43,7 +43,7 @@ def provision(folder: Path, nats: str, admin_nats: str | None, postgres: str, no
     Examples:
       apportion provision /srv/apportion --nats tls://nats.example.com:4222
     """
-    from apportion_cli.local import provisioned
+    from apportion_ops.local import provisioned
 
     node = build(_Wanted, node=node).node
     provisioned.provision(folder, nats=nats, admin_nats=admin_nats or nats, postgres=postgres, node=node)

@@ -11,10 +11,10 @@ import click
 from apportion.client import Client
 from apportion.errors import NotFoundError, did_you_mean
 from apportion.views import AllocationView, JobState, LiveJobView, NodeState, NodeView, QueueView
-from apportion_cli import tables
 from apportion_cli.commands.completion import JOB, NAME, NODE, QUEUE
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
-from apportion_cli.terminal import note, say, say_json
+from apportion_reports import tables
+from apportion_reports.terminal import note, say, say_json
 
 View = TypeVar("View", LiveJobView, QueueView, NodeView)
 _STATES = {"job": get_args(JobState), "node": get_args(NodeState), "queue": ()}

@@ -2,7 +2,7 @@
 
 import click
 
-from apportion_cli.terminal import say_json
+from apportion_reports.terminal import say_json
 
 
 @click.command()
@@ -17,6 +17,6 @@ def schema(name: str) -> None:
       apportion schema asyncapi
       apportion schema cluster-file > cluster.schema.json
     """
-    from apportion_cli.schemas import asyncapi, editor
+    from apportion_reports.schemas import asyncapi, editor
 
     say_json(asyncapi.document() if name == "asyncapi" else editor.cluster_file())

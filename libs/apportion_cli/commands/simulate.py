@@ -10,7 +10,7 @@ from apportion.errors import BadInputError
 from apportion_cli.commands.completion import FILE
 from apportion_cli.commands.files import read
 from apportion_cli.commands.options import key_values, output_option, report
-from apportion_cli.terminal import note, progress
+from apportion_reports.terminal import note, progress
 
 
 def _length_ms(text: str) -> int:
@@ -70,8 +70,8 @@ def simulate(
       apportion simulate week.yaml --set inQuotaReclaim=withinQuota --compare minRuntime=0s,10m,1h
       apportion snapshot | apportion simulate - new-jobs.yaml --no-html --output json
     """
-    from apportion_cli.simulate import text
-    from apportion_cli.simulate.variants import variants
+    from apportion_reports.simulation import text
+    from apportion_simulator.variants import variants
 
     if until_ms == 0:
         raise BadInputError("--until: must be more than 0s")
@@ -84,13 +84,13 @@ def simulate(
             raise BadInputError("has no jobs to replay; list some under 'jobs', with an 'arrival' and a 'duration'")
         if not cluster.nodes:
             raise BadInputError("has no nodes to run jobs on; list some under 'nodes'")
-        from apportion_cli.simulate.comparison import Comparison
+        from apportion_simulator.comparison import Comparison
 
         comparison = Comparison(choices, until_ms, stop_delay_ms)
         with progress(comparison.status):
             simulation = comparison.run()
     if not no_html:
-        from apportion_cli.simulate.page import page
+        from apportion_reports.simulation.page import page
 
         html.write_text(page(simulation, files), encoding="utf-8", errors="backslashreplace")
     report(simulation, as_json, text.lines)

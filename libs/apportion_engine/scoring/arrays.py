@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
-from apportion_engine.columns import CPU, GPU, MEMORY, POOL
+from apportion_engine.model.columns import CPU, GPU, MEMORY, POOL
 
 Array = Any
 """A NumPy or a CuPy array."""

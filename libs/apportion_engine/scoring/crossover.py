@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from apportion_engine.layout import Layout
+from apportion_engine.model.layout import Layout
 from apportion_engine.scoring.table import Ask, Table
 
 Clock = Callable[[], float]

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
-from apportion_engine.changes import Selector
-from apportion_engine.columns import CPU, GPU, MEMORY
-from apportion_engine.jobs import Shape
-from apportion_engine.layout import EXCLUDED, Layout
+from apportion_engine.model.changes import Selector
+from apportion_engine.model.columns import CPU, GPU, MEMORY
+from apportion_engine.model.jobs import Shape
+from apportion_engine.model.layout import EXCLUDED, Layout
 from apportion_engine.scoring.arrays import LOSS_SHIFT, MIX_FIELDS, RATE_SHIFT
 
 MOST_SHAPES = 63

@@ -1,10 +1,10 @@
 """A run of every kernel on a shard of one node, after which none is left to compile or load."""
 
 from apportion.amounts import GPU, MILLI
-from apportion_engine.changes import Configured, Hardware, JobAdded, NodeSet, QueueSpec, Request
+from apportion_engine.model.changes import Configured, Hardware, JobAdded, NodeSet, QueueSpec, Request
+from apportion_engine.model.state import State
 from apportion_engine.scoring import Path
 from apportion_engine.scoring.scorer import Ask, Scorer
-from apportion_engine.state import State
 
 
 def rehearse(path: Path) -> None:

@@ -6,14 +6,14 @@ from importlib import import_module
 from itertools import islice
 from typing import TypeVar, cast
 
-from apportion_engine.jobs import Place, Shape
-from apportion_engine.nodes import Node, Room
+from apportion_engine.model.jobs import Place, Shape
+from apportion_engine.model.nodes import Node, Room
+from apportion_engine.model.state import State
 from apportion_engine.scoring import Path, Scoring, choose, first_line
 from apportion_engine.scoring.arrays import Kernels
 from apportion_engine.scoring.crossover import MOST_SHAPES, Clock, timed
 from apportion_engine.scoring.mix import Mix, expected_mix
 from apportion_engine.scoring.table import MOST_ASKS, Ask, Table
-from apportion_engine.state import State
 
 __all__ = ["MOST_ASKS", "Ask", "Scorer"]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apportion_engine.columns import Footprint
-from apportion_engine.jobs import Place, Shape
-from apportion_engine.layout import Layout, Match
-from apportion_engine.nodes import Node, Room
+from apportion_engine.model.columns import Footprint
+from apportion_engine.model.jobs import Place, Shape
+from apportion_engine.model.layout import Layout, Match
+from apportion_engine.model.nodes import Node, Room
 from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, SLOT_FIELDS, Arrays, Kernels
 from apportion_engine.scoring.mix import Mix
 

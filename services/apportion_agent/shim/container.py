@@ -4,8 +4,8 @@ import os
 import signal
 from contextlib import suppress
 
-from apportion_agent.shim import family
-from apportion_agent.shim.enclosure import Enclosure, members_of, was_out_of_memory
+from apportion_agent.shim import process_tree
+from apportion_agent.shim.sandbox import Enclosure, members_of, was_out_of_memory
 from apportion_agent.shim.spec import Spec, read
 
 _ENGINE_TIMEOUT_S = 20
@@ -43,7 +43,7 @@ class Container(Enclosure):
 
     def kill(self) -> None:
         self.close()
-        family.signal_descendants(signal.SIGKILL)
+        process_tree.signal_descendants(signal.SIGKILL)
 
     def close(self) -> bool:
         """An engine that does not answer may still be running the container."""

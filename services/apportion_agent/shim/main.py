@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from apportion_agent.shim import family, scratch
+from apportion_agent.shim import process_tree, scratch
 from apportion_agent.shim.container import enclosure_of
-from apportion_agent.shim.enclosure import Enclosure
 from apportion_agent.shim.logs import Log
+from apportion_agent.shim.sandbox import Enclosure
 from apportion_agent.shim.spawn import StartError, spawn
 from apportion_agent.shim.spec import (
     ABANDON,
@@ -133,7 +133,7 @@ class _Shim:
         for writer in outputs:
             os.close(writer)
         with suppress(OSError):
-            write_atomically(f"{self._folder}/{LEADER_FILE}", family.identity(leader))
+            write_atomically(f"{self._folder}/{LEADER_FILE}", process_tree.identity(leader))
         return leader
 
     def _supervise(self, job: _Job) -> None:
@@ -220,7 +220,7 @@ class _Shim:
         """The shim moves there too, so that it disturbs no other job's."""
         threads = read(f"{self._folder}/{THREADS_FILE}").decode()
         if not self._spec.container:
-            for task in family.entries(os.getpid(), "task"):
+            for task in process_tree.entries(os.getpid(), "task"):
                 with suppress(OSError):
                     os.sched_setaffinity(int(task), map(int, threads.split(",")))
         return threads
@@ -235,7 +235,7 @@ class _Shim:
 
 
 def main(folder: str, lease: str) -> None:
-    for descriptor in map(int, family.entries(os.getpid(), "fd")):
+    for descriptor in map(int, process_tree.entries(os.getpid(), "fd")):
         if descriptor > 2:
             with suppress(OSError):
                 os.set_inheritable(descriptor, False)

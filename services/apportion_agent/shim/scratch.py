@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 
-from apportion_agent.shim.family import entries
+from apportion_agent.shim.process_tree import entries
 
 IN_CONTAINERS = "/scratch", "/tmp"
 _BLOCK_BYTES = 512

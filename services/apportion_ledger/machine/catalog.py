@@ -10,12 +10,12 @@ from apportion import tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Kind, Result
-from apportion_engine import translate
-from apportion_engine.columns import POOL
-from apportion_engine.jobs import Job
-from apportion_engine.lifecycle import Lifecycle, Observer
-from apportion_engine.loading import require_few_resources
-from apportion_engine.state import State
+from apportion_engine.applier.applier import Lifecycle, Observer
+from apportion_engine.model import translate
+from apportion_engine.model.columns import POOL
+from apportion_engine.model.jobs import Job
+from apportion_engine.model.state import State
+from apportion_engine.offline.loading import require_few_resources
 from apportion_ledger.machine.journal import Journal
 from apportion_ledger.machine.rows import QueueRow, ShardRow
 

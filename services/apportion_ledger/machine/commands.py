@@ -10,9 +10,9 @@ from apportion import cluster, tree
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, NotFoundError
 from apportion.messages import Effect, Receipt, Result
-from apportion_engine import translate
-from apportion_engine.changes import JobAdded
-from apportion_ledger.machine import hiding
+from apportion_engine.model import translate
+from apportion_engine.model.changes import JobAdded
+from apportion_ledger.machine import redaction
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.journal import EventData, Journal, Step
 from apportion_ledger.machine.rows import KeyRow, KnownJob, NewJobRow
@@ -78,7 +78,7 @@ class Commands:
             if known is None:
                 new += 1
                 tree.require_leaf(job.name, job.queue, outline.queues, outline.child_of)
-                if hiding.has_hidden_parts(spec):
+                if redaction.has_hidden_parts(spec):
                     raise BadInputError(
                         f"job {job.name!r} is from a snapshot that hides its secrets; fill them in, or take the "
                         "snapshot with --show-env"
@@ -168,5 +168,5 @@ def _first_difference(stored: bytes, given: bytes) -> str | None:
     """The field in which two specs differ in meaning, and not only in how they are written."""
     jobs = map(cluster.Job.model_validate_json, (stored, given))
     one, other = (job.model_dump() | {"minReplicas": job.minimum} for job in jobs)
-    other = hiding.filled_in(other, one)
+    other = redaction.filled_in(other, one)
     return next((field for field in one if one[field] != other[field]), None)

@@ -12,16 +12,16 @@ from apportion.cluster import Node, Shard
 from apportion.errors import BadInputError
 from apportion.messages import Effect, Result
 from apportion.views import NodeState, NodeView
-from apportion_engine import translate
-from apportion_engine.changes import NodeRemoved
-from apportion_engine.jobs import Allocation
-from apportion_engine.views import node_view
+from apportion_engine.model import translate
+from apportion_engine.model.changes import NodeRemoved
+from apportion_engine.model.jobs import Allocation
+from apportion_engine.reporting.views import node_view
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.journal import Journal
-from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.node_assignments import Postings
 from apportion_ledger.machine.recorder import Attempts
 from apportion_ledger.machine.rows import AllocationRow, NodeRow
-from apportion_runtime.node_messages import LOST_AFTER_S, NodeFact, Status, Sync
+from apportion_protocol.node_messages import LOST_AFTER_S, NodeFact, Status, Sync
 
 _NULL = Raw(b"null")
 

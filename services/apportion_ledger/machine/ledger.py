@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from apportion.errors import NotFoundError
-from apportion_engine import changes
-from apportion_engine.lifecycle import Ending, Lifecycle
+from apportion_engine.applier.applier import Ending, Lifecycle
+from apportion_engine.model import changes
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.journal import Batch, Journal
-from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.node_assignments import Postings
 from apportion_ledger.machine.recorder import Attempts, Recorder
 from apportion_ledger.machine.rows import AllocationRow
 

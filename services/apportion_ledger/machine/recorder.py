@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from apportion.events import EventKind
 from apportion.views import AllocationOutcome, Eviction
-from apportion_engine.changes import Change
-from apportion_engine.explain import gpu_seconds
-from apportion_engine.jobs import Allocation, Job
-from apportion_engine.lifecycle import Ending, Observer
-from apportion_engine.state import State
+from apportion_engine.applier.applier import Ending, Observer
+from apportion_engine.model.changes import Change
+from apportion_engine.model.jobs import Allocation, Job
+from apportion_engine.model.state import State
+from apportion_engine.reporting.evictions import gpu_seconds
 from apportion_ledger.machine.journal import EventData, Journal, Placement, Step
-from apportion_ledger.machine.postings import Postings
+from apportion_ledger.machine.node_assignments import Postings
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow
 
 _REQUEUED = {

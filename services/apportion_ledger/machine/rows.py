@@ -6,8 +6,8 @@ from msgspec import Raw, Struct
 
 from apportion.messages import Effect, Kind
 from apportion.views import AllocationOutcome, JobOutcome, Rule
-from apportion_engine.changes import Request, StopCause
-from apportion_runtime.node_messages import Presence
+from apportion_engine.model.changes import Request, StopCause
+from apportion_protocol.node_messages import Presence
 
 
 class Row(Struct, omit_defaults=True, gc=False):

@@ -1,0 +1,1 @@
+"""`apportion explain`, for a job and for a queue."""

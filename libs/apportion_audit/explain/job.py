@@ -1,0 +1,178 @@
+"""Why a job waits, and what would start it. Each remedy is tried with the real scheduler before it is named."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from apportion.errors import NotFoundError, did_you_mean
+from apportion.model import Output
+from apportion.views import AllocationView, LiveJobView
+from apportion_audit.findings.dry_run import runtime_ends_ms
+from apportion_audit.survey import Survey
+from apportion_audit.wording import some, span
+from apportion_engine.actions.evict import step_of
+from apportion_engine.model import changes
+from apportion_engine.model.columns import plus
+from apportion_engine.model.job_table import as_added
+from apportion_engine.model.jobs import Job
+from apportion_engine.model.state import State
+from apportion_engine.policy.fairshare import update_shares
+from apportion_engine.policy.preemptor import step_price
+from apportion_engine.policy.queue_order import within
+from apportion_engine.reporting.evictions import figure
+from apportion_engine.reporting.reasons import Reasons
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.session import Trial
+
+_MOST_STOPS = 3
+_AGAINST = {
+    "reclaim": "It is safe from reclaim while its branch stays within its quota, or if it is not preemptible.",
+    "inQuotaReclaim": "A floor, a higher queue priority or not being preemptible would protect it.",
+    "preempt": "A priority at least that of the other jobs in its queue would protect it.",
+    "consolidate": "Only a minRuntime, or not being preemptible, keeps a job from being moved.",
+    "brokenGang": "With a lower minReplicas, it would run on when a replica is lost.",
+    "drain": "Nothing protects a job from a drain or a failed GPU. It can save a checkpoint when it gets SIGTERM.",
+}
+
+
+class JobExplanation(Output):
+    """`stops` are its latest evictions, oldest first."""
+
+    name: str
+    queue: str
+    status: str
+    stops: list[str]
+    remedies: list[str]
+
+
+def explain_job(
+    survey: Survey, name: str, record: LiveJobView | None = None, history: Sequence[AllocationView] = ()
+) -> JobExplanation:
+    """`record` and `history` are a live cluster's. It alters the survey's states, which are of no use afterwards."""
+    jobs = {job.name: (state, job) for state in survey.states.values() for job in state.jobs.values()}
+    stopped = [it for it in history if it.rule or it.outcome in ("lost", "failed")]
+    stops = list(dict.fromkeys(map(_stop, stopped)))[-_MOST_STOPS:]
+    remedies = [_AGAINST[it.rule] for it in stopped[-1:] if it.rule]
+    if name in jobs and jobs[name][1].wanted:
+        state, job = jobs[name]
+        queue, status = job.queue.name, _status(state, job, survey.now_ms)
+        if job.step and job not in state.stopping:
+            remedies = [*_WhatIf(state, job, survey.now_ms).remedies(), *remedies]
+    elif record:
+        queue, status = (
+            record.queue,
+            f"It is {record.state}{f': {record.reason}' if record.reason else ''}".rstrip(".") + ".",
+        )
+    elif name in jobs:
+        queue, status = jobs[name][1].queue.name, "It has succeeded."
+    else:
+        hint = did_you_mean(name, jobs) if survey.states else "; these inputs have no jobs"
+        raise NotFoundError(f"unknown job {name!r}{hint}")
+    return JobExplanation(name=name, queue=queue, status=status, stops=stops, remedies=remedies)
+
+
+def _stop(it: AllocationView) -> str:
+    when = f"{it.ended_at.astimezone():%Y-%m-%d %H:%M}" if it.ended_at else "Now"
+    return f"{when}: {it.reason or f'It exited with status {it.exit_code}.'}"
+
+
+def _status(state: State, job: Job, now_ms: int) -> str:
+    running = sum(not each.reserved for each in job.held.values())
+    if running == job.wanted:
+        return f"It runs. {_exposure(state, job)}"
+    if not running and job in state.stopping:
+        return "It is stopping, and waits in its queue again once it has gone."
+    waits = f"{running} of its {job.wanted} replicas run. The next waits" if running else "It waits"
+    return f"{waits}: {Reasons(state, now_ms).of(job)}."
+
+
+def _exposure(state: State, job: Job) -> str:
+    if not job.preemptible:
+        return "It is not preemptible, so no other job evicts it."
+    by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
+    for bound in ("quota", "limit"):
+        if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:
+            return f"It can be reclaimed{by}, since {some(above)} {'are' if above[1:] else 'is'} above {bound}."
+    return "Its queue is within its quota, so only a higher priority can evict it. It may be restarted elsewhere."
+
+
+class _WhatIf:
+    def __init__(self, state: State, job: Job, now_ms: int) -> None:
+        self._state, self._job, self._now_ms = state, job, now_ms
+        self._settings, self._added = state.settings, as_added(job)
+
+    def remedies(self) -> Iterator[str]:
+        if how := self._try():
+            yield f"Nothing: it can start now, {how}, unless a job ahead of it takes that room."
+            return
+        found = [f"{change}: it would start {how}." for change, how in self._tries() if how]
+        yield from found or ["No one change to it or its queue would start it. It needs other nodes, or jobs to end."]
+
+    def _tries(self) -> Iterator[tuple[str, str | None]]:
+        state, job, added = self._state, self._job, self._added
+        waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
+        if waits_ms and self._try(waits_ms[-1]):
+            wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._try(wait_ms)))]
+            yield f"Wait {span(timedelta(milliseconds=wait_ms))}, for minimum runtimes", self._try(wait_ms)
+        for fields in (["limit"], ["quota", "limit"]):
+            if (raised := self._raised(fields)) and (how := self._with_settings(raised[1])):
+                yield f"Raise {raised[0]}", how
+                break
+        for mode in ("withinQuota", "strictPriority"):
+            if how := self._with_settings(replace(self._settings, in_quota_reclaim=mode)):
+                yield f"Set the shard's inQuotaReclaim to {mode}", how
+                break
+        if job.held:
+            return
+        rivals = [other.priority for other in state.jobs.values() if other.queue is job.queue and other.held]
+        if (priority := max(rivals, default=job.priority - 1) + 1) > job.priority:
+            yield f"Submit it with priority {priority}", self._with_job(replace(added, priority=priority))
+        if not job.preemptible:
+            yield "Submit it as preemptible", self._with_job(replace(added, preemptible=True))
+        if added.request.require:
+            anywhere = replace(added, request=replace(added.request, require=()))
+            yield "Submit it without `require`", self._with_job(anywhere)
+        if job.least > 1:
+            yield "Submit it with minReplicas 1", self._with_job(replace(added, minimum=1))
+
+    def _raised(self, fields: list[str]) -> tuple[str, changes.Configured] | None:
+        """The settings with these bounds just high enough for the step, on the job's whole path."""
+        state, price = self._state, step_price(self._state, self._job)
+        state.tree.resolve(state.layout.capacity)
+        specs, said = {spec.name: spec for spec in self._settings.queues}, []
+        for queue in self._job.queue.path:
+            terms, then = dict(queue.spec.terms), plus(queue.allocated, price)
+            for name, column in ((name, state.columns.index[name]) for name in queue.spec.terms):
+                for field in (field for field in fields if getattr(queue, field)[column] < then[column]):
+                    terms[name] = replace(terms[name], **{field: (then[column], False)})
+                    said.append(f"the {name} {field} of {queue.name} to {figure(state, column, then[column])}")
+            specs[queue.name] = replace(queue.spec, terms=terms)
+        return (" and ".join(said), replace(self._settings, queues=list(specs.values()))) if said else None
+
+    def _with_settings(self, settings: changes.Configured) -> str | None:
+        self._state.apply(settings)
+        how = self._try()
+        self._state.apply(self._settings)
+        return how
+
+    def _with_job(self, added: changes.JobAdded) -> str | None:
+        for change in (changes.Lifted(added.id), changes.JobRemoved(added.id), added):
+            self._state.apply(change)
+        return self._try()
+
+    def _try(self, later_ms: int = 0) -> str | None:
+        state, job = self._state, self._state.jobs[self._added.id]
+        update_shares(state)
+        if not state.layout.fit(job.shape).holds(job.step):
+            return None
+        with Trial(state, self._now_ms + later_ms) as trial:
+            decision = step_of(trial, Scorer(state, "cpu", wait_for_room=True), job)
+        if decision is None:
+            return None
+        ways = []
+        for verb, moves in (("stopping", False), ("moving", True)):
+            if names := [state.jobs[it.job].name for it in decision.victims if bool(it.moves_to) == moves]:
+                ways.append(f"{verb} {some(list(dict.fromkeys(names)))}")
+        return f"by {' and '.join(ways)}" if ways else "in free room"

@@ -1,0 +1,188 @@
+"""A queue's fair share, step by step, told from the log that the engine keeps while it divides."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from apportion.amounts import GPU, plain, show
+from apportion.cluster import InQuotaReclaim
+from apportion.errors import BadInputError, NotFoundError, did_you_mean
+from apportion.model import Output, fold
+from apportion_audit import terms
+from apportion_audit.forest import Forest
+from apportion_audit.shares import can_divide, divided
+from apportion_audit.survey import Account, Survey
+from apportion_audit.wording import gpus, number
+from apportion_engine.model import columns
+from apportion_engine.model.columns import UNBOUNDED
+from apportion_engine.model.queues import WEIGHT_ONE, Queue
+from apportion_engine.policy.fairshare import Gift, update_shares, working
+
+_Show = Callable[[int], str]
+
+
+class Sibling(Output):
+    """A null quota or limit is unlimited."""
+
+    name: str
+    priority: int
+    weight: float
+    quota: int | float | None
+    limit: int | float | None
+    wants: int | float
+    from_quota: int | float
+    from_surplus: int | float
+    fair_share: int | float
+
+
+class Division(Output):
+    """One level of the tree. `queue` is the sibling that the steps are about."""
+
+    queue: str
+    heading: str
+    siblings: list[Sibling]
+    steps: list[str]
+
+
+class QueueExplanation(Output):
+    name: str
+    shard: str
+    resource: str
+    fair_share: int | float | None
+    divisions: list[Division]
+    conclusion: list[str]
+    unknown: list[str]
+
+
+def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplanation:
+    accounts = {it.name: it for it in survey.accounts}
+    if name not in accounts:
+        raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, accounts)}")
+    account, state = accounts[name], survey.states.get(accounts[name].shard)
+    known = [each for each in state.columns.names if " " not in each] if state else [GPU]
+    resource = next((each for each in known if fold(each) == fold(resource)), "")
+    if not resource:
+        raise BadInputError(f"--resource: shard {account.shard} has only {', '.join(known)}")
+    unknown: list[str] = []
+    mode: InQuotaReclaim = "disabled"
+    queue: Queue | None
+    if state:
+        update_shares(state)
+        queue, column, mode = state.tree.by_name[name], state.columns.index[resource], state.settings.in_quota_reclaim
+    else:
+        queue, column = _without_jobs(survey, account, unknown), columns.GPU
+    path = reversed(queue.path) if queue else ()
+    divisions = [_division(each, account.shard, resource, column, mode) for each in path]
+    share = queue.fair_share[column] if queue else account.fair_share
+    if resource == GPU and share is not None and account.fair_share not in (None, share):
+        unknown.append(f"KAI reports a fair share of {number(account.fair_share)}; its inputs or settings differ.")
+    return QueueExplanation(
+        name=name,
+        shard=account.shard,
+        resource=resource,
+        fair_share=None if share is None else plain(resource, share),
+        divisions=divisions,
+        conclusion=list(_conclusion(account, share, mode)) if resource == GPU else [],
+        unknown=unknown,
+    )
+
+
+def _without_jobs(survey: Survey, account: Account, unknown: list[str]) -> Queue | None:
+    forest = Forest(account.shard, (it for it in survey.accounts if it.shard == account.shard))
+    if not can_divide(survey, forest):
+        unknown.append("Deriving a fair share takes the Queue objects, with their status.")
+        return None
+    pot = survey.gpus.get(account.shard)
+    if pot is None:
+        pot = sum(max(top.allocated or 0, 0) for top in forest.children[None])
+        unknown.append(f"The shard's size is unknown, so this divides the {gpus(pot)} allocated. --gpus gives it.")
+    return divided(forest, pot).by_name[account.name]
+
+
+def _division(queue: Queue, shard: str, resource: str, column: int, mode: InQuotaReclaim) -> Division:
+    parent, shown = queue.parent, partial(show, resource)
+    gifts, pot = working(parent, column, mode), parent.fair_share[column]
+    from_quota = {gift.queue: gift.amount for gift in gifts if gift.kind == "quota"}
+
+    def bound(amount: int) -> int | float | None:
+        return None if amount == UNBOUNDED else plain(resource, amount)
+
+    siblings = [
+        Sibling(
+            name=it.name,
+            priority=it.spec.priority,
+            weight=it.weight[column] / WEIGHT_ONE,
+            quota=bound(it.quota[column]),
+            limit=bound(it.limit[column]),
+            wants=plain(resource, it.want[column]),
+            from_quota=plain(resource, from_quota[it]),
+            from_surplus=plain(resource, it.fair_share[column] - from_quota[it]),
+            fair_share=plain(resource, it.fair_share[column]),
+        )
+        for it in parent.children
+    ]
+    own = [gift for gift in gifts if gift.queue is queue]
+    steps = [
+        *_from_quota(queue, own[0], column, mode, shown),
+        _surplus(pot, sum(from_quota.values()), shown),
+        *_from_surplus(queue, own[1:], column, pot > sum(from_quota.values()), shown),
+        f"So {queue.name} has a fair share of {shown(queue.fair_share[column])}.",
+    ]
+    divider = f"{parent.name} divides its fair share of" if parent.path else f"Shard {shard} divides its"
+    return Division(queue=queue.name, heading=f"{divider} {shown(pot)} {resource}.", siblings=siblings, steps=steps)
+
+
+def _from_quota(queue: Queue, gift: Gift, column: int, mode: InQuotaReclaim, shown: _Show) -> Iterator[str]:
+    want, quota, deserved = queue.want[column], queue.quota[column], queue.deserved[column]
+    wants = f"{queue.name} wants {shown(want)}{', which is its limit' if want == queue.limit[column] else ''}"
+    of_quota = "Its quota is unlimited" if quota == UNBOUNDED else f"Its quota is {shown(quota)}"
+    yield f"{wants}. {of_quota}, so it deserves {shown(deserved)}."
+    if gift.on_offer < deserved:
+        floor = f", and its floor is {shown(queue.floor[column])}" if queue.floor[column] else ""
+        left = f"higher priorities come first and leave {shown(gift.on_offer)}{floor}"
+        yield f"Under {mode}, {left}, so it gets {shown(gift.amount)}."
+
+
+def _surplus(pot: int, taken: int, shown: _Show) -> str:
+    if taken > pot:
+        return f"The queues get {shown(taken)} by quota, which is more than there is, so their shares overlap."
+    left = f"a surplus of {shown(pot - taken)}" if taken < pot else "no surplus"
+    return f"The queues get {shown(taken)} by quota, which leaves {left}."
+
+
+def _from_surplus(queue: Queue, gifts: list[Gift], column: int, is_any: bool, shown: _Show) -> Iterator[str]:
+    if is_any and not gifts:
+        if queue.fair_share[column] >= queue.want[column]:
+            yield "It wants none of that."
+        else:
+            yield "Higher priorities take all of that." if queue.weight[column] else "A weight of 0 gets none of that."
+    for gift in gifts:
+        part = f"{gift.weight / gift.all_weights:.1%}".replace(".0%", "%")
+        offer = (
+            f"With {shown(gift.on_offer)} left for the hungry queues of its priority, its {part} of their weight is "
+            f"worth {shown(gift.on_offer * gift.weight // gift.all_weights)}"
+        )
+        if gift.kind == "covered":
+            yield f"{offer}, which covers the {shown(gift.amount)} more that it wants."
+        elif gift.kind == "weighted":
+            is_exact = gift.amount * gift.all_weights == gift.on_offer * gift.weight
+            yield f"{offer}." if is_exact else f"{offer}, rounded down to {shown(gift.amount)}."
+        elif gift.amount:
+            yield f"What rounding leaves goes to the largest remainders, and it gets {shown(gift.amount)} of that."
+
+
+def _conclusion(it: Account, share: int | None, mode: InQuotaReclaim) -> Iterator[str]:
+    if it.allocated is None:
+        return
+    yield f"It holds {gpus(it.allocated)}" + ("." if it.requested is None else f" and asks for {number(it.requested)}.")
+    if starved := terms.starved(it):
+        yield f"It is starved of {number(starved)} that it deserves. `apportion audit` says who holds them."
+    elif share is not None and it.allocated < share:
+        yield f"It may reclaim up to {number(share - it.allocated)} more from queues above their own shares."
+    if borrowed := terms.borrowed(it):
+        over = (
+            f", and {number(it.allocated - share)} over its fair share"
+            if share is not None and it.allocated > share
+            else ""
+        )
+        who = "Branches of the same or a higher priority" if mode == "strictPriority" else "Others"
+        yield f"It is {number(borrowed)} over its quota{over}. {who} may reclaim from that."

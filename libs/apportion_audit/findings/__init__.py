@@ -1,0 +1,1 @@
+"""The audit's findings, each worked out from a survey."""

@@ -1,0 +1,100 @@
+"""A survey of the live cluster. It copies each shard's state from the ledger, and makes its dry runs on the copy."""
+
+import asyncio
+from collections import defaultdict
+from datetime import timedelta
+from typing import TypeVar
+
+from nats.aio.client import Client as Connection
+
+from apportion import home
+from apportion.durations import milliseconds
+from apportion.errors import UnavailableError
+from apportion.messages import Query
+from apportion.subjects import Subject
+from apportion.views import moment
+from apportion.wire import transport
+from apportion_audit.report import Series
+from apportion_audit.sources.engine_states import add_usage, set_mean_usage, survey_states
+from apportion_audit.survey import Evictions, Past, Survey
+from apportion_audit.wording import span, the_last
+from apportion_engine.model.state import State
+from apportion_protocol import internal
+from apportion_protocol.audit_messages import Lookback, Step, Usage, Window
+from apportion_protocol.bodies import decode, encode
+from apportion_protocol.log_messages import Fetch, decode_changes
+
+T = TypeVar("T")
+R = TypeVar("R")
+_USAGE_OVER, _EVICTIONS_OVER = timedelta(hours=1), timedelta(days=1)
+_TIMEOUT_S, _RETRY_S = 120, 3
+
+
+async def survey_live(window: timedelta | None = None) -> Survey:
+    async with transport.connected(home.nats_url()) as connection:
+        heads = await _ask(connection, internal.ASK_HEADS, Query())
+        lookback = Lookback(milliseconds(window or _EVICTIONS_OVER))
+        evictions, usage, fetched, past = await asyncio.gather(
+            _ask(connection, internal.EVICTIONS, lookback),
+            ask_usage(connection, window),
+            asyncio.gather(*(_ask(connection, internal.FETCH, Fetch(shard, None)) for shard in heads.shards)),
+            _ask(connection, internal.WINDOW, lookback) if window else asyncio.sleep(0),
+        )
+    states = {shard: state_of(it.entries) for shard, it in zip(heads.shards, fetched, strict=True)}
+    survey = survey_states(states, "the live cluster", evictions.now_ms)
+    survey.at = moment(evictions.now_ms)
+    survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
+    survey.evictions_over = f"in {the_last(window or _EVICTIONS_OVER)}"
+    add_live_usage(survey, usage, window)
+    if past and window:
+        _add_past(survey, past, window)
+    return survey
+
+
+async def ask_usage(connection: Connection, window: timedelta | None) -> Usage | None:
+    try:
+        return await _ask(connection, internal.USAGE, Lookback(milliseconds(window or _USAGE_OVER)))
+    except UnavailableError:
+        return None
+
+
+def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
+    if usage is None:
+        survey.unknown.append("The registry did not answer, so utilisation is unknown.")
+        return
+    survey.usage_over = f"over {the_last(window)}" if window else f"within {the_last(_USAGE_OVER)}"
+    add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
+    for account in survey.accounts:
+        set_mean_usage(account, *usage.hours.get(account.name, (0, 0)))
+
+
+def _add_past(survey: Survey, past: Window, window: timedelta) -> None:
+    survey.since = moment(past.since_ms)
+    for account in survey.accounts:
+        if it := past.totals.get(account.name):
+            account.past = Past(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
+    observed = timedelta(hours=max((it.hours for it in past.totals.values()), default=0))
+    if observed < 0.95 * window:
+        survey.unknown.append(f"The ledger has records of only {span(observed)} of {the_last(window)}.")
+        survey.usage_over = survey.usage_over and f"over {span(observed)}"
+    by_queue = defaultdict[str, dict[int, Step]](dict)
+    for step in past.steps:
+        by_queue[step.queue][step.number] = step
+    count = (survey.now_ms - past.since_ms) // past.step_ms + 1
+    for queue, steps in by_queue.items():
+        every = [steps.get(number) for number in range(count)]
+        lists = {name: [it and getattr(it, name) for it in every] for name in ("allocated", "requested", "quota")}
+        survey.history.append(Series(queue=queue, step_seconds=past.step_ms / 1000, **lists))
+
+
+def state_of(snapshot: list[bytes]) -> State:
+    state = State()
+    for page in snapshot:
+        for change in decode_changes(page):
+            state.apply(change)
+    return state
+
+
+async def _ask(connection: Connection, subject: Subject[T, R], message: T) -> R:
+    answer = await transport.request(connection, subject, encode(message), timeout_s=_TIMEOUT_S, retry_s=_RETRY_S)
+    return decode(subject.reply, answer)

@@ -1,0 +1,58 @@
+"""Where a survey comes from: files, a Prometheus server, or else the live cluster."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from apportion.amounts import MILLI
+from apportion.client import Client
+from apportion.errors import BadInputError
+from apportion_audit.explain.job import JobExplanation, explain_job
+from apportion_audit.sources.files import Prometheus, read_survey
+from apportion_audit.sources.live import survey_live
+from apportion_audit.survey import Survey
+from apportion_audit.wording import gpus
+
+
+class Source(NamedTuple):
+    """`gpus` gives the size of shards whose nodes are unknown. The empty name stands for the only one."""
+
+    files: Sequence[str]
+    prometheus: Prometheus | None
+    window: timedelta | None
+    gpus: dict[str, int]
+    shard_label: str
+
+    @property
+    def is_live(self) -> bool:
+        return not self.files and self.prometheus is None
+
+    def survey(self) -> Survey:
+        if self.is_live:
+            survey = asyncio.run(survey_live(self.window))
+        else:
+            survey = read_survey(
+                self.files, self.prometheus, self.window, self.shard_label, sum(self.gpus.values()) * MILLI
+            )
+        if self.gpus and survey.accounts:
+            shards = list(dict.fromkeys(it.shard for it in survey.accounts))
+            if not survey.is_kai or survey.states:
+                raise BadInputError("--gpus: this cluster's nodes are known; leave it out")
+            sizes = {shard or shards[0]: size * MILLI for shard, size in self.gpus.items()}
+            if sizes.keys() != set(shards) or ("" in self.gpus and shards[1:]):
+                raise BadInputError(f"--gpus: give it as SHARD=N, once for each of {', '.join(shards)}")
+            survey.gpus |= sizes
+            for shard, size in sizes.items():
+                held = sum(it.allocated or 0 for it in survey.accounts if it.shard == shard and it.parent is None)
+                if survey.knows_tree and held > size:
+                    raise BadInputError(f"--gpus: the queues of shard {shard} hold {gpus(held)}; give at least that")
+        return survey
+
+    def explain_job(self, name: str) -> JobExplanation:
+        async def explain_live() -> JobExplanation:
+            async with Client.connect() as client:
+                record, history = await client.job(name), await client.history(job=name, current=True)
+            return explain_job(await survey_live(), name, record, history)
+
+        return asyncio.run(explain_live()) if self.is_live else explain_job(self.survey(), name)

@@ -1,0 +1,223 @@
+"""Memory and stored data under a steady load, and then a backup that is restored into a new home."""
+
+import asyncio
+import difflib
+import json
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+from nats.aio.client import Client as Connection
+
+from apportion import home, subjects
+from apportion.client import Client
+from apportion.cluster import Cluster
+from apportion.errors import ApportionError
+from apportion.model import Output
+from apportion.wire import transport
+from apportion_bench.answers import answers
+from apportion_bench.steady import REAL, Steady
+from apportion_bench.timings import machine
+from apportion_ops.backup.copying import back_up, restore
+from apportion_ops.local import children
+from apportion_ops.local.supervisor import Role, Supervisor
+from apportion_ops.local.throwaway import throwaway_roles
+from apportion_reports.terminal import note, table
+from apportion_runtime import database, retention
+
+SHORTEST_S = 3
+_SAMPLES = 180
+_MIB = 1 << 20
+_SETTLES_WITHIN_S = 60
+_SIZES = """
+    SELECT sum(pg_total_relation_size(relid))::bigint, pg_total_relation_size('ledger.command_keys')
+    FROM pg_stat_user_tables WHERE relname != 'command_keys'
+"""
+
+
+class Growth(Output):
+    """In MiB: the medians of the sixth of the run after the warm-up and of the last sixth, and the trend between."""
+
+    name: str
+    early: float
+    late: float
+    per_hour: float
+    samples: list[float]
+
+
+class Soak(Output):
+    """`differences` names the answers that the restored cluster gave otherwise."""
+
+    seconds: float
+    kept_seconds: int
+    events: dict[str, int]
+    real_jobs: int
+    cores: float
+    memory: list[Growth]
+    stored: list[Growth]
+    backup_bytes: int
+    backup_seconds: float
+    restore_seconds: float
+    compared: dict[str, int]
+    differences: list[str]
+    machine: str
+
+
+async def measure(length_s: float, rate: int, seed: int) -> Soak:
+    kept_s = round(min(max(length_s / 15, 60), 3600))
+    with tempfile.TemporaryDirectory(prefix="apportion-") as name:
+        folder, file = Path(name), Path(name, "backup")
+        with throwaway_roles(Steady.nodes(rate), scoring="cpu", stop_delay="200ms") as roles:
+            os.environ.update(dict.fromkeys((retention.HISTORY, retention.SAMPLES, retention.EVENTS), f"{kept_s}s"))
+            async with _running(roles, folder) as connection:
+                load, cpu_s = Steady(connection, rate, seed), _cpu_s()
+                _, samples = await asyncio.gather(load.run(length_s), _sample(connection, length_s))
+                cores = (_cpu_s() - cpu_s) / length_s
+                before, backup_s = await _back_up_at_rest(Client(connection), file)
+            shutil.move(home.home() / "agent", folder)  # It stands for another machine, which keeps its folder.
+        with throwaway_roles(Steady.nodes(rate), scoring="cpu") as roles:
+            shutil.move(folder / "agent", home.home())
+            started_s = time.monotonic()
+            await restore(file, replace=False)
+            restore_s = time.monotonic() - started_s
+            async with _running(roles, folder) as connection:
+                differences = await _differences(Client(connection), before)
+        memory, stored = ([_growth(it, kind, length_s) for it in kind[0]] for kind in samples)
+        return Soak(
+            seconds=length_s,
+            kept_seconds=kept_s,
+            events=load.events,
+            real_jobs=load.real_jobs,
+            cores=cores,
+            memory=memory,
+            stored=stored,
+            backup_bytes=file.stat().st_size,
+            backup_seconds=backup_s,
+            restore_seconds=restore_s,
+            compared={it: len(before[it]) for it in ("jobs", "history")},
+            differences=differences,
+            machine=machine(),
+        )
+
+
+def lines(it: Soak) -> list[str]:
+    def tabled(title: str, rows: list[Growth]) -> list[str]:
+        cells = ([row.name, f"{row.early:.1f}", f"{row.late:.1f}", f"{row.per_hour:+.1f}"] for row in rows)
+        return [*table([f"{title}, MiB", "AFTER THE WARM-UP", "AT THE END", "TREND AN HOUR"], cells), ""]
+
+    verdict = f"DIFFERS in: {', '.join(it.differences)}" if it.differences else "gives the same answers"
+    return [
+        *tabled("PRIVATE MEMORY", it.memory),
+        *tabled("STORED", it.stored),
+        f"Events in {it.seconds:.0f} s: {', '.join(f'{count:,} {kind}' for kind, count in it.events.items())}.",
+        f"{it.real_jobs:,} real jobs gave their output. The cluster took {it.cores:.2f} cores, and kept the past for "
+        f"{it.kept_seconds} s.",
+        f"A backup of {it.backup_bytes / _MIB:.1f} MiB took {it.backup_seconds:.1f} s, and its restore into a new home "
+        f"{it.restore_seconds:.1f} s.",
+        f"The restored cluster {verdict} (snapshot, audit, queues, nodes, actions, {it.compared['jobs']:,} jobs, "
+        f"{it.compared['history']:,} allocations).",
+        f"Machine: {it.machine}.",
+    ]
+
+
+@asynccontextmanager
+async def _running(roles: list[Role], folder: Path) -> AsyncIterator[Connection]:
+    """With a real agent, whose offer depends on nothing that this machine does meanwhile."""
+    settings = {"name": REAL, "shard": REAL, "user": os.geteuid(), "workDir": str(folder / "work")}
+    offer = {"resources": {"cpu": 1, "memory": "4Gi", "disk": "4Gi"}, "pressure": {"load": 0, "disk": 0, "memory": 0}}
+    (file := folder / "agent.json").write_text(json.dumps(settings | offer | {"containerEngine": "none"}))
+    real = Role("real-agent", ["agent", "--config", str(file), "--stop-jobs-on-exit"], f"agent.{REAL}")
+    async with Supervisor.running([*roles, real], any_port=True), transport.connected(home.nats_url()) as connection:
+        yield connection
+
+
+async def _sample(connection: Connection, length_s: float) -> tuple[list[dict[str, int]], list[dict[str, int]]]:
+    memory, stored, started_s = [], [], time.monotonic()
+    count = min(_SAMPLES, 6 * round(length_s / SHORTEST_S))
+    async with database.connect("public") as tables:
+        for number in range(1, count + 1):
+            await asyncio.sleep(started_s + length_s * number / count - time.monotonic())
+            memory.append({name: sum(map(_private_bytes, them)) for name, them in _processes().items()})
+            [(others, keys)] = await tables.fetch(_SIZES)
+            events = (await connection.jetstream().stream_info(subjects.EVENTS_STREAM)).state.bytes
+            stored.append({"tables": others, "command keys": keys, "events": events})
+            if number % (count // 6) == 0:
+                note(f"{number * 100 // count}%: {sum(memory[-1].values()) / _MIB:.0f} MiB of memory in all")
+    return memory, stored
+
+
+def _processes() -> dict[str, list[psutil.Process]]:
+    """One that has ended, or has dropped its memory and started again, would hide a leak."""
+    found = {name: [psutil.Process(pid)] for name, pid in children.running(home.home()).items()}
+    for name, [process] in found.items():
+        log = (home.home() / "logs" / f"{name}.log").read_text(errors="replace")
+        if process.status() == psutil.STATUS_ZOMBIE or "starting again" in log:
+            raise ApportionError("\n".join([f"{name} did not run through", *log.splitlines()[-20:]]))
+    found["postgres"] += found["postgres"][0].children()
+    return found
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    """Without mapped files and Postgres's shared buffers, whose size is fixed."""
+    with suppress(psutil.NoSuchProcess):  # Postgres's workers come and go.
+        memory = process.memory_info()
+        return memory.rss - memory.shared
+    return 0
+
+
+def _cpu_s() -> float:
+    total = 0.0
+    for process in (each for them in _processes().values() for each in them):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])  # Its own, and that of its children that have ended.
+    return total
+
+
+def _growth(name: str, samples: list[dict[str, int]], length_s: float) -> Growth:
+    sizes, sixth = [it[name] / _MIB for it in samples], len(samples) // 6
+    steady = sizes[2 * sixth :]
+    slope = statistics.linear_regression(range(len(steady)), steady).slope * len(sizes) * 3600 / length_s
+    early, late = statistics.median(steady[:sixth]), statistics.median(steady[-sixth:])
+    return Growth(name=name, early=early, late=late, per_hour=slope, samples=[round(it, 2) for it in sizes])
+
+
+async def _back_up_at_rest(client: Client, file: Path) -> tuple[dict[str, Any], float]:
+    """With jobs that stay: one queue holds every GPU and idles, and another cannot reclaim them yet."""
+    gpus = 8 * (len(await client.nodes()) - 1)
+    # The audit gives the end of so short a protection as a time of day, and of a longer one as the time that is left.
+    queues = [{"name": "holder", "minRuntime": "6h"}, {"name": "owed", "resources": {"gpu": {"quota": 8}}}]
+    holding = {"name": "holding", "queue": "holder", "replicas": gpus, "resources": {"gpu": 1}, "gpuUsage": 0.0625}
+    await client.apply(Cluster.model_validate({"queues": queues, "jobs": [holding]}))
+    async with asyncio.timeout(_SETTLES_WITHIN_S):
+        while (await client.job("holding")).state != "running":
+            await asyncio.sleep(0.1)
+        waiting = {"name": "waiting", "queue": "owed", "resources": {"gpu": 8}}
+        await client.apply(Cluster.model_validate({"jobs": [waiting]}))
+        await client.cordon([REAL], "until the backup is done")
+        while True:  # Until the utilisation is in, and no history was removed meanwhile.
+            before, started_s = await answers(client), time.monotonic()
+            if before["audit"]["idle"]:
+                await back_up(file)
+                seconds = time.monotonic() - started_s
+                if await answers(client) == before:
+                    return before, seconds
+            await asyncio.sleep(0.5)
+
+
+async def _differences(client: Client, before: dict[str, Any]) -> list[str]:
+    """The agents take a few seconds to report."""
+    give_up_s = time.monotonic() + _SETTLES_WITHIN_S
+    while (after := await answers(client)) != before and time.monotonic() < give_up_s:
+        await asyncio.sleep(0.5)
+    if differences := [name for name in before if after[name] != before[name]]:
+        texts = (json.dumps(it[differences[0]], indent=1).splitlines() for it in (before, after))
+        note(*islice(difflib.unified_diff(next(texts), next(texts), "backed up", "restored", lineterm=""), 60))
+    return differences

@@ -1,0 +1,85 @@
+"""The live tree, drawn again and again."""
+
+import asyncio
+import shutil
+from datetime import datetime
+from functools import partial
+from typing import NoReturn
+
+import click
+from nats.aio.client import Client as Connection
+
+from apportion import home
+from apportion.amounts import GPU, from_plain
+from apportion.client import Client
+from apportion.errors import UnavailableError
+from apportion.views import QueueView
+from apportion.wire import transport
+from apportion_audit.findings.lines import tree_of
+from apportion_audit.report import QueueLine, Report
+from apportion_audit.sources.engine_states import add_usage
+from apportion_audit.sources.live import ask_usage
+from apportion_audit.survey import Account, Survey
+from apportion_reports.audit import layout, text
+from apportion_reports.terminal import printable, say
+
+_BAR = 20
+_LEGEND = "# held within quota   + borrowed   ! starved   . unused quota"
+_HOME_AND_CLEAR = "\033[H\033[J"
+
+
+async def look_once() -> Report:
+    async with transport.connected(home.nats_url()) as connection:
+        return await _look(connection)
+
+
+async def watch(interval_s: float) -> NoReturn:
+    async with transport.connected(home.nats_url()) as connection:
+        while True:
+            width, height = shutil.get_terminal_size()
+            try:
+                screen = lines(await _look(connection), height - 1)
+            except UnavailableError as error:
+                screen = [f"{error}; trying again"]
+            click.echo(_HOME_AND_CLEAR, nl=False, color=True)
+            say(*(printable(line)[:width] for line in screen[: height - 1]))
+            await asyncio.sleep(interval_s)
+
+
+def lines(report: Report, height: int | None = None) -> list[str]:
+    """With a `height`, the queues with the most at stake."""
+    screen, shards = [f"{datetime.now():%H:%M:%S}   {_LEGEND}"], layout.shards(report)
+    for shard, queues in shards:
+        shown = queues if height is None else text.notable(queues, max((height - 1) // len(shards) - 4, 1))
+        scale = max(max(it.quota or 0, (it.allocated or 0) + (it.starved or 0)) for it in shown) or 1
+        screen += ["", layout.shard_heading(shard), *text.tree(shown, partial(_bar, scale))]
+        screen += [f"({len(queues) - len(shown):,} more queues)"] * (len(shown) < len(queues))
+    return screen if shards else ["There are no queues."]
+
+
+def _bar(scale: float, it: QueueLine) -> str:
+    held, borrowed, starved = it.allocated or 0, it.borrowed or 0, it.starved or 0
+    ends = {"#": held - borrowed, "+": held, "!": held + starved, ".": it.quota or 0}
+    bar = ""
+    for mark, end in ends.items():
+        bar = bar.ljust(round(_BAR * end / scale), mark)
+    return bar.ljust(_BAR)
+
+
+async def _look(connection: Connection) -> Report:
+    client = Client(connection)
+    queues, nodes, usage = await asyncio.gather(client.queues(), client.nodes(), ask_usage(connection, None))
+    survey = Survey("the live cluster", list(map(_account, queues)), gpus={queue.shard: 0 for queue in queues})
+    for node in nodes:
+        if node.state == "ready" and node.shard in survey.gpus:
+            survey.gpus[node.shard] += from_plain(GPU, node.resources.get(GPU, 0))
+    add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in (usage.now if usage else ())))
+    return tree_of(survey)
+
+
+def _account(it: QueueView) -> Account:
+    figures = it.quota, it.allocated, it.requested, it.fair_share, it.limit
+    quota, allocated, requested, share, limit = (
+        from_plain(GPU, each[GPU]) if GPU in each else None for each in figures
+    )
+    return Account(it.name, quota, allocated, requested, share, limit, it.parent, it.shard)

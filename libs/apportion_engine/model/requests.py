@@ -1,0 +1,76 @@
+"""What a request comes to on given hardware: percentages, GPU memory and shared pools."""
+
+from collections.abc import Collection
+
+from apportion.amounts import CPU, GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI
+from apportion_engine.model.changes import Amount, Hardware, Holding, Request
+
+
+def asked_of(kinds: Collection[Hardware], request: Request) -> tuple[tuple[str, Amount], ...]:
+    """Its amounts, and its defaults for the resources that any of these offers."""
+    defaults = (each for each in request.defaults if any(_offers(kind, each[0]) for kind in kinds))
+    return (*request.amounts, *defaults)
+
+
+def depends_on_node(kinds: Collection[Hardware], request: Request) -> bool:
+    return (
+        request.shared_cpu
+        or any(percent or name == GPU_MEMORY for name, (_, percent) in request.amounts)
+        or any(len({_offers(kind, name) for kind in kinds}) > 1 for name, _ in request.defaults)
+    )
+
+
+def holding_on(hardware: Hardware, request: Request, pooled: bool) -> Holding | None:
+    """None if the request means nothing there, such as a percentage of something that the node lacks."""
+    if pooled and not (request.shared_cpu and hardware.pool_cores):
+        return None
+    amounts: dict[str, int] = {}
+    for name, amount in asked_of((hardware,), request):
+        size = _size(hardware, name, pooled)
+        value, percent = amount
+        if (percent and not size) or (name == GPU_MEMORY and not percent and value > size):
+            return None
+        amounts[GPU if name == GPU_MEMORY else name] = _resolve(name, amount, size)
+    pool = amounts.get(CPU, 0) if pooled else None
+    if pool:
+        if pool > hardware.pool_cores:
+            return None
+        amounts[CPU] = pool * MILLI // hardware.overcommit
+    return Holding(tuple(sorted((name, value) for name, value in amounts.items() if value)), pool)
+
+
+def waiting_price(kinds: Collection[Hardware], request: Request) -> dict[str, int]:
+    """What a replica counts as until its node is known: its cost on the smallest node or device, outside any pool."""
+    price: dict[str, int] = {}
+    for name, amount in asked_of(kinds, request):
+        size = 0
+        if amount[1] or name == GPU_MEMORY:
+            size = min(filter(None, (_size(kind, name, False) or _size(kind, name, True) for kind in kinds)), default=0)
+        price[GPU if name == GPU_MEMORY else name] = _resolve(name, amount, size)
+    return {name: value for name, value in price.items() if value}
+
+
+def _offers(hardware: Hardware, name: str) -> bool:
+    return name in dict(hardware.resources)
+
+
+def _size(hardware: Hardware, name: str, pooled: bool) -> int:
+    """What 100% of a resource is."""
+    resources = dict(hardware.resources)
+    if name == GPU_MEMORY:
+        return hardware.gpu_memory if resources.get(GPU) else 0
+    if name == CPU:
+        return hardware.pool_cores if pooled else resources.get(CPU, 0) - hardware.pool_cores
+    return resources.get(name, 0)
+
+
+def _resolve(name: str, amount: Amount, size: int) -> int:
+    value, percent = amount
+    if name == GPU_MEMORY:
+        whole = HUNDRED_PERCENT if percent else size
+        return -(-value * MILLI // whole) if whole else 0
+    if percent:
+        value = size * value // HUNDRED_PERCENT
+    if name == GPU and size:
+        return value - value % MILLI if value > MILLI else max(value, 1)
+    return value

@@ -1,0 +1,132 @@
+"""The states of a cluster file's shards, with its running replicas in place. The present moment is time 0."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from apportion import tree
+from apportion.amounts import GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI, ZERO
+from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
+from apportion.durations import milliseconds
+from apportion.errors import BadInputError, did_you_mean
+from apportion.resources import MAX_RESOURCES
+from apportion_engine.model import translate
+from apportion_engine.model.changes import Holding, Placed
+from apportion_engine.model.columns import POOL
+from apportion_engine.model.jobs import LONG_AGO_MS
+from apportion_engine.model.nodes import Node
+from apportion_engine.model.requests import holding_on
+from apportion_engine.model.state import State
+
+MAX_UNBOUNDED_REPLICAS, MORE_FOR_EACH_JOB = 2_000_000, 10
+
+
+def require_few_resources(shard: str, names: Iterable[str]) -> None:
+    if (count := len(set(names))) > MAX_RESOURCES:
+        raise BadInputError(
+            f"shard {shard!r}: its nodes and queues name {count} resources; the most is {MAX_RESOURCES}"
+        )
+
+
+def require_few_replicas(cluster: Cluster) -> None:
+    """A waiting replica takes no memory, and the nodes bound how many run, unless they ask for next to nothing."""
+    most = MAX_UNBOUNDED_REPLICAS + MORE_FOR_EACH_JOB * len(cluster.jobs)
+    if sum(job.replicas for job in cluster.jobs) <= most:
+        return
+    offered = Counter[str]()
+    for node in cluster.nodes:
+        offered.update({name: amount.value for name, amount in node.resources.items()})
+        offered[GPU_MEMORY] += (node.gpu_memory or ZERO).value * node.resources.get(GPU, ZERO).value // MILLI
+
+    def is_bounded(job: Job) -> bool:
+        return any(
+            amount.value * most > (len(cluster.nodes) * HUNDRED_PERCENT if amount.percent else offered[name])
+            for name, amount in job.resources.items()
+        )
+
+    if sum(job.succeeded if is_bounded(job) else job.replicas for job in cluster.jobs) > most:
+        raise BadInputError(
+            f"more than {most:,} replicas have succeeded, or ask for so little that all would run at once; "
+            "give their jobs resources, or fewer replicas"
+        )
+
+
+def load(cluster: Cluster, ids: Iterator[int]) -> dict[str, State]:
+    """A job's id is its index in the file. Every node counts as simulated."""
+    shards = {DEFAULT_SHARD: Shard(name=DEFAULT_SHARD)} | {shard.name: shard for shard in cluster.shards}
+    shard_of = tree.shards_of_queues({queue.name: queue for queue in cluster.queues}, shards)
+    require_few_replicas(cluster)
+    queues_of, nodes_of = defaultdict(list), defaultdict(list)
+    for queue in cluster.queues:
+        queues_of[shard_of[queue.name]].append(queue)
+    for node in cluster.nodes:
+        tree.require_shard(f"node {node.name!r}", node.shard, shards)
+        nodes_of[node.shard].append(node)
+    states = {name: State() for name in shards}
+    for name, state in states.items():
+        queues, nodes = queues_of[name], nodes_of[name]
+        require_few_resources(
+            name, (resource for each in (queues, nodes) for one in each for resource in one.resources)
+        )
+        state.apply(translate.configured(shards[name], queues))
+        for node in nodes:
+            state.apply(translate.node_set(node, "ready", simulated=True))
+
+    parents = tree.a_child_of_each_parent(cluster.queues)
+    running: list[tuple[int, int, int, Job]] = []
+    for index, job in enumerate(cluster.jobs):
+        tree.require_leaf(job.name, job.queue, shard_of, parents)
+        done = range(job.replicas - job.succeeded, job.replicas)
+        states[shard_of[job.queue]].apply(translate.job_added(job, index, done=done))
+        running += [(next(ids), index, replica, job) for replica in range(len(job.running))]
+    # Replicas that name their devices go first, so that the others take what is left.
+    for allocation, index, replica, job in sorted(running, key=lambda each: not each[3].running[each[2]].gpus):
+        try:
+            state = states[shard_of[job.queue]]
+            state.apply(_placed(state, allocation, index, replica, job.running[replica]))
+        except ValueError as error:
+            raise BadInputError(f"job {job.name!r}: running[{replica}]: {error}") from None
+    return states
+
+
+def _placed(state: State, allocation: int, job_id: int, replica: int, given: RunningReplica) -> Placed:
+    node = state.nodes.get(given.node)
+    if node is None:
+        raise ValueError(f"the job's shard has no node {given.node!r}{did_you_mean(given.node, state.nodes)}")
+    holding = _holding(state, node, job_id, given)
+    since_ms = LONG_AGO_MS if given.age is None else -milliseconds(given.age)
+    gpus = _devices(node, dict(holding.amounts).get("gpu", 0), given.gpus)
+    return Placed(allocation, job_id, replica, node.name, gpus, holding, since_ms)
+
+
+def _holding(state: State, node: Node, job_id: int, given: RunningReplica) -> Holding:
+    request = state.jobs[job_id].shape.request
+    pooled, dedicated = (holding_on(node.spec.hardware, request, in_pool) for in_pool in (True, False))
+    if given.cpu_mode == "shared" and not pooled:
+        raise ValueError(f"cpuMode is shared, but the job is not shared or {node.name!r} has no pool wide enough")
+    pool_has_room = pooled is not None and (pooled.pool or 0) <= node.free[POOL]
+    holding = pooled if given.cpu_mode == "shared" or (pool_has_room and not given.cpu_mode) else dedicated
+    if holding is None:
+        raise ValueError(f"node {node.name!r} lacks the GPU memory, or a resource, that the job asks for")
+    return holding
+
+
+def _devices(node: Node, gpu: int, named: list[int] | None) -> tuple[int, ...]:
+    count, share = -(-gpu // MILLI), min(gpu, MILLI)
+    if not named:
+        tightest = min((left for left in set(node.devices) if left >= share), default=MILLI) if share < MILLI else MILLI
+        found = [-1]
+        try:
+            for _ in range(count):
+                found.append(node.devices.index(tightest, found[-1] + 1))
+        except ValueError:
+            cause = f"node {node.name!r} has too few free GPUs for the replicas that are said to run there"
+            raise ValueError(cause) from None
+        return tuple(found[1:])
+    if len(named) != count or len(set(named)) != count:
+        raise ValueError(f"gpus lists {named}, but a replica holds {count} different {'GPU' if count == 1 else 'GPUs'}")
+    for device in named:
+        if device >= len(node.devices):
+            raise ValueError(f"node {node.name!r} has no GPU {device}; it has {len(node.devices)}, counted from 0")
+        if node.devices[device] < share:
+            raise ValueError(f"GPU {device} of node {node.name!r} is booked more than once over")
+    return tuple(sorted(named))

@@ -1,0 +1,1 @@
+"""Running a cluster: starting its processes and servers, its credentials, and backups."""

@@ -1,0 +1,81 @@
+"""Running a service in this process. No other module knows the services, and each is imported only when it is run."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from apportion.cluster import Node
+from apportion.errors import BadInputError
+from apportion_runtime import health, service
+from apportion_runtime.bus import Bus
+from apportion_runtime.retention import Retention
+
+if TYPE_CHECKING:
+    from apportion_engine.scoring import Scoring
+
+MOST_JOBS_VARIABLE = "APPORTION_MOST_JOBS"
+
+
+def schema_versions() -> dict[str, int]:
+    """The schemas in Postgres, each with the number of the last migration that this release has."""
+    folders = {schema: files(f"apportion_{schema}") / "migrations" for schema in ("ledger", "registry")}
+    return {schema: sum(it.name.endswith(".sql") for it in folder.iterdir()) for schema, folder in folders.items()}
+
+
+def ledger() -> None:
+    from apportion_ledger.events.streams import replicas
+    from apportion_ledger.machine.commands import MOST_JOBS
+    from apportion_ledger.service import serve
+
+    Retention.read()  # Or a standby would find a bad value only once it has to lead.
+    replicas()
+    most_jobs = os.environ.get(MOST_JOBS_VARIABLE, "").strip() or str(MOST_JOBS)
+    if not re.fullmatch(r"[1-9][0-9]{0,14}", most_jobs):
+        raise BadInputError(f"{MOST_JOBS_VARIABLE}: expected a number from 1, in plain digits, not {most_jobs!r:.100}")
+    _run("ledger", partial(serve, most_jobs=int(most_jobs)))
+
+
+def registry() -> None:
+    from apportion_registry.service import serve
+
+    Retention.read()
+    _run("registry", serve)
+
+
+def placement(shards: Collection[str], scoring: "Scoring") -> None:
+    from apportion_placement.service import serve
+
+    _run("placement", partial(serve, shards=shards, scoring=scoring))
+
+
+def preemption(shards: Collection[str]) -> None:
+    from apportion_preemption.service import serve
+
+    _run("preemption", partial(serve, shards=shards))
+
+
+def node_name(file: str | None, flags: dict[str, object]) -> str:
+    """That of an agent with these settings. Raises BadInputError if it would refuse them."""
+    from apportion_agent.settings import read_settings
+
+    return read_settings(file, flags).node_name
+
+
+def agent(file: str | None, flags: dict[str, object], stop_jobs_on_exit: bool) -> None:
+    from apportion_agent.service import serve_machine
+    from apportion_agent.settings import read_settings
+
+    _run("agent", partial(serve_machine, settings=read_settings(file, flags), stop_jobs_on_exit=stop_jobs_on_exit))
+
+
+def simulating_agent(nodes: list[Node], stop_delay_ms: int) -> None:
+    from apportion_agent.service import serve_simulated
+
+    _run("agent", partial(serve_simulated, nodes=nodes, stop_delay_ms=stop_delay_ms))
+
+
+def _run(name: str, main: Callable[[Bus], Awaitable[None]]) -> None:
+    service.run(name, partial(health.showing, main))

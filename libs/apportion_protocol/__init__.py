@@ -1,0 +1,1 @@
+"""The private messages and subjects that the services and the agents use among themselves."""

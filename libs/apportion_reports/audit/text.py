@@ -1,0 +1,105 @@
+"""Reports and explanations as lines for a terminal."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from apportion.amounts import from_plain, show
+from apportion_audit.report import QueueLine, Report
+from apportion_reports.audit import layout
+from apportion_reports.terminal import table
+
+if TYPE_CHECKING:
+    from apportion_audit.explain.job import JobExplanation
+    from apportion_audit.explain.queue import Division, QueueExplanation
+
+_WIDTH = 118
+_MOST_FINDINGS = 10
+_MOST_QUEUES = 100
+_MOST_SIBLINGS = 15
+
+
+def audit(report: Report, everything: bool = False) -> list[str]:
+    lines = [*textwrap.wrap(report.summary, _WIDTH), "", *findings(report, everything)]
+    for shard, queues in layout.shards(report):
+        shown = queues if everything else notable(queues, _MOST_QUEUES)
+        lines += [layout.shard_heading(shard), *tree(shown)]
+        lines += [f"({len(queues) - len(shown):,} more queues; --all lists them)"] * (len(shown) < len(queues)) + [""]
+    return [*lines, *(f"Not known: {sentence}" for sentence in report.unknown), layout.origin(report)]
+
+
+def findings(report: Report, everything: bool = False) -> Iterator[str]:
+    """A suggestion that the finding before also had is not repeated."""
+    for section in report.sections:
+        shown = section if everything else section[:_MOST_FINDINGS]
+        for before, it in zip([None, *shown], shown, strict=False):
+            shard = f" in shard {it.shard}" if it.shard and report.shards[1:] else ""
+            yield f"{it.label}{shard}: {it.message}"
+            yield from (f"  {detail}" for detail in it.details)
+            if not before or before.suggestion != it.suggestion:
+                yield f"  To do: {it.suggestion}"
+        if len(shown) < len(section):
+            yield f"({len(section) - len(shown):,} more like these; --all lists them)"
+        yield ""
+
+
+def tree(queues: Sequence[QueueLine], bar: Callable[[QueueLine], str] = lambda _: "") -> list[str]:
+    columns = layout.columns(queues)
+    rows = (
+        [
+            "  " * min(it.depth, layout.DEEPEST_INDENT) + layout.name_of(it),
+            bar(it),
+            *(column.cell(it) for column in columns),
+        ]
+        for it in queues
+    )
+    return table(["QUEUE", "", *(column.heading.upper() for column in columns)], rows)
+
+
+def notable(queues: Sequence[QueueLine], most: int) -> list[QueueLine]:
+    """Those with the most at stake, and their ancestors, in the order of the tree."""
+    by_name, chosen = {it.name: it for it in queues}, set[str]()
+    for it in sorted(queues, key=lambda it: (-(it.starved or 0) - (it.borrowed or 0), -(it.allocated or 0))):
+        if len(chosen) >= most:
+            break
+        name: str | None = it.name
+        while name is not None and name not in chosen:
+            chosen.add(name)
+            name = by_name[name].parent
+    return [it for it in queues if it.name in chosen]
+
+
+def queue_explanation(it: "QueueExplanation") -> list[str]:
+    def amount(figure: float | None) -> str:
+        return "-" if figure is None else show(it.resource, from_plain(it.resource, figure))
+
+    share = "unknown" if it.fair_share is None else f"{amount(it.fair_share)} {it.resource}"
+    lines = [f"The fair share of {it.name} is {share}.", ""]
+    for number, division in enumerate(it.divisions, 1):
+        body = [*_siblings(division, amount), "", *division.steps]
+        lines += [f"{number}. {division.heading}", "", *(f"   {line}".rstrip() for line in body), ""]
+    return [*lines, *it.conclusion, *(f"Not known: {sentence}" for sentence in it.unknown)]
+
+
+def _siblings(division: "Division", amount: Callable[[float | None], str]) -> list[str]:
+    largest = sorted(division.siblings, key=lambda it: (it.name != division.queue, -it.fair_share))[:_MOST_SIBLINGS]
+    rows = (
+        [
+            *("*" * (it.name == division.queue), it.name, it.priority, f"{it.weight:g}", amount(it.quota)),
+            *("" if it.limit is None else amount(it.limit), *map(amount, (it.wants, it.from_quota, it.from_surplus))),
+            amount(it.fair_share),
+        ]
+        for it in division.siblings
+        if it in largest
+    )
+    header = ["", "QUEUE", "PRIORITY", "WEIGHT", "QUOTA", "LIMIT", "WANTS", "BY QUOTA", "SURPLUS", "FAIR SHARE"]
+    more = len(division.siblings) - len(largest)
+    return table(header, rows) + [f"   and {more:,} more"] * bool(more)
+
+
+def job_explanation(it: "JobExplanation") -> list[str]:
+    lines = [f"Job {it.name} of queue {it.queue}. {it.status}"]
+    for heading, items in (("Why it was stopped", it.stops), ("What would change that", it.remedies)):
+        if items:
+            lines += ["", f"{heading}:", *(f"- {item}" for item in items)]
+    return lines

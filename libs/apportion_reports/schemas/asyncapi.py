@@ -1,0 +1,131 @@
+"""The bus as an AsyncAPI 3.0 document, from the subjects that the client and the services go by.
+
+Its operations are those of the cluster, which receives requests and sends events. Internal subjects are channels
+without messages or operations, so that a generated client has nothing to do with them.
+"""
+
+from collections.abc import Iterable
+from importlib.metadata import metadata
+from types import NoneType
+from typing import Any, get_args
+
+from pydantic.alias_generators import to_camel
+
+from apportion import subjects
+from apportion.callers import as_user
+from apportion.errors import KINDS
+from apportion.events import TYPE_PREFIX, EventKind
+from apportion.messages import ErrorReply
+from apportion.subjects import PARAMETER, Subject
+from apportion.wire.transport import DOWNLOAD_HEADER, ERROR_HEADER, PART_BYTES, UPLOAD_HEADER
+from apportion_protocol import internal, roles
+from apportion_reports.schemas.amounts import Schema
+from apportion_reports.schemas.meanings import ERRORS, EVENTS
+from apportion_reports.schemas.models import definitions
+
+_ABOUT = f"""\
+Commands and queries are NATS requests in JSON. A command is taken whole or not at all, and is answered once it is
+committed. Later releases may add fields, states, event types and subjects, so ignore what you do not know.
+
+The cluster's owner uses the subjects under `{subjects.PREFIX}`. An issued credential sends each request under
+`{as_user("{user}", subjects.PREFIX)}`, with a reply subject that starts with `_INBOX.{{user}}.`.
+
+A body of more than {PART_BYTES >> 10} KiB travels in parts, which the schemas describe once they are joined.
+"""
+_PART = {"type": "string", "pattern": r"^\S+ \d+ \d+$"}
+_UPLOAD = "`ID INDEX COUNT`, on each part of a large request. Only the last part gets a reply with a body."
+_DOWNLOAD = "`ID INDEX COUNT`. A large reply comes as its part 0. To get another, send this back with its index."
+_STREAMS = {subjects.INBOX: subjects.INBOX_STREAM, subjects.JOB_EVENTS: subjects.EVENTS_STREAM}
+
+
+def document() -> Schema:
+    declared = [it for module in (subjects, internal) for it in vars(module).values() if isinstance(it, Subject)]
+    public = [it for it in declared if it.startswith(subjects.PREFIX)]
+    requests = [it for it in public if it.reply is not NoneType]
+    replies: list[Any] = [*(it.reply for it in requests), ErrorReply]
+    payloads, schemas = definitions([*(it.body for it in public), *replies], "#/components/schemas")
+    names = {model: payload["$ref"].rpartition("/")[2] for model, payload in payloads.items()}
+
+    messages = {names[it.body]: _message(payloads[it.body], UPLOAD_HEADER, DOWNLOAD_HEADER) for it in requests}
+    messages |= {names[reply]: _message(payloads[reply], DOWNLOAD_HEADER) for reply in replies}
+    messages[names[ErrorReply]] = _error(payloads[ErrorReply])
+    messages["InboxSubmit"] = {"payload": payloads[subjects.INBOX.body]}
+    events = {f"Job{it.title()}": _event(it, payloads[subjects.JOB_EVENTS.body]) for it in get_args(EventKind)}
+
+    channels, operations = {}, {}
+
+    def add(subject: Subject[Any, Any], address: str, action: str, carried: Iterable[str], **more: object) -> None:
+        name = _name(address)
+        channels[name] = _channel(address, carried)
+        if stream := _STREAMS.get(subject):
+            channels[name]["description"] = f"The JetStream stream {stream} keeps these messages."
+        operations[name] = {"action": action, "summary": subject.summary, "channel": _ref(f"channels/{name}"), **more}
+
+    for it in requests:
+        answers = [_ref(f"channels/replies/messages/{names[model]}") for model in (it.reply, ErrorReply)]
+        reply = {"channel": _ref("channels/replies"), "messages": answers}
+        add(it, it, "receive", [names[it.body]], reply=reply, tags=[{"name": "owner"}])
+        allowed = [{"name": role} for role in roles.senders(PARAMETER.sub("*", it))]
+        add(it, as_user("{user}", it), "receive", [names[it.body]], reply=reply, tags=allowed)
+    add(subjects.INBOX, subjects.INBOX, "receive", ["InboxSubmit"], tags=[{"name": "owner"}])
+    add(subjects.JOB_EVENTS, subjects.JOB_EVENTS, "send", events)
+    channels["replies"] = _channel(None, [names[it] for it in replies]) | {
+        "description": "The request's reply subject."
+    }
+    for it in declared:
+        if it not in public and "*" not in it:
+            remark = {"summary": it.summary, "description": "Private: any release may change it."}
+            channels[_name(it)] = _channel(it, ()) | remark | {"tags": [{"name": "internal"}]}
+
+    package = metadata("apportion")
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "Apportion", "version": package["Version"], "description": _ABOUT},
+        "defaultContentType": "application/json",
+        "servers": {"nats": {"host": "localhost:4222", "protocol": "nats", "security": [{"type": "userPassword"}]}},
+        "channels": channels,
+        "operations": operations,
+        "components": {
+            "messages": {name: {"name": name} | message for name, message in (messages | events).items()},
+            "schemas": schemas,
+        },
+    }
+
+
+def _name(address: str) -> str:
+    """`apportion.as.{user}.v1.get.jobs` is `asUserGetJobs`."""
+    words = [it for it in address.replace("{user}", "user").split(".")[1:] if it != "v1" and "{" not in it]
+    return to_camel("_".join(words).replace("-", "_"))
+
+
+def _channel(address: str | None, messages: Iterable[str]) -> Schema:
+    channel: Schema = {"address": address and str(address)}
+    for name in PARAMETER.findall(address or ""):
+        owner = "The credential's user name, such as submitter~team~vision" if name == "user" else f"The {name}'s name"
+        channel.setdefault("parameters", {})[name] = {"description": f"{owner}, with each dot written %2E."}
+    return channel | {"messages": {name: _ref(f"components/messages/{name}") for name in messages}}
+
+
+def _message(payload: Schema, *headers: str) -> Schema:
+    meanings = {UPLOAD_HEADER: _UPLOAD, DOWNLOAD_HEADER: _DOWNLOAD}
+    described = {name: _PART | {"description": meanings[name]} for name in headers}
+    return {"headers": {"type": "object", "properties": described}, "payload": payload}
+
+
+def _error(payload: Schema) -> Schema:
+    meanings = "\n".join(f"- `{code}`: {ERRORS[code]}" for code in KINDS)
+    header = {"type": "string", "enum": list(KINDS), "description": f"The same as the body's code.\n\n{meanings}"}
+    return {
+        "summary": "The reply to a request that has failed.",
+        "headers": {"type": "object", "properties": {ERROR_HEADER: header}, "required": [ERROR_HEADER]},
+        "payload": payload,
+    }
+
+
+def _event(kind: EventKind, payload: Schema) -> Schema:
+    typed = {"type": "object", "properties": {"type": {"const": TYPE_PREFIX + kind}}}
+    return {"summary": EVENTS[kind], "payload": {"allOf": [payload, typed]}}
+
+
+def _ref(path: str) -> Schema:
+    return {"$ref": f"#/{path}"}

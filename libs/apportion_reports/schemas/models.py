@@ -1,0 +1,71 @@
+"""JSON Schema for the models, in their plain spelling and in the keywords of draft 7."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+from pydantic_core import core_schema
+
+from apportion.durations import parse_duration, write_duration
+from apportion.model import Input
+from apportion.resources import read_bounds, read_offer, read_request, read_size
+from apportion_reports.schemas import amounts
+from apportion_reports.schemas.amounts import Schema
+from apportion_reports.schemas.meanings import FIELDS
+
+_READERS = {read_request: amounts.request, read_offer: amounts.offer, read_bounds: amounts.bounds}
+
+
+def definitions(models: Iterable[type[BaseModel]], place: str) -> tuple[dict[type, Schema], dict[str, Schema]]:
+    """A reference to each model, and the definitions to put at `place`, such as "#/definitions"."""
+    references, found = models_json_schema(
+        [(model, "validation") for model in models], ref_template=f"{place}/{{model}}", schema_generator=_Generator
+    )
+    return {model: reference for (model, _), reference in references.items()}, found["$defs"]
+
+
+class _Generator(GenerateJsonSchema):
+    def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
+        described, model = super().model_schema(schema), schema["cls"]
+        for name, meaning in FIELDS.get(model, {}).items():
+            described["properties"][name]["description"] = meaning
+        return described | ({"additionalProperties": False} if issubclass(model, Input) else {})
+
+    def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Schema:
+        read = schema["function"]["function"]
+        if read is parse_duration:
+            return dict(amounts.DURATION)
+        assert isinstance(read, partial), f"{read} has no schema"
+        return amounts.size(read.args[0]) if read.func is read_size else amounts.resources(_READERS[read.args[0]])
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
+        described = super().function_before_schema(schema)
+        if schema["schema"]["type"] == "nullable":  # It is `OrBlank`.
+            described["anyOf"][0]["pattern"] += "|^$"
+        return described
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> Schema:
+        """Pydantic's would let any value pass under a key that does not match."""
+        described = super().dict_schema(schema)
+        for pattern, values in described.pop("patternProperties", {}).items():
+            described["additionalProperties"] = values
+            described.setdefault("propertyNames", {})["pattern"] = pattern
+        return described
+
+    def str_schema(self, schema: core_schema.StringSchema) -> Schema:
+        described = super().str_schema(schema)
+        if "pattern" in described:  # Few validators know Unicode's categories.
+            described["pattern"] = described["pattern"].replace(r"\p{Cc}", r"\x00-\x1f\x7f-\x9f")
+        return described
+
+    def encode_default(self, dft: Any) -> Any:
+        return write_duration(dft) if isinstance(dft, timedelta) else super().encode_default(dft)
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(name.replace("[", "Of").replace("]", ""))

@@ -1,0 +1,1 @@
+"""The report of `apportion simulate`, as text and as an HTML page."""

@@ -1,0 +1,108 @@
+"""The rows, columns and wording that the table and the page share."""
+
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+from apportion.durations import write_duration
+from apportion.words import counted
+from apportion_simulator.report import Figures, QueueResult, Run, ShardResult, Simulation
+
+
+def span(seconds: float) -> str:
+    """To the second, the minute or the hour, whichever leaves two parts at most."""
+    unit = 1 if seconds < 3600 else 60 if seconds < 86_400 else 3600
+    return write_duration(timedelta(seconds=round(seconds / unit) * unit))
+
+
+def number(value: float) -> str:
+    return f"{value:,.3f}".rstrip("0").rstrip(".")
+
+
+def hours(value: float) -> str:
+    return "0" if not value else "<0.1" if value < 0.05 else f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
+
+
+class Column(NamedTuple):
+    field: str
+    heading: str
+    write: Callable[[float], str]
+    meaning: str
+    less_is_better: bool = True
+
+    def text(self, figures: Figures) -> str:
+        value = getattr(figures, self.field)
+        return "-" if value is None else self.write(value)
+
+
+COLUMNS = (
+    Column("jobs", "Jobs", number, "Jobs that arrived.", False),
+    Column("succeeded", "Done", number, "Jobs that succeeded.", False),
+    Column("failed", "Failed", number, "Jobs that failed with no retry left.", False),
+    Column("waiting", "Waiting", number, "Jobs that still wait at the end."),
+    Column("mean_wait_seconds", "Mean wait", span, "A job waits whenever none of it runs, also after an eviction."),
+    Column("p95_wait_seconds", "P95 wait", span, "19 jobs in 20 waited no longer."),
+    Column("max_wait_seconds", "Max wait", span, "The longest that one job waited."),
+    Column("gpu_hours", "GPU h", hours, "GPU hours used, with those that were lost.", False),
+    Column(
+        "utilisation", "Of shard", "{:.0%}".format, "Utilisation: GPU hours used, of all that the shard had.", False
+    ),
+    Column("short_of_quota_gpu_hours", "Short h", hours, "GPU hours that it wanted, within its quota, and lacked."),
+    Column("evictions", "Evicted", number, "Times that a job was stopped, or shrunk by a replica."),
+    Column("moves", "Moved", number, "Times that work was restarted elsewhere to make room."),
+    Column("lost_gpu_hours", "Lost h", hours, "GPU hours that evicted and moved replicas had used."),
+)
+_ONLY_IF_ANY = ("failed", "waiting", "moves")
+
+
+class Group(NamedTuple):
+    """A shard or a queue, with its figures in each run. `bound` is the shard's GPUs, or the queue's quota."""
+
+    name: str
+    shard: str
+    depth: int
+    bound: float | None
+    priority: int | None
+    results: list[ShardResult] | list[QueueResult]
+
+    @property
+    def is_shard(self) -> bool:
+        return self.priority is None
+
+
+def groups(simulation: Simulation) -> Iterator[Group]:
+    """Each shard, and then its queues as a tree. Those that got no job are left out."""
+    for shards in zip(*(run.shards for run in simulation.runs), strict=True):
+        shard, depths = shards[0], dict[str | None, int]({None: 0})
+        if shard.jobs:
+            yield Group(shard.name, shard.name, 0, shard.gpus, None, list(shards))
+        for queues in zip(*(each.queues for each in shards), strict=True):
+            queue = queues[0]
+            depths[queue.name] = depths[queue.parent] + 1
+            if queue.jobs:
+                yield Group(queue.name, shard.name, depths[queue.name], queue.quota, queue.priority, list(queues))
+
+
+def columns(simulation: Simulation) -> list[Column]:
+    shards = [shard for run in simulation.runs for shard in run.shards]
+    return [it for it in COLUMNS if it.field not in _ONLY_IF_ANY or any(getattr(each, it.field) for each in shards)]
+
+
+def remarks(simulation: Simulation) -> Iterator[str]:
+    """What a reader must know to trust the figures."""
+    runs = simulation.runs
+    if not runs[0].jobs:
+        yield "No job arrived in that time."
+    if cut := [run.label for run in runs if run.cut_short]:
+        where = "" if len(cut) == len(runs) else f" under {'; '.join(cut)}"
+        yield f"More would have happened after {span(simulation.seconds)}{where}. --until sets the end."
+    elif endless := max(sum(job.state == "running" for job in run.jobs) for run in runs):
+        yield f"{counted(endless, 'job')} without a duration would run for ever. --until sets the end."
+    if any(shard.waiting for run in runs for shard in run.shards):
+        yield "The waits of jobs that still wait at the end are counted up to the end."
+    if runs[1:] and runs[0].jobs and all(_outcome(run) == _outcome(runs[0]) for run in runs):
+        yield "These settings make no difference to when any job runs."
+
+
+def _outcome(run: Run) -> object:
+    return [(job.started_at, job.ended_at, job.wait_seconds) for job in run.jobs], len(run.evictions)

@@ -1,0 +1,202 @@
+"""Jobs, queues, nodes, allocations, events and receipts as lines of text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+
+from apportion.amounts import GPU, KNOWN_RESOURCES, from_plain, show
+from apportion.callers import OWNER
+from apportion.durations import write_duration
+from apportion.events import JobEvent
+from apportion.messages import Action, Receipt
+from apportion.views import AllocationView, JobView, LiveJobView, NodeView, PlanView, QueueView, ReplicaView
+from apportion.words import counted, enforcement
+from apportion_reports.terminal import table
+
+_MOST_NAMED = 3
+_MOST_RESULTS_LISTED = 20
+
+
+def jobs(views: Iterable[LiveJobView]) -> list[str]:
+    now = datetime.now(UTC)
+    return table(
+        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "EACH ASKS", "NODES", "AGE", "EVICTED", "EXIT", "REASON"),
+        (
+            (
+                *(job.name, job.queue, _issued(job.submitted_by), job.state),
+                *(_replicas(job), _pairs(job.resources), _nodes_of(job)),
+                *(_span(now - job.submitted_at), job.evicted or None, job.exit_code, job.reason),
+            )
+            for job in views
+        ),
+    )
+
+
+def plan(outcome: PlanView) -> list[str]:
+    lines: list[str] = []
+    if outcome.jobs:
+        lines += [*_planned_jobs(outcome.jobs), ""]
+    if outcome.queues:
+        lines += [*queues(outcome.queues), ""]
+    if outcome.evictions:
+        lines += [*table(("STOPPED", "RULE", "WHY"), ((it.job, it.rule, it.message) for it in outcome.evictions)), ""]
+    running = sum(job.state == "running" for job in outcome.jobs)
+    pending = sum(job.state == "pending" for job in outcome.jobs)
+    return [
+        *lines,
+        f"{counted(running, 'job')} running and {pending:,} pending, on {counted(len(outcome.nodes), 'node')}",
+    ]
+
+
+def _planned_jobs(views: Iterable[JobView]) -> list[str]:
+    return table(
+        ("JOB", "QUEUE", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", "REASON"),
+        (
+            (
+                *(job.name, job.queue, job.state, _replicas(job), _nodes_of(job)),
+                *(job.evicted or None, job.moved or None, job.reason),
+            )
+            for job in views
+        ),
+    )
+
+
+def queues(views: Sequence[QueueView]) -> list[str]:
+    """The tree, with a line for each resource that a queue is bounded in or asks for."""
+    rows: list[Sequence[object]] = []
+    for branch, trunk, queue in _tree(views):
+        head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
+        asked = [name for name, amount in queue.requested.items() if amount]
+        for resource in _in_order([*queue.quota, *queue.limit, *asked]) or [GPU]:
+            bounds = [_amount(resource, it[resource]) if resource in it else "-" for it in (queue.quota, queue.limit)]
+            use = [
+                _amount(resource, it.get(resource, 0)) for it in (queue.fair_share, queue.allocated, queue.requested)
+            ]
+            rows.append((*head, resource, *bounds, *use))
+            head = (trunk, None, None)
+    return table(
+        ("QUEUE", "SHARD", "PRIORITY", "RESOURCE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED"), rows
+    )
+
+
+def nodes(views: Sequence[NodeView]) -> list[str]:
+    """Each resource is shown as allocated/offered, and a pool as booked/cores x overcommit."""
+    resources = _in_order(name for node in views for name, amount in node.resources.items() if amount)
+
+    def row(node: NodeView) -> Sequence[object]:
+        use = (
+            f"{_amount(name, node.allocated.get(name, 0))}/{_amount(name, node.resources[name])}"
+            if node.resources.get(name)
+            else "-"
+            for name in resources
+        )
+        state = f"{node.state} (simulated)" if node.simulated else node.state
+        pool = (
+            node.shared_cpu and f"{node.shared_cpu.booked:g}/{node.shared_cpu.cores:g}x{node.shared_cpu.overcommit:g}"
+        )
+        reserved = _pairs({name: _amount(name, amount) for name, amount in node.reserved.items()})
+        rest = pool, reserved, node.replicas, _pairs(node.labels), enforcement(node.enforces), node.reason
+        return node.name, node.shard, state, *use, *rest
+
+    more = "POOL", "RESERVED", "REPLICAS", "LABELS", "ENFORCES", "REASON"
+    return table(("NODE", "SHARD", "STATE", *map(str.upper, resources), *more), map(row, views))
+
+
+def history(views: Iterable[AllocationView]) -> list[str]:
+    now = datetime.now(UTC)
+    return table(
+        ("JOB", "REPLICA", "QUEUE", "BY", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
+        (
+            (
+                *(it.job, it.replica, it.queue, _issued(it.submitted_by), place(it), _clock(it.placed_at)),
+                _span((it.ended_at or now) - it.started_at) if it.started_at else None,
+                *(it.outcome if it.state == "ended" else it.state, it.exit_code, it.reason),
+            )
+            for it in views
+        ),
+    )
+
+
+def actions(done: Iterable[Action]) -> list[str]:
+    return table(
+        ("WHEN", "BY", "DID", "TO"),
+        ((_clock(it.at), it.by, f"{it.effect} {counted(len(it.names), it.kind)}", _some(it.names)) for it in done),
+    )
+
+
+def event(it: JobEvent) -> str:
+    return f"{_clock(it.time)}  {it.kind:<9}  {it.data.queue}/{it.data.job}  {it.data.message}"
+
+
+def receipt(it: Receipt) -> list[str]:
+    """A line for each result, or counts if there are many."""
+    if len(it.results) <= _MOST_RESULTS_LISTED:
+        lines = (f"{each.kind} {each.name} {each.effect}: {', '.join(each.changed)}" for each in it.results)
+        return [line.removesuffix(": ") for line in lines] or ["nothing to do"]
+    counts = Counter((result.kind, result.effect) for result in it.results)
+    return [f"{counted(count, kind)} {effect}" for (kind, effect), count in counts.items()]
+
+
+def place(replica: ReplicaView) -> str:
+    """Such as `n1 (gpu 0-3,6)`."""
+    runs: list[list[int]] = []
+    for gpu in sorted(replica.gpus):
+        if runs and runs[-1][-1] == gpu - 1:
+            runs[-1][1:] = [gpu]
+        else:
+            runs.append([gpu])
+    return f"{replica.node} (gpu {','.join('-'.join(map(str, run)) for run in runs)})" if runs else replica.node
+
+
+def _tree(views: Sequence[QueueView]) -> Iterator[tuple[str, str, QueueView]]:
+    """Depth first, with what is drawn before each queue's name and before the lines that follow it."""
+    listed = {queue.name for queue in views}
+    children: dict[str | None, list[QueueView]] = defaultdict(list)
+    for queue in views:
+        children[queue.parent if queue.parent in listed else None].append(queue)
+    stack = [("", "", root) for root in reversed(children[None])]
+    while stack:
+        branch, trunk, queue = stack.pop()
+        below = children[queue.name]
+        yield branch, trunk + ("|" if below else ""), queue
+        stack += [(f"{trunk}`- ", f"{trunk}   ", last) for last in below[-1:]]
+        stack += [(f"{trunk}|- ", f"{trunk}|  ", other) for other in reversed(below[:-1])]
+
+
+def _in_order(resources: Iterable[str]) -> list[str]:
+    names = set(resources)
+    return [name for name in KNOWN_RESOURCES if name in names] + sorted(names.difference(KNOWN_RESOURCES))
+
+
+def _amount(resource: str, number: float) -> str:
+    return show(resource, from_plain(resource, number))
+
+
+def _pairs(mapping: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in mapping.items())
+
+
+def _replicas(job: JobView) -> str:
+    return f"{len(job.running)}/{job.replicas}"
+
+
+def _nodes_of(job: JobView) -> str:
+    return _some(list(dict.fromkeys(replica.node for replica in job.running)))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ",".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _issued(by: str | None) -> str | None:
+    """The column is left out while the owner is the only user."""
+    return None if by == OWNER.name else by
+
+
+def _span(length: timedelta) -> str:
+    return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), most_parts=2)
+
+
+def _clock(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"

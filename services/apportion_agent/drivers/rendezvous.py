@@ -1,0 +1,48 @@
+"""Where the replicas of a gang meet, and the variables by which PyTorch and `torchrun` find that place."""
+
+import random
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from apportion_protocol.node_messages import Launch
+
+_PORTS = range(29_500, 30_000)  # From PyTorch's usual one, and below those that outgoing connections get.
+_LOOPBACK = "127.0.0.1"
+
+
+def address_towards(url: str) -> str:
+    """This machine's address on the way to a server. Nothing is sent."""
+    with suppress(OSError, ValueError):
+        host = urlsplit(url if "//" in url else f"//{url}").hostname
+        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    return _LOOPBACK
+
+
+def open_one(address: str, taken: Collection[str | None]) -> str:
+    """A port that nothing listens on, and that no other gang has been given. Raises OSError."""
+    for port in random.sample(_PORTS, len(_PORTS)):
+        if f"{address}:{port}" not in taken:
+            with suppress(OSError), socket.create_server(("", port)):
+                return f"{address}:{port}"
+    raise OSError(0, f"ports {_PORTS[0]} to {_PORTS[-1]} are all in use")
+
+
+def variables(launch: Launch, rendezvous: str) -> dict[str, str]:
+    """Those that start with PET_ are the options of `torchrun`, which sets the others anew for each of its workers."""
+    address, _, port = rendezvous.rpartition(":")
+    both = {"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": str(launch.replica)}
+    return {
+        **both,
+        **{f"PET_{name}": value for name, value in both.items()},
+        "RANK": str(launch.replica),
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(launch.replicas),
+        "PET_NNODES": str(launch.replicas),
+        "PET_NPROC_PER_NODE": str(max(len(launch.gpus), 1)),
+    }

@@ -1,0 +1,1 @@
+"""Finding out what this machine has, and how healthy it is."""

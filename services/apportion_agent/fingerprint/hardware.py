@@ -1,0 +1,104 @@
+"""What this machine has, and the part of it that is offered."""
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from apportion.amounts import CPU, DISK, GPU, GPU_MEMORY, MEMORY, MILLI, NETWORK, Amount, parse_amount, show
+from apportion.cluster import Node
+from apportion.errors import BadInputError
+from apportion.model import build
+from apportion.resources import CONTAINER_ENGINE_LABEL
+from apportion_agent.fingerprint.cgroups import Cgroups
+from apportion_agent.fingerprint.gpus import VISIBLE_VARIABLE, Gpus
+from apportion_agent.settings import Settings
+
+GPU_MODEL_LABEL = "gpu-model"
+_log = logging.getLogger(__name__)
+_UNLESS_SAID = {MEMORY: "95%", DISK: "90%"}  # The system needs some too.
+_SYS = Path("/sys")
+
+
+def threads() -> list[int]:
+    """Those that this process may use, with the threads of a core, and the cores of a socket, side by side."""
+
+    def place(thread: int) -> tuple[int, ...]:
+        topology = _SYS / f"devices/system/cpu/cpu{thread}/topology"
+        with suppress(OSError):
+            return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), thread
+        return (thread,)
+
+    return sorted(os.sched_getaffinity(0), key=place)
+
+
+def measure(cgroups: Cgroups, gpus: Gpus, work_folder: str, held_by_jobs: int) -> dict[str, int]:
+    """Disk is the space that is free, or that running jobs will give back."""
+    cpu, memory = len(os.sched_getaffinity(0)) * MILLI, psutil.virtual_memory().total
+    return {
+        CPU: min(cpu, cgroups.cpu_limit() or cpu),
+        MEMORY: min(memory, cgroups.memory_limit() or memory),
+        DISK: shutil.disk_usage(work_folder).free + held_by_jobs,
+        NETWORK: _link_speed(),
+        GPU: len(gpus.found) * MILLI,
+    }
+
+
+def offer(settings: Settings, found: dict[str, int], gpus: Gpus, engine: str | None) -> Node:
+    """Raises BadInputError."""
+    parts = {it: parse_amount(it, _UNLESS_SAID.get(it, "100%")) for it, amount in found.items() if amount}
+    resources = {it: _part(it, amount, found.get(it, 0)) for it, amount in (parts | settings.resources).items()}
+    count = resources.get(GPU, 0) // MILLI
+    if gpus.visible and count > len(gpus.visible):
+        raise BadInputError(
+            f"cannot offer {count} GPUs: {VISIBLE_VARIABLE} names only {len(gpus.visible)}; unset it, or offer fewer"
+        )
+    readable = [gpu for gpu in gpus.found[:count] if gpu.uuid]
+    models, gpu_memory = {gpu.model for gpu in readable}, min((gpu.memory for gpu in readable), default=0)
+    if settings.gpu_memory:
+        gpu_memory = _part(GPU_MEMORY, settings.gpu_memory, gpu_memory)
+    labels = {GPU_MODEL_LABEL: models.pop() if len(models) == 1 else None, CONTAINER_ENGINE_LABEL: engine}
+    return build(
+        Node,
+        name=settings.node_name,
+        shard=settings.shard,
+        node_class=settings.node_class,
+        labels=labels | settings.labels,
+        resources={it: Amount(amount) for it, amount in resources.items() if amount or it != GPU},
+        gpu_memory=Amount(gpu_memory) if gpu_memory else None,
+        shared_cpu=_pool(settings, resources[CPU]),
+    )
+
+
+def _part(resource: str, amount: Amount, found: int) -> int:
+    if not amount.percent:
+        if amount.value > found > 0:
+            _log.warning("offering %s %s, but found %s", show(resource, amount.value), resource, show(resource, found))
+        return amount.value
+    if not found and resource != GPU:
+        raise BadInputError(f"{resource}: none was found, so a percentage means nothing; write a plain amount")
+    part = amount.of(found)
+    unit = MILLI if resource == GPU else 1 << 20 if resource in (MEMORY, DISK, GPU_MEMORY) else 1
+    return part - part % unit
+
+
+def _pool(settings: Settings, cpu: int) -> dict[str, object] | None:
+    pool = settings.shared_cpu
+    if pool.cores is None:
+        if pool.overcommit != 1:
+            raise BadInputError("overcommit is for a pool; say how many threads that has, with --shared-cpu")
+        return None
+    cores = pool.cores.of(cpu) // MILLI
+    if pool.cores.value and not cores:
+        raise BadInputError(f"sharedCpu: that part of {show(CPU, cpu)} threads is less than one; give the pool more")
+    return {"cores": cores, "overcommit": pool.overcommit} if cores else None
+
+
+def _link_speed() -> int:
+    """That of the fastest card or bond that is up. In a container, whose links are virtual, there is often none."""
+    links = ((_SYS / "class/net" / name, link) for name, link in psutil.net_if_stats().items() if link.isup)
+    megabits = (link.speed for folder, link in links if (folder / "device").exists() or (folder / "bonding").exists())
+    return max(megabits, default=0) * 10**6

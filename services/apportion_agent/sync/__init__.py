@@ -1,0 +1,1 @@
+"""Keeping a node's jobs in step with what the ledger wants."""

@@ -1,0 +1,1 @@
+"""What the ledger answers: commands, queries, and the requests of agents and proposers."""

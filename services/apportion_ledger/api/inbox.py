@@ -1,0 +1,111 @@
+"""Submissions that were published, not requested. Each is acknowledged once it is committed, or refused in an event."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+import nats
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext
+from nats.js.api import ConsumerConfig
+from pydantic import TypeAdapter, ValidationError
+
+from apportion import subjects
+from apportion.callers import OWNER
+from apportion.errors import BadInputError, UnavailableError
+from apportion.model import Name
+from apportion.wire.transport import cancellable
+from apportion_ledger.api.endpoints import Desk
+from apportion_ledger.api.submissions import read_command
+from apportion_ledger.events.streams import ensure_streams
+from apportion_ledger.machine.commands import FullError
+from apportion_ledger.machine.journal import EventData, Journal
+from apportion_ledger.sequencer import Sequencer
+
+_log = logging.getLogger(__name__)
+_BATCH = 500
+_WAIT_S = 2
+_REDELIVER_AFTER_S = 10
+_MOST_JOBS_TOLD = 1000
+_UNKNOWN = "unknown"
+_name = TypeAdapter[str](Name).validate_python
+
+
+class _Named(msgspec.Struct):
+    name: object = None
+    queue: object = None
+
+
+class _Sketch(_Named):
+    """As much of a refused message as tells whose it is."""
+
+    jobs: list[_Named] = []
+
+
+class Inbox:
+    def __init__(self, jetstream: JetStreamContext, desk: Desk, sequencer: Sequencer, journal: Journal) -> None:
+        self._jetstream, self._desk, self._sequencer, self._journal = jetstream, desk, sequencer, journal
+
+    async def run(self) -> NoReturn:
+        """The rest of the ledger works on while JetStream is away, as when a NATS cluster elects a leader."""
+        while True:
+            try:
+                await self._consume()
+            except nats.errors.Error as error:
+                _log.warning("the inbox waits for JetStream (%s)", error)
+            await asyncio.sleep(_WAIT_S)
+            with suppress(UnavailableError, nats.errors.Error):
+                await ensure_streams(self._jetstream)
+
+    async def _consume(self) -> NoReturn:
+        config = ConsumerConfig(ack_wait=_REDELIVER_AFTER_S)
+        with cancellable():
+            consumer = await self._jetstream.pull_subscribe(subjects.INBOX, "ledger", subjects.INBOX_STREAM, config)
+        try:
+            while True:
+                with suppress(TimeoutError), cancellable():
+                    await self._take(await consumer.fetch(_BATCH, _WAIT_S))
+        finally:
+            with suppress(nats.errors.Error):
+                await consumer.unsubscribe()
+
+    async def _take(self, messages: list[Msg]) -> None:
+        answers = [self._enqueue(message) for message in messages]
+        refusals, done = [], []
+        for message, outcome in zip(messages, await asyncio.gather(*answers, return_exceptions=True), strict=True):
+            if isinstance(outcome, FullError):  # The stream keeps it, and delivers it again.
+                continue
+            done.append(message)
+            if isinstance(outcome, BadInputError):
+                refusals.append(self._sequencer.write(partial(self._reject, message.data, str(outcome))))
+            elif isinstance(outcome, BaseException):
+                raise outcome
+        await asyncio.gather(*refusals)
+        for message in done:
+            await message.ack()
+
+    def _enqueue(self, message: Msg) -> asyncio.Future[bytes]:
+        try:
+            return self._desk.enqueue(OWNER, *read_command(subjects.INBOX.body, message.data))
+        except BadInputError as error:
+            refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+            refused.set_exception(error)
+            return refused
+
+    def _reject(self, body: bytes, cause: str) -> None:
+        sketch = _Sketch()
+        with suppress(ValueError, RecursionError):
+            sketch = msgspec.json.decode(body, type=_Sketch)
+        for job in sketch.jobs[:_MOST_JOBS_TOLD] or [sketch]:
+            message = f"The submission was refused, and nothing of it was taken: {cause[:1000]}"
+            self._journal.emit("rejected", EventData(_name_or_unknown(job.name), _name_or_unknown(job.queue), message))
+
+
+def _name_or_unknown(given: object) -> str:
+    try:
+        return _name(given)
+    except ValidationError:
+        return _UNKNOWN

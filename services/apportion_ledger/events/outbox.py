@@ -1,0 +1,114 @@
+"""Job events, from the table in which they were committed to JetStream: in order, and at least once."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NoReturn
+
+import msgspec
+import nats
+from nats.aio.client import Client as NatsConnection
+from nats.aio.msg import Msg
+from nats.js.api import Header
+
+from apportion.errors import UnavailableError
+from apportion.wire.transport import cancellable
+from apportion_ledger.events.streams import ensure_streams
+from apportion_ledger.machine.journal import Event
+from apportion_runtime import database
+from apportion_runtime.waiting import wait_at_most
+
+_log = logging.getLogger(__name__)
+_Encoded = tuple[str, str, msgspec.Raw]
+_decode = msgspec.json.Decoder(list[_Encoded]).decode
+_ROWS_PER_TURN = 16
+_EVENTS_IN_FLIGHT = 250
+_ACKNOWLEDGED_WITHIN_S = 5
+_RETRY_S = _DELETE_EVERY_S = 1
+_UNSENT = "SELECT id, events FROM outbox WHERE id > $1 ORDER BY id LIMIT $2"
+
+
+class Outbox:
+    """A row has the id of its first event. While it keeps up, small batches come from memory, and are not read back."""
+
+    def __init__(self, connection: NatsConnection) -> None:
+        self._connection = connection
+        self._fresh: deque[Sequence[Event]] = deque()
+        self._arrived = asyncio.Event()
+        self._is_behind = True
+        self._sent = 0  # The id of the last row.
+
+    def stored(self, events: Sequence[Event]) -> None:
+        """Call it once they are committed."""
+        self._is_behind |= len(events) > _EVENTS_IN_FLIGHT or len(self._fresh) >= _ROWS_PER_TURN
+        if not self._is_behind:
+            self._fresh.append(events)
+        self._arrived.set()
+
+    async def run(self) -> NoReturn:
+        async with database.connect("ledger") as tables:
+            await tables.execute("SET synchronous_commit = off")  # A deletion that is lost only repeats events.
+            deleted, delete_at_s = 0, 0.0
+            while True:
+                self._arrived.clear()
+                if self._fresh:
+                    events = self._fresh.popleft()
+                    await self._send(int(events[0][1]), _decode(msgspec.json.encode(events)))
+                elif self._is_behind:
+                    rows = await tables.fetch(_UNSENT, self._sent, _ROWS_PER_TURN)
+                    self._is_behind = bool(rows) or self._arrived.is_set()
+                    for row, encoded in rows:
+                        await self._send(row, _decode(encoded))
+                else:
+                    await wait_at_most(self._arrived, _DELETE_EVERY_S)
+                if self._sent > deleted and not self._fresh and time.monotonic() >= delete_at_s:
+                    deleted, delete_at_s = self._sent, time.monotonic() + _DELETE_EVERY_S
+                    await tables.execute("DELETE FROM outbox WHERE id <= $1", deleted)
+
+    async def _send(self, row: int, events: list[_Encoded]) -> None:
+        if row > self._sent:
+            for at in range(0, len(events), _EVENTS_IN_FLIGHT):
+                await _send_until_stored(self._connection, events[at : at + _EVENTS_IN_FLIGHT])
+            self._sent = row
+
+
+async def _send_until_stored(connection: NatsConnection, events: list[_Encoded]) -> None:
+    failed_before = False
+    while True:
+        try:
+            if failed_before:
+                await ensure_streams(connection.jetstream())
+            with cancellable():
+                return await _send(connection, events)
+        except (TimeoutError, UnavailableError, nats.errors.Error) as error:
+            if not failed_before:
+                _log.warning("job events wait for JetStream (%s)", str(error) or type(error).__name__)
+        failed_before = True
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _send(connection: NatsConnection, events: list[_Encoded]) -> None:
+    """The acknowledgements share one subject, which costs far less than a request for each."""
+    answered: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+    missing = len(events)
+
+    async def count(reply: Msg) -> None:
+        nonlocal missing
+        missing -= 1
+        refused = not reply.data or b'"error"' in reply.data
+        if (refused or not missing) and not answered.done():
+            answered.set_result(reply.data if refused else None)
+
+    inbox = connection.new_inbox()
+    subscription = await connection.subscribe(inbox, cb=count)
+    try:
+        for subject, event_id, event in events:
+            await connection.publish(subject, bytes(event), inbox, {Header.MSG_ID.value: event_id})
+        async with asyncio.timeout(_ACKNOWLEDGED_WITHIN_S):
+            if (refusal := await answered) is not None:
+                raise UnavailableError(refusal.decode(errors="replace") or "no stream takes them")
+    finally:
+        if not connection.is_closed:
+            await subscription.unsubscribe()

@@ -1,0 +1,1 @@
+"""The MCP server, which offers the audit as tools to AI agents."""

@@ -1,0 +1,64 @@
+"""The audit of a live cluster, and whether what it promises comes true."""
+
+import os
+import pty
+import signal
+
+from tests.support.audit.clusters import ADMINS_EXAMPLE
+from tests.support.waiting import wait_until
+
+
+def allocated(up):
+    return {it["name"]: it["allocated"]["gpu"] for it in up.json("get", "queues")}
+
+
+def test_the_admins_example(up):
+    up.start("--no-agent", "--scoring", "cpu")
+    up.simulate(ADMINS_EXAMPLE["nodes"])
+    up.child("preemption").send_signal(signal.SIGSTOP)
+    team_a, batch, *others = (job | {"running": []} for job in ADMINS_EXAMPLE["jobs"])
+    up.apply({"queues": ADMINS_EXAMPLE["queues"], "jobs": [team_a | {"name": "first", "replicas": 4}, *others]})
+    wait_until(lambda: sum(allocated(up).values()) == 14)
+    up.apply({"jobs": [batch]})
+    wait_until(lambda: allocated(up)["batch"] == 26)
+    up.apply({"jobs": [team_a | {"replicas": 16}]})
+    history = up.json("history")
+
+    wait_until(lambda: up.json("audit")["shards"][0]["measured"] == 39)
+    text = up.cli("audit").stdout
+    assert "team-a is starved (4 allocated of 16 deserved) while batch borrows 18 over quota: 12 GPUs" in text
+    assert "Reclaim can return 12 now, from batch-job (12 of the 15 that it loses)" in text
+    assert "archive holds 9 GPUs at 3% usage" in text
+    assert "it can start now, by stopping batch-job" in up.cli("explain", "job", "team-a-job").stdout
+    assert up.json("explain", "queue", "team-a")["fairShare"] == 19
+    assert [line.split()[1] for line in up.cli("top").stdout.splitlines()[4:6]] == [
+        "###!!!!!!!!!",
+        "######++++++++++++++",
+    ]
+    assert [it["id"] for it in up.json("history")] == [it["id"] for it in history]
+
+    up.child("preemption").send_signal(signal.SIGCONT)
+    wait_until(lambda: allocated(up) == {"team-a": 19, "batch": 11, "archive": 9, "team-c": 1})
+    assert "Reclaimed to make room for job team-a-job" in up.json("explain", "job", "batch-job")["stops"][-1]
+    report = up.json("audit", "--window", "7d")
+    hours = {it["name"]: it["gpuHours"] for it in report["queues"]}
+    assert (report["pairs"], [(it["rule"], it["replicas"]) for it in report["activity"]]) == ([], [("reclaim", 15)])
+    assert (
+        min(hours["team-a"]["starved"], hours["batch"]["borrowed"], hours["batch"]["lost"], hours["archive"]["idle"])
+        > 0
+    )
+    assert (hours["team-c"]["idle"], hours["batch"]["starved"] < hours["team-a"]["starved"]) == (None, True)
+    assert [it["queue"] for it in report["starvation"]][:1] == ["team-a"]
+    assert "has records of only" in report["unknown"][0]
+    assert up.cli("audit", "--window", "7d", "--output", "html").stdout.count("<figure>") == 4
+
+
+def test_top_draws_again_on_a_terminal_until_it_is_interrupted(cluster):
+    ours, theirs = pty.openpty()
+    top, seen = cluster.spawn("top", "--interval", "0.1s", stdout=theirs), b""
+    os.close(theirs)
+    while seen.count(b"\x1b[H") < 3:
+        seen += os.read(ours, 65536)
+    top.send_signal(signal.SIGINT)
+    assert (b"Shard sim" in seen, top.wait(30)) == (True, 130)
+    os.close(ours)

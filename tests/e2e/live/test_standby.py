@@ -1,0 +1,145 @@
+"""Who leads, and that one who no longer does changes nothing."""
+
+import asyncio
+import signal
+import subprocess
+import time
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+import pytest
+
+from apportion import subjects
+from apportion.client import Client
+from apportion.cluster import Cluster, Job, Queue
+from apportion.errors import UnavailableError
+from apportion.home import NATS_URL_VARIABLE
+from apportion.wire import transport
+from apportion_ledger.api.proposer_leases import Turns
+from apportion_ledger.service import serve
+from apportion_protocol.log_messages import TURN_LASTS_S, Claim
+from apportion_runtime import database, pulse, service
+from apportion_runtime.bus import Bus
+from tests.support.proxy import Proxy
+from tests.support.registry_rig import running
+from tests.support.up import APPORTION
+from tests.support.waiting import eventually
+
+MIGRATIONS = files("apportion_registry") / "migrations"
+
+
+@asynccontextmanager
+async def ledger_process(log):
+    with log.open("w") as output, subprocess.Popen([*APPORTION, "service", "ledger"], stderr=output) as process:
+        try:
+            await eventually(lambda: "ledger: ready" in log.read_text(), 60)
+            yield process
+        finally:
+            process.kill()
+
+
+async def contend(wait_s):
+    """Whether a standby gets the lead in that time."""
+    try:
+        async with asyncio.timeout(wait_s), database.lead("registry", MIGRATIONS):
+            return True
+    except TimeoutError:
+        return False
+
+
+async def test_a_frozen_ledger_is_deposed_and_commits_nothing_when_it_wakes(
+    nats_url, database_url, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 0.5)
+    async with ledger_process(log := tmp_path / "log") as old, transport.connected(nats_url) as link:
+        client = Client(link, retry_s=0)
+        await client.apply(Cluster(queues=[Queue(name="q")]))
+        old.send_signal(signal.SIGSTOP)
+        await link.publish(subjects.SUBMIT, b'{"jobs": [{"name": "only-the-old-one-heard", "queue": "q"}]}')
+        waiting = asyncio.create_task(client.submit([Job(name="sent-meanwhile", queue="q")]))
+        await link.flush()
+        async with running(serve):
+            assert (await waiting).results[0].effect == "created"
+            monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 60)
+            old.send_signal(signal.SIGCONT)
+            await eventually(lambda: "standing by" in log.read_text())
+            assert [job.name for job in await client.jobs()] == ["sent-meanwhile"]
+        assert await eventually(lambda: Client(link, retry_s=30).jobs())
+    assert "Traceback" not in log.read_text()
+
+
+async def test_a_ledger_that_is_no_longer_the_leader_answers_no_query(nats_url, database_url):
+    async with running(serve, "ledger") as ledger, Client.connect(retry_s=0) as client:
+        async with database.connect("ledger") as tables:
+            await tables.execute("UPDATE leader SET epoch = epoch + 1")
+        with pytest.raises(UnavailableError):
+            await client.queues()
+        with pytest.raises(ExceptionGroup) as ended:
+            await ledger
+        assert ended.group_contains(UnavailableError, match="taken over")
+
+
+async def test_a_busy_leader_is_not_deposed_and_one_without_nats_is(database_url, monkeypatch):
+    monkeypatch.setattr(pulse, "_BEAT_S", 0.02)
+    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 1)
+    is_fit = True
+    async with database.lead("registry", MIGRATIONS, lambda: is_fit) as leader, database.connect("registry") as aide:
+        standby = asyncio.get_running_loop().run_in_executor(None, asyncio.run, contend(2.5))
+        time.sleep(2.5)
+        assert not await standby
+        is_fit = False
+        assert await contend(30)
+        for connection in (leader, aide):
+            with pytest.raises(check=database.is_lost):
+                await connection.execute("UPDATE push SET version = 7")
+
+
+async def test_a_restore_that_holds_the_lock_is_not_deposed(database_url, monkeypatch):
+    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 0.25)
+    async with database.connect("registry", "restore") as restore:
+        await restore.execute("SELECT pg_advisory_lock(hashtextextended('apportion.registry', 0))")
+        assert not await contend(1)
+
+
+async def test_a_leader_whose_own_connection_broke_has_unanswered_requests_sent_again(nats_url):
+    async def answer(_):
+        if not bus.connection.stats["reconnects"]:
+            await bus.connection._process_op_err(OSError())
+            await asyncio.Future()
+
+    async with Bus.connect() as bus, transport.connected(nats_url) as link:
+        await bus.serve(subjects.QUEUES, answer)
+        await bus.announce_ready("ledger")
+        await link.flush()
+        assert await transport.request(link, subjects.QUEUES, b"", timeout_s=60) == b""
+
+
+@pytest.mark.parametrize("how", ["silent", "closed"])
+async def test_a_service_that_loses_nats_as_it_starts_warns_and_starts_again(nats_url, monkeypatch, caplog, how):
+    starts = []
+
+    async def main(bus):
+        starts.append(bus)
+        if len(starts) == 1:
+            if how == "closed":
+                await bus.connection.close()
+            with proxy.black_hole():
+                await bus.connection.flush(0.2)
+
+    async with Proxy.to(nats_url) as proxy:
+        monkeypatch.setenv(NATS_URL_VARIABLE, proxy.url)
+        await service._keep_running("registry", main)
+    (record,) = (it for it in caplog.records if "starting again" in it.message)
+    assert (len(starts), record.levelname) == (2, "WARNING")
+    assert "NATS" in record.message
+
+
+def test_a_turn_passes_only_once_its_holder_has_stopped_claiming_it():
+    turns, (one, two) = Turns(), (Claim("east", "placement", name) for name in "12")
+    assert turns.grant(one, 0)
+    assert turns.grant(Claim("west", "placement", "2"), 0)
+    assert turns.grant(Claim("east", "preemption", "2"), 0)
+    assert turns.grant(one, 2)
+    assert not turns.grant(two, 1 + TURN_LASTS_S)
+    assert turns.grant(two, 2 + TURN_LASTS_S)
+    assert not turns.grant(one, 2 + TURN_LASTS_S)

@@ -1,0 +1,152 @@
+"""Compares the services' memories with the checker's books, and judges the plans of proposers that are up to date."""
+
+import re
+
+from msgspec.structs import replace
+
+from apportion.cluster import Job
+from apportion_audit.audit import audit
+from apportion_audit.sources.engine_states import survey_states
+from apportion_engine.model import translate
+from apportion_engine.reporting.reasons import Reasons
+from apportion_engine.reporting.views import queue_views
+from apportion_engine.scheduler import placement_round, preemption_round
+from apportion_engine.scoring.scorer import Scorer
+from tests.fault_simulation.books import has_room
+from tests.support.checker import search
+from tests.support.checker.reasons import check_reason
+from tests.support.checker.world import RESOURCES, SCALES, within
+from tests.support.engine.clusters import POISONS
+from tests.support.engine.states import rebuilt
+
+_NEVER_FITS = POISONS[0]
+
+
+class Inspector:
+    def __init__(self, books, hold_to, tally):
+        self._books, self._hold_to, self._tally, self._missed = books, hold_to, tally, set()
+
+    def compare(self, state, whose):
+        books, names = self._books, state.columns.names
+        theirs = {
+            it.id: (it.job.name, it.replica, it.node.name, it.gpus, it.reserved, bool(it.stop))
+            for it in state.allocations.values()
+        }
+        ours = {
+            it.id: (it.entry.name, it.number, it.node, it.gpus, it.phase == "reserved", it.phase in _STOPPING)
+            for it in books.attempts.values()
+        }
+        self._hold_to(theirs == ours, "books", f"{whose} has the attempts {theirs}, not {ours}")
+        failures = {job.id: it.failures for job, it in state.setbacks.items()}
+        theirs = {job.id: (set(job.done), not job.wanted, failures.get(job.id, 0)) for job in state.jobs.values()}
+        ours = {
+            job: (it.done, it.is_closed, it.failures - (it.failures > it.spec["retries"]))
+            for job, it in books.entries.items()
+        }
+        for job, entry in books.entries.items():  # Failures no longer matter, and a loaded ledger counts the last too.
+            if entry.is_closed and job in theirs:
+                theirs[job], ours[job] = theirs[job][:2], ours[job][:2]
+        self._hold_to(theirs == ours, "books", f"{whose} has the jobs {theirs}, not {ours}")
+        theirs = {it.name: _vector(dict(zip(names, it.allocated, strict=True))) for it in state.tree.top_down}
+        ours = {queue.name: held for queue, held in books.room("reserved", "live").held.items()}
+        self._hold_to(theirs == ours, "books", f"{whose} books {theirs}, not {ours}")
+        theirs = {name: node.spec.state for name, node in state.nodes.items()}
+        self._hold_to(theirs == {name: it["state"] for name, it in books.nodes.items()}, "books", f"{whose}'s nodes")
+
+    def after_placement(self, decisions):
+        if not decisions and self._books.entries:
+            self._hold_to(not (fitting := self._books.fitting()), "starvation", f"{fitting} fit, and are passed over")
+
+    def after_preemption(self, state, decisions):
+        """A round assumes that what fits is placed, and the checker of plans knows of no holds or stuck victims."""
+        books, evicting = self._books, [it for it in decisions if it.victims]
+        if books.holds or books.among("overdue") or not (evicting or any(map(books.step_of, books.entries.values()))):
+            return
+        room = books.room("reserved", "live")
+        if any(has_room(room, books.job(it), books.step_of(it)) for it in books.entries.values()):
+            return
+        judge, index = books.judge(), {job: number for number, job in enumerate(books.entries)}
+        if evicting:
+            judge.follow([_renumbered(it, index) for it in decisions if it.rule not in ("hold", "lift")])
+            served = sum(bool(it.seats) for it in evicting)
+            self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
+        elif search.is_small(judge.world) and not state.rebounds:
+            # A job whose own replica is still stopping waits for that. One that is missed counts once.
+            missed = judge.missed().keys() - {it.entry.name for it in books.among("stopping")} - self._missed
+            self._missed |= missed
+            self._tally.update({"judged: missed reclaim": 1, "missed": len(missed)})
+
+    def look_closely(self, state):
+        """It works on copies, so that looking changes nothing."""
+        copy, judge = rebuilt(state), self._books.judge()
+        self._check_shares(copy, judge)
+        self._check_reasons(copy, judge)
+        self._check_audit(copy)
+        if state.tree.top_down:
+            self._check_poison(state)
+
+    def _check_shares(self, state, judge):
+        shares, queues = judge.shares(), judge.world.queues
+        for view in queue_views("default", state):
+            fair = [round(view.fair_share.get(name, 0) * scale) for name, scale in zip(RESOURCES, SCALES, strict=True)]
+            queue = queues[view.name]
+            is_right = fair == shares.fair[queue] and min(fair) >= 0 and within(fair, shares.want[queue])
+            self._hold_to(is_right, "shares", f"{view.name} has {fair}, not {shares.fair[queue]}")
+
+    def _check_reasons(self, state, judge):
+        books, reasons = self._books, Reasons(state, self._books.now_ms)
+        for job, entry in books.entries.items():
+            if entry.is_closed or books.among("live", *_STOPPING, of=entry):
+                continue
+            reason = reasons.of(state.jobs[job])
+            timed = {
+                "^room is held for it": books.among("reserved", of=entry),
+                "^it backs off": entry.is_paused,
+                "^room for .* is held for it": entry in books.holds,
+                "^it fits": books.room("reserved", "live").count(books.job(entry), books.job(entry).minimum),
+                "^every node of its shard is": not any(node.usable for node in judge.world.nodes.values()),
+            }
+            if facts := [is_so for pattern, is_so in timed.items() if re.search(pattern, reason)]:
+                self._hold_to(facts[0], "explanation", f"{entry.name}: {reason}")
+            elif not books.holds and not books.among("reserved", "overdue"):
+                check_reason(judge, books.job(entry), reason)
+                self._tally["judged: explanation"] += 1
+
+    def _check_audit(self, state):
+        report = audit(survey_states({"default": state}, "the simulation", self._books.now_ms))
+        for line in report.queues:
+            owed = sum(it.gpus for it in report.pairs if it.starved == line.name)
+            taken = sum(it.gpus for it in report.pairs if it.borrower == line.name)
+            if owed or taken:
+                is_modest = taken <= line.borrowed + 1e-9 and owed <= line.requested - line.allocated + 1e-9
+                self._hold_to(is_modest, "explanation", f"the audit offers too much of, or to, {line.name}")
+        self._hold_to(not report.idle, "explanation", "jobs without readings are shown as idle")
+
+    def _check_poison(self, state):
+        plain, poisoned = rebuilt(state), rebuilt(state)
+        plain.forget_rebounds()
+        leaf = next(queue for queue in state.tree.top_down if not queue.children)
+        poison = Job.model_validate({"name": "poison", "queue": leaf.name, "command": ["work"], **_NEVER_FITS})
+        poisoned.apply(translate.job_added(poison, 1 << 62, self._books.now_ms))
+        before, after = ({it.name: it.requested for it in queue_views("default", each)} for each in (plain, poisoned))
+        has_grown = all(after[queue][name] >= total for queue in before for name, total in before[queue].items())
+        self._hold_to(has_grown, "arithmetic", "more demand lowers a total")
+        if state.settings.placement != "defrag":  # That packs for the shapes that it sees.
+            is_alike = self._plans(plain) == self._plans(poisoned)
+            self._hold_to(is_alike, "poison job", "a job that can never fit changes the plans")
+
+    def _plans(self, state):
+        scorer, now_ms = Scorer(state, "cpu", wait_for_room=True), self._books.now_ms
+        return placement_round(state, scorer, now_ms), preemption_round(state, scorer, now_ms)
+
+
+_STOPPING = "stopping", "overdue"
+
+
+def _vector(named):
+    return [named.get(name, 0) for name in RESOURCES]
+
+
+def _renumbered(decision, index):
+    victims = tuple(replace(victim, job=index[victim.job]) for victim in decision.victims)
+    return replace(decision, job=index[decision.job], victims=victims)

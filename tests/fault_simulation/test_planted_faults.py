@@ -1,0 +1,117 @@
+"""Each breaks the product in one place, and the simulation must notice."""
+
+from math import inf
+
+import pytest
+
+from apportion_agent.sync import agent
+from apportion_engine.applier import applier as lifecycle
+from apportion_engine.model.nodes import Node
+from apportion_ledger.machine.catalog import Catalog
+from apportion_ledger.machine.fleet import Fleet
+from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.sequencer import Sequencer
+from apportion_ledger.storage import store
+from apportion_registry.roster import Roster
+from tests.fault_simulation.cluster import Cluster
+from tests.fault_simulation.wiring import around
+from tests.support.checker.judge import ViolationError
+
+MOST_SEEDS = 200
+
+
+def no_fencing(patch):
+    @around(patch, store, "_in_parts")
+    def _(in_parts, steps):
+        return in_parts({step: rows for step, rows in steps.items() if step != "fence"})
+
+    @around(patch, store.Store, "confirm")
+    async def _(*_):
+        pass
+
+
+def acknowledging_before_the_commit(patch):
+    @around(patch, Sequencer, "write")
+    def _(write, sequencer, act, *rest):
+        def act_and_answer():
+            answer.set_result(outcome := act())
+            return outcome
+
+        answer = write(sequencer, act_and_answer, *rest)
+        return answer
+
+
+def a_lease_that_never_ends(patch):
+    patch.setattr(agent, "SELF_FENCE_AFTER_S", 10**9)
+
+
+def renewing_the_lease_of_a_node_that_is_being_lost(patch):
+    patch.setattr(Roster, "losers", lambda *_: set())
+
+
+def acting_on_an_answer_from_before_a_freeze(patch):
+    leases = {}
+
+    @around(patch, agent.Agent, "_sync")
+    def _(sync, self):
+        leases[self], self._lease_until_s = self._lease_until_s, inf
+        return sync(self)
+
+    @around(patch, agent.Agent, "_ask")
+    def _(ask, self, *arguments):
+        self._lease_until_s = leases.pop(self, self._lease_until_s)
+        return ask(self, *arguments)
+
+
+def handing_over_a_busy_node(patch):
+    patch.setattr(Fleet, "_require_empty", lambda *_: None)
+
+
+def starting_before_the_victims_have_gone(patch):
+    patch.setattr(Node, "room_now", lambda node: (node.free, node.devices))
+    patch.setattr(Node, "can_start", lambda *_: True)
+
+
+def forgetting_failures_in_a_restart(patch):
+    @around(patch, Ledger, "restore_jobs")
+    def _(restore, ledger, jobs, _failed, closed):
+        restore(ledger, jobs, (), closed)
+
+
+def no_backoff(patch):
+    patch.setattr(lifecycle, "FIRST_BACKOFF_MS", 0)
+
+
+def editing_a_busy_queue(patch):
+    patch.setattr(Catalog, "_a_busy_one", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "faults", "invariants"),
+    [
+        (no_fencing, ["lose_lock"], {"duplicate run", "books", "capacity"}),
+        (acknowledging_before_the_commit, ["trap_a_commit"], {"duplicate run"}),
+        (a_lease_that_never_ends, ["ambush"], {"duplicate run"}),
+        (renewing_the_lease_of_a_node_that_is_being_lost, ["ambush"], {"duplicate run"}),
+        (acting_on_an_answer_from_before_a_freeze, ["ambush"], {"duplicate run"}),
+        (handing_over_a_busy_node, ["reinstall"], {"duplicate run"}),
+        (starting_before_the_victims_have_gone, ["crash"], {"capacity"}),
+        (forgetting_failures_in_a_restart, ["restart_postgres"], {"books"}),
+        (no_backoff, ["crash"], {"poison job"}),
+        (editing_a_busy_queue, ["crash"], {"tree"}),
+    ],
+)
+def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants):
+    for seed in range(MOST_SEEDS):
+        with pytest.MonkeyPatch.context() as patch:
+            plant(patch)
+            try:
+                Cluster(seed).run(faults)
+                continue
+            except ViolationError as violation:
+                print(f"seed {seed}: {violation}")
+                caught_as = violation.invariant
+        assert caught_as in invariants
+        Cluster(seed).run(faults)
+        return
+    pytest.fail(f"no seed below {MOST_SEEDS} shows it")

@@ -1,0 +1,77 @@
+"""The services under faults, on a virtual clock. A failure names its seeds.
+
+PROPERTY_SEEDS=0:10000 pytest -s tests/simulation/test_seeds.py
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.fault_simulation.cluster import Cluster
+from tests.support.paths import ROOT
+from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+
+SEEDS = seeds(default=60)
+pytestmark = UNTIMED_IF_CHOSEN
+needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 60, reason="too few seeds to reach everything")
+
+RARE = {786: "a victim answers its taker", 945: "an old offer arrives last", 3433: "a fetch is lost"}
+INVARIANTS = [
+    *("capacity", "quota", "books", "arithmetic", "shares", "loop", "futile eviction", "over-eviction", "entitlement"),
+    *("missed reclaim", "starvation", "gang", "poison job", "tree", "node", "duplicate run", "explanation", "liveness"),
+]
+FAULTS = [
+    *("message lost", "message repeated", "message delayed", "messages reordered", "partition"),
+    *(f"{role} {how}" for role in ("ledger", "registry", "agent") for how in ("crashed", "frozen")),
+    *("NATS down", "Postgres down", "ledger deposed", "registry deposed", "ledger lost its lock", "commit fenced off"),
+    *("unclear commit, made", "unclear commit, not made", "slow exit", "node fenced itself", "node shrank"),
+    *("machine restarted", "machine gone for good", "agent stopped in order", "agent lost its folder"),
+    *("node under pressure", "node away with a launch on its way"),
+    *(f"{role} {how}" for role in ("placement", "preemption") for how in ("crashed", "frozen")),
+]
+
+
+@pytest.fixture(scope="module")
+def swept():
+    return sweep(Cluster, [Cluster.run], SEEDS)
+
+
+def test_every_invariant_holds_and_all_work_that_can_finish_does(swept):
+    _, failures = swept
+    assert failures == {}
+
+
+@pytest.mark.parametrize("seed", RARE, ids=RARE.values())
+def test_a_rare_seed(seed):
+    assert Cluster(seed).run().tally["judged: liveness"]
+
+
+@needs_many_seeds
+def test_every_invariant_is_judged_and_every_fault_strikes(swept):
+    tally, _ = swept
+    expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
+    assert [what for what in expected if not tally[what]] == []
+
+
+@pytest.mark.skipif(len(SEEDS) < 2000, reason="too few seeds for a rate")
+def test_under_one_in_a_hundred_jobs_that_an_eviction_could_start_is_missed(swept):
+    tally, _ = swept
+    assert tally["missed"] < 0.01 * (tally["missed"] + tally["served by an eviction"])
+
+
+def test_a_seed_gives_the_same_run_in_another_process_with_other_hashes():
+    some = range(4)
+    script = f"from tests.fault_simulation.cluster import Cluster\nfor seed in {some}: print(Cluster(seed).run().digest)"
+    other = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONHASHSEED": "random"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    digests = [Cluster(seed).run().digest for seed in reversed(some)][::-1]
+    assert other.stdout.split() == digests
+    assert len(set(digests)) == len(some)

@@ -1,0 +1,104 @@
+"""What a seed asks of the cluster: its first file, and the commands of its users and its admin over time."""
+
+from collections import namedtuple
+from random import Random
+
+from apportion import subjects
+from tests.support.engine.clusters import GIB, POISONS, cluster_of
+from tests.support.timed.scenarios import MODES
+
+STORM_S = 300
+BAD_AMOUNTS = [{"gpu": "NaN"}, {"cpu": "inf"}, {"gpu": -2}, {"memory": 0.5}, {"memory": 10**30}]
+
+# How a job's processes behave. After being stopped, one `lingers` before its end is recorded.
+Habits = namedtuple("Habits", "duration_s exit_code stops_after_s stops_cleanly lingers_s")
+Command = namedtuple("Command", "at_s subject body")
+
+
+class Workload:
+    def __init__(self, seed):
+        self._random = random = Random(f"workload {seed}")
+        self._pick = pick = random.choice
+        cluster = cluster_of(seed)
+        self.shard, self.queues = cluster["shards"][0] | {"holdAfter": pick([0, 10, 60])}, cluster["queues"]
+        self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
+        self.nodes = [node | {"cordoned": False} for node in self.nodes]
+        self._has = {kind for kind in ("slow", "stuck", "failing", "admin", "edits") if random.random() < 0.5}
+        self.jobs, self.habits, self.commands, self.bad_jobs = {}, {}, [], set()
+        self._like = cluster["jobs"]
+        first = [self._job(job) for job in self._like if "running" in job]
+        self.first_file = {"shards": [self.shard], "queues": self.queues, "jobs": first}
+        later = [job for job in self._like if "running" not in job]
+        later += [pick(self._like) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
+        for job in later:
+            self._add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, STORM_S])))
+        self._add_extras()
+        for _ in range(random.randint(1, 3) * ("admin" in self._has)):
+            self._add_order()
+        for _ in range(random.randint(1, 3) * ("edits" in self._has)):
+            at_s = random.uniform(0, STORM_S)
+            for subject, body in self._racing_edits():
+                self._add(subject, body, at_s + random.uniform(0, 0.01))
+
+    def _add(self, subject, body, at_s=None):
+        self.commands.append(Command(self._random.uniform(0, STORM_S) if at_s is None else at_s, subject, body))
+
+    def _leaf(self):
+        return self._pick(self._like)["queue"]
+
+    def _job(self, like):
+        """It names what a command would otherwise get by default, which the checker does not know of."""
+        pick, has = self._pick, self._has
+        job = {field: value for field, value in like.items() if field != "running"}
+        job |= {"command": ["work"], "gracePeriod": pick([0, 30, 30, 60]), "retries": pick([0, 1, 3])}
+        job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
+        fails = "failing" in has and self._random.random() < 0.25
+        self.jobs[job["name"]] = job
+        self.habits[job["name"]] = Habits(
+            duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]),
+            exit_code=int(fails),
+            stops_after_s=pick([0, 10, 45, 1000]) if "slow" in has else 0.1,
+            stops_cleanly=pick([True, False]),
+            lingers_s=pick([0, 0, 150]) if "stuck" in has else 0,
+        )
+        return job
+
+    def _add_extras(self):
+        pick, random = self._pick, self._random
+        if random.random() < 0.3:
+            self._add(subjects.SUBMIT, {"jobs": [self._job({"name": "huge", "queue": self._leaf(), **pick(POISONS)})]})
+        if random.random() < 0.3:
+            self.bad_jobs.add("bad")
+            job = {"name": "bad", "queue": self._leaf(), "command": ["work"], "resources": pick(BAD_AMOUNTS)}
+            self._add(subjects.SUBMIT, {"jobs": [job]})
+        for _ in range(pick([0, 0, 1, 2])):
+            self._add(pick([subjects.CANCEL, subjects.CANCEL, subjects.DELETE]), {"jobs": [pick(list(self.jobs))]})
+
+    def _add_order(self):
+        nodes, at_s = {"nodes": [self._pick(self.nodes)["name"]]}, self._random.uniform(0, STORM_S)
+        subject = self._pick([subjects.CORDON, subjects.DRAIN, subjects.DRAIN, subjects.DELETE_NODES])
+        self._add(subject, nodes, at_s)
+        if subject != subjects.DELETE_NODES:
+            self._add(subjects.UNCORDON, nodes, min(at_s + self._pick([5, 60, 120]), STORM_S))
+
+    def _racing_edits(self):
+        pick = self._pick
+        one, other, new = pick(self.queues), pick(self.queues), f"x{len(self.commands)}"
+
+        def apply(*queues):
+            return subjects.APPLY, {"queues": list(queues)}
+
+        def submit(queue):
+            return subjects.SUBMIT, {"jobs": [self._job(pick(self._like) | {"name": f"{new}j", "queue": queue})]}
+
+        match pick(["cycle", "child", "delete", "terms", "mode"]):
+            case "cycle":
+                return apply(one | {"parent": other["name"]}), apply(other | {"parent": one["name"]})
+            case "child":
+                return apply({"name": new, "parent": one["name"]}), submit(pick([one["name"], new]))
+            case "delete":
+                rival = pick([submit(one["name"]), apply({"name": new, "parent": one["name"]})])
+                return (subjects.DELETE, {"queues": [one["name"]]}), rival
+            case "terms":
+                return apply(one | {"resources": other["resources"]}), apply(other | {"priority": pick([50, 200])})
+        return [(subjects.APPLY, {"shards": [self.shard | {"inQuotaReclaim": pick(MODES)}]})]

@@ -1,0 +1,136 @@
+"""Random batches of commands, stale plans and reports: the memory, the replicas and the tables must agree."""
+
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+
+from apportion import callers
+from apportion.messages import HistoryQuery, JobsQuery, Query, SnapshotQuery
+from apportion_engine.model import changes
+from apportion_engine.model.changes import JobClosed, JobsAdded
+from apportion_engine.model.job_table import as_added
+from apportion_engine.model.snapshot import snapshot
+from apportion_ledger.api.queries import Queries
+from apportion_ledger.events.replication_log import Feed
+from tests.support.ledger_rig import copy_of
+
+SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
+SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
+JOBS = [f"j{n}" for n in range(25)]
+NOT_STORED = changes.Held, changes.Lifted, changes.Overdue, changes.Rebounded, changes.Setback
+
+
+def random_queue(random):
+    where = random.choices([{}, {"parent": random.choice(QUEUES)}, {"shard": "other"}], [6, 3, 1])[0]
+    terms = {"priority": random.choice([1, 2]), "resources": {"gpu": {"quota": random.randint(0, 6)}}}
+    return {"name": random.choice(QUEUES), **terms, **where}
+
+
+def random_job(random):
+    replicas = random.randint(1, 3)
+    return {
+        "name": random.choice(JOBS),
+        "queue": random.choice(QUEUES),
+        "priority": random.randint(1, 3),
+        "replicas": replicas,
+        "minReplicas": random.randint(1, replicas),
+        "retries": random.randint(0, 2),
+        "resources": {"gpu": random.choice([0.5, 1, 1, 2, 4]), "cpu": 1},
+        "cpuMode": random.choice(["dedicated", "shared"]),
+    }
+
+
+def random_node(rig, random):
+    spec = {
+        "shard": random.choices(SHARDS, [9, 1])[0],
+        "resources": {"gpu": random.choice([2, 4, 4, 4]), "cpu": 8},
+        "sharedCpu": {"cores": 2, "overcommit": 2},
+        "cordoned": random.random() < 0.1,
+    }
+    presence = random.choices(["ready", "silent", "lost"], [8, 1, 1])[0]
+    return rig.node(random.choice(NODES), presence, **(spec if random.random() < 0.9 else {}))
+
+
+def random_act(rig, random):
+    mode = random.choice(["disabled", "withinQuota", "strictPriority"])
+    attempt, shard = random.choice([*rig.ledger.attempts.rows, 0]), random.choices(SHARDS, [5, 1])[0]
+    weighted = [
+        (1, lambda: rig.apply(shards=[{"name": shard, "inQuotaReclaim": mode, "holdAfter": 5}])),
+        (3, lambda: rig.apply(queues=[random_queue(random)])),
+        (1, lambda: rig.apply(queues=[random_queue(random)], jobs=[random_job(random)])),
+        (10, lambda: rig.apply(jobs=[random_job(random)])),
+        (1, lambda: rig.cancel(random.choice(JOBS))),
+        (4, lambda: rig.delete([random.choice(JOBS)])),
+        (1, lambda: rig.delete(queues=[random.choice(QUEUES)])),
+        (2, lambda: random_node(rig, random)),
+        (8, lambda: rig.plan(shard)),
+        (8, lambda: rig.plan(shard, evicting=True)),
+        (3, lambda: rig.report(attempt, "started")),
+        (8, lambda: rig.report(attempt, "exited", random.choice([0, 0, 1, None]))),
+        (1, lambda: rig.report(attempt, "lost")),
+    ]
+    return random.choices([make for _, make in weighted], [weight for weight, _ in weighted])[0]()
+
+
+def spelled_out(state):
+    """Its snapshot, with a change for each job, since equal jobs can be packed in different ways."""
+    rest = [change for change in snapshot(state) if not isinstance(change, JobsAdded | JobClosed)]
+    return [*rest, *((as_added(job), job.wanted) for job in copy_of(state).jobs.values())]
+
+
+def durable(rig):
+    """All that a restart must keep."""
+    shards = {
+        shard: (
+            [change for change in spelled_out(state) if not isinstance(change, NOT_STORED)],
+            {job.id: setback.failures for job, setback in state.setbacks.items() if setback.failures and job.wanted},
+        )
+        for shard, state in rig.states.items()
+    }
+    endings = {job.id: ending for life in rig.ledger.catalog.lives.values() for job, ending in life.endings.items()}
+    catalog, fleet = rig.ledger.catalog, rig.ledger.fleet
+    return shards, endings, list(catalog.outline.queues.values()), fleet.known, rig.ledger.attempts.rows
+
+
+async def check_books(rig):
+    queries = Queries(rig.ledger, Feed(rig.ledger), rig.connection)
+    queues = {queue.name: queue for queue in (await queries.queues(Query())).items}
+    held = Counter()
+    for attempt in (await queries.history(HistoryQuery(limit=10_000))).items:
+        name = attempt.queue if attempt.state in ("reserved", "starting", "running") else None
+        while name:
+            held[name] += attempt.resources["gpu"]
+            name = queues[name].parent
+    assert +Counter({name: queue.allocated.get("gpu", 0) for name, queue in queues.items()}) == held
+    parents = {queue.parent for queue in queues.values()}
+    assert parents <= {None, *queues}
+    for job in (await queries.jobs(JobsQuery())).items:
+        assert job.ended_at or (job.queue in queues and job.queue not in parents)
+        assert job.state != "pending" or job.reason
+    assert await queries.snapshot(callers.OWNER, SnapshotQuery())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_memory_replicas_and_tables_agree(rig, seed):
+    random = Random(seed)
+    start = rig.apply(shards=[{"name": "other"}], queues=[{"name": name} for name in QUEUES[:3]])
+    await rig.batch(start, *(random_node(rig, random) for _ in range(6)))
+    for _ in range(150):
+        rig.now_ms += random.choices([0, 700, 100_000], [5, 20, 1])[0]
+        await rig.batch(*(random_act(rig, random) for _ in range(random.randint(1, 6))))
+        for shard, state in rig.states.items():
+            assert spelled_out(rig.replicas[shard]) == spelled_out(state)
+        if random.random() < 0.15:
+            await check_books(rig)
+            before = durable(rig)
+            await rig.restart()
+            assert durable(rig) == before
+
+    await rig.batch(*(rig.cancel(name) for name in JOBS))
+    await rig.batch(*(rig.report(attempt, "exited", 0) for attempt in rig.ledger.attempts.rows))
+    assert not await rig.connection.fetch("SELECT FROM jobs WHERE ended_ms IS NULL")
+    assert not await rig.connection.fetch("SELECT FROM allocations WHERE ended_ms IS NULL")
+    for state in rig.states.values():
+        assert not any(amount for queue in state.tree.top_down for amount in queue.allocated + queue.protected)

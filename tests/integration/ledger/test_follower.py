@@ -1,0 +1,71 @@
+"""A replica follows the real ledger, over NATS, whatever it misses."""
+
+import pytest
+
+from apportion.client import Client
+from apportion.cluster import Cluster, Job, Queue
+from apportion_ledger.events import replication_log as feed
+from apportion_ledger.service import serve
+from apportion_protocol import internal
+from apportion_runtime.bus import Bus
+from apportion_runtime.follower import Replica
+from tests.support.registry_rig import running
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def bus(nats_url, database_url):
+    async with Bus.connect() as bus:
+        yield bus
+
+
+async def submit(*names):
+    async with Client.connect() as client:
+        await client.apply(Cluster(queues=[Queue(name="q")], jobs=[Job(name=name, queue="q") for name in names]))
+
+
+async def catch_up(bus, replica):
+    replica.hear_of((await bus.ask(internal.ASK_HEADS, None)).shards["default"])
+    await replica.catch_up()
+    return [job.name for job in replica.state.jobs.values()]
+
+
+@pytest.mark.parametrize("heard", [[0, 1, 2], [0, 2], [0, 1], [], [2, 1, 0], [0, 0, 1, 1, 2, 0]])
+async def test_lost_repeated_and_reordered_entries_give_the_same_state(bus, heard):
+    async with running(serve, "ledger"):
+        replica, entries = Replica(bus, "default", "placement"), []
+        await replica.catch_up()
+        state = replica.state
+        await bus.listen(internal.log("default"), entries.append)
+        await bus.flush()
+        for name in "abc":
+            await submit(name)
+        await eventually(lambda: len(entries) == 3)
+        for number in heard:
+            replica.hear(entries[number])
+        assert await catch_up(bus, replica) == ["a", "b", "c"]
+        assert replica.state is state
+
+
+async def test_a_replica_loads_afresh_behind_the_tail_and_in_a_new_epoch(bus, monkeypatch):
+    monkeypatch.setattr(feed, "_TAIL_ENTRIES", 1)
+    replica = Replica(bus, "default", "placement")
+    async with running(serve, "ledger"):
+        await replica.catch_up()
+        for name in "ab":
+            await submit(name)
+        assert await catch_up(bus, replica) == ["a", "b"]
+        await submit("c")
+    async with running(serve, "ledger"):
+        await submit("d")
+        assert await catch_up(bus, replica) == ["a", "b", "c", "d"]
+
+
+async def test_an_entry_too_large_for_a_message_is_fetched(bus):
+    names = [f"{n:0250}" for n in range(5000)]
+    async with running(serve, "ledger"):
+        replica = Replica(bus, "default", "placement")
+        await replica.catch_up()
+        await bus.listen(internal.log("default"), replica.hear)
+        await submit(*names)
+        assert await catch_up(bus, replica) == names

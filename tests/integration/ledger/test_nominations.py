@@ -1,0 +1,83 @@
+"""What becomes of a reservation while its victim is slow to stop."""
+
+import json
+
+import pytest
+
+from apportion import callers
+from apportion.cluster import Cluster
+from apportion.messages import SnapshotQuery
+from apportion_engine.offline.planning import plan
+from apportion_ledger.api.queries import Queries
+from apportion_ledger.events.replication_log import Feed
+
+NODE = {"resources": {"gpu": 4}, "labels": {"class": "fast"}}
+OWNER = {"name": "owner", "resources": {"gpu": {"quota": 4}}}
+
+
+@pytest.fixture
+async def evicting(rig):
+    queues = [OWNER, {"name": "guest", "resources": {"gpu": {"quota": 0}}}]
+    slow = {"name": "slow", "queue": "guest", "resources": {"gpu": 4}, "gracePeriod": "1d"}
+    await rig.batch(rig.apply(queues=queues, jobs=[slow]), rig.node("a", **NODE))
+    await rig.batch(rig.plan())
+    host = {"name": "host", "queue": "owner", "resources": {"gpu": 4}, "require": {"class": "fast"}}
+    await rig.batch(rig.apply(jobs=[host | {"preemptible": False}]))
+    await rig.batch(rig.plan(evicting=True))
+    assert attempts(rig) == [("slow", "a", "stopping"), ("host", "a", "reserved")]
+    return rig
+
+
+def attempts(rig):
+    return [
+        (row.job, row.node, "stopping" if row.stopping_ms else "launched" if row.launched_ms else "reserved")
+        for row in rig.ledger.attempts.rows.values()
+    ]
+
+
+async def test_the_job_starts_in_room_that_comes_free_sooner_and_its_victim_reserves_none(evicting):
+    await evicting.batch(evicting.node("b", **NODE), evicting.node("c", **NODE))
+    stale = evicting.plan()
+    assert await evicting.batch(stale, stale) == [1, 0]
+    await evicting.batch(evicting.plan(), evicting.plan(evicting=True))
+    assert attempts(evicting) == [("slow", "a", "stopping"), ("host", "b", "launched")]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda rig: rig.node("a", **NODE | {"labels": {"class": "slow"}}),
+        lambda rig: rig.apply(queues=[OWNER | {"resources": {"gpu": {"quota": 4, "limit": 3}}}]),
+        lambda rig: rig.apply(queues=[OWNER | {"resources": {"gpu": {"quota": 3}}}]),
+        lambda rig: rig.apply(queues=[OWNER | {"parent": "top"}, {"name": "top", "resources": {"gpu": {"limit": 0}}}]),
+    ],
+    ids=["labels", "limit", "quota", "parent"],
+)
+async def test_an_edit_that_would_not_admit_the_job_releases_it(evicting, edit):
+    await evicting.batch(edit(evicting))
+    assert attempts(evicting) == [("slow", "a", "stopping")]
+
+
+async def test_another_edit_keeps_it_and_says_what_changed(evicting):
+    [[result]] = await evicting.batch(evicting.apply(queues=[{"name": "owner", "priority": 1}]))
+    assert result.changed == ["priority", "resources"]
+    assert ("host", "a", "reserved") in attempts(evicting)
+
+
+async def test_the_shard_caps_the_grace_period(evicting):
+    evicting.now_ms += 62 * 60_000
+    await evicting.batch()
+    assert attempts(evicting) == [("slow", "a", "stopping")]
+
+
+@pytest.mark.parametrize("shrunk", [{"resources": {"gpu": 2, "cpu": 8}}, {"resources": {"gpu": 4, "cpu": 8}}])
+async def test_the_snapshot_of_a_node_that_shrank_under_its_job_can_be_planned(rig, shrunk):
+    job = {"name": "j", "queue": "q", "resources": {"gpu": 4, "cpu": 1}, "cpuMode": "shared"}
+    node = rig.node("a", resources={"gpu": 4, "cpu": 8}, sharedCpu={"cores": 4})
+    await rig.batch(rig.apply(queues=[{"name": "q"}], jobs=[job]), node)
+    await rig.batch(rig.plan())
+    await rig.batch(rig.node("a", **shrunk))
+    cluster = Cluster.model_validate(
+        json.loads(await Queries(rig.ledger, Feed(rig.ledger), rig.connection).snapshot(callers.OWNER, SnapshotQuery()))
+    )
+    assert plan(cluster, "cpu").jobs[0].state == ("running" if shrunk["resources"]["gpu"] == 4 else "pending")

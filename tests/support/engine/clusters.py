@@ -1,0 +1,154 @@
+"""Random cluster files. Most are nearly full with work waiting, so that the scheduler has something to fight over."""
+
+from math import inf
+from random import Random
+
+from tests.support.checker.room import Room
+from tests.support.checker.world import World
+
+GIB = 1 << 30
+POISONS = [
+    {"resources": {"gpu": 16}},
+    {"resources": {"gpu": 1}, "replicas": 64},
+    {"resources": {"gpu": 0.3, "cpu": 1}, "replicas": 500, "minReplicas": 400},
+    {"resources": {"gpu": 1, "memory": 4096 * GIB}},
+    {"resources": {"gpuMemory": 500 * GIB}},
+    {"resources": {"gpu": 2}, "require": {"class": ["none"]}},
+]
+
+
+def cluster_of(seed):
+    return _Generator(Random(seed)).cluster()
+
+
+class _Generator:
+    """Each cluster has only some of the features, since one that had them all would seldom stress any."""
+
+    def __init__(self, random):
+        self.random, self.pick = random, random.choice
+        features = "fractions gangs relative pools labels limits cpu ages protected cordons custom oversold"
+        self.has = {feature for feature in features.split() if self.chance(0.35)}
+
+    def chance(self, probability, feature=None):
+        return (feature is None or feature in self.has) and self.random.random() < probability
+
+    def cluster(self):
+        shard = {
+            "name": "default",
+            "inQuotaReclaim": self.pick(["disabled", "withinQuota", "strictPriority"]),
+            "placement": self.pick(["binpack", "binpack", "defrag", "spread"]),
+            "minRuntime": 60 if self.chance(0.4, "ages") else 0,
+        }
+        nodes = [self.node(f"n{n}") for n in range(0 if self.chance(0.005) else self.pick([1, 2, 2, 3, 3, 4]))]
+        queues = self.queues(sum(node["resources"]["gpu"] for node in nodes))
+        leaves = [q["name"] for q in queues if all(other.get("parent") != q["name"] for other in queues)]
+        cluster = {"shards": [shard], "queues": queues, "nodes": nodes, "jobs": []}
+        world = World(cluster)
+        room, holders = Room(world, ()), [*leaves, *[self.pick(leaves)] * 3]
+        jobs = [
+            self.job(f"r{n}", self.pick(holders))
+            for n in range(self.random.randint(1 + len(nodes), 3 + 2 * len(nodes)))
+        ]
+        jobs = [job for job in jobs if self.start(world, room, job) or self.chance(0.15)]
+        jobs += [self.job(f"w{n}", self.pick(leaves)) for n in range(self.random.randint(1, 3))]
+        if self.chance(0.1):
+            jobs.append({"name": "never", "queue": self.pick(leaves), **self.pick(POISONS)})
+        self.random.shuffle(jobs)
+        return cluster | {"jobs": jobs}
+
+    def node(self, name):
+        gpus = self.pick([0, 1, 2, 2, 2, 4, 4, 4, 4, 8])
+        resources = {"gpu": gpus, "cpu": self.pick([8, 16, 32]), "memory": self.pick([32, 64]) * GIB}
+        node = {"name": name, "resources": resources, "gpuMemory": self.pick([16, 40]) * GIB}
+        if self.chance(0.6, "custom"):
+            resources["fpga"] = self.pick([1, 2])
+        if self.chance(0.6, "pools"):
+            node["sharedCpu"] = {"cores": self.pick([4, 8]), "overcommit": self.pick([1, 2, 3])}
+        if "labels" in self.has:
+            node["labels"] = {"class": self.pick("ab")}
+        return node | {"cordoned": self.chance(0.25, "cordons")}
+
+    def queues(self, gpus):
+        queues, nested, priorities = [], self.chance(0.4), self.pick([[100], [50, 100], [50, 100, 200]])
+        quotas = [0, 0.5, 1, 2, gpus // 3, gpus // 2, gpus // 2, gpus]
+        if "oversold" in self.has:
+            priorities, quotas = [25, 50, 100, 200], [0, 1, gpus // 2, gpus // 2, gpus, gpus, gpus]
+        for n in range(self.random.randint(3, 7) if nested else self.pick([1, 2, 2, 3, 3, 4])):
+            queue = {"name": f"q{n}", "priority": self.pick(priorities), "resources": {}}
+            if nested and n and self.chance(0.65):
+                queue["parent"] = self.pick(queues)["name"]
+            if self.chance(0.95):
+                queue["resources"]["gpu"] = self.terms(quotas)
+            if self.chance(0.5, "cpu"):
+                queue["resources"]["cpu"] = self.terms([0, 4, 8, 16, 64])
+            if self.chance(0.2, "relative"):
+                queue["resources"]["memory"] = self.terms([0, 16 * GIB, 64 * GIB])
+            if self.chance(0.3, "ages"):
+                queue["minRuntime"] = self.pick([0, 60, 600])
+            queues.append(queue)
+        return queues
+
+    def terms(self, amounts):
+        terms = {"quota": self.pick(amounts), "weight": self.pick([0, 1, 1, 1, 2, 5])}
+        if self.chance(0.25):
+            terms["floor"] = min(self.pick(amounts), terms["quota"])
+        if self.chance(0.1):
+            terms["quota"] = self.pick(["unlimited", "25%", "50%"])
+        if self.chance(0.5, "limits"):
+            terms["limit"] = self.pick([*amounts[2:], "75%"])
+        return terms
+
+    def job(self, name, queue):
+        asks = {"gpu": self.pick([0, 1, 1, 1, 1, 1, 2, 2, 4] if name[0] == "r" else [0, 1, 1, 1, 2, 2, 2, 2, 4])}
+        job = {"name": name, "queue": queue, "priority": self.pick([25, 50, 50, 75]), "resources": asks}
+        if self.chance(0.5, "fractions"):
+            asks["gpu"] = self.pick([0.25, 0.3, 0.5, 0.5, 0.7])
+        if self.chance(0.9, "cpu") or self.chance(0.7, "pools") or not asks["gpu"]:
+            asks["cpu"] = self.pick([0.5, 1, 2, 4, 4, 8])
+        if self.chance(0.2, "relative"):
+            asks[self.pick(["gpu", "cpu", "memory"])] = self.pick(["10%", "25%", "50%", "100%"])
+        elif self.chance(0.25, "relative"):
+            asks |= {"gpu": 0, "gpuMemory": self.pick([5, 8, 10, 20]) * GIB}
+        elif self.chance(0.15):
+            asks["memory"] = self.pick([8, 16, 32]) * GIB
+        if self.chance(0.2, "custom"):
+            asks["fpga"] = 1
+        if self.chance(0.5, "gangs") or self.chance(0.1):
+            job["replicas"] = self.pick([2, 2, 3, 4])
+            job["minReplicas"] = self.pick([1, 2, job["replicas"]])
+        if self.chance(0.6, "pools"):
+            job["cpuMode"] = "shared"
+        if self.chance(0.3, "labels"):
+            job[self.pick(["require", "prefer"])] = {"class": [self.pick("ab")]}
+        return job | {"preemptible": not self.chance(0.3, "protected")}
+
+    def start(self, world, room, spec):
+        """Runs some of the job on any nodes with room: now and then only part of a gang, or past a limit."""
+        job, started, bounded = world.add_job(spec), [], self.chance(0.9)
+        for number in range(self.pick([job.minimum, job.replicas, job.replicas])):
+            places = [
+                (node, gpus, cost)
+                for node in world.nodes.values()
+                for cost in job.costs_on(node)
+                if job.matches(node) and room.has_amounts(node, cost) and (not bounded or room.admits(job, cost.charge))
+                for gpus in room.device_choices(node, cost)
+            ]
+            if places:
+                started.append(world.replica(job, number, *self.pick(places)))
+                room.enter(started[-1])
+        if len(started) < job.minimum and self.chance(0.9):
+            while started:
+                room.enter(started.pop(), -1)
+        spec["running"] = [
+            written(each._replace(since=-inf))
+            | ({"age": self.pick([10, 60, 3600])} if self.chance(0.6, "ages") else {})
+            for each in started
+        ]
+        return bool(started)
+
+
+def written(replica):
+    """As an entry of a job's `running`."""
+    mode = "dedicated" if replica.cost.pool is None else "shared"
+    age = {} if replica.since == -inf else {"age": -replica.since}
+    return {"node": replica.node.name, "gpus": list(replica.gpus), "cpuMode": mode} | age

@@ -1,0 +1,262 @@
+"""Follows a replay through an observer's eyes, with books of its own, and raises at the first broken invariant.
+
+Of the engine's objects it reads names, places and causes. Amounts and bounds come from the checker.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from math import inf
+
+from apportion_engine.applier.applier import Observer
+from apportion_engine.model import changes
+from tests.support.checker.judge import require
+from tests.support.checker.room import Room
+from tests.support.checker.world import RESOURCES, Replica, World, minus, within
+
+OVERDUE_AFTER_GRACE_MS = 60_000
+LONGEST_BACKOFF_MS = 600_000
+
+
+@dataclass
+class Attempt:
+    job: str
+    number: int | None
+    node: str
+    gpus: tuple
+    pooled: bool
+    phase: str = "reserved"
+    since_ms: float = 0
+    stopped_ms: int | None = None
+
+
+class Referee(Observer):
+    def __init__(self, cluster, state, clock):
+        self.clock, self.counts, self.trace = clock, Counter(), []
+        self.specs = {job["name"]: job for job in cluster["jobs"]}
+        self.reconfigure(cluster)
+        self.names = {job.id: job.name for job in state.jobs.values()}
+        self.open = set(self.names.values())
+        self.attempts = {each.id: _attempt(each) for each in state.allocations.values()}
+        for attempt in self.attempts.values():
+            attempt.phase = "live"
+            attempt.since_ms = -1000 * self.specs[attempt.job]["running"][attempt.number].get("age", inf)
+        self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
+        self.setbacks = {}  # By job: when it last went down, and how often in a row.
+        self.excused_at = None  # The last time that something happened which may cost a job its reservation.
+        self.evacuating = None  # The node whose loss is being reported. That is no setback for its jobs.
+        self.launching, self.losing = set(), None
+        self.overdue, self.patience = set(), {}
+        self.reseating = set()  # Replicas that have given up a reservation, and so must start at once.
+
+    def reconfigure(self, cluster):
+        """A node or a setting has changed."""
+        self.world = World(cluster | {"jobs": [job | {"running": []} for job in cluster["jobs"]]})
+        self.jobs = {job.name: job for job in self.world.jobs}
+        self.answers = Counter()
+
+    def excuse(self):
+        self.excused_at = self.clock()
+
+    def changed(self, change):
+        match change:
+            case changes.JobAdded():
+                self.names[change.id] = change.name
+                self.open.add(change.name)
+                self.answers.clear()
+            case changes.Overdue():
+                is_due = self.clock() == self._overdue_at(self.attempts[change.allocation])
+                require(is_due, "loop", "a victim is given up on at the wrong time")
+                self.overdue.add(change.allocation)
+                self.answers.clear()
+            case changes.Setback():  # The job's demand goes, or comes back.
+                self.answers.clear()
+            case changes.Held():
+                job = self.names[change.job]
+                require(not self._of(job), "starvation", f"room is held for {job}, which has some")
+                self.holds[job] = [Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.places]
+                self.counts["holds"] += 1
+            case changes.Lifted():
+                self.holds.pop(self.names[change.job], None)
+                self.counts["lapsed holds"] += change.lapsed_at_ms is not None
+
+    def placed(self, allocation):
+        attempt, self.losing = _attempt(allocation), None
+        job, replica = self.jobs[attempt.job], self._replica(attempt)
+        require(job.name in self.open, "gang", f"{job.name} is placed though it is closed")
+        require(replica.node.usable and job.matches(replica.node), "capacity", f"{job.name} may not go there")
+        require(attempt.number not in self.done[job.name], "gang", f"{job.name} repeats a replica that succeeded")
+        room = self._room("reserved", "live")
+        require(_fits(room, replica), "capacity", f"{job.name} is promised room that is taken")
+        require(room.admits(job, replica.cost.charge), "quota", f"{job.name} passes a bound of its queues")
+        moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
+        had_room = moves or (job.name, attempt.number) in self.reseating
+        require(had_room or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
+        attempt.since_ms = self.clock()
+        self.attempts[allocation.id] = attempt
+
+    def launched(self, allocation):
+        attempt = self.attempts[allocation.id]
+        replica = self._replica(attempt)
+        require(_fits(self._room("live", "stopping"), replica), "capacity", f"{attempt.job} starts in occupied room")
+        require(replica.node.usable, "capacity", f"{attempt.job} starts on an unusable node")
+        twins = [each for each in self._of(attempt.job, "live", "stopping") if each.number == attempt.number]
+        require(not twins, "gang", f"a replica of {attempt.job} runs twice")
+        self.counts["starts after a wait for victims"] += attempt.since_ms < self.clock()
+        attempt.phase, attempt.since_ms = "live", self.clock()
+        self.launching.add(attempt.job)
+        self.reseating.discard((attempt.job, attempt.number))
+        self.trace.append((self.clock(), "launched", attempt.job, attempt.number, attempt.node, attempt.gpus))
+
+    def stopping(self, allocation, why):
+        attempt = self.attempts[allocation.id]
+        require(attempt.phase == "live", "loop", f"{attempt.job} loses room that it was promised")
+        rule = "brokenGang" if isinstance(why, str) else why.rule
+        if attempt.job not in self.open:
+            rule = "closed"
+        elif rule == "brokenGang":
+            self._check_broken(attempt.job)
+            self.answers.clear()  # Its queue was charged for it until now.
+        else:
+            self._check_victim(attempt, why)
+        attempt.phase, attempt.stopped_ms = "stopping", self.clock()
+        self.counts[rule] += 1
+        self.trace.append((self.clock(), "stopping", attempt.job, attempt.number))
+
+    def ended(self, allocation, outcome, exit_code, reason):
+        self._check_launches()
+        attempt, now = self.attempts[allocation.id], self.clock()
+        if outcome == "released" and attempt.job in self.open and not self._is_broken(attempt.job):
+            overdue = any(self._overdue_at(each) == now for each in self._all("stopping"))
+            if not overdue and self.excused_at != now:
+                self.reseating.add((attempt.job, attempt.number))
+                self.counts["reservations given up for a start"] += 1
+        del self.attempts[allocation.id]
+        if allocation.id in self.overdue:
+            self.patience[attempt.job] = max(self.patience.get(attempt.job, 0), 2 * (now - attempt.stopped_ms))
+        if outcome == "succeeded" or allocation.id in self.overdue:
+            self.answers.clear()
+        if outcome == "succeeded":
+            self.done[attempt.job].add(attempt.number)
+        if outcome in ("failed", "lost") and attempt.node != self.evacuating:
+            self._note_setback(attempt)
+        self.failures[attempt.job] += outcome == "failed"
+        self.counts[outcome] += 1
+
+    def closed(self, job, ending):
+        self.open.remove(job.name)
+
+    def finished(self, job, ending):
+        name, spec = job.name, self.specs[job.name]
+        require(not self._of(name) and name not in self.holds, "books", f"{name} ends while it holds room")
+        if ending.outcome == "succeeded":
+            require(len(self.done[name]) == self.jobs[name].replicas, "gang", f"{name} succeeds with work left")
+        if ending.outcome != "cancelled":
+            spent = self.failures[name] - spec.get("retries", 0)
+            require(spent == 1 if ending.outcome == "failed" else spent < 1, "poison job", f"{name} miscounts retries")
+        self.open.discard(name)
+        self.answers.clear()
+
+    def at_rest(self, books):
+        """Everything at this moment has been done. `books` has what the engine charges to each queue."""
+        self._check_launches()
+        require(not self.reseating, "loop", f"{self.reseating} lose their reservations")
+        room, now = self._room("reserved", "live"), self.clock()
+        for queue in self.world.queues.values():
+            booked = [books[queue.name].get(name, 0) for name in RESOURCES]
+            require(booked == room.held[queue], "books", f"{queue.name} is booked at {booked}")
+        awaited = [each for each in self._all("stopping") if now < self._overdue_at(each)]
+        for name in self.open:  # A repair may wait for room that is about to come free.
+            require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor released")
+        for attempt in self._all("reserved"):
+            require(awaited, "loop", f"{attempt.job} keeps a reservation, and nothing that it could wait for is due")
+        self._check_nothing_fits()
+        self.counts["moments with overdue victims"] += len(awaited) < len(self._all("stopping"))
+
+    def _check_launches(self):
+        while self.launching:
+            name = self.launching.pop()
+            runs = len(self._of(name, "live", "stopping")) + len(self.done[name])
+            require(runs >= self.jobs[name].minimum, "gang", f"{name} starts with less than its minimum")
+
+    def _check_nothing_fits(self):
+        held = [self._replica(place) for places in self.holds.values() for place in places]
+        room = Room(self.world, held + [self._replica(each) for each in self.attempts.values()])
+        for name in self.open:
+            job, has = self.jobs[name], len(self._of(name, "reserved", "live")) + len(self.done[name])
+            if has < job.replicas and self.clock() >= self._backoff_ends(name) and not self._of(name, "stopping"):
+                step = max(job.minimum - has, 1)
+                fits = room.count(job, step) == step and room.can_seat([job] * step)
+                require(not fits, "starvation", f"{name} waits, though it fits")
+
+    def _check_broken(self, name):
+        already = any(each.stopped_ms == self.clock() for each in self._of(name, "stopping"))
+        require(already or self._is_broken(name), "gang", f"{name} is stopped as broken, and is whole")
+
+    def _check_victim(self, attempt, why):
+        victim, taker = self.jobs[attempt.job], self.jobs[why.for_job]
+        require(victim.preemptible, "entitlement", f"{victim.name} is not preemptible")
+        has_run = self.clock() - attempt.since_ms >= 1000 * victim.queue.min_runtime
+        require(has_run, "entitlement", f"{victim.name} has not had its minRuntime")
+        # What each queue held before the decision, less the units that it has cost so far.
+        held, last = self.losing or (self._room("reserved", "live").held, None)
+        if not why.moved:
+            if why is not last:
+                self._check_loss(victim, taker, held)
+                self.answers[taker.name, victim.name] += last is None or last.job != why.job
+                rounds = min(self.answers[taker.name, victim.name], self.answers[victim.name, taker.name])
+                require(not rounds, "loop", f"{taker.name} and {victim.name} evict each other")
+            charge = self._replica(attempt).cost.charge
+            held = held | {queue: minus(held[queue], charge) for queue in victim.queue.path}
+        self.losing = held, why
+
+    def _check_loss(self, victim, taker, held):
+        if victim.queue is taker.queue:
+            require(victim.priority < taker.priority, "entitlement", f"{taker.name} does not outrank {victim.name}")
+            return
+        paths = zip(reversed(taker.queue.path), reversed(victim.queue.path), strict=False)
+        ours, theirs = next(pair for pair in paths if pair[0] is not pair[1])
+        if self.world.mode == "strictPriority":
+            require(ours.priority >= theirs.priority, "entitlement", f"{ours.name} takes from a higher priority")
+        if within(held[theirs], map(min, theirs.quota, theirs.limit)):
+            outranks = self.world.mode != "disabled" and ours.priority > theirs.priority
+            require(outranks, "entitlement", f"{theirs.name} loses work within its quota")
+
+    def _note_setback(self, attempt):
+        now = self.clock()
+        strikes = self.setbacks.get(attempt.job, (0, 0))[1]
+        if now >= self._backoff_ends(attempt.job):
+            self.setbacks[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else strikes + 1
+
+    def _backoff_ends(self, name):
+        since_ms, strikes = self.setbacks.get(name, (-inf, 1))
+        return since_ms + min(1000 * 2 ** (strikes - 1), LONGEST_BACKOFF_MS)
+
+    def _is_broken(self, name):
+        has = len(self._of(name, "reserved", "live"))
+        return has > 0 and has + len(self.done[name]) < self.jobs[name].minimum
+
+    def _overdue_at(self, attempt):
+        at_first = 1000 * self.specs[attempt.job].get("gracePeriod", 30) + OVERDUE_AFTER_GRACE_MS
+        return attempt.stopped_ms + self.patience.get(attempt.job, at_first)
+
+    def _all(self, *phases):
+        return [each for each in self.attempts.values() if each.phase in phases or not phases]
+
+    def _of(self, name, *phases):
+        return [each for each in self._all(*phases) if each.job == name]
+
+    def _room(self, *phases):
+        return Room(self.world, map(self._replica, self._all(*phases)))
+
+    def _replica(self, attempt):
+        job, node = self.jobs[attempt.job], self.world.nodes[attempt.node]
+        return Replica(job, attempt.number, node, attempt.gpus, job.cost_on(node, attempt.pooled), 0, None)
+
+
+def _attempt(allocation):
+    pooled = allocation.footprint.holding.pool is not None
+    return Attempt(allocation.job.name, allocation.replica, allocation.node.name, allocation.gpus, pooled)
+
+
+def _fits(room, replica):
+    return room.has_amounts(replica.node, replica.cost) and room.has_devices(replica.node, replica.cost, replica.gpus)

@@ -1,0 +1,1 @@
+from tests.support.audit.fixtures import example, hostile  # noqa: F401

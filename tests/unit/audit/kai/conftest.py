@@ -1,0 +1,1 @@
+from tests.support.audit.kai_fixtures import read  # noqa: F401

@@ -1,0 +1,49 @@
+from apportion.messages import Receipt, Result
+from apportion.views import QueueView, ReplicaView
+from apportion_reports import tables
+from apportion_reports.terminal import table
+
+
+def queue(name, parent=None, **numbers):
+    empty = {key: {} for key in ("quota", "limit", "allocated", "requested", "fair_share")}
+    return QueueView(name=name, parent=parent, shard="default", priority=100, **empty | numbers)
+
+
+def test_columns_align_and_empty_ones_are_left_out():
+    assert table(("A", "B", "C"), [("long", None, 0), ("x", "", 12)]) == ["A     C", "long  0", "x     12"]
+    assert table(("A", "B"), []) == ["A  B"]
+
+
+def test_text_cannot_steer_the_terminal_or_forge_a_row():
+    assert table(("A",), [("\x1b[2J\n\x9b\u202eé",)])[1] == "\\x1b[2J\\n\\x9b\\u202eé"
+
+
+def test_queues_are_drawn_as_a_tree_with_a_line_for_each_resource():
+    views = [
+        queue("leaf", "a", limit={"gpu": 2}),
+        queue("root"),
+        queue("a", "root", quota={"gpu": 0.5}, requested={"memory": 1 << 30}),
+        queue("b", "root"),
+    ]
+    assert tables.queues(views) == [
+        "QUEUE       SHARD    PRIORITY  RESOURCE  QUOTA  LIMIT  FAIR SHARE  ALLOCATED  REQUESTED",
+        "root        default  100       gpu       -      -      0           0          0",
+        "|- a        default  100       gpu       0.5    -      0           0          0",
+        "|  |                           memory    -      -      0           0          1Gi",
+        "|  `- leaf  default  100       gpu       -      2      0           0          0",
+        "`- b        default  100       gpu       -      -      0           0          0",
+    ]
+
+
+def test_a_very_deep_tree_is_drawn():
+    assert len(tables.queues([queue(f"q{n}", f"q{n - 1}") for n in range(1000)])) == 1001
+
+
+def test_devices_are_shown_as_ranges():
+    assert tables.place(ReplicaView(node="n", gpus=[6, 0, 1, 2, 3, 8, 9], cpu_mode="dedicated")) == "n (gpu 0-3,6,8-9)"
+
+
+def test_a_large_receipt_is_counted():
+    jobs = [Result(kind="job", name=f"j{n}", effect="created") for n in range(1200)]
+    receipt = Receipt(results=[Result(kind="queue", name="q", effect="unchanged"), *jobs])
+    assert tables.receipt(receipt) == ["1 queue unchanged", "1,200 jobs created"]

@@ -1,0 +1,55 @@
+import pytest
+
+from apportion_engine.scoring import scorer, table
+from apportion_engine.scoring.scorer import Ask, Scorer
+from tests.unit.scoring.clusters import POLICIES, Shard, random_file, replicas_placed
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("nodes", [3, 32, 100])
+def test_a_kept_table_chooses_as_a_fresh_one(policy, nodes):
+    file = random_file(nodes, policy, nodes, jobs=40)
+    kept, fresh = Shard(file), Shard(file)
+    expected = []
+    for answer in fresh.churn(0, rounds=15, batch=30):
+        expected.append(answer)
+        fresh.scorer = Scorer(fresh.state, "cpu")
+    assert list(kept.churn(0, rounds=15, batch=30)) == expected
+    assert replicas_placed(expected) > nodes
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_batch_is_placed_as_its_replicas_are_one_by_one(policy):
+    file = random_file(1, policy, nodes=70, jobs=40)
+    together, alone = Shard(file), Shard(file)
+    jobs = together.fitting()
+    expected = []
+    for job in jobs:
+        alone.scorer = Scorer(alone.state, "cpu")
+        expected += alone.place([(job, 1)])
+    assert together.place([(job, 1) for job in jobs]) == expected
+    assert len(expected) == len(jobs) > 30
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_more_shapes_than_slots_change_no_choice(policy, monkeypatch):
+    file = random_file(2, policy, nodes=40, jobs=50)
+    expected = list(Shard(file).churn(0, rounds=12, batch=8))
+    monkeypatch.setattr(table, "_MOST_SLOTS", 8)
+    monkeypatch.setattr(scorer, "MOST_ASKS", 8)
+    assert list(Shard(file).churn(0, rounds=12, batch=8)) == expected
+
+
+def test_a_barred_footprint_is_not_used():
+    nodes = [{"name": name, "resources": {"cpu": cpu}} for name, cpu in (("small", 8), ("large", 64))]
+    jobs = [{"name": "j", "queue": "all", "resources": {"cpu": "50%"}}]
+    shard = Shard({"queues": [{"name": "all"}], "nodes": nodes, "jobs": jobs})
+    shape = shard.state.jobs[0].shape
+    on_small, on_large = shard.state.layout.fit(shape).footprints
+
+    def nodes_without(*barred):
+        return [node.name for node, _, _ in shard.scorer.place([(Ask(shape, frozenset(barred)), 9)])]
+
+    assert nodes_without(on_small) == ["large", "large"]
+    assert nodes_without(on_large) == ["small", "small"]
+    assert nodes_without(on_small, on_large) == []
