@@ -5,7 +5,7 @@ from datetime import datetime
 
 from apportion.cluster import DEFAULT_SHARD
 from apportion_audit.report import Series
-from apportion_engine.model.state import State
+from apportion_engine import State
 
 
 @dataclass(slots=True)

@@ -24,8 +24,17 @@ from apportion_audit.audit import audit
 from apportion_audit.sources.engine_states import survey_states
 from apportion_audit.sources.live import state_of, survey_live
 from apportion_bench.timings import Row
-from apportion_engine.model import changes
-from apportion_engine.scoring import warm_up
+from apportion_engine import (
+    JOB_RECORD_VERSION,
+    AllocatedResources,
+    Hardware,
+    JobRecord,
+    QueueBounds,
+    QueueSpec,
+    Request,
+    changes,
+    warm_up,
+)
 from apportion_ops import signals
 from apportion_ops.local.throwaway import throwaway_cluster
 from apportion_runtime import collector
@@ -70,13 +79,13 @@ def measure(queues: int, jobs: int, allocations: int, runs: int, seed: int) -> l
     ]
 
 
-def _tree(queues: int, jobs: int, random: Random) -> list[changes.QueueSpec]:
+def _tree(queues: int, jobs: int, random: Random) -> list[QueueSpec]:
     """The quotas add up to about the shard, which has room for half the jobs."""
     specs, mean = [], max(jobs * MILLI // 2 // queues, MILLI)
 
-    def spec(name: str, parent: str | None, quota: int) -> changes.QueueSpec:
-        terms = changes.Terms((quota, False), UNLIMITED[:], (0, False), 1)
-        return changes.QueueSpec(name, parent, 100, None, {GPU: terms})
+    def spec(name: str, parent: str | None, quota: int) -> QueueSpec:
+        terms = QueueBounds((quota, False), UNLIMITED[:], (0, False), 1)
+        return QueueSpec(name, parent, 100, None, {GPU: terms})
 
     for first in range(0, queues, _TEAMS_PER_DEPARTMENT + 1):
         numbers = range(first + 1, min(first + _TEAMS_PER_DEPARTMENT + 1, queues))
@@ -86,25 +95,24 @@ def _tree(queues: int, jobs: int, random: Random) -> list[changes.QueueSpec]:
     return specs
 
 
-def _shard(specs: list[changes.QueueSpec], jobs: int, random: Random) -> list[changes.Change]:
+def _shard(specs: list[QueueSpec], jobs: int, random: Random) -> list[changes.Change]:
     """Jobs of one GPU in random teams. The first half run, whatever the quotas say. A tenth are not preemptible."""
-    hardware = changes.Hardware(((CPU, 64 * MILLI), (GPU, _GPUS_PER_NODE * MILLI)), 0, 0, MILLI)
+    hardware = Hardware(((CPU, 64 * MILLI), (GPU, _GPUS_PER_NODE * MILLI)), 0, 0, MILLI)
     nodes, leaves, ids = max(jobs // 2 // _GPUS_PER_NODE, 1), _leaves(specs), count(jobs)
     made: list[changes.Change] = [changes.Configured("disabled", "defrag", 0, 0, specs)]
     made += [changes.NodeSet(f"node-{n}", hardware, {}, "ready", True) for n in range(nodes)]
     for job in range(jobs):
         amounts = (CPU, random.choice((2, 4, 8)) * MILLI), (GPU, MILLI)
-        request = changes.Request(tuple((name, (value, False)) for name, value in amounts), False, (), (), False)
-        made.append(
-            changes.JobAdded(job, f"job-{job}", random.choice(leaves), 50, job % 10 > 0, 1, 1, request, 0, 0, 0)
-        )
+        request = Request(tuple((name, (value, False)) for name, value in amounts), False, (), (), False)
+        record = JobRecord(JOB_RECORD_VERSION, 50, job % 10 > 0, 1, 1, request, 0, 0)
+        made.append(changes.JobAdded(job, f"job-{job}", random.choice(leaves), record, 0))
         if job < nodes * _GPUS_PER_NODE:
-            place = f"node-{job // _GPUS_PER_NODE}", (job % _GPUS_PER_NODE,), changes.Holding(amounts)
+            place = f"node-{job // _GPUS_PER_NODE}", (job % _GPUS_PER_NODE,), AllocatedResources(amounts)
             made.append(changes.Placed(next(ids), job, 0, *place, 0))
     return made
 
 
-def _leaves(specs: list[changes.QueueSpec]) -> list[str]:
+def _leaves(specs: list[QueueSpec]) -> list[str]:
     parents = {spec.parent for spec in specs}
     return [spec.name for spec in specs if spec.name not in parents]
 
@@ -119,7 +127,7 @@ def _time_audit(snapshot: bytes) -> tuple[float, str]:
     return took_ms, f"{len(report.pairs):,} pairs, {tried:,} with a dry run"
 
 
-async def _time_weeks(specs: list[changes.QueueSpec], allocations: int, runs: int) -> list[tuple[float, str]]:
+async def _time_weeks(specs: list[QueueSpec], allocations: int, runs: int) -> list[tuple[float, str]]:
     signals.cancel_on_stop()
     tree = [{"name": it.name, "parent": it.parent, "resources": {GPU: {"quota": 2}}} for it in specs]
     async with throwaway_cluster(build(Cluster, nodes=[{"name": "node"}]).nodes, scoring="cpu") as client:

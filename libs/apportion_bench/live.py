@@ -20,7 +20,7 @@ from apportion.cluster import Job
 from apportion.errors import ApportionError
 from apportion.model import Output
 from apportion.wire import transport
-from apportion_engine.model.changes import Placed
+from apportion_engine import changes
 from apportion_ops.local.supervisor import Role, Supervisor
 from apportion_protocol import internal
 from apportion_protocol.log_messages import Entry, decode_changes
@@ -86,8 +86,8 @@ class Live:
     def last_placement_s(self) -> float:
         """When it was known to be committed. An entry that was too large to be sent may have held one."""
         for at_s, data in reversed(self._entries):
-            changes = msgspec.msgpack.decode(data, type=Entry).changes
-            if changes is None or any(isinstance(change, Placed) for change in decode_changes(changes)):
+            encoded = msgspec.msgpack.decode(data, type=Entry).changes
+            if encoded is None or any(isinstance(change, changes.Placed) for change in decode_changes(encoded)):
                 return at_s
         return perf_counter()
 

@@ -13,11 +13,7 @@ from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion.words import counted
 from apportion_bench.timings import machine
-from apportion_engine.model import columns
-from apportion_engine.offline.loading import load
-from apportion_engine.offline.planning import settle
-from apportion_engine.scoring import warm_up
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import GPU_COLUMN, Mode, Scheduler, load, settle, warm_up
 from apportion_reports.terminal import table
 
 MOST_JOBS = 1_000_000
@@ -51,8 +47,8 @@ class Packing(Output):
 def measure(cluster: Cluster, source: str, demand_percent: int, seeds: range) -> Packing:
     """The cluster's jobs are the list that arrivals are drawn from. Every policy gets the same arrivals."""
     state = load(cluster, count())[DEFAULT_SHARD]
-    capacity = state.layout.capacity[columns.GPU]
-    asked = [state.layout.fit(job.shape).price_by_name.get(GPU, 0) for job in state.jobs.values()]
+    capacity = state.layout.capacity[GPU_COLUMN]
+    asked = [state.layout.fit(job.shape).estimate_by_name.get(GPU, 0) for job in state.jobs.values()]
     if not capacity or not any(asked):
         raise BadInputError("the packing benchmark needs a node with a GPU, and a job that asks for one")
     wanted = capacity * demand_percent // 100
@@ -120,13 +116,13 @@ def _run(cluster: Cluster, seed: int) -> Run:
     ids = count(1)
     state = load(cluster, ids)[DEFAULT_SHARD]
     started_s = perf_counter()
-    settle(state, Scorer(state, "cpu"), ids)
+    settle(Scheduler(state, Mode.INSTANT), ids)
     seconds = perf_counter() - started_s
     allocated = sum(allocation.footprint.gpu for allocation in state.allocations.values())
     return Run(
         seed=seed,
         jobs=len(state.jobs),
         placed=len(state.allocations),
-        gpu_percent=100 * allocated / state.layout.capacity[columns.GPU],
+        gpu_percent=100 * allocated / state.layout.capacity[GPU_COLUMN],
         seconds=seconds,
     )

@@ -14,12 +14,7 @@ from typing import NamedTuple
 from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_bench.timings import Row
-from apportion_engine.applier.recheck import recheck
-from apportion_engine.model.decisions import Decision
-from apportion_engine.model.state import State
-from apportion_engine.offline.loading import load
-from apportion_engine.scheduler import preemption_round
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Applier, Decision, Mode, Observer, Scheduler, State, load, views
 
 GPUS_PER_NODE = 8
 
@@ -76,7 +71,7 @@ def _time_once(case: Case, cluster: Cluster) -> float:
     (state,) = load(cluster, count(1)).values()
     gc.collect()  # The garbage of earlier runs is not this one's cost.
     started = perf_counter()
-    decisions = preemption_round(state, Scorer(state, "cpu", wait_for_room=True), 0)
+    decisions = Scheduler(state, Mode.LIVE).preemption_round(0)
     elapsed_ms = (perf_counter() - started) * 1000
     if not _is_right(case, state, decisions):
         raise AssertionError(f"the scheduler decided wrongly on {case}")
@@ -85,11 +80,12 @@ def _time_once(case: Case, cluster: Cluster) -> float:
 
 def _is_right(case: Case, state: State, decisions: list[Decision]) -> bool:
     owner, borrower = state.tree.by_name["owner"], state.tree.by_name["borrower"]
-    if owner.fair_share != owner.want or borrower.allocated <= borrower.entitlement:
+    shares = views.current_shares(state)
+    if shares[owner].fair_share != shares[owner].demand or borrower.allocated <= shares[borrower].entitlement:
         return False
     if case.blocked or len(decisions) != 1:
         return case.blocked and not decisions
     (decision,) = decisions
-    evictions = recheck(state, decision, 0, count(len(state.allocations) + 1)).evictions
+    evictions = Applier(state, count(len(state.allocations) + 1), Observer()).commit(decision)
     cleared = {node for victim in decision.victims for _, node in victim.replicas}
-    return len(evictions) == case.gang * GPUS_PER_NODE and cleared == {seat.node for seat in decision.seats}
+    return len(evictions) == case.gang * GPUS_PER_NODE and cleared == {it.node for it in decision.placements}

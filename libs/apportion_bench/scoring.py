@@ -11,11 +11,13 @@ from apportion.amounts import CPU, GPU, MEMORY, MILLI
 from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion_bench.timings import machine
-from apportion_engine.model.changes import Configured, Hardware, JobAdded, NodeSet, Placed, QueueSpec, Request
-from apportion_engine.model.jobs import Shape
-from apportion_engine.model.state import State
-from apportion_engine.scoring import Path, gpu_problem, warm_up
-from apportion_engine.scoring.scorer import MOST_ASKS, Ask, Scorer
+from apportion_engine import JOB_RECORD_VERSION, JobRecord, QueueSpec, Request, State, warm_up
+from apportion_engine.model.changes import Configured, JobAdded, NodeSet, Placed
+from apportion_engine.model.records import Hardware
+from apportion_engine.model.shapes import Shape
+from apportion_engine.scoring.backends import Backend, gpu_problem
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.scoring.table import MAX_ASKS, Ask
 from apportion_reports.terminal import table
 
 Work = Literal["fill", "batch", "one job", "one job of a new shape"]
@@ -28,7 +30,7 @@ _GPU_REQUESTS = 0, 100, 200, 250, 330, 500, 650, 800, 1000, 1000, 1000, 2000, 40
 
 
 class Timing(Output):
-    path: Path
+    path: Backend
     work: Work
     seconds: float
 
@@ -39,9 +41,9 @@ def measure(nodes: int, shapes: int, seed: int) -> list[Timing]:
     `fill` scores every shape on every node, once. `batch` places `BATCH_JOBS` jobs of random shapes in order, and
     the other two are the scoring of a round with one job; these are medians.
     """
-    if nodes < 1 or not 1 <= shapes <= MOST_ASKS:
-        raise BadInputError(f"the scoring benchmark takes at least 1 node, and from 1 to {MOST_ASKS} shapes")
-    paths: list[Path] = ["cpu"] if gpu_problem() else ["cpu", "gpu"]
+    if nodes < 1 or not 1 <= shapes <= MAX_ASKS:
+        raise BadInputError(f"the scoring benchmark takes at least 1 node, and from 1 to {MAX_ASKS} shapes")
+    paths: list[Backend] = ["cpu"] if gpu_problem() else ["cpu", "gpu"]
     return [
         Timing(path=path, work=work, seconds=seconds)
         for path in paths
@@ -60,7 +62,7 @@ def lines(timings: list[Timing]) -> list[str]:
 
 
 class _Bench:
-    def __init__(self, path: Path, nodes: int, shapes: int, seed: int) -> None:
+    def __init__(self, path: Backend, nodes: int, shapes: int, seed: int) -> None:
         warm_up(path)
         self._random, self._ids, self._state = Random(seed), count(), State()
         self._state.apply(Configured("disabled", "defrag", 0, 0, [QueueSpec("all", None, 0, None, {})]))
@@ -112,7 +114,9 @@ class _Bench:
 
     def _add_job(self) -> None:
         job = next(self._ids)
-        self._state.apply(JobAdded(job, f"j{job}", "all", 0, True, 1, 1, self._request(), 0, 0, 0))
+        self._state.apply(
+            JobAdded(job, f"j{job}", "all", JobRecord(JOB_RECORD_VERSION, 0, True, 1, 1, self._request(), 0, 0), 0)
+        )
         self._job_of[self._state.jobs[job].shape] = job
 
     def _use_nodes(self) -> None:
@@ -122,8 +126,8 @@ class _Bench:
             for shape in self._random.choices(self._shapes, k=2):
                 for footprint in layout.fit(shape).options_on(node):
                     if footprint.count_in(node.free, node.devices):
-                        roomy = [device for device, left in enumerate(node.devices) if left >= footprint.share]
-                        place = node.name, tuple(roomy[: footprint.devices]), footprint.holding
+                        roomy = [device for device, left in enumerate(node.devices) if left >= footprint.per_device]
+                        place = node.name, tuple(roomy[: footprint.devices]), footprint.resources
                         replica = next(self._ids)
                         self._state.apply(Placed(replica, self._job_of[shape], replica, *place, 0))
 

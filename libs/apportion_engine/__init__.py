@@ -1,1 +1,104 @@
-"""Every scheduling decision. Pure: no I/O and no clock. Not public; `apportion plan` is its interface."""
+"""The scheduling engine: every decision that Apportion makes. It has no I/O, no clock and no randomness.
+
+This module is its front door. Other packages import from here, and from none of its inner modules.
+
+    State ---> Scheduler ---> Decision ---> Applier ---> Change ---> State
+               searches in a                rechecks
+               Session
+
+Its parts, each of which uses only those above it:
+
+    model/         what a shard consists of, and the changes of its log
+    scoring/       ranking nodes for a replica, on the CPU or a GPU
+    fairshare.py   dividing the shard among the queues
+    session.py     the shares, the backlog and undo, for one round
+    policy/        the rules: order, admission, who may evict whom
+    actions/       the searches: allocate, evict and hold. `actions/evict.py` follows one eviction through.
+    reporting/     pending reasons, eviction messages, and views
+    applier/       rechecking decisions, and the life cycles
+    scheduler.py   the one driver of the actions
+    what_if.py     dry runs, for the audit
+    offline/       loading a cluster file, and `plan`
+
+docs/glossary.md defines the words.
+"""
+
+from apportion_engine.applier.applier import NEVER, Applier
+from apportion_engine.applier.observer import Ending, Observer
+from apportion_engine.fairshare import Grant, divide_gpus, trace_division
+from apportion_engine.model import changes, translate
+from apportion_engine.model.changes import Change
+from apportion_engine.model.columns import GPU as GPU_COLUMN
+from apportion_engine.model.columns import UNBOUNDED, plus, within
+from apportion_engine.model.decisions import Decision
+from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
+from apportion_engine.model.job_batch import JobBatch
+from apportion_engine.model.job_record import JOB_RECORD_VERSION, JobRecord
+from apportion_engine.model.job_table import as_added
+from apportion_engine.model.life_cycle import JobProgress, allocation_state, job_state
+from apportion_engine.model.queues import WEIGHT_ONE, Queue, Shares, Tree
+from apportion_engine.model.records import AllocatedResources, Hardware, QueueBounds, QueueSpec, Request
+from apportion_engine.model.snapshot import snapshot
+from apportion_engine.model.state import State
+from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
+from apportion_engine.offline.planning import plan, settle
+from apportion_engine.reporting import views
+from apportion_engine.reporting.evictions import gpu_seconds
+from apportion_engine.reporting.reasons import PendingReasons
+from apportion_engine.scheduler import Mode, Scheduler
+from apportion_engine.scoring.backends import Scoring, describe_backend
+from apportion_engine.scoring.warm_up import warm_up
+from apportion_engine.what_if import WhatIf
+
+__all__ = [
+    "GPU_COLUMN",
+    "JOB_RECORD_VERSION",
+    "LONG_AGO_MS",
+    "NEVER",
+    "UNBOUNDED",
+    "WEIGHT_ONE",
+    "AllocatedResources",
+    "Allocation",
+    "Applier",
+    "Change",
+    "Decision",
+    "Ending",
+    "Grant",
+    "Hardware",
+    "Job",
+    "JobBatch",
+    "JobProgress",
+    "JobRecord",
+    "Mode",
+    "Observer",
+    "PendingReasons",
+    "Queue",
+    "QueueBounds",
+    "QueueSpec",
+    "Request",
+    "Scheduler",
+    "Scoring",
+    "Shares",
+    "State",
+    "Tree",
+    "WhatIf",
+    "allocation_state",
+    "as_added",
+    "changes",
+    "describe_backend",
+    "divide_gpus",
+    "gpu_seconds",
+    "job_state",
+    "load",
+    "plan",
+    "plus",
+    "require_few_replicas",
+    "require_few_resources",
+    "settle",
+    "snapshot",
+    "trace_division",
+    "translate",
+    "views",
+    "warm_up",
+    "within",
+]

@@ -1,56 +1,113 @@
-"""One round of each proposer. A round reads the state and leaves it as it was."""
+"""The one driver of the actions. The services, `simulate`, `plan` and the audit differ only in their `Mode`.
 
-from itertools import chain, islice
+A round reads the state, leaves it as it was, and returns decisions for the `Applier`:
+
+    scheduler = Scheduler(state, Mode.LIVE)
+    applier.commit_plan(scheduler.placement_round(now_ms) or scheduler.preemption_round(now_ms))
+
+A new action goes into `place` or `preempt`, and is then part of all four.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import islice
 
 from msgspec.structs import replace
 
-from apportion_engine.actions.allocate import allocate, reseat
-from apportion_engine.actions.evict import make_room
-from apportion_engine.actions.search_budget import Sweep
+from apportion_engine.actions.allocate import allocate, rebind
+from apportion_engine.actions.evict import evict
+from apportion_engine.actions.hold import lift_stale_holds, new_holds
+from apportion_engine.actions.search_budget import SearchBudget
+from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.model.decisions import Decision, Victim
 from apportion_engine.model.state import State
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.policy.holds import lift_stale_holds, new_holds
+from apportion_engine.scoring.backends import Scoring
+from apportion_engine.scoring.crossover import Clock
 from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial
+from apportion_engine.session import Session
 
-MOST_REPLICAS_PER_ROUND = 1000
-MOST_EVICTING_STEPS_PER_ROUND = 200
-_GROUPS_PER_ROUND, _LARGEST_ROUND = 5000, 5
-
-
-def placement_round(state: State, scorer: Scorer, now_ms: int) -> list[Decision]:
-    with Trial(state, now_ms) as trial:
-        if decisions := list(reseat(trial, scorer)):
-            return decisions
-        # Lining up many groups costs as much as a small round, so a deep backlog gets larger ones.
-        groups = sum(map(len, state.backlog.by_shape.values()))
-        return allocate(trial, scorer, MOST_REPLICAS_PER_ROUND * min(1 + groups // _GROUPS_PER_ROUND, _LARGEST_ROUND))
+MAX_REPLICAS_PER_ROUND = 1000
+MAX_PREEMPTION_DECISIONS_PER_ROUND = 200
+_GROUPS_PER_EXTRA_ROUND, _MAX_ROUND_FACTOR = 5000, 5
+_DEFAULT_LIMITS = SearchLimits()
 
 
-def preemption_round(
-    state: State, scorer: Scorer, now_ms: int, *, ticks: bool = True, sweep: Sweep | None = None
-) -> list[Decision]:
-    """Nothing is disturbed for a job that will fit anyway, so placement's work is first assumed to be done.
+class Mode(Enum):
+    LIVE = auto()
+    """The services. A round comes at least every second, so a long search is spread over several rounds."""
 
-    The scorer must be one that waits for room. A caller that `ticks` comes back every second, so the search for holds
-    is spread over its rounds.
+    SIMULATED = auto()
+    """`simulate`. A round takes no time, and none comes until something changes, so each looks at every job."""
+
+    INSTANT = auto()
+    """`plan` and the audit. Victims stop at once and no job ever ends, so nothing is nominated and no hold is made."""
+
+
+class Scheduler:
+    """It belongs to one state, and keeps that state's score tables and search budget from round to round.
+
+    `scoring` says where placement scores nodes. Under "auto" it needs a `clock` to find out that a GPU is faster.
     """
-    update_shares(state)
-    with Trial(state, now_ms) as trial:
-        assumed = allocate(trial, scorer, MOST_REPLICAS_PER_ROUND)
-        if sum(len(decision.seats) for decision in assumed) >= MOST_REPLICAS_PER_ROUND:
-            return []
-        trial.reserving = True
-        decisions = list(
-            islice(chain(lift_stale_holds(trial), make_room(trial, scorer, sweep)), MOST_EVICTING_STEPS_PER_ROUND)
-        )
-        if len(decisions) < MOST_EVICTING_STEPS_PER_ROUND:
-            victims = {victim.job for decision in decisions for victim in decision.victims}
-            decisions += islice(new_holds(trial, victims, ticks), MOST_EVICTING_STEPS_PER_ROUND - len(decisions))
-    # An assumed replica that became a victim need not be stopped: holding its room keeps it from starting.
-    return [replace(each, victims=tuple(v for v in each.victims if _runs(state, v))) for each in decisions]
 
+    def __init__(
+        self,
+        state: State,
+        mode: Mode,
+        scoring: Scoring = "cpu",
+        clock: Clock | None = None,
+        limits: SearchLimits = _DEFAULT_LIMITS,
+    ) -> None:
+        self.state, self.limits, self._mode = state, limits, mode
+        self._budget = SearchBudget(limits.visits_per_round) if mode is Mode.LIVE else None
+        # Placement can use only what is free now. Preemption also counts on what stopping replicas are about to free.
+        is_instant = mode is Mode.INSTANT
+        self.scorer = Scorer(state, scoring, counts_stopping_as_free=is_instant, clock=clock)
+        self._preemption_scorer = self.scorer if is_instant else Scorer(state, "cpu", counts_stopping_as_free=True)
 
-def _runs(state: State, victim: Victim) -> bool:
-    return all(replica in state.jobs[victim.job].held for replica, _ in victim.replicas)
+    @property
+    def has_unsearched_jobs(self) -> bool:
+        """Whether the next round of preemption could find something even though nothing has changed."""
+        return self._budget is not None and self._budget.is_unfinished
+
+    def placement_round(self, now_ms: int) -> list[Decision]:
+        """Start what fits in free resources."""
+        with Session(self.state, now_ms, lazy_shares=True) as session:
+            if decisions := list(rebind(session, self.scorer)):
+                return decisions
+            # Ordering many groups costs as much as a small round, so a deep backlog gets larger rounds.
+            groups = sum(map(len, session.backlog.by_shape.values()))
+            factor = min(1 + groups // _GROUPS_PER_EXTRA_ROUND, _MAX_ROUND_FACTOR)
+            return self.place(session, MAX_REPLICAS_PER_ROUND * factor)
+
+    def preemption_round(self, now_ms: int) -> list[Decision]:
+        """Evict, move and hold for the jobs that do not fit."""
+        with Session(self.state, now_ms) as session:
+            if self._mode is Mode.INSTANT:  # Its callers have let placement finish.
+                return list(self.preempt(session))
+            # Placement runs at the same time. Assume its work done, so that nothing stops for a job that fits anyway.
+            assumed = allocate(session, self._preemption_scorer, MAX_REPLICAS_PER_ROUND)
+            if sum(len(decision.placements) for decision in assumed) >= MAX_REPLICAS_PER_ROUND:
+                return []
+            session.nominates = True
+            decisions = list(islice(self.preempt(session), MAX_PREEMPTION_DECISIONS_PER_ROUND))
+        # A victim that was only assumed to run need not be stopped. The nomination on its node keeps it from starting.
+        return [replace(each, victims=tuple(filter(self._really_runs, each.victims))) for each in decisions]
+
+    def place(self, session: Session, max_replicas: int) -> list[Decision]:
+        """The actions of placement. Their decisions stay in effect in the session."""
+        return allocate(session, self.scorer, max_replicas)
+
+    def preempt(self, session: Session) -> Iterator[Decision]:
+        """The actions of preemption, in order. Their decisions stay in effect in the session."""
+        manages_holds, victims = self._mode is not Mode.INSTANT, set[int]()
+        if manages_holds:
+            yield from lift_stale_holds(session)
+        for decision in evict(session, self._preemption_scorer, self.limits, self._budget):
+            victims.update(victim.job for victim in decision.victims)
+            yield decision
+        if manages_holds:
+            yield from new_holds(session, victims, bounded=self._mode is Mode.LIVE)
+
+    def _really_runs(self, victim: Victim) -> bool:
+        active = self.state.jobs[victim.job].active
+        return all(replica in active for replica, _ in victim.replicas)

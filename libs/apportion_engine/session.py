@@ -1,17 +1,34 @@
-"""Trial moves on a state, through one journal that undoes them."""
+"""A scheduling session: one look at a shard at one moment, in which changes can be tried and undone.
+
+It owns the three things that every rule needs, so that no caller has to refresh anything first:
+
+- `shares`, which are those of the state as the session found it, however much is moved afterwards;
+- `backlog`, which follows the tentative changes;
+- the undo log. Leaving the `with` block undoes everything.
+
+    with Session(state, now_ms) as session:
+        before = session.savepoint()
+        session.stop(victim)
+        session.bind(session.charge(job, footprint), victim.node, victim.gpus)
+        if not_good_enough:
+            session.roll_back(before)
+
+A session never commits. What it finds becomes a `Decision`, which the `Applier` checks again and applies.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
 
+from apportion_engine.fairshare import compute_shares
+from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.columns import Footprint
-from apportion_engine.model.decisions import Seat
-from apportion_engine.model.jobs import Allocation, Hold, Job, Place
-from apportion_engine.model.nodes import Node
+from apportion_engine.model.entities import Allocation, Binding, Hold, Job, Node
+from apportion_engine.model.queues import Shares
 from apportion_engine.model.state import State
 
-FIRST_TRIAL_ID = 1 << 63
+_FIRST_TENTATIVE_ID = 1 << 63
 
 
 @dataclass(slots=True)
@@ -20,15 +37,19 @@ class _HoldBefore:
     hold: Hold | None
 
 
-class Trial:
-    """A context that leaves the state as it found it. What it starts counts as reserved while `reserving` is set."""
+class Session:
+    """While `nominates` is set, what it starts counts as nominated, and so cannot become a victim in its turn.
 
-    def __init__(self, state: State, now_ms: int) -> None:
-        self.state = state
-        self.now_ms = now_ms
-        self.reserving = False
-        self._ids = count(FIRST_TRIAL_ID)
-        self._journal: list[tuple[Allocation, int] | _HoldBefore] = []
+    Shares take time in a large tree, and plain placement often needs none. With `lazy_shares` they are computed when
+    they are first read, which must then be before the first tentative change. `shares` overrides them.
+    """
+
+    def __init__(self, state: State, now_ms: int, *, lazy_shares: bool = False, shares: Shares | None = None) -> None:
+        self.state, self.layout, self.now_ms = state, state.layout, now_ms
+        self.nominates = False
+        self._ids = count(_FIRST_TENTATIVE_ID)
+        self._undo_log: list[tuple[Allocation, int] | _HoldBefore] = []
+        self._shares = shares or (state.cached_shares if lazy_shares else self._current_shares())
 
     def __enter__(self) -> Self:
         return self
@@ -36,57 +57,70 @@ class Trial:
     def __exit__(self, *_: object) -> None:
         self.roll_back(0)
 
-    def mark(self) -> int:
-        return len(self._journal)
+    @property
+    def shares(self) -> Shares:
+        if self._shares is None:
+            self._shares = self._current_shares()
+        return self._shares
 
-    def roll_back(self, mark: int) -> None:
-        state, journal = self.state, self._journal
-        while len(journal) > mark:
-            entry = journal.pop()
+    @property
+    def backlog(self) -> Backlog:
+        return self.state.backlog
+
+    def savepoint(self) -> int:
+        return len(self._undo_log)
+
+    def roll_back(self, savepoint: int) -> None:
+        state, undo_log = self.state, self._undo_log
+        while len(undo_log) > savepoint:
+            entry = undo_log.pop()
             if isinstance(entry, _HoldBefore):
                 state.set_hold(entry.job, entry.hold)
                 continue
             allocation, sign = entry
             state.charge(allocation, -sign)
             if hasattr(allocation, "node"):
-                state.seat(allocation, -sign)
+                state.bind(allocation, -sign)
 
     def charge(self, job: Job, footprint: Footprint, replica: int | None = None) -> Allocation:
-        """Start a replica in the books of its queues. It has no node until `seat` gives it one."""
+        """Charge a tentative allocation to the job's queues. `bind` gives it its node later."""
         replica = next(job.idle_replicas()) if replica is None else replica
-        allocation = Allocation(next(self._ids), job, replica, footprint, self.now_ms, self.reserving)
-        self._journal.append((allocation, 1))
+        allocation = Allocation(next(self._ids), job, replica, footprint, self.now_ms, self.nominates)
+        self._undo_log.append((allocation, 1))
         self.state.charge(allocation, 1)
         return allocation
 
-    def seat(self, allocation: Allocation, node: Node, gpus: tuple[int, ...]) -> Allocation:
+    def bind(self, allocation: Allocation, node: Node, gpus: tuple[int, ...]) -> Allocation:
         allocation.node, allocation.gpus = node, gpus
-        self.state.seat(allocation, 1)
+        self.state.bind(allocation, 1)
         return allocation
 
     def stop(self, allocation: Allocation) -> None:
-        self._move(allocation, -1)
+        self._count(allocation, -1)
 
     def stop_all(self, allocations: Iterable[Allocation]) -> None:
         for allocation in allocations:
-            self._move(allocation, -1)
+            self._count(allocation, -1)
 
     def resume(self, allocation: Allocation) -> None:
-        self._move(allocation, 1)
+        """Put an allocation that was stopped or rolled back on its node again."""
+        self._count(allocation, 1)
 
-    def hold(self, job: Job, places: list[Place]) -> None:
-        self._journal.append(_HoldBefore(job, self.state.holds.get(job)))
-        self.state.set_hold(job, Hold(places, self.now_ms))
+    def set_hold(self, job: Job, bindings: list[Binding]) -> None:
+        self._undo_log.append(_HoldBefore(job, self.state.holds.get(job)))
+        self.state.set_hold(job, Hold(bindings, self.now_ms))
 
-    def lift(self, job: Job) -> None:
-        self._journal.append(_HoldBefore(job, self.state.holds.get(job)))
+    def lift_hold(self, job: Job) -> None:
+        self._undo_log.append(_HoldBefore(job, self.state.holds.get(job)))
         self.state.set_hold(job, None)
 
-    def _move(self, allocation: Allocation, sign: int) -> None:
-        self._journal.append((allocation, sign))
+    def _count(self, allocation: Allocation, sign: int) -> None:
+        self._undo_log.append((allocation, sign))
         self.state.charge(allocation, sign)
-        self.state.seat(allocation, sign)
+        self.state.bind(allocation, sign)
 
-
-def seat_of(allocation: Allocation) -> Seat:
-    return Seat(allocation.node.name, allocation.gpus, allocation.footprint.holding.pool is not None)
+    def _current_shares(self) -> Shares:
+        if self.state.cached_shares is None:
+            assert not self._undo_log, "lazy shares were first read after a tentative change"
+            self.state.cached_shares = compute_shares(self.state)
+        return self.state.cached_shares

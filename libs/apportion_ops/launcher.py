@@ -14,7 +14,7 @@ from apportion_runtime.bus import Bus
 from apportion_runtime.retention import Retention
 
 if TYPE_CHECKING:
-    from apportion_engine.scoring import Scoring
+    from apportion_engine import Scoring
 
 MOST_JOBS_VARIABLE = "APPORTION_MOST_JOBS"
 

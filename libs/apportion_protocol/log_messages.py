@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, msgpack
 
-from apportion_engine.model.changes import Change
-from apportion_engine.model.decisions import Decision
+from apportion_engine import Change, Decision
 
 Proposing = Literal["placement", "preemption"]
 TURN_LASTS_S = 3

@@ -13,8 +13,7 @@ from typing import NoReturn, TypeVar
 from apportion.errors import NotFoundError, UnavailableError
 from apportion.messages import Query
 from apportion.subjects import Subject
-from apportion_engine.model.decisions import Decision
-from apportion_engine.model.state import State
+from apportion_engine import Decision, State
 from apportion_protocol import internal
 from apportion_protocol.log_messages import Claim, Entry, Fetch, Head, Heads, Plan, Proposing, decode_changes
 from apportion_runtime import collector

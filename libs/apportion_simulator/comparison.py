@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from apportion.durations import milliseconds, write_duration
-from apportion_engine.applier.applier import NEVER
+from apportion_engine import NEVER
 from apportion_simulator.replay import StopDelay, replays
 from apportion_simulator.report import Run, Simulation
 from apportion_simulator.summary import job_results, shard_result

@@ -1,4 +1,4 @@
-"""One shard on a virtual clock, with the ledger's `Lifecycle` and the two services' rounds.
+"""One shard on a virtual clock, with the ledger's `Applier` and the two services' rounds.
 
 The clock jumps from one moment at which something can change to the next. At each, arrivals and exits come first. Then
 placement and preemption take turns, in no time, until neither has a proposal that the ledger takes.
@@ -16,13 +16,21 @@ from apportion.cluster import Cluster
 from apportion.cluster import Job as JobSpec
 from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
-from apportion_engine.applier.applier import NEVER, Lifecycle, Observer
-from apportion_engine.model import changes, translate
-from apportion_engine.model.jobs import LONG_AGO_MS, Allocation, Job
-from apportion_engine.model.state import State
-from apportion_engine.offline.loading import load, require_few_replicas
-from apportion_engine.scheduler import placement_round, preemption_round
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import (
+    LONG_AGO_MS,
+    NEVER,
+    Allocation,
+    Applier,
+    Job,
+    Mode,
+    Observer,
+    Scheduler,
+    State,
+    changes,
+    load,
+    require_few_replicas,
+    translate,
+)
 
 StopDelay = Callable[[Allocation], int] | None
 """How many milliseconds a replica takes to exit once it is told to. None is its whole grace period."""
@@ -44,11 +52,8 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay
     jobs = sorted(cluster.jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
     ids = count(1)
-    states, copies = load(start, ids), load(start, count(1))
     by_shard = {
-        shard: Replay(state, copies[shard], jobs, ids, stop_delay)
-        for shard, state in states.items()
-        if state.tree.top_down
+        shard: Replay(state, jobs, ids, stop_delay) for shard, state in load(start, ids).items() if state.tree.top_down
     }
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
@@ -60,16 +65,13 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay
     return by_shard
 
 
-class Replay(Lifecycle):
-    """A state has one scorer, so preemption works on `copy`, which follows the log as its service's replica does."""
+class Replay(Applier):
+    """An applier that also plays the agents, the clock and the two proposers."""
 
-    def __init__(
-        self, state: State, copy: State, specs: list[JobSpec], ids: Iterator[int], stop_delay: StopDelay
-    ) -> None:
+    def __init__(self, state: State, specs: list[JobSpec], ids: Iterator[int], stop_delay: StopDelay) -> None:
         super().__init__(state, ids, Observer())
-        self.copy = copy
         self._specs, self._stop_delay = specs, stop_delay or (lambda allocation: state.grace_ms(allocation.job))
-        self._placer, self._preempter = Scorer(state, "cpu"), Scorer(copy, "cpu", wait_for_room=True)
+        self._scheduler = Scheduler(state, Mode.SIMULATED)
         self._agenda: list[_Entry] = []
         self._serials = count()
         for allocation in state.allocations.values():
@@ -87,7 +89,7 @@ class Replay(Lifecycle):
         """Run, and give the time whenever everything at one moment has been done."""
         self._observer = observer
         for job in list(self.state.jobs.values()):
-            self._settle(job)
+            self.finish_if_done(job)
         while True:
             if all(self._take_turn() for _ in range(_MOST_TURNS_IN_A_MOMENT)):
                 raise ApportionError(f"the scheduler does not come to rest at {self.now_ms} ms, which is a bug")
@@ -103,18 +105,16 @@ class Replay(Lifecycle):
         return min(self.next_due_ms, self._agenda[0].time_ms if self._agenda else NEVER)
 
     def submit(self, job_id: int) -> None:
-        spec = self._specs[job_id]
-        self.apply(translate.job_added(spec, job_id, self.now_ms, range(spec.replicas - spec.succeeded, spec.replicas)))
+        self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
         self._wait(self.state.jobs[job_id])
-        self._settle(self.state.jobs[job_id])
+        self.finish_if_done(self.state.jobs[job_id])
 
     def apply(self, change: changes.Change) -> None:
         allocations = self.state.allocations
         released = allocations[change.allocation] if isinstance(change, changes.Released) else None
-        self.copy.apply(change)
         super().apply(change)
         match change:
-            case changes.Placed(id=launched, reserved=False) | changes.Launched(allocation=launched):
+            case changes.Placed(id=launched, nominated=False) | changes.Launched(allocation=launched):
                 self._run(allocations[launched])
             case changes.Stopping(allocation=victim):
                 self._exit_at(self.now_ms + self._stop_delay(allocations[victim]), allocations[victim], _STOPPED)
@@ -126,7 +126,7 @@ class Replay(Lifecycle):
         duration_ms, exit_code = translate.simulated_end(spec.duration, spec.exit_code, spec.time_limit)
         if duration_ms is not None:
             self._exit_at((0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms, allocation, exit_code)
-        if (evictable_ms := since_ms + allocation.job.queue.min_runtime_ms) > self.now_ms:
+        if (evictable_ms := allocation.protected_until_ms) > self.now_ms:
             self.at(evictable_ms, matters=lambda: allocation.id in self.state.allocations)
 
     def _exit_at(self, time_ms: int, allocation: Allocation, exit_code: int) -> None:
@@ -135,7 +135,7 @@ class Replay(Lifecycle):
     def _wait(self, job: Job) -> None:
         """The preemption service would notice at one of its ticks that the job is due a hold."""
         if (due_ms := job.waiting_since_ms + self.state.settings.hold_after_ms) > self.now_ms:
-            self.at(due_ms, matters=lambda: job.wanted > 0 and not job.held)
+            self.at(due_ms, matters=lambda: job.remaining > 0 and not job.active)
 
     def _take_turn(self) -> bool:
         """Whether another is called for."""
@@ -143,15 +143,12 @@ class Replay(Lifecycle):
             if (entry := heapq.heappop(self._agenda)).matters():
                 entry.action()
         self.advance()
-        while self._has_work() and self.commit_plan(placement_round(self.state, self._placer, self.now_ms)):
+        while self._has_work() and self.commit_plan(self._scheduler.placement_round(self.now_ms)):
             self.advance()
-        if self._has_work() and self.commit_plan(
-            preemption_round(self.copy, self._preempter, self.now_ms, ticks=False)
-        ):
+        if self._has_work() and self.commit_plan(self._scheduler.preemption_round(self.now_ms)):
             return True
         return self.next_moment_ms() <= self.now_ms
 
     def _has_work(self) -> bool:
         backlog = self.state.backlog
-        backlog.sync()
-        return bool(backlog.by_shape or backlog.broken or self.state.holds or self.state.reserved)
+        return bool(backlog.by_shape or backlog.broken or self.state.holds or self.state.nominated)

@@ -6,9 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from apportion.amounts import MILLI
-from apportion_engine.model.columns import GPU, UNBOUNDED
-from apportion_engine.model.queues import Queue
-from apportion_engine.reporting.reasons import Reasons
+from apportion_engine import GPU_COLUMN, UNBOUNDED, PendingReasons, Queue
 from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult
 from apportion_simulator.tally import Level, Stop, Story, Tally
 
@@ -17,7 +15,7 @@ _GPU_HOUR = MILLI * 3_600_000
 
 def shard_result(name: str, tally: Tally, end_ms: int) -> ShardResult:
     state = tally.replay.state
-    capacity, root = state.layout.capacity[GPU], state.tree.root
+    capacity, root = state.layout.capacity[GPU_COLUMN], state.tree.root
     stories, stops = defaultdict[Queue, list[Story]](list), defaultdict[Queue, list[Stop]](list)
     for story in tally.stories.values():
         story.bring_to(end_ms)
@@ -37,7 +35,7 @@ def shard_result(name: str, tally: Tally, end_ms: int) -> ShardResult:
             name=queue.name,
             parent=queue.spec.parent,
             priority=queue.spec.priority,
-            quota=None if queue.quota[GPU] == UNBOUNDED else queue.quota[GPU] / MILLI,
+            quota=None if queue.quota[GPU_COLUMN] == UNBOUNDED else queue.quota[GPU_COLUMN] / MILLI,
             series=_series(tally.levels[queue.name]),
             **figures(queue),
         )
@@ -48,7 +46,7 @@ def shard_result(name: str, tally: Tally, end_ms: int) -> ShardResult:
 
 
 def job_results(tally: Tally, end_ms: int) -> Iterator[JobResult]:
-    reasons = Reasons(tally.replay.state, end_ms)
+    reasons = PendingReasons(tally.replay.state, end_ms)
     for story in tally.stories.values():
         story.bring_to(end_ms)
         job, ending = story.job, story.ending
@@ -86,10 +84,10 @@ def _figures(stories: list[Story], stops: list[Stop], short: int, on_offer: int)
 
 
 def _short_of_quota(queue: Queue, levels: list[Level], end_ms: int) -> int:
-    if queue.quota[GPU] == UNBOUNDED:
+    if queue.quota[GPU_COLUMN] == UNBOUNDED:
         return 0
     return sum(
-        max(min(level.wanted, queue.quota[GPU]) - level.allocated, 0) * (following.time_ms - level.time_ms)
+        max(min(level.wanted, queue.quota[GPU_COLUMN]) - level.allocated, 0) * (following.time_ms - level.time_ms)
         for level, following in pairwise([*levels, Level(end_ms, 0, 0, 0)])
     )
 

@@ -5,12 +5,7 @@ from typing import NamedTuple
 
 from apportion.amounts import MILLI
 from apportion.views import AllocationOutcome, Eviction
-from apportion_engine.applier.applier import Ending, Observer
-from apportion_engine.model import changes
-from apportion_engine.model.columns import GPU
-from apportion_engine.model.jobs import LONG_AGO_MS, Allocation, Job
-from apportion_engine.model.queues import Queue
-from apportion_engine.policy.fairshare import update_shares
+from apportion_engine import GPU_COLUMN, LONG_AGO_MS, Allocation, Ending, Job, Observer, Queue, Shares, changes, views
 from apportion_simulator.replay import Replay
 from apportion_simulator.report import TimedEviction
 
@@ -73,11 +68,11 @@ class Tally(Observer):
 
     def sample(self) -> None:
         """Call it after each moment."""
-        now_ms, state = self.replay.now_ms, self.replay.copy  # Its shares are mostly current already.
+        now_ms, state = self.replay.now_ms, self.replay.state
         if self.last_change_ms == now_ms:
-            update_shares(state)
+            shares = views.current_shares(state)
             for queue in state.tree.top_down:
-                levels, level = self.levels[queue.name], _level(queue, now_ms)
+                levels, level = self.levels[queue.name], _level(queue, shares, now_ms)
                 if not levels or levels[-1][1:] != level[1:]:
                     levels.append(level)
 
@@ -109,7 +104,7 @@ class Tally(Observer):
     def ended(
         self, allocation: Allocation, outcome: AllocationOutcome, exit_code: int | None, reason: str | None
     ) -> None:
-        if not allocation.reserved:
+        if not allocation.is_nominated:
             self._count(allocation, -1)
 
     def finished(self, job: Job, ending: Ending) -> None:
@@ -125,5 +120,7 @@ class Tally(Observer):
         return story
 
 
-def _level(queue: Queue, now_ms: int) -> Level:
-    return Level(now_ms, queue.allocated[GPU], queue.want[GPU], queue.fair_share[GPU])
+def _level(queue: Queue, shares: Shares, now_ms: int) -> Level:
+    return Level(
+        now_ms, queue.allocated[GPU_COLUMN], shares[queue].demand[GPU_COLUMN], shares[queue].fair_share[GPU_COLUMN]
+    )

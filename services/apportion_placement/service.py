@@ -7,11 +7,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
 
-from apportion_engine.model.decisions import Decision
-from apportion_engine.model.state import State
-from apportion_engine.scheduler import placement_round
-from apportion_engine.scoring import Scoring, describe_choice, warm_up
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Decision, Mode, Scheduler, Scoring, describe_backend, warm_up
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.follower import Replica, follow
@@ -25,34 +21,36 @@ async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
     await asyncio.to_thread(warm_up, scoring)
 
     async def place(replica: Replica) -> NoReturn:
-        state, scorer = replica.state, Scorer(replica.state, scoring, clock=time.perf_counter)
+        scheduler = Scheduler(replica.state, Mode.LIVE, scoring, time.perf_counter)
         while True:
             await replica.catch_up()
-            if replica.state is not state:
-                state, scorer = replica.state, Scorer(replica.state, scoring, clock=time.perf_counter)
+            if replica.state is not scheduler.state:
+                scheduler = Scheduler(replica.state, Mode.LIVE, scoring, time.perf_counter)
             if not replica.has_turn:
                 await replica.wait_for_news()
                 continue
             decisions = []
-            if state.backlog.touched or state.backlog.by_shape or state.reserved:
-                decisions = await replica.decide(partial(_round, replica.shard, state, scorer))
+            if replica.state.may_have_pending_jobs or replica.state.nominated:
+                decisions = await replica.decide(partial(_round, replica.shard, scheduler))
             if not decisions:
-                if state.backlog.by_shape:
+                if replica.state.backlog.by_shape:
                     await bus.publish(internal.blocked(replica.shard))
                 await replica.wait_for_news()
             elif not await replica.propose(decisions):
                 await replica.wait_for_news(_RETRY_S)
 
     await follow(
-        bus, "placement", shards, place, lambda nodes: bus.announce_ready("placement", describe_choice(scoring, nodes))
+        bus, "placement", shards, place, lambda nodes: bus.announce_ready("placement", describe_backend(scoring, nodes))
     )
 
 
-def _round(shard: str, state: State, scorer: Scorer) -> list[Decision]:
-    path, problem = scorer.path, scorer.problem
-    decisions = placement_round(state, scorer, now_ms())
+def _round(shard: str, scheduler: Scheduler) -> list[Decision]:
+    scorer = scheduler.scorer
+    backend, problem = scorer.backend, scorer.problem
+    decisions = scheduler.placement_round(now_ms())
     if scorer.problem != problem:
         _log.warning("shard %s: scoring on the CPU from now on: %s", shard, scorer.problem)
-    elif scorer.path != path:
-        _log.info("shard %s: scoring on the %s, with %d nodes", shard, scorer.path.upper(), len(state.nodes))
+    elif scorer.backend != backend:
+        nodes = len(scheduler.state.nodes)
+        _log.info("shard %s: scoring on the %s, with %d nodes", shard, scorer.backend.upper(), nodes)
     return decisions

@@ -11,10 +11,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import NoReturn
 
-from apportion_engine.actions.search_budget import Sweep
-from apportion_engine.scheduler import preemption_round
-from apportion_engine.scoring import warm_up
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Mode, Scheduler, warm_up
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.follower import Replica, follow
@@ -35,24 +32,23 @@ async def serve(bus: Bus, *, shards: Collection[str]) -> None:
         blocked = asyncio.Event()
         replica.on_turn = blocked.set
         await bus.listen(internal.blocked(replica.shard), lambda _: blocked.set())
-        state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
-        sweep, tried, again_s = Sweep(), None, 0.0
+        scheduler, tried, again_s = Scheduler(replica.state, Mode.LIVE), None, 0.0
         while True:
             is_wanted, allocations = blocked.is_set(), len(replica.state.allocations)
             blocked.clear()
             await replica.catch_up()
-            if replica.state is not state:
-                state, scorer = replica.state, Scorer(replica.state, "cpu", wait_for_room=True)
-                sweep = Sweep()
+            if replica.state is not scheduler.state:
+                scheduler = Scheduler(replica.state, Mode.LIVE)
             is_filling = not is_wanted and len(replica.state.allocations) - allocations >= _FILLING
             if replica.has_turn and not is_filling and (replica.head != tried or time.monotonic() >= again_s):
                 tried, started_s = replica.head, time.monotonic()
-                decisions = await replica.decide(partial(preemption_round, state, scorer, now_ms(), sweep=sweep))
+                decisions = await replica.decide(partial(scheduler.preemption_round, now_ms()))
                 took_s = min(time.monotonic() - started_s, _LONGEST_COUNTED_S)
                 if decisions and await replica.propose(decisions):
                     continue
                 again_s = (
-                    time.monotonic() + (_REST_AFTER_CHANGE if sweep.is_unfinished else _REST_WITHOUT_CHANGE) * took_s
+                    time.monotonic()
+                    + (_REST_AFTER_CHANGE if scheduler.has_unsearched_jobs else _REST_WITHOUT_CHANGE) * took_s
                 )
                 await asyncio.sleep(_REST_AFTER_CHANGE * took_s)
             await wait_at_most(blocked, _TICK_S)

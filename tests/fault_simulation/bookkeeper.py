@@ -5,7 +5,7 @@ Of a change it reads who, where and when. How an attempt ended it reads from the
 
 from collections import Counter, namedtuple
 
-from apportion_engine.model import changes
+from apportion_engine import changes
 from tests.fault_simulation.books import Attempt, Books, Entry
 from tests.support.checker import search
 from tests.support.checker.rules import Rules
@@ -67,7 +67,7 @@ class Bookkeeper:
                 books.entries[note.job].is_closed = True
             case changes.JobRemoved():
                 self._finish(note.job)
-            case changes.Setback():
+            case changes.Backoff():
                 books.entries[note.job].is_paused = note.until_ms is not None
             case changes.Placed():
                 self._place(note)
@@ -82,10 +82,10 @@ class Bookkeeper:
                 books.attempts[note.allocation].phase, self._has_upset = "overdue", True
             case changes.Released():
                 self._release(books.attempts.pop(note.allocation))
-            case changes.Held():
+            case changes.HoldSet():
                 entry = books.entries[note.job]
-                books.holds[entry] = [self._attempt(0, entry, None, *place) for place in note.places]
-            case changes.Lifted():
+                books.holds[entry] = [self._attempt(0, entry, None, *place) for place in note.placements]
+            case changes.HoldLifted():
                 books.holds.pop(books.entries[note.job], None)
             case changes.NodeSet():
                 sizes = {name: size // SCALES[RESOURCES.index(name)] for name, size in note.hardware.resources}
@@ -104,7 +104,7 @@ class Bookkeeper:
 
     def _place(self, placed):
         books, hold_to, entry = self.books, self._hold_to, self.books.entries[placed.job]
-        attempt = self._attempt(placed.id, entry, placed.replica, placed.node, placed.gpus, placed.holding)
+        attempt = self._attempt(placed.id, entry, placed.replica, placed.node, placed.gpus, placed.resources)
         job, node, cost, name = books.job(entry), books.world.nodes[placed.node], attempt.cost, entry.name
         hold_to(node.usable, "node", f"{name} is placed on {node.name}, which takes no work")
         hold_to((node, cost) in job.options, "futile eviction", f"{name} may not run on {node.name}")
@@ -117,11 +117,11 @@ class Bookkeeper:
         others = [it.number for it in books.among("reserved", "live", of=entry)]
         is_new = not entry.is_closed and placed.replica not in (*others, *entry.done)
         hold_to(is_new, "duplicate run", f"replica {placed.replica} of {name} is placed again")
-        if entry.strikes and self._decision.job == placed.job and self._decision.rule != "reseat":
+        if entry.strikes and self._decision.job == placed.job and self._decision.rule != "rebind":
             hold_to(books.now_ms >= entry.backs_off_until_ms, "poison job", f"{name} does not back off")
         books.attempts[placed.id] = attempt
         self.on_placed(attempt)
-        if not placed.reserved:
+        if not placed.nominated:
             self._launch(attempt)
 
     def _launch(self, attempt):
@@ -163,13 +163,13 @@ class Bookkeeper:
     def _take(self, decision):
         """Its seats are judged as they are placed. Only a plan that is up to date need have no victim to spare."""
         books, entry, self._decision = self.books, self.books.entries[decision.job], decision
-        if decision.rule in ("reseat", "brokenGang"):
+        if decision.rule in ("rebind", "brokenGang"):
             self._excused.add(entry)
         if decision.rule == "brokenGang":
             self._hold_to(books.is_broken(entry), "gang", f"{entry.name} is stopped as broken, and is whole")
             self._evictions.clear()
         elif decision.victims:
-            is_whole = len(decision.seats) == books.step_of(entry) > 0
+            is_whole = len(decision.placements) == books.step_of(entry) > 0
             self._hold_to(is_whole, "futile eviction", f"{entry.name} evicts for less than a whole step")
             self._check_victims(books.job(entry), decision)
 
@@ -181,7 +181,7 @@ class Bookkeeper:
             unit = tuple(it for it in own if (it.number, it.node.name) in victim.replicas)
             (moved if victim.moves_to else lost).append(unit)
         self._hold_to(not search.breaks_a_gang(world, lost), "gang", f"{job.name} leaves a gang below its minimum")
-        costs = (job.cost_on(world.nodes[seat.node], seat.pooled) for seat in decision.seats)
+        costs = (job.cost_on(world.nodes[seat.node], seat.pooled) for seat in decision.placements)
         step = charge_of(world.replica(job, None, None, (), cost) for cost in costs)
         rules = Rules(world, self._shares, job, decision.rule)
         objection = rules.objection(step, lost, moved)
@@ -218,7 +218,7 @@ _FROM_OUTSIDE = (
     changes.JobAdded
     | changes.JobClosed
     | changes.JobRemoved
-    | changes.Setback
+    | changes.Backoff
     | changes.Overdue
     | changes.NodeSet
     | changes.NodeRemoved

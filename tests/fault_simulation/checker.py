@@ -5,7 +5,7 @@ import time
 from random import Random
 
 from apportion.cluster import Queue, Shard
-from apportion_engine.model.nodes import empty_room
+from apportion_engine.model.free_resources import when_empty
 from tests.fault_simulation.bookkeeper import Bookkeeper
 from tests.fault_simulation.inspector import Inspector
 from tests.fault_simulation.witness import Witness
@@ -105,13 +105,23 @@ class Checker:
     def check_all_is_zero(self):
         state, books = self._leader.shard("default").state, self.books
         self._inspector.compare(state, "the last ledger")
-        totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.protected)]
-        used = [n.name for n in state.nodes.values() if n.free != empty_room(n.spec.hardware, state.columns)[0]]
+        totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.non_preemptible)]
+        used = [n.name for n in state.nodes.values() if n.free != when_empty(n.spec.hardware, state.columns)[0]]
         rows = [
             it for it in (*self._tables.jobs.values(), *self._tables.allocations.values()) if not it.get("ended_ms")
         ]
         runs = [run.launch.job for machine in self._cluster.machines for run in machine.runs.values()]
-        left = any(totals), used, rows, runs, books.entries, books.attempts, books.holds, state.shapes, state.setbacks
+        left = (
+            any(totals),
+            used,
+            rows,
+            runs,
+            books.entries,
+            books.attempts,
+            books.holds,
+            state.jobs.shapes,
+            state.backoffs,
+        )
         self.hold_to(not any(left), "books", f"after every job, there is left {left}")
         self.witness.check_none_is_lost()
         self._tally.update(self.witness.outcomes())

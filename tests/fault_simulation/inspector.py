@@ -7,11 +7,7 @@ from msgspec.structs import replace
 from apportion.cluster import Job
 from apportion_audit.audit import audit
 from apportion_audit.sources.engine_states import survey_states
-from apportion_engine.model import translate
-from apportion_engine.reporting.reasons import Reasons
-from apportion_engine.reporting.views import queue_views
-from apportion_engine.scheduler import placement_round, preemption_round
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Mode, PendingReasons, Scheduler, translate, views
 from tests.fault_simulation.books import has_room
 from tests.support.checker import search
 from tests.support.checker.reasons import check_reason
@@ -29,7 +25,7 @@ class Inspector:
     def compare(self, state, whose):
         books, names = self._books, state.columns.names
         theirs = {
-            it.id: (it.job.name, it.replica, it.node.name, it.gpus, it.reserved, bool(it.stop))
+            it.id: (it.job.name, it.replica, it.node.name, it.gpus, it.is_nominated, bool(it.stop))
             for it in state.allocations.values()
         }
         ours = {
@@ -37,8 +33,10 @@ class Inspector:
             for it in books.attempts.values()
         }
         self._hold_to(theirs == ours, "books", f"{whose} has the attempts {theirs}, not {ours}")
-        failures = {job.id: it.failures for job, it in state.setbacks.items()}
-        theirs = {job.id: (set(job.done), not job.wanted, failures.get(job.id, 0)) for job in state.jobs.values()}
+        failures = {job.id: it.failures for job, it in state.backoffs.items()}
+        theirs = {
+            job.id: (set(job.succeeded), not job.remaining, failures.get(job.id, 0)) for job in state.jobs.values()
+        }
         ours = {
             job: (it.done, it.is_closed, it.failures - (it.failures > it.spec["retries"]))
             for job, it in books.entries.items()
@@ -68,9 +66,9 @@ class Inspector:
         judge, index = books.judge(), {job: number for number, job in enumerate(books.entries)}
         if evicting:
             judge.follow([_renumbered(it, index) for it in decisions if it.rule not in ("hold", "lift")])
-            served = sum(bool(it.seats) for it in evicting)
+            served = sum(bool(it.placements) for it in evicting)
             self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
-        elif search.is_small(judge.world) and not state.rebounds:
+        elif search.is_small(judge.world) and not state.damping.counter_evictions:
             # A job whose own replica is still stopping waits for that. One that is missed counts once.
             missed = judge.missed().keys() - {it.entry.name for it in books.among("stopping")} - self._missed
             self._missed |= missed
@@ -87,22 +85,22 @@ class Inspector:
 
     def _check_shares(self, state, judge):
         shares, queues = judge.shares(), judge.world.queues
-        for view in queue_views("default", state):
+        for view in views.queue_views("default", state):
             fair = [round(view.fair_share.get(name, 0) * scale) for name, scale in zip(RESOURCES, SCALES, strict=True)]
             queue = queues[view.name]
             is_right = fair == shares.fair[queue] and min(fair) >= 0 and within(fair, shares.want[queue])
             self._hold_to(is_right, "shares", f"{view.name} has {fair}, not {shares.fair[queue]}")
 
     def _check_reasons(self, state, judge):
-        books, reasons = self._books, Reasons(state, self._books.now_ms)
+        books, reasons = self._books, PendingReasons(state, self._books.now_ms)
         for job, entry in books.entries.items():
             if entry.is_closed or books.among("live", *_STOPPING, of=entry):
                 continue
             reason = reasons.of(state.jobs[job])
             timed = {
-                "^room is held for it": books.among("reserved", of=entry),
-                "^it backs off": entry.is_paused,
-                "^room for .* is held for it": entry in books.holds,
+                "^waiting for other jobs to stop": books.among("reserved", of=entry),
+                "^backing off": entry.is_paused,
+                "^resources are held for it": entry in books.holds,
                 "^it fits": books.room("reserved", "live").count(books.job(entry), books.job(entry).minimum),
                 "^every node of its shard is": not any(node.usable for node in judge.world.nodes.values()),
             }
@@ -124,11 +122,13 @@ class Inspector:
 
     def _check_poison(self, state):
         plain, poisoned = rebuilt(state), rebuilt(state)
-        plain.forget_rebounds()
+        plain.damping.clear()
         leaf = next(queue for queue in state.tree.top_down if not queue.children)
         poison = Job.model_validate({"name": "poison", "queue": leaf.name, "command": ["work"], **_NEVER_FITS})
         poisoned.apply(translate.job_added(poison, 1 << 62, self._books.now_ms))
-        before, after = ({it.name: it.requested for it in queue_views("default", each)} for each in (plain, poisoned))
+        before, after = (
+            {it.name: it.requested for it in views.queue_views("default", each)} for each in (plain, poisoned)
+        )
         has_grown = all(after[queue][name] >= total for queue in before for name, total in before[queue].items())
         self._hold_to(has_grown, "arithmetic", "more demand lowers a total")
         if state.settings.placement != "defrag":  # That packs for the shapes that it sees.
@@ -136,8 +136,8 @@ class Inspector:
             self._hold_to(is_alike, "poison job", "a job that can never fit changes the plans")
 
     def _plans(self, state):
-        scorer, now_ms = Scorer(state, "cpu", wait_for_room=True), self._books.now_ms
-        return placement_round(state, scorer, now_ms), preemption_round(state, scorer, now_ms)
+        scheduler, now_ms = Scheduler(state, Mode.LIVE), self._books.now_ms
+        return scheduler.placement_round(now_ms), scheduler.preemption_round(now_ms)
 
 
 _STOPPING = "stopping", "overdue"

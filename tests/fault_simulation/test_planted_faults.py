@@ -5,8 +5,8 @@ from math import inf
 import pytest
 
 from apportion_agent.sync import agent
-from apportion_engine.applier import applier as lifecycle
-from apportion_engine.model.nodes import Node
+from apportion_engine.applier import backoff
+from apportion_engine.model.entities import Node
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.ledger import Ledger
@@ -68,8 +68,8 @@ def handing_over_a_busy_node(patch):
 
 
 def starting_before_the_victims_have_gone(patch):
-    patch.setattr(Node, "room_now", lambda node: (node.free, node.devices))
-    patch.setattr(Node, "can_start", lambda *_: True)
+    patch.setattr(Node, "free_now", lambda node: (node.free, node.devices))
+    patch.setattr(Node, "can_launch", lambda *_: True)
 
 
 def forgetting_failures_in_a_restart(patch):
@@ -79,7 +79,7 @@ def forgetting_failures_in_a_restart(patch):
 
 
 def no_backoff(patch):
-    patch.setattr(lifecycle, "FIRST_BACKOFF_MS", 0)
+    patch.setattr(backoff, "FIRST_BACKOFF_MS", 0)
 
 
 def editing_a_busy_queue(patch):

@@ -63,7 +63,9 @@ def test_under_one_in_a_hundred_jobs_that_an_eviction_could_start_is_missed(swep
 
 def test_a_seed_gives_the_same_run_in_another_process_with_other_hashes():
     some = range(4)
-    script = f"from tests.fault_simulation.cluster import Cluster\nfor seed in {some}: print(Cluster(seed).run().digest)"
+    script = (
+        f"from tests.fault_simulation.cluster import Cluster\nfor seed in {some}: print(Cluster(seed).run().digest)"
+    )
     other = subprocess.run(
         [sys.executable, "-c", script],
         cwd=ROOT,

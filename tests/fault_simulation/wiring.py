@@ -10,7 +10,7 @@ import pytest
 
 from apportion.errors import BadInputError
 from apportion_agent.sync import agent
-from apportion_engine.applier.applier import Lifecycle
+from apportion_engine import Applier, Scheduler
 from apportion_ledger import sequencer
 from apportion_ledger import service as ledger
 from apportion_ledger.api import proposer_leases as turns
@@ -114,20 +114,20 @@ def _tap_the_ledger(patch, checker):
         checker.loaded(ledger := await load(store, now_ms))
         return ledger
 
-    @around(patch, Lifecycle, "apply")
+    @around(patch, Applier, "apply")
     def _(apply, life, change):
         notes_of(life).append(change)
         apply(life, change)
 
-    @around(patch, Lifecycle, "commit_plan")
+    @around(patch, Applier, "commit_plan")
     def _(commit_plan, life, decisions):
         notes_of(life).append(PlanBegins(decisions))
         return commit_plan(life, decisions)
 
-    @around(patch, Lifecycle, "commit")
-    def _(commit, life, decision):
+    @around(patch, Applier, "commit")
+    def _(commit, life, decision, *shares):
         before = len(notes_of(life))
-        evictions = commit(life, decision)
+        evictions = commit(life, decision, *shares)
         notes_of(life).insert(before, Taken(decision))
         return evictions
 
@@ -153,17 +153,20 @@ def _tap_the_ledger(patch, checker):
 
 
 def _tap_the_proposers(patch, checker):
+    def planned(service, state, decisions):
+        if hasattr(state, "head"):  # The checker's own copies have none.
+            checker.planned(service, state, decisions)
+        return decisions
+
     @around(patch, replica.Replica, "catch_up")
     async def _(catch_up, copy):
         await catch_up(copy)
         copy.state.head = copy.head
 
-    @around(patch, placement, "placement_round")
-    def _(one_round, state, *rest):
-        checker.planned("placement", state, decisions := one_round(state, *rest))
-        return decisions
+    @around(patch, Scheduler, "placement_round")
+    def _(one_round, scheduler, now_ms):
+        return planned("placement", scheduler.state, one_round(scheduler, now_ms))
 
-    @around(patch, preemption, "preemption_round")
-    def _(one_round, state, *rest, **options):
-        checker.planned("preemption", state, decisions := one_round(state, *rest, **options))
-        return decisions
+    @around(patch, Scheduler, "preemption_round")
+    def _(one_round, scheduler, now_ms):
+        return planned("preemption", scheduler.state, one_round(scheduler, now_ms))

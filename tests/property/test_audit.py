@@ -13,7 +13,7 @@ from apportion_audit.explain.queue import explain_queue
 from apportion_audit.findings import dry_run
 from apportion_audit.findings.pairing import pair
 from apportion_audit.forest import forests
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 from tests.support.audit.clusters import surveyed
 from tests.support.engine.clusters import cluster_of
 from tests.support.engine.states import contents

@@ -6,17 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from apportion.cluster import Cluster
+from apportion_engine import Applier, Mode, Observer, Scheduler, load, plan, settle
 from apportion_engine.actions import allocate, evict
-from apportion_engine.actions import search_budget as sweep
-from apportion_engine.actions.victim_search import find_room
-from apportion_engine.applier.applier import Lifecycle, Observer
+from apportion_engine.actions.search_limits import SearchLimits
+from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model import backlog
 from apportion_engine.model.changes import JobRemoved
-from apportion_engine.offline.loading import load
-from apportion_engine.offline.planning import plan, settle
-from apportion_engine.policy.fairshare import demand_of
-from apportion_engine.scheduler import placement_round, preemption_round
-from apportion_engine.scoring.scorer import Scorer
 from tests.support.engine.clusters import cluster_of
 from tests.support.engine.states import contents, rebuilt
 
@@ -28,7 +23,7 @@ def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
     jobs = [{"name": f"j{n}", "queue": "ab"[n % 2], "priority": n % 3, "resources": {"gpu": 1}} for n in range(300)]
     cluster = Cluster.model_validate({"queues": [{"name": "a"}, {"name": "b"}], "nodes": nodes, "jobs": jobs})
     expected = plan(cluster, "cpu")
-    monkeypatch.setattr(backlog, "_FRONT", 1)
+    monkeypatch.setattr(backlog, "_RANKS_PER_READ", 1)
     assert plan(cluster, "cpu") == expected
 
 
@@ -36,26 +31,23 @@ def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
     for seed in SEEDS:
         ids = count(1)
         for state in load(Cluster.model_validate(cluster_of(seed)), ids).values():
-            settle(state, Scorer(state, "cpu"), ids)
-            state.backlog.sync()
-            kept = {leaf: demand_of(state, leaf) for leaf in state.tree.top_down}
-            state.backlog.forget_prices()
-            assert kept == {leaf: demand_of(state, leaf) for leaf in state.tree.top_down}, seed
+            settle(Scheduler(state, Mode.INSTANT), ids)
+            kept = {leaf: state.backlog.demand(leaf, state.layout) for leaf in state.tree.top_down}
+            state.backlog.clear_estimates()
+            assert kept == {leaf: state.backlog.demand(leaf, state.layout) for leaf in state.tree.top_down}, seed
 
 
 def test_sifting_for_bounds_and_for_hope_leaves_out_nothing_that_could_start(monkeypatch):
-    def first_steps(state):
-        placing, evicting = Scorer(state, "cpu"), Scorer(state, "cpu", wait_for_room=True)
-        return bool(placement_round(state, placing, 0)), bool(preemption_round(state, evicting, 0))
+    def first_steps(state, **limits):
+        scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(**limits))
+        return bool(scheduler.placement_round(0)), bool(scheduler.preemption_round(0))
 
     found = set()
     for seed in SEEDS:
         for state in load(Cluster.model_validate(cluster_of(seed)), count(1)).values():
+            sifted = first_steps(state, unfiltered_groups=0)
             with monkeypatch.context() as patch:
-                patch.setattr(evict, "_FEW_GROUPS", 0)
-                sifted = first_steps(state)
-            with monkeypatch.context() as patch:
-                patch.setattr(allocate, "admitted_groups", lambda it, leaf: it.backlog.by_leaf[leaf].values())
+                patch.setattr(allocate, "admissible_groups", lambda it, leaf: it.backlog.by_leaf[leaf].values())
                 assert first_steps(state) == sifted, seed
             found.add(sifted)
     assert len(found) == 4
@@ -64,17 +56,15 @@ def test_sifting_for_bounds_and_for_hope_leaves_out_nothing_that_could_start(mon
 @pytest.fixture
 def behind_hopeless_jobs(monkeypatch):
     """Each of those is tried and refused. Returns the round in which `last` starts, by what rule, and its victim."""
-    monkeypatch.setattr(sweep, "_VISITS_PER_ROUND", 0)
-    monkeypatch.setattr(evict, "is_small", lambda _: False)
 
-    def fails_after_a_try(trial, scorer, claim):
-        if claim.job.name == "last":
-            return find_room(trial, scorer, claim)
-        mark = trial.mark()
-        trial.charge(claim.job, trial.state.layout.fit(claim.job.shape).uniform)
-        return trial.roll_back(mark)
+    def fails_after_a_try(session, scorer, limits, preemptor):
+        if preemptor.job.name == "last":
+            return find_victims(session, scorer, limits, preemptor)
+        mark = session.savepoint()
+        session.charge(preemptor.job, session.state.layout.fit(preemptor.job.shape).uniform)
+        return session.roll_back(mark)
 
-    monkeypatch.setattr(evict, "find_room", fails_after_a_try)
+    monkeypatch.setattr(evict, "find_victims", fails_after_a_try)
 
     def rounds(hopeless, own_priority):
         one = {"resources": {"gpu": 1}, "running": [{"node": "n"}]}
@@ -86,12 +76,12 @@ def behind_hopeless_jobs(monkeypatch):
         ]
         queues = [{"name": "owner"}, {"name": "guest", "resources": {"gpu": {"quota": 0}}}]
         file = {"queues": queues, "nodes": [{"name": "n", "resources": {"gpu": 2}}], "jobs": jobs}
-        state, turns = load(Cluster.model_validate(file), count(1))["default"], sweep.Sweep()
-        scorer = Scorer(state, "cpu", wait_for_room=True)
+        state = load(Cluster.model_validate(file), count(1))["default"]
+        scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0, visits_per_round=0))
         for number in range(10):
-            for decision in preemption_round(state, scorer, 0, sweep=turns):
+            for decision in scheduler.preemption_round(0):
                 return number, decision.rule, state.jobs[decision.victims[0].job].name
-            assert turns.is_unfinished
+            assert scheduler.has_unsearched_jobs
         return None
 
     return rounds
@@ -103,12 +93,12 @@ def test_a_job_behind_hopeless_ones_has_its_turn_within_one_sweep(behind_hopeles
 
 
 def test_a_job_that_reclaim_has_not_reached_does_not_preempt_its_own_queue(behind_hopeless_jobs, monkeypatch):
-    claims = evict._claims
+    may_try = evict.may_try
 
-    def only_the_last_preempts(trial, job, rule, givers):
-        return claims(trial, job, rule, givers) if rule != "preempt" or job.name == "last" else iter(())
+    def only_the_last_preempts(session, job, rule):
+        return may_try(session, job, rule) and (rule != "preempt" or job.name == "last")
 
-    monkeypatch.setattr(evict, "_claims", only_the_last_preempts)
+    monkeypatch.setattr(evict, "may_try", only_the_last_preempts)
     assert behind_hopeless_jobs(9, 1) == (0, "reclaim", "guest")
 
 
@@ -127,10 +117,10 @@ def test_jobs_that_are_still_rows_are_placed_and_passed_on_like_any_other():
     plain = load(file, count(1))["default"]
     copy = rebuilt(plain)
     for state in (plain, copy):
-        assert Lifecycle(state, count(1), Observer()).commit_plan(placement_round(state, Scorer(state, "cpu"), 0))
+        assert Applier(state, count(1), Observer()).commit_plan(Scheduler(state, Mode.LIVE).placement_round(0))
         state.apply(replace(state.settings, queues=state.settings.queues[1:]))
         state.apply(JobRemoved(399))
-    assert {queue.name for queue in copy.jobs.queues_in_use(list(copy.jobs.made))} == {"a", "b"}
-    assert len(copy.jobs.made) < 100
+    assert {queue.name for queue in copy.jobs.queues_in_use(list(copy.jobs.objects))} == {"a", "b"}
+    assert len(copy.jobs.objects) < 100
     assert (len(copy.jobs), 399 in copy.jobs, 1 << 70 in copy.jobs) == (399, False, False)
     assert contents(rebuilt(copy)) == contents(plain) == contents(copy)

@@ -22,7 +22,7 @@ from apportion_audit.explain.queue import explain_queue
 from apportion_audit.kai import series
 from apportion_audit.kai.server import Server
 from apportion_audit.sources.files import Prometheus, read_survey
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 from apportion_reports.audit import page, text
 from tests.support.audit.kai_exports import gauge, group, line, listed, node, pod, queue, reading, snapshot
 from tests.support.mutations import ODD_NUMBERS, ODD_TEXTS, changed, scratched

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from apportion_engine import scheduler as rounds
-from apportion_engine.applier import applier as lifecycle
-from apportion_engine.model.nodes import Node
+from apportion_engine import scheduler
+from apportion_engine.applier import backoff
+from apportion_engine.model.entities import Node
 from tests.support.checker.judge import ViolationError
 from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 from tests.support.timed import properties
@@ -43,15 +43,15 @@ class TestPlantedFaults:
         return raised.value.invariant
 
     def test_starting_before_the_room_is_clear(self, monkeypatch):
-        monkeypatch.setattr(Node, "can_start", lambda *_: True)
+        monkeypatch.setattr(Node, "can_launch", lambda *_: True)
         assert self.caught() == "capacity"
 
     def test_retrying_at_once(self, monkeypatch):
-        monkeypatch.setattr(lifecycle, "FIRST_BACKOFF_MS", 0)
+        monkeypatch.setattr(backoff, "FIRST_BACKOFF_MS", 0)
         assert self.caught() == "poison job"
 
     def test_never_holding_room(self, monkeypatch):
-        monkeypatch.setattr(rounds, "new_holds", lambda *_: iter(()))
+        monkeypatch.setattr(scheduler, "new_holds", lambda *_, **__: iter(()))
         assert self.caught(properties.a_stream_of_small_jobs_starves_no_entitled_job) == "starvation"
 
 

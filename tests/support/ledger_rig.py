@@ -7,10 +7,7 @@ from itertools import count
 from apportion.cluster import Node
 from apportion.errors import BadInputError
 from apportion.messages import Apply
-from apportion_engine.model.snapshot import snapshot
-from apportion_engine.model.state import State
-from apportion_engine.scheduler import placement_round, preemption_round
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Mode, Scheduler, State, snapshot
 from apportion_ledger.machine.commands import Submission
 from apportion_ledger.storage.store import Store
 from apportion_protocol.node_messages import NodeFact, Report, Sync
@@ -90,7 +87,6 @@ class Rig:
 
     def plan(self, shard="default", *, evicting=False):
         """Decided now, on the replica, so it is stale by the time that other acts have gone before it."""
-        state = self.replicas[shard]
-        one_round = preemption_round if evicting else placement_round
-        decisions = one_round(state, Scorer(state, "cpu", wait_for_room=evicting), self.now_ms)
+        scheduler = Scheduler(self.replicas[shard], Mode.LIVE)
+        decisions = (scheduler.preemption_round if evicting else scheduler.placement_round)(self.now_ms)
         return lambda: self.ledger.shard(shard).commit_plan(decisions)

@@ -12,19 +12,7 @@ from apportion.views import AllocationView, LiveJobView
 from apportion_audit.findings.dry_run import runtime_ends_ms
 from apportion_audit.survey import Survey
 from apportion_audit.wording import some, span
-from apportion_engine.actions.evict import step_of
-from apportion_engine.model import changes
-from apportion_engine.model.columns import plus
-from apportion_engine.model.job_table import as_added
-from apportion_engine.model.jobs import Job
-from apportion_engine.model.state import State
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.policy.preemptor import step_price
-from apportion_engine.policy.queue_order import within
-from apportion_engine.reporting.evictions import figure
-from apportion_engine.reporting.reasons import Reasons
-from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial
+from apportion_engine import Job, PendingReasons, State, WhatIf, as_added, changes, plus, within
 
 _MOST_STOPS = 3
 _AGAINST = {
@@ -55,11 +43,11 @@ def explain_job(
     stopped = [it for it in history if it.rule or it.outcome in ("lost", "failed")]
     stops = list(dict.fromkeys(map(_stop, stopped)))[-_MOST_STOPS:]
     remedies = [_AGAINST[it.rule] for it in stopped[-1:] if it.rule]
-    if name in jobs and jobs[name][1].wanted:
+    if name in jobs and jobs[name][1].remaining:
         state, job = jobs[name]
         queue, status = job.queue.name, _status(state, job, survey.now_ms)
-        if job.step and job not in state.stopping:
-            remedies = [*_WhatIf(state, job, survey.now_ms).remedies(), *remedies]
+        if job.increment and job not in state.stopping:
+            remedies = [*_Remedies(state, job, survey.now_ms).remedies(), *remedies]
     elif record:
         queue, status = (
             record.queue,
@@ -79,17 +67,17 @@ def _stop(it: AllocationView) -> str:
 
 
 def _status(state: State, job: Job, now_ms: int) -> str:
-    running = sum(not each.reserved for each in job.held.values())
-    if running == job.wanted:
+    running = sum(not each.is_nominated for each in job.active.values())
+    if running == job.remaining:
         return f"It runs. {_exposure(state, job)}"
     if not running and job in state.stopping:
         return "It is stopping, and waits in its queue again once it has gone."
-    waits = f"{running} of its {job.wanted} replicas run. The next waits" if running else "It waits"
-    return f"{waits}: {Reasons(state, now_ms).of(job)}."
+    waits = f"{running} of its {job.remaining} replicas run. The next waits" if running else "It waits"
+    return f"{waits}: {PendingReasons(state, now_ms).of(job)}."
 
 
 def _exposure(state: State, job: Job) -> str:
-    if not job.preemptible:
+    if not job.record.preemptible:
         return "It is not preemptible, so no other job evicts it."
     by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
     for bound in ("quota", "limit"):
@@ -98,7 +86,7 @@ def _exposure(state: State, job: Job) -> str:
     return "Its queue is within its quota, so only a higher priority can evict it. It may be restarted elsewhere."
 
 
-class _WhatIf:
+class _Remedies:
     def __init__(self, state: State, job: Job, now_ms: int) -> None:
         self._state, self._job, self._now_ms = state, job, now_ms
         self._settings, self._added = state.settings, as_added(job)
@@ -111,7 +99,7 @@ class _WhatIf:
         yield from found or ["No one change to it or its queue would start it. It needs other nodes, or jobs to end."]
 
     def _tries(self) -> Iterator[tuple[str, str | None]]:
-        state, job, added = self._state, self._job, self._added
+        state, job = self._state, self._job
         waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
         if waits_ms and self._try(waits_ms[-1]):
             wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._try(wait_ms)))]
@@ -124,31 +112,31 @@ class _WhatIf:
             if how := self._with_settings(replace(self._settings, in_quota_reclaim=mode)):
                 yield f"Set the shard's inQuotaReclaim to {mode}", how
                 break
-        if job.held:
+        if job.active:
             return
-        rivals = [other.priority for other in state.jobs.values() if other.queue is job.queue and other.held]
-        if (priority := max(rivals, default=job.priority - 1) + 1) > job.priority:
-            yield f"Submit it with priority {priority}", self._with_job(replace(added, priority=priority))
-        if not job.preemptible:
-            yield "Submit it as preemptible", self._with_job(replace(added, preemptible=True))
-        if added.request.require:
-            anywhere = replace(added, request=replace(added.request, require=()))
-            yield "Submit it without `require`", self._with_job(anywhere)
-        if job.least > 1:
-            yield "Submit it with minReplicas 1", self._with_job(replace(added, minimum=1))
+        rivals = [other.record.priority for other in state.jobs.values() if other.queue is job.queue and other.active]
+        if (priority := max(rivals, default=job.record.priority - 1) + 1) > job.record.priority:
+            yield f"Submit it with priority {priority}", self._with_job(priority=priority)
+        if not job.record.preemptible:
+            yield "Submit it as preemptible", self._with_job(preemptible=True)
+        if job.record.request.require:
+            anywhere = replace(job.record.request, require=())
+            yield "Submit it without `require`", self._with_job(request=anywhere)
+        if job.min_remaining > 1:
+            yield "Submit it with minReplicas 1", self._with_job(min_replicas=1)
 
     def _raised(self, fields: list[str]) -> tuple[str, changes.Configured] | None:
         """The settings with these bounds just high enough for the step, on the job's whole path."""
-        state, price = self._state, step_price(self._state, self._job)
+        state, price = self._state, self._state.layout.estimate(self._job)
         state.tree.resolve(state.layout.capacity)
         specs, said = {spec.name: spec for spec in self._settings.queues}, []
         for queue in self._job.queue.path:
-            terms, then = dict(queue.spec.terms), plus(queue.allocated, price)
-            for name, column in ((name, state.columns.index[name]) for name in queue.spec.terms):
+            terms, then = dict(queue.spec.bounds), plus(queue.allocated, price)
+            for name, column in ((name, state.columns.index[name]) for name in queue.spec.bounds):
                 for field in (field for field in fields if getattr(queue, field)[column] < then[column]):
                     terms[name] = replace(terms[name], **{field: (then[column], False)})
-                    said.append(f"the {name} {field} of {queue.name} to {figure(state, column, then[column])}")
-            specs[queue.name] = replace(queue.spec, terms=terms)
+                    said.append(f"the {name} {field} of {queue.name} to {state.columns.show(column, then[column])}")
+            specs[queue.name] = replace(queue.spec, bounds=terms)
         return (" and ".join(said), replace(self._settings, queues=list(specs.values()))) if said else None
 
     def _with_settings(self, settings: changes.Configured) -> str | None:
@@ -157,18 +145,16 @@ class _WhatIf:
         self._state.apply(self._settings)
         return how
 
-    def _with_job(self, added: changes.JobAdded) -> str | None:
-        for change in (changes.Lifted(added.id), changes.JobRemoved(added.id), added):
+    def _with_job(self, **fields: object) -> str | None:
+        added = replace(self._added, record=replace(self._added.record, **fields))
+        for change in (changes.HoldLifted(added.id), changes.JobRemoved(added.id), added):
             self._state.apply(change)
         return self._try()
 
     def _try(self, later_ms: int = 0) -> str | None:
         state, job = self._state, self._state.jobs[self._added.id]
-        update_shares(state)
-        if not state.layout.fit(job.shape).holds(job.step):
-            return None
-        with Trial(state, self._now_ms + later_ms) as trial:
-            decision = step_of(trial, Scorer(state, "cpu", wait_for_room=True), job)
+        with WhatIf(state, self._now_ms + later_ms) as what_if:
+            decision = what_if.start_first(job)
         if decision is None:
             return None
         ways = []

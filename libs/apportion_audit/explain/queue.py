@@ -12,10 +12,7 @@ from apportion_audit.forest import Forest
 from apportion_audit.shares import can_divide, divided
 from apportion_audit.survey import Account, Survey
 from apportion_audit.wording import gpus, number
-from apportion_engine.model import columns
-from apportion_engine.model.columns import UNBOUNDED
-from apportion_engine.model.queues import WEIGHT_ONE, Queue
-from apportion_engine.policy.fairshare import Gift, update_shares, working
+from apportion_engine import GPU_COLUMN, UNBOUNDED, WEIGHT_ONE, Grant, Queue, Shares, trace_division, views
 
 _Show = Callable[[int], str]
 
@@ -58,7 +55,7 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
     if name not in accounts:
         raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, accounts)}")
     account, state = accounts[name], survey.states.get(accounts[name].shard)
-    known = [each for each in state.columns.names if " " not in each] if state else [GPU]
+    known = state.columns.resources if state else [GPU]
     resource = next((each for each in known if fold(each) == fold(resource)), "")
     if not resource:
         raise BadInputError(f"--resource: shard {account.shard} has only {', '.join(known)}")
@@ -66,13 +63,13 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
     mode: InQuotaReclaim = "disabled"
     queue: Queue | None
     if state:
-        update_shares(state)
+        shares = views.current_shares(state)
         queue, column, mode = state.tree.by_name[name], state.columns.index[resource], state.settings.in_quota_reclaim
     else:
-        queue, column = _without_jobs(survey, account, unknown), columns.GPU
+        (queue, shares), column = _without_jobs(survey, account, unknown), GPU_COLUMN
     path = reversed(queue.path) if queue else ()
-    divisions = [_division(each, account.shard, resource, column, mode) for each in path]
-    share = queue.fair_share[column] if queue else account.fair_share
+    divisions = [_division(shares, each, account.shard, resource, column, mode) for each in path]
+    share = shares[queue].fair_share[column] if queue else account.fair_share
     if resource == GPU and share is not None and account.fair_share not in (None, share):
         unknown.append(f"KAI reports a fair share of {number(account.fair_share)}; its inputs or settings differ.")
     return QueueExplanation(
@@ -86,22 +83,23 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
     )
 
 
-def _without_jobs(survey: Survey, account: Account, unknown: list[str]) -> Queue | None:
+def _without_jobs(survey: Survey, account: Account, unknown: list[str]) -> tuple[Queue | None, Shares]:
     forest = Forest(account.shard, (it for it in survey.accounts if it.shard == account.shard))
     if not can_divide(survey, forest):
         unknown.append("Deriving a fair share takes the Queue objects, with their status.")
-        return None
+        return None, {}
     pot = survey.gpus.get(account.shard)
     if pot is None:
         pot = sum(max(top.allocated or 0, 0) for top in forest.children[None])
         unknown.append(f"The shard's size is unknown, so this divides the {gpus(pot)} allocated. --gpus gives it.")
-    return divided(forest, pot).by_name[account.name]
+    tree, shares = divided(forest, pot)
+    return tree.by_name[account.name], shares
 
 
-def _division(queue: Queue, shard: str, resource: str, column: int, mode: InQuotaReclaim) -> Division:
+def _division(shares: Shares, queue: Queue, shard: str, resource: str, column: int, mode: InQuotaReclaim) -> Division:
     parent, shown = queue.parent, partial(show, resource)
-    gifts, pot = working(parent, column, mode), parent.fair_share[column]
-    from_quota = {gift.queue: gift.amount for gift in gifts if gift.kind == "quota"}
+    grants, pot = trace_division(shares, parent, column, mode), shares[parent].fair_share[column]
+    from_quota = {grant.queue: grant.amount for grant in grants if grant.kind == "quota"}
 
     def bound(amount: int) -> int | float | None:
         return None if amount == UNBOUNDED else plain(resource, amount)
@@ -113,33 +111,35 @@ def _division(queue: Queue, shard: str, resource: str, column: int, mode: InQuot
             weight=it.weight[column] / WEIGHT_ONE,
             quota=bound(it.quota[column]),
             limit=bound(it.limit[column]),
-            wants=plain(resource, it.want[column]),
+            wants=plain(resource, shares[it].demand[column]),
             from_quota=plain(resource, from_quota[it]),
-            from_surplus=plain(resource, it.fair_share[column] - from_quota[it]),
-            fair_share=plain(resource, it.fair_share[column]),
+            from_surplus=plain(resource, shares[it].fair_share[column] - from_quota[it]),
+            fair_share=plain(resource, shares[it].fair_share[column]),
         )
         for it in parent.children
     ]
-    own = [gift for gift in gifts if gift.queue is queue]
+    own = [grant for grant in grants if grant.queue is queue]
     steps = [
-        *_from_quota(queue, own[0], column, mode, shown),
+        *_from_quota(shares, queue, own[0], column, mode, shown),
         _surplus(pot, sum(from_quota.values()), shown),
-        *_from_surplus(queue, own[1:], column, pot > sum(from_quota.values()), shown),
-        f"So {queue.name} has a fair share of {shown(queue.fair_share[column])}.",
+        *_from_surplus(shares, queue, own[1:], column, pot > sum(from_quota.values()), shown),
+        f"So {queue.name} has a fair share of {shown(shares[queue].fair_share[column])}.",
     ]
     divider = f"{parent.name} divides its fair share of" if parent.path else f"Shard {shard} divides its"
     return Division(queue=queue.name, heading=f"{divider} {shown(pot)} {resource}.", siblings=siblings, steps=steps)
 
 
-def _from_quota(queue: Queue, gift: Gift, column: int, mode: InQuotaReclaim, shown: _Show) -> Iterator[str]:
-    want, quota, deserved = queue.want[column], queue.quota[column], queue.deserved[column]
+def _from_quota(
+    shares: Shares, queue: Queue, grant: Grant, column: int, mode: InQuotaReclaim, shown: _Show
+) -> Iterator[str]:
+    want, quota, deserved = shares[queue].demand[column], queue.quota[column], shares[queue].deserved[column]
     wants = f"{queue.name} wants {shown(want)}{', which is its limit' if want == queue.limit[column] else ''}"
     of_quota = "Its quota is unlimited" if quota == UNBOUNDED else f"Its quota is {shown(quota)}"
     yield f"{wants}. {of_quota}, so it deserves {shown(deserved)}."
-    if gift.on_offer < deserved:
+    if grant.available < deserved:
         floor = f", and its floor is {shown(queue.floor[column])}" if queue.floor[column] else ""
-        left = f"higher priorities come first and leave {shown(gift.on_offer)}{floor}"
-        yield f"Under {mode}, {left}, so it gets {shown(gift.amount)}."
+        left = f"higher priorities come first and leave {shown(grant.available)}{floor}"
+        yield f"Under {mode}, {left}, so it gets {shown(grant.amount)}."
 
 
 def _surplus(pot: int, taken: int, shown: _Show) -> str:
@@ -149,25 +149,27 @@ def _surplus(pot: int, taken: int, shown: _Show) -> str:
     return f"The queues get {shown(taken)} by quota, which leaves {left}."
 
 
-def _from_surplus(queue: Queue, gifts: list[Gift], column: int, is_any: bool, shown: _Show) -> Iterator[str]:
-    if is_any and not gifts:
-        if queue.fair_share[column] >= queue.want[column]:
+def _from_surplus(
+    shares: Shares, queue: Queue, grants: list[Grant], column: int, is_any: bool, shown: _Show
+) -> Iterator[str]:
+    if is_any and not grants:
+        if shares[queue].fair_share[column] >= shares[queue].demand[column]:
             yield "It wants none of that."
         else:
             yield "Higher priorities take all of that." if queue.weight[column] else "A weight of 0 gets none of that."
-    for gift in gifts:
-        part = f"{gift.weight / gift.all_weights:.1%}".replace(".0%", "%")
+    for grant in grants:
+        part = f"{grant.weight / grant.all_weights:.1%}".replace(".0%", "%")
         offer = (
-            f"With {shown(gift.on_offer)} left for the hungry queues of its priority, its {part} of their weight is "
-            f"worth {shown(gift.on_offer * gift.weight // gift.all_weights)}"
+            f"With {shown(grant.available)} left for the hungry queues of its priority, its {part} of their weight is "
+            f"worth {shown(grant.available * grant.weight // grant.all_weights)}"
         )
-        if gift.kind == "covered":
-            yield f"{offer}, which covers the {shown(gift.amount)} more that it wants."
-        elif gift.kind == "weighted":
-            is_exact = gift.amount * gift.all_weights == gift.on_offer * gift.weight
-            yield f"{offer}." if is_exact else f"{offer}, rounded down to {shown(gift.amount)}."
-        elif gift.amount:
-            yield f"What rounding leaves goes to the largest remainders, and it gets {shown(gift.amount)} of that."
+        if grant.kind == "covered":
+            yield f"{offer}, which covers the {shown(grant.amount)} more that it wants."
+        elif grant.kind == "weighted":
+            is_exact = grant.amount * grant.all_weights == grant.available * grant.weight
+            yield f"{offer}." if is_exact else f"{offer}, rounded down to {shown(grant.amount)}."
+        elif grant.amount:
+            yield f"What rounding leaves goes to the largest remainders, and it gets {shown(grant.amount)} of that."
 
 
 def _conclusion(it: Account, share: int | None, mode: InQuotaReclaim) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Why GPUs of a pair have not come back in a dry run, even after every minimum runtime. It reads the trial's state."""
+"""Why GPUs of a pair have not come back in a dry run, even after every minimum runtime."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,13 +7,7 @@ from typing import NamedTuple
 from apportion_audit.findings.pairing import Match
 from apportion_audit.findings.transfers import Shares, Transfers
 from apportion_audit.report import BlockerKind
-from apportion_engine.model.columns import plus
-from apportion_engine.model.jobs import ID_MASK, Allocation, Job
-from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import breach
-from apportion_engine.policy.preemptor import Claim, may_reclaim, step_price
-from apportion_engine.policy.queue_order import within
-from apportion_engine.session import Trial
+from apportion_engine import Allocation, Job, Queue, WhatIf
 
 _ASKER_KINDS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "fairShare")
 _HOLDER_KINDS: tuple[BlockerKind, ...] = ("constraints", "notPreemptible")
@@ -28,9 +22,8 @@ class Block(NamedTuple):
 class Blockers:
     """A borrower's GPU is blamed for one pair only."""
 
-    def __init__(self, trial: Trial, transfers: Transfers) -> None:
-        self._state, self._now_ms, self._transfers = trial.state, trial.now_ms, transfers
-        self._state.backlog.sync()
+    def __init__(self, what_if: WhatIf, transfers: Transfers) -> None:
+        self._what_if, self._state, self._transfers = what_if, what_if.state, transfers
         self._blamed = Counter[Allocation]()
 
     def of(self, match: Match, gpus: int, shares: Shares) -> Iterator[Block]:
@@ -60,26 +53,17 @@ class Blockers:
         """The GPUs that wait, by what bars them, and a job of each sort that nothing bars."""
         state, asked, askers = self._state, Counter[BlockerKind | None](), []
         for leaf in starved.leaves():
-            for need, group in state.backlog.by_leaf.get(leaf, {}).items():
-                job = state.jobs[group.ranks[0] & ID_MASK]
-                if gpus := state.layout.fit(need.shape).price_by_name.get("gpu", 0) * group.replicas:
-                    asked[bar := self._bar(job)] += gpus
+            for job, replicas in state.first_pending_jobs(leaf):
+                if gpus := state.layout.fit(job.shape).estimate_by_name.get("gpu", 0) * replicas:
+                    asked[bar := self._what_if.obstacle(job)] += gpus
                     askers += [] if bar else [job]
         return asked, askers
-
-    def _bar(self, job: Job) -> BlockerKind | None:
-        fit, leaf = self._state.layout.fit(job.shape), job.queue
-        if not fit.holds(job.step):
-            return "tooLarge"
-        if breach(leaf, job.preemptible, fit.cheapest, job.step):
-            return "bounds"
-        return None if may_reclaim(self._state, job) else "fairShare"
 
     def _supply(self, borrower: str, askers: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
         fits = {self._state.layout.fit(job.shape) for job in askers}
         held: dict[BlockerKind | None, list[Allocation]] = {kind: [] for kind in (None, *_HOLDER_KINDS)}
         for each in (it for it in self._transfers.ran_in([borrower]) if it in it.node.allocations):
-            if not each.job.preemptible:
+            if not each.job.record.preemptible:
                 held["notPreemptible"].append(each)
             else:
                 held[None if any(fit.options_on(each.node) for fit in fits) else "constraints"].append(each)
@@ -93,9 +77,7 @@ class Blockers:
         return gpus
 
     def _why_not_taken(self, borrower: Queue, askers: list[Job]) -> BlockerKind:
-        if not any(Claim(self._state, job, "reclaim", self._now_ms, borrower.leaves()).reached() for job in askers):
+        if not any(self._what_if.may_reclaim_from(job, borrower) for job in askers):
             return "notLiable"
-        tops, capacity = self._state.tree.root.children, self._state.layout.capacity
-        others = [sum(top.allocated[column] for top in tops) - own for column, own in enumerate(borrower.allocated)]
-        has_room = any(within(plus(others, step_price(self._state, job)), capacity) for job in askers)
+        has_room = any(self._what_if.fits_in_total_without(job, borrower) for job in askers)
         return "fragmentation" if has_room else "otherWork"

@@ -10,8 +10,7 @@ from apportion_audit.forest import Forest
 from apportion_audit.report import CauseKind, Unpaired
 from apportion_audit.survey import Account, Survey
 from apportion_audit.wording import figure, gpus, number
-from apportion_engine.model.jobs import ID_MASK
-from apportion_engine.reporting.reasons import Reasons
+from apportion_engine import PendingReasons
 
 _MOST_WITH_A_REASON = 25
 _Cause = tuple[CauseKind, str, str]  # With its wording, and what to do.
@@ -91,16 +90,11 @@ class Causes:
     def _first_reason(self, name: str) -> list[str]:
         if not (state := self._state):
             return []
-        state.backlog.sync()
-        groups = (
-            group
-            for leaf in state.tree.by_name[name].leaves()
-            for need, group in state.backlog.by_leaf.get(leaf, {}).items()
-            if GPU in state.layout.fit(need.shape).price_by_name
-        )
-        jobs = [state.jobs[rank & ID_MASK] for rank in sorted(group.ranks[0] for group in groups)[:1]]
+        first_jobs = (job for leaf in state.tree.by_name[name].leaves() for job, _ in state.first_pending_jobs(leaf))
+        with_gpus = (job for job in first_jobs if GPU in state.layout.fit(job.shape).estimate_by_name)
+        jobs = sorted(with_gpus, key=lambda job: job.rank)[:1]
         return [f"Job {job.name} waits: {self._reasons.of(job)}." for job in jobs]
 
     @cached_property
-    def _reasons(self) -> Reasons:
-        return Reasons(self._survey.states[self._forest.shard], self._survey.now_ms)
+    def _reasons(self) -> PendingReasons:
+        return PendingReasons(self._survey.states[self._forest.shard], self._survey.now_ms)

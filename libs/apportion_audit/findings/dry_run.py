@@ -13,18 +13,9 @@ from apportion.amounts import MILLI
 from apportion_audit.findings.blockers import Block, Blockers
 from apportion_audit.findings.pairing import Match
 from apportion_audit.findings.transfers import Loss, Transfers
-from apportion_engine.actions.allocate import allocate
-from apportion_engine.actions.evict import make_room, reclaim_between
-from apportion_engine.model.columns import GPU, UNBOUNDED
-from apportion_engine.model.jobs import Allocation
-from apportion_engine.model.state import State
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.policy.holds import lift_stale_holds
-from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial
+from apportion_engine import GPU_COLUMN, Allocation, State, WhatIf
 
 _MOST_WORK_FOR_A_WHOLE_RUN = 1_000_000  # Steps, times what each may look at.
-_MOST_CYCLES = 4
 _STEPS_FOR_SINGLE_PAIRS = 1000
 _MOST_LATER_RUNS = 8
 
@@ -50,27 +41,26 @@ def runs_whole(state: State, starved_gpus: int) -> bool:
 
 def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int], now_ms: int, whole: bool) -> DryRun:
     """The state is left as it was."""
-    update_shares(state)
     tried = matches if whole else _affordable(state, matches)
     transfers, due = Transfers(state), Counter({match: match.gpus for match in tried})
-    with Trial(state, now_ms) as trial:
-        scorer = Scorer(state, "cpu", wait_for_room=True)
+    with WhatIf(state, now_ms) as what_if:
 
         def run() -> None:
-            return _run_shard(trial, scorer) if whole else _run_pairs(trial, scorer, due)
+            return what_if.run_shard() if whole else _run_pairs(what_if, due)
 
         run()
         now = last = transfers.shared_among(tried)
         victims, given = transfers.victims(now.returned), now.give(unpaired if whole else {})
         until_ms = dict[Match, int]()
         rivals = state.allocations.values() if whole else transfers.ran_in({it.borrower for it in tried})
-        for trial.now_ms in _some_of(runtime_ends_ms(rivals, now_ms)):
+        for later_ms in _some_of(runtime_ends_ms(rivals, now_ms)):
             if all(last.covered(it) == it.gpus for it in tried):
                 break
+            what_if.advance_to(later_ms)
             run()
             before, last = last, transfers.shared_among(tried)
-            until_ms |= {it: trial.now_ms for it in tried if last.covered(it) > before.covered(it)}
-        blockers, pairs = Blockers(trial, transfers), {}
+            until_ms |= {it: later_ms for it in tried if last.covered(it) > before.covered(it)}
+        blockers, pairs = Blockers(what_if, transfers), {}
         for it in tried:
             later = max(last.covered(it) - now.covered(it), 0)
             blocks = [Block("otherRoom", now.elsewhere[it]), Block("minRuntime", later, until_ms.get(it))]
@@ -81,7 +71,7 @@ def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int],
 
 def runtime_ends_ms(allocations: Iterable[Allocation], now_ms: int) -> list[int]:
     """When the minimum runtimes that protect any of these end, in order."""
-    ends_ms = {each.since_ms + each.job.queue.min_runtime_ms for each in allocations if each.job.preemptible}
+    ends_ms = {each.protected_until_ms for each in allocations if each.job.record.preemptible}
     return sorted(end_ms for end_ms in ends_ms if end_ms > now_ms)
 
 
@@ -97,22 +87,13 @@ def _affordable(state: State, matches: Sequence[Match]) -> Sequence[Match]:
     return matches[: 1 + len(list(takewhile(lambda spent: spent < _STEPS_FOR_SINGLE_PAIRS, accumulate(steps))))]
 
 
-def _run_shard(trial: Trial, scorer: Scorer) -> None:
-    list(lift_stale_holds(trial))
-    for _ in range(_MOST_CYCLES):
-        allocate(trial, scorer, UNBOUNDED)
-        if not list(make_room(trial, scorer)):
-            break
-
-
-def _run_pairs(trial: Trial, scorer: Scorer, due: Counter[Match]) -> None:
+def _run_pairs(what_if: WhatIf, due: Counter[Match]) -> None:
     """Takes what each pair gets off what it is `due`."""
-    queues = trial.state.tree.by_name
-    trial.reserving = True
+    queues = what_if.state.tree.by_name
     for match in +due:
         starved = queues[match.starved]
-        goal = starved.allocated[GPU] + due[match]
-        for _ in islice(reclaim_between(trial, scorer, starved.leaves(), queues[match.borrower].leaves()), due[match]):
-            if starved.allocated[GPU] >= goal:
+        goal = starved.allocated[GPU_COLUMN] + due[match]
+        for _ in islice(what_if.reclaim_between(starved.leaves(), queues[match.borrower].leaves()), due[match]):
+            if starved.allocated[GPU_COLUMN] >= goal:
                 break
-        due[match] = goal - starved.allocated[GPU]
+        due[match] = goal - starved.allocated[GPU_COLUMN]

@@ -5,10 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from apportion_audit.findings.pairing import Match
-from apportion_engine.model.columns import GPU
-from apportion_engine.model.jobs import Allocation, Job
-from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
+from apportion_engine import GPU_COLUMN, Allocation, Job, Queue, State
 
 
 class Loss(NamedTuple):
@@ -70,7 +67,7 @@ class Transfers:
 
     def __init__(self, state: State) -> None:
         self._queues = state.tree.by_name
-        self._before = {queue: queue.allocated[GPU] for queue in state.tree.top_down}
+        self._before = {queue: queue.allocated[GPU_COLUMN] for queue in state.tree.top_down}
         self._ran = defaultdict[Queue, list[Allocation]](list)
         for allocation in state.allocations.values():
             if not allocation.stop:
@@ -80,7 +77,7 @@ class Transfers:
         return (each for name in names for leaf in self._queues[name].leaves() for each in self._ran[leaf])
 
     def shared_among(self, matches: Sequence[Match]) -> Shares:
-        gained = Counter({queue: queue.allocated[GPU] - gpus for queue, gpus in self._before.items()})
+        gained = Counter({queue: queue.allocated[GPU_COLUMN] - gpus for queue, gpus in self._before.items()})
         return Shares(self._queues, gained, matches)
 
     def victims(self, returned: Mapping[Match, int]) -> dict[Match, list[Loss]]:
@@ -102,4 +99,4 @@ def _net_losses(ran: Iterable[Allocation]) -> Counter[Job]:
     losses = Counter[Job]()
     for each in ran:
         losses[each.job] += each.footprint.gpu
-    return losses - Counter({job: sum(each.footprint.gpu for each in job.held.values()) for job in losses})
+    return losses - Counter({job: sum(each.footprint.gpu for each in job.active.values()) for job in losses})

@@ -6,12 +6,7 @@ from itertools import count
 
 from apportion.cluster import Cluster
 from apportion_audit.survey import Account, Survey, Utilisation
-from apportion_engine.model.columns import GPU, UNBOUNDED
-from apportion_engine.model.queues import WEIGHT_ONE
-from apportion_engine.model.state import State
-from apportion_engine.offline.loading import load
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.reporting.views import requested_gpus
+from apportion_engine import GPU_COLUMN, WEIGHT_ONE, State, load, views
 
 JobUsage = tuple[str, str, int, float]
 """A queue, a job, the GPUs of it that were measured, and their utilisation."""
@@ -25,7 +20,7 @@ def survey_cluster(cluster: Cluster, source: str) -> Survey:
     add_usage(
         survey,
         (
-            (job.queue.name, job.name, sum(each.footprint.gpu for each in job.held.values()), usage)
+            (job.queue.name, job.name, sum(each.footprint.gpu for each in job.active.values()), usage)
             for job, usage in stated
             if usage is not None
         ),
@@ -38,19 +33,15 @@ def survey_states(states: dict[str, State], source: str, now_ms: int) -> Survey:
     return Survey(
         source,
         [account for shard, state in states.items() for account in accounts_of(shard, state)],
-        gpus={shard: state.layout.capacity[GPU] for shard, state in states.items()},
+        gpus={shard: state.layout.capacity[GPU_COLUMN] for shard, state in states.items()},
         states=states,
         now_ms=now_ms,
     )
 
 
 def accounts_of(shard: str, state: State) -> Iterator[Account]:
-    update_shares(state)
-    requested = requested_gpus(state)
-    for queue in state.tree.by_name.values():
-        quota, limit = (None if bound[GPU] == UNBOUNDED else bound[GPU] for bound in (queue.quota, queue.limit))
-        amounts = quota, queue.allocated[GPU], requested[queue], queue.fair_share[GPU], limit
-        weight = queue.weight[GPU] / WEIGHT_ONE
+    for queue, quota, limit, allocated, requested, fair_share in views.queue_gpus(state):
+        amounts, weight = (quota, allocated, requested, fair_share, limit), queue.weight[GPU_COLUMN] / WEIGHT_ONE
         yield Account(queue.name, *amounts, queue.spec.parent, shard, priority=queue.spec.priority, weight=weight)
 
 

@@ -18,7 +18,7 @@ from apportion_audit.report import Series
 from apportion_audit.sources.engine_states import add_usage, set_mean_usage, survey_states
 from apportion_audit.survey import Evictions, Past, Survey
 from apportion_audit.wording import span, the_last
-from apportion_engine.model.state import State
+from apportion_engine import State
 from apportion_protocol import internal
 from apportion_protocol.audit_messages import Lookback, Step, Usage, Window
 from apportion_protocol.bodies import decode, encode

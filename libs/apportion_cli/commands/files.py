@@ -18,7 +18,7 @@ from apportion_runtime import collector
 from apportion_simulator.overrides import with_settings
 
 if TYPE_CHECKING:
-    from apportion_engine.scoring import Scoring
+    from apportion_engine import Scoring
 
 
 @click.command()
@@ -69,10 +69,10 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
     """
     cluster = with_settings(read(files), settings, "--set")
     with progress(f"planning {counted(len(cluster.jobs), 'job')} on {counted(len(cluster.nodes), 'node')}"):
-        from apportion_engine.offline.planning import plan as settle
-        from apportion_engine.scoring import describe_choice
+        from apportion_engine import describe_backend
+        from apportion_engine import plan as settle
 
-        choice = describe_choice(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
+        choice = describe_backend(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
         with clusterfile.blaming(*files):
             outcome = settle(cluster, scoring, lambda warning: note(f"warning: {warning}"), time.perf_counter)
     if as_json:

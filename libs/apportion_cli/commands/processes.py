@@ -23,7 +23,7 @@ from apportion_ops import signals
 from apportion_reports.terminal import note, say
 
 if TYPE_CHECKING:
-    from apportion_engine.scoring import Scoring
+    from apportion_engine import Scoring
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

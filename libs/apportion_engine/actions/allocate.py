@@ -1,154 +1,114 @@
-"""The allocate action: start what fits, in order.
+"""The allocate action: start the waiting jobs that fit in free resources, in order.
 
-The order depends on what each queue holds, but not on where. So a batch of steps is charged to the queues as if all
-will fit, and the scorer then seats the whole batch in one call. Where a step does not fit, the rest is undone.
+The order depends on how much each queue uses, but not on which nodes. So a batch of increments is first charged to the
+queues, as if all will fit, and the scorer then finds nodes for the whole batch in one call. If the fifth of 16 does not
+fit, the first four stand, and the rest are rolled back. Batches grow while they succeed, and shrink when they fail.
 """
 
 from collections.abc import Iterator
-from itertools import islice
+from typing import NamedTuple
 
-from apportion_engine.model.columns import Footprint
+from apportion_engine.actions.place import place_increment, place_replicas
 from apportion_engine.model.decisions import Decision
-from apportion_engine.model.jobs import Allocation, Job, Shape
-from apportion_engine.policy.admission import admitted_groups, breach, cheapest_first
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.policy.job_order import Line
-from apportion_engine.scoring.scorer import MOST_ASKS, Ask, Scorer
-from apportion_engine.session import Trial, seat_of
+from apportion_engine.model.entities import BY_ID, Allocation, Job
+from apportion_engine.model.shapes import Shape
+from apportion_engine.policy.admission import admissible_groups, exceeded_bound
+from apportion_engine.policy.job_order import JobOrder
+from apportion_engine.scoring.scorer import MAX_ASKS, Ask, Scorer
+from apportion_engine.session import Session
 
-_FIRST_BATCH = 16
+_FIRST_BATCH_SIZE = 16
 
 
-def allocate(trial: Trial, scorer: Scorer, most_replicas: int) -> list[Decision]:
-    """Stops after the step that reaches `most_replicas`. Call it before any other move of the trial."""
-    state = trial.state
-    state.backlog.sync()
-    fitting = set(scorer.fitting(list(state.backlog.by_shape)))
+def allocate(session: Session, scorer: Scorer, max_replicas: int) -> list[Decision]:
+    """Stops after the increment that reaches `max_replicas`. The decisions stay in effect in the session."""
+    by_shape, layout = session.backlog.by_shape, session.layout
+    fitting = set(scorer.fitting(list(by_shape)))
     groups = [
         group
-        for leaf in dict.fromkeys(need.queue for shape in fitting for need in state.backlog.by_shape[shape])
-        for group in admitted_groups(state, leaf)
-        if group.need.shape in fitting
-        and (group.need.step == 1 or state.layout.fit(group.need.shape).holds(group.need.step))
+        for leaf in dict.fromkeys(key.queue for shape in fitting for key in by_shape[shape])
+        for group in admissible_groups(session, leaf)
+        if group.key.shape in fitting
+        and (group.key.increment == 1 or layout.fit(group.key.shape).could_ever_fit(group.key.increment))
     ]
-    if len({group.need.queue for group in groups}) > 1:
-        update_shares(state)
-    return _Round(trial, scorer, Line(state, groups), most_replicas).run()
+    return _Allocator(session, scorer, JobOrder(session, groups), max_replicas).run()
 
 
-def reseat(trial: Trial, scorer: Scorer) -> Iterator[Decision]:
-    """A job that waits for slow victims takes room that has come free meanwhile."""
-    state = trial.state
-    jobs = [job for job in state.reserved if job not in state.stopping and not job.is_broken]
+def rebind(session: Session, scorer: Scorer) -> Iterator[Decision]:
+    """A job that is waiting for slow victims to exit takes other resources that have come free meanwhile."""
+    state = session.state
+    jobs = [job for job in state.nominated if job not in state.stopping and not job.is_broken]
     fitting = set(scorer.fitting(list(dict.fromkeys(job.shape for job in jobs))))
-    for job in sorted((job for job in jobs if job.shape in fitting), key=lambda job: job.id):
-        mark = trial.mark()
-        trial.stop_all(state.reserved[job])
-        if started := place_replicas(trial, scorer, job, sorted(each.replica for each in state.reserved[job])):
-            yield Decision("reseat", job.id, tuple(map(seat_of, started)))
+    for job in sorted((job for job in jobs if job.shape in fitting), key=BY_ID):
+        savepoint = session.savepoint()
+        session.stop_all(state.nominated[job])
+        if started := place_replicas(session, scorer, job, sorted(each.replica for each in state.nominated[job])):
+            yield Decision("rebind", job.id, tuple(each.placement for each in started))
         else:
-            trial.roll_back(mark)
+            session.roll_back(savepoint)
 
 
-def place_replicas(trial: Trial, scorer: Scorer, job: Job, replicas: list[int]) -> list[Allocation] | None:
-    """Start all of these replicas, each on the best node where it is admitted, or none."""
-    fit = trial.state.layout.fit(job.shape)
-    if fit.uniform:
-        return _place_as(trial, scorer, job, replicas, fit.footprints)
-    # A charge that depends on the node changes what is admitted, so these replicas go one at a time.
-    started = _place_each(trial, scorer, job, replicas, [fit.footprints])
-    if not started and replicas[1:] and (cheapest := cheapest_first(job, fit.footprints, len(replicas))):
-        return _place_each(trial, scorer, job, replicas, [(footprint,) for footprint in cheapest])
-    return started
+class _Charged(NamedTuple):
+    """An increment that is charged but has no nodes yet, and the savepoint from before it."""
+
+    job: Job
+    savepoint: int
+    allocations: list[Allocation]
 
 
-def _place_each(
-    trial: Trial, scorer: Scorer, job: Job, replicas: list[int], choices: list[tuple[Footprint, ...]]
-) -> list[Allocation] | None:
-    """Each choice of footprints takes as many replicas as it can."""
-    mark, started = trial.mark(), list[Allocation]()
-    for footprints in choices:
-        while one := _place_as(trial, scorer, job, [replicas[len(started)]], footprints):
-            started += one
-            if len(started) == len(replicas):
-                return started
-    trial.roll_back(mark)
-    return None
-
-
-def _place_as(
-    trial: Trial, scorer: Scorer, job: Job, replicas: list[int], footprints: tuple[Footprint, ...]
-) -> list[Allocation] | None:
-    admitted = [each for each in footprints if not breach(job.queue, job.preemptible, each.charge, len(replicas))]
-    barred = frozenset(trial.state.layout.fit(job.shape).footprints).difference(admitted)
-    spots = scorer.place([(Ask(job.shape, barred), len(replicas))]) if admitted else []
-    if len(spots) < len(replicas):
-        return None
-    return [
-        trial.seat(trial.charge(job, footprint, replica), node, gpus)
-        for replica, (node, footprint, gpus) in zip(replicas, spots, strict=True)
-    ]
-
-
-def place_step(trial: Trial, scorer: Scorer, job: Job) -> list[Allocation] | None:
-    return place_replicas(trial, scorer, job, list(islice(job.idle_replicas(), job.step)))
-
-
-class _Round:
-    def __init__(self, trial: Trial, scorer: Scorer, line: Line, most_replicas: int) -> None:
-        self._trial, self._scorer, self._line = trial, scorer, line
-        self._replicas_left = most_replicas
-        self._batch_size = _FIRST_BATCH
-        self._too_many: dict[Shape, int] = {}  # The smallest step of each shape that found no room.
+class _Allocator:
+    def __init__(self, session: Session, scorer: Scorer, order: JobOrder, max_replicas: int) -> None:
+        self._session, self._scorer, self._order = session, scorer, order
+        self._replicas_left = max_replicas
+        self._batch_size = _FIRST_BATCH_SIZE
+        self._too_many: dict[Shape, int] = {}  # The smallest increment of each shape that did not fit.
         self._decisions: list[Decision] = []
 
     def run(self) -> list[Decision]:
-        while self._replicas_left > 0 and (job := self._line.first):
+        while self._replicas_left > 0 and (job := self._order.first):
             if batch := self._charge_batch():
-                self._seat_batch(batch)
-            elif not self._trial.state.layout.fit(job.shape).uniform and (
-                started := place_step(self._trial, self._scorer, job)
+                self._bind_batch(batch)
+            elif not self._session.layout.fit(job.shape).uniform and (
+                started := place_increment(self._session, self._scorer, job)
             ):
                 self._decide(job, started)
-                self._line.update(job)
+                self._order.update(job)
             else:
-                self._line.pass_over(job)
+                self._order.skip(job)
         return self._decisions
 
-    def _charge_batch(self) -> list[tuple[Job, int, list[Allocation]]]:
-        """Ends before the first step that is not sure to be admitted."""
-        trial, layout = self._trial, self._trial.state.layout
-        batch: list[tuple[Job, int, list[Allocation]]] = []
-        replicas_left = self._replicas_left
-        while replicas_left > 0 and len(batch) < self._batch_size and (job := self._line.first):
-            footprint, step = layout.fit(job.shape).uniform, job.step
-            if not footprint or step >= self._too_many.get(job.shape, step + 1):
+    def _charge_batch(self) -> list[_Charged]:
+        """It ends before the first increment that is not admitted, cannot fit, or whose charge depends on its node."""
+        session, batch, replicas_left = self._session, list[_Charged](), self._replicas_left
+        while replicas_left > 0 and len(batch) < self._batch_size and (job := self._order.first):
+            footprint, increment = session.layout.fit(job.shape).uniform, job.increment
+            if not footprint or increment >= self._too_many.get(job.shape, increment + 1):
                 break
-            if breach(job.queue, job.preemptible, footprint.charge, step):
+            if exceeded_bound(job, footprint.charge, increment):
                 break
-            batch.append((job, trial.mark(), [trial.charge(job, footprint) for _ in range(step)]))
-            replicas_left -= step
-            self._line.update(job)
+            batch.append(_Charged(job, session.savepoint(), [session.charge(job, footprint) for _ in range(increment)]))
+            replicas_left -= increment
+            self._order.update(job)
         return batch
 
-    def _seat_batch(self, batch: list[tuple[Job, int, list[Allocation]]]) -> None:
-        spots = self._scorer.place([(Ask(job.shape), len(step)) for job, _, step in batch])
-        seated = 0
-        for index, (job, mark, step) in enumerate(batch):
-            if seated + len(step) > len(spots):
-                self._too_many[job.shape] = len(step)
-                self._trial.roll_back(mark)
-                for undone in dict.fromkeys(job for job, _, _ in batch[index:]):
-                    self._line.update(undone)
+    def _bind_batch(self, batch: list[_Charged]) -> None:
+        bindings = self._scorer.place([(Ask(job.shape), len(allocations)) for job, _, allocations in batch])
+        bound = 0
+        for index, (job, savepoint, allocations) in enumerate(batch):
+            if bound + len(allocations) > len(bindings):
+                self._too_many[job.shape] = len(allocations)
+                self._session.roll_back(savepoint)
+                for undone in dict.fromkeys(each.job for each in batch[index:]):
+                    self._order.update(undone)
                 self._batch_size = max(self._batch_size // 4, 1)
                 return
-            for allocation in step:
-                node, _, gpus = spots[seated]
-                self._trial.seat(allocation, node, gpus)
-                seated += 1
-            self._decide(job, step)
-        self._batch_size = min(self._batch_size * 2, MOST_ASKS)
+            for allocation in allocations:
+                node, _, gpus = bindings[bound]
+                self._session.bind(allocation, node, gpus)
+                bound += 1
+            self._decide(job, allocations)
+        self._batch_size = min(self._batch_size * 2, MAX_ASKS)
 
     def _decide(self, job: Job, started: list[Allocation]) -> None:
-        self._decisions.append(Decision("allocate", job.id, tuple(map(seat_of, started))))
+        self._decisions.append(Decision("allocate", job.id, tuple([each.placement for each in started])))
         self._replicas_left -= len(started)

@@ -1,224 +1,199 @@
-"""The actions that disturb running work: consolidate, reclaim and preempt, and last the release of broken gangs."""
+"""The evict action. Start reading here to see how an eviction is decided.
+
+The rules are tried from the mildest to the harshest, each for all waiting jobs before the next:
+
+    consolidate   move running jobs to other nodes, so that the free GPUs lie together
+    reclaim       evict jobs of queues that have borrowed, or with `inQuotaReclaim`, of a lower queue priority
+    preempt       evict jobs of a lower priority in the job's own queue
+
+Say `vision` is 4 GPUs below its quota, its job `train` needs 4, and `batch` has borrowed them. Under "reclaim":
+
+1. `policy/job_order.py` gives the next waiting job, `train`.
+2. `policy/eligibility.py` checks that it may try this rule: `vision` would stay within its fair share.
+3. `policy/preemptor.py` says whom it may take from: `batch`, which is above its entitlement.
+4. `policy/victim_order.py` lists the jobs of `batch`, the most expendable first.
+5. `victim_search.py` takes from that list until `train` fits, and `reprieve.py` puts back or moves all that it can.
+6. The preemptor checks the whole scenario, which then becomes a `Decision`.
+
+The ledger checks that decision again with the same preemptor (`applier/recheck.py`). It then tells the victims to stop,
+nominates `train` for their GPUs, and launches it when they have exited (`applier/applier.py`).
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from operator import sub
 
 from apportion.views import Rule
-from apportion_engine.actions.allocate import place_step
-from apportion_engine.actions.exhaustive_search import Puzzle, is_small
-from apportion_engine.actions.search_budget import Sweep
-from apportion_engine.actions.victim_search import find_room
-from apportion_engine.model.backlog import Group
-from apportion_engine.model.columns import UNBOUNDED
+from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
+from apportion_engine.actions.place import place_increment
+from apportion_engine.actions.search_budget import SearchBudget
+from apportion_engine.actions.search_limits import SearchLimits
+from apportion_engine.actions.victim_search import find_victims
+from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.decisions import Decision, Victim
-from apportion_engine.model.jobs import ID_MASK, Job
+from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
-from apportion_engine.policy.holds import yielding_to
-from apportion_engine.policy.job_order import Line
-from apportion_engine.policy.preemptor import Claim, Outcome, fair_bound, may_reclaim, step_price
+from apportion_engine.policy.eligibility import may_try, prefilter
+from apportion_engine.policy.holds import holders_yielding_to
+from apportion_engine.policy.job_order import JobOrder
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.scenario import Scenario
 from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial, seat_of
+from apportion_engine.session import Session
 
-_ACTIONS: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
-_MOST_REBOUNDS = 3
-_PUZZLE_BUDGET = 2000
-_FEW_GROUPS = 500
+_RULES: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
+_EXHAUSTIVE_SEARCH_BUDGET = 2000
 
-_Find = Callable[[Claim], Outcome | None]
-_Leaves = Collection[Queue] | None  # None stands for all.
+_Search = Callable[[Preemptor], Scenario | None]
+"""Finds a scenario that the preemptor allows, and leaves it in effect in the session."""
 
 
-def make_room(trial: Trial, scorer: Scorer, sweep: Sweep | None = None) -> Iterator[Decision]:
-    """Each decision stays in the trial. The shares must have been updated before the trial began.
-
-    Without a sweep, it searches for every job that waits.
-    """
-    state, mark, find = trial.state, trial.mark(), partial(find_room, trial, scorer)
-    if sweep:
-        sweep.partial.clear()
-    for rule in ("allocate", *_ACTIONS) if state.holds else _ACTIONS:
-        yield from _serve(trial, scorer, rule, find, sweep=None if rule == "allocate" else sweep)
-    yield from _release_broken_gangs(trial, scorer, sweep.partial if sweep else (), find)
-    if trial.mark() == mark and is_small(state):
-        # A last resort, for one step: after any change, the ordinary actions come first again.
-        puzzle = Puzzle(trial, _PUZZLE_BUDGET)
-        yield from islice(chain.from_iterable(_serve(trial, scorer, rule, puzzle.search) for rule in _ACTIONS), 1)
+def evict(session: Session, scorer: Scorer, limits: SearchLimits, budget: SearchBudget | None) -> Iterator[Decision]:
+    """Each decision stays in effect in the session. Without a budget, it searches for every job that waits."""
+    savepoint, evictor = session.savepoint(), _Evictor.ordinary(session, scorer, limits)
+    if budget:
+        budget.begin_round()
+    if session.state.holds:
+        # Placement sees held resources as taken, so the jobs that may use them are placed here.
+        yield from evictor.serve("allocate")
+    for rule in _RULES:
+        yield from evictor.serve(rule, budget)
+    if budget:
+        yield from evictor.repair_broken_gangs(budget.rules_cut_short)
+    yield from _stop_broken_gangs(session)
+    if session.savepoint() == savepoint and limits.is_small(session.state):
+        # A last resort, for one decision only: after any change, the ordinary search comes first again.
+        yield from islice(chain.from_iterable(map(_Evictor.exhaustive(session, scorer, limits).serve, _RULES)), 1)
 
 
 def reclaim_between(
-    trial: Trial, scorer: Scorer, takers: Collection[Queue], givers: Collection[Queue]
+    session: Session, scorer: Scorer, limits: SearchLimits, waiting: Collection[Queue], running: Collection[Queue]
 ) -> Iterator[Decision]:
-    """Reclaim for the jobs of some leaves alone, and only from certain others. The cost is that of those leaves."""
-    return _serve(trial, scorer, "reclaim", partial(find_room, trial, scorer), takers, givers)
+    """Reclaim only for the jobs that wait in some leaves, and only from others. Its cost is that of those leaves."""
+    search = partial(find_victims, session, scorer, limits)
+    return _Evictor(session, scorer, limits, search, running).serve("reclaim", leaves=waiting)
 
 
-def step_of(trial: Trial, scorer: Scorer, job: Job) -> Decision | None:
-    """How the job would take its next step, if it were first in line."""
-    if started := place_step(trial, scorer, job):
-        return _decision(job, "allocate", Outcome(started, {}), ())
-    finds: list[_Find] = [partial(find_room, trial, scorer)]
-    if is_small(trial.state):
-        finds.append(Puzzle(trial, _PUZZLE_BUDGET).search)
-    rules: tuple[Rule, ...] = ("allocate", *_ACTIONS)
-    return next(filter(None, (_first_step(trial, scorer, job, rules, find) for find in finds)), None)
+def decide_for(session: Session, scorer: Scorer, limits: SearchLimits, job: Job) -> Decision | None:
+    """How the job would start its next increment, if it were first in the order."""
+    if started := place_increment(session, scorer, job):
+        return _decision(job, "allocate", Scenario(started, {}), ())
+    evictors = [_Evictor.ordinary(session, scorer, limits)]
+    if limits.is_small(session.state):
+        evictors.append(_Evictor.exhaustive(session, scorer, limits))
+    return next(filter(None, (evictor.try_rules(job, ("allocate", *_RULES)) for evictor in evictors)), None)
 
 
-def _release_broken_gangs(trial: Trial, scorer: Scorer, left_out: Sequence[Rule], find: _Find) -> Iterator[Decision]:
-    """Each first gets a try at repair under the rules that have `left_out` jobs in this round."""
-    backlog = trial.state.backlog
-    for job in sorted(backlog.broken, key=lambda job: job.id) if left_out else ():
-        if job.is_broken and job.step and (repair := _first_step(trial, scorer, job, left_out, find)):
-            yield repair
-    backlog.sync()
-    for job in sorted(backlog.broken, key=lambda job: job.id):
-        allocations = [job.held[replica] for replica in sorted(job.held)]
-        trial.stop_all(allocations)
-        victim = Victim(job.id, tuple((each.replica, each.node.name) for each in allocations))
-        yield Decision("brokenGang", job.id, (), (victim,))
+class _Evictor:
+    """Serves waiting jobs with one kind of search. Victims come from `victim_leaves`, or if that is empty, from all."""
 
+    def __init__(
+        self,
+        session: Session,
+        scorer: Scorer,
+        limits: SearchLimits,
+        search: _Search,
+        victim_leaves: Collection[Queue] = (),
+    ) -> None:
+        self._session, self._scorer, self._limits = session, scorer, limits
+        self._search, self._victim_leaves = search, victim_leaves
+        self._searches = 0
 
-def _serve(
-    trial: Trial,
-    scorer: Scorer,
-    rule: Rule,
-    find: _Find,
-    takers: _Leaves = None,
-    givers: _Leaves = None,
-    sweep: Sweep | None = None,
-) -> Iterator[Decision]:
-    state = trial.state
-    state.backlog.sync()
-    by_leaf = state.backlog.by_leaf
-    groups = [group for leaf in takers or by_leaf for group in by_leaf.get(leaf, {}).values()]
-    if len(groups) > _FEW_GROUPS:
-        groups = _hopeful(state, rule, groups)
-    # A job that an earlier rule has left out must not be served by a harsher one first.
-    left_out = sweep.partial.copy() if sweep else []
-    groups = sweep.begin(state, rule, groups) if sweep else groups
-    line = Line(state, [group for group in groups if state.layout.fit(group.need.shape).holds(group.need.step)])
-    searched: list[Claim] = []
+    @classmethod
+    def ordinary(cls, session: Session, scorer: Scorer, limits: SearchLimits) -> "_Evictor":
+        return cls(session, scorer, limits, partial(find_victims, session, scorer, limits))
 
-    def search(claim: Claim) -> Outcome | None:
-        searched.append(claim)
-        return find(claim)
+    @classmethod
+    def exhaustive(cls, session: Session, scorer: Scorer, limits: SearchLimits) -> "_Evictor":
+        return cls(session, scorer, limits, ExhaustiveSearch(session, _EXHAUSTIVE_SEARCH_BUDGET).search)
 
-    while job := line.first:
-        searched.clear()
-        rules = [*left_out, rule] if left_out and any(_claims(trial, job, rule, givers)) else [rule]
-        if decision := _first_step(trial, scorer, job, rules, search, givers):
-            yield decision
-            line.update(job)
-            for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
-                line.reconsider(leaf)
-        else:
-            # A job cannot move its own replicas, but the next of its shape can.
-            line.pass_over(job, alone=_is_damped(state, job) or (bool(job.held) and is_small(state)))
-            if sweep and searched and not sweep.failed(rule, job):
+    def serve(
+        self, rule: Rule, budget: SearchBudget | None = None, leaves: Collection[Queue] = ()
+    ) -> Iterator[Decision]:
+        """Try one rule for each job that waits in these leaves, or in any, in order."""
+        session, state = self._session, self._session.state
+        groups = self._waiting_groups(rule, leaves)
+        # If the budget kept a milder rule from reaching a job, that rule gets its try before this one is used.
+        milder = budget.rules_cut_short.copy() if budget else []
+        groups = budget.begin_rule(state, rule, groups) if budget else groups
+        fit = session.layout.fit
+        order = JobOrder(session, [it for it in groups if fit(it.key.shape).could_ever_fit(it.key.increment)])
+        while job := order.first:
+            searches_before = self._searches
+            if decision := self.try_rules(job, [*milder, rule] if milder and may_try(session, job, rule) else [rule]):
+                yield decision
+                order.update(job)
+                for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
+                    order.update_queue(leaf)
+                continue
+            # Jobs with one key fail alike, except that damping is for one job, and a job cannot move its own replicas.
+            is_special = state.damping.forbids_evicting(job.id) or (bool(job.active) and self._limits.is_small(state))
+            order.skip(job, alone=is_special)
+            if budget and self._searches > searches_before and not budget.count_failure(rule, job):
                 return
 
+    def repair_broken_gangs(self, rules: Sequence[Rule]) -> Iterator[Decision]:
+        """A broken gang is about to be stopped, so it cannot wait for its turn under the rules that were cut short."""
+        for job in sorted(self._session.backlog.broken, key=BY_ID) if rules else ():
+            if job.is_broken and job.increment and (repair := self.try_rules(job, rules)):
+                yield repair
 
-def _hopeful(state: State, rule: Rule, groups: list[Group]) -> list[Group]:
-    """The quick refusals of `_claims`, for all at once. One that the action's victims would lift lasts a round."""
-    running, holders = state.backlog.running, {holder.queue for holder in state.holds}
-    if rule == "allocate":
-        by_priority = state.settings.in_quota_reclaim != "disabled"
-        return [group for group in groups if by_priority or group.need.queue in holders]
-    if rule == "preempt":
-        last = {leaf: state.jobs[ranks[-1] & ID_MASK].priority for leaf, ranks in running.items()}
-        heads = (
-            (group, state.jobs[group.read_after(None)[0] & ID_MASK]) for group in groups if group.need.queue in last
-        )
-        return [group for group, job in heads if last[job.queue] < job.priority]
-    if rule == "consolidate":
-        rooms = dict.fromkeys(state.backlog.by_leaf, _room_in_total(state))
-    else:
-        rooms = {leaf: list(map(sub, fair_bound(leaf), leaf.allocated)) for leaf in state.backlog.by_leaf}
-    prices = {shape: state.layout.fit(shape).price for shape in state.backlog.by_shape}
-    hopeful = []
-    for group in groups if running else ():
-        shape, leaf, step, _, _ = group.need
-        room = rooms[leaf]
-        for column, amount in prices[shape]:
-            if amount * step > room[column]:
-                break
-        else:
-            hopeful.append(group)
-    return hopeful
+    def try_rules(self, job: Job, rules: Sequence[Rule]) -> Decision | None:
+        return next(filter(None, (self._try_rule(job, rule) for rule in rules)), None)
 
+    def _try_rule(self, job: Job, rule: Rule) -> Decision | None:
+        session = self._session
+        savepoint, holders = session.savepoint(), holders_yielding_to(session, job) if session.state.holds else []
+        lifted = tuple(holder.id for holder in holders if holder is not job)
+        for holder in holders:
+            session.lift_hold(holder)
+        if rule == "allocate" and holders and (started := place_increment(session, self._scorer, job)):
+            return _decision(job, rule, Scenario(started, {}), lifted)
+        for preemptor in self._preemptors(job, rule) if may_try(session, job, rule) else ():
+            self._searches += 1
+            if scenario := self._search(preemptor):
+                return _decision(job, preemptor.rule, scenario, lifted)
+        session.roll_back(savepoint)
+        return None
 
-def _first_step(
-    trial: Trial, scorer: Scorer, job: Job, rules: Sequence[Rule], find: _Find, givers: _Leaves = None
-) -> Decision | None:
-    return next(filter(None, (_step(trial, scorer, job, rule, find, givers) for rule in rules)), None)
+    def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
+        """The ways to search under a rule, the mildest first."""
+        session, running = self._session, self._session.backlog.running
+        leaves = [job.queue] if rule == "preempt" else [it for it in self._victim_leaves or running if it in running]
+        yield Preemptor(session, job, rule, leaves)
+        if rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled":
+            by_priority = Preemptor(session, job, "inQuotaReclaim", leaves)
+            if any(by_priority.outranks(leaf, by_priority.estimate) for leaf in leaves):
+                yield by_priority
+                yield Preemptor(session, job, "inQuotaReclaim", leaves, moves_anyone=True)
 
-
-def _step(trial: Trial, scorer: Scorer, job: Job, rule: Rule, find: _Find, givers: _Leaves = None) -> Decision | None:
-    mark, holders = trial.mark(), yielding_to(trial.state, job, trial.now_ms)
-    lifts = tuple(holder.id for holder in holders if holder is not job)
-    for holder in holders:
-        trial.lift(holder)
-    # Placement sees held room as taken, so a job that may use some is placed here.
-    if rule == "allocate" and holders and (started := place_step(trial, scorer, job)):
-        return _decision(job, rule, Outcome(started, {}), lifts)
-    for claim in _claims(trial, job, rule, givers):
-        if outcome := find(claim):
-            return _decision(job, claim.rule, outcome, lifts)
-    trial.roll_back(mark)
-    return None
-
-
-def _claims(trial: Trial, job: Job, rule: Rule, givers: _Leaves) -> Iterator[Claim]:
-    """The claims to try, in order. The quick refusals here only save the work of making one."""
-    state, leaf, running = trial.state, job.queue, trial.state.backlog.running
-
-    def among() -> list[Queue]:
-        state.backlog.sync()
-        return [giver for giver in givers or running if giver in running]
-
-    if _is_damped(state, job):
-        return
-    if rule == "consolidate" and job.preemptible and _has_room_in_total(state, job):
-        yield Claim(state, job, rule, trial.now_ms, among())
-    elif rule == "reclaim" and may_reclaim(state, job):
-        yield Claim(state, job, rule, trial.now_ms, leaves := among())
+    def _waiting_groups(self, rule: Rule, leaves: Collection[Queue]) -> list[PendingGroup]:
+        state, by_leaf = self._session.state, self._session.backlog.by_leaf
+        groups = [group for leaf in leaves or by_leaf for group in by_leaf.get(leaf, {}).values()]
+        if len(groups) <= self._limits.unfiltered_groups:
+            return groups
+        if rule != "allocate":
+            return list(prefilter(self._session, rule, groups))
         if state.settings.in_quota_reclaim != "disabled":
-            claim = Claim(state, job, "inQuotaReclaim", trial.now_ms, leaves)
-            if any(claim.outranks(other, claim.price) for other in leaves):
-                yield claim
-                yield Claim(state, job, "inQuotaReclaim", trial.now_ms, leaves, moves_anyone=True)
-    elif rule == "preempt":
-        state.backlog.sync()
-        if leaf in running and state.jobs[running[leaf][-1] & ID_MASK].priority < job.priority:
-            yield Claim(state, job, rule, trial.now_ms, [leaf])
+            return groups
+        with_holds = {holder.queue for holder in state.holds}  # Only queue priority gives a claim to another's hold.
+        return [group for group in groups if group.key.queue in with_holds]
 
 
-def _is_damped(state: State, job: Job) -> bool:
-    """Evictions can only go on for ever if some job is in turn a victim and a taker, so that is rationed."""
-    return job.id in state.ousted and state.rebounds.get(job.id, 0) >= _MOST_REBOUNDS
+def _stop_broken_gangs(session: Session) -> Iterator[Decision]:
+    """A gang that is still below its minimum does no useful work, so the rest of it is stopped."""
+    for job in sorted(session.backlog.broken, key=BY_ID):
+        allocations = job.in_replica_order()
+        session.stop_all(allocations)
+        yield Decision("brokenGang", job.id, (), (_victim(allocations, ()),))
 
 
-def _has_room_in_total(state: State, job: Job) -> bool:
-    room = _room_in_total(state)
-    return all(amount <= room[column] for column, amount in step_price(state, job))
+def _decision(job: Job, rule: Rule, scenario: Scenario, lifted_holds: tuple[int, ...]) -> Decision:
+    victims = tuple(_victim(group.allocations, moved_to) for group, moved_to in scenario.victims.items())
+    placements = tuple(each.placement for each in scenario.started)
+    return Decision(rule if victims else "allocate", job.id, placements, victims, lifted_holds)
 
 
-def _room_in_total(state: State) -> list[int]:
-    """Moves free nothing, unless some replica could be charged less elsewhere."""
-    layout = state.layout
-    if layout.unusable or any(not layout.fit(shape).uniform for shape in state.shapes.values()):
-        return [UNBOUNDED] * len(layout.capacity)
-    tops = state.tree.root.children
-    return [whole - sum(queue.allocated[column] for queue in tops) for column, whole in enumerate(layout.capacity)]
-
-
-def _decision(job: Job, rule: Rule, outcome: Outcome, lifts: tuple[int, ...]) -> Decision:
-    victims = tuple(
-        Victim(
-            unit.job.id, tuple((each.replica, each.node.name) for each in unit.allocations), tuple(map(seat_of, new))
-        )
-        for unit, new in outcome.disturbed.items()
-    )
-    return Decision(rule if victims else "allocate", job.id, tuple(map(seat_of, outcome.started)), victims, lifts)
+def _victim(allocations: Sequence[Allocation], moved_to: Sequence[Allocation]) -> Victim:
+    replicas = tuple([(each.replica, each.node.name) for each in allocations])
+    return Victim(allocations[0].job.id, replicas, tuple([each.placement for each in moved_to]))

@@ -1,75 +1,81 @@
-"""A quick count of whether a step would fit with some units gone. It changes nothing in the state."""
+"""A quick count of whether a job's increment would fit if some victims were gone. It changes nothing in the state.
+
+For each node that a victim is on, it keeps a copy of the free resources and the number of replicas that fit there. So
+taking or putting back a victim costs only that victim's nodes.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 from apportion_engine.model.columns import Footprint
-from apportion_engine.model.jobs import Job
-from apportion_engine.model.layout import Fit, Layout, count_in
-from apportion_engine.model.nodes import Node, shift
-from apportion_engine.policy.preemptor import Unit
+from apportion_engine.model.entities import Job, Node
+from apportion_engine.model.free_resources import count_in, shift
+from apportion_engine.model.layout import Fit, Layout
+from apportion_engine.policy.admission import excess_over_limits
+from apportion_engine.policy.scenario import VictimGroup
 
 
-class Clearing:
-    """Exact where the charge is the same on every node. Elsewhere it takes limits at their mildest."""
+class FitCheck:
+    """Exact if the job's charge is the same on every node. Otherwise it assumes the lowest, and may say yes wrongly.
 
-    def __init__(self, job: Job, fit: Fit, fits_already: Counter[Node]) -> None:
-        self._fit, self._step = fit, job.step
-        self._counts: dict[Node, int] = dict(fits_already)
-        self._count = fits_already.total()
-        self._rooms: dict[Node, tuple[tuple[Footprint, ...], list[int], list[int]]] = {}
-        self._over_limit = {
-            (queue, column): over
-            for queue in job.queue.path
-            for column, amount in fit.cheapest
-            if (over := queue.allocated[column] + amount * job.step - queue.limit[column]) > 0
-        }
-        self.is_over_limit = bool(self._over_limit)
+    A node is copied when its first victim is taken, so that victim must not be stopped in the session at that moment.
+    """
+
+    def __init__(self, job: Job, fit: Fit, fit_already: Counter[Node]) -> None:
+        self._fit, self._increment = fit, job.increment
+        self._count_on: dict[Node, int] = dict(fit_already)
+        self._count = fit_already.total()
+        self._copies: dict[Node, tuple[tuple[Footprint, ...], list[int], list[int]]] = {}
+        self._over_limit = excess_over_limits(job, fit.min_charge, job.increment)
 
     @classmethod
-    def counted(cls, job: Job, layout: Layout) -> Self:
-        """Looks at every node, where a large shard would ask its scorer."""
+    def over_all_nodes(cls, job: Job, layout: Layout) -> Self:
+        """For a small shard. A large one asks its scorer what fits already."""
         fit = layout.fit(job.shape)
         counts = {node: count_in(fit.options_on(node), node.free, node.devices) for node in layout.nodes}
         return cls(job, fit, Counter(counts))
 
     @property
     def fits(self) -> bool:
-        return self._count >= self._step and not (self.is_over_limit and max(self._over_limit.values()) > 0)
+        return self._count >= self._increment and not (self._over_limit and max(self._over_limit.values()) > 0)
 
-    def take(self, unit: Unit, sign: int = 1) -> None:
-        """Count a unit as gone, or with -1 as back. A node's first unit must be taken while the state has it."""
-        for allocation in unit.allocations:
+    def take(self, victim: VictimGroup, sign: int = 1) -> None:
+        """Count a victim as gone, or with -1 as back."""
+        for allocation in victim.allocations:
             node = allocation.node
-            room = self._rooms.get(node)
-            if room is None:
-                room = self._rooms[node] = self._fit.options_on(node), node.free.copy(), node.devices.copy()
-            options, free, devices = room
+            copy = self._copies.get(node)
+            if copy is None:
+                copy = self._copies[node] = self._fit.options_on(node), node.free.copy(), node.devices.copy()
+            options, free, devices = copy
             shift(free, devices, allocation.footprint, allocation.gpus, sign)
             count = count_in(options, free, devices)
-            self._count += count - self._counts.get(node, 0)
-            self._counts[node] = count
-        if self.is_over_limit:
-            for queue in unit.job.queue.path:
-                for column, amount in unit.charge:
+            self._count += count - self._count_on.get(node, 0)
+            self._count_on[node] = count
+        if self._over_limit:
+            for queue in victim.job.queue.path:
+                for column, amount in victim.charge:
                     if (queue, column) in self._over_limit:
                         self._over_limit[queue, column] -= sign * amount
 
-    def take_all(self, units: Iterable[Unit], sign: int = 1) -> None:
-        for unit in units:
-            self.take(unit, sign)
+    def take_all(self, victims: Iterable[VictimGroup]) -> None:
+        for victim in victims:
+            self.take(victim)
 
-    def would_fit(self, units: Sequence[Unit]) -> bool:
-        self.take_all(units)
-        fits = self.fits
-        self.take_all(units, -1)
-        return fits
+    def put_back_all(self, victims: Iterable[VictimGroup]) -> None:
+        for victim in victims:
+            self.take(victim, -1)
 
-    def fits_without(self, unit: Unit) -> bool:
-        """Put a taken unit back if the step can do without it."""
-        self.take(unit, -1)
+    def put_back_if_spare(self, victim: VictimGroup) -> bool:
+        """Put a victim back if the increment still fits then, and return whether it did."""
+        self.take(victim, -1)
         if self.fits:
             return True
-        self.take(unit)
+        self.take(victim)
         return False
+
+    def would_fit(self, victims: Sequence[VictimGroup]) -> bool:
+        self.take_all(victims)
+        fits = self.fits
+        self.put_back_all(victims)
+        return fits

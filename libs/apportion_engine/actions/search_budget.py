@@ -1,55 +1,64 @@
 """Bounding a round of preemption, however many jobs wait.
 
-A search for victims that fails can cost a walk over all that runs. So a round makes only so many under each rule, and
-the needs that it has searched for in vain sit out the next rounds, until every other has had its turn. A need that is
-new, or that has a job of a higher priority now, has not had one.
+A search for victims that fails can cost a walk over everything that runs. So a round allows only so many failures under
+each rule. The scheduling keys that have failed then sit out the next rounds, until every other key has had its turn.
+
+With 20,000 allocations, a round allows 9 failures. If 25 keys wait and none can start, the first round tries 9, the
+second the next 9, the third the last 7, and the fourth starts over. A key that is new, or whose first job has a higher
+priority than the one that failed, does not sit out.
 """
 
 from collections import defaultdict
 
 from apportion.views import Rule
-from apportion_engine.model.backlog import Group, Need, need_of
-from apportion_engine.model.jobs import ID_MASK, Job
+from apportion_engine.model.backlog import PendingGroup
+from apportion_engine.model.entities import Job
+from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
 
-_VISITS_PER_ROUND = 200_000
-_FEWEST_SEARCHES = 4
+_MIN_FAILURES_PER_ROUND = 4
 
 
-class Sweep:
+class SearchBudget:
     """It belongs to one state, and lasts from round to round."""
 
-    def __init__(self) -> None:
-        self.partial: list[Rule] = []  # The rules that have left jobs out in this round.
-        self._tried: defaultdict[Rule, dict[Need, int]] = defaultdict(dict)  # With the priority that was tried.
-        self._searches_left = 0
+    def __init__(self, visits_per_round: int) -> None:
+        self.rules_cut_short: list[Rule] = []  # The rules that have left some jobs out in this round.
+        self._visits_per_round = visits_per_round
+        self._failed: defaultdict[Rule, dict[SchedulingKey, int]] = defaultdict(dict)  # With the job's priority.
+        self._failures_left = 0
         self._unfinished: set[Rule] = set()
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether another round could find something although nothing has changed."""
+        """Whether some keys have yet to have their turn, so that another round could succeed on the same state."""
         return bool(self._unfinished)
 
-    def begin(self, state: State, rule: Rule, groups: list[Group]) -> list[Group]:
+    def begin_round(self) -> None:
+        self.rules_cut_short.clear()
+
+    def begin_rule(self, state: State, rule: Rule, groups: list[PendingGroup]) -> list[PendingGroup]:
         """Returns those of the groups whose turn it is."""
-        self._searches_left = max(_VISITS_PER_ROUND // (len(state.allocations) + 1), _FEWEST_SEARCHES)
-        tried = self._tried[rule]
+        self._failures_left = max(self._visits_per_round // (len(state.allocations) + 1), _MIN_FAILURES_PER_ROUND)
+        failed = self._failed[rule]
         if rule not in self._unfinished:
-            tried.clear()
+            failed.clear()
             return groups
         self._unfinished.remove(rule)
-        self.partial.append(rule)
+        self.rules_cut_short.append(rule)
         return [
             group
             for group in groups
-            if group.need not in tried or state.jobs[group.read_after(None)[0] & ID_MASK].priority > tried[group.need]
+            if group.key not in failed or state.jobs.by_rank(group.first_rank).record.priority > failed[group.key]
         ]
 
-    def failed(self, rule: Rule, job: Job) -> bool:
-        """False once the round has had its searches under this rule."""
-        self._tried[rule][need_of(job)] = job.priority
-        self._searches_left -= 1
-        if self._searches_left <= 0:
-            self._unfinished.add(rule)
-            self.partial += [rule] * (rule not in self.partial)
-        return self._searches_left > 0
+    def count_failure(self, rule: Rule, job: Job) -> bool:
+        """Returns whether the rule may search again in this round."""
+        self._failed[rule][job.key] = job.record.priority
+        self._failures_left -= 1
+        if self._failures_left > 0:
+            return True
+        self._unfinished.add(rule)
+        if rule not in self.rules_cut_short:
+            self.rules_cut_short.append(rule)
+        return False

@@ -1,4 +1,9 @@
-"""Committing a decision: recheck it against the present state, and turn it into changes."""
+"""Checking a decision against the present state, and turning it into changes.
+
+A proposer decides on a copy that may be out of date, and may have a bug. So the decision is played through again in a
+session, with the same rules: do the nodes have the resources, is the job admitted, and may it have these victims? No
+search is repeated, so this costs only as much as the decision is large.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,147 +13,158 @@ from typing import NamedTuple
 from apportion.views import Eviction
 from apportion_engine.model import changes
 from apportion_engine.model.changes import Change
-from apportion_engine.model.decisions import Decision, Seat, Victim
-from apportion_engine.model.jobs import Allocation, Job, Place
-from apportion_engine.model.state import State
-from apportion_engine.policy.admission import breach
-from apportion_engine.policy.holds import lapses_at_ms, may_be_held, yielding_to
-from apportion_engine.policy.preemptor import Claim, Outcome, Unit, unit_of
-from apportion_engine.reporting.evictions import explain_broken_gang, explain_evictions
-from apportion_engine.session import Trial
+from apportion_engine.model.decisions import Decision, Placement, Victim
+from apportion_engine.model.entities import Allocation, Binding, Job
+from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.holds import expires_at_ms, holders_yielding_to, is_due_a_hold
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.scenario import Scenario, VictimGroup, victim_group
+from apportion_engine.reporting.evictions import describe_broken_gang, describe_evictions
+from apportion_engine.session import Session
 
 
 class RefusedError(Exception):
-    """The decision does not hold in the present state."""
+    """The decision is not valid in the present state."""
 
 
-class Commit(NamedTuple):
+class Accepted(NamedTuple):
     changes: list[Change]
     evictions: list[Eviction]
 
 
-def recheck(state: State, decision: Decision, now_ms: int, ids: Iterator[int]) -> Commit:
-    """Raises RefusedError, and changes nothing either way. Any but a plain placement needs current shares."""
+def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepted:
+    """Raises RefusedError. It leaves the state as it was either way. `ids` numbers the new allocations."""
+    state = session.state
     job = state.jobs.get(decision.job)
     if job is None:
         raise RefusedError("the job has ended")
     if decision.rule == "brokenGang":
-        return _release_broken_gang(job, now_ms)
+        return _stop_broken_gang(job, session.now_ms)
     if decision.rule == "lift":
-        return Commit([changes.Lifted(job.id)] if job in state.holds else [], [])
-    if decision.rule == "reseat":
-        return _reseat(state, job, decision.seats, now_ms, ids)
-    if len(decision.seats) != job.step or not job.step:
-        raise RefusedError("the job's step has changed")
+        return Accepted([changes.HoldLifted(job.id)] if job in state.holds else [], [])
+    if decision.rule == "rebind":
+        return _rebind(session, job, decision.placements, ids)
+    if len(decision.placements) != job.increment or not job.increment:
+        raise RefusedError("the job now needs another number of replicas")
     if decision.rule == "hold":
-        return _hold(state, job, decision.seats, now_ms)
-    yielding = yielding_to(state, job, now_ms) if decision.lifts or job in state.holds else []
-    lifted = [holder for holder in yielding if holder is job or holder.id in decision.lifts]
-    claim = None
+        return _hold(session, job, decision.placements)
+    preemptor = None
     if decision.victims:
         leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
-        claim = Claim(state, job, decision.rule, now_ms, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
-    with Trial(state, now_ms) as trial:
+        preemptor = Preemptor(session, job, decision.rule, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
+    return _start_increment(session, job, decision, preemptor, ids)
+
+
+def can_launch(nominated: Iterable[Allocation]) -> bool:
+    by_node = defaultdict(list)
+    for allocation in nominated:
+        by_node[allocation.node].append(allocation)
+    return all(node.can_launch(there) for node, there in by_node.items())
+
+
+def _start_increment(
+    session: Session, job: Job, decision: Decision, preemptor: Preemptor | None, ids: Iterator[int]
+) -> Accepted:
+    state, now_ms = session.state, session.now_ms
+    yielding = holders_yielding_to(session, job) if decision.lifted_holds or job in state.holds else []
+    lifted = [holder for holder in yielding if holder is job or holder.id in decision.lifted_holds]
+    with session:
         for holder in lifted:
-            trial.lift(holder)
-        units = [_stop(trial, claim, victim) for victim in decision.victims] if claim else []
-        replicas = list(islice(job.idle_replicas(), job.step))
-        outcome = Outcome(_start(trial, job, replicas, decision.seats), {})
-        for unit, victim in zip(units, decision.victims, strict=True):
-            replicas = [each.replica for each in unit.allocations] if victim.moves_to else []
-            outcome.disturbed[unit] = _start(trial, unit.job, replicas, victim.moves_to)
-        if claim and not claim.allows(outcome):
+            session.lift_hold(holder)
+        groups = [_stop(session, preemptor, victim) for victim in decision.victims] if preemptor else []
+        replicas = list(islice(job.idle_replicas(), job.increment))
+        scenario = Scenario(_start(session, job, replicas, decision.placements), {})
+        for group, victim in zip(groups, decision.victims, strict=True):
+            replicas = [each.replica for each in group.allocations] if victim.moves_to else []
+            scenario.victims[group] = _start(session, group.job, replicas, victim.moves_to)
+        if preemptor and not preemptor.allows(scenario):
             raise RefusedError("the rules do not allow these evictions")
 
-    made: list[Change] = [changes.Lifted(holder.id) for holder in lifted]
-    for unit, new in outcome.disturbed.items():
-        made += [changes.Stopping(each.id, now_ms, "moved" if new else "evicted", job.id) for each in unit.allocations]
-    for group in (outcome.started, *outcome.disturbed.values()):
-        waits = claim is not None or any(
-            each.job in state.stopping or each.job in state.reserved or each.node.stopping for each in group
+    made: list[Change] = [changes.HoldLifted(holder.id) for holder in lifted]
+    for group, moved_to in scenario.victims.items():
+        cause: changes.StopCause = "moved" if moved_to else "evicted"
+        made += [changes.Stopping(each.id, now_ms, cause, job.id) for each in group.allocations]
+    for started in (scenario.started, *scenario.victims.values()):
+        # Replicas start at once unless a process may be in their way. The applier launches the others when it is not.
+        nominated = preemptor is not None or any(
+            each.job in state.stopping or each.job in state.nominated or each.node.stopping for each in started
         )
-        made += [_placed(each, next(ids), now_ms, waits) for each in group]
-    return Commit(made, explain_evictions(state, claim, outcome, now_ms) if claim else [])
+        made += [_placed(each, next(ids), now_ms, nominated) for each in started]
+    return Accepted(made, describe_evictions(session, preemptor, scenario) if preemptor else [])
 
 
-def _stop(trial: Trial, claim: Claim, victim: Victim) -> Unit:
-    job = trial.state.jobs.get(victim.job)
-    if job is None or not victim.replicas or not (claim.reaches(job.queue) and claim.may_disturb(job)):
+def _stop(session: Session, preemptor: Preemptor, victim: Victim) -> VictimGroup:
+    job = session.state.jobs.get(victim.job)
+    if job is None or not victim.replicas or not (preemptor.may_take_from(job.queue) and preemptor.may_disturb(job)):
         raise RefusedError("a victim is not a candidate")
     allocations = []
     for replica, node in victim.replicas:
-        allocation = job.held.get(replica)
-        if allocation is None or allocation.node.name != node or not claim.has_run_enough(allocation):
+        allocation = job.active.get(replica)
+        if allocation is None or allocation.node.name != node or not preemptor.may_stop(allocation):
             raise RefusedError("a victim's replica is not a candidate")
-        trial.stop(allocation)
+        session.stop(allocation)
         allocations.append(allocation)
-    return unit_of(allocations, core=not job.held)
+    return victim_group(allocations, is_minimum=not job.active)
 
 
-def _start(trial: Trial, job: Job, replicas: list[int], seats: tuple[Seat, ...]) -> list[Allocation]:
-    if len(seats) != len(replicas):
-        raise RefusedError("a unit moves whole")
+def _start(session: Session, job: Job, replicas: list[int], placements: tuple[Placement, ...]) -> list[Allocation]:
+    if len(placements) != len(replicas):
+        raise RefusedError("a group of victims must move whole")
     started = []
-    for replica, (node, footprint, gpus) in zip(replicas, _places(trial.state, job, seats), strict=True):
-        if not node.has_room(footprint, gpus):
-            raise RefusedError("a node has no room")
-        if breach(job.queue, job.preemptible, footprint.charge):
-            raise RefusedError("a queue would pass its bounds")
-        started.append(trial.seat(trial.charge(job, footprint, replica), node, gpus))
+    for replica, (node, footprint, gpus) in zip(replicas, _bindings(session, job, placements), strict=True):
+        if not node.fits(footprint, gpus):
+            raise RefusedError("a node has too little free")
+        if exceeded_bound(job, footprint.charge):
+            raise RefusedError("a queue would exceed its limit or quota")
+        started.append(session.bind(session.charge(job, footprint, replica), node, gpus))
     return started
 
 
-def _places(state: State, job: Job, seats: tuple[Seat, ...]) -> Iterator[Place]:
-    fit = state.layout.fit(job.shape)
-    for seat in seats:
-        node = state.nodes.get(seat.node)
+def _bindings(session: Session, job: Job, placements: tuple[Placement, ...]) -> Iterator[Binding]:
+    fit = session.layout.fit(job.shape)
+    for placement in placements:
+        node = session.state.nodes.get(placement.node)
         options = fit.options_on(node) if node else ()
-        footprint = next((each for each in options if (each.holding.pool is not None) == seat.pooled), None)
+        footprint = next((each for each in options if each.is_pooled == placement.pooled), None)
         if node is None or footprint is None:
             raise RefusedError("a node cannot take the job")
-        gpus = tuple(sorted({device for device in seat.gpus if 0 <= device < len(node.devices)}))
+        gpus = tuple(sorted({device for device in placement.gpus if 0 <= device < len(node.devices)}))
         if len(gpus) != footprint.devices:
-            raise RefusedError("a node lacks those devices")
+            raise RefusedError("a node lacks those GPUs")
         yield node, footprint, gpus
 
 
-def _release_broken_gang(job: Job, now_ms: int) -> Commit:
+def _stop_broken_gang(job: Job, now_ms: int) -> Accepted:
     if not job.is_broken:
         raise RefusedError("the gang is not broken")
-    made = [
-        changes.Released(each.id, now_ms) if each.reserved else changes.Stopping(each.id, now_ms, "evicted")
-        for each in job.held.values()
+    made: list[Change] = [
+        changes.Released(each.id, now_ms) if each.is_nominated else changes.Stopping(each.id, now_ms, "evicted")
+        for each in job.in_replica_order()
     ]
-    return Commit(list(made), [explain_broken_gang(job, now_ms)])
+    return Accepted(made, [describe_broken_gang(job, now_ms)])
 
 
-def _reseat(state: State, job: Job, seats: tuple[Seat, ...], now_ms: int, ids: Iterator[int]) -> Commit:
-    if job not in state.reserved or job in state.stopping or job.is_broken:
+def _rebind(session: Session, job: Job, placements: tuple[Placement, ...], ids: Iterator[int]) -> Accepted:
+    state, now_ms = session.state, session.now_ms
+    if job not in state.nominated or job in state.stopping or job.is_broken:
         raise RefusedError("the job does not wait for others to stop")
-    old = list(state.reserved[job])
-    with Trial(state, now_ms) as trial:
-        trial.stop_all(old)
-        trial.reserving = True
-        started = _start(trial, job, sorted(each.replica for each in old), seats)
+    old = list(state.nominated[job])
+    with session:
+        session.stop_all(old)
+        session.nominates = True
+        started = _start(session, job, sorted(each.replica for each in old), placements)
         if not can_launch(started):
-            raise RefusedError("the room is not free yet")
+            raise RefusedError("the resources are not free yet")
     released = [changes.Released(each.id, now_ms) for each in old]
-    return Commit([*released, *(_placed(each, next(ids), now_ms, reserved=False) for each in started)], [])
+    return Accepted([*released, *(_placed(each, next(ids), now_ms, nominated=False) for each in started)], [])
 
 
-def can_launch(reserved: Iterable[Allocation]) -> bool:
-    by_node = defaultdict(list)
-    for allocation in reserved:
-        by_node[allocation.node].append(allocation)
-    return all(node.can_start(there) for node, there in by_node.items())
-
-
-def _placed(it: Allocation, id: int, now_ms: int, reserved: bool) -> changes.Placed:
-    return changes.Placed(id, it.job.id, it.replica, it.node.name, it.gpus, it.footprint.holding, now_ms, reserved)
-
-
-def _hold(state: State, job: Job, seats: tuple[Seat, ...], now_ms: int) -> Commit:
-    if not may_be_held(state, job, now_ms) or any(holder.queue is job.queue for holder in state.holds):
+def _hold(session: Session, job: Job, placements: tuple[Placement, ...]) -> Accepted:
+    if not is_due_a_hold(session, job) or any(holder.queue is job.queue for holder in session.state.holds):
         raise RefusedError("the job is not due a hold")
-    places = tuple((node.name, gpus, footprint.holding) for node, footprint, gpus in _places(state, job, seats))
-    return Commit([changes.Held(job.id, places, lapses_at_ms(job, now_ms))], [])
+    held = tuple((node.name, gpus, it.resources) for node, it, gpus in _bindings(session, job, placements))
+    return Accepted([changes.HoldSet(job.id, held, expires_at_ms(job, session.now_ms))], [])
+
+
+def _placed(it: Allocation, id: int, now_ms: int, nominated: bool) -> changes.Placed:
+    return changes.Placed(id, it.job.id, it.replica, it.node.name, it.gpus, it.footprint.resources, now_ms, nominated)

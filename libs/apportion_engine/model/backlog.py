@@ -1,153 +1,178 @@
-"""Indexes of the jobs that wait and of those that could be victims.
+"""Indexes of the jobs that wait, and of the running jobs that could be victims.
 
-A change only notes the job in `touched`; `sync` files it. So a trial that is rolled back costs no sorting, and neither
-does a placement in the ledger, which seldom reads these indexes.
+Waiting jobs are grouped by their scheduling key, so a million equal jobs in one queue are one `PendingGroup`.
+
+The indexes are updated lazily. A change only adds the job to `dirty`, and `State.backlog` indexes those jobs again
+before it hands the backlog out. So a tentative change that is rolled back costs no sorting, and neither does a
+placement in the ledger, which seldom reads these indexes.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from apportion_engine.model.jobs import Job, Shape
+from apportion_engine.model.entities import Job
+from apportion_engine.model.layout import Layout
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.shapes import SchedulingKey, Shape
 
-_FRONT = 64
-
-
-class Need(NamedTuple):
-    """All that decides whether a job's next step can be placed. Jobs with one need succeed or fail alike."""
-
-    shape: Shape
-    queue: Queue
-    step: int
-    least: int
-    preemptible: bool
+_RANKS_PER_READ = 64
 
 
-def need_of(job: Job) -> Need:
-    return Need(job.shape, job.queue, job.step, job.least, job.preemptible)
+class PendingGroup:
+    """The ranks of the waiting jobs that have one scheduling key, and how many replicas they wait for in all."""
 
+    __slots__ = ("front", "key", "ranks", "replicas")
 
-class Group:
-    """The waiting jobs of one need, by rank, and the replicas that they lack in all."""
-
-    __slots__ = ("front", "need", "ranks", "replicas")
-
-    def __init__(self, need: Need) -> None:
-        self.need = need
+    def __init__(self, key: SchedulingKey) -> None:
+        self.key = key
         self.ranks: SortedList[int] = SortedList()
         self.replicas = 0
-        self.front: list[int] | None = None  # The first ranks, once they have been read. It is replaced, not changed.
+        self.front: list[int] | None = None  # The first ranks, once read. Readers keep it, so it is never changed.
+
+    @property
+    def first_rank(self) -> int:
+        return (self.front or self.read_after(None))[0]
 
     def read_after(self, last: int | None) -> list[int]:
-        """The next few ranks."""
+        """The next few ranks after `last`, or the first few."""
         if last is None and self.front:
             return self.front
-        ranks = list(islice(self.ranks.irange(last, inclusive=(False, True)), _FRONT))
+        ranks = list(islice(self.ranks.irange(last, inclusive=(False, True)), _RANKS_PER_READ))
         if last is None:
             self.front = ranks
         return ranks
 
 
-_NewRanks = defaultdict[Group | Queue, list[int]]
+class PendingDemand(NamedTuple):
+    """The estimated requests of the replicas that wait in one leaf."""
+
+    feasible: list[int]  # By column, of the jobs that would fit the empty shard.
+    requested: Counter[str]  # By name, of all jobs.
+    uncounted: Counter[SchedulingKey]  # Replicas that have come (or, negative, gone) since those two were updated.
+
+
+_NewRanks = defaultdict[PendingGroup | Queue, list[int]]
 """Ranks to add to a group, or to a leaf's running jobs. A sorted list takes many at once far faster than singly."""
-
-
-class Demand(NamedTuple):
-    """What waits in a leaf: by column, of the jobs that would fit an empty shard, and by name, of all."""
-
-    possible: list[int]
-    asked: Counter[str]
-    unpriced: Counter[Need]  # Replicas that have come or gone since those were worked out.
 
 
 class Backlog:
     def __init__(self) -> None:
-        self.touched: set[Job] = set()
-        self.by_shape: dict[Shape, dict[Need, Group]] = {}
-        self.by_leaf: dict[Queue, dict[Need, Group]] = {}
-        self.running: defaultdict[Queue, SortedList[int]] = defaultdict(SortedList)  # Preemptible jobs, by rank.
+        self.dirty: set[Job] = set()
+        self.by_shape: dict[Shape, dict[SchedulingKey, PendingGroup]] = {}
+        self.by_leaf: dict[Queue, dict[SchedulingKey, PendingGroup]] = {}
+        self.running: defaultdict[Queue, SortedList[int]] = defaultdict(SortedList)  # Ranks of preemptible jobs.
         self.broken: set[Job] = set()
-        self.demand: dict[Queue, Demand] = {}  # Kept by `fairshare`.
-        self.admitted: dict[Queue, tuple[object, list[Group]]] = {}  # Kept by `admission`, for a leaf's present groups.
+        self._demand: dict[Queue, PendingDemand] = {}
+        self._filtered: dict[Queue, tuple[object, list[PendingGroup]]] = {}
 
-    def sync(self) -> None:
-        if not self.touched:
-            return
-        for job in self.touched:
-            self._unfile(job)
+    def groups(self) -> Iterator[PendingGroup]:
+        return (group for groups in self.by_leaf.values() for group in groups.values())
+
+    def demand(self, leaf: Queue, layout: Layout) -> PendingDemand:
+        """Only the replicas that have come or gone since the last call are estimated."""
+        demand = self._demand.get(leaf)
+        if demand is None:
+            waiting = Counter({key: group.replicas for key, group in self.by_leaf.get(leaf, {}).items()})
+            demand = self._demand[leaf] = PendingDemand([0] * len(layout.capacity), Counter(), waiting)
+        for key, replicas in demand.uncounted.items():
+            fit = layout.fit(key.shape)
+            for name, amount in fit.estimate_by_name.items():
+                demand.requested[name] += amount * replicas
+            for column, amount in fit.estimate if fit.could_ever_fit(key.min_remaining) else ():
+                demand.feasible[column] += amount * replicas
+        demand.uncounted.clear()
+        return demand
+
+    def filtered(self, leaf: Queue, keep: Callable[[SchedulingKey], bool], inputs: object) -> list[PendingGroup]:
+        """The leaf's groups that pass `keep`. The answer is reused until the groups or `keep`'s `inputs` change."""
+        known = self._filtered.get(leaf)
+        if known is None or known[0] != inputs:
+            known = self._filtered[leaf] = inputs, [group for key, group in self.by_leaf[leaf].items() if keep(key)]
+        return known[1]
+
+    def clear_filtered(self) -> None:
+        self._filtered.clear()
+
+    def clear_estimates(self) -> None:
+        """The nodes have changed, so the same request may now be estimated differently."""
+        self._demand.clear()
+        self._filtered.clear()
+
+    def reindex(self) -> None:
+        for job in self.dirty:
+            self._unindex(job)
         ranks: _NewRanks = defaultdict(list)
-        for job in self.touched:
-            self._file(job, ranks)
-        for home, new in ranks.items():
-            (home.ranks if isinstance(home, Group) else self.running[home]).update(new)
-        self.touched = set()
+        for job in self.dirty:
+            self._index(job, ranks)
+        for owner, new in ranks.items():
+            (owner.ranks if isinstance(owner, PendingGroup) else self.running[owner]).update(new)
+        self.dirty = set()
 
-    def enter(self, like: Job, ids: list[int]) -> None:
-        """File new jobs that are not objects yet, and differ from this one only in their ids."""
-        if like.step:
-            priority = like.seniority ^ like.id
-            self._join(like, like.wanted * len(ids)).ranks.update([priority | id for id in ids])
+    def add_rows(self, example: Job, ids: list[int]) -> None:
+        """Index jobs that are still rows of the job table, and differ from the example only in their ids."""
+        if example.increment:
+            priority = example.base_rank ^ example.id
+            self._join(example, example.remaining * len(ids)).ranks.update([priority | id for id in ids])
 
-    def recognise(self, job: Job) -> None:
-        """One of those has become an object."""
-        if job.step:
-            job.group, job.filed_as, job.filed_lacking = self.by_shape[job.shape][need_of(job)], job.rank, job.wanted
+    def adopt(self, job: Job) -> None:
+        """One of those rows has become an object. Note on it where it is indexed."""
+        if job.increment:
+            job.indexed_key = self.by_shape[job.shape][job.key].key
+            job.indexed_rank, job.indexed_pending = job.rank, job.remaining
 
-    def forget(self, job: Job) -> None:
-        self.touched.discard(job)
-        self._unfile(job)
+    def remove(self, job: Job) -> None:
+        self.dirty.discard(job)
+        self._unindex(job)
 
-    def forget_prices(self) -> None:
-        self.demand.clear()
-        self.admitted.clear()
-
-    def _file(self, job: Job, ranks: _NewRanks) -> None:
-        job.filed_as = job.rank
-        if job.step:
-            job.filed_lacking = job.wanted - len(job.held)
-            job.group = self._join(job, job.filed_lacking)
-            ranks[job.group].append(job.filed_as)
-        if job.held:
-            if job.preemptible:
-                job.filed_running = True
-                ranks[job.queue].append(job.filed_as)
+    def _index(self, job: Job, ranks: _NewRanks) -> None:
+        job.indexed_rank = job.rank
+        if job.increment:
+            job.indexed_pending = job.remaining - len(job.active)
+            group = self._join(job, job.indexed_pending)
+            job.indexed_key = group.key
+            ranks[group].append(job.indexed_rank)
+        if job.active:
+            if job.record.preemptible:
+                job.indexed_running = True
+                ranks[job.queue].append(job.indexed_rank)
             if job.is_broken:
                 self.broken.add(job)
 
-    def _join(self, job: Job, replicas: int) -> Group:
-        need = need_of(job)
-        group = self.by_shape.setdefault(job.shape, {}).get(need)
+    def _join(self, job: Job, replicas: int) -> PendingGroup:
+        key = job.key
+        group = self.by_shape.setdefault(job.shape, {}).get(key)
         if group is None:
-            group = self.by_shape[job.shape][need] = self.by_leaf.setdefault(job.queue, {})[need] = Group(need)
-            self.admitted.pop(job.queue, None)
+            group = self.by_shape[job.shape][key] = self.by_leaf.setdefault(job.queue, {})[key] = PendingGroup(key)
+            self._filtered.pop(job.queue, None)
         self._count(group, replicas)
         return group
 
-    def _count(self, group: Group, replicas: int) -> None:
+    def _count(self, group: PendingGroup, replicas: int) -> None:
         group.replicas += replicas
         group.front = None
-        if demand := self.demand.get(group.need.queue):
-            demand.unpriced[group.need] += replicas
+        if demand := self._demand.get(group.key.queue):
+            demand.uncounted[group.key] += replicas
 
-    def _unfile(self, job: Job) -> None:
+    def _unindex(self, job: Job) -> None:
         self.broken.discard(job)
-        if job.filed_running:
-            job.filed_running = False
-            self.running[job.queue].remove(job.filed_as)
+        if job.indexed_running:
+            job.indexed_running = False
+            self.running[job.queue].remove(job.indexed_rank)
             if not self.running[job.queue]:
                 del self.running[job.queue]
-        if group := job.group:
-            job.group = None
-            group.ranks.remove(job.filed_as)
-            self._count(group, -job.filed_lacking)
+        if key := job.indexed_key:
+            group, job.indexed_key = self.by_leaf[job.queue][key], None
+            group.ranks.remove(job.indexed_rank)
+            self._count(group, -job.indexed_pending)
             if not group.replicas:
-                del self.by_shape[job.shape][group.need], self.by_leaf[job.queue][group.need]
-                self.admitted.pop(job.queue, None)
+                del self.by_shape[job.shape][key], self.by_leaf[job.queue][key]
+                self._filtered.pop(job.queue, None)
                 if not self.by_shape[job.shape]:
                     del self.by_shape[job.shape]
                 if not self.by_leaf[job.queue]:
                     del self.by_leaf[job.queue]
-                    self.demand.pop(job.queue, None)
+                    self._demand.pop(job.queue, None)

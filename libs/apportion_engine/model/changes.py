@@ -1,76 +1,19 @@
-"""The entries of a shard's log. A `State` changes only by these, and a snapshot is a list of them."""
+"""The entries of a shard's log. A `State` changes only by these, and a snapshot is a list of them.
+
+Each has a `tag`, which is its name on the wire. A class may be renamed; its tag stays.
+"""
 
 from typing import Literal
 
-from msgspec import Struct
-
 from apportion.cluster import InQuotaReclaim, Placement
 from apportion.views import NodeState
+from apportion_engine.model.job_record import JobRecord
+from apportion_engine.model.records import AllocatedResources, Hardware, QueueSpec, Record
 
-Selector = tuple[tuple[str, tuple[str, ...]], ...]
-Amount = tuple[int, bool]  # As `apportion.amounts.Amount`: the value, and whether it is a percentage.
 StopCause = Literal["evicted", "moved", "cancelled"]
 
 
-class Record(Struct, array_like=True, frozen=True, gc=False):
-    pass
-
-
-class Request(Record, frozen=True):
-    """What one replica asks for. Jobs with equal requests share a shape.
-
-    The ledger stores it as a JSON array, so a new field goes last and has a default. Each of `defaults` is
-    taken only on a node that offers the resource.
-    """
-
-    amounts: tuple[tuple[str, Amount], ...]
-    shared_cpu: bool
-    require: Selector
-    prefer: Selector
-    has_command: bool
-    defaults: tuple[tuple[str, Amount], ...] = ()
-
-
-class Holding(Record, frozen=True):
-    """What one replica is charged on its node. In a shared pool, it books `pool` there instead of dedicated cores."""
-
-    amounts: tuple[tuple[str, int], ...]
-    pool: int | None = None
-
-
-class Terms(Record, frozen=True):
-    quota: Amount
-    limit: Amount
-    floor: Amount
-    weight: int
-
-
-class QueueSpec(Record, frozen=True):
-    name: str
-    parent: str | None
-    priority: int
-    min_runtime_ms: int | None
-    terms: dict[str, Terms]
-
-
-class Hardware(Record, frozen=True):
-    """All of a node that decides a replica's holding there. `overcommit` is in thousandths.
-
-    `failed_gpus` keep their numbers among the devices, and are not counted in `resources`.
-    """
-
-    resources: tuple[tuple[str, int], ...]
-    gpu_memory: int
-    pool_cores: int
-    overcommit: int
-    failed_gpus: tuple[int, ...] = ()
-
-
-class Tagged(Record, frozen=True, tag=True):
-    pass
-
-
-class Configured(Tagged, frozen=True):
+class Configured(Record, frozen=True, tag="Configured"):
     """The shard's settings and all its queues, in file order."""
 
     in_quota_reclaim: InQuotaReclaim
@@ -81,7 +24,9 @@ class Configured(Tagged, frozen=True):
     max_grace_ms: int = 3_600_000
 
 
-class NodeSet(Tagged, frozen=True):
+class NodeSet(Record, frozen=True, tag="NodeSet"):
+    """A node is added, or replaced."""
+
     name: str
     hardware: Hardware
     labels: dict[str, str]
@@ -89,113 +34,123 @@ class NodeSet(Tagged, frozen=True):
     simulated: bool
 
 
-class NodeRemoved(Tagged, frozen=True):
+class NodeRemoved(Record, frozen=True, tag="NodeRemoved"):
     name: str
 
 
-class JobAdded(Tagged, frozen=True):
-    """A lower id was submitted earlier. `done` lists the replicas that have succeeded."""
+class JobAdded(Record, frozen=True, tag="JobAdded"):
+    """A job with a lower id was submitted earlier. `succeeded` lists the replicas that need not run again."""
 
     id: int
     name: str
     queue: str
-    priority: int
-    preemptible: bool
-    replicas: int
-    minimum: int
-    request: Request
-    grace_ms: int
-    retries: int
+    record: JobRecord
     waiting_since_ms: int
-    done: tuple[int, ...] = ()
+    succeeded: tuple[int, ...] = ()
 
 
-class JobsAdded(Tagged, frozen=True):
-    """Many jobs, as `job_table` packs them. Each is like one of `kinds`, but for its id, name, queue and time."""
+class JobTemplate(Record, frozen=True):
+    """What several jobs in a `JobsAdded` have in common."""
 
-    kinds: list[JobAdded]
+    record: JobRecord
+    succeeded: tuple[int, ...] = ()
+
+
+class JobsAdded(Record, frozen=True, tag="JobsAdded"):
+    """Many jobs at once, as `job_table.JobBatch` packs them."""
+
+    templates: list[JobTemplate]
     names: bytes
     rows: bytes
 
 
-class JobClosed(Tagged, frozen=True):
-    """The job starts nothing more."""
+class JobClosed(Record, frozen=True, tag="JobClosed"):
+    """The job was cancelled or has failed, and starts no more replicas."""
 
     job: int
 
 
-class Setback(Tagged, frozen=True):
-    """The job starts nothing before `until_ms`. `strikes` counts its recent short attempts, failed or lost."""
+class JobRemoved(Record, frozen=True, tag="JobRemoved"):
+    job: int
+
+
+class Backoff(Record, frozen=True, tag="Setback"):
+    """The job starts nothing before `until_ms`. With None, the pause is over and only the counts are kept.
+
+    `failures` counts against the job's retries. `streak` counts its short attempts in a row, failed or lost, and sets
+    the length of the next pause.
+    """
 
     job: int
     failures: int
-    strikes: int
+    streak: int
     until_ms: int | None
 
 
-class Held(Tagged, frozen=True):
-    """Room, as (node, devices, holding), that no other job may start in. It is still in use, and is not charged."""
+class HoldSet(Record, frozen=True, tag="Held"):
+    """No other job may start in these (node, GPUs, resources). What runs there now runs on."""
 
     job: int
-    places: tuple[tuple[str, tuple[int, ...], Holding], ...]
+    placements: tuple[tuple[str, tuple[int, ...], AllocatedResources], ...]
     until_ms: int
 
 
-class Lifted(Tagged, frozen=True):
-    """The job's hold, if it has one, is over."""
+class HoldLifted(Record, frozen=True, tag="Lifted"):
+    """The job's hold, if it has one, is over. `expired_at_ms` is set if it ran out of time."""
 
     job: int
-    lapsed_at_ms: int | None = None
+    expired_at_ms: int | None = None
 
 
-class JobRemoved(Tagged, frozen=True):
-    job: int
-
-
-class Placed(Tagged, frozen=True):
-    """A reserved allocation is charged at once, but starts only when it is launched."""
+class Placed(Record, frozen=True, tag="Placed"):
+    """A new allocation. A nominated one is charged to its queue at once, but starts only when it is `Launched`."""
 
     id: int
     job: int
     replica: int
     node: str
     gpus: tuple[int, ...]
-    holding: Holding
+    resources: AllocatedResources
     at_ms: int
-    reserved: bool = False
+    nominated: bool = False
 
 
-class Launched(Tagged, frozen=True):
+class Launched(Record, frozen=True, tag="Launched"):
     allocation: int
     at_ms: int
 
 
-class Stopping(Tagged, frozen=True):
+class Stopping(Record, frozen=True, tag="Stopping"):
+    """The allocation is told to stop. `for_job` is the job that it is evicted or moved for."""
+
     allocation: int
     at_ms: int
     cause: StopCause
     for_job: int | None = None
 
 
-class Overdue(Tagged, frozen=True):
-    """A stopping allocation has outlasted its grace period, and its room is no longer counted on."""
+class Overdue(Record, frozen=True, tag="Overdue"):
+    """A stopping allocation has outlasted its grace period, so its resources no longer count as about to be free."""
 
     allocation: int
 
 
-class Released(Tagged, frozen=True):
+class Released(Record, frozen=True, tag="Released"):
+    """The allocation has ended."""
+
     allocation: int
     at_ms: int
     succeeded: bool = False
 
 
-class Rebounded(Tagged, frozen=True):
-    """What the damping remembers, by job id. Only a snapshot has it: in the log it follows from the evictions."""
+class DampingRestored(Record, frozen=True, tag="Rebounded"):
+    """The fields of `Damping`. Only a snapshot has this; in the log they follow from the `Stopping` entries."""
 
-    ousted: tuple[int, ...]
-    rebounds: tuple[tuple[int, int], ...]
-    made_way: tuple[tuple[int, int], ...] = ()
+    evicted: tuple[int, ...]
+    counter_evictions: tuple[tuple[int, int], ...]
+    evicted_for: tuple[tuple[int, int], ...] = ()
 
 
-JobChange = JobAdded | JobsAdded | JobClosed | Setback | Held | Lifted | JobRemoved
-Change = Configured | NodeSet | NodeRemoved | JobChange | Placed | Launched | Stopping | Overdue | Released | Rebounded
+JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
+AllocationChange = Placed | Launched | Stopping | Overdue | Released
+Change = Configured | NodeSet | NodeRemoved | JobChange | AllocationChange | DampingRestored

@@ -1,40 +1,56 @@
-"""Resources as columns, and what a replica takes of each."""
+"""Resources as columns of integer vectors, and what one replica takes of each.
+
+Every shard has the columns GPU, CPU, MEMORY and POOL (the CPU that shared pools may book). Any other resource, such as
+`disk` or `fpga`, gets the next column when a node or a queue first names it. GPUs and CPUs are in thousandths, so a
+node with 8 GPUs and 64 threads starts with `[8000, 64000, ...]` free.
+"""
 
 from collections.abc import Iterable
+from operator import le
 from weakref import WeakValueDictionary
 
 from apportion import amounts
-from apportion_engine.model.changes import Holding
+from apportion_engine.model.records import AllocatedResources
 
 GPU, CPU, MEMORY, POOL = range(4)
 UNBOUNDED = 1 << 120
 
 Charge = tuple[tuple[int, int], ...]
-"""(column, amount) pairs, without zeros."""
+"""Amounts as (column, amount) pairs, without zeros. Two GPUs are `((GPU, 2000),)`."""
 
 
 class Footprint:
-    """A holding in columns: `charge` goes to the queue, and `take` comes out of the node. They differ in a pool."""
+    """One replica's allocated resources, in columns.
 
-    __slots__ = ("__weakref__", "charge", "gpu", "holding", "share", "take")
+    `charge` counts against its queue, and `on_node` against its node. They differ only in a shared CPU pool: 2 threads
+    in a pool that is overcommitted 4 times book 2 of the node's POOL, and cost the queue 0.5 CPU.
 
-    def __init__(self, holding: Holding, charge: Charge) -> None:
-        self.holding = holding
-        self.charge = self.take = charge
-        if holding.pool is not None:
-            booked = [(column, amount) for column, amount in (*charge, (POOL, holding.pool)) if column != CPU]
-            self.take = tuple((column, amount) for column, amount in booked if amount)
+    `gpu` is its GPUs in all, and `per_device` what it takes of each device that it uses.
+    """
+
+    __slots__ = ("__weakref__", "charge", "gpu", "on_node", "per_device", "resources")
+
+    def __init__(self, resources: AllocatedResources, charge: Charge) -> None:
+        self.resources = resources
+        self.charge = self.on_node = charge
+        if resources.pool is not None:
+            booked = [(column, amount) for column, amount in (*charge, (POOL, resources.pool)) if column != CPU]
+            self.on_node = tuple((column, amount) for column, amount in booked if amount)
         self.gpu = dict(charge).get(GPU, 0)
-        self.share = min(self.gpu, amounts.MILLI)
+        self.per_device = min(self.gpu, amounts.MILLI)
 
     @property
     def devices(self) -> int:
         return -(-self.gpu // amounts.MILLI)
 
+    @property
+    def is_pooled(self) -> bool:
+        return self.resources.pool is not None
+
     def count_in(self, free: list[int], devices: list[int]) -> int:
-        """How many replicas fit in this room."""
+        """How many such replicas fit in these free resources."""
         count = UNBOUNDED
-        for column, amount in self.take:
+        for column, amount in self.on_node:
             if free[column] < amount:
                 return 0
             if free[column] < amount * count:
@@ -42,9 +58,10 @@ class Footprint:
         return min(count, self.count_on(devices))
 
     def count_on(self, devices: list[int]) -> int:
-        if self.share == amounts.MILLI:
+        """How many such replicas fit on GPUs with this much left of each."""
+        if self.per_device == amounts.MILLI:
             return devices.count(amounts.MILLI) * amounts.MILLI // self.gpu
-        return sum(left // self.share for left in devices if left > 0) if self.share else UNBOUNDED
+        return sum(left // self.per_device for left in devices if left > 0) if self.per_device else UNBOUNDED
 
 
 class Columns:
@@ -53,7 +70,12 @@ class Columns:
     def __init__(self) -> None:
         self.names = [amounts.GPU, amounts.CPU, amounts.MEMORY, "cpu pool"]
         self.index = {name: column for column, name in enumerate(self.names)}
-        self._footprints: WeakValueDictionary[Holding, Footprint] = WeakValueDictionary()
+        self._footprints: WeakValueDictionary[AllocatedResources, Footprint] = WeakValueDictionary()
+
+    @property
+    def resources(self) -> list[str]:
+        """The names that users know, which is all but POOL's."""
+        return self.names[:POOL] + self.names[POOL + 1 :]
 
     def add(self, names: Iterable[str]) -> int:
         """Returns how many were new."""
@@ -63,13 +85,17 @@ class Columns:
                 self.names.append(name)
         return len(self.names) - before
 
-    def footprint(self, holding: Holding) -> Footprint | None:
-        """None if a resource has no column."""
-        footprint = self._footprints.get(holding)
-        if footprint is None and all(name in self.index for name, _ in holding.amounts):
-            charge = tuple((self.index[name], amount) for name, amount in holding.amounts)
-            footprint = self._footprints[holding] = Footprint(holding, charge)
+    def footprint(self, resources: AllocatedResources) -> Footprint | None:
+        """Equal resources get the same object. None if one of them has no column."""
+        footprint = self._footprints.get(resources)
+        if footprint is None and all(name in self.index for name, _ in resources.amounts):
+            charge = tuple((self.index[name], amount) for name, amount in resources.amounts)
+            footprint = self._footprints[resources] = Footprint(resources, charge)
         return footprint
+
+    def show(self, column: int, amount: int) -> str:
+        """An amount as people write it, such as "0.5" or "16Gi"."""
+        return "unlimited" if amount >= UNBOUNDED else amounts.show(self.names[column], amount)
 
 
 def plus(vector: list[int], charge: Charge, times: int = 1) -> list[int]:
@@ -85,3 +111,8 @@ def total(charges: Iterable[Charge]) -> Charge:
         for column, amount in charge:
             sums[column] = sums.get(column, 0) + amount
     return tuple(sums.items())
+
+
+def within(vector: list[int], bound: list[int]) -> bool:
+    """Whether every resource is at or below its bound."""
+    return all(map(le, vector, bound))

@@ -1,34 +1,43 @@
-"""What placement and preemption propose. The ledger takes or refuses each decision whole."""
+"""What placement and preemption propose. The ledger accepts or refuses each decision whole."""
 
 from typing import Literal
 
 from apportion.views import Rule
-from apportion_engine.model.changes import Record
+from apportion_engine.model.records import Record
 
 
-class Seat(Record, frozen=True):
+class Placement(Record, frozen=True):
+    """Where one replica goes. `pooled` says whether its CPU comes from the node's shared pool."""
+
     node: str
     gpus: tuple[int, ...]
     pooled: bool
 
 
 class Victim(Record, frozen=True):
-    """One unit of a job, as (replica, node) pairs. With `moves_to` it restarts there; without, it is lost."""
+    """Replicas of one job that stop together, as (replica, node) pairs.
+
+    With `moves_to` they restart there. Without it they are evicted, and wait in their queue again.
+    """
 
     job: int
     replicas: tuple[tuple[int, str], ...]
-    moves_to: tuple[Seat, ...] = ()
+    moves_to: tuple[Placement, ...] = ()
 
 
 class Decision(Record, frozen=True):
-    """One step of a job, and the victims that make room for it, in the order taken.
+    """One increment of a job: where its replicas go, and the victims that must stop first, in the order chosen.
 
-    `lifts` names the other jobs whose held room it takes. A "hold" only keeps the seats for the job, and a "lift" ends
-    that. A "reseat" gives up the job's reservations for seats in which it can start at once.
+    `rule` is "allocate" if there are no victims, or else the eviction rule. Three more values start nothing new:
+
+    - "hold" keeps the placements for the job, and "lift" ends its hold;
+    - "rebind" trades the job's nominations for placements where it can start at once.
+
+    `lifted_holds` names the other jobs whose held resources this job takes.
     """
 
-    rule: Literal[Rule, "hold", "lift", "reseat"]
+    rule: Literal[Rule, "hold", "lift", "rebind"]
     job: int
-    seats: tuple[Seat, ...]
+    placements: tuple[Placement, ...]
     victims: tuple[Victim, ...] = ()
-    lifts: tuple[int, ...] = ()
+    lifted_holds: tuple[int, ...] = ()

@@ -1,136 +1,154 @@
-"""A shard's jobs by id. Those that came in bulk stay rows of arrays until someone asks for them.
+"""A shard's jobs by id. Jobs that were loaded as a batch stay rows of arrays until something asks for them.
 
 Most of a deep backlog is not looked at for hours, and making a million objects would take most of a restart.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import compress, pairwise
-from typing import NamedTuple, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.changes import JobAdded, JobsAdded
-from apportion_engine.model.jobs import Job, Shape
+from apportion_engine.model.changes import JobAdded, JobsAdded, JobTemplate
+from apportion_engine.model.entities import ID_MASK, Job
+from apportion_engine.model.job_batch import JobBatch
+from apportion_engine.model.job_record import JobRecord
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.records import Request
+from apportion_engine.model.shapes import Shape
 
-ID, KIND, QUEUE, SINCE_MS, NAME_AT, NAME_LENGTH = range(6)
-Rows = NDArray[np.int64]
-
-
-def as_added(job: Job) -> JobAdded:
-    fixed = job.priority, job.preemptible, job.replicas, job.minimum, job.shape.request, job.grace_ms, job.retries
-    return JobAdded(job.id, job.name, job.queue.name, *fixed, job.waiting_since_ms, tuple(sorted(job.done)))
+_NO_BATCH = JobBatch.of([], [], [[]] * 4)
 
 
-class Bulk(NamedTuple):
-    """A `JobsAdded` that can be worked on. `rows[ID]` has the jobs' ids, and so on for each constant above."""
+@dataclass(slots=True)
+class _SharedRecord:
+    """Jobs with equal records share one object, which saves most of their memory."""
 
-    kinds: list[JobAdded]
-    names: bytes
-    rows: Rows
-
-    @classmethod
-    def of(cls, kinds: list[JobAdded], names: Sequence[str], columns: Iterable[Sequence[int] | Rows]) -> Self:
-        """The columns are those up to `SINCE_MS`."""
-        lengths = np.fromiter(map(len, names), np.int64, len(names))
-        return cls(kinds, "".join(names).encode(), np.array([*columns, lengths.cumsum() - lengths, lengths], np.int64))
-
-    @classmethod
-    def unpack(cls, added: JobsAdded) -> Self:
-        return cls(added.kinds, added.names, np.frombuffer(added.rows, "<i8").reshape(NAME_LENGTH + 1, -1))
-
-    def pack(self) -> JobsAdded:
-        """In the order of their ids, and with only the kinds that they have."""
-        rows = self.rows[:, self.rows[ID].argsort(kind="stable")].astype("<i8", copy=False)
-        is_used = np.bincount(rows[KIND], minlength=len(self.kinds)) > 0
-        rows[KIND] = (is_used.cumsum() - 1)[rows[KIND]]
-        return JobsAdded(list(compress(self.kinds, is_used)), self.names, rows.tobytes())
-
-    def before(self, other: "Bulk") -> "Bulk":
-        rows = other.rows.copy()
-        rows[KIND] += len(self.kinds)
-        rows[NAME_AT] += len(self.names)
-        return Bulk(self.kinds + other.kinds, self.names + other.names, np.hstack((self.rows, rows)))
-
-
-_NO_BULK = Bulk.of([], [], [[]] * 4)
+    record: JobRecord
+    shape: Shape
+    jobs: int = 0
 
 
 class JobTable(Mapping[int, Job]):
-    """Going through it makes every job. `made` has those that are objects, among them all that have ever changed."""
+    """Iterating turns every row into an object. `objects` has those made so far, including all that ever changed."""
 
     def __init__(self, backlog: Backlog) -> None:
-        self.made: dict[int, Job] = {}
+        self.objects: dict[int, Job] = {}
+        self.shapes: dict[Request, Shape] = {}
+        self._records: dict[JobRecord, _SharedRecord] = {}
         self._backlog = backlog
-        self._bulk = _NO_BULK
+        self._batch = _NO_BATCH
         self._is_row = np.zeros(0, np.bool_)
         self._rows_left = 0
-        self._shapes: Sequence[Shape] = ()
-        self._queues: Sequence[Queue] = ()
+        self._batch_records: Sequence[_SharedRecord] = ()  # For each template of the batch.
+        self._batch_queues: Sequence[Queue] = ()
 
     def __getitem__(self, id: int) -> Job:
         try:
-            return self.made[id]
+            return self.objects[id]
         except KeyError:
-            ids = self._bulk.rows[ID]
+            ids = self._batch.rows[JobBatch.ID]
             if self._rows_left and int(ids[0]) <= id <= int(ids[-1]):
                 at = int(ids.searchsorted(id))
                 if ids[at] == id and self._is_row[at]:
-                    return self._make(at)
+                    return self._make_object(at)
             raise
 
     def __iter__(self) -> Iterator[int]:
-        if self._bulk is not _NO_BULK:
-            for at in np.flatnonzero(self._is_row).tolist():
-                self._make(at)
-            self.made, self._bulk, self._is_row = dict(sorted(self.made.items())), _NO_BULK, self._is_row[:0]
-        return iter(self.made)
+        self._make_all_objects()
+        return iter(self.objects)
 
     def __len__(self) -> int:
-        return len(self.made) + self._rows_left
+        return len(self.objects) + self._rows_left
 
-    def add_bulk(self, added: JobsAdded, shapes: Sequence[Shape], queues: Sequence[Queue]) -> None:
-        """`shapes` are those of its kinds. The jobs are counted in their shapes, and filed in the backlog."""
-        iter(self)
-        self._bulk, self._shapes, self._queues = Bulk.unpack(added), shapes, queues
-        rows = self._bulk.rows
+    def by_rank(self, rank: int) -> Job:
+        return self[rank & ID_MASK]
+
+    def add(self, added: JobAdded, queue: Queue) -> None:
+        shared = self._shared(added.record)
+        self._count(shared, 1)
+        job = Job(added.id, added.name, queue, shared.record, shared.shape, added.waiting_since_ms, added.succeeded)
+        self.objects[job.id] = job
+        self._backlog.dirty.add(job)
+
+    def add_batch(self, added: JobsAdded, queues: Sequence[Queue]) -> None:
+        """The jobs of each template and queue are indexed together, with one of them as the example."""
+        self._make_all_objects()
+        self._batch, self._batch_queues = JobBatch.unpack(added), queues
+        self._batch_records = [self._shared(template.record) for template in added.templates]
+        rows = self._batch.rows
         self._is_row, self._rows_left = np.ones(rows.shape[1], np.bool_), rows.shape[1]
-        cells = rows[QUEUE] * len(shapes) + rows[KIND]
+        cells = rows[JobBatch.QUEUE] * len(added.templates) + rows[JobBatch.TEMPLATE]
         order = cells.argsort(kind="stable")
-        ids = rows[ID][order].tolist()
+        ids = rows[JobBatch.ID][order].tolist()
         for start, end in pairwise([*np.flatnonzero(np.diff(cells[order], prepend=-1)).tolist(), len(ids)]):
-            example = self._job(order[start])
-            example.shape.count(example.minimum, end - start)
-            self._backlog.enter(example, ids[start:end])
+            example = self._job_at(order[start])
+            self._count(self._records[example.record], end - start)
+            self._backlog.add_rows(example, ids[start:end])
+
+    def remove(self, job: Job) -> None:
+        del self.objects[job.id]
+        self._backlog.remove(job)
+        self._count(self._records[job.record], -1)
 
     def queues_in_use(self, but: Collection[int]) -> set[Queue]:
-        """Without counting the jobs with these ids, which must have been made."""
-        of_rows = np.unique(self._bulk.rows[QUEUE][self._is_row]).tolist()
-        return {job.queue for job in self.made.values() if job.id not in but} | {self._queues[it] for it in of_rows}
+        """The queues that have jobs, not counting the jobs with these ids, which must be objects."""
+        of_rows = np.unique(self._batch.rows[JobBatch.QUEUE][self._is_row]).tolist()
+        of_objects = {job.queue for job in self.objects.values() if job.id not in but}
+        return of_objects | {self._batch_queues[index] for index in of_rows}
 
-    def as_bulk(self) -> JobsAdded:
-        kinds: dict[tuple[object, ...], int] = {}
-        examples, kind_of, jobs = list[JobAdded](), [], self.made.values()
-        for it in jobs:
-            key = it.shape, it.priority, it.preemptible, it.replicas, it.minimum, it.grace_ms, it.retries, *it.done
-            if key not in kinds:
-                kinds[key] = len(examples)
-                examples.append(as_added(it))
-            kind_of.append(kinds[key])
-        columns = list(self.made), kind_of, [it.queue.index for it in jobs], [it.waiting_since_ms for it in jobs]
-        rows = self._bulk.rows[:, self._is_row]
-        rows[QUEUE] = np.array([queue.index for queue in self._queues], np.int64)[rows[QUEUE]]
-        return self._bulk._replace(rows=rows).before(Bulk.of(examples, [it.name for it in jobs], columns)).pack()
+    def as_batch(self) -> JobsAdded:
+        indexes: dict[tuple[object, ...], int] = {}
+        templates, template_of, jobs = list[JobTemplate](), [], self.objects.values()
+        for job in jobs:
+            key = job.record, *job.succeeded
+            if key not in indexes:
+                indexes[key] = len(templates)
+                templates.append(JobTemplate(job.record, tuple(sorted(job.succeeded))))
+            template_of.append(indexes[key])
+        queue_of, since_ms = [job.queue.index for job in jobs], [job.waiting_since_ms for job in jobs]
+        objects = JobBatch.of(
+            templates, [it.name for it in jobs], (list(self.objects), template_of, queue_of, since_ms)
+        )
+        rows = self._batch.rows[:, self._is_row]
+        rows[JobBatch.QUEUE] = np.array([queue.index for queue in self._batch_queues], np.int64)[rows[JobBatch.QUEUE]]
+        return self._batch.with_rows(rows).followed_by(objects).pack()
 
-    def _job(self, at: int) -> Job:
-        id, kind, queue, since_ms, name_at, length = self._bulk.rows[:, at].tolist()
-        name = self._bulk.names[name_at : name_at + length].decode()
-        return Job(self._bulk.kinds[kind], self._shapes[kind], id, name, self._queues[queue], since_ms)
+    def _shared(self, record: JobRecord) -> _SharedRecord:
+        shared = self._records.get(record)
+        if shared is None:
+            shape = self.shapes.get(record.request) or self.shapes.setdefault(record.request, Shape(record.request))
+            shared = self._records[record] = _SharedRecord(record, shape)
+        return shared
 
-    def _make(self, at: int) -> Job:
-        job = self._job(at)
-        self.made[job.id], self._is_row[at], self._rows_left = job, False, self._rows_left - 1
-        self._backlog.recognise(job)
+    def _count(self, shared: _SharedRecord, jobs: int) -> None:
+        shared.jobs += jobs
+        shared.shape.count(shared.record.min_replicas, jobs)
+        if not shared.jobs:
+            del self._records[shared.record]
+            if not shared.shape.jobs:
+                del self.shapes[shared.shape.request]
+
+    def _job_at(self, at: int) -> Job:
+        id, template, queue, since_ms, name_at, length = self._batch.rows[:, at].tolist()
+        name, shared = self._batch.names[name_at : name_at + length].decode(), self._batch_records[template]
+        succeeded = self._batch.templates[template].succeeded
+        return Job(id, name, self._batch_queues[queue], shared.record, shared.shape, since_ms, succeeded)
+
+    def _make_object(self, at: int) -> Job:
+        job = self._job_at(at)
+        self.objects[job.id], self._is_row[at], self._rows_left = job, False, self._rows_left - 1
+        self._backlog.adopt(job)
         return job
+
+    def _make_all_objects(self) -> None:
+        if self._batch is not _NO_BATCH:
+            for at in np.flatnonzero(self._is_row).tolist():
+                self._make_object(at)
+            self.objects, self._batch, self._is_row = dict(sorted(self.objects.items())), _NO_BATCH, self._is_row[:0]
+
+
+def as_added(job: Job) -> JobAdded:
+    """The change that would add this job as it is now, without its allocations."""
+    return JobAdded(job.id, job.name, job.queue.name, job.record, job.waiting_since_ms, tuple(sorted(job.succeeded)))

@@ -1,55 +1,71 @@
-"""The queue tree and its books. Every vector has one figure for each column."""
+"""The queue tree, with each queue's bounds and usage. Every vector has one figure for each column."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from apportion.amounts import UNLIMITED, Amount
-from apportion_engine.model import changes
-from apportion_engine.model.changes import QueueSpec
+from apportion_engine.model import records
 from apportion_engine.model.columns import UNBOUNDED, Charge, Columns
+from apportion_engine.model.records import QueueSpec
 
 WEIGHT_ONE = 10**9
+"""A weight of 1. Weights are integers, so that every machine computes the same shares."""
 
 
 class Queue:
     def __init__(self, spec: QueueSpec, width: int) -> None:
         self.name = spec.name
         self.spec = spec
-        self.index = 0
+        self.index = 0  # In file order, which breaks ties.
         self.parent = self
         self.children: list[Queue] = []
         self.path: tuple[Queue, ...] = ()  # Itself, then each ancestor.
         self.min_runtime_ms = 0
 
         self.allocated = [0] * width
-        self.protected = [0] * width  # The part that non-preemptible jobs hold.
-        self.promised: dict[object, tuple[Charge, bool]] = {}  # By holder: its hold, and whether it is preemptible.
+        self.non_preemptible = [0] * width  # The part of `allocated` that non-preemptible jobs use.
+        self.holds: dict[object, tuple[Charge, bool]] = {}  # By job: what is held for it, and if it is preemptible.
 
         self.quota: list[int] = []
         self.limit: list[int] = []
         self.floor: list[int] = []
         self.weight: list[int] = []
-        self.bounded: list[int] = []  # The columns that its terms name.
+        self.bounded_columns: list[int] = []  # Those that its spec names.
 
-        self.want: list[int] = []
-        self.deserved: list[int] = []
-        self.fair_share: list[int] = []
-        self.entitlement: list[int] = []
-        self.full_load: list[int] = []  # The entitlement as the divisor of a load: never unbounded, and never 0.
-
-    def up_to(self, branch: Queue) -> tuple[Queue, ...]:
-        """Its path, as far as that ancestor or itself."""
-        return self.path[: self.path.index(branch) + 1]
+    def up_to(self, ancestor: Queue) -> tuple[Queue, ...]:
+        """Its path, up to and including that queue, which may be itself."""
+        return self.path[: self.path.index(ancestor) + 1]
 
     def leaves(self) -> list[Queue]:
-        """Itself, or those below it."""
+        """The leaves below it, or itself if it is one."""
         below = [self]
         for queue in below:
             below += queue.children
         return [queue for queue in below if not queue.children]
 
 
+@dataclass(slots=True)
+class Share:
+    """A queue's part of the shard at one moment. `fairshare.py` computes it."""
+
+    demand: list[int]  # What runs and what waits in it, up to its limit.
+    deserved: list[int]  # Its demand, up to its quota.
+    fair_share: list[int]  # What it deserves, plus its part of the surplus.
+    entitlement: list[int]  # The greater of its quota and its fair share, up to its limit.
+    full_load: list[int]  # The entitlement, made fit to divide by: never unbounded, and never 0.
+
+    @property
+    def reclaim_ceiling(self) -> list[int]:
+        """How far the queue may grow by reclaiming."""
+        return list(map(max, self.fair_share, self.deserved))
+
+
+Shares = dict[Queue, Share]
+
+
 class Tree:
-    """`root` stands for the shard. It is the parent of the top queues, and is on no path."""
+    """`root` stands for the whole shard. It is the parent of the top queues, and is on no queue's path."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -58,15 +74,15 @@ class Tree:
         self.top_down: list[Queue] = []
 
     def configure(self, specs: list[QueueSpec], min_runtime_ms: int) -> None:
-        """A queue that stays keeps its object, and a leaf its books. Only idle queues may go, or gain a first child."""
+        """A queue that stays keeps its object and its usage. A leaf with jobs must stay, and stay a leaf."""
         width = len(self._columns.names)
-        books = {name: (old.allocated, old.protected) for name, old in self.by_name.items() if not old.children}
+        usage = {name: (old.allocated, old.non_preemptible) for name, old in self.by_name.items() if not old.children}
         self.by_name = {spec.name: self.by_name.get(spec.name) or Queue(spec, width) for spec in specs}
         self.root.children, self.root.min_runtime_ms = [], min_runtime_ms
         for index, spec in enumerate(specs):
             queue = self.by_name[spec.name]
             queue.spec, queue.index, queue.children = spec, index, []
-            queue.allocated, queue.protected = books.get(spec.name) or ([0] * width, [0] * width)
+            queue.allocated, queue.non_preemptible = usage.get(spec.name) or ([0] * width, [0] * width)
         for queue in self.by_name.values():
             queue.parent = self.by_name[queue.spec.parent] if queue.spec.parent else self.root
             queue.parent.children.append(queue)
@@ -78,23 +94,31 @@ class Tree:
             queue.min_runtime_ms = queue.parent.min_runtime_ms if own is None else own
         for queue in reversed(self.top_down):
             if queue.children:
-                queue.allocated = [sum(each) for each in zip(*(c.allocated for c in queue.children), strict=True)]
-                queue.protected = [sum(each) for each in zip(*(c.protected for c in queue.children), strict=True)]
+                queue.allocated = _sum([child.allocated for child in queue.children])
+                queue.non_preemptible = _sum([child.non_preemptible for child in queue.children])
 
     def resolve(self, capacity: list[int]) -> None:
-        """Work out the bounds, whose percentages are of the shard's capacity."""
+        """Turn each queue's bounds into vectors. A percentage is of the shard's capacity."""
         for queue in self.top_down:
             width = len(capacity)
             queue.quota, queue.limit = [UNBOUNDED] * width, [UNBOUNDED] * width
             queue.floor, queue.weight = [0] * width, [WEIGHT_ONE] * width
-            queue.bounded = [self._columns.index[name] for name in queue.spec.terms]
-            for name, terms in queue.spec.terms.items():
+            queue.bounded_columns = [self._columns.index[name] for name in queue.spec.bounds]
+            for name, bounds in queue.spec.bounds.items():
                 column = self._columns.index[name]
-                queue.quota[column] = _bound(terms.quota, capacity[column])
-                queue.limit[column] = _bound(terms.limit, capacity[column])
-                queue.floor[column] = min(_bound(terms.floor, capacity[column]), queue.quota[column])
-                queue.weight[column] = terms.weight
+                queue.quota[column] = _resolve(bounds.quota, capacity[column])
+                queue.limit[column] = _resolve(bounds.limit, capacity[column])
+                queue.floor[column] = min(_resolve(bounds.floor, capacity[column]), queue.quota[column])
+                queue.weight[column] = bounds.weight
+
+    def allocated(self, column: int) -> int:
+        """What all queues use together."""
+        return sum(queue.allocated[column] for queue in self.root.children)
 
 
-def _bound(amount: changes.Amount, whole: int) -> int:
+def _sum(vectors: list[list[int]]) -> list[int]:
+    return [sum(column) for column in zip(*vectors, strict=True)]
+
+
+def _resolve(amount: records.Amount, whole: int) -> int:
     return UNBOUNDED if amount == UNLIMITED else Amount(*amount).of(whole)

@@ -1,18 +1,22 @@
-"""What a request comes to on given hardware: percentages, GPU memory and shared pools."""
+"""How a request resolves on given hardware: percentages, GPU memory, defaults and shared CPU pools.
+
+`gpuMemory: 10Gi` is a quarter of a GPU on a node whose devices have 40Gi, and half of one where they have 20Gi.
+"""
 
 from collections.abc import Collection
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI
-from apportion_engine.model.changes import Amount, Hardware, Holding, Request
+from apportion_engine.model.records import AllocatedResources, Amount, Hardware, Request
 
 
-def asked_of(kinds: Collection[Hardware], request: Request) -> tuple[tuple[str, Amount], ...]:
-    """Its amounts, and its defaults for the resources that any of these offers."""
+def amounts_with_defaults(kinds: Collection[Hardware], request: Request) -> tuple[tuple[str, Amount], ...]:
+    """The request's amounts, and its defaults for the resources that any of these kinds of node offers."""
     defaults = (each for each in request.defaults if any(_offers(kind, each[0]) for kind in kinds))
     return (*request.amounts, *defaults)
 
 
 def depends_on_node(kinds: Collection[Hardware], request: Request) -> bool:
+    """Whether the request can resolve to different amounts on these kinds of node."""
     return (
         request.shared_cpu
         or any(percent or name == GPU_MEMORY for name, (_, percent) in request.amounts)
@@ -20,12 +24,12 @@ def depends_on_node(kinds: Collection[Hardware], request: Request) -> bool:
     )
 
 
-def holding_on(hardware: Hardware, request: Request, pooled: bool) -> Holding | None:
-    """None if the request means nothing there, such as a percentage of something that the node lacks."""
+def resolve_request(hardware: Hardware, request: Request, pooled: bool) -> AllocatedResources | None:
+    """None if the request means nothing on this hardware, such as a percentage of something that it lacks."""
     if pooled and not (request.shared_cpu and hardware.pool_cores):
         return None
     amounts: dict[str, int] = {}
-    for name, amount in asked_of((hardware,), request):
+    for name, amount in amounts_with_defaults((hardware,), request):
         size = _size(hardware, name, pooled)
         value, percent = amount
         if (percent and not size) or (name == GPU_MEMORY and not percent and value > size):
@@ -36,18 +40,18 @@ def holding_on(hardware: Hardware, request: Request, pooled: bool) -> Holding | 
         if pool > hardware.pool_cores:
             return None
         amounts[CPU] = pool * MILLI // hardware.overcommit
-    return Holding(tuple(sorted((name, value) for name, value in amounts.items() if value)), pool)
+    return AllocatedResources(tuple(sorted((name, value) for name, value in amounts.items() if value)), pool)
 
 
-def waiting_price(kinds: Collection[Hardware], request: Request) -> dict[str, int]:
-    """What a replica counts as until its node is known: its cost on the smallest node or device, outside any pool."""
-    price: dict[str, int] = {}
-    for name, amount in asked_of(kinds, request):
+def estimate_request(kinds: Collection[Hardware], request: Request) -> dict[str, int]:
+    """What a replica counts as until its node is known: its charge on the smallest node or GPU, outside any pool."""
+    estimate: dict[str, int] = {}
+    for name, amount in amounts_with_defaults(kinds, request):
         size = 0
         if amount[1] or name == GPU_MEMORY:
             size = min(filter(None, (_size(kind, name, False) or _size(kind, name, True) for kind in kinds)), default=0)
-        price[GPU if name == GPU_MEMORY else name] = _resolve(name, amount, size)
-    return {name: value for name, value in price.items() if value}
+        estimate[GPU if name == GPU_MEMORY else name] = _resolve(name, amount, size)
+    return {name: value for name, value in estimate.items() if value}
 
 
 def _offers(hardware: Hardware, name: str) -> bool:

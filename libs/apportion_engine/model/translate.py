@@ -1,35 +1,42 @@
 """From the cluster file's models to the engine's changes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import timedelta
 
 from apportion import cluster
 from apportion.amounts import GPU, MILLI
 from apportion.durations import milliseconds
-from apportion.resources import CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES, DEFAULT_REQUESTS
 from apportion.views import NodeState
-from apportion_engine.model.changes import Configured, Hardware, JobAdded, NodeSet, QueueSpec, Request, Selector, Terms
+from apportion_engine.model.changes import Configured, JobAdded, NodeSet
+from apportion_engine.model.job_record import JobRecord
 from apportion_engine.model.queues import WEIGHT_ONE
+from apportion_engine.model.records import Hardware, QueueBounds, QueueSpec
 
-_TIMED_OUT = 124
+_TIMED_OUT = 124  # The exit status of timeout(1).
 
 
 def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configured:
-    specs = [_queue_spec(queue) for queue in queues]
-    times_ms = milliseconds(shard.min_runtime), milliseconds(shard.hold_after)
-    return Configured(shard.in_quota_reclaim, shard.placement, *times_ms, specs, milliseconds(shard.max_grace_period))
+    return Configured(
+        in_quota_reclaim=shard.in_quota_reclaim,
+        placement=shard.placement,
+        min_runtime_ms=milliseconds(shard.min_runtime),
+        hold_after_ms=milliseconds(shard.hold_after),
+        queues=[_queue_spec(queue) for queue in queues],
+        max_grace_ms=milliseconds(shard.max_grace_period),
+    )
 
 
 def _queue_spec(queue: cluster.Queue) -> QueueSpec:
-    terms = {
-        name: Terms(bounds.quota[:], bounds.limit[:], bounds.floor[:], _weight(bounds.weight))
-        for name, bounds in queue.resources.items()
+    bounds = {
+        name: QueueBounds(given.quota[:], given.limit[:], given.floor[:], _weight(given.weight))
+        for name, given in queue.resources.items()
     }
     min_runtime_ms = None if queue.min_runtime is None else milliseconds(queue.min_runtime)
-    return QueueSpec(queue.name, queue.parent, queue.priority, min_runtime_ms, terms)
+    return QueueSpec(queue.name, queue.parent, queue.priority, min_runtime_ms, bounds)
 
 
 def _weight(weight: float) -> int:
+    """A weight above 0 is never rounded down to 0."""
     return max(round(weight * WEIGHT_ONE), int(weight > 0))
 
 
@@ -49,30 +56,14 @@ def node_set(node: cluster.Node, presence: NodeState, simulated: bool) -> NodeSe
     return NodeSet(node.name, hardware, node.all_labels, state, simulated)
 
 
-def job_added(job: cluster.Job, job_id: int, now_ms: int = 0, done: Iterable[int] = ()) -> JobAdded:
-    amounts = {name: amount[:] for name, amount in job.resources.items() if amount.value}
-    has_command = bool(job.command or job.image)
-    defaults = DEFAULT_REQUESTS.items() if has_command else ()
-    request = Request(
-        amounts=tuple(sorted(amounts.items())),
-        shared_cpu=job.cpu_mode == "shared",
-        require=_selector(
-            {CONTAINER_ENGINE_LABEL: list(CONTAINER_ENGINES)} | job.require if job.image else job.require
-        ),
-        prefer=_selector(job.prefer),
-        has_command=has_command,
-        defaults=tuple((name, (value, False)) for name, value in defaults if name not in amounts),
-    )
-    fixed = job.priority, job.preemptible, job.replicas, job.minimum, request, milliseconds(job.grace_period)
-    return JobAdded(job_id, job.name, job.queue, *fixed, job.retries, now_ms, tuple(done))
+def job_added(job: cluster.Job, job_id: int, now_ms: int = 0) -> JobAdded:
+    """If a file says that some of the job's replicas have `succeeded`, those are its last ones."""
+    succeeded = tuple(range(job.replicas - job.succeeded, job.replicas))
+    return JobAdded(job_id, job.name, job.queue, JobRecord.of(job), now_ms, succeeded)
 
 
 def simulated_end(duration: timedelta | None, exit_code: int, time_limit: timedelta | None) -> tuple[int | None, int]:
-    """After how many milliseconds an attempt that runs no command ends, if ever, and with what status."""
+    """After how many milliseconds a simulated replica ends, if ever, and with what exit status."""
     if time_limit is not None and (duration is None or duration > time_limit):
         return milliseconds(time_limit), _TIMED_OUT
     return None if duration is None else milliseconds(duration), exit_code
-
-
-def _selector(selector: Mapping[str, list[str]]) -> Selector:
-    return tuple(sorted((key, tuple(sorted(set(values)))) for key, values in selector.items())) if selector else ()

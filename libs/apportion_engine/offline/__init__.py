@@ -1,1 +1,1 @@
-"""offline"""
+"""Scheduling a cluster file, with no services: loading it into states, and `apportion plan`."""

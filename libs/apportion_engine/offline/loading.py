@@ -10,11 +10,12 @@ from apportion.durations import milliseconds
 from apportion.errors import BadInputError, did_you_mean
 from apportion.resources import MAX_RESOURCES
 from apportion_engine.model import translate
-from apportion_engine.model.changes import Holding, Placed
+from apportion_engine.model.changes import Placed
 from apportion_engine.model.columns import POOL
-from apportion_engine.model.jobs import LONG_AGO_MS
-from apportion_engine.model.nodes import Node
-from apportion_engine.model.requests import holding_on
+from apportion_engine.model.devices import device_choices
+from apportion_engine.model.entities import LONG_AGO_MS, Node
+from apportion_engine.model.records import AllocatedResources
+from apportion_engine.model.requests import resolve_request
 from apportion_engine.model.state import State
 
 MAX_UNBOUNDED_REPLICAS, MORE_FOR_EACH_JOB = 2_000_000, 10
@@ -28,7 +29,10 @@ def require_few_resources(shard: str, names: Iterable[str]) -> None:
 
 
 def require_few_replicas(cluster: Cluster) -> None:
-    """A waiting replica takes no memory, and the nodes bound how many run, unless they ask for next to nothing."""
+    """Refuse a file whose replicas would exhaust memory.
+
+    A waiting replica takes none, and the nodes limit how many can run, unless they ask for next to nothing.
+    """
     most = MAX_UNBOUNDED_REPLICAS + MORE_FOR_EACH_JOB * len(cluster.jobs)
     if sum(job.replicas for job in cluster.jobs) <= most:
         return
@@ -75,8 +79,7 @@ def load(cluster: Cluster, ids: Iterator[int]) -> dict[str, State]:
     running: list[tuple[int, int, int, Job]] = []
     for index, job in enumerate(cluster.jobs):
         tree.require_leaf(job.name, job.queue, shard_of, parents)
-        done = range(job.replicas - job.succeeded, job.replicas)
-        states[shard_of[job.queue]].apply(translate.job_added(job, index, done=done))
+        states[shard_of[job.queue]].apply(translate.job_added(job, index))
         running += [(next(ids), index, replica, job) for replica in range(len(job.running))]
     # Replicas that name their devices go first, so that the others take what is left.
     for allocation, index, replica, job in sorted(running, key=lambda each: not each[3].running[each[2]].gpus):
@@ -92,41 +95,37 @@ def _placed(state: State, allocation: int, job_id: int, replica: int, given: Run
     node = state.nodes.get(given.node)
     if node is None:
         raise ValueError(f"the job's shard has no node {given.node!r}{did_you_mean(given.node, state.nodes)}")
-    holding = _holding(state, node, job_id, given)
+    resources = _resources(state, node, job_id, given)
     since_ms = LONG_AGO_MS if given.age is None else -milliseconds(given.age)
-    gpus = _devices(node, dict(holding.amounts).get("gpu", 0), given.gpus)
-    return Placed(allocation, job_id, replica, node.name, gpus, holding, since_ms)
+    gpus = _devices(node, dict(resources.amounts).get("gpu", 0), given.gpus)
+    return Placed(allocation, job_id, replica, node.name, gpus, resources, since_ms)
 
 
-def _holding(state: State, node: Node, job_id: int, given: RunningReplica) -> Holding:
+def _resources(state: State, node: Node, job_id: int, given: RunningReplica) -> AllocatedResources:
     request = state.jobs[job_id].shape.request
-    pooled, dedicated = (holding_on(node.spec.hardware, request, in_pool) for in_pool in (True, False))
+    pooled, dedicated = (resolve_request(node.spec.hardware, request, in_pool) for in_pool in (True, False))
     if given.cpu_mode == "shared" and not pooled:
         raise ValueError(f"cpuMode is shared, but the job is not shared or {node.name!r} has no pool wide enough")
-    pool_has_room = pooled is not None and (pooled.pool or 0) <= node.free[POOL]
-    holding = pooled if given.cpu_mode == "shared" or (pool_has_room and not given.cpu_mode) else dedicated
-    if holding is None:
+    pool_fits = pooled is not None and (pooled.pool or 0) <= node.free[POOL]
+    resources = pooled if given.cpu_mode == "shared" or (pool_fits and not given.cpu_mode) else dedicated
+    if resources is None:
         raise ValueError(f"node {node.name!r} lacks the GPU memory, or a resource, that the job asks for")
-    return holding
+    return resources
 
 
 def _devices(node: Node, gpu: int, named: list[int] | None) -> tuple[int, ...]:
     count, share = -(-gpu // MILLI), min(gpu, MILLI)
     if not named:
-        tightest = min((left for left in set(node.devices) if left >= share), default=MILLI) if share < MILLI else MILLI
-        found = [-1]
-        try:
-            for _ in range(count):
-                found.append(node.devices.index(tightest, found[-1] + 1))
-        except ValueError:
-            cause = f"node {node.name!r} has too few free GPUs for the replicas that are said to run there"
-            raise ValueError(cause) from None
-        return tuple(found[1:])
+        if (tightest := next(device_choices(node.devices, gpu), None)) is None:
+            raise ValueError(f"node {node.name!r} has too few free GPUs for the replicas that are said to run there")
+        return tightest
     if len(named) != count or len(set(named)) != count:
-        raise ValueError(f"gpus lists {named}, but a replica holds {count} different {'GPU' if count == 1 else 'GPUs'}")
+        raise ValueError(f"gpus lists {named}, but a replica uses {count} different {'GPU' if count == 1 else 'GPUs'}")
     for device in named:
         if device >= len(node.devices):
             raise ValueError(f"node {node.name!r} has no GPU {device}; it has {len(node.devices)}, counted from 0")
         if node.devices[device] < share:
-            raise ValueError(f"GPU {device} of node {node.name!r} is booked more than once over")
+            raise ValueError(
+                f"GPU {device} of node {node.name!r} is overbooked by the replicas that are said to run there"
+            )
     return tuple(sorted(named))

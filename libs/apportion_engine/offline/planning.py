@@ -6,24 +6,22 @@ from itertools import count
 
 from apportion.cluster import Cluster
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
-from apportion_engine.actions.evict import make_room
-from apportion_engine.applier.applier import Lifecycle, Observer
+from apportion_engine.applier.applier import Applier
+from apportion_engine.applier.observer import Observer
 from apportion_engine.model.decisions import Decision
-from apportion_engine.model.jobs import Job
+from apportion_engine.model.entities import Job
+from apportion_engine.model.life_cycle import JobProgress, job_state
 from apportion_engine.model.state import State
 from apportion_engine.offline.loading import load
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.reporting.reasons import Reasons
-from apportion_engine.reporting.views import node_view, queue_views, replica_view
-from apportion_engine.scheduler import placement_round
-from apportion_engine.scoring import Scoring
+from apportion_engine.reporting.reasons import PendingReasons
+from apportion_engine.reporting.views import current_shares, node_view, queue_views, replica_view
+from apportion_engine.scheduler import Mode, Scheduler
+from apportion_engine.scoring.backends import Scoring
 from apportion_engine.scoring.crossover import Clock
-from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial
 
-_Places = Counter[tuple[str, tuple[int, ...]]]
-_Picture = tuple[Hashable, ...]
-_MOST_UNDAMPED_CYCLES = 32
+_Placements = Counter[tuple[str, tuple[int, ...]]]
+_Fingerprint = tuple[Hashable, ...]
+_MAX_UNDAMPED_CYCLES = 32
 
 
 def plan(
@@ -32,17 +30,17 @@ def plan(
     warn: Callable[[str], None] = lambda _: None,
     clock: Clock | None = None,
 ) -> PlanView:
-    """Raises BadInputError if the file's parts do not fit together. `warn` hears of a GPU that failed."""
+    """Raises BadInputError if the file's parts do not fit together. `warn` is told if scoring on a GPU fails."""
     ids = count(1)
     jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
     evictions: list[Eviction] = []
     for shard, state in load(cluster, ids).items():
-        before = {job: _places(job) for job in state.jobs.values() if job.held}
-        scorer = Scorer(state, scoring, clock=clock)
-        evictions += settle(state, scorer, ids)
-        if scorer.problem:
-            warn(f"shard {shard}: scored on the CPU: {scorer.problem}")
-        reasons = Reasons(state)
+        before = {job: _placements(job) for job in state.jobs.values() if job.active}
+        scheduler = Scheduler(state, Mode.INSTANT, scoring, clock)
+        evictions += settle(scheduler, ids)
+        if scheduler.scorer.problem:
+            warn(f"shard {shard}: scored on the CPU: {scheduler.scorer.problem}")
+        reasons = PendingReasons(state)
         jobs |= {job.name: _job_view(job, before.get(job), reasons) for job in state.jobs.values()}
         queues |= {view.name: view for view in queue_views(shard, state)}
         nodes |= {node.name: node_view(shard, node) for node in state.nodes.values()}
@@ -55,61 +53,63 @@ def plan(
 
 
 def settle(
-    state: State, scorer: Scorer, ids: Iterator[int], watch: Callable[[list[Decision]], None] = lambda _: None
+    scheduler: Scheduler, ids: Iterator[int], watch: Callable[[list[Decision]], None] = lambda _: None
 ) -> list[Eviction]:
-    """Run cycles until one starts as an earlier one did. `watch` sees each plan before it is committed.
+    """Run placement and preemption in turns until they rest. `watch` sees each plan before it is committed.
 
-    A lap of a circle changes nothing, so its evictions are left out. Settling again only goes round once more.
+    The rules can go round in a circle. So it also stops when a cycle starts as an earlier one did, and leaves out the
+    evictions in between, which together changed nothing.
     """
-    life, evictions = Lifecycle(state, ids, Observer()), list[Eviction]()
-    evicted_before: dict[_Picture, int] = {}
+    state, evictions = scheduler.state, list[Eviction]()
+    applier = Applier(state, ids, Observer())
+    evictions_before: dict[_Fingerprint, int] = {}
     while True:
-        while decisions := placement_round(state, scorer, life.now_ms):
+        while decisions := scheduler.placement_round(applier.now_ms):
             watch(decisions)
             for decision in decisions:
-                life.commit(decision)
-        picture = _picture(state)
-        if picture in evicted_before:
-            return evictions[: evicted_before[picture]]
-        evicted_before[picture] = len(evictions)
-        # The services' damping remembers what no file can say, so here it is kept for circles too long to follow.
-        if len(evicted_before) < _MOST_UNDAMPED_CYCLES:
-            state.forget_rebounds()
-        update_shares(state)
-        with Trial(state, life.now_ms) as trial:
-            decisions = list(make_room(trial, scorer))
+                applier.commit(decision)
+        fingerprint = _fingerprint(state)
+        if fingerprint in evictions_before:
+            return evictions[: evictions_before[fingerprint]]
+        evictions_before[fingerprint] = len(evictions)
+        # A file cannot record damping, so with it, planning the result again could differ. Only long circles get it.
+        if len(evictions_before) < _MAX_UNDAMPED_CYCLES:
+            state.damping.clear()
+        decisions, shares = scheduler.preemption_round(applier.now_ms), current_shares(state)
         if not decisions:
             return evictions
         watch(decisions)
         for decision in decisions:
-            evictions += life.commit(decision)
+            evictions += applier.commit(decision, shares)
             for victim in [each for stopping in state.stopping.values() for each in stopping]:
-                life.exited(victim, None)
-            life.advance()
+                applier.exited(victim, None)
+            applier.advance()
 
 
-def _picture(state: State) -> _Picture:
-    """All that the next cycle depends on."""
+def _fingerprint(state: State) -> _Fingerprint:
+    """Everything that the next cycle depends on."""
     return tuple(
-        (job.id, each.node.name, each.gpus, each.footprint.holding, -each.since_ms < job.queue.min_runtime_ms)
+        (job.id, each.node.name, each.gpus, each.footprint.resources, each.protected_until_ms > 0)
         for job in state.jobs.values()
         for each in job.oldest_first()
     )
 
 
-def _places(job: Job) -> _Places:
-    return Counter((each.node.name, each.gpus) for each in job.held.values())
+def _placements(job: Job) -> _Placements:
+    return Counter((each.node.name, each.gpus) for each in job.active.values())
 
 
-def _job_view(job: Job, before: _Places | None, reasons: Reasons) -> JobView:
-    evicted = max(before.total() - len(job.held), 0) if before else 0
+def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> JobView:
+    running = len(job.active)
+    evicted = max(before.total() - running, 0) if before else 0
+    state = job_state(JobProgress(running, running, outcome=None if job.remaining else "succeeded"))
     return JobView(
         name=job.name,
         queue=job.queue.name,
-        state="running" if job.held else "pending" if job.wanted else "succeeded",
-        replicas=job.replicas,
+        state=state,
+        replicas=job.record.replicas,
         running=[replica_view(each) for each in job.oldest_first()],
         evicted=evicted,
-        moved=(before - _places(job)).total() - evicted if before else 0,
-        reason=reasons.of(job) if job.wanted and not job.held else None,
+        moved=(before - _placements(job)).total() - evicted if before else 0,
+        reason=reasons.of(job) if state == "pending" else None,
     )

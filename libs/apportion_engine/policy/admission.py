@@ -1,67 +1,87 @@
-"""The two bounds on every start: limits, and the quota for non-preemptible work."""
+"""Admission: the two bounds that every start must respect, in the job's queue and in each of its ancestors.
+
+- Nothing may take a queue above its `limit`.
+- Non-preemptible jobs together must stay within its `quota`, since what they use can never be taken back.
+
+So in a queue with a quota of 4 GPUs and a limit of 8, a fifth GPU is admitted only for a preemptible job, and a ninth
+for nobody. Resources that are held for a job count as used.
+"""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from apportion_engine.model.backlog import Group
+from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.columns import UNBOUNDED, Charge, Footprint, plus
-from apportion_engine.model.jobs import Job
+from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
+from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.session import Session
 
 
-class Breach(NamedTuple):
+class ExceededBound(NamedTuple):
     bound: Literal["limit", "quota"]
     queue: Queue
     column: int
 
 
-def breach(leaf: Queue, preemptible: bool, charge: Charge, replicas: int = 1, *, holds: bool = True) -> Breach | None:
-    """The first bound that these replicas would pass, looking only at what they ask for."""
+def exceeded_bound(job: Job, charge: Charge, replicas: int = 1) -> ExceededBound | None:
+    """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
+    return _exceeded_bound(job.queue, job.record.preemptible, charge, replicas, count_holds=True)
+
+
+def _exceeded_bound(
+    leaf: Queue, preemptible: bool, charge: Charge, replicas: int, count_holds: bool
+) -> ExceededBound | None:
     for queue in leaf.path:
-        allocated, protected = with_holds(queue) if holds and queue.promised else (queue.allocated, queue.protected)
+        has_holds = count_holds and queue.holds
+        allocated, non_preemptible = usage_with_holds(queue) if has_holds else (queue.allocated, queue.non_preemptible)
         for column, amount in charge:
-            if not preemptible and protected[column] + amount * replicas > queue.quota[column]:
-                return Breach("quota", queue, column)
+            if not preemptible and non_preemptible[column] + amount * replicas > queue.quota[column]:
+                return ExceededBound("quota", queue, column)
             if allocated[column] + amount * replicas > queue.limit[column]:
-                return Breach("limit", queue, column)
+                return ExceededBound("limit", queue, column)
     return None
 
 
-def admitted_groups(state: State, leaf: Queue) -> list[Group]:
-    """Those of the leaf's groups that could pass its bounds. They are sifted again only when those have moved."""
-    layout, groups = state.layout, state.backlog.by_leaf[leaf].values()
-    under_limits, under_quotas = [], []
+def excess_over_limits(job: Job, charge: Charge, replicas: int) -> dict[tuple[Queue, int], int]:
+    """By queue and column, how much other work must stop before these replicas are within every limit."""
+    return {
+        (queue, column): excess
+        for queue in job.queue.path
+        for column, amount in charge
+        if (excess := queue.allocated[column] + amount * replicas - queue.limit[column]) > 0
+    }
+
+
+def admissible_groups(session: Session, leaf: Queue) -> list[PendingGroup]:
+    """A quick filter: the leaf's groups that would be admitted on their cheapest node, if there were no holds."""
+    left_of_limits, left_of_quotas = [], []
     for queue in leaf.path:
-        for column in queue.bounded:
-            under_quotas.append(queue.quota[column] - queue.protected[column])
+        for column in queue.bounded_columns:
+            left_of_quotas.append(queue.quota[column] - queue.non_preemptible[column])
             if queue.limit[column] < UNBOUNDED:
-                under_limits.append(queue.limit[column] - queue.allocated[column])
-    room, known = (under_limits, under_quotas), state.backlog.admitted.get(leaf)
-    if known is None or known[0] != room:
-        admitted = [
-            group
-            for group in groups
-            if (group.need.preemptible and not under_limits)
-            or not breach(
-                leaf, group.need.preemptible, layout.fit(group.need.shape).cheapest, group.need.step, holds=False
-            )
-        ]
-        known = state.backlog.admitted[leaf] = room, admitted
-    return known[1]
+                left_of_limits.append(queue.limit[column] - queue.allocated[column])
+
+    def is_admissible(key: SchedulingKey) -> bool:
+        if key.preemptible and not left_of_limits:
+            return True
+        charge = session.layout.fit(key.shape).min_charge
+        return not _exceeded_bound(leaf, key.preemptible, charge, key.increment, count_holds=False)
+
+    return session.backlog.filtered(leaf, is_admissible, inputs=(left_of_limits, left_of_quotas))
 
 
 def cheapest_first(job: Job, footprints: Collection[Footprint], replicas: int) -> list[Footprint]:
-    """By what they cost of a resource in which so many replicas could pass a bound. Nothing if there is none."""
-    breaches = (breach(job.queue, job.preemptible, each.charge, replicas) for each in footprints)
-    if found := next(filter(None, breaches), None):
-        return sorted(footprints, key=lambda each: dict(each.charge).get(found.column, 0))
+    """If some footprint would exceed a bound, all of them sorted by their charge of that resource. Otherwise empty."""
+    if exceeded := next(filter(None, (exceeded_bound(job, each.charge, replicas) for each in footprints)), None):
+        return sorted(footprints, key=lambda each: dict(each.charge).get(exceeded.column, 0))
     return []
 
 
-def with_holds(queue: Queue) -> tuple[list[int], list[int]]:
-    """What counts against its limit, and against its quota for non-preemptible work."""
-    allocated, protected = queue.allocated, queue.protected
-    for charge, preemptible in queue.promised.values():
-        allocated, protected = plus(allocated, charge), protected if preemptible else plus(protected, charge)
-    return allocated, protected
+def usage_with_holds(queue: Queue) -> tuple[list[int], list[int]]:
+    """What counts against the queue's limit, and what counts against its quota for non-preemptible jobs."""
+    allocated, non_preemptible = queue.allocated, queue.non_preemptible
+    for charge, preemptible in queue.holds.values():
+        allocated = plus(allocated, charge)
+        non_preemptible = non_preemptible if preemptible else plus(non_preemptible, charge)
+    return allocated, non_preemptible

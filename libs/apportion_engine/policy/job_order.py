@@ -1,75 +1,87 @@
-"""The jobs that an action serves, in order."""
+"""The waiting jobs in the order in which an action serves them: by queue order, and then by rank within a queue.
+
+The order changes as jobs start, because a queue that has just been served may no longer come first. So an action takes
+`first`, deals with that job, and reports back with `update` or `skip`:
+
+    while job := order.first:
+        if start(job):
+            order.update(job)
+        else:
+            order.skip(job)
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 
-from apportion_engine.model.backlog import Group, Need, need_of
+from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.columns import plus
-from apportion_engine.model.jobs import ID_MASK, Job
+from apportion_engine.model.entities import ID_MASK, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
-from apportion_engine.policy.queue_order import Standing, Tournament, standing
+from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key
+from apportion_engine.session import Session
 
-_Entry = tuple[int, int, Group | None, list[int], int]
-"""A rank, a serial, the group that the rank is from, those of its ranks that have been read, and its place among them.
+_Cursor = tuple[int, int, PendingGroup | None, list[int], int]
+"""A position in a group: the rank there, a serial, the group, the ranks last read from it, and the index among those.
 
-They are read a few at a time, because the backlog may be synced meanwhile.
+Ranks are read a few at a time, because the backlog may be indexed again meanwhile. A job whose rank has changed gets a
+cursor of its own, without a group.
 """
 
 
-class Line:
-    """Looks only at the head of each group. With more than one leaf in it, the shares must be current."""
+class JobOrder:
+    """Each leaf has a heap with one cursor for each of its groups, so only the front of each group is looked at."""
 
-    def __init__(self, state: State, groups: Iterable[Group]) -> None:
-        self._state = state
-        self._strict = state.settings.in_quota_reclaim == "strictPriority"
+    def __init__(self, session: Session, groups: Iterable[PendingGroup]) -> None:
+        self._session, self._state = session, session.state
+        self._strict_priority = session.state.settings.in_quota_reclaim == "strictPriority"
         self._serials = count()
-        self._passed_over: set[Need | Job] = set()
-        self._heaps: dict[Queue, list[_Entry]] = defaultdict(list)
+        self._skipped: set[SchedulingKey | Job] = set()
+        self._heaps: dict[Queue, list[_Cursor]] = defaultdict(list)
         for group, serial in zip(groups, self._serials, strict=False):
             front = group.front or group.read_after(None)
-            self._heaps[group.need.queue].append((front[0], serial, group, front, 0))
+            self._heaps[group.key.queue].append((front[0], serial, group, front, 0))
         for heap in self._heaps.values():
             heapify(heap)
-        self._leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
-        self._tournament = Tournament(self._heaps, self._standing)
+        self._shares = session.shares if len(self._heaps) > 1 else {}  # One leaf has no rival to be compared with.
+        self._a_leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
+        self._tournament = Tournament(self._heaps, self._order_key)
         for leaf in self._heaps:
-            self.reconsider(leaf)
+            self.update_queue(leaf)
 
     @property
     def first(self) -> Job | None:
         return self._tournament.winner
 
     def update(self, job: Job) -> None:
-        """The job has taken a step, or has had one undone."""
+        """The job has started an increment, or one of its increments was rolled back."""
         heap = self._heaps[job.queue]
-        if job.step and not (heap and heap[0][0] == job.rank):
+        if job.increment and not (heap and heap[0][0] == job.rank):
             heappush(heap, (job.rank, next(self._serials), None, [], 0))
-        self.reconsider(job.queue)
+        self.update_queue(job.queue)
 
-    def pass_over(self, job: Job, alone: bool = False) -> None:
-        """Drop the job and, unless `alone`, every other with the same need."""
-        self._passed_over.add(job if alone else need_of(job))
-        self.reconsider(job.queue)
+    def skip(self, job: Job, alone: bool = False) -> None:
+        """Drop the job and, unless `alone`, every other job with the same scheduling key."""
+        self._skipped.add(job if alone else job.key)
+        self.update_queue(job.queue)
 
-    def reconsider(self, leaf: Queue) -> None:
-        """What the leaf holds has changed."""
-        # A leaf that is not in line may still have ancestors that are.
-        if near := next((self._leaf_below[queue] for queue in leaf.path if queue in self._leaf_below), None):
-            self._tournament.enter(near, self._head(self._heaps[near]))
+    def update_queue(self, leaf: Queue) -> None:
+        """The leaf's usage has changed. Even if nothing waits in it, that can move one of its ancestors."""
+        if near := next((self._a_leaf_below[queue] for queue in leaf.path if queue in self._a_leaf_below), None):
+            self._tournament.enter(near, self._first_in(self._heaps[near]))
 
-    def _head(self, heap: list[_Entry]) -> Job | None:
-        passed, stopping = self._passed_over, self._state.stopping
+    def _first_in(self, heap: list[_Cursor]) -> Job | None:
+        skipped, stopping = self._skipped, self._state.stopping
         while heap:
             rank, serial, group, read, at = heap[0]
             job = self._state.jobs[rank & ID_MASK]
-            is_passed = passed and (job in passed or need_of(job) in passed)
-            # Room for a job that is still stopping would stand idle until it has.
-            if job.rank == rank and job.step and not is_passed and (job not in stopping or job.is_broken):
+            is_skipped = skipped and (job in skipped or job.key in skipped)
+            # A job that is still stopping could not start, so what it was given would stand idle.
+            if job.rank == rank and job.increment and not is_skipped and (job not in stopping or job.is_broken):
                 return job
-            if group is None or group.need in passed:
+            if group is None or group.key in skipped:
                 heappop(heap)
             elif at + 1 < len(read):
                 heapreplace(heap, (read[at + 1], serial, group, read, at + 1))
@@ -79,6 +91,6 @@ class Line:
                 heappop(heap)
         return None
 
-    def _standing(self, queue: Queue, job: Job) -> Standing:
-        then = plus(queue.allocated, self._state.layout.fit(job.shape).price, job.step)
-        return standing(queue, queue.allocated, then, self._strict)
+    def _order_key(self, queue: Queue, job: Job) -> OrderKey:
+        after = plus(queue.allocated, self._session.layout.fit(job.shape).estimate, job.increment)
+        return order_key(queue, self._shares[queue], queue.allocated, after, self._strict_priority)

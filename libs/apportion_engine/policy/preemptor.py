@@ -1,229 +1,217 @@
-"""Who may stop or move whose work. The search for victims and the ledger's recheck both ask here.
+"""Who may evict or move whom. The search for victims and the ledger's recheck both ask a `Preemptor`.
 
-Two leaves are compared by their branches: the two siblings at which their paths from the top of the tree part.
+A preemptor is one waiting job, under one rule. It answers at three levels, from coarse to fine:
+
+1. `may_take_from(leaf)`: may this queue's jobs be victims at all?
+2. `may_disturb(job)` and `may_stop(allocation)`: is this job preemptible, and past its minimum runtime?
+3. `allows(scenario)`: is this whole set of evictions and moves legal?
+
+For example, `vision` uses 2 of its quota of 8 GPUs and asks for 4 more, while `batch` uses 14 with a quota of 8 and an
+entitlement of 10. Under "reclaim", it may take from `batch`, which is above its entitlement. It may evict 4 jobs of one
+GPU there, since `batch` is still above 10 before each. `subtrees.py` says what "ours" and "theirs" mean.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from apportion.views import Rule
-from apportion_engine.model.columns import GPU, Charge, plus, total
-from apportion_engine.model.jobs import Allocation, Job
+from apportion_engine.model.columns import GPU, Charge, plus, within
+from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
-from apportion_engine.policy.queue_order import standing, within
+from apportion_engine.policy import subtrees
+from apportion_engine.policy.queue_order import order_key
+from apportion_engine.policy.scenario import Scenario, VictimGroup
+from apportion_engine.session import Session
 
-Ground = Literal["entitlement", "quota", "queuePriority", "jobPriority"]
-"""Why a unit may be lost: what its branch is above, or what outranks it."""
+Justification = Literal["entitlement", "quota", "queuePriority", "jobPriority"]
+"""Why a victim may be evicted: the bound that its subtree is above, or the priority that outranks it."""
 
-_Held = dict[Queue, list[int]]
-_KIND = attrgetter("job.queue", "charge")
-
-
-class Unit(NamedTuple):
-    """What a job gives up at once: one elastic extra, or its `core`, which is all that is left at its minimum."""
-
-    job: Job
-    allocations: tuple[Allocation, ...]
-    charge: Charge
-    core: bool
+_Usage = dict[Queue, list[int]]
+_QUEUE_AND_CHARGE = attrgetter("job.queue", "charge")
 
 
-def unit_of(allocations: Sequence[Allocation], core: bool) -> Unit:
-    first = allocations[0]
-    charge = total(each.footprint.charge for each in allocations) if allocations[1:] else first.footprint.charge
-    return Unit(first.job, tuple(allocations), charge, core)
+class Preemptor:
+    """It judges by each queue's `usage` at the moment that it is made, so tentative changes do not sway it.
 
-
-class Outcome(NamedTuple):
-    """`disturbed` is in the order taken. It gives a moved unit's new allocations, and a lost one none."""
-
-    started: list[Allocation]
-    disturbed: dict[Unit, list[Allocation]]
-
-    @property
-    def step(self) -> Charge:
-        return total(allocation.footprint.charge for allocation in self.started)
-
-    @property
-    def lost(self) -> list[Unit]:
-        return [unit for unit, new in self.disturbed.items() if not new]
-
-    @property
-    def moved(self) -> list[Unit]:
-        return [unit for unit, new in self.disturbed.items() if new]
-
-
-def step_price(state: State, job: Job) -> Charge:
-    return tuple((column, amount * job.step) for column, amount in state.layout.fit(job.shape).price)
-
-
-def fair_bound(leaf: Queue) -> list[int]:
-    """What a leaf may reclaim up to."""
-    return list(map(max, leaf.fair_share, leaf.deserved))
-
-
-def may_reclaim(state: State, job: Job) -> bool:
-    return within(plus(job.queue.allocated, step_price(state, job)), fair_bound(job.queue))
-
-
-class Claim:
-    """One step's right to disturb others under one rule, judged by what each queue holds when the claim is made.
-
-    The shares must be current. It can be asked only about the leaves that it is made `among`. With `moves_anyone`, an
-    in-quota reclaim may move work that it could not take.
+    It can be asked only about the `leaves` that it is given. With `moves_anyone`, an in-quota reclaim may also move
+    jobs that it could not evict.
     """
 
     def __init__(
-        self, state: State, job: Job, rule: Rule, now_ms: int, among: Iterable[Queue], moves_anyone: bool = False
+        self, session: Session, job: Job, rule: Rule, leaves: Iterable[Queue], moves_anyone: bool = False
     ) -> None:
-        self.job, self.rule, self._now_ms, self._among = job, rule, now_ms, list(among)
-        self.reclaims = rule in ("reclaim", "inQuotaReclaim")
+        self.job, self.rule, self.shares = job, rule, session.shares
+        self._now_ms, self._leaves = session.now_ms, list(leaves)
+        self._mode, self._evicted_for = session.state.settings.in_quota_reclaim, session.state.damping.evicted_for
         self._moves_anyone = moves_anyone or rule == "consolidate"
-        self._mode, self._made_way = state.settings.in_quota_reclaim, state.made_way
-        self.strict = self._mode == "strictPriority"
-        self.price = step_price(state, job)
-        self.held = {queue: queue.allocated.copy() for leaf in (job.queue, *self._among) for queue in leaf.path}
-        self._branches: dict[Queue, tuple[Queue, Queue]] = {}
+        self.reclaims = rule in ("reclaim", "inQuotaReclaim")
+        self.strict_priority = self._mode == "strictPriority"
+        self.estimate = session.layout.estimate(job)
+        self.usage = {queue: queue.allocated.copy() for leaf in (job.queue, *self._leaves) for queue in leaf.path}
+        self._subtrees: dict[Queue, tuple[Queue, Queue]] = {}
 
-    def branches(self, leaf: Queue) -> tuple[Queue, Queue]:
-        """Ours and theirs. For the job's own leaf, both are that leaf."""
-        if leaf not in self._branches:
-            pairs = zip(reversed(self.job.queue.path), reversed(leaf.path), strict=False)
-            self._branches[leaf] = next(((ours, theirs) for ours, theirs in pairs if ours is not theirs), (leaf, leaf))
-        return self._branches[leaf]
+    def subtrees(self, leaf: Queue) -> tuple[Queue, Queue]:
+        """Ours and theirs."""
+        if leaf not in self._subtrees:
+            self._subtrees[leaf] = subtrees.subtrees(self.job.queue, leaf)
+        return self._subtrees[leaf]
 
-    def allows(self, outcome: Outcome) -> bool:
-        """Call it with the outcome's moves in a trial."""
-        lost = outcome.lost
-        return not any(unit.job.is_broken for unit in lost) and self.permits(outcome.step, lost, outcome.moved)
+    def victim_leaves(self) -> list[Queue]:
+        return list(filter(self.may_take_from, self._leaves))
 
-    def permits(self, step: Charge, lost: Sequence[Unit], moved: Collection[Unit]) -> bool:
-        """All that `allows` asks but that no gang is broken. It does not look at the state."""
-        if not lost and not moved:  # An earlier step's victims have left room enough.
-            return True
-        return self._may_ask(step) and self._may_move(step, moved) and self.grounds(step, lost) is not None
-
-    def _may_ask(self, step: Charge) -> bool:
-        if self.reclaims:
-            return within(plus(self.held[self.job.queue], step), fair_bound(self.job.queue))
-        return self.rule == "preempt" or (self.rule == "consolidate" and self.job.preemptible)
-
-    def reached(self) -> list[Queue]:
-        return list(filter(self.reaches, self._among))
-
-    def reaches(self, leaf: Queue) -> bool:
-        """Whether the leaf's jobs are candidates."""
-        ours, theirs = self.branches(leaf)
+    def may_take_from(self, leaf: Queue) -> bool:
+        ours, theirs = self.subtrees(leaf)
         if self.rule == "preempt":
             return ours is theirs
         if self._moves_anyone:
             return True
-        liable = ours is not theirs and self._liable(ours, theirs, self.held[theirs], self.price) is not None
-        return liable or self.outranks(leaf, self.price)
+        if ours is not theirs and self._borrows_above(ours, theirs, self.usage[theirs], self.estimate):
+            return True
+        return self.outranks(leaf, self.estimate)
 
     def may_disturb(self, job: Job) -> bool:
-        """For a job of a leaf that the claim reaches. No victim answers the job that it has just made way for."""
-        if self._made_way and (self.job.id, job.id) in self._made_way:
+        """For a job of a leaf that it may take from. A job never evicts one that it was itself evicted for."""
+        if self._evicted_for and (self.job.id, job.id) in self._evicted_for:
             return False
-        return job.preemptible and job is not self.job and (self.rule != "preempt" or job.priority < self.job.priority)
-
-    def has_run_enough(self, allocation: Allocation) -> bool:
-        least_ms = allocation.job.queue.min_runtime_ms
-        return not allocation.reserved and (not least_ms or self._now_ms - allocation.since_ms >= least_ms)
-
-    def outranks(self, leaf: Queue, step: Charge) -> bool:
-        ours, theirs = self.branches(leaf)
-        if self.rule != "inQuotaReclaim" or self._mode == "disabled" or ours.spec.priority <= theirs.spec.priority:
+        if not job.record.preemptible or job is self.job:
             return False
-        return self.strict or all(self._within_quota(queue, step) for queue in self.job.queue.up_to(ours))
+        return self.rule != "preempt" or job.record.priority < self.job.record.priority
 
-    def grounds(self, step: Charge, lost: Sequence[Unit]) -> list[Ground] | None:
-        """Why each of these losses, in the order taken, is allowed. None if one is not."""
+    def may_stop(self, allocation: Allocation) -> bool:
+        """Whether it has been launched, and has run for its queue's minimum runtime."""
+        if allocation.phase == "nominated":
+            return False
+        return not allocation.job.queue.min_runtime_ms or allocation.protected_until_ms <= self._now_ms
+
+    def outranks(self, leaf: Queue, charge: Charge) -> bool:
+        if self.rule != "inQuotaReclaim":
+            return False
+        stays_in_quota = partial(self._stays_in_quota, charge=charge)
+        return subtrees.outranks(self._mode, self.job.queue, *self.subtrees(leaf), stays_in_quota)
+
+    def allows(self, scenario: Scenario) -> bool:
+        """For a scenario that is in effect in the session: it breaks no gang, and `allows_victims`."""
+        evicted = scenario.evicted
+        if any(victim.job.is_broken for victim in evicted):
+            return False
+        return self.allows_victims(scenario.charge, evicted, scenario.moved)
+
+    def allows_victims(self, charge: Charge, evicted: Sequence[VictimGroup], moved: Collection[VictimGroup]) -> bool:
+        """Whether an increment with this charge may have these victims. It does not look at the state."""
+        if not evicted and not moved:  # An earlier decision's victims have freed enough.
+            return True
+        return self._may_ask(charge) and self._may_move(charge, moved) and self.justify(charge, evicted) is not None
+
+    def may_evict_alone(self, victim: VictimGroup) -> bool:
+        return self.justify(self.estimate, [victim]) is not None
+
+    def justify(self, charge: Charge, evicted: Sequence[VictimGroup]) -> list[Justification] | None:
+        """Why each of these evictions, in the order chosen, is allowed. None if one of them is not."""
         if self.rule == "preempt":
-            return ["jobPriority"] * len(lost)
+            return ["jobPriority"] * len(evicted)
         if not self.reclaims:
-            return None if lost else []
-        runs = [list(run) for _, run in groupby(lost, _KIND)]
-        before: _Held = {queue: self.held[queue] for run in runs for queue in run[0].job.queue.path}
-        after = before.copy()
+            return None if evicted else []
+        runs = [list(run) for _, run in groupby(evicted, _QUEUE_AND_CHARGE)]
+        so_far: _Usage = {queue: self.usage[queue] for run in runs for queue in run[0].job.queue.path}
+        in_the_end = so_far.copy()
         for run in runs:
-            _lose(after, run)
-        grounds: list[Ground] = []
+            _subtract(in_the_end, run)
+        justifications: list[Justification] = []
         for run in runs:
-            # Every test only gets harder as a queue loses, so equal units share the ground of their first and last.
-            ground_of = partial(self._ground, run[0], step, before, after)
-            first = ground_of(0)
-            alike = not run[1:] or first == ground_of(len(run) - 1)
-            found = [first] * len(run) if alike else list(map(ground_of, range(len(run))))
+            # Every test only gets harder as a queue loses more. So if the first and the last of a run of equal victims
+            # have the same justification, those between them do too.
+            justify_nth = partial(self._justify_one, run[0], charge, so_far, in_the_end)
+            first = justify_nth(0)
+            alike = not run[1:] or first == justify_nth(len(run) - 1)
+            found = [first] * len(run) if alike else list(map(justify_nth, range(len(run))))
             if None in found:
                 return None
-            grounds += filter(None, found)
-            _lose(before, run)
-        return grounds
+            justifications += filter(None, found)
+            _subtract(so_far, run)
+        return justifications
 
-    def _ground(self, unit: Unit, step: Charge, before: _Held, after: _Held, lost_earlier: int) -> Ground | None:
-        """`lost_earlier` units just like this one have gone since `before`."""
-        leaf = unit.job.queue
-        theirs = self.branches(leaf)[1]
-        if ground := self._owed(unit, step, plus(before[theirs], unit.charge, -lost_earlier), after):
-            return ground
-        if self.outranks(leaf, step) and self._keeps_floors(unit, before, lost_earlier + 1):
+    def _may_ask(self, charge: Charge) -> bool:
+        leaf = self.job.queue
+        if self.reclaims:
+            return within(plus(self.usage[leaf], charge), self.shares[leaf].reclaim_ceiling)
+        return self.rule == "preempt" or (self.rule == "consolidate" and self.job.record.preemptible)
+
+    def _justify_one(
+        self, victim: VictimGroup, charge: Charge, so_far: _Usage, in_the_end: _Usage, equal_before: int
+    ) -> Justification | None:
+        """`equal_before` victims just like this one have been evicted since `so_far`."""
+        leaf = victim.job.queue
+        their_usage = plus(so_far[self.subtrees(leaf)[1]], victim.charge, -equal_before)
+        if bound := self._reclaimable(victim, charge, their_usage, in_the_end):
+            return bound
+        if self.outranks(leaf, charge) and self._keeps_floors(victim, so_far, equal_before + 1):
             return "queuePriority"
         return None
 
-    def _may_move(self, step: Charge, moved: Iterable[Unit]) -> bool:
-        """A move is a restart, so one that serves a borrower is bounded, and priority shields against it."""
-        restarted = 0
-        for unit in moved:
-            ours, theirs = self.branches(unit.job.queue)
+    def _reclaimable(
+        self, victim: VictimGroup, charge: Charge, their_usage: list[int], in_the_end: _Usage
+    ) -> Justification | None:
+        """The three tests of ordinary reclaim."""
+        ours, theirs = self.subtrees(victim.job.queue)
+        our_usage, our_share, their_share = self.usage[ours], self.shares[ours], self.shares[theirs]
+
+        # 1. They borrow. This is judged before the eviction, so the last gang to go may take them below their quota.
+        bound = None if ours is theirs else self._borrows_above(ours, theirs, their_usage, charge)
+        if not bound:
+            return None
+
+        # 2. If they asked for these resources back, we would still be served first.
+        strict, without_victim = self.strict_priority, plus(their_usage, victim.charge, -1)
+        our_key = order_key(ours, our_share, our_usage, plus(our_usage, charge), strict)
+        if our_key > order_key(theirs, their_share, without_victim, their_usage, strict):
+            return None
+
+        # 3. Where we end above our fair share, we end less far above it, in proportion, than they do.
+        we_end_with = plus(in_the_end.get(ours, our_usage), charge)
+        for column, _ in (*charge, *victim.charge):
+            our_fair, their_fair = our_share.fair_share[column], their_share.fair_share[column]
+            is_above = their_fair and we_end_with[column] > our_fair
+            if is_above and we_end_with[column] * their_fair >= in_the_end[theirs][column] * our_fair:
+                return None
+        return bound
+
+    def _may_move(self, charge: Charge, moved: Iterable[VictimGroup]) -> bool:
+        """A move restarts a job, so two limits protect other subtrees.
+
+        Under `inQuotaReclaim`, a higher priority is not moved while it is within its quota, or with `strictPriority`
+        at all. And a job that borrows may restart at most as many GPUs of in-quota subtrees as it asks for.
+        """
+        restarted, strict = 0, self.strict_priority
+        for victim in moved:
+            ours, theirs = self.subtrees(victim.job.queue)
             if ours is theirs:
                 continue
-            in_quota = self._within_quota(theirs, ())
-            if self._mode != "disabled" and theirs.spec.priority > ours.spec.priority and (in_quota or self.strict):
+            in_quota = self._stays_in_quota(theirs, ())
+            if self._mode != "disabled" and theirs.spec.priority > ours.spec.priority and (in_quota or strict):
                 return False
-            unshielded = self.strict and theirs.spec.priority < ours.spec.priority
-            if in_quota and not unshielded and not self._within_quota(ours, step):
-                restarted += dict(unit.charge).get(GPU, 0)
-        return restarted <= dict(step).get(GPU, 0)
+            is_outranked = strict and theirs.spec.priority < ours.spec.priority
+            if in_quota and not is_outranked and not self._stays_in_quota(ours, charge):
+                restarted += dict(victim.charge).get(GPU, 0)
+        return restarted <= dict(charge).get(GPU, 0)
 
-    def _owed(self, unit: Unit, step: Charge, they_hold: list[int], after: _Held) -> Ground | None:
-        """Their branch must still be liable, have the worse claim to the room, and end more saturated."""
-        ours, theirs = self.branches(unit.job.queue)
-        ground = None if ours is theirs else self._liable(ours, theirs, they_hold, step)
-        if not ground:
-            return None
-        we_ask = standing(ours, self.held[ours], plus(self.held[ours], step), self.strict)
-        if we_ask > standing(theirs, plus(they_hold, unit.charge, -1), they_hold, self.strict):
-            return None
-        we_hold = plus(after.get(ours, self.held[ours]), step)
-        for column, _ in (*step, *unit.charge):
-            our_share, their_share = ours.fair_share[column], theirs.fair_share[column]
-            saturated = their_share and we_hold[column] > our_share
-            if saturated and we_hold[column] * their_share >= after[theirs][column] * our_share:
-                return None
-        return ground
+    def _borrows_above(self, ours: Queue, theirs: Queue, usage: list[int], charge: Charge) -> Justification | None:
+        return subtrees.borrows_above(theirs, self.shares[theirs], usage, self._stays_in_quota(ours, charge))
 
-    def _liable(self, ours: Queue, theirs: Queue, they_hold: list[int], step: Charge) -> Ground | None:
-        if not within(they_hold, theirs.entitlement):
-            return "entitlement"
-        return "quota" if not within(they_hold, theirs.quota) and self._within_quota(ours, step) else None
-
-    def _keeps_floors(self, unit: Unit, held: _Held, times: int) -> bool:
+    def _keeps_floors(self, victim: VictimGroup, usage: _Usage, times: int) -> bool:
         return all(
-            held[queue][column] - times * amount >= queue.floor[column]
-            for queue in unit.job.queue.up_to(self.branches(unit.job.queue)[1])
-            for column, amount in unit.charge
+            usage[queue][column] - times * amount >= queue.floor[column]
+            for queue in victim.job.queue.up_to(self.subtrees(victim.job.queue)[1])
+            for column, amount in victim.charge
         )
 
-    def _within_quota(self, queue: Queue, step: Charge) -> bool:
-        return within(plus(self.held[queue], step), queue.quota)
+    def _stays_in_quota(self, queue: Queue, charge: Charge) -> bool:
+        return within(plus(self.usage[queue], charge), queue.quota)
 
 
-def _lose(held: _Held, equal_units: list[Unit]) -> None:
-    unit = equal_units[0]
-    for queue in unit.job.queue.path:
-        held[queue] = plus(held[queue], unit.charge, -len(equal_units))
+def _subtract(usage: _Usage, equal_victims: list[VictimGroup]) -> None:
+    victim = equal_victims[0]
+    for queue in victim.job.queue.path:
+        usage[queue] = plus(usage[queue], victim.charge, -len(equal_victims))

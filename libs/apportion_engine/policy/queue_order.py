@@ -1,32 +1,32 @@
-"""The order of sibling queues, and a tournament that applies it to the whole tree."""
+"""The order in which queues are served. Victims are chosen in the same order backwards."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from itertools import count
-from operator import le, truediv
+from operator import truediv
 from typing import Generic, TypeVar
 
-from apportion_engine.model.columns import CPU, GPU, MEMORY
-from apportion_engine.model.queues import Queue
+from apportion_engine.model.columns import CPU, GPU, MEMORY, within
+from apportion_engine.model.queues import Queue, Share
 
 T = TypeVar("T")
-Standing = tuple[float, ...]
+OrderKey = tuple[float, ...]
 
 
-def within(amounts: list[int], bound: list[int]) -> bool:
-    return all(map(le, amounts, bound))
+def order_key(queue: Queue, share: Share, before: list[int], after: list[int], strict_priority: bool) -> OrderKey:
+    """Sorts sibling queues, the first to be served lowest. `before` and `after` are its usage around the change.
 
-
-def standing(queue: Queue, now: list[int], then: list[int], strict_priority: bool) -> Standing:
-    """The lower standing is served first. `now` and `then` are what the queue holds before and after a change."""
-    over_quota = not (within(now, queue.quota) and within(then, queue.quota))
-    priority, entitlement = -queue.spec.priority, queue.entitlement
+    The first difference decides: within its quota; a higher priority; a lower load (usage over entitlement) after the
+    change, then before it; a smaller entitlement; listed earlier. `strict_priority` swaps the first two.
+    """
+    over_quota = not (within(before, queue.quota) and within(after, queue.quota))
+    priority, entitlement = -queue.spec.priority, share.entitlement
     return (
         priority if strict_priority else over_quota,
         over_quota if strict_priority else priority,
-        max(map(truediv, then, queue.full_load)),
-        max(map(truediv, now, queue.full_load)),
+        max(map(truediv, after, share.full_load)),
+        max(map(truediv, before, share.full_load)),
         entitlement[GPU],
         entitlement[CPU],
         entitlement[MEMORY],
@@ -35,31 +35,34 @@ def standing(queue: Queue, now: list[int], then: list[int], strict_priority: boo
 
 
 class Tournament(Generic[T]):
-    """Each leaf enters one item, and each parent sends up that of its child with the lowest key.
+    """Applies an order of siblings to the whole tree, and keeps the `winner` up to date.
 
-    Changing a leaf's item costs a key and a heap operation at each level where it has a rival, and nothing elsewhere.
+    Each leaf enters one item, such as its first job. Each parent passes up the item of its child with the lowest key.
+    So if `research` sorts before `batch`, the best job of any team in `research` wins.
+
+    Changing a leaf's item costs one key and one heap operation at each level where it has a rival.
     """
 
-    def __init__(self, leaves: Iterable[Queue], key: Callable[[Queue, T], Standing]) -> None:
+    def __init__(self, leaves: Iterable[Queue], key: Callable[[Queue, T], OrderKey]) -> None:
         entrants = Counter(queue.parent for queue in {queue for leaf in leaves for queue in leaf.path})
-        self._heaps: dict[Queue, list[tuple[Standing, int, Queue, T]]] = {
+        self._heaps: dict[Queue, list[tuple[OrderKey, int, Queue, T]]] = {
             parent: [] for parent, children in entrants.items() if children > 1
         }
         self._key = key
         self._serials = count()
-        self._current: dict[Queue, int] = {}
+        self._latest: dict[Queue, int] = {}  # A queue's earlier entries stay in the heap, and are skipped.
         self.winner: T | None = None
 
     def enter(self, leaf: Queue, item: T | None) -> None:
-        """Call it again whenever the leaf's item, or what the leaf holds, has changed."""
+        """Set the leaf's item, or with None withdraw it. Its keys are computed from the usage at this moment."""
         for queue in leaf.path if self._heaps else ():
             heap = self._heaps.get(queue.parent)
             if heap is None:
                 continue
-            serial = self._current[queue] = next(self._serials)
+            serial = self._latest[queue] = next(self._serials)
             if item is not None:
                 heappush(heap, (self._key(queue, item), serial, queue, item))
-            while heap and heap[0][1] != self._current[heap[0][2]]:
+            while heap and heap[0][1] != self._latest[heap[0][2]]:
                 heappop(heap)
             item = heap[0][3] if heap else None
         self.winner = item

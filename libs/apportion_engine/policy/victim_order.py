@@ -1,63 +1,78 @@
-"""Victim order: the order of service, backwards, over the units that a claim may disturb."""
+"""The order in which victims are chosen: the order of service, backwards.
+
+So the first victim comes from the queue that would be served last. Within a queue, the lowest priority goes first, then
+elastic replicas before any job's minimum, and then the job that was submitted last.
+"""
 
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from operator import neg
 
+from sortedcontainers import SortedList
+
 from apportion_engine.model.columns import plus
-from apportion_engine.model.jobs import AT_MINIMUM, ID_MASK, Job
+from apportion_engine.model.entities import AT_MINIMUM, ID_MASK, Job
+from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
-from apportion_engine.policy.preemptor import Claim, Unit, unit_of
-from apportion_engine.policy.queue_order import Standing, Tournament, standing
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key
+from apportion_engine.policy.scenario import VictimGroup, victim_group
+from apportion_engine.session import Session
 
 
-def victim_order(state: State, claim: Claim, leaves: list[Queue]) -> Iterator[Unit]:
-    """Lazily, with each unit counted as gone once it is taken. The backlog must be in sync, and stay as it is."""
-    if len(leaves) == 1:
-        yield from _units_of_leaf(state, claim, leaves[0])
-        return
-    held = claim.held.copy()
+def victim_order(session: Session, preemptor: Preemptor, leaves: list[Queue]) -> Iterator[VictimGroup]:
+    """The candidates in these leaves, lazily. Each counts as gone once it is given, so queues take turns to lose.
 
-    def last_first(queue: Queue, unit: Unit) -> Standing:
-        return tuple(map(neg, standing(queue, held[queue], plus(held[queue], unit.charge, -1), claim.strict)))
+    It walks the backlog's own lists. Tentative changes leave those alone for as long as nobody reads `session.backlog`.
+    """
+    running, jobs = session.backlog.running, session.state.jobs
+    by_leaf = {leaf: _victims_in_leaf(preemptor, jobs, running[leaf]) for leaf in leaves}
+    return by_leaf[leaves[0]] if len(leaves) == 1 else _in_queue_order(preemptor, by_leaf)
 
-    tournament = Tournament(leaves, last_first)
-    units = {leaf: _units_of_leaf(state, claim, leaf) for leaf in leaves}
-    for leaf in leaves:
-        tournament.enter(leaf, next(units[leaf], None))
-    while unit := tournament.winner:
-        yield unit
-        leaf = unit.job.queue
+
+def _in_queue_order(preemptor: Preemptor, by_leaf: dict[Queue, Iterator[VictimGroup]]) -> Iterator[VictimGroup]:
+    usage, shares, strict = preemptor.usage.copy(), preemptor.shares, preemptor.strict_priority
+
+    def last_first(queue: Queue, victim: VictimGroup) -> OrderKey:
+        key = order_key(queue, shares[queue], usage[queue], plus(usage[queue], victim.charge, -1), strict)
+        return tuple(map(neg, key))
+
+    tournament = Tournament(by_leaf, last_first)
+    for leaf, victims in by_leaf.items():
+        tournament.enter(leaf, next(victims, None))
+    while victim := tournament.winner:
+        yield victim
+        leaf = victim.job.queue
         for queue in leaf.path:
-            held[queue] = plus(held[queue], unit.charge, -1)
-        tournament.enter(leaf, next(units[leaf], None))
+            usage[queue] = plus(usage[queue], victim.charge, -1)
+        tournament.enter(leaf, next(by_leaf[leaf], None))
 
 
-def _units_of_leaf(state: State, claim: Claim, leaf: Queue) -> Iterator[Unit]:
-    cores: list[tuple[int, Unit]] = []  # Of jobs whose extras are taken, which now rank as being at their minimum.
-    for rank in reversed(state.backlog.running[leaf]):
-        while cores and -cores[0][0] > rank:
-            yield heappop(cores)[1]
-        job = state.jobs[rank & ID_MASK]
-        if not claim.may_disturb(job):
+def _victims_in_leaf(preemptor: Preemptor, jobs: JobTable, ranks: "SortedList[int]") -> Iterator[VictimGroup]:
+    # Once a job's elastic replicas are gone it ranks as being at its minimum, so the rest waits here for its turn.
+    deferred: list[tuple[int, VictimGroup]] = []
+    for rank in reversed(ranks):
+        while deferred and -deferred[0][0] > rank:
+            yield heappop(deferred)[1]
+        job = jobs[rank & ID_MASK]
+        if not preemptor.may_disturb(job):
             continue
-        for unit in _units_of_job(claim, job):
-            if unit.core and len(job.held) > job.least:
-                heappush(cores, (-(job.seniority | AT_MINIMUM), unit))
+        for victim in _victims_of_job(preemptor, job):
+            if victim.is_minimum and len(job.active) > job.min_remaining:
+                heappush(deferred, (-(job.base_rank | AT_MINIMUM), victim))
             else:
-                yield unit
-    while cores:
-        yield heappop(cores)[1]
+                yield victim
+    while deferred:
+        yield heappop(deferred)[1]
 
 
-def _units_of_job(claim: Claim, job: Job) -> list[Unit]:
-    """Its extras, newest first, and then its core if every replica may go."""
-    if len(job.held) == 1:
-        (only,) = job.held.values()
-        return [Unit(job, (only,), only.footprint.charge, True)] if claim.has_run_enough(only) else []
-    oldest_first = job.oldest_first()
-    extras = [unit_of([each], False) for each in reversed(oldest_first[job.least :]) if claim.has_run_enough(each)]
-    if all(map(claim.has_run_enough, oldest_first)):
-        return [*extras, unit_of(oldest_first[: job.least], True)]
-    return extras
+def _victims_of_job(preemptor: Preemptor, job: Job) -> list[VictimGroup]:
+    """Its elastic replicas, newest first, and then its minimum if every one of its replicas may be stopped."""
+    if len(job.active) == 1:
+        (only,) = job.active.values()
+        return [VictimGroup(job, (only,), only.footprint.charge, True)] if preemptor.may_stop(only) else []
+    oldest_first, minimum = job.oldest_first(), job.min_remaining
+    elastic = [victim_group([each], False) for each in reversed(oldest_first[minimum:]) if preemptor.may_stop(each)]
+    if all(map(preemptor.may_stop, oldest_first)):
+        return [*elastic, victim_group(oldest_first[:minimum], True)]
+    return elastic

@@ -1,90 +1,94 @@
-"""The sentence that tells a job's owner why it was stopped."""
+"""The record of an eviction, with the message that tells the job's owner why it was stopped."""
 
 from collections.abc import Collection
 
-from apportion.amounts import MILLI, show
+from apportion.amounts import MILLI
 from apportion.views import Eviction, Rule
-from apportion_engine.model.columns import UNBOUNDED
-from apportion_engine.model.jobs import LONG_AGO_MS, Allocation, Job
+from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
-from apportion_engine.policy.preemptor import Claim, Ground, Outcome
+from apportion_engine.policy.preemptor import Justification, Preemptor
+from apportion_engine.policy.scenario import Scenario
+from apportion_engine.session import Session
 
 _TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
+_MAX_NODES_NAMED = 5
 
 
-def explain_evictions(state: State, claim: Claim, outcome: Outcome, now_ms: int) -> list[Eviction]:
-    """One for each unit. The figures are those from before the change."""
-    grounds = iter(claim.grounds(outcome.step, outcome.lost) or ())
-    taker, sentences, evictions = claim.job, dict[tuple[Queue, Ground], str](), []
-    purpose = f"to make room for job {taker.name} of queue {taker.queue.name}"
-    for unit, new in outcome.disturbed.items():
-        if new:
-            nodes = ", ".join(dict.fromkeys(each.node.name for each in new[:5]))
-            message = f"Moved to {nodes}{' and others' if new[5:] else ''} {purpose}, which did not fit otherwise."
-        elif (ground := next(grounds)) == "jobPriority":
-            message = f"Preempted {purpose}: its priority of {taker.priority} is above this job's {unit.job.priority}."
+def describe_evictions(session: Session, preemptor: Preemptor, scenario: Scenario) -> list[Eviction]:
+    """One for each group of victims. The figures in the messages are those from before the eviction."""
+    justifications = iter(preemptor.justify(scenario.charge, scenario.evicted) or ())
+    job, causes, evictions = preemptor.job, dict[tuple[Queue, Justification], str](), []
+    purpose = f"to make room for job {job.name} of queue {job.queue.name}"
+    for victim, moved_to in scenario.victims.items():
+        rule = preemptor.rule
+        if moved_to:
+            nodes = ", ".join(dict.fromkeys(each.node.name for each in moved_to[:_MAX_NODES_NAMED]))
+            others = " and others" if moved_to[_MAX_NODES_NAMED:] else ""
+            message = f"Moved to {nodes}{others} {purpose}, which did not fit otherwise."
+        elif (justification := next(justifications)) == "jobPriority":
+            ours, theirs = job.record.priority, victim.job.record.priority
+            message = f"Preempted {purpose}. That job has priority {ours}, and this one has {theirs}."
         else:
-            key = unit.job.queue, ground
-            why = sentences.get(key) or sentences.setdefault(key, _why(state, claim, *key))
-            message = f"Reclaimed {purpose}: {why}."
-        rule = "reclaim" if not new and ground in ("entitlement", "quota") else claim.rule
-        evictions.append(_eviction(unit.allocations, bool(new), rule, taker, message, now_ms))
+            key = victim.job.queue, justification
+            cause = causes.get(key) or causes.setdefault(key, _why_reclaimed(session, preemptor, *key))
+            message = f"Reclaimed {purpose}. {cause}."
+            rule = rule if justification == "queuePriority" else "reclaim"
+        evictions.append(_eviction(victim.allocations, bool(moved_to), rule, job, message, session.now_ms))
     return evictions
 
 
-def explain_broken_gang(job: Job, now_ms: int) -> Eviction:
-    message = f"Stopped because only {len(job.held)} of the {job.least} replicas that it needs were running."
-    return _eviction([job.held[replica] for replica in sorted(job.held)], False, "brokenGang", None, message, now_ms)
+def describe_broken_gang(job: Job, now_ms: int) -> Eviction:
+    message = f"Stopped because only {len(job.active)} of the {job.min_remaining} replicas that it needs were running."
+    return _eviction(job.in_replica_order(), False, "brokenGang", None, message, now_ms)
 
 
-def explain_drain(allocations: Collection[Allocation], cause: str, now_ms: int) -> Eviction:
+def describe_drain(allocations: Collection[Allocation], cause: str, now_ms: int) -> Eviction:
     return _eviction(allocations, False, "drain", None, f"Stopped because {cause}.", now_ms)
 
 
-def figure(state: State, column: int, amount: int) -> str:
-    return "unlimited" if amount >= UNBOUNDED else show(state.columns.names[column], amount)
-
-
-def _why(state: State, claim: Claim, leaf: Queue, ground: Ground) -> str:
-    ours, theirs = claim.branches(leaf)
-    if ground == "queuePriority":
-        mode = state.settings.in_quota_reclaim
-        ranks = f"{ours.name} has priority {ours.spec.priority} and {theirs.name} {theirs.spec.priority}"
-        return f"{ranks}, and the shard's inQuotaReclaim is {mode}"
-    bound = theirs.entitlement if ground == "entitlement" else theirs.quota
-    column = next(column for column, held in enumerate(claim.held[theirs]) if held > bound[column])
-    ours_bound, ours_word = (ours.fair_share, "fair share") if ground == "entitlement" else (ours.quota, "quota")
-    they_hold, their_most, we_hold, our_most = (
-        figure(state, column, vector[column]) for vector in (claim.held[theirs], bound, claim.held[ours], ours_bound)
-    )
-    return (
-        f"{theirs.name} held {they_hold} {state.columns.names[column]}, above its {ground} of {their_most}, "
-        f"while {ours.name} held {we_hold} of its {ours_word} of {our_most}"
-    )
-
-
 def gpu_seconds(allocations: Collection[Allocation], now_ms: int) -> float | None:
-    """The GPU time of these attempts so far. None if the age of one is unknown."""
+    """The GPU time of these allocations so far. None if the age of one is unknown."""
     if any(each.since_ms <= LONG_AGO_MS for each in allocations):
         return None
-    ran = (each for each in allocations if not each.reserved)
+    ran = (each for each in allocations if not each.is_nominated)
     return round(sum(each.footprint.gpu * max(now_ms - each.since_ms, 0) for each in ran) / MILLI / 1000, 3)
 
 
+def _why_reclaimed(session: Session, preemptor: Preemptor, leaf: Queue, justification: Justification) -> str:
+    ours, theirs = preemptor.subtrees(leaf)
+    if justification == "queuePriority":
+        mode = session.state.settings.in_quota_reclaim
+        ranks = f"Queue {ours.name} has priority {ours.spec.priority} and {theirs.name} has {theirs.spec.priority}"
+        return f"{ranks}, and the shard's inQuotaReclaim is {mode}"
+    if justification == "entitlement":
+        their_bound, our_bound = preemptor.shares[theirs].entitlement, preemptor.shares[ours].fair_share
+        our_word = "fair share"
+    else:
+        their_bound, our_bound, our_word = theirs.quota, ours.quota, "quota"
+    columns, usage = session.state.columns, preemptor.usage
+    column = next(column for column, used in enumerate(usage[theirs]) if used > their_bound[column])
+    they_use, their_most, we_use, our_most = (
+        columns.show(column, vector[column]) for vector in (usage[theirs], their_bound, usage[ours], our_bound)
+    )
+    return (
+        f"Queue {theirs.name} was using {they_use} {columns.names[column]}, above its {justification} of {their_most}, "
+        f"while {ours.name} was using {we_use} of its {our_word} of {our_most}"
+    )
+
+
 def _eviction(
-    allocations: Collection[Allocation], moved: bool, rule: Rule, taker: Job | None, message: str, now_ms: int
+    allocations: Collection[Allocation], moved: bool, rule: Rule, for_job: Job | None, message: str, now_ms: int
 ) -> Eviction:
     seconds = gpu_seconds(allocations, now_ms)
     if seconds:
         length, word = next((length, word) for length, word in _TIME_UNITS if seconds >= length or length == 1)
-        message += f" It had used {seconds / length:.1f} GPU {word} since it started."
+        message += f" This attempt had run for {seconds / length:.1f} GPU {word}."
     return Eviction(
         job=next(iter(allocations)).job.name,
         replicas=[each.replica for each in allocations],
         moved=moved,
         rule=rule,
-        for_job=taker.name if taker else None,
+        for_job=for_job.name if for_job else None,
         lost_gpu_seconds=seconds,
         message=message,
     )

@@ -1,247 +1,245 @@
-"""Why a job waits: the first obstacle, with the resource and the numbers."""
+"""Why a job waits: the first obstacle, with the resource and the figures.
+
+A reason starts with the cause in a few words, which is all that a table shows. Any detail follows in further sentences:
+
+    all GPUs are busy. It asks for 2 gpu, and of the 4 nodes that it could use, 4 are short of gpu (at most 0 free).
+    It cannot reclaim, because queue batch would use 18 gpu, above its fair share of 16
+"""
 
 from datetime import timedelta
 from functools import cached_property
 from itertools import product
 
-import numpy as np
-from numpy.typing import NDArray
-
-from apportion.amounts import GPU_MEMORY, MILLI, Amount, show, write_amount
+from apportion.amounts import GPU_MEMORY, Amount, show, write_amount
 from apportion.durations import write_duration
-from apportion_engine.model.backlog import Need, need_of
-from apportion_engine.model.changes import Request
-from apportion_engine.model.columns import CPU, GPU, POOL, Charge, Footprint, plus, total
-from apportion_engine.model.jobs import Job
-from apportion_engine.model.layout import EXCLUDED, Fit, count_in
-from apportion_engine.model.nodes import shift
-from apportion_engine.model.requests import asked_of
+from apportion.words import counted
+from apportion_engine.model.columns import CPU, GPU, Charge, Footprint, plus, total, within
+from apportion_engine.model.entities import Job, Node
+from apportion_engine.model.free_resources import count_in, shift
+from apportion_engine.model.layout import Fit
+from apportion_engine.model.records import Request
+from apportion_engine.model.requests import amounts_with_defaults
+from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
-from apportion_engine.policy.admission import Breach, breach, cheapest_first, with_holds
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.policy.preemptor import fair_bound, step_price
-from apportion_engine.policy.queue_order import within
-from apportion_engine.reporting.evictions import figure
-from apportion_engine.reporting.reclaimable import Debts
+from apportion_engine.policy.admission import cheapest_first, exceeded_bound, usage_with_holds
+from apportion_engine.reporting.borrowers import Borrowers
+from apportion_engine.reporting.shortages import ShortageFinder, Shortages
+from apportion_engine.session import Session
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
-class Reasons:
-    """Valid until the state changes. Jobs with the same need share one reason, which is worked out once."""
+class PendingReasons:
+    """Valid until the state changes. Jobs with the same scheduling key share one reason, which is worked out once."""
 
     def __init__(self, state: State, now_ms: int = 0) -> None:
         self._state, self._now_ms = state, now_ms
-        self._known: dict[Need, str] = {}
-        self._lacking: dict[Fit, tuple[NDArray[np.bool_], list[str]]] = {}
+        self._known: dict[SchedulingKey, str] = {}
 
     def of(self, job: Job) -> str:
-        if job in self._state.reserved:
-            nodes = _some(sorted({each.node.name for each in self._state.reserved[job]}))
-            return f"room is held for it on {nodes}; it starts when the replicas that make way have stopped"
-        if job.overdue:
-            return "an earlier attempt has not stopped in time, and it starts nothing until that has ended"
-        if (setback := self._state.setbacks.get(job)) and setback.until_ms is not None:
-            ends = "its last attempt" if setback.strikes == 1 else f"{setback.strikes} attempts in a row"
-            return f"it backs off for another {self._time_until(setback.until_ms)}, as {ends} failed or got lost"
-        if hold := self._state.holds.get(job):
-            nodes = _some(sorted({node.name for node, _, _ in hold.places}))
-            return (
-                f"room for {job.step} x {self._asks(job)} is held for it on {nodes}, for up to "
-                f"{self._time_until(hold.until_ms)}; it starts when the jobs that overtook it have ended"
-            )
-        need = need_of(job)
-        if need not in self._known:
+        if reason := self._own_reason(job):
+            return reason
+        key = job.key
+        if key not in self._known:
             fit = self._state.layout.fit(job.shape)
-            self._known[need] = self._never(job, fit) or self._bounded(job, fit) or self._no_room(job, fit)
-        return self._known[need]
+            self._known[key] = self._can_never_fit(job, fit) or self._not_admitted(job, fit) or self._no_fit(job, fit)
+        return self._known[key]
 
-    def _asks(self, job: Job) -> str:
-        request = job.shape.request
-        return ", ".join(_ask(request, *each) for each in asked_of(self._state.layout.kinds, request)) or "nothing"
+    def _own_reason(self, job: Job) -> str | None:
+        """The reasons that are particular to one job."""
+        state = self._state
+        if job in state.nominated:
+            nodes = _some(sorted({each.node.name for each in state.nominated[job]}))
+            return f"waiting for other jobs to stop on {nodes}. It starts there as soon as they have exited"
+        if job.overdue:
+            return "its last attempt has not stopped in time. It starts nothing until that has exited"
+        if (backoff := state.backoffs.get(job)) and backoff.until_ms is not None:
+            attempts = "Its last attempt" if backoff.streak == 1 else f"Its last {backoff.streak} attempts"
+            return f"backing off for another {self._time_until(backoff.until_ms)}. {attempts} failed or got lost"
+        if hold := state.holds.get(job):
+            nodes = _some(sorted({node.name for node, _, _ in hold.bindings}))
+            return (
+                f"resources are held for it on {nodes}. It starts when the jobs that overtook it there have ended. "
+                f"The hold is for {job.increment} x {self._request(job)}, and lasts for up to "
+                f"{self._time_until(hold.until_ms)}"
+            )
+        return None
 
-    def _time_until(self, then_ms: int) -> str:
-        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), most_parts=2)
-
-    def _never(self, job: Job, fit: Fit) -> str | None:
-        state, layout, request = self._state, self._state.layout, job.shape.request
-        if fit.holds(job.step):
+    def _can_never_fit(self, job: Job, fit: Fit) -> str | None:
+        layout, request = self._state.layout, job.shape.request
+        if fit.could_ever_fit(job.increment):
             return None
         if not layout.nodes:
             states = _some(sorted({node.spec.state for node in layout.unusable}))
             return f"every node of its shard is {states}" if states else "its shard has no nodes"
         if not layout.match(request.require, (), True).nodes_of_kind:
             wanted = " and ".join(f"{key}={'|'.join(values)}" for key, values in request.require)
-            return f"no usable node has the labels that it requires: {wanted}{self._unusable()}"
+            return f"no usable node has the labels that it requires: {wanted}{self._unusable_nodes()}"
         if not fit.match.nodes_of_kind:
-            return "it has no command, so it runs only on a simulated node, and none that it could use is ready"
-        if room := fit.count_when_empty(job.step):
-            return f"it needs {job.step} replicas of {self._asks(job)} at once, and the empty shard holds only {room}"
-        for name, (value, percent) in asked_of([layout.kinds[kind] for kind in fit.match.nodes_of_kind], request):
-            most = max(self._most_of(name, kind, job) for kind in fit.match.nodes_of_kind)
-            asked = f"it asks for {_ask(request, name, (value, percent))}"
-            if not most:
-                return f"{asked}, and no node that it could use has any{self._unusable()}"
-            if not percent and most < value:
-                holder = "device" if name == GPU_MEMORY else "node"
-                return f"{asked}, and the largest {holder} that it could use has {show(name, most)}{self._unusable()}"
-        return f"no one node of the {len(state.layout.nodes)} has all that a replica asks for: {self._asks(job)}"
+            return "it has no command. Such a job runs only on a simulated node, and none that it could use is ready"
+        if count := fit.count_when_empty(job.increment):
+            needs = f"It needs {job.increment} replicas of {self._request(job)} at once"
+            return f"the gang is too large for the shard. {needs}, and the empty shard fits only {count}"
+        kinds = fit.match.nodes_of_kind
+        for name, (value, percent) in amounts_with_defaults([layout.kinds[kind] for kind in kinds], request):
+            largest = max(self._offered(name, kind, request) for kind in kinds)
+            asks = f"It asks for {_amount(request, name, (value, percent))}"
+            if not largest:
+                return f"no node has any {name}. {asks}, and no node that it could use has any{self._unusable_nodes()}"
+            if not percent and largest < value:
+                holder = "GPU" if name == GPU_MEMORY else "node"
+                has = f"the largest {holder} that it could use has {show(name, largest)}{self._unusable_nodes()}"
+                return f"no {holder} has enough {name}. {asks}, and {has}"
+        nodes = counted(len(layout.nodes), "node")
+        return f"no node is large enough. A replica asks for {self._request(job)}, and of {nodes}, none has all of that"
 
-    def _unusable(self) -> str:
-        nodes = [f"{node.name} is {node.spec.state}" for node in self._state.layout.unusable]
-        return f" ({_some(nodes)})" if nodes else ""
-
-    def _most_of(self, name: str, kind: int, job: Job) -> int:
+    def _offered(self, name: str, kind: int, request: Request) -> int:
+        """The most of a resource that one replica could get on an empty node of this kind."""
         layout = self._state.layout
-        hardware, (free, _) = layout.kinds[kind], layout.empty_rooms[kind]
+        hardware, (free, _) = layout.kinds[kind], layout.free_when_empty[kind]
         if name == GPU_MEMORY:
             return hardware.gpu_memory if free[GPU] else 0
         column = layout.columns.index.get(name)
-        if column == CPU and job.shape.request.shared_cpu:
+        if column == CPU and request.shared_cpu:
             return max(free[CPU], hardware.pool_cores)
         return 0 if column is None else free[column]
 
-    def _bounded(self, job: Job, fit: Fit) -> str | None:
-        breaches = [(breach(job.queue, job.preemptible, each.charge, job.step), each) for each in fit.footprints]
-        if not all(found for found, _ in breaches):
+    def _not_admitted(self, job: Job, fit: Fit) -> str | None:
+        if not all(exceeded_bound(job, each.charge, job.increment) for each in fit.footprints):
             return None
-        found, footprint = min(breaches, key=lambda pair: pair[1].charge)
-        assert found
-        return self._describe(found, footprint, job.step)
-
-    def _describe(self, found: Breach, footprint: Footprint, replicas: int) -> str:
-        state, (bound, queue, column) = self._state, found
-        more = (
-            f"it needs {figure(state, column, dict(footprint.charge)[column] * replicas)} {state.columns.names[column]}"
-        )
-        allocated, protected = with_holds(queue)
-        counting = ", counting room that is held for a job" if queue.promised else ""
+        charge = min(each.charge for each in fit.footprints)
+        exceeded = exceeded_bound(job, charge, job.increment)
+        assert exceeded
+        (bound, queue, column), columns = exceeded, self._state.columns
+        allocated, non_preemptible = usage_with_holds(queue)
+        name, needed = columns.names[column], columns.show(column, dict(charge)[column] * job.increment)
+        cause = f"it would exceed the {name} {bound} of queue {queue.name}. It needs {needed} {name}"
+        with_holds = ", counting resources that are held for a job" if queue.holds else ""
         if bound == "limit":
-            held, limit = figure(state, column, allocated[column]), figure(state, column, queue.limit[column])
-            return f"{more}, and queue {queue.name} already holds {held} of its limit of {limit}{counting}"
-        held, quota = figure(state, column, protected[column]), figure(state, column, queue.quota[column])
+            used, limit = columns.show(column, allocated[column]), columns.show(column, queue.limit[column])
+            return f"{cause}, and queue {queue.name} already uses {used} of its limit of {limit}{with_holds}"
+        used, quota = columns.show(column, non_preemptible[column]), columns.show(column, queue.quota[column])
         return (
-            f"{more}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
-            f"where they already hold {held} of {quota}{counting}"
+            f"{cause}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
+            f"where they already use {used} of {quota}{with_holds}"
         )
 
-    def _no_room(self, job: Job, fit: Fit) -> str:
-        layout = self._state.layout
-        matching = fit.match.ranks != EXCLUDED
-        if fit not in self._lacking:
-            self._lacking[fit] = self._shortages(fit, matching)
-        hopeful, shortages = self._lacking[fit]
-        room_now = room_to_come = 0
-        dear = cheapest_first(job, fit.footprints, job.step)
-        most = self._admitted(job, fit, dear, hopeful) if dear else job.step
-        for row in np.flatnonzero(hopeful).tolist():
-            node = layout.nodes[row]
-            options = tuple(
-                each for each in fit.options_on(node) if not breach(job.queue, job.preemptible, each.charge)
+    def _no_fit(self, job: Job, fit: Fit) -> str:
+        shortages, increment = self._shortages.of(fit), job.increment
+        by_cost = cheapest_first(job, fit.footprints, increment)
+        admitted = _count_admitted(job, fit, by_cost, shortages.with_enough) if by_cost else increment
+        fit_now = fit_later = 0
+        for node in shortages.with_enough:
+            options = tuple(each for each in fit.options_on(node) if not exceeded_bound(job, each.charge))
+            fit_later += count_in(options, *node.free_later())
+            fit_now += count_in(options, *node.free_now())
+            if min(fit_now, admitted) >= increment:
+                return "it fits, and is about to be placed"
+        if (count := min(fit_later, admitted)) >= increment:
+            return "it fits once replicas that are stopping have exited"
+        if count:
+            within_bounds = " within the limits and quotas of its queue" if count < fit_later else ""
+            reason = (
+                f"only {count} of its {increment} replicas would fit. It needs {increment} replicas of "
+                f"{self._request(job)} at once, and there is room for {count}{within_bounds}"
             )
-            room_to_come += count_in(options, node.free, node.devices)
-            room_now += count_in(options, *node.room_now())
-            if min(room_now, most) >= job.step:
-                return "it fits, and has yet to be placed"
-        if (room := min(room_to_come, most)) >= job.step:
-            return "it fits once replicas that are stopping have gone"
-        if room:
-            lack = f"it needs {job.step} replicas of {self._asks(job)} at once, and there is room for {room}"
-            lack += " within the limits and quotas of its queue" if room < room_to_come else ""
         else:
-            if hopeful.any():
-                shortages = [*shortages, f"{hopeful.sum()} where it would pass a limit or quota of its queue"]
-            counts = f"of {matching.sum()} that it could use: {'; '.join(shortages)}"
-            lack = f"no node has room for {self._asks(job)} ({counts})"
-        if holders := sorted(holder.name for holder in (*self._state.holds, *self._state.reserved)):
-            lack += f". Some room is held for {_some(holders)}"
-        return f"{lack}. {self._why_no_reclaim(job)}"
+            reason = f"{self._short_cause(shortages)}. It asks for {self._request(job)}. {self._by_node(shortages)}"
+        if others := sorted(other.name for other in (*self._state.holds, *self._state.nominated)):
+            reason += f". Some resources are set aside for {_some(others)}"
+        return f"{reason}. {self._whether_it_can_reclaim(job)}"
 
-    def _admitted(self, job: Job, fit: Fit, footprints: list[Footprint], hopeful: NDArray[np.bool_]) -> int:
-        """How many replicas the queue's bounds let into the free room, if they take these footprints in turn."""
-        nodes = [self._state.layout.nodes[row] for row in np.flatnonzero(hopeful).tolist()]
-        rooms = {node: (node.free.copy(), node.devices) for node in nodes}
-        charge: Charge = ()
-        count = 0
-        for footprint, (node, (free, devices)) in product(footprints, rooms.items()):
-            room = footprint.count_in(free, devices) if footprint in fit.options_on(node) else 0
-            for _ in range(min(room, job.step - count)):
-                if breach(job.queue, job.preemptible, more := total((charge, footprint.charge))):
-                    break
-                shift(free, devices, footprint, (), -1)
-                charge, count = more, count + 1
-        return count
+    def _short_cause(self, shortages: Shortages) -> str:
+        state, lacking = self._state, shortages.lacking
+        if shortages.with_enough:
+            return "it would exceed a limit or quota on each node where it fits"
+        where = "" if shortages.matching == len(state.layout.nodes) else " that it could use"
+        if not shortages.too_small and [(it.column, it.most_free) for it in lacking] == [(GPU, 0)]:
+            return f"all GPUs{where} are busy{' or set aside' if state.holds or state.nominated else ''}"
+        names = " and ".join(state.columns.names[it.column] for it in lacking) or "resources"
+        return f"no node{where} has enough free {names}"
 
-    def _shortages(self, fit: Fit, matching: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], list[str]]:
-        """The nodes with room for a replica, and what the others lack first."""
-        state, (free, kinds) = self._state, self._free
-        demand = np.zeros((len(state.layout.kinds), 2, free.shape[1]), np.int64)
-        possible = np.zeros(len(demand), np.bool_)
-        for kind in [0] if fit.uniform else fit.match.nodes_of_kind:
-            options = fit.options(kind)
-            for row, footprint in zip(demand[kind], (*options[:1], *options[-1:]), strict=False):
-                possible[kind] = True
-                for column, amount in footprint.take:
-                    row[column] = amount
-        kinds = kinds * (not fit.uniform)
-        short = (demand[kinds] > 0) & (demand[kinds] > free[:, None, :])
-        hopeful = matching & possible[kinds] & ~np.all(np.any(short, axis=2), axis=1)
-        left, shortages = matching & possible[kinds] & ~hopeful, []
-        if too_small := (matching & ~possible[kinds]).sum():
-            shortages.append(f"{too_small} too small for it")
-        for column in range(free.shape[1]):
-            lacking = left & short[:, 1, column]
-            if column != POOL and lacking.any():
-                most = figure(state, column, max(int(free[lacking, column].max()), 0))
-                shortages.append(f"{lacking.sum()} short of {state.columns.names[column]}, with at most {most} free")
-                left &= ~lacking
-        return hopeful, shortages
+    def _by_node(self, shortages: Shortages) -> str:
+        columns = self._state.columns
+        counts = [f"{shortages.too_small} too small for it"] if shortages.too_small else []
+        for column, nodes, most_free in shortages.lacking:
+            counts.append(
+                f"{nodes} short of {columns.names[column]}, with at most {columns.show(column, most_free)} free"
+            )
+        if shortages.with_enough:
+            counts.append(f"{len(shortages.with_enough)} where it would exceed a limit or quota of its queue")
+        return f"It could use {counted(shortages.matching, 'node')}: {'; '.join(counts)}"
 
-    @cached_property
-    def _free(self) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-        layout = self._state.layout
-        free = np.array([[_most_gpu(node.devices), *node.free[1:]] for node in layout.nodes], np.int64)
-        return free, np.array(layout.kind_of, np.intp)
-
-    def _why_no_reclaim(self, job: Job) -> str:
-        state, leaf = self._state, job.queue
-        update_shares(state)
-        then, bound = plus(leaf.allocated, step_price(state, job)), fair_bound(leaf)
-        for column, (amount, most) in enumerate(zip(then, bound, strict=True)):
-            if amount > most:
-                holds = f"{figure(state, column, amount)} {state.columns.names[column]}"
+    def _whether_it_can_reclaim(self, job: Job) -> str:
+        columns, leaf, share = self._state.columns, job.queue, self._session.shares[job.queue]
+        usage = plus(leaf.allocated, self._state.layout.estimate(job))
+        for column, (amount, ceiling) in enumerate(zip(usage, share.reclaim_ceiling, strict=True)):
+            if amount > ceiling:
                 return (
-                    f"It cannot reclaim, because queue {leaf.name} would hold {holds}, "
-                    f"above its fair share of {figure(state, column, most)}"
+                    f"It cannot reclaim, because queue {leaf.name} would use {columns.show(column, amount)} "
+                    f"{columns.names[column]}, above its fair share of {columns.show(column, ceiling)}"
                 )
-        bound_name = "fair share" if within(then, leaf.fair_share) else "quota or fair share"
-        return f"Queue {leaf.name} is within its {bound_name}, {self._what_others_owe(job)}"
+        bound = "fair share" if within(usage, share.fair_share) else "quota or fair share"
+        return f"Queue {leaf.name} is within its {bound}, {self._what_borrowers_run(job)}"
 
-    def _what_others_owe(self, job: Job) -> str:
-        owed = self._debts.to(job.queue, step_price(self._state, job))
-        if not owed.total:
-            return "but no other branch of the tree has borrowed anything that it may take back"
-        safe = [f"{owed.fixed} not preemptible"] if owed.fixed else []
-        if owed.young:
-            safe.append(f"{owed.young} inside minRuntime for up to another {self._time_until(owed.until_ms)}")
-        counts = f"the branches that have borrowed run {owed.total} {'replica' if owed.total == 1 else 'replicas'}"
-        counts += f" ({', '.join(safe)})" if safe else ""
-        return f"and {counts}; it reclaims if stopping others makes room" if owed.loose else f"but {counts}"
+    def _what_borrowers_run(self, job: Job) -> str:
+        replicas = self._borrowers.replicas_for(job)
+        if not replicas.total:
+            return "but no other queue has borrowed anything that it may take back"
+        protected = [f"{replicas.non_preemptible} not preemptible"] if replicas.non_preemptible else []
+        if replicas.within_min_runtime:
+            left = self._time_until(replicas.protected_until_ms)
+            protected.append(f"{replicas.within_min_runtime} inside minRuntime for up to another {left}")
+        counts = f"the queues that have borrowed run {replicas.total} replica{'' if replicas.total == 1 else 's'}"
+        counts += f" ({', '.join(protected)})" if protected else ""
+        return (
+            f"and {counts}. It reclaims if evicting some would let it start" if replicas.evictable else f"but {counts}"
+        )
+
+    def _request(self, job: Job) -> str:
+        request = job.shape.request
+        amounts = amounts_with_defaults(self._state.layout.kinds, request)
+        return ", ".join(_amount(request, *each) for each in amounts) or "nothing"
+
+    def _time_until(self, then_ms: int) -> str:
+        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), most_parts=2)
+
+    def _unusable_nodes(self) -> str:
+        nodes = [f"{node.name} is {node.spec.state}" for node in self._state.layout.unusable]
+        return f" ({_some(nodes)})" if nodes else ""
 
     @cached_property
-    def _debts(self) -> Debts:
-        return Debts(self._state, self._now_ms)
+    def _session(self) -> Session:
+        return Session(self._state, self._now_ms)
+
+    @cached_property
+    def _shortages(self) -> ShortageFinder:
+        return ShortageFinder(self._state.layout)
+
+    @cached_property
+    def _borrowers(self) -> Borrowers:
+        return Borrowers(self._session)
 
 
-def _most_gpu(devices: list[int]) -> int:
-    """The most that one replica could get: the idle devices, or else the largest remainder of one."""
-    return devices.count(MILLI) * MILLI or max(devices, default=0)
+def _count_admitted(job: Job, fit: Fit, footprints: list[Footprint], nodes: list[Node]) -> int:
+    """How many replicas fit on these nodes within the queue's bounds, if they take these footprints in turn."""
+    free_on = {node: node.free.copy() for node in nodes}
+    charge: Charge = ()
+    count = 0
+    for footprint, (node, free) in product(footprints, free_on.items()):
+        fitting = footprint.count_in(free, node.devices) if footprint in fit.options_on(node) else 0
+        for _ in range(min(fitting, job.increment - count)):
+            if exceeded_bound(job, more := total((charge, footprint.charge))):
+                break
+            shift(free, node.devices, footprint, (), -1)
+            charge, count = more, count + 1
+    return count
 
 
-def _ask(request: Request, name: str, amount: tuple[int, bool]) -> str:
+def _amount(request: Request, name: str, amount: tuple[int, bool]) -> str:
     return f"{write_amount(name, Amount(*amount))} {name}{' (by default)' * ((name, amount) in request.defaults)}"
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more

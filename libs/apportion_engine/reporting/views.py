@@ -1,17 +1,33 @@
-"""A state as `plan` and `get` show it."""
+"""A state as `plan`, `get` and the audit show it."""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from apportion.amounts import CPU, GPU, MILLI, plain
 from apportion.views import NodeView, Numbers, PoolView, QueueView, ReplicaView
 from apportion_engine.model import columns
 from apportion_engine.model.columns import POOL, UNBOUNDED
-from apportion_engine.model.jobs import Allocation
-from apportion_engine.model.nodes import Node
-from apportion_engine.model.queues import Queue
+from apportion_engine.model.entities import Allocation, Node
+from apportion_engine.model.queues import Queue, Shares
+from apportion_engine.model.requests import resolve_request
 from apportion_engine.model.state import State
-from apportion_engine.policy.fairshare import demand_of, update_shares
+from apportion_engine.session import Session
+
+
+class QueueGpus(NamedTuple):
+    """A queue's GPUs, in thousandths. `requested` is what runs and what waits, even if that could never fit."""
+
+    queue: Queue
+    quota: int | None  # None is unlimited.
+    limit: int | None
+    allocated: int
+    requested: int
+    fair_share: int
+
+
+def current_shares(state: State) -> Shares:
+    return Session(state, 0).shares
 
 
 def numbers(amounts: Iterable[tuple[str, int]]) -> Numbers:
@@ -19,19 +35,19 @@ def numbers(amounts: Iterable[tuple[str, int]]) -> Numbers:
 
 
 def replica_view(allocation: Allocation) -> ReplicaView:
-    pooled = allocation.footprint.holding.pool is not None
+    pooled = allocation.footprint.is_pooled
     return ReplicaView(
         node=allocation.node.name, gpus=list(allocation.gpus), cpu_mode="shared" if pooled else "dedicated"
     )
 
 
 def node_view(shard: str, node: Node) -> NodeView:
-    spec, held, reserved, pool = node.spec, Counter[str](), Counter[str](), None
-    occupying = [each for each in node.allocations | node.stopping if not each.reserved]
+    spec, allocated, nominated, pool = node.spec, Counter[str](), Counter[str](), None
+    launched = [each for each in node.allocations | node.stopping if not each.is_nominated]
     for allocation in node.allocations | node.stopping:
-        (reserved if allocation.reserved else held).update(dict(allocation.footprint.holding.amounts))
+        (nominated if allocation.is_nominated else allocated).update(dict(allocation.footprint.resources.amounts))
     if cores := spec.hardware.pool_cores:
-        booked = sum(each.footprint.holding.pool or 0 for each in occupying)
+        booked = sum(each.footprint.resources.pool or 0 for each in launched)
         pool = PoolView(cores=plain(CPU, cores), overcommit=spec.hardware.overcommit / MILLI, booked=plain(CPU, booked))
     return NodeView(
         name=node.name,
@@ -40,31 +56,48 @@ def node_view(shard: str, node: Node) -> NodeView:
         simulated=spec.simulated,
         labels=spec.labels,
         resources=numbers(spec.hardware.resources),
-        allocated=numbers((name, held[name]) for name in sorted({*dict(spec.hardware.resources), *held})),
-        replicas=len(occupying),
-        reserved=numbers(sorted(reserved.items())),
+        allocated=numbers((name, allocated[name]) for name in sorted({*dict(spec.hardware.resources), *allocated})),
+        replicas=len(launched),
+        reserved=numbers(sorted(nominated.items())),
         shared_cpu=pool,
     )
 
 
-def requested_gpus(state: State) -> dict[Queue, int]:
-    """What each queue holds and what waits in it, even if that could never fit."""
-    state.backlog.sync()
+def matches_its_node(allocation: Allocation) -> bool:
+    """Whether its request would resolve the same way now. The node may have shrunk, or lost its pool, since."""
+    hardware, footprint = allocation.node.spec.hardware, allocation.footprint
+    devices = dict(hardware.resources).get(GPU, 0) // MILLI + len(hardware.failed_gpus)
+    resolved = resolve_request(hardware, allocation.job.shape.request, footprint.is_pooled)
+    return max(allocation.gpus, default=-1) < devices and resolved == footprint.resources
+
+
+def queue_gpus(state: State) -> list[QueueGpus]:
+    """In file order."""
+    shares, backlog, gpu = current_shares(state), state.backlog, columns.GPU
     waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
-    for leaf in state.backlog.by_leaf:
-        waiting[leaf] = demand_of(state, leaf).asked[GPU]
+    for leaf in backlog.by_leaf:
+        waiting[leaf] = backlog.demand(leaf, state.layout).requested[GPU]
     for queue in reversed(state.tree.top_down):
         waiting[queue.parent] += waiting[queue]
-    return {queue: queue.allocated[columns.GPU] + waiting[queue] for queue in state.tree.top_down}
+    return [
+        QueueGpus(
+            queue,
+            None if queue.quota[gpu] == UNBOUNDED else queue.quota[gpu],
+            None if queue.limit[gpu] == UNBOUNDED else queue.limit[gpu],
+            queue.allocated[gpu],
+            queue.allocated[gpu] + waiting[queue],
+            shares[queue].fair_share[gpu],
+        )
+        for queue in state.tree.by_name.values()
+    ]
 
 
 def queue_views(shard: str, state: State) -> list[QueueView]:
-    update_shares(state)
-    names = state.columns.names
+    shares, backlog, names = current_shares(state), state.backlog, state.columns.names
     waiting = {queue: Counter[str]() for queue in (state.tree.root, *state.tree.top_down)}
     for queue in reversed(state.tree.top_down):
-        if queue in state.backlog.by_leaf:
-            waiting[queue] += demand_of(state, queue).asked
+        if queue in backlog.by_leaf:
+            waiting[queue] += backlog.demand(queue, state.layout).requested
         waiting[queue.parent].update(waiting[queue])
 
     def named(vector: list[int]) -> dict[str, int]:
@@ -73,8 +106,8 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
     views = []
     for queue in state.tree.by_name.values():
         allocated, requested = named(queue.allocated), waiting[queue] + Counter(named(queue.allocated))
-        shown = [name for name in {**allocated, **requested} if name in requested or name in (GPU, *queue.spec.terms)]
-        fair_share = named(queue.fair_share)
+        shown = [name for name in {**allocated, **requested} if name in requested or name in (GPU, *queue.spec.bounds)]
+        fair_share = named(shares[queue].fair_share)
         views.append(
             QueueView(
                 name=queue.name,

@@ -29,7 +29,7 @@ POLICIES = {"defrag": DEFRAG, "binpack": BINPACK, "spread": SPREAD}
 FIRST_ROW, ROWS_PER_KIND, RANKING, SEEN, SLOT_FIELDS = range(5)
 MIX_GPU, MIX_CPU, MIX_MEBIBYTES, MIX_CPU_RATE, MIX_MEBIBYTE_RATE, MIX_WEIGHT, MIX_FIELDS = range(7)
 RATE_SHIFT = 20  # A rate is the GPU that one unit carries, with so many binary places.
-MOST_CARRYING = 1 << 32  # Free CPU or mebibytes beyond this carry no more.
+MAX_CARRYING = 1 << 32  # Free CPU or mebibytes beyond this carry no more.
 LOSS_SHIFT = 17  # A node's worth has so many binary places. A loss is rounded, so that near ties go to the fuller node.
 NO_OPTION = -1
 
@@ -44,8 +44,8 @@ class Arrays(NamedTuple):
 
     policy: int
     width: int  # Columns.
-    room: Array  # For each node in turn, its free columns and then its devices.
-    starts: Array  # [node + 1]: where each begins in `room`.
+    free_vectors: Array  # For each node in turn, its free columns and then its devices.
+    starts: Array  # [node + 1]: where each begins in `free_vectors`.
     kinds: Array  # [node]
     stamps: Array  # [node]: the clock at its last change.
     group_stamps: Array  # [group]
@@ -74,8 +74,8 @@ class Kernels(Protocol):
     def write(self, target: Array, values: NDArray[np.integer]) -> None:
         """Copy from the host into a contiguous part of one of the arrays."""
 
-    def load(self, arrays: Arrays, nodes: list[int], offsets: list[int], rooms: list[int]) -> None:
-        """Give each of these distinct nodes the room at its offset, stamp it, and work out what follows from it."""
+    def load(self, arrays: Arrays, nodes: list[int], offsets: list[int], vectors: list[int]) -> None:
+        """Give each of these distinct nodes the vector at its offset, stamp it, and update what follows."""
 
     def fill(self, arrays: Arrays, slots: list[int]) -> list[int]:
         """Bring distinct slots up to date, and return the best score of each."""

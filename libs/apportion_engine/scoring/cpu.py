@@ -15,13 +15,13 @@ from apportion_engine.scoring.arrays import (
     FIRST_ROW,
     GROUP,
     LOSS_SHIFT,
+    MAX_CARRYING,
     MIX_CPU,
     MIX_CPU_RATE,
     MIX_GPU,
     MIX_MEBIBYTE_RATE,
     MIX_MEBIBYTES,
     MIX_WEIGHT,
-    MOST_CARRYING,
     NO_FIT,
     NO_OPTION,
     RANK_SHIFT,
@@ -45,7 +45,7 @@ def _usable(a: Arrays, node: int, cpu: int, memory: int, count: int, before: int
     The loop has neither jumps nor divisions, so that it compiles to vector instructions.
     """
     cpu, mebibytes, suits, usable = max(cpu, 0), max(memory, 0) >> 20, a.suits[node], 0
-    carrying_cpu, carrying_mebibytes = min(cpu, MOST_CARRYING), min(mebibytes, MOST_CARRYING)
+    carrying_cpu, carrying_mebibytes = min(cpu, MAX_CARRYING), min(mebibytes, MAX_CARRYING)
     for shape in range(a.mix.shape[1]):
         gpu, its_cpu, its_mebibytes = a.mix[MIX_GPU, shape], a.mix[MIX_CPU, shape], a.mix[MIX_MEBIBYTES, shape]
         share = min(gpu, MILLI)
@@ -64,26 +64,26 @@ def _survey_node(a: Arrays, node: int) -> None:
     a.stamps[node] = a.group_stamps[node // GROUP] = a.clock[0]
     idle = 0
     for place in range(at + a.width, a.starts[node + 1]):
-        idle += a.room[place] == MILLI
+        idle += a.free_vectors[place] == MILLI
     a.idle[node] = idle
     for shape in range(a.mix.shape[1]):
         share, reach = min(a.mix[MIX_GPU, shape], MILLI), 0
         for place in range(at + a.width, a.starts[node + 1]):
-            reach += a.room[place] if a.room[place] >= share else 0
+            reach += a.free_vectors[place] if a.free_vectors[place] >= share else 0
         a.reach[node, shape] = reach
-    a.usable[node] = _usable(a, node, a.room[at + CPU], a.room[at + MEMORY], 0, 0, 0)
+    a.usable[node] = _usable(a, node, a.free_vectors[at + CPU], a.free_vectors[at + MEMORY], 0, 0, 0)
 
 
 @compiled
 def _defrag_figure(a: Arrays, node: int, row: int, count: int, before: int, after: int) -> int:
     """How much worth the node loses; on a tie, a node without GPUs, then the least free."""
     at = a.starts[node]
-    cpu, memory = a.room[at + CPU] - a.demand[row, CPU], a.room[at + MEMORY] - a.demand[row, MEMORY]
+    cpu, memory = a.free_vectors[at + CPU] - a.demand[row, CPU], a.free_vectors[at + MEMORY] - a.demand[row, MEMORY]
     lost = a.usable[node] - _usable(a, node, cpu, memory, count, before, after)
     loss = (lost + count * (a.worths[before] - a.worths[after]) + (1 << (LOSS_SHIFT - 1))) >> LOSS_SHIFT
     has_gpus = a.starts[node + 1] > at + a.width
     half = 1 << (DEFRAG_SHIFT - 1)
-    free = min(max(a.room[at + (GPU if has_gpus else CPU)], 0), half - 1)
+    free = min(max(a.free_vectors[at + (GPU if has_gpus else CPU)], 0), half - 1)
     return int((loss << DEFRAG_SHIFT) + (half if has_gpus else 0) + free)
 
 
@@ -95,7 +95,7 @@ def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
     if gpu == NO_OPTION or (gpu >= MILLI and idle * MILLI < gpu):
         return NO_FIT, 0
     for column in range(a.width):
-        if a.demand[row, column] > 0 and a.demand[row, column] > a.room[at + column]:
+        if a.demand[row, column] > 0 and a.demand[row, column] > a.free_vectors[at + column]:
             return NO_FIT, 0
     by_idle = idle if a.policy == BINPACK else (1 << 16) - idle
     if gpu == 0 or gpu >= MILLI:
@@ -103,12 +103,12 @@ def _figure(a: Arrays, node: int, row: int) -> tuple[int, int]:
             return _defrag_figure(a, node, row, gpu // MILLI, MILLI, 0), 0
         if gpu:  # As for a share of an idle device: a percentage or GPU memory is a share on some nodes only.
             return ((1 << SECOND_CHOICE_SHIFT) + by_idle if a.policy == BINPACK else by_idle << 10), 0
-        cpu = min(max(a.room[at + (POOL if a.demand[row, POOL] else CPU)], 0), 1 << 53)
+        cpu = min(max(a.free_vectors[at + (POOL if a.demand[row, POOL] else CPU)], 0), 1 << 53)
         return ((end > first) << SECOND_CHOICE_SHIFT) + (cpu if a.policy == BINPACK else (1 << 53) - cpu), 0
 
     best, best_left, device, tried_idle = NO_FIT, 0, 0, False
     for place in range(first, end):
-        left = a.room[place]
+        left = a.free_vectors[place]
         if left < gpu or left == best_left or (left == MILLI and tried_idle):
             continue
         tried_idle |= left == MILLI
@@ -161,11 +161,11 @@ def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
     out[length], out[length + 1] = node, row
     length += 2
     for column in range(a.width):
-        a.room[at + column] -= a.demand[row, column]
+        a.free_vectors[at + column] -= a.demand[row, column]
     share = min(gpu, MILLI)
     while gpu:
-        if a.room[at + a.width + device] >= share:
-            a.room[at + a.width + device] -= share
+        if a.free_vectors[at + a.width + device] >= share:
+            a.free_vectors[at + a.width + device] -= share
             out[length] = device
             length += 1
             gpu -= share
@@ -176,12 +176,12 @@ def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
 
 
 @entry
-def _load(a: Arrays, nodes: Array, offsets: Array, rooms: Array) -> None:
+def _load(a: Arrays, nodes: Array, offsets: Array, vectors: Array) -> None:
     a.clock[0] += 1
     for index in range(len(nodes)):
         node = nodes[index]
         for place in range(a.starts[node + 1] - a.starts[node]):
-            a.room[a.starts[node] + place] = rooms[offsets[index] + place]
+            a.free_vectors[a.starts[node] + place] = vectors[offsets[index] + place]
         _survey_node(a, node)
 
 
@@ -210,8 +210,8 @@ def write(target: Array, values: NDArray[np.integer]) -> None:
     target[...] = values
 
 
-def load(arrays: Arrays, nodes: list[int], offsets: list[int], rooms: list[int]) -> None:
-    _load(arrays, np.array(nodes, np.int64), np.array(offsets, np.int64), np.array(rooms, np.int64))
+def load(arrays: Arrays, nodes: list[int], offsets: list[int], vectors: list[int]) -> None:
+    _load(arrays, np.array(nodes, np.int64), np.array(offsets, np.int64), np.array(vectors, np.int64))
 
 
 def fill(arrays: Arrays, slots: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ from apportion_engine.scoring.table import Ask, Table
 Clock = Callable[[], float]
 """In seconds. It only ever picks where to score, so it changes no decision."""
 
-MOST_SHAPES = 16
+MAX_SHAPES = 16
 _BATCH, _SINGLES = 256, 8
 _UNNOTICED_S = 0.0005  # Beside the milliseconds that a commit takes.
 

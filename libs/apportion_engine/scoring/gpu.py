@@ -39,9 +39,9 @@ def write(target: Array, values: NDArray[np.integer]) -> None:
     target.set(values)
 
 
-def load(arrays: Arrays, nodes: list[int], offsets: list[int], rooms: list[int]) -> None:
+def load(arrays: Arrays, nodes: list[int], offsets: list[int], vectors: list[int]) -> None:
     arrays.clock[0] += 1
-    given = _send(nodes + offsets + rooms)
+    given = _send(nodes + offsets + vectors)
     compiled()["load"]((_blocks(len(nodes)),), (_THREADS,), (_struct(arrays), given, len(nodes)))
 
 

@@ -6,7 +6,7 @@ const unsigned ALL_LANES = 0xffffffffu;
 
 struct Arrays {
     i64 policy, width;
-    i64 *room, *starts, *kinds, *stamps, *group_stamps;
+    i64 *free_vectors, *starts, *kinds, *stamps, *group_stamps;
     i64 clock;
     i64 *idle, *mix, *worths, *suits;
     int *reach;
@@ -35,8 +35,8 @@ __device__ i64 usable_by(const Arrays &a, int shape, i64 node, i64 cpu, i64 memo
     i64 reach = a.reach[node * a.expected + shape];
     reach += count * ((after >= share ? after : 0) - (before >= share ? before : 0));
     if (its(MIX_GPU) > reach) return 0;
-    i64 by_cpu = clamp(cpu, MOST_CARRYING) * its(MIX_CPU_RATE) >> RATE_SHIFT;
-    i64 by_memory = clamp(mebibytes, MOST_CARRYING) * its(MIX_MEBIBYTE_RATE) >> RATE_SHIFT;
+    i64 by_cpu = clamp(cpu, MAX_CARRYING) * its(MIX_CPU_RATE) >> RATE_SHIFT;
+    i64 by_memory = clamp(mebibytes, MAX_CARRYING) * its(MIX_MEBIBYTE_RATE) >> RATE_SHIFT;
     i64 carried = min(reach, min(its(MIX_CPU) ? by_cpu : reach, its(MIX_MEBIBYTES) ? by_memory : reach));
     return its(MIX_WEIGHT) * (reach + carried);
 }
@@ -55,7 +55,7 @@ __device__ i64 warp_min(i64 value) {
 __device__ void survey_node(const Arrays &a, i64 node, i64 stamp) {
     int lane = threadIdx.x % GROUP;
     i64 at = a.starts[node], first = at + a.width, end = a.starts[node + 1], idle = 0, usable = 0;
-    for (i64 place = first + lane; place < end; place += GROUP) idle += a.room[place] == MILLI;
+    for (i64 place = first + lane; place < end; place += GROUP) idle += a.free_vectors[place] == MILLI;
     idle = warp_sum(idle);
     if (lane == 0) {
         a.idle[node] = idle;
@@ -64,9 +64,9 @@ __device__ void survey_node(const Arrays &a, i64 node, i64 stamp) {
     __syncwarp();
     for (int shape = lane; shape < a.expected; shape += GROUP) {
         i64 share = min(a.mix[MIX_GPU * a.expected + shape], (i64)MILLI), reach = 0;
-        for (i64 place = first; place < end; place++) reach += a.room[place] >= share ? a.room[place] : 0;
+        for (i64 place = first; place < end; place++) reach += a.free_vectors[place] >= share ? a.free_vectors[place] : 0;
         a.reach[node * a.expected + shape] = reach;
-        usable += usable_by(a, shape, node, a.room[at + CPU], a.room[at + MEMORY], 0, 0, 0);
+        usable += usable_by(a, shape, node, a.free_vectors[at + CPU], a.free_vectors[at + MEMORY], 0, 0, 0);
     }
     usable = warp_sum(usable);
     if (lane == 0) a.usable[node] = usable;
@@ -75,7 +75,7 @@ __device__ void survey_node(const Arrays &a, i64 node, i64 stamp) {
 // With TOGETHER, all lanes of a warp score the same node and split the mix between them.
 template <bool TOGETHER>
 __device__ i64 defrag_figure(const Arrays &a, i64 node, const i64 *demand, int count, int before, int after) {
-    i64 at = a.starts[node], cpu = a.room[at + CPU] - demand[CPU], memory = a.room[at + MEMORY] - demand[MEMORY];
+    i64 at = a.starts[node], cpu = a.free_vectors[at + CPU] - demand[CPU], memory = a.free_vectors[at + MEMORY] - demand[MEMORY];
     i64 usable = 0;
     for (int shape = TOGETHER ? threadIdx.x % GROUP : 0; shape < a.expected; shape += TOGETHER ? GROUP : 1)
         usable += usable_by(a, shape, node, cpu, memory, count, before, after);
@@ -83,7 +83,7 @@ __device__ i64 defrag_figure(const Arrays &a, i64 node, const i64 *demand, int c
     i64 loss = (lost + count * (a.worths[before] - a.worths[after]) + (1LL << (LOSS_SHIFT - 1))) >> LOSS_SHIFT;
     bool has_gpus = a.starts[node + 1] > at + a.width;
     i64 half = 1LL << (DEFRAG_SHIFT - 1);
-    return (loss << DEFRAG_SHIFT) + (has_gpus ? half : 0) + clamp(a.room[at + (has_gpus ? GPU : CPU)], half - 1);
+    return (loss << DEFRAG_SHIFT) + (has_gpus ? half : 0) + clamp(a.free_vectors[at + (has_gpus ? GPU : CPU)], half - 1);
 }
 
 template <bool TOGETHER>
@@ -93,10 +93,10 @@ __device__ Choice figure_of(const Arrays &a, i64 node, i64 row) {
     Choice best = {NO_FIT, row, 0};
     if (gpu == NO_OPTION || (gpu >= MILLI && idle * MILLI < gpu)) return best;
     for (int column = 0; column < a.width; column++)
-        if (demand[column] > 0 && demand[column] > a.room[at + column]) return best;
+        if (demand[column] > 0 && demand[column] > a.free_vectors[at + column]) return best;
     i64 by_idle = a.policy == BINPACK ? idle : (1 << 16) - idle;
     if (gpu == 0 || gpu >= MILLI) {
-        i64 cpu = clamp(a.room[at + (demand[POOL] ? POOL : CPU)], 1LL << 53);
+        i64 cpu = clamp(a.free_vectors[at + (demand[POOL] ? POOL : CPU)], 1LL << 53);
         if (a.policy == DEFRAG) best.score = defrag_figure<TOGETHER>(a, node, demand, (int)gpu / MILLI, MILLI, 0);
         else if (gpu) best.score = a.policy == BINPACK ? (1LL << SECOND_CHOICE_SHIFT) + by_idle : by_idle << 10;
         else best.score = ((i64)(end > first) << SECOND_CHOICE_SHIFT) + (a.policy == BINPACK ? cpu : (1LL << 53) - cpu);
@@ -105,7 +105,7 @@ __device__ Choice figure_of(const Arrays &a, i64 node, i64 row) {
     i64 best_left = 0;
     bool tried_idle = false;
     for (i64 place = first; place < end; place++) {
-        i64 left = a.room[place], figure;
+        i64 left = a.free_vectors[place], figure;
         if (left < gpu || left == best_left || (left == MILLI && tried_idle)) continue;
         tried_idle |= left == MILLI;
         if (a.policy == DEFRAG) figure = defrag_figure<TOGETHER>(a, node, demand, 1, left, left - gpu);
@@ -170,32 +170,32 @@ __device__ Best best_group(const Arrays &a, i64 slot) {
     return {least, warp_min(used && best == least ? groups[lane] : NO_FIT)};
 }
 
-// A whole warp takes one replica's room. `out` holds the length written so far, and then what is written.
+// A whole warp takes one replica's resources. `out` holds the length written so far, and then what is written.
 __device__ void take(const Arrays &a, i64 slot, i64 node, i64 stamp, i64 *out) {
     Choice choice = score_of<true>(a, slot, node);
     __syncwarp();
     if (threadIdx.x % GROUP == 0) {
         const i64 *demand = a.demand + choice.row * a.width;
-        i64 *room = a.room + a.starts[node], share = min(demand[GPU], (i64)MILLI), length = out[0];
+        i64 *free_vector = a.free_vectors + a.starts[node], share = min(demand[GPU], (i64)MILLI), length = out[0];
         out[++length] = node;
         out[++length] = choice.row;
-        for (int column = 0; column < a.width; column++) room[column] -= demand[column];
+        for (int column = 0; column < a.width; column++) free_vector[column] -= demand[column];
         for (i64 gpu = demand[GPU], device = choice.device; gpu; device++)
-            if (room[a.width + device] >= share) room[a.width + device] -= share, out[++length] = device, gpu -= share;
+            if (free_vector[a.width + device] >= share) free_vector[a.width + device] -= share, out[++length] = device, gpu -= share;
         out[0] = length;
     }
     __syncwarp();
     survey_node(a, node, stamp);
 }
 
-// A warp for each node. `given` holds the nodes, then their offsets, then their rooms.
+// A warp for each node. `given` holds the nodes, then their offsets, then their vectors.
 extern "C" __global__ void load(Arrays a, const i64 *given, i64 count) {
     i64 index = (blockIdx.x * (i64)blockDim.x + threadIdx.x) / GROUP;
     if (index >= count) return;
     i64 node = given[index], at = a.starts[node];
-    const i64 *room = given + 2 * count + given[count + index];
+    const i64 *free_vector = given + 2 * count + given[count + index];
     for (i64 place = threadIdx.x % GROUP; place < a.starts[node + 1] - at; place += GROUP)
-        a.room[at + place] = room[place];
+        a.free_vectors[at + place] = free_vector[place];
     __syncwarp();
     survey_node(a, node, a.clock);
 }

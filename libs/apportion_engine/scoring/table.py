@@ -6,16 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from apportion_engine.model.columns import Footprint
-from apportion_engine.model.jobs import Place, Shape
+from apportion_engine.model.entities import Binding, Node
+from apportion_engine.model.free_resources import FreeResources
 from apportion_engine.model.layout import Layout, Match
-from apportion_engine.model.nodes import Node, Room
+from apportion_engine.model.shapes import Shape
 from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, SLOT_FIELDS, Arrays, Kernels
 from apportion_engine.scoring.mix import Mix
 
-MOST_ASKS = 1024
+MAX_ASKS = 1024
 """How many different asks one call may name."""
 
-_MOST_SLOTS = 8192
+_MAX_SLOTS = 8192
 _TABLE_CELLS = 1 << 25
 
 
@@ -23,27 +24,27 @@ class Ask(NamedTuple):
     """A shape, without the footprints that its queue would not admit."""
 
     shape: Shape
-    barred: frozenset[Footprint] = frozenset()
+    excluded: frozenset[Footprint] = frozenset()
 
 
 class Table:
     def __init__(
-        self, kernels: Kernels, layout: Layout, policy: str, mix: Mix, room_of: Callable[[Node], Room]
+        self, kernels: Kernels, layout: Layout, policy: str, mix: Mix, free_on: Callable[[Node], FreeResources]
     ) -> None:
-        self._kernels, self._layout, self._room_of = kernels, layout, room_of
+        self._kernels, self._layout, self._free_on = kernels, layout, free_on
         self._slots: dict[Ask, int] = {}
-        self._most_devices: list[int] = []  # By slot.
+        self._max_devices: list[int] = []  # By slot.
         self._footprints: list[Footprint | None] = []  # By row of demand.
         self._rankings: dict[int, tuple[int, Match]] = {}  # By the id of the match, which is kept so that it lasts.
         xp, nodes, width = kernels.xp, len(layout.nodes), len(layout.columns.names)
         groups, expected = -(-nodes // GROUP), mix.shapes.shape[1]
-        slots = min(max(_TABLE_CELLS // nodes, MOST_ASKS), _MOST_SLOTS)
+        slots = min(max(_TABLE_CELLS // nodes, MAX_ASKS), _MAX_SLOTS)
         self._demand = np.empty((0, width), np.int64)
         starts = np.cumsum([0, *(width + len(node.devices) for node in layout.nodes)])
         self._arrays = Arrays(
             policy=POLICIES[policy],
             width=width,
-            room=xp.zeros(int(starts[-1]), np.int64),
+            free_vectors=xp.zeros(int(starts[-1]), np.int64),
             starts=xp.asarray(starts, np.int64),
             kinds=xp.asarray(layout.kind_of, np.int64),
             stamps=xp.zeros(nodes, np.int64),
@@ -64,39 +65,39 @@ class Table:
         self.load(layout.nodes)
 
     def load(self, nodes: Collection[Node]) -> None:
-        """Copy in the room of nodes that have changed."""
-        rows, offsets, rooms = list[int](), list[int](), list[int]()
+        """Copy in the free resources of nodes that have changed."""
+        rows, offsets, vectors = list[int](), list[int](), list[int]()
         for node in nodes:
             if node.row >= 0:
-                free, devices = self._room_of(node)
+                free, devices = self._free_on(node)
                 rows.append(node.row)
-                offsets.append(len(rooms))
-                rooms += free
-                rooms += devices
+                offsets.append(len(vectors))
+                vectors += free
+                vectors += devices
         if rows:
-            self._kernels.load(self._arrays, rows, offsets, rooms)
+            self._kernels.load(self._arrays, rows, offsets, vectors)
 
     def fitting(self, asks: Sequence[Ask]) -> list[bool]:
         """The asks are distinct."""
         slots = self._slots_of(asks)
         return [best != NO_FIT for best in self._kernels.fill(self._arrays, slots)]
 
-    def place(self, asks: Sequence[Ask], counts: Sequence[int]) -> list[Place]:
+    def place(self, asks: Sequence[Ask], counts: Sequence[int]) -> list[Binding]:
         slots = self._slots_of(asks)
-        most = sum(count * (2 + self._most_devices[slot]) for slot, count in zip(slots, counts, strict=True))
-        written, spots, at = self._kernels.place(self._arrays, slots, counts, most), [], 0
+        most = sum(count * (2 + self._max_devices[slot]) for slot, count in zip(slots, counts, strict=True))
+        written, bindings, at = self._kernels.place(self._arrays, slots, counts, most), [], 0
         while at < len(written):
             footprint = self._footprints[written[at + 1]]
             assert footprint
             end = at + 2 + footprint.devices
-            spots.append((self._layout.nodes[written[at]], footprint, tuple(written[at + 2 : end])))
+            bindings.append((self._layout.nodes[written[at]], footprint, tuple(written[at + 2 : end])))
             at = end
-        return spots
+        return bindings
 
     def _slots_of(self, asks: Sequence[Ask]) -> list[int]:
         if new := [ask for ask in dict.fromkeys(asks) if ask not in self._slots]:
             if len(self._slots) + len(new) > len(self._arrays.slots):
-                self._slots, self._most_devices, self._footprints, self._rankings = {}, [], [], {}
+                self._slots, self._max_devices, self._footprints, self._rankings = {}, [], [], {}
                 new = list(dict.fromkeys(asks))
             self._add_slots(new)
         return [self._slots[ask] for ask in asks]
@@ -108,16 +109,16 @@ class Table:
             rows: list[Footprint | None] = [fit.uniform]
             if not fit.uniform:
                 options = (fit.options(kind) for kind in range(len(self._layout.kinds)))
-                by_mode = ({option.holding.pool is not None: option for option in each} for each in options)
+                by_mode = ({option.is_pooled: option for option in each} for each in options)
                 rows = [modes.get(pooled) for modes in by_mode for pooled in (True, False)]
             self._slots[ask] = len(self._slots)
             slots.append((len(self._footprints), 0 if fit.uniform else 2, self._ranking_of(fit.match), 0))
-            self._most_devices.append(max((row.devices for row in rows if row), default=0))
-            self._footprints += [None if row in ask.barred else row for row in rows]
+            self._max_devices.append(max((row.devices for row in rows if row), default=0))
+            self._footprints += [None if row in ask.excluded else row for row in rows]
 
         demand = np.zeros((len(self._footprints) - first_row, self._arrays.width), np.int64)
         for row, footprint in zip(demand, self._footprints[first_row:], strict=True):
-            for column, amount in footprint.take if footprint else ((0, NO_OPTION),):
+            for column, amount in footprint.on_node if footprint else ((0, NO_OPTION),):
                 row[column] = amount
         self._kernels.write(self._arrays.slots[first_slot : len(self._slots)], np.array(slots, np.int64))
         self._demand = np.concatenate((self._demand[:first_row], demand))

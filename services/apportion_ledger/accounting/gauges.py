@@ -9,10 +9,7 @@ from apportion.amounts import MILLI
 from apportion.views import NodeState, Rule
 from apportion_audit import terms
 from apportion_audit.sources.engine_states import accounts_of
-from apportion_engine.model.columns import GPU
-from apportion_engine.model.jobs import ID_MASK
-from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
+from apportion_engine import GPU_COLUMN, Queue, State
 from apportion_ledger.machine.journal import Batch, Step
 from apportion_ledger.machine.ledger import Ledger
 from apportion_runtime.service import now_ms
@@ -57,14 +54,16 @@ class Gauges:
         where, states, free, fragmented, held = {"shard": shard}, Counter[str](), 0, 0, 0
         for node in state.nodes.values():
             states[node.spec.state] += 1
-            if node.spec.state == "ready" and (left := node.free[GPU]) > 0:
+            if node.spec.state == "ready" and (left := node.free[GPU_COLUMN]) > 0:
                 free += left
                 fragmented += left * any(it.gpus for it in node.allocations)
             if node.spec.state == "ready" and node.holds:
                 kept = sum(footprint.gpu for places in node.holds.values() for footprint, _ in places)
-                held += max(kept + min(node.free[GPU], 0), 0)  # Less what still runs in the room.
-        allocated = sum(queue.allocated[GPU] for queue in state.tree.by_name.values() if queue.spec.parent is None)
-        amounts = {"": state.layout.capacity[GPU], "_allocated": allocated, "_held": held}
+                held += max(kept + min(node.free[GPU_COLUMN], 0), 0)  # Less what still runs in the room.
+        allocated = sum(
+            queue.allocated[GPU_COLUMN] for queue in state.tree.by_name.values() if queue.spec.parent is None
+        )
+        amounts = {"": state.layout.capacity[GPU_COLUMN], "_allocated": allocated, "_held": held}
         amounts |= {"_free": free, "_fragmented": fragmented}
         yield from (Point(f"shard{name}_gpus", amount / MILLI, where) for name, amount in amounts.items())
         yield Point("shard_jobs", len(state.jobs), where)
@@ -93,9 +92,8 @@ class Gauges:
 
 
 def _longest_wait_s(state: State, leaf: Queue) -> float:
-    lines = islice(state.backlog.by_leaf.get(leaf, {}).values(), _LINES_LOOKED_AT)
-    heads = (state.jobs[line.ranks[0] & ID_MASK] for line in lines)
-    return max((max(now_ms() - state.waits_since_ms(job), 0) for job in heads if not job.held), default=0) / 1000
+    heads = (job for job, _ in islice(state.first_pending_jobs(leaf), _LINES_LOOKED_AT))
+    return max((max(now_ms() - state.waits_since_ms(job), 0) for job in heads if not job.active), default=0) / 1000
 
 
 def _trace(step: Step, began_ms: int) -> None:

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from apportion.amounts import CPU, DISK, MEMORY, parse_amount
 from apportion.durations import milliseconds, parse_duration
-from apportion_engine.model.jobs import Allocation
-from apportion_engine.model.translate import simulated_end
+from apportion_engine import Allocation, translate
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_protocol.node_messages import Assignment, Desired, Launch, Sync, Terms
@@ -78,7 +77,7 @@ def _follows(allocation: Allocation) -> bool:
 
 def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int, rendezvous: str | None) -> Launch:
     time_limit = _length(program.time_limit)
-    duration_ms, exit_code = simulated_end(_length(program.duration), program.exit_code, time_limit)
+    duration_ms, exit_code = translate.simulated_end(_length(program.duration), program.exit_code, time_limit)
     how = (
         [] if it.node.spec.simulated else program.command,
         list(row.gpus),
@@ -87,7 +86,9 @@ def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int
         row.started_ms,
         exit_code,
     )
-    launch = Launch(row.job, row.queue, row.replica, it.job.replicas, *how, it.footprint.share, program.gpu_usage)
+    launch = Launch(
+        row.job, row.queue, row.replica, it.job.record.replicas, *how, it.footprint.per_device, program.gpu_usage
+    )
     launch.job_id = row.job_id
     if not it.node.spec.simulated:
         launch.terms = Terms(

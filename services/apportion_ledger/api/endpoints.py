@@ -21,7 +21,7 @@ from apportion_protocol.log_messages import Claim, Fetch, Fetched, Heads, Plan, 
 from apportion_protocol.node_messages import Desired, NodeFacts, Sync
 from apportion_runtime.database import Connection
 
-_PLACING = "allocate", "reseat"
+_PLACING = "allocate", "rebind"
 
 
 class Desk:

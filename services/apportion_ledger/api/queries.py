@@ -7,26 +7,18 @@ from typing import Any
 
 import msgspec
 
-from apportion.amounts import GPU, MILLI
 from apportion.callers import OWNER, Caller
 from apportion.durations import write_duration
 from apportion.messages import Action, ActionsQuery, HistoryQuery, JobsQuery, Page, PagedQuery, Query, SnapshotQuery
 from apportion.views import (
-    AllocationState,
     AllocationView,
     JobOutcome,
-    JobState,
     LiveJobView,
     NodeView,
     QueueView,
-    ReplicaView,
     moment,
 )
-from apportion_engine.applier.applier import Lifecycle
-from apportion_engine.model.jobs import Allocation, Job
-from apportion_engine.model.requests import holding_on
-from apportion_engine.reporting.reasons import Reasons
-from apportion_engine.reporting.views import numbers, queue_views, replica_view
+from apportion_engine import Allocation, Applier, Job, JobProgress, PendingReasons, allocation_state, job_state, views
 from apportion_ledger.events.replication_log import Feed
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.ledger import Ledger
@@ -82,7 +74,7 @@ class _ListedAllocation(AllocationRow):
 class Queries:
     def __init__(self, ledger: Ledger, feed: Feed, connection: Connection) -> None:
         self._ledger, self._feed, self._connection = ledger, feed, connection
-        self._reasons: tuple[object, dict[Lifecycle, Reasons]] = None, {}
+        self._reasons: tuple[object, dict[Applier, PendingReasons]] = None, {}
 
     async def jobs(self, query: JobsQuery) -> Page[LiveJobView]:
         """The state of a live job is not in the tables, so a page that is filtered by one may come up short.
@@ -96,7 +88,7 @@ class Queries:
         if self._reasons[0] != (as_of := (self._feed.heads(), self._ledger.journal.now_ms // 1000)):
             self._reasons = (
                 as_of,
-                {life: Reasons(life.state, life.now_ms) for life in self._ledger.catalog.lives.values()},
+                {life: PendingReasons(life.state, life.now_ms) for life in self._ledger.catalog.lives.values()},
             )
         items, give_way_s = [], time.monotonic() + _LONGEST_PAGE_S
         for row in rows:
@@ -123,8 +115,10 @@ class Queries:
 
     async def queues(self, _: Query) -> Page[QueueView]:
         catalog = self._ledger.catalog
-        views = {view.name: view for shard, life in catalog.lives.items() for view in queue_views(shard, life.state)}
-        return Page[QueueView](items=[views[name] for name in catalog.outline.queues])
+        by_name = {
+            view.name: view for shard, life in catalog.lives.items() for view in views.queue_views(shard, life.state)
+        }
+        return Page[QueueView](items=[by_name[name] for name in catalog.outline.queues])
 
     async def nodes(self, _: Query) -> Page[NodeView]:
         return Page[NodeView](items=list(self._ledger.fleet.views()))
@@ -152,27 +146,24 @@ class Queries:
         written = {name: [msgspec.Raw(each.to_json()) for each in specs] for name, specs in sections.items()}
         return msgspec.json.encode({**written, "jobs": jobs})
 
-    def _job_view(self, row: _ListedJob, reasons: dict[Lifecycle, Reasons]) -> LiveJobView:
-        state: JobState = row.outcome or "pending"
-        reason, running = row.reason, list[ReplicaView]()
+    def _job_view(self, row: _ListedJob, reasons: dict[Applier, PendingReasons]) -> LiveJobView:
+        progress, reason, launched = JobProgress(outcome=row.outcome), row.reason, list[Allocation]()
         if found := self._ledger.catalog.find(row.queue, row.id):
             life, job = found
-            launched = [job.held[replica] for replica in sorted(job.held) if not job.held[replica].reserved]
-            running = list(map(replica_view, launched))
-            if launched:
-                started = sum(each.started_ms is not None for each in self._rows(launched))
-                state = "running" if started >= min(len(launched), job.least) else "starting"
-            elif job in life.state.stopping:
-                state, reason = "stopping", self._rows(life.state.stopping[job])[0].reason
-                reason = "The job was cancelled." if row.outcome == "cancelled" else reason
-            else:
+            launched = [each for each in job.in_replica_order() if not each.is_nominated]
+            started = sum(each.started_ms is not None for each in self._rows(launched))
+            stopping = self._rows(life.state.stopping.get(job, ()))
+            progress = JobProgress(len(launched), started, job.min_remaining, len(stopping), row.outcome)
+            if stopping and not launched:
+                reason = "The job was cancelled." if row.outcome == "cancelled" else stopping[0].reason
+            elif not launched:
                 reason = reasons[life].of(job)
         return LiveJobView(
             name=row.name,
             queue=row.queue,
-            state=state,
+            state=job_state(progress),
             replicas=row.replicas,
-            running=running,
+            running=list(map(views.replica_view, launched)),
             evicted=row.evicted,
             moved=row.moved,
             reason=reason,
@@ -196,34 +187,21 @@ def _page(source: str, query: PagedQuery, filters: dict[str, Any], fixed: list[s
     return f"{source} WHERE {' AND '.join(conditions)} ORDER BY id LIMIT $1", query.limit, *given.values()
 
 
-def _with_progress(spec: str | bytes, life: Lifecycle, job: Job) -> msgspec.Raw:
-    if not job.held and not job.done:
+def _with_progress(spec: str | bytes, life: Applier, job: Job) -> msgspec.Raw:
+    if not job.active and not job.succeeded:
         return msgspec.Raw(spec)
     running = [
-        replica_view(each).model_dump() | {"age": write_duration(timedelta(milliseconds=life.now_ms - each.since_ms))}
-        for _, each in sorted(job.held.items())
-        if _suits_its_node(each)
+        views.replica_view(each).model_dump()
+        | {"age": write_duration(timedelta(milliseconds=life.now_ms - each.since_ms))}
+        for _, each in sorted(job.active.items())
+        if views.matches_its_node(each)  # A file cannot say that a replica uses what its node no longer has.
     ]
     return msgspec.Raw(
-        msgspec.json.encode(msgspec.json.decode(spec) | {"running": running, "succeeded": len(job.done)})
+        msgspec.json.encode(msgspec.json.decode(spec) | {"running": running, "succeeded": len(job.succeeded)})
     )
 
 
-def _suits_its_node(it: Allocation) -> bool:
-    """A file cannot say that a replica holds what its node no longer has, so such a one is shown as waiting."""
-    hardware, holding = it.node.spec.hardware, it.footprint.holding
-    has_devices = max(it.gpus, default=-1) < dict(hardware.resources).get(GPU, 0) // MILLI + len(hardware.failed_gpus)
-    return has_devices and holding_on(hardware, it.job.shape.request, holding.pool is not None) == holding
-
-
 def _allocation_view(row: _ListedAllocation) -> AllocationView:
-    reached: dict[AllocationState, int | None] = {
-        "ended": row.ended_ms,
-        "stopping": row.stopping_ms,
-        "running": row.started_ms,
-        "starting": row.launched_ms,
-        "reserved": row.placed_ms,
-    }
     return AllocationView(
         id=row.id,
         job=row.job,
@@ -232,8 +210,8 @@ def _allocation_view(row: _ListedAllocation) -> AllocationView:
         node=row.node,
         gpus=list(row.gpus),
         cpu_mode="dedicated" if row.pool_cpu is None else "shared",
-        resources=numbers(row.resources.items()),
-        state=next(state for state, at_ms in reached.items() if at_ms is not None),
+        resources=views.numbers(row.resources.items()),
+        state=allocation_state(row),
         outcome=row.outcome,
         exit_code=row.exit_code,
         rule=row.rule,

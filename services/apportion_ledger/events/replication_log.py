@@ -7,8 +7,7 @@ from itertools import islice
 import msgspec
 
 from apportion.wire.transport import PART_BYTES
-from apportion_engine.model.changes import Change
-from apportion_engine.model.snapshot import snapshot
+from apportion_engine import Change, snapshot
 from apportion_ledger.machine.ledger import Ledger
 from apportion_protocol.log_messages import Entry, Fetch, Fetched, Head, Heads
 

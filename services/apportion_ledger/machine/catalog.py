@@ -10,12 +10,7 @@ from apportion import tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Kind, Result
-from apportion_engine.applier.applier import Lifecycle, Observer
-from apportion_engine.model import translate
-from apportion_engine.model.columns import POOL
-from apportion_engine.model.jobs import Job
-from apportion_engine.model.state import State
-from apportion_engine.offline.loading import require_few_resources
+from apportion_engine import Applier, Job, Observer, State, require_few_resources, translate
 from apportion_ledger.machine.journal import Journal
 from apportion_ledger.machine.rows import QueueRow, ShardRow
 
@@ -39,7 +34,7 @@ class Catalog:
     def __init__(self, journal: Journal, observer_of: Callable[[str], Observer]) -> None:
         self._journal, self._observer_of = journal, observer_of
         self.outline = _outline({}, {})
-        self.lives: dict[str, Lifecycle] = {}
+        self.lives: dict[str, Applier] = {}
         self._positions: dict[str, int] = {}
 
     def restore(self, shards: Iterable[ShardRow], queues: Sequence[QueueRow]) -> None:
@@ -102,7 +97,7 @@ class Catalog:
             del self._positions[name]
         self._take(new)
 
-    def find(self, queue: str, job_id: int) -> tuple[Lifecycle, Job] | None:
+    def find(self, queue: str, job_id: int) -> tuple[Applier, Job] | None:
         """A job and its shard, unless it has ended."""
         life = self.lives.get(self.outline.shard_of.get(queue, ""))
         return (life, life.state.jobs[job_id]) if life and job_id in life.state.jobs else None
@@ -114,8 +109,8 @@ class Catalog:
             queue = self.outline.queues[queue].parent if queue in self.outline.queues else None
 
     def require_few_resources(self, shard: str, names: Iterable[str]) -> None:
-        known = (self.lives[shard].state if shard in self.lives else State()).columns.names
-        require_few_resources(shard, (*known[:POOL], *known[POOL + 1 :], *names))
+        known = (self.lives[shard].state if shard in self.lives else State()).columns.resources
+        require_few_resources(shard, (*known, *names))
 
     def _a_busy_one(self, queues: Collection[str], but: Collection[int] = ()) -> str | None:
         shards = dict.fromkeys(self.outline.shard_of[queue] for queue in queues)
@@ -128,7 +123,7 @@ class Catalog:
         self.outline = outline
         for name, queues in _by_shard(outline).items():
             if name not in self.lives:
-                self.lives[name] = Lifecycle(State(), self._journal, self._observer_of(name))
+                self.lives[name] = Applier(State(), self._journal, self._observer_of(name))
                 self.lives[name].now_ms = self._journal.now_ms
             settings = translate.configured(outline.shards[name], queues)
             if settings != self.lives[name].state.settings:

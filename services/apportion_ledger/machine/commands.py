@@ -10,8 +10,7 @@ from apportion import cluster, tree
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, NotFoundError
 from apportion.messages import Effect, Receipt, Result
-from apportion_engine.model import translate
-from apportion_engine.model.changes import JobAdded
+from apportion_engine import changes, translate
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.journal import EventData, Journal, Step
@@ -30,7 +29,7 @@ class Submission(NamedTuple):
     """A job made ready outside the batch, since that needs nothing of the ledger's."""
 
     spec: bytes
-    added: JobAdded
+    added: changes.JobAdded
 
     @classmethod
     def of(cls, job: cluster.Job) -> Self:
@@ -121,7 +120,7 @@ class Commands:
             raise caller.refusal("delete queues")
         live = [found for known in jobs.values() if (found := self._catalog.find(known.queue, known.id))]
         for life, job in live:
-            if job.held or job in life.state.stopping:
+            if job.active or job in life.state.stopping:
                 raise BadInputError(
                     f"job {job.name!r} runs or has room reserved; cancel it, and delete it once it has ended"
                 )
@@ -148,8 +147,9 @@ class Commands:
         added = replace(job, id=next(journal), waiting_since_ms=journal.now_ms)
         self._catalog.lives[self._catalog.outline.shard_of[job.queue]].apply(added)
         self.jobs[job.name] = KnownJob(added.id, job.queue, spec)
-        fixed = added.priority, added.preemptible, added.replicas, added.minimum, added.request, added.grace_ms
-        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), *fixed, added.retries, journal.now_ms, by)
+        it = added.record
+        fixed = it.priority, it.preemptible, it.replicas, it.min_replicas, it.request, it.grace_ms
+        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), *fixed, it.retries, journal.now_ms, by)
         journal.batch.new_jobs[row.id] = row
         journal.step(Step("submitted", EventData(job.name, job.queue, f"Submitted to queue {job.queue}."), row.id))
         return Result(kind="job", name=job.name, effect="created")

@@ -12,10 +12,7 @@ from apportion.cluster import Node, Shard
 from apportion.errors import BadInputError
 from apportion.messages import Effect, Result
 from apportion.views import NodeState, NodeView
-from apportion_engine.model import translate
-from apportion_engine.model.changes import NodeRemoved
-from apportion_engine.model.jobs import Allocation
-from apportion_engine.reporting.views import node_view
+from apportion_engine import Allocation, changes, translate, views
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.journal import Journal
 from apportion_ledger.machine.node_assignments import Postings
@@ -118,7 +115,7 @@ class Fleet:
             assert spec
             node = self._catalog.lives[spec.shard].state.nodes[name]
             launched = sorted(
-                (each for each in node.allocations | node.stopping if not each.reserved), key=lambda each: each.id
+                (each for each in node.allocations | node.stopping if not each.is_nominated), key=lambda each: each.id
             )
             nodes[name] = [(each, self._attempts.rows[each.id]) for each in launched]
         return Wanted((self._epoch, self._journal.number), heard is None, nodes)
@@ -126,7 +123,7 @@ class Fleet:
     def views(self) -> Iterator[NodeView]:
         for shard, life in self._catalog.lives.items():
             for node in life.state.nodes.values():
-                view, status = node_view(shard, node), self.known[node.name].fact.status
+                view, status = views.node_view(shard, node), self.known[node.name].fact.status
                 draining = view.state == "cordoned" and status.order == "drained" and view.replicas
                 hidden = status.order if view.state in ("silent", "lost") and status.order != "uncordoned" else None
                 reasons = filter(None, (hidden, status.reason, *status.condition.troubles))
@@ -142,7 +139,7 @@ class Fleet:
         if old is None or old.spec is None:
             return
         node = self._catalog.lives[old.spec.shard].state.nodes[fact.name]
-        if busy := min((it.job.name for it in node.allocations | node.stopping if not it.reserved), default=None):
+        if busy := min((it.job.name for it in node.allocations | node.stopping if not it.is_nominated), default=None):
             way_out = (
                 f"drain it in shard {old.spec.shard!r} before it moves"
                 if fact.agent == old.agent
@@ -159,13 +156,13 @@ class Fleet:
         life = self._catalog.lives[old.spec.shard]
         node = life.state.nodes[fact.name]
         if fact.spec is None or fact.spec.shard != old.spec.shard:
-            life.evacuate(node, f"node {node.name} {'moved to another shard' if fact.spec else 'was deleted'}")
-            life.apply(NodeRemoved(node.name))
+            life.lose_node(node, f"node {node.name} {'moved to another shard' if fact.spec else 'was deleted'}")
+            life.apply(changes.NodeRemoved(node.name))
             return None
         if fact.presence == "lost":
-            life.evacuate(node, f"node {node.name} is lost")
+            life.lose_node(node, f"node {node.name} is lost")
         elif fact.agent != old.agent and not (fact.simulated and old.simulated):
-            life.evacuate(node, f"another agent has taken over node {node.name}")
+            life.lose_node(node, f"another agent has taken over node {node.name}")
         return position
 
     def _move_work_off(self, fact: NodeFact) -> None:

@@ -12,7 +12,7 @@ from apportion.cluster import CpuMode
 from apportion.events import SOURCE, TYPE_PREFIX, EventKind
 from apportion.messages import Effect, Kind, Result
 from apportion.views import Rule, moment
-from apportion_engine.model.changes import Change
+from apportion_engine import Change
 from apportion_ledger.machine.rows import (
     ActionRow,
     AllocationRow,

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from apportion.errors import NotFoundError
-from apportion_engine.applier.applier import Ending, Lifecycle
-from apportion_engine.model import changes
+from apportion_engine import AllocatedResources, Applier, Ending, changes
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.machine.fleet import Fleet
@@ -32,7 +31,7 @@ class Ledger:
     def next_due_ms(self) -> int:
         return min(life.next_due_ms for life in self.catalog.lives.values())
 
-    def shard(self, name: str) -> Lifecycle:
+    def shard(self, name: str) -> Applier:
         if name not in self.catalog.lives:
             raise NotFoundError(f"unknown shard {name!r:.300}")
         return self.catalog.lives[name]
@@ -61,7 +60,7 @@ class Ledger:
         for shard, added in by_shard.items():
             lives[shard].state.apply(added)
         for job, queue, failures in failed:
-            lives[shard_of[queue]].state.apply(changes.Setback(job, failures, 0, None))
+            lives[shard_of[queue]].state.apply(changes.Backoff(job, failures, 0, None))
         for job, queue, ending in closed:
             life = lives[shard_of[queue]]
             life.state.apply(changes.JobClosed(job))
@@ -71,7 +70,7 @@ class Ledger:
         """Oldest first, and after their jobs and nodes."""
         for row in rows:
             self.attempts.rows[row.id], state = row, self.catalog.lives[row.shard].state
-            place = row.node, row.gpus, changes.Holding(tuple(sorted(row.resources.items())), row.pool_cpu)
+            place = row.node, row.gpus, AllocatedResources(tuple(sorted(row.resources.items())), row.pool_cpu)
             since_ms = row.placed_ms if row.launched_ms is None else row.launched_ms
             state.apply(changes.Placed(row.id, row.job_id, row.replica, *place, since_ms, row.launched_ms is None))
             if row.stopping_ms is not None and row.stop_cause:

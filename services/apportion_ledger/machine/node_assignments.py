@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import takewhile
 
-from apportion_engine.model.jobs import Allocation
+from apportion_engine import Allocation
 from apportion_ledger.machine.journal import Journal
 from apportion_protocol import internal
 
@@ -39,7 +39,7 @@ class Postings:
     def call_peers(self, allocation: Allocation) -> None:
         """It has started, or never will. If it is a gang's first, those that waited for its rendezvous may go ahead."""
         if allocation.replica == 0:
-            for peer in allocation.job.held.values():
+            for peer in allocation.job.active.values():
                 if peer is not allocation and not peer.node.spec.simulated:
                     self.touch(peer.node.name, nudge=True)
 

@@ -4,11 +4,7 @@ from collections.abc import Callable
 
 from apportion.events import EventKind
 from apportion.views import AllocationOutcome, Eviction
-from apportion_engine.applier.applier import Ending, Observer
-from apportion_engine.model.changes import Change
-from apportion_engine.model.jobs import Allocation, Job
-from apportion_engine.model.state import State
-from apportion_engine.reporting.evictions import gpu_seconds
+from apportion_engine import Allocation, Change, Ending, Job, Observer, State, gpu_seconds
 from apportion_ledger.machine.journal import EventData, Journal, Placement, Step
 from apportion_ledger.machine.node_assignments import Postings
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow
@@ -52,13 +48,13 @@ class Recorder(Observer):
         self._journal.batch.changes[self._shard].append(change)
 
     def placed(self, allocation: Allocation) -> None:
-        job, holding, node = allocation.job, allocation.footprint.holding, allocation.node.name
+        job, holding, node = allocation.job, allocation.footprint.resources, allocation.node.name
         whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
         where = node, allocation.gpus, dict(holding.amounts), holding.pool
         self._attempts.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, self._journal.now_ms)
-        waits = ", and starts when the replicas that make way have stopped" if allocation.reserved else ""
+        waits = ", and starts when the replicas that make way have stopped" if allocation.is_nominated else ""
         message = f"Replica {allocation.replica} is placed on {node}{waits}."
-        waited_since_ms = self._state().waits_since_ms(job) if len(job.held) == 1 and not job.done else None
+        waited_since_ms = self._state().waits_since_ms(job) if len(job.active) == 1 and not job.succeeded else None
         self._attempts.emit("placed", self._attempts.edit(allocation.id), message, waited_since_ms)
 
     def launched(self, allocation: Allocation) -> None:

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from apportion.messages import Effect, Kind
 from apportion.views import AllocationOutcome, JobOutcome, Rule
-from apportion_engine.model.changes import Request, StopCause
+from apportion_engine import Request, changes
 from apportion_protocol.node_messages import Presence
 
 
@@ -76,7 +76,7 @@ class AllocationRow(Row):
     launched_ms: int | None = None
     started_ms: int | None = None
     stopping_ms: int | None = None
-    stop_cause: StopCause | None = None
+    stop_cause: changes.StopCause | None = None
     rule: Rule | None = None
     for_job_id: int | None = None
     for_job: str | None = None

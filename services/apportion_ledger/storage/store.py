@@ -9,11 +9,10 @@ import asyncpg
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from apportion.errors import UnavailableError
-from apportion_engine.applier.applier import Ending
-from apportion_engine.model.changes import JobAdded, Request
-from apportion_engine.model.job_table import ID, KIND, QUEUE, SINCE_MS, Bulk, Rows
+from apportion_engine import JOB_RECORD_VERSION, Ending, JobBatch, JobRecord, Request, changes
 from apportion_ledger.machine.journal import Batch
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow, KeyRow, KnownJob, NodeRow, QueueRow, Row, ShardRow
@@ -138,21 +137,21 @@ class Store:
             names += its_names.split()
             kind_of, queue_of = [texts[it] for it in terms.split("\n")], [number_of[it] for it in its_queues.split()]
             pages.append(np.array([_numbers(ids), kind_of, queue_of, _numbers(times_ms)]))
-        kinds = [JobAdded(0, "", "", *_decode_terms(f"[{text}]"), 0) for text in texts]
-        bulk, failed = Bulk.of(kinds, names, np.hstack(pages)), []
+        kinds = [changes.JobTemplate(JobRecord(JOB_RECORD_VERSION, *_decode_terms(f"[{text}]"))) for text in texts]
+        bulk, failed = JobBatch.of(kinds, names, np.hstack(pages)), []
         for job, succeeded, failures, since_ms in await connection.fetch(_PROGRESS):
-            row = bulk.rows[:, bulk.rows[ID].searchsorted(job)]
-            row[SINCE_MS] = since_ms
+            row = bulk.rows[:, bulk.rows[JobBatch.ID].searchsorted(job)]
+            row[JobBatch.SINCE_MS] = since_ms
             if succeeded:
-                kinds.append(replace(kinds[row[KIND]], done=tuple(succeeded)))
-                row[KIND] = len(kinds) - 1
-            failed += [(job, queues[row[QUEUE]].name, failures)] * bool(failures)
+                kinds.append(replace(kinds[row[JobBatch.TEMPLATE]], succeeded=tuple(succeeded)))
+                row[JobBatch.TEMPLATE] = len(kinds) - 1
+            failed += [(job, queues[row[JobBatch.QUEUE]].name, failures)] * bool(failures)
         by_shard, first = {}, 0
         for shard, life in lives.items():
             size = len(life.state.tree.by_name)
-            rows = bulk.rows[:, (bulk.rows[QUEUE] >= first) & (bulk.rows[QUEUE] < first + size)]
-            rows[QUEUE] -= first
-            by_shard[shard], first = bulk._replace(rows=rows).pack(), first + size
+            rows = bulk.rows[:, (bulk.rows[JobBatch.QUEUE] >= first) & (bulk.rows[JobBatch.QUEUE] < first + size)]
+            rows[JobBatch.QUEUE] -= first
+            by_shard[shard], first = bulk.with_rows(rows).pack(), first + size
         closed = [(job, queue, Ending(*ending)) for job, queue, *ending in await connection.fetch(_CLOSED_JOBS)]
         ledger.restore_jobs(by_shard, failed, closed)
 
@@ -198,7 +197,7 @@ class Store:
         self._serial += 1
 
 
-def _numbers(text: str) -> Rows:
+def _numbers(text: str) -> NDArray[np.int64]:
     return np.fromstring(text, np.int64, sep=" ")
 
 

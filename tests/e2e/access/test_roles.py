@@ -14,7 +14,8 @@ from apportion.cluster import Cluster, Job, Node, Queue
 from apportion.errors import BadInputError, ForbiddenError
 from apportion.wire import transport
 from apportion.wire.connection import Link
-from apportion_engine.model.decisions import Decision, Victim
+from apportion_engine import Decision
+from apportion_engine.model.decisions import Victim
 from apportion_protocol import internal, roles
 from apportion_protocol.audit_messages import Reading, Readings
 from apportion_protocol.bodies import encode

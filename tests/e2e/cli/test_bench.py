@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from apportion_engine.scoring import gpu_problem
+from apportion_engine.scoring.backends import gpu_problem
 
 
 def test_reclaim_times_every_case(call):

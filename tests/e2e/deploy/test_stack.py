@@ -9,7 +9,7 @@ import pytest
 
 from apportion.errors import UnavailableError
 from apportion.wire import transport
-from apportion_engine.scoring import gpu_problem
+from apportion_engine.scoring.backends import gpu_problem
 from tests.e2e.deploy.stack import OURS, ROOT, SERVICES, ImageStack, Stack, mounts
 from tests.support.waiting import wait_until
 

@@ -7,8 +7,9 @@ import msgspec
 import nats
 
 from apportion import subjects
+from apportion_engine import Decision
 from apportion_engine.model.changes import JobRemoved
-from apportion_engine.model.decisions import Decision, Seat, Victim
+from apportion_engine.model.decisions import Placement, Victim
 from apportion_protocol import internal
 from apportion_protocol.log_messages import Claim, Entry, Fetch, Fetched, Head, Heads, Plan, Turn, Verdict
 from apportion_protocol.node_messages import Report, Sync
@@ -64,7 +65,7 @@ async def test_malformed_messages(up):
     # Well formed, but untrue.
     fetched = msgspec.msgpack.decode((await ask(internal.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
     job = next(change[1][0][1] for change in msgspec.msgpack.decode(fetched.entries[0]) if change[0] == "JobsAdded")
-    seats = (Seat("nowhere", (0,), False),), (Seat(socket.gethostname(), (-1, 99), False),), ()
+    seats = (Placement("nowhere", (0,), False),), (Placement(socket.gethostname(), (-1, 99), False),), ()
     decisions = [
         Decision(rule, whose, seat, victims, (404,))
         for rule in ("allocate", "reclaim", "brokenGang", "hold")

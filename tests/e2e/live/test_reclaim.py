@@ -72,7 +72,7 @@ async def test_a_real_borrower_gets_sigterm_goes_before_the_owner_starts_and_run
     assert (evicted.rule, evicted.for_job) == (event.rule, event.for_job) == ("reclaim", "owner-0")
     assert evicted.lost_gpu_seconds == event.lost_gpu_seconds
     assert evicted.reason == event.message
-    assert "borrower held 2 gpu" in event.message
+    assert "borrower was using 2 gpu" in event.message
 
 
 async def test_within_quota_is_switched_on_in_one_shard_of_a_running_cluster(cluster, client):

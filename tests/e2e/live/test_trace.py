@@ -29,7 +29,7 @@ def test_the_trace_fills_the_cluster_and_overbooks_nothing(up, shared):
 
     def settled():
         jobs = up.json("get", "jobs")
-        return all(job["state"] == "running" or "no node has room" in (job["reason"] or "") for job in jobs) and jobs
+        return all(job["state"] == "running" or " short of " in (job["reason"] or "") for job in jobs) and jobs
 
     jobs, used = wait_until(settled, 120), Counter()
     assert (len(nodes), len(jobs)) == (1213, 8152)

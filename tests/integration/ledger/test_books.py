@@ -8,10 +8,8 @@ import pytest
 
 from apportion import callers
 from apportion.messages import HistoryQuery, JobsQuery, Query, SnapshotQuery
-from apportion_engine.model import changes
+from apportion_engine import as_added, changes, snapshot
 from apportion_engine.model.changes import JobClosed, JobsAdded
-from apportion_engine.model.job_table import as_added
-from apportion_engine.model.snapshot import snapshot
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.events.replication_log import Feed
 from tests.support.ledger_rig import copy_of
@@ -19,7 +17,7 @@ from tests.support.ledger_rig import copy_of
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
 JOBS = [f"j{n}" for n in range(25)]
-NOT_STORED = changes.Held, changes.Lifted, changes.Overdue, changes.Rebounded, changes.Setback
+NOT_STORED = changes.HoldSet, changes.HoldLifted, changes.Overdue, changes.Rebounded, changes.Backoff
 
 
 def random_queue(random):
@@ -77,7 +75,7 @@ def random_act(rig, random):
 def spelled_out(state):
     """Its snapshot, with a change for each job, since equal jobs can be packed in different ways."""
     rest = [change for change in snapshot(state) if not isinstance(change, JobsAdded | JobClosed)]
-    return [*rest, *((as_added(job), job.wanted) for job in copy_of(state).jobs.values())]
+    return [*rest, *((as_added(job), job.remaining) for job in copy_of(state).jobs.values())]
 
 
 def durable(rig):
@@ -85,7 +83,7 @@ def durable(rig):
     shards = {
         shard: (
             [change for change in spelled_out(state) if not isinstance(change, NOT_STORED)],
-            {job.id: setback.failures for job, setback in state.setbacks.items() if setback.failures and job.wanted},
+            {job.id: setback.failures for job, setback in state.backoffs.items() if setback.failures and job.remaining},
         )
         for shard, state in rig.states.items()
     }
@@ -133,4 +131,4 @@ async def test_memory_replicas_and_tables_agree(rig, seed):
     assert not await rig.connection.fetch("SELECT FROM jobs WHERE ended_ms IS NULL")
     assert not await rig.connection.fetch("SELECT FROM allocations WHERE ended_ms IS NULL")
     for state in rig.states.values():
-        assert not any(amount for queue in state.tree.top_down for amount in queue.allocated + queue.protected)
+        assert not any(amount for queue in state.tree.top_down for amount in queue.allocated + queue.non_preemptible)

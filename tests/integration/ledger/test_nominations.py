@@ -7,7 +7,7 @@ import pytest
 from apportion import callers
 from apportion.cluster import Cluster
 from apportion.messages import SnapshotQuery
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.events.replication_log import Feed
 

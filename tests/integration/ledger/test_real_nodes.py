@@ -35,7 +35,7 @@ async def test_a_drain_stops_a_gang_whole_and_lasts_through_a_restart(rig):
     await rig.restart()
     assert stopping(rig) == [("gang", "a")] * 2 + [("gang", "b")] * 2
     assert [view.state for view in rig.ledger.fleet.views()] == ["draining", "ready"]
-    assert not rig.states["default"].setbacks
+    assert not rig.states["default"].backoffs
 
 
 async def test_a_drain_leaves_an_elastic_job_its_minimum_elsewhere(rig):

@@ -10,7 +10,7 @@ from apportion import subjects
 from apportion.errors import BadInputError
 from apportion.messages import JobsQuery
 from apportion.wire import transport
-from apportion_engine.model.snapshot import snapshot
+from apportion_engine import snapshot
 from apportion_ledger.accounting.queue_history import Chronicle
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.events.replication_log import Feed

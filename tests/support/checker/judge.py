@@ -46,13 +46,13 @@ class Judge:
 
     def _step(self, job, decision, shares):
         world = self.world
-        require(len(decision.seats) == world.step_of(job) > 0, "gang", f"{job.name} did not take one whole step")
+        require(len(decision.placements) == world.step_of(job) > 0, "gang", f"{job.name} did not take one whole step")
         units = [self._unit(victim) for victim in decision.victims]
         gone = {each for unit in units for each in unit}
         stays = [each for each in world.running if each not in gone]
         room, taken = Room(world, stays), {each.number for each in world.replicas_of(job)}
         numbers = [number for number in range(job.replicas) if number not in taken]
-        started = [self._start(room, job, *pair) for pair in zip(numbers, decision.seats, strict=False)]
+        started = [self._start(room, job, *pair) for pair in zip(numbers, decision.placements, strict=False)]
         step, lost, moved = charge_of(started), [], []
         for unit, victim in zip(units, decision.victims, strict=True):
             (moved if victim.moves_to else lost).append(unit)

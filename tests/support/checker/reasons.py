@@ -15,6 +15,8 @@ def check_reason(judge, job, reason):
     for kind, pattern, is_true in _KINDS:
         if found := re.search(pattern, reason):
             require(is_true(judge, job, *found.groups()), "explanation", f"{job.name}: {reason}")
+            is_busy = not reason.startswith("all GPUs") or _all_gpus_are_busy(judge, job)
+            require(is_busy, "explanation", f"{job.name}: {reason}")
             return kind
     return require(False, "explanation", f"{job.name} has a reason that cannot be true in a plan: {reason}")
 
@@ -22,6 +24,12 @@ def check_reason(judge, job, reason):
 def _shows(text, resource, amount):
     number, prefix = re.match(r"([\d.]+) ?([KMGT]?)", text).groups()
     return isclose(float(number) * SCALES[resource] * 1024 ** " KMGT".index(prefix or " "), amount, rel_tol=0.01)
+
+
+def _all_gpus_are_busy(judge, job):
+    nodes = {node for node in judge.world.nodes.values() if node.usable and job.matches(node)}
+    used = sum(each.cost.charge[0] for each in judge.world.running if each.node in nodes)
+    return used >= sum(node.size[0] for node in nodes)
 
 
 def _has_no_nodes(judge, job):
@@ -61,7 +69,7 @@ def _lacks_room(judge, job, count, rest):
         return False
     then = plus(room.held[job.queue], [asked * job.minimum for asked in job.price])
     bound = list(map(max, shares.fair[job.queue], shares.deserved[job.queue]))
-    if found := re.search(rf"would hold {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
+    if found := re.search(rf"would use {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
         r = RESOURCES.index(found[2])
         return then[r] > bound[r] and _shows(found[1], r, then[r]) and _shows(found[3], r, bound[r])
     claimed = "fair share" if within(then, shares.fair[job.queue]) else "quota or fair share"
@@ -85,13 +93,13 @@ def _counts_debts(judge, job, room, shares, text):
     return [int(each[1]) if each else 0 for each in found] == [len(owed), fixed, young]
 
 
-_NEEDS = rf"^it needs {_FIGURE} (\w+), and "
+_NEEDS = rf"It needs {_FIGURE} (\w+), and "
 _KINDS = [
     ("no nodes", r"^(?:its shard has no nodes|every node of its shard is cordoned)", _has_no_nodes),
     ("labels", r"^no usable node has the labels", _matches_nothing),
-    ("gang too large", r"the empty shard holds only (\d+)$", _is_too_large),
-    ("replica too large", r"^(?:it asks for .*, and (?:no node|the largest)|no one node of)", _is_too_large),
-    ("limit", rf"{_NEEDS}queue (\S+) already holds {_FIGURE} of its limit of {_FIGURE}", _is_barred),
-    ("quota", rf"{_NEEDS}non-preemptible .* queue (\S+), .* hold {_FIGURE} of {_FIGURE}", _is_barred_by_quota),
-    ("no room", r"(?:^no node has room for|there is room for (\d+))(.*)", _lacks_room),
+    ("gang too large", r"the empty shard fits only (\d+)$", _is_too_large),
+    ("replica too large", r"^no (?:node has any|(?:node|GPU) has enough (?!free)|node is large enough)", _is_too_large),
+    ("limit", rf"{_NEEDS}queue (\S+) already uses {_FIGURE} of its limit of {_FIGURE}", _is_barred),
+    ("quota", rf"{_NEEDS}non-preemptible .* queue (\S+), .* use {_FIGURE} of {_FIGURE}", _is_barred_by_quota),
+    ("no room", r"(?:It could use \d+ nodes?: |there is room for (\d+))(.*)", _lacks_room),
 ]

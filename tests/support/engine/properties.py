@@ -8,13 +8,8 @@ from copy import deepcopy
 from functools import cached_property
 from random import Random
 
-from apportion_engine.actions.evict import make_room
-from apportion_engine.applier.applier import Lifecycle, Observer
-from apportion_engine.model.nodes import empty_room
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.reporting.views import queue_views
-from apportion_engine.scoring.scorer import Scorer
-from apportion_engine.session import Trial
+from apportion_engine import Applier, Mode, Observer, Scheduler, views
+from apportion_engine.model.free_resources import when_empty
 from tests.support.checker import search
 from tests.support.checker.judge import require
 from tests.support.engine.clusters import POISONS, cluster_of
@@ -51,7 +46,7 @@ def exhaustive_search_counts_what_was_missed(case):
     """A job is served if an eviction started a step of it, and missed if one still could. The test bounds the rate."""
     run = case.planned
     if search.is_small(run.judge.world) and not run.went_round:
-        served = {decision.job for plan in run.plans for decision in plan if decision.seats and decision.victims}
+        served = {decision.job for plan in run.plans for decision in plan if decision.placements and decision.victims}
         case.tally.update({"searched": 1, "served": len(served), "missed": len(run.judge.missed())})
 
 
@@ -74,15 +69,18 @@ def the_services_decide_soundly_and_a_rebuilt_state_decides_alike(case):
 
 
 def _end_every_job(run):
-    state, life = run.state, Lifecycle(run.state, run.ids, Observer())
+    state, life = run.state, Applier(run.state, run.ids, Observer())
     for job in list(state.jobs.values()):
         life.cancel(job)
     for allocation in list(state.allocations.values()):
         life.exited(allocation, None)
-    update_shares(state)
-    totals = [amount for q in state.tree.top_down for amount in (*q.allocated, *q.protected, *q.want, *q.fair_share)]
-    empty = all((n.free, n.devices) == empty_room(n.spec.hardware, state.columns) for n in state.nodes.values())
-    require(empty and not (any(totals) or state.jobs or state.shapes), "books", "something is left after every job")
+    shares = views.current_shares(state)
+    vectors = [(q.allocated, q.non_preemptible, shares[q].demand, shares[q].fair_share) for q in state.tree.top_down]
+    totals = [amount for of_queue in vectors for vector in of_queue for amount in vector]
+    empty = all((n.free, n.devices) == when_empty(n.spec.hardware, state.columns) for n in state.nodes.values())
+    require(
+        empty and not (any(totals) or state.jobs or state.jobs.shapes), "books", "something is left after every job"
+    )
 
 
 def more_weight_or_demand_lowers_nothing(case):
@@ -98,7 +96,7 @@ def more_weight_or_demand_lowers_nothing(case):
 
 
 def _views(cluster):
-    return {view.name: view for view in queue_views("default", state_of(cluster))}
+    return {view.name: view for view in views.queue_views("default", state_of(cluster))}
 
 
 def a_protected_queue_on_another_node_blocks_nobody(case):
@@ -124,17 +122,19 @@ def a_protected_queue_on_another_node_blocks_nobody(case):
     more = {"nodes": [node], "queues": [queue], "jobs": jobs}
     state = state_of(before | {section: before[section] + added for section, added in more.items()})
     if _terms(state_of(before)).items() <= _terms(state).items():
-        with Trial(state, 0) as trial:
-            served = any(decision.seats for decision in make_room(trial, Scorer(state, "cpu")))
+        served = any(decision.placements for decision in Scheduler(state, Mode.INSTANT).preemption_round(0))
         require(served, "missed reclaim", "a protected queue turned a success into a failure")
         case.tally["beside a protected queue"] += 1
 
 
 def _terms(state):
     """Each queue's bounds and shares, and each job's price."""
-    update_shares(state)
-    queues = {q.name: (q.quota, q.limit, q.floor, q.deserved, q.fair_share, q.full_load) for q in state.tree.top_down}
-    return queues | {job.id: state.layout.fit(job.shape).price for job in state.jobs.values()}
+    shares = views.current_shares(state)
+    queues = {
+        q.name: (q.quota, q.limit, q.floor, shares[q].deserved, shares[q].fair_share, shares[q].full_load)
+        for q in state.tree.top_down
+    }
+    return queues | {job.id: state.layout.fit(job.shape).estimate for job in state.jobs.values()}
 
 
 PROPERTIES = [

@@ -4,13 +4,7 @@ from itertools import count
 
 from apportion.cluster import Cluster
 from apportion.model import build
-from apportion_engine.applier.applier import Lifecycle, Observer
-from apportion_engine.offline.loading import load
-from apportion_engine.offline.planning import settle
-from apportion_engine.policy.fairshare import update_shares
-from apportion_engine.reporting.reasons import Reasons
-from apportion_engine.scheduler import placement_round, preemption_round
-from apportion_engine.scoring.scorer import Scorer
+from apportion_engine import Applier, Mode, Observer, PendingReasons, Scheduler, load, settle, views
 from tests.support.checker.judge import Judge, require
 from tests.support.checker.reasons import check_reason
 from tests.support.engine.clusters import written
@@ -27,15 +21,15 @@ class Run:
     def __init__(self, cluster):
         self.cluster, self.ids, self.plans, self.before_first_eviction = cluster, count(1), [], None
         self.state = state_of(cluster, self.ids)
-        self.scorer, self.judge = Scorer(self.state, "cpu", wait_for_room=True), Judge(cluster)
+        self.scheduler, self.judge = Scheduler(self.state, Mode.SIMULATED), Judge(cluster)
 
     def as_plan(self):
-        self.evictions = settle(self.state, self.scorer, self.ids, self._follow)
+        self.evictions = settle(Scheduler(self.state, Mode.INSTANT), self.ids, self._follow)
         return self._conclude()
 
     def as_services(self):
         """Each proposer's plan is committed whole, and only then do its victims stop."""
-        state, life = self.state, Lifecycle(self.state, self.ids, Observer())
+        state, life = self.state, Applier(self.state, self.ids, Observer())
         while decisions := self._propose():
             self._follow(decisions)
             require(life.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan was refused")
@@ -61,9 +55,9 @@ class Run:
     def _propose(self):
         before, copy = contents(self.state), rebuilt(self.state)
         require(contents(copy) == before, "books", "the state differs from the one that its snapshot builds")
-        decisions = _round(self.state, self.scorer)
+        decisions = _round(self.scheduler)
         require(contents(self.state) == before, "books", "a round did not leave the state as it was")
-        alike = decisions == _round(copy, Scorer(copy, "cpu", wait_for_room=True))
+        alike = decisions == _round(Scheduler(copy, Mode.SIMULATED))
         require(alike, "explanation", "the same state gave another answer")
         return decisions
 
@@ -75,31 +69,33 @@ class Run:
     @property
     def places(self):
         jobs = self.state.jobs.values()
-        return {job.name: {n: (each.node.name, each.gpus) for n, each in job.held.items()} for job in jobs}
+        return {job.name: {n: (each.node.name, each.gpus) for n, each in job.active.items()} for job in jobs}
 
     def check_reasons(self):
-        reasons = Reasons(self.state)
-        waiting = [job for job in self.state.jobs.values() if not job.held]
+        reasons = PendingReasons(self.state)
+        waiting = [job for job in self.state.jobs.values() if not job.active]
         return [check_reason(self.judge, self.judge.world.jobs[job.id], reasons.of(job)) for job in waiting]
 
     def _follow(self, decisions):
         self.plans.append(decisions)
         require(len(self.plans) < MOST_PLANS, "loop", "evictions do not end")
-        if not self.before_first_eviction and any(each.seats and each.victims for each in decisions):
+        if not self.before_first_eviction and any(each.placements and each.victims for each in decisions):
             self.before_first_eviction = self.as_file()
         self.judge.follow(decisions)
 
     def _conclude(self):
         state = self.state
-        require(not state.reserved and not state.stopping, "futile eviction", "a job never got the room made for it")
-        update_shares(state)
+        require(not state.nominated and not state.stopping, "futile eviction", "a job never got the room made for it")
+        shares = views.current_shares(state)
         books = {
-            queue.name: [dict(zip(state.columns.names, v, strict=True)) for v in (queue.allocated, queue.fair_share)]
+            queue.name: [
+                dict(zip(state.columns.names, v, strict=True)) for v in (queue.allocated, shares[queue].fair_share)
+            ]
             for queue in state.tree.top_down
         }
         self.judge.conclude(self.places, books)
         return self
 
 
-def _round(state, scorer):
-    return placement_round(state, scorer, 0) or preemption_round(state, scorer, 0)
+def _round(scheduler):
+    return scheduler.placement_round(0) or scheduler.preemption_round(0)

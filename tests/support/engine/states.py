@@ -2,9 +2,7 @@
 
 from msgspec import msgpack
 
-from apportion_engine.model.changes import Change
-from apportion_engine.model.snapshot import snapshot
-from apportion_engine.model.state import State
+from apportion_engine import Change, State, snapshot
 
 _DECODER = msgpack.Decoder(list[Change])
 
@@ -19,7 +17,6 @@ def rebuilt(state):
 
 def contents(state):
     """Plain values of all that a state holds, its books and indexes included. It does not use `snapshot`."""
-    state.backlog.sync()
     backlog, names = state.backlog, state.columns.names
 
     def named(vector):
@@ -39,22 +36,22 @@ def contents(state):
             )
             for n in state.nodes.values()
         ],
-        "queues": [(q.name, named(q.allocated), named(q.protected), _ids(q.promised)) for q in state.tree.top_down],
+        "queues": [(q.name, named(q.allocated), named(q.non_preemptible), _ids(q.holds)) for q in state.tree.top_down],
         "jobs": [_job(job) for job in state.jobs.values()],
         "allocations": {
-            a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.holding, a.since_ms, a.reserved, a.stop)
+            a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)
             for a in state.allocations.values()
         },
-        "shapes": {request: (shape.jobs, shape.gangs.copy()) for request, shape in state.shapes.items()},
-        "reserved": {job.id: _ids(them) for job, them in state.reserved.items()},
+        "shapes": {request: (shape.jobs, shape.gangs.copy()) for request, shape in state.jobs.shapes.items()},
+        "reserved": {job.id: _ids(them) for job, them in state.nominated.items()},
         "stopping": {job.id: _ids(them) for job, them in state.stopping.items()},
-        "setbacks": {job.id: setback for job, setback in state.setbacks.items()},
+        "setbacks": {job.id: setback for job, setback in state.backoffs.items()},
         "holds": {
-            job.id: (hold.until_ms, [(n.name, f.holding, g) for n, f, g in hold.places])
+            job.id: (hold.until_ms, [(n.name, f.resources, g) for n, f, g in hold.bindings])
             for job, hold in state.holds.items()
         },
-        "lapsed": {job.id: at_ms for job, at_ms in state.lapsed.items()},
-        "damping": (set(state.ousted), dict(state.rebounds), set(state.made_way)),
+        "lapsed": {job.id: at_ms for job, at_ms in state.hold_expired_ms.items()},
+        "damping": state.damping.as_change(),
         "waiting": sorted((list(g.ranks), g.replicas) for needs in backlog.by_leaf.values() for g in needs.values()),
         "running": {leaf.name: list(ranks) for leaf, ranks in backlog.running.items()},
         "broken": _ids(backlog.broken),
@@ -62,18 +59,18 @@ def contents(state):
 
 
 def _job(job):
-    held = {replica: allocation.id for replica, allocation in job.held.items()}
-    fixed = (
-        job.id,
-        job.name,
-        job.queue.name,
-        job.priority,
-        job.preemptible,
-        job.shape.request,
-        job.grace_ms,
-        job.retries,
+    held = {replica: allocation.id for replica, allocation in job.active.items()}
+    fixed = job.id, job.name, job.queue.name, job.record, job.shape.request
+    return (
+        *fixed,
+        held,
+        list(job.idle_replicas()),
+        job.remaining,
+        job.min_remaining,
+        job.in_backoff,
+        job.overdue,
+        job.waiting_since_ms,
     )
-    return *fixed, held, list(job.idle_replicas()), job.wanted, job.least, job.paused, job.overdue, job.waiting_since_ms
 
 
 def _ids(things):

@@ -7,7 +7,7 @@ nothing waits in free room. The checks here add what takes a second replay, or a
 from functools import cached_property
 from random import Random
 
-from apportion_engine.model.nodes import empty_room
+from apportion_engine.model.free_resources import when_empty
 from tests.support.checker.judge import require
 from tests.support.engine.clusters import POISONS
 from tests.support.engine.states import contents, rebuilt
@@ -30,17 +30,27 @@ def every_moment_is_sound_and_evictions_end(case):
 def copies_of_the_state_agree_and_nothing_is_left_at_the_end(case):
     match, random = Match(case.scenario), Random(case.seed)
     replay, state = match.replay, match.replay.state
+    copy, changed = rebuilt(state), match.referee.changed
+    match.referee.changed = lambda change: (copy.apply(change), changed(change))
     for _ in match.moments():
         if random.random() < 0.1:
-            require(contents(replay.copy) == contents(state), "books", "the log builds another state")
+            require(contents(copy) == contents(state), "books", "the log builds another state")
             require(contents(rebuilt(state)) == contents(state), "books", "the snapshot builds another state")
     require(match.referee.trace == case.played.referee.trace, "books", "the same input has another outcome")
     for job in list(state.jobs.values()):
         replay.cancel(job)
     match.play()
-    totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.protected)]
-    empty = all((n.free, n.devices) == empty_room(n.spec.hardware, state.columns) for n in state.nodes.values())
-    left = state.jobs, state.allocations, state.shapes, state.holds, state.setbacks, state.lapsed, replay.endings
+    totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.non_preemptible)]
+    empty = all((n.free, n.devices) == when_empty(n.spec.hardware, state.columns) for n in state.nodes.values())
+    left = (
+        state.jobs,
+        state.allocations,
+        state.jobs.shapes,
+        state.holds,
+        state.backoffs,
+        state.hold_expired_ms,
+        replay.endings,
+    )
     require(empty and not any(totals) and not any(left), "books", "something is left after every job")
 
 

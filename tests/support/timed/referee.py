@@ -7,8 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import inf
 
-from apportion_engine.applier.applier import Observer
-from apportion_engine.model import changes
+from apportion_engine import Observer, changes
 from tests.support.checker.judge import require
 from tests.support.checker.room import Room
 from tests.support.checker.world import RESOURCES, Replica, World, minus, within
@@ -41,12 +40,12 @@ class Referee(Observer):
             attempt.phase = "live"
             attempt.since_ms = -1000 * self.specs[attempt.job]["running"][attempt.number].get("age", inf)
         self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
-        self.setbacks = {}  # By job: when it last went down, and how often in a row.
+        self.backoffs = {}  # By job: when it last went down, and how often in a row.
         self.excused_at = None  # The last time that something happened which may cost a job its reservation.
         self.evacuating = None  # The node whose loss is being reported. That is no setback for its jobs.
         self.launching, self.losing = set(), None
         self.overdue, self.patience = set(), {}
-        self.reseating = set()  # Replicas that have given up a reservation, and so must start at once.
+        self.rebinding = set()  # Replicas that have given up a reservation, and so must start at once.
 
     def reconfigure(self, cluster):
         """A node or a setting has changed."""
@@ -68,16 +67,18 @@ class Referee(Observer):
                 require(is_due, "loop", "a victim is given up on at the wrong time")
                 self.overdue.add(change.allocation)
                 self.answers.clear()
-            case changes.Setback():  # The job's demand goes, or comes back.
+            case changes.Backoff():  # The job's demand goes, or comes back.
                 self.answers.clear()
-            case changes.Held():
+            case changes.HoldSet():
                 job = self.names[change.job]
                 require(not self._of(job), "starvation", f"room is held for {job}, which has some")
-                self.holds[job] = [Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.places]
+                self.holds[job] = [
+                    Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.placements
+                ]
                 self.counts["holds"] += 1
-            case changes.Lifted():
+            case changes.HoldLifted():
                 self.holds.pop(self.names[change.job], None)
-                self.counts["lapsed holds"] += change.lapsed_at_ms is not None
+                self.counts["lapsed holds"] += change.expired_at_ms is not None
 
     def placed(self, allocation):
         attempt, self.losing = _attempt(allocation), None
@@ -89,7 +90,7 @@ class Referee(Observer):
         require(_fits(room, replica), "capacity", f"{job.name} is promised room that is taken")
         require(room.admits(job, replica.cost.charge), "quota", f"{job.name} passes a bound of its queues")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
-        had_room = moves or (job.name, attempt.number) in self.reseating
+        had_room = moves or (job.name, attempt.number) in self.rebinding
         require(had_room or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
@@ -104,7 +105,7 @@ class Referee(Observer):
         self.counts["starts after a wait for victims"] += attempt.since_ms < self.clock()
         attempt.phase, attempt.since_ms = "live", self.clock()
         self.launching.add(attempt.job)
-        self.reseating.discard((attempt.job, attempt.number))
+        self.rebinding.discard((attempt.job, attempt.number))
         self.trace.append((self.clock(), "launched", attempt.job, attempt.number, attempt.node, attempt.gpus))
 
     def stopping(self, allocation, why):
@@ -128,7 +129,7 @@ class Referee(Observer):
         if outcome == "released" and attempt.job in self.open and not self._is_broken(attempt.job):
             overdue = any(self._overdue_at(each) == now for each in self._all("stopping"))
             if not overdue and self.excused_at != now:
-                self.reseating.add((attempt.job, attempt.number))
+                self.rebinding.add((attempt.job, attempt.number))
                 self.counts["reservations given up for a start"] += 1
         del self.attempts[allocation.id]
         if allocation.id in self.overdue:
@@ -159,7 +160,7 @@ class Referee(Observer):
     def at_rest(self, books):
         """Everything at this moment has been done. `books` has what the engine charges to each queue."""
         self._check_launches()
-        require(not self.reseating, "loop", f"{self.reseating} lose their reservations")
+        require(not self.rebinding, "loop", f"{self.rebinding} lose their reservations")
         room, now = self._room("reserved", "live"), self.clock()
         for queue in self.world.queues.values():
             booked = [books[queue.name].get(name, 0) for name in RESOURCES]
@@ -223,12 +224,12 @@ class Referee(Observer):
 
     def _note_setback(self, attempt):
         now = self.clock()
-        strikes = self.setbacks.get(attempt.job, (0, 0))[1]
+        strikes = self.backoffs.get(attempt.job, (0, 0))[1]
         if now >= self._backoff_ends(attempt.job):
-            self.setbacks[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else strikes + 1
+            self.backoffs[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else strikes + 1
 
     def _backoff_ends(self, name):
-        since_ms, strikes = self.setbacks.get(name, (-inf, 1))
+        since_ms, strikes = self.backoffs.get(name, (-inf, 1))
         return since_ms + min(1000 * 2 ** (strikes - 1), LONGEST_BACKOFF_MS)
 
     def _is_broken(self, name):
@@ -254,7 +255,7 @@ class Referee(Observer):
 
 
 def _attempt(allocation):
-    pooled = allocation.footprint.holding.pool is not None
+    pooled = allocation.footprint.resources.pool is not None
     return Attempt(allocation.job.name, allocation.replica, allocation.node.name, allocation.gpus, pooled)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from apportion.cluster import Cluster
 from apportion.model import build
-from apportion_engine.applier.applier import NEVER
+from apportion_engine import NEVER
 from apportion_simulator.replay import replays
 from tests.support.checker.judge import require
 from tests.support.engine.clusters import cluster_of
@@ -122,7 +122,7 @@ class Match:
             for job in one_of(state.jobs.values()):
                 replay.cancel(job)
         elif kind == "process lost":
-            for allocation in one_of([each for each in state.allocations.values() if not each.reserved]):
+            for allocation in one_of([each for each in state.allocations.values() if not each.is_nominated]):
                 replay.lost(allocation, "its agent lost it")
         elif kind == "finish first":
             self.referee.excuse()
@@ -137,7 +137,7 @@ class Match:
         self._edit("nodes", node.name, cordoned=presence != "ready")
         if presence == "lost":
             self.referee.evacuating = node.name
-            self.replay.evacuate(node, f"node {node.name} is lost")
+            self.replay.lose_node(node, f"node {node.name} is lost")
             self.referee.evacuating = None
         self.replay.set_node(replace(node.spec, state=presence))
 

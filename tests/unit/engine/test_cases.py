@@ -8,13 +8,10 @@ import sys
 import pytest
 
 from apportion.cluster import Cluster
-from apportion.errors import BadInputError
 from apportion.model import build
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 
 FILES = ["kai.jsonl", "in-quota.jsonl", "resources.jsonl"]
-# One replica of this case asks for 32.55 GPUs, which the cluster file refuses, as it does `gpu: 1.5`.
-REFUSED = "fairshare-068"
 
 
 @pytest.fixture(scope="module")
@@ -38,20 +35,9 @@ def problems(check, case):
 
 @pytest.mark.parametrize("file", FILES)
 def test_every_case_comes_out_as_expected(shared, check, file):
-    found = {name: problems(check, case) for name, case in cases(shared, file).items() if name != REFUSED}
+    found = {name: problems(check, case) for name, case in cases(shared, file).items()}
     assert found
     assert {name: them for name, them in found.items() if them} == {}
-
-
-def test_the_case_with_a_refused_amount_passes_once_that_is_split_in_two_jobs(shared, check):
-    case = cases(shared, "kai.jsonl")[REFUSED]
-    with pytest.raises(BadInputError, match="neither whole GPUs nor a share of one"):
-        problems(check, case)
-    odd, *others = case["cluster"]["jobs"]
-    whole, share = divmod(odd["resources"]["gpu"], 1)
-    parts = [odd | {"name": f"part{n}", "resources": {"gpu": round(gpu, 3)}} for n, gpu in enumerate((whole, share))]
-    case["cluster"]["jobs"] = parts + others
-    assert problems(check, case) == []
 
 
 def test_the_checker_passes_through_the_command_line_too(shared):

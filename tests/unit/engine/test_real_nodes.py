@@ -3,7 +3,7 @@
 import pytest
 
 from apportion.cluster import Cluster
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 
 GIB = 1 << 30
 FULL = {"gpu": 4, "cpu": 1, "memory": "64Gi", "disk": "64Gi"}

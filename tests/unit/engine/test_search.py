@@ -4,7 +4,7 @@ import pytest
 
 from apportion.cluster import Cluster
 from apportion.model import build
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan
 
 IDLE_NODES = [{"name": f"idle{n}", "resources": {"cpu": 1}} for n in range(20)]
 """They make a shard too large for the backtracking search."""

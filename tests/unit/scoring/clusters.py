@@ -6,10 +6,11 @@ from random import Random
 import pytest
 
 from apportion.cluster import Cluster
+from apportion_engine import load
 from apportion_engine.model.changes import Placed, Released
-from apportion_engine.offline.loading import load
-from apportion_engine.scoring import gpu_problem
-from apportion_engine.scoring.scorer import Ask, Scorer
+from apportion_engine.scoring.backends import gpu_problem
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.scoring.table import Ask
 
 POLICIES = ["defrag", "binpack", "spread"]
 CLASSES, RACKS = ["a", "b", "c"], ["r1", "r2", "r3"]
@@ -77,7 +78,7 @@ class Shard:
 
     def fitting(self):
         """The jobs of which a replica fits."""
-        shapes = set(self.scorer.fitting(list(self.state.shapes.values())))
+        shapes = set(self.scorer.fitting(list(self.state.jobs.shapes.values())))
         return [job.id for job in self.state.jobs.values() if job.shape in shapes]
 
     def place(self, steps, take=True):
@@ -85,10 +86,10 @@ class Shard:
         spots = self.scorer.place([(Ask(self.state.jobs[job].shape), replicas) for job, replicas in steps])
         jobs = (job for job, replicas in steps for _ in range(replicas))
         for job, (node, footprint, gpus) in zip(jobs, spots if take else [], strict=False):
-            assert node.has_room(footprint, gpus)
+            assert node.fits(footprint, gpus)
             allocation = next(self._ids)
-            self.state.apply(Placed(allocation, job, allocation, node.name, gpus, footprint.holding, 0))
-        return [(node.name, gpus, footprint.holding.pool is not None) for node, footprint, gpus in spots]
+            self.state.apply(Placed(allocation, job, allocation, node.name, gpus, footprint.resources, 0))
+        return [(node.name, gpus, footprint.resources.pool is not None) for node, footprint, gpus in spots]
 
     def churn(self, seed, rounds, batch):
         """Place batches, some only on trial, and release replicas. Yields all that the scorer answers."""

@@ -2,7 +2,7 @@ import pytest
 
 from apportion.errors import BadInputError
 from apportion_bench.scoring import measure
-from apportion_engine.scoring import gpu_problem
+from apportion_engine.scoring.backends import gpu_problem
 
 
 @pytest.mark.parametrize(("nodes", "shapes"), [(1, 1), (50, 20)])

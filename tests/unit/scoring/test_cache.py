@@ -11,7 +11,8 @@ import pytest
 import apportion_engine
 
 REPORT = """
-from apportion_engine.scoring import cpu, prices, warm_up
+from apportion_engine import warm_up
+from apportion_engine.scoring import cpu, prices
 warm_up("cpu")
 stats = [entry.stats for entry in (cpu._load, cpu._fill, cpu._place, prices._settle_prices)]
 print(cpu.__file__, sum(len(each.cache_hits) for each in stats), sum(len(each.cache_misses) for each in stats))

@@ -10,9 +10,9 @@ import pytest
 
 from apportion.cluster import Cluster
 from apportion.errors import BadInputError
-from apportion_engine import scoring
-from apportion_engine.offline.planning import plan
-from apportion_engine.scoring import GPU_FROM_NODES, choose, cpu, crossover, describe_choice, warm_up
+from apportion_engine import Mode, Scheduler, describe_backend, plan, warm_up
+from apportion_engine.scoring import backends, cpu, crossover
+from apportion_engine.scoring.backends import GPU_FROM_NODES, choose_backend
 from apportion_placement import service
 from tests.unit.scoring.clusters import POLICIES, Shard, random_file
 
@@ -52,8 +52,8 @@ class Device:
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setitem(sys.modules, "apportion_engine.scoring.gpu", device := Device())
-    monkeypatch.setattr(scoring, "gpu_problem", lambda: None)
-    monkeypatch.setattr(scoring, "GPU_FROM_NODES", 10)
+    monkeypatch.setattr(backends, "gpu_problem", lambda: None)
+    monkeypatch.setattr(backends, "GPU_FROM_NODES", 10)
     return device
 
 
@@ -78,7 +78,7 @@ def test_gpu_without_a_usable_device_is_a_clear_error(before, problem, tmp_path)
 
 
 def test_warming_up_refuses_a_missing_gpu(monkeypatch):
-    monkeypatch.setattr(scoring, "gpu_problem", lambda: "no driver")
+    monkeypatch.setattr(backends, "gpu_problem", lambda: "no driver")
     with pytest.raises(BadInputError, match="cannot score on a GPU: no driver"):
         warm_up("gpu")
 
@@ -106,16 +106,16 @@ def test_warming_up_refuses_a_missing_gpu(monkeypatch):
     ],
 )
 def test_the_choice_is_told(asked, nodes, problem, path, words, monkeypatch):
-    monkeypatch.setattr(scoring, "gpu_problem", lambda: problem)
-    assert (choose(asked, nodes), describe_choice(asked, nodes)) == (path, words)
+    monkeypatch.setattr(backends, "gpu_problem", lambda: problem)
+    assert (choose_backend(asked, nodes), describe_backend(asked, nodes)) == (path, words)
 
 
 def test_auto_leaves_the_gpu_alone_for_a_small_shard(device, monkeypatch):
-    monkeypatch.setattr(scoring, "gpu_problem", lambda: pytest.fail("looked for a GPU"))
+    monkeypatch.setattr(backends, "gpu_problem", lambda: pytest.fail("looked for a GPU"))
     warm_up("auto")
     shard = Shard(random_file(0, "defrag", nodes=9, jobs=20), "auto", device.clock)
     assert shard.fitting()
-    assert (shard.scorer.path, device.calls) == ("cpu", [])
+    assert (shard.scorer.backend, device.calls) == ("cpu", [])
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -129,9 +129,9 @@ def test_auto_loses_no_decision_wherever_the_gpu_fails(policy, device, monkeypat
         assert list(shard.churn(0, rounds=4, batch=10)) == expected
         if len(device.calls) <= device.fails_at:
             break
-        assert (shard.scorer.path, shard.scorer.problem) == ("cpu", "the GPU failed (cudaErrorLaunchFailure)")
+        assert (shard.scorer.backend, shard.scorer.problem) == ("cpu", "the GPU failed (cudaErrorLaunchFailure)")
         assert len(device.calls) == device.fails_at + 1
-    assert (shard.scorer.path, shard.scorer.problem) == ("gpu", None)
+    assert (shard.scorer.backend, shard.scorer.problem) == ("gpu", None)
     assert set(device.calls) == {"write", "load", "fill", "place"}
 
 
@@ -142,7 +142,7 @@ def test_auto_stays_on_the_cpu_if_the_gpu_is_slower_at_anything(device, slow):
     assert shard.fitting()
     timed = len(device.calls)
     assert shard.fitting()
-    assert (shard.scorer.path, len(device.calls)) == ("cpu", timed)
+    assert (shard.scorer.backend, len(device.calls)) == ("cpu", timed)
     assert timed
 
 
@@ -163,12 +163,12 @@ def test_a_plan_survives_a_failure_half_way_and_warns(device):
 
 def test_placement_logs_each_change_of_path_once(device, caplog):
     file = random_file(0, "defrag", nodes=12, jobs=30)
-    shard, on_cpu = Shard(file, "auto", device.clock), Shard(file, "cpu")
-    expected = service._round("east", on_cpu.state, on_cpu.scorer)
+    scheduler = Scheduler(Shard(file, "cpu").state, Mode.LIVE, "auto", device.clock)
+    expected = service._round("east", Scheduler(Shard(file, "cpu").state, Mode.LIVE))
     assert expected
     with caplog.at_level(logging.INFO, service.__name__):
         for device.fails_at in (None, None, 0, 0):
-            assert service._round("east", shard.state, shard.scorer) == expected
+            assert service._round("east", scheduler) == expected
     assert [(record.levelname, record.message) for record in caplog.records] == [
         ("INFO", "shard east: scoring on the GPU, with 12 nodes"),
         ("WARNING", "shard east: scoring on the CPU from now on: the GPU failed (cudaErrorLaunchFailure)"),

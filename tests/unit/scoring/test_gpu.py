@@ -1,8 +1,7 @@
 import pytest
 
 from apportion.cluster import Cluster
-from apportion_engine import scoring
-from apportion_engine.offline.planning import plan
+from apportion_engine import plan, scoring
 from apportion_engine.scoring import scorer, table
 from tests.unit.scoring.clusters import POLICIES, Shard, needs_gpu, random_file, replicas_placed
 
@@ -29,7 +28,7 @@ def churn_on_both(file, rounds, batch):
     on_cpu, on_gpu = Shard(file, "cpu"), Shard(file, "gpu")
     expected = list(on_cpu.churn(0, rounds, batch))
     assert list(on_gpu.churn(0, rounds, batch)) == expected
-    assert (on_cpu.scorer.path, on_gpu.scorer.path) == ("cpu", "gpu")
+    assert (on_cpu.scorer.backend, on_gpu.scorer.backend) == ("cpu", "gpu")
     return replicas_placed(expected)
 
 
@@ -66,8 +65,8 @@ class TestTheGpuDecidesAsTheCpu:
         assert [node == "last" for node, _, _ in spots] == [True, True, False]
 
     def test_with_more_shapes_than_slots(self, policy, monkeypatch):
-        monkeypatch.setattr(table, "_MOST_SLOTS", 8)
-        monkeypatch.setattr(scorer, "MOST_ASKS", 8)
+        monkeypatch.setattr(table, "_MAX_SLOTS", 8)
+        monkeypatch.setattr(scorer, "MAX_ASKS", 8)
         assert churn_on_both(random_file(0, policy, nodes=70, jobs=50), rounds=12, batch=8) > 20
 
     def test_in_a_whole_plan(self, policy):
@@ -87,9 +86,9 @@ def test_auto_carries_on_when_the_device_runs_out_of_memory(monkeypatch):
     pool.set_limit(size=1)
     churn = shard.churn(0, rounds=10, batch=30)
     answers = [next(churn) for _ in range(7)]
-    assert shard.scorer.path == "gpu"
+    assert shard.scorer.backend == "gpu"
     with cupy.cuda.using_allocator(pool.malloc):
         answers += churn
     assert answers == list(Shard(file).churn(0, rounds=10, batch=30))
-    assert shard.scorer.path == "cpu"
+    assert shard.scorer.backend == "cpu"
     assert "Out of memory" in shard.scorer.problem

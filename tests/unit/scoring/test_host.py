@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from apportion_engine import scoring
+from apportion_engine.scoring import backends
 from tests.unit.scoring.clusters import Shard, random_file, replicas_placed
 from tests.unit.scoring.host import cupy_on_host
 
@@ -23,7 +24,7 @@ def gpu_on_host(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy_on_host(tmp_path_factory.mktemp("kernels")))
         patch.setitem(sys.modules, spec.name, gpu)
-        patch.setattr(scoring, "gpu_problem", lambda: None)
+        patch.setattr(backends, "gpu_problem", lambda: None)
         spec.loader.exec_module(gpu)
         yield
 
@@ -37,5 +38,5 @@ def test_the_cuda_kernels_decide_as_the_cpu(policy, nodes, gpus):
     on_host = Shard(file, "gpu")
     expected = list(Shard(file, "cpu").churn(0, rounds=6, batch=60))
     assert list(on_host.churn(0, rounds=6, batch=60)) == expected
-    assert on_host.scorer.path == "gpu"
+    assert on_host.scorer.backend == "gpu"
     assert replicas_placed(expected) > 0

@@ -1,7 +1,8 @@
 import pytest
 
 from apportion_engine.scoring import scorer, table
-from apportion_engine.scoring.scorer import Ask, Scorer
+from apportion_engine.scoring.scorer import Scorer
+from apportion_engine.scoring.table import Ask
 from tests.unit.scoring.clusters import POLICIES, Shard, random_file, replicas_placed
 
 
@@ -35,8 +36,8 @@ def test_a_batch_is_placed_as_its_replicas_are_one_by_one(policy):
 def test_more_shapes_than_slots_change_no_choice(policy, monkeypatch):
     file = random_file(2, policy, nodes=40, jobs=50)
     expected = list(Shard(file).churn(0, rounds=12, batch=8))
-    monkeypatch.setattr(table, "_MOST_SLOTS", 8)
-    monkeypatch.setattr(scorer, "MOST_ASKS", 8)
+    monkeypatch.setattr(table, "_MAX_SLOTS", 8)
+    monkeypatch.setattr(scorer, "MAX_ASKS", 8)
     assert list(Shard(file).churn(0, rounds=12, batch=8)) == expected
 
 

@@ -68,7 +68,7 @@ def test_a_job_that_waits_at_the_end_says_why(runs):
     (run,) = runs("--compare", "none", "--until", "2h").values()
     _, high = run["jobs"]
     assert (run["cutShort"], high["state"], high["waitSeconds"]) == (True, "pending", 3600)
-    assert "no node has room for 4 gpu" in high["reason"]
+    assert "all GPUs are busy. It asks for 4 gpu" in high["reason"]
 
 
 def test_the_example_shows_what_its_comments_say(runs):

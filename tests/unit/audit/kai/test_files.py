@@ -60,7 +60,7 @@ def test_cluster_files_add_up_whatever_their_names(read):
 
 def test_a_cluster_file_on_standard_input_imports_no_reader_of_kai():
     script = (
-        "import sys; from apportion_audit.sources import read_survey\n"
+        "import sys; from apportion_audit.sources.files import read_survey\n"
         "print(read_survey(['-']).source, {'prometheus_client', 'apportion_audit.kai.objects'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script], input=b"queues: [{name: q}]", capture_output=True, check=True)

@@ -1,0 +1,100 @@
+"""Trying one set of victims: stop them all, place the waiting job, and then reprieve as many of them as possible.
+
+A victim whose own GPUs are still free stays where it is, and is no victim after all. One that fits on another node is
+moved there. Only the rest are evicted. The last victim chosen is the first to be reprieved.
+"""
+
+from itertools import chain
+
+from apportion_engine.actions.place import place_increment, place_replicas
+from apportion_engine.model.columns import total
+from apportion_engine.model.entities import Allocation
+from apportion_engine.model.shapes import Shape
+from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.scenario import Scenario, VictimGroup
+from apportion_engine.scoring.scorer import Ask, Scorer
+from apportion_engine.session import Session
+
+
+def try_victims(session: Session, scorer: Scorer, preemptor: Preemptor, victims: list[VictimGroup]) -> Scenario | None:
+    """If the preemptor allows the result, it stays in effect in the session. Otherwise it is rolled back."""
+    savepoint = session.savepoint()
+    session.stop_all(each for victim in victims for each in victim.allocations)
+    if started := place_increment(session, scorer, preemptor.job):
+        charge = total(allocation.footprint.charge for allocation in started)
+        outranked = {leaf for leaf in {victim.job.queue for victim in victims} if preemptor.outranks(leaf, charge)}
+        reprieve = _Reprieve(session, scorer)
+        # Queues of a lower priority get what is left after the others.
+        reprieve.offer([victim for victim in reversed(victims) if victim.job.queue not in outranked])
+        reprieve.offer([victim for victim in reversed(victims) if victim.job.queue in outranked])
+        displaced = reprieve.displaced
+        scenario = Scenario(started, {victim: displaced[victim] for victim in victims if victim in displaced})
+        if preemptor.allows(scenario):
+            return scenario
+    session.roll_back(savepoint)
+    return None
+
+
+def restore_scenario(session: Session, scenario: Scenario) -> None:
+    """Put a scenario that was rolled back into effect again."""
+    session.stop_all(each for victim in scenario.victims for each in victim.allocations)
+    for allocation in chain(scenario.started, *scenario.victims.values()):
+        session.resume(allocation)
+
+
+class _Reprieve:
+    def __init__(self, session: Session, scorer: Scorer) -> None:
+        self._session, self._scorer = session, scorer
+        self._fits_somewhere: dict[Shape, bool] = {}  # Free resources only shrink here, so False stays true.
+        self.displaced: dict[VictimGroup, list[Allocation]] = {}  # With where each has moved to, if anywhere.
+
+    def offer(self, victims: list[VictimGroup]) -> None:
+        """First let all stay that can, so that no move takes the place of one that could have stayed."""
+        for victim in [victim for victim in victims if not self._stays(victim)]:
+            # An elastic replica gets a second try, since its job's minimum may have been moved by now.
+            if victim.is_minimum or not self._stays(victim):
+                self.displaced[victim] = self._move(victim)
+
+    def _stays(self, victim: VictimGroup) -> bool:
+        if _is_elastic_without_minimum(victim):
+            return False
+        savepoint = self._session.savepoint()
+        for allocation in victim.allocations:
+            if not self._resumes(allocation):
+                self._session.roll_back(savepoint)
+                return False
+        return True
+
+    def _move(self, victim: VictimGroup) -> list[Allocation]:
+        """The whole group restarts, so a replica keeps its node only if that would still take it as new work."""
+        session, job = self._session, victim.job
+        if _is_elastic_without_minimum(victim) or not self._could_move(job.shape):
+            return []
+        savepoint, fit = session.savepoint(), session.layout.fit(job.shape)
+        to_place = [
+            each.replica
+            for each in victim.allocations
+            if not (each.footprint in fit.options_on(each.node) and self._resumes(each))
+        ]
+        if place_replicas(session, self._scorer, job, to_place):
+            return [job.active[each.replica] for each in victim.allocations]
+        session.roll_back(savepoint)
+        del self._fits_somewhere[job.shape]
+        return []
+
+    def _resumes(self, allocation: Allocation) -> bool:
+        footprint = allocation.footprint
+        if not allocation.node.fits(footprint, allocation.gpus) or exceeded_bound(allocation.job, footprint.charge):
+            return False
+        self._session.resume(allocation)
+        return True
+
+    def _could_move(self, shape: Shape) -> bool:
+        if shape not in self._fits_somewhere:
+            self._fits_somewhere[shape] = bool(self._scorer.place([(Ask(shape), 1)]))
+        return self._fits_somewhere[shape]
+
+
+def _is_elastic_without_minimum(victim: VictimGroup) -> bool:
+    return not victim.is_minimum and len(victim.job.active) < victim.job.min_remaining

@@ -1,0 +1,163 @@
+"""Fair shares. Each resource is divided by itself, from the top of the queue tree down.
+
+Siblings divide their parent's fair share, and the top queues divide the shard:
+
+1. Each gets its demand, up to its quota.
+2. The rest is the surplus. It goes to the siblings of the highest priority, by weight, and what one of them does not
+   need goes to the others, and then to the next priority. GPUs are dealt whole, the odd ones by largest remainder.
+
+For example, two queues with a quota of 3 and weights of 1 and 2 both want all of 16 GPUs. Each gets 3, the surplus of
+10 splits into 3 and 7, and so their fair shares are 6 and 10.
+
+Under `inQuotaReclaim`, a lower priority gets only as much of its quota as the higher ones leave, but always its floor.
+With `strictPriority`, a higher priority even gets its surplus before a lower one gets its quota.
+"""
+
+from collections.abc import Mapping
+from itertools import groupby
+from operator import add
+from typing import Literal, NamedTuple
+
+from apportion.amounts import MILLI
+from apportion.cluster import InQuotaReclaim
+from apportion_engine.model.columns import GPU, UNBOUNDED, Columns, plus
+from apportion_engine.model.queues import Queue, Share, Shares, Tree
+from apportion_engine.model.records import QueueSpec
+from apportion_engine.model.state import State
+
+GrantKind = Literal["quota", "covered", "weighted", "remainder"]
+"""Its quota; all that it still lacks; its part by weight; or one of the GPUs that rounding left over."""
+
+
+class Grant(NamedTuple):
+    """One step of a division, for `explain`. `available` was left to divide, and `weight` is out of `all_weights`."""
+
+    queue: Queue
+    kind: GrantKind
+    amount: int
+    available: int
+    weight: int = 0
+    all_weights: int = 0
+
+
+def compute_shares(state: State) -> Shares:
+    """Use `Session.shares`, which calls this only when the state has changed."""
+    layout, backlog = state.layout, state.backlog
+    capacity = layout.capacity
+    for node in layout.unusable:  # What still runs on a cordoned node counts as usage, so it counts as capacity too.
+        for allocation in node.allocations:
+            capacity = plus(capacity, allocation.footprint.charge)
+    leaves = (queue for queue in state.tree.top_down if not queue.children)
+    requested = {leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).feasible)) for leaf in leaves}
+    return _divide_tree(state.tree, capacity, requested, state.settings.in_quota_reclaim)
+
+
+def divide_gpus(queues: list[QueueSpec], gpus: int, requested: Mapping[str, int]) -> tuple[Tree, Shares]:
+    """The shares of a shard of which only totals are known: its GPUs, and what each leaf requests of them."""
+    columns = Columns()
+    tree, nothing = Tree(columns), [0] * len(columns.names)
+    tree.configure(queues, 0)
+    tree.resolve(capacity := plus(nothing, ((GPU, gpus),)))
+    by_leaf = {tree.by_name[name]: plus(nothing, ((GPU, amount),)) for name, amount in requested.items()}
+    return tree, _divide_tree(tree, capacity, by_leaf, "disabled")
+
+
+def trace_division(shares: Shares, parent: Queue, column: int, mode: InQuotaReclaim) -> list[Grant]:
+    """Divide one resource of the parent's share again, with the same result, and return every step."""
+    grants: list[Grant] = []
+    _Division(shares, column, grants).divide(shares[parent].fair_share[column], _priority_tiers(parent), mode)
+    return grants
+
+
+def _divide_tree(tree: Tree, capacity: list[int], by_leaf: Mapping[Queue, list[int]], mode: InQuotaReclaim) -> Shares:
+    width = len(capacity)
+    requested = dict.fromkeys((tree.root, *tree.top_down), [0] * width) | dict(by_leaf)
+    shares = {tree.root: Share([], [], capacity, [], [])}
+    for queue in reversed(tree.top_down):
+        requested[queue.parent] = list(map(add, requested[queue.parent], requested[queue]))
+        shares[queue] = Share(list(map(min, requested[queue], queue.limit)), [0] * width, [0] * width, [], [])
+
+    divisions = [_Division(shares, column, None) for column in range(width)]
+    for parent in (tree.root, *tree.top_down):
+        if parent.children:
+            tiers = _priority_tiers(parent)
+            for column, division in enumerate(divisions):
+                if requested[parent][column]:
+                    division.divide(shares[parent].fair_share[column], tiers, mode)
+
+    for queue in tree.top_down:
+        share = shares[queue]
+        share.entitlement = list(map(min, queue.limit, map(max, queue.quota, share.fair_share)))
+        bounded = (whole if own == UNBOUNDED else own for own, whole in zip(share.entitlement, capacity, strict=True))
+        share.full_load = [amount or 1 for amount in bounded]
+    return shares
+
+
+def _priority_tiers(parent: Queue) -> list[list[Queue]]:
+    """Its children, grouped by priority, the highest first."""
+    return [list(tier) for _, tier in groupby(sorted(parent.children, key=_negated_priority), _negated_priority)]
+
+
+def _negated_priority(queue: Queue) -> int:
+    return -queue.spec.priority
+
+
+class _Division(NamedTuple):
+    """Divides one resource among siblings, and writes the result into their shares."""
+
+    shares: Shares
+    column: int
+    trace: list[Grant] | None
+
+    def divide(self, whole: int, tiers: list[list[Queue]], mode: InQuotaReclaim) -> None:
+        shares, column, trace = self
+        left, mode = whole, mode if tiers[1:] else "disabled"
+        for number, tier in enumerate(tiers):
+            available = UNBOUNDED if mode == "disabled" or not number else max(left, 0)
+            for queue in tier:
+                share, quota = shares[queue], queue.quota[column]
+                share.deserved[column] = min(share.demand[column], whole if quota == UNBOUNDED else quota)
+                share.fair_share[column] = min(share.deserved[column], max(available, queue.floor[column]))
+                if trace is not None:
+                    trace.append(Grant(queue, "quota", share.fair_share[column], available))
+                left -= share.fair_share[column]
+            if mode == "strictPriority":
+                lower = (queue for lower_tier in tiers[number + 1 :] for queue in lower_tier)
+                floors = sum(min(queue.floor[column], shares[queue].demand[column]) for queue in lower)
+                left -= self._share_surplus(left - floors, {queue: queue.weight[column] for queue in tier})
+                left -= self._share_surplus(left - floors, {queue: 1 for queue in tier if not queue.weight[column]})
+        if mode != "strictPriority":
+            for tier in tiers:
+                left -= self._share_surplus(left, {queue: queue.weight[column] for queue in tier})
+
+    def _share_surplus(self, surplus: int, weights: Mapping[Queue, int]) -> int:
+        """Give the surplus, by weight, to the queues that want more. Returns how much they took."""
+        if surplus <= 0:
+            return 0
+        (shares, column, trace), left = self, surplus
+        lack = {queue: shares[queue].demand[column] - shares[queue].fair_share[column] for queue in weights}
+        wanting = {queue: weight for queue, weight in weights.items() if weight and lack[queue] > 0}
+
+        def grant(queue: Queue, kind: GrantKind, amount: int) -> None:
+            nonlocal left
+            amount = min(amount, lack[queue], left)
+            shares[queue].fair_share[column] += amount
+            lack[queue] -= amount
+            left -= amount
+            if trace is not None:
+                trace.append(Grant(queue, kind, amount, available, weights[queue], all_weights))
+
+        unit = MILLI if column == GPU else 1
+        while left and wanting:
+            available, all_weights = left, sum(wanting.values())
+            covered = [queue for queue, weight in wanting.items() if available * weight >= lack[queue] * all_weights]
+            for queue in covered:
+                grant(queue, "covered", left)
+            if not covered:
+                parts = {queue: divmod(available * weight, all_weights * unit) for queue, weight in wanting.items()}
+                for queue, (units, _) in parts.items():
+                    grant(queue, "weighted", units * unit)
+                for queue in sorted(wanting, key=lambda queue: (-parts[queue][1], queue.index)):
+                    grant(queue, "remainder", unit)
+            wanting = {queue: weight for queue, weight in wanting.items() if lack[queue]}
+        return surplus - left

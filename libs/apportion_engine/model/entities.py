@@ -1,0 +1,257 @@
+"""Jobs, nodes, and the allocations that put a replica of a job on a node. The three refer to each other.
+
+Only `State` and a `Session` change them. Everyone else reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from apportion_engine.model.changes import NodeSet, Stopping
+from apportion_engine.model.columns import Charge, Columns, Footprint, total
+from apportion_engine.model.decisions import Placement
+from apportion_engine.model.free_resources import FreeResources, is_overbooked, shift, when_empty
+from apportion_engine.model.job_record import JobRecord
+from apportion_engine.model.life_cycle import Phase
+from apportion_engine.model.queues import Queue
+from apportion_engine.model.shapes import SchedulingKey, Shape
+
+# A rank is one integer that sorts the jobs of a queue, the lowest first. From the top bits down, it holds the negated
+# priority, then whether the job is below (0), at or above its minimum of replicas, and then the id.
+ID_MASK = (1 << 64) - 1
+AT_MINIMUM, ABOVE_MINIMUM = 1 << 64, 2 << 64
+_PRIORITY_SHIFT = 66
+
+LONG_AGO_MS = -(1 << 60)
+"""The start of a running replica whose `age` a cluster file does not give."""
+
+BY_ID = attrgetter("id")
+_BY_AGE = attrgetter("since_ms", "id")
+_NONE_SUCCEEDED: frozenset[int] = frozenset()
+
+
+class Job:
+    """A job that has not ended.
+
+    `active` has its nominated and live allocations, by replica, and none that is stopping. `remaining` and
+    `min_remaining` are its replicas and its minimum, less the replicas that have succeeded. So a job of 4 replicas with
+    a minimum of 3, one of which has succeeded, has 3 remaining, and needs 2 of them to run.
+    """
+
+    __slots__ = (
+        "_lowest_idle",
+        "active",
+        "base_rank",
+        "id",
+        "in_backoff",
+        "indexed_key",
+        "indexed_pending",
+        "indexed_rank",
+        "indexed_running",
+        "min_remaining",
+        "name",
+        "overdue",
+        "queue",
+        "record",
+        "remaining",
+        "shape",
+        "succeeded",
+        "waiting_since_ms",
+    )
+
+    def __init__(
+        self,
+        id: int,
+        name: str,
+        queue: Queue,
+        record: JobRecord,
+        shape: Shape,
+        waiting_since_ms: int,
+        succeeded: Iterable[int],
+    ) -> None:
+        self.id, self.name, self.queue, self.record, self.shape = id, name, queue, record, shape
+        self.waiting_since_ms, self.in_backoff = waiting_since_ms, False
+        self.overdue = 0  # Its allocations that have not stopped in time. It starts nothing while there are any.
+        self.base_rank = (-record.priority << _PRIORITY_SHIFT) | id
+        self.active: dict[int, Allocation] = {}
+        self.succeeded: set[int] | frozenset[int] = _NONE_SUCCEEDED
+        self.remaining, self.min_remaining, self._lowest_idle = record.replicas, record.min_replicas, 0
+        # Where the backlog last indexed it.
+        self.indexed_key: SchedulingKey | None = None
+        self.indexed_rank, self.indexed_pending, self.indexed_running = 0, 0, False
+        for replica in succeeded:
+            self.mark_succeeded(replica)
+
+    @property
+    def increment(self) -> int:
+        """How many replicas it would start next, all or none: enough to reach its minimum, and then one at a time."""
+        active = len(self.active)
+        return 0 if active >= self.remaining or self.in_backoff or self.overdue else max(self.min_remaining - active, 1)
+
+    @property
+    def key(self) -> SchedulingKey:
+        return SchedulingKey(self.shape, self.queue, self.increment, self.min_remaining, self.record.preemptible)
+
+    @property
+    def rank(self) -> int:
+        active = len(self.active)
+        if active < self.min_remaining:
+            return self.base_rank
+        return self.base_rank | (AT_MINIMUM if active == self.min_remaining else ABOVE_MINIMUM)
+
+    @property
+    def is_broken(self) -> bool:
+        return self.is_broken_without(0)
+
+    def is_broken_without(self, replicas: int) -> bool:
+        """A gang is broken if some of it runs, but less than its minimum."""
+        return 0 < len(self.active) - replicas < self.min_remaining
+
+    def oldest_first(self) -> list[Allocation]:
+        return sorted(self.active.values(), key=_BY_AGE)
+
+    def in_replica_order(self) -> list[Allocation]:
+        return [self.active[replica] for replica in sorted(self.active)]
+
+    def idle_replicas(self) -> Iterator[int]:
+        """The replicas that are neither active nor have succeeded, lowest first."""
+        while self._lowest_idle in self.active or self._lowest_idle in self.succeeded:
+            self._lowest_idle += 1
+        numbers = range(self._lowest_idle, self.record.replicas)
+        return (n for n in numbers if n not in self.active and n not in self.succeeded)
+
+    def deactivate(self, replica: int) -> None:
+        del self.active[replica]
+        if replica < self._lowest_idle:
+            self._lowest_idle = replica
+
+    def mark_succeeded(self, replica: int) -> None:
+        if not isinstance(self.succeeded, set):
+            self.succeeded = set()
+        self.succeeded.add(replica)
+        self.remaining, self.min_remaining = max(self.remaining - 1, 0), max(self.min_remaining - 1, 1)
+
+
+class Allocation:
+    """One attempt to run one replica. `since_ms` is when it was launched or, while it is nominated, placed.
+
+    A session's tentative allocations have ids above every real one, and have no `node` until they are bound.
+    """
+
+    __slots__ = ("footprint", "gpus", "id", "job", "node", "phase", "replica", "since_ms", "stop")
+    node: Node
+
+    def __init__(self, id: int, job: Job, replica: int, footprint: Footprint, since_ms: int, nominated: bool) -> None:
+        self.id, self.job, self.replica, self.footprint, self.since_ms = id, job, replica, footprint, since_ms
+        self.phase: Phase = "nominated" if nominated else "live"
+        self.gpus: tuple[int, ...] = ()
+        self.stop: Stopping | None = None
+
+    @property
+    def is_nominated(self) -> bool:
+        return self.phase == "nominated"
+
+    @property
+    def protected_until_ms(self) -> int:
+        """When its queue's minimum runtime is over, and it may be evicted."""
+        return self.since_ms + self.job.queue.min_runtime_ms
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.node.name, self.gpus, self.footprint.is_pooled)
+
+
+class Node:
+    """A node, and what is free on it.
+
+    `free` and `devices` are what *will* be free. Nominations and holds are already subtracted, and stopping replicas
+    are already added back unless they are overdue. Every scheduling rule works on that. Only starting a process needs
+    what is free now. So when a node's 8 GPUs are all being vacated, `free` has 8, and `free_now()` has none.
+    """
+
+    __slots__ = ("allocations", "devices", "free", "holds", "name", "overdue", "row", "spec", "stopping")
+
+    def __init__(self, spec: NodeSet, columns: Columns) -> None:
+        self.name = spec.name
+        self.allocations: set[Allocation] = set()  # Nominated and live.
+        self.stopping: set[Allocation] = set()
+        self.overdue: frozenset[Allocation] = frozenset()  # A subset of `stopping`.
+        self.holds: dict[Job, list[tuple[Footprint, tuple[int, ...]]]] = {}
+        self.row = -1  # Its index in the layout, if it is usable.
+        self.update(spec, columns)
+
+    def update(self, spec: NodeSet, columns: Columns) -> None:
+        """A node that shrinks below what runs on it keeps those allocations, and has less than nothing free."""
+        self.spec = spec
+        self.free, self.devices = when_empty(spec.hardware, columns)
+        in_use = [device for allocation in self.allocations | self.stopping for device in allocation.gpus]
+        self.devices += [0] * (max(in_use, default=-1) + 1 - len(self.devices))
+        for allocation in self.allocations | self.overdue:
+            shift(self.free, self.devices, allocation.footprint, allocation.gpus, -1)
+        self._shift_holds(self.free, self.devices, -1)
+
+    def fits(self, footprint: Footprint, gpus: tuple[int, ...]) -> bool:
+        for device in gpus:
+            if self.devices[device] < footprint.per_device:
+                return False
+        return all(self.free[column] >= amount for column, amount in footprint.on_node)
+
+    def free_later(self) -> FreeResources:
+        """What is free once the stopping replicas have exited."""
+        return self.free, self.devices
+
+    def free_now(self) -> FreeResources:
+        """What a new replica could start in at once, and keep."""
+        if not self.stopping:
+            return self.free, self.devices
+        free, devices = self._without_a_process()
+        return list(map(min, free, self.free)), list(map(min, devices, self.devices))
+
+    def can_launch(self, nominated: Iterable[Allocation]) -> bool:
+        """Whether no stopping replica still uses what these need."""
+        if not self.stopping:
+            return True
+        free, devices = self._without_a_process()
+        for allocation in nominated:
+            shift(free, devices, allocation.footprint, allocation.gpus, -1)
+            if is_overbooked(free, devices, allocation.footprint, allocation.gpus):
+                return False
+        return True
+
+    def overbooked_nominations(self) -> list[Allocation]:
+        """Those that need something of which there will not be enough. Holds do not count, since they can give way."""
+        free, devices = self.free.copy(), self.devices.copy()
+        self._shift_holds(free, devices, 1)
+        nominated = (each for each in self.allocations if each.is_nominated)
+        return [each for each in nominated if is_overbooked(free, devices, each.footprint, each.gpus)]
+
+    def _without_a_process(self) -> FreeResources:
+        """What no process uses at this moment, whoever it is promised to."""
+        free, devices = self.free.copy(), self.devices.copy()
+        for allocation in self.allocations:
+            if allocation.is_nominated:
+                shift(free, devices, allocation.footprint, allocation.gpus, 1)
+        for allocation in self.stopping - self.overdue:
+            shift(free, devices, allocation.footprint, allocation.gpus, -1)
+        self._shift_holds(free, devices, 1)
+        return free, devices
+
+    def _shift_holds(self, free: list[int], devices: list[int], sign: int) -> None:
+        for held in self.holds.values():
+            for footprint, gpus in held:
+                shift(free, devices, footprint, gpus, sign)
+
+
+Binding = tuple[Node, Footprint, tuple[int, ...]]
+"""A placement as objects: the node, what the replica takes there, and its GPUs."""
+
+
+class Hold(NamedTuple):
+    bindings: list[Binding]
+    until_ms: int
+
+    @property
+    def charge(self) -> Charge:
+        return total(footprint.charge for _, footprint, _ in self.bindings)

@@ -1,0 +1,67 @@
+"""Small immutable values that are sent in the log and stored in Postgres."""
+
+from msgspec import Struct
+
+Selector = tuple[tuple[str, tuple[str, ...]], ...]
+"""Node labels, each with the values that it may have: `(("zone", ("a", "b")),)`."""
+
+Amount = tuple[int, bool]
+"""As `apportion.amounts.Amount`: the value, and whether it is a percentage."""
+
+
+class Record(Struct, array_like=True, frozen=True, gc=False):
+    """Encoded as an array, so a field may be renamed freely. A new field goes last, and has a default."""
+
+
+class Request(Record, frozen=True):
+    """What one replica asks for. Jobs with equal requests have the same shape.
+
+    Each of `defaults` applies only on a node that offers that resource.
+    """
+
+    amounts: tuple[tuple[str, Amount], ...]
+    shared_cpu: bool
+    require: Selector
+    prefer: Selector
+    has_command: bool
+    defaults: tuple[tuple[str, Amount], ...] = ()
+
+
+class AllocatedResources(Record, frozen=True):
+    """A request as it resolves on one node: `gpu: 50%` of 8 GPUs becomes 4,000 thousandths.
+
+    `pool` is the CPU that the replica books in the node's shared pool, or None if it has dedicated cores.
+    """
+
+    amounts: tuple[tuple[str, int], ...]
+    pool: int | None = None
+
+
+class QueueBounds(Record, frozen=True):
+    """A queue's settings for one resource."""
+
+    quota: Amount
+    limit: Amount
+    floor: Amount
+    weight: int
+
+
+class QueueSpec(Record, frozen=True):
+    name: str
+    parent: str | None
+    priority: int
+    min_runtime_ms: int | None
+    bounds: dict[str, QueueBounds]
+
+
+class Hardware(Record, frozen=True):
+    """Everything about a node that decides how a request resolves there. `overcommit` is in thousandths.
+
+    `failed_gpus` keep their device numbers, and are not counted in `resources`.
+    """
+
+    resources: tuple[tuple[str, int], ...]
+    gpu_memory: int
+    pool_cores: int
+    overcommit: int
+    failed_gpus: tuple[int, ...] = ()

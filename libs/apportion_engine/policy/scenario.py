@@ -1,0 +1,49 @@
+"""What an eviction is made of: groups of victims, and a scenario that says what becomes of each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from apportion_engine.model.columns import Charge, total
+from apportion_engine.model.entities import Allocation, Job
+
+
+class VictimGroup(NamedTuple):
+    """Replicas of one job that can only be stopped together.
+
+    That is either one elastic replica, which the job runs above its minimum, or (`is_minimum`) all the rest. A job with
+    `minReplicas: 2` that runs 4 is three groups: its newest replica, the next, and then the last two.
+    """
+
+    job: Job
+    allocations: tuple[Allocation, ...]
+    charge: Charge
+    is_minimum: bool
+
+
+def victim_group(allocations: Sequence[Allocation], is_minimum: bool) -> VictimGroup:
+    first = allocations[0]
+    charge = total(each.footprint.charge for each in allocations) if allocations[1:] else first.footprint.charge
+    return VictimGroup(first.job, tuple(allocations), charge, is_minimum)
+
+
+class Scenario(NamedTuple):
+    """One way to start an increment.
+
+    `victims` is in the order chosen. It gives the new allocations of a victim that is moved, and none for one that is
+    evicted.
+    """
+
+    started: list[Allocation]
+    victims: dict[VictimGroup, list[Allocation]]
+
+    @property
+    def charge(self) -> Charge:
+        return total(allocation.footprint.charge for allocation in self.started)
+
+    @property
+    def evicted(self) -> list[VictimGroup]:
+        return [victim for victim, moved_to in self.victims.items() if not moved_to]
+
+    @property
+    def moved(self) -> list[VictimGroup]:
+        return [victim for victim, moved_to in self.victims.items() if moved_to]

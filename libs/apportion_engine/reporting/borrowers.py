@@ -1,0 +1,61 @@
+"""Counting the replicas in the subtrees that a waiting job may reclaim from, for that job's pending reason."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
+from apportion_engine.model.queues import Queue
+from apportion_engine.policy.subtrees import borrows_above, stays_in_quota
+from apportion_engine.session import Session
+
+
+class ReplicaCounts(NamedTuple):
+    evictable: int = 0
+    non_preemptible: int = 0
+    within_min_runtime: int = 0
+    protected_until_ms: int = LONG_AGO_MS  # When the last of those minimum runtimes ends.
+
+    @property
+    def total(self) -> int:
+        return self.evictable + self.non_preemptible + self.within_min_runtime
+
+
+class Borrowers:
+    """Valid until the state changes."""
+
+    def __init__(self, session: Session) -> None:
+        state, self._session = session.state, session
+        parts: dict[Queue, list[ReplicaCounts]] = {queue: [] for queue in (state.tree.root, *state.tree.top_down)}
+        for allocation in state.allocations.values():
+            if not allocation.stop:
+                parts[allocation.job.queue].append(_count(allocation, session.now_ms))
+        self._in_subtree: dict[Queue, ReplicaCounts] = {}
+        for queue in reversed(state.tree.top_down):
+            self._in_subtree[queue] = _sum(parts[queue])
+            parts[queue.parent].append(self._in_subtree[queue])
+        self._borrowing: dict[tuple[Queue, bool], tuple[set[Queue], ReplicaCounts]] = {}
+
+    def replicas_for(self, job: Job) -> ReplicaCounts:
+        estimate = self._session.layout.estimate(job)
+        return _sum([self._in_siblings(ours, stays_in_quota(ours, estimate)) for ours in job.queue.path])
+
+    def _in_siblings(self, ours: Queue, in_quota: bool) -> ReplicaCounts:
+        key, shares = (ours.parent, in_quota), self._session.shares
+        if key not in self._borrowing:
+            found = {it for it in ours.parent.children if borrows_above(it, shares[it], it.allocated, in_quota)}
+            self._borrowing[key] = found, _sum(self._in_subtree[each] for each in found)
+        borrowing, counts = self._borrowing[key]
+        return _sum(self._in_subtree[each] for each in borrowing - {ours}) if ours in borrowing else counts
+
+
+def _count(allocation: Allocation, now_ms: int) -> ReplicaCounts:
+    if not allocation.job.record.preemptible:
+        return ReplicaCounts(non_preemptible=1)
+    if allocation.protected_until_ms > now_ms:
+        return ReplicaCounts(within_min_runtime=1, protected_until_ms=allocation.protected_until_ms)
+    return ReplicaCounts(evictable=1)
+
+
+def _sum(parts: Iterable[ReplicaCounts]) -> ReplicaCounts:
+    evictable, non_preemptible, within_min_runtime, until_ms = zip(ReplicaCounts(), *parts, strict=True)
+    return ReplicaCounts(sum(evictable), sum(non_preemptible), sum(within_min_runtime), max(until_ms))

@@ -1,0 +1,85 @@
+"""Asking what the scheduler would do, without committing anything. The audit and `explain` use this.
+
+with WhatIf(state, now_ms) as what_if:
+    what_if.run_shard()
+    vision.allocated[GPU]  # What the queue would get.
+# The state is as it was.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, Self
+
+from apportion_engine.actions.evict import decide_for, reclaim_between
+from apportion_engine.actions.hold import lift_stale_holds
+from apportion_engine.model.columns import UNBOUNDED, plus, within
+from apportion_engine.model.decisions import Decision
+from apportion_engine.model.entities import Job
+from apportion_engine.model.queues import Queue
+from apportion_engine.model.state import State
+from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.eligibility import stays_in_fair_share
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.scheduler import Mode, Scheduler
+from apportion_engine.session import Session
+
+_MAX_CYCLES = 4
+
+Obstacle = Literal["tooLarge", "bounds", "fairShare"]
+"""It would not fit the empty shard; it would exceed a limit or a quota; or it would exceed its queue's fair share."""
+
+
+class WhatIf:
+    """Whatever it runs stays in effect in the state until the `with` block ends. The shares stay those of its start."""
+
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state = state
+        self._session, self._scheduler = Session(state, now_ms), Scheduler(state, Mode.INSTANT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.roll_back(0)
+
+    def advance_to(self, now_ms: int) -> None:
+        """Let minimum runtimes pass. No job ends meanwhile."""
+        self._session.now_ms = now_ms
+
+    def run_shard(self) -> None:
+        """Run placement and preemption in turns, until nothing more happens or a few cycles have passed."""
+        list(lift_stale_holds(self._session))
+        for _ in range(_MAX_CYCLES):
+            self._scheduler.place(self._session, UNBOUNDED)
+            if not list(self._scheduler.preempt(self._session)):
+                break
+
+    def reclaim_between(self, waiting: Collection[Queue], running: Collection[Queue]) -> Iterator[Decision]:
+        """Reclaim only for the jobs of some leaves, and only from others, one decision at a time."""
+        self._session.nominates = True
+        return reclaim_between(self._session, self._scheduler.scorer, self._scheduler.limits, waiting, running)
+
+    def start_first(self, job: Job) -> Decision | None:
+        """How the job would start its next increment, if it came before all others."""
+        if not self._could_ever_fit(job):
+            return None
+        return decide_for(self._session, self._scheduler.scorer, self._scheduler.limits, job)
+
+    def obstacle(self, job: Job) -> Obstacle | None:
+        """What keeps the job from reclaiming, whatever other queues run."""
+        if not self._could_ever_fit(job):
+            return "tooLarge"
+        if exceeded_bound(job, self._session.layout.fit(job.shape).min_charge, job.increment):
+            return "bounds"
+        return None if stays_in_fair_share(self._session, job) else "fairShare"
+
+    def may_reclaim_from(self, job: Job, queue: Queue) -> bool:
+        return bool(Preemptor(self._session, job, "reclaim", queue.leaves()).victim_leaves())
+
+    def fits_in_total_without(self, job: Job, queue: Queue) -> bool:
+        """Whether the shard would have enough for the job, on all nodes together, if that queue ran nothing."""
+        layout = self._session.layout
+        others = [self.state.tree.allocated(column) - own for column, own in enumerate(queue.allocated)]
+        return within(plus(others, layout.estimate(job)), layout.capacity)
+
+    def _could_ever_fit(self, job: Job) -> bool:
+        return self._session.layout.fit(job.shape).could_ever_fit(job.increment)
