@@ -16,6 +16,10 @@ demo:
 test *arguments:
     infra/run pytest "$@"
 
+# Run the tests that need no servers
+test-fast *arguments:
+    infra/run pytest -n 2 tests/unit tests/property "$@"
+
 # Check style, types and the layers
 lint:
     infra/run infra/lint
