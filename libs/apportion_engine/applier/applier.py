@@ -13,7 +13,6 @@ A job is *closed* when it is cancelled or fails. It *finishes* once it has no re
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -63,11 +62,20 @@ class Applier:
         The proposer made them all with one set of shares, so they are all checked with the shares from before the plan.
         """
         needs_shares = any(decision.victims or decision.rule == "hold" for decision in decisions)
-        shares, committed = Session(self.state, self.now_ms).shares if needs_shares else None, 0
+        shares = Session(self.state, self.now_ms).shares if needs_shares else None
+        committed, has_refused, has_placed = 0, False, False
         for decision in decisions:
-            with suppress(RefusedError):
+            # A hold is chosen for what the earlier decisions leave. If one is refused and nothing else changes,
+            # the next round can find the hold stale, lift it, and propose it again, for ever.
+            if decision.rule == "hold" and has_refused and not has_placed:
+                continue
+            try:
                 self.commit(decision, shares)
+            except RefusedError:
+                has_refused = True
+            else:
                 committed += 1
+                has_placed = has_placed or (decision.rule != "hold" and bool(decision.placements))
         return committed
 
     def commit(self, decision: Decision, shares: Shares | None = None) -> list[Eviction]:
