@@ -12,9 +12,10 @@ from apportion.errors import ApportionError, NotFoundError
 from apportion.views import AllocationView, LiveJobView
 from apportion_cli.job_output import JobOutput, to_own_streams
 from apportion_ops import signals
+from apportion_reports import tables
 from apportion_reports.terminal import note
 
-_QUIET_WAIT_S = 0.5
+_QUIET_AT_FIRST_S = 0.5
 _REASON_EVERY_S = 10
 _INTERRUPTIONS = {"evicted": "was evicted", "moved": "is being moved", "lost": "was lost"}
 
@@ -26,7 +27,7 @@ async def run_in_foreground(client: Client, job: Job) -> int:
     receipt = await client.submit([job])
     if receipt.results[0].effect == "unchanged":
         note(f"job {job.name} already exists, so this is its output; to run it anew: apportion delete job {job.name}")
-    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(Narrator().tell))
+    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(StatusNotes().update))
     stop = asyncio.create_task(stops.get())
     await asyncio.wait((following, stop), return_when=asyncio.FIRST_COMPLETED)
     if stop.done():
@@ -59,25 +60,34 @@ def exit_status(job: LiveJobView) -> int:
     return job.exit_code or 1
 
 
-class Narrator:
-    """Says why a job is not running, and nothing about one that simply runs."""
+class StatusNotes:
+    """Reports why a job waits or was stopped, and when it then starts. A job that starts at once gets no notes."""
 
     def __init__(self) -> None:
-        self._speak_at = time.monotonic() + _QUIET_WAIT_S
-        self._reason: str | None = None
-        self._interrupted: set[int] = set()
-        self._held_up = False
+        self._quiet_until = time.monotonic() + _QUIET_AT_FIRST_S
+        self._last_reason: str | None = None
+        self._reported_attempts: set[int] = set()
+        self._was_delayed = False
+        self._gave_hint = False
 
-    def tell(self, job: LiveJobView, attempts: Sequence[AllocationView]) -> None:
-        fresh = [it for it in attempts if it.outcome in _INTERRUPTIONS and it.id not in self._interrupted]
-        self._interrupted.update(it.id for it in fresh)
-        for outcome, reason in dict.fromkeys((str(it.outcome), it.reason) for it in fresh):
+    def update(self, job: LiveJobView, attempts: Sequence[AllocationView]) -> None:
+        stopped = [it for it in attempts if it.outcome in _INTERRUPTIONS and it.id not in self._reported_attempts]
+        self._reported_attempts.update(it.id for it in stopped)
+        for outcome, reason in dict.fromkeys((str(it.outcome), it.reason) for it in stopped):
             note(f"job {job.name} {_INTERRUPTIONS[outcome]}, and will run again{f': {reason}' if reason else ''}")
-            self._held_up = True
-        if job.state == "pending" and job.reason and job.reason != self._reason and time.monotonic() > self._speak_at:
-            note(f"job {job.name} waits: {job.reason}")
-            self._reason, self._held_up, self._speak_at = job.reason, True, time.monotonic() + _REASON_EVERY_S
-        if job.state == "running" and self._held_up:
+            self._was_delayed = True
+        if job.state == "pending":
+            self._report_waiting(job)
+        elif job.state == "running" and self._was_delayed:
             nodes = ", ".join(dict.fromkeys(replica.node for replica in job.running))
-            note(f"job {job.name} runs{' again' if self._interrupted else ''} on {nodes}")
-            self._reason, self._held_up, self._speak_at = None, False, 0
+            note(f"job {job.name} runs{' again' if self._reported_attempts else ''} on {nodes}")
+            self._last_reason, self._was_delayed, self._quiet_until = None, False, 0
+
+    def _report_waiting(self, job: LiveJobView) -> None:
+        reason = tables.short_reason(job)
+        if not reason or reason == self._last_reason or time.monotonic() <= self._quiet_until:
+            return
+        hint = [] if self._gave_hint else tables.explain_hint([job])
+        note(f"job {job.name} waits: {reason}", *hint)
+        self._gave_hint |= bool(hint)
+        self._last_reason, self._was_delayed, self._quiet_until = reason, True, time.monotonic() + _REASON_EVERY_S

@@ -1,5 +1,6 @@
 """Jobs, queues, nodes, allocations, events and receipts as lines of text."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -13,23 +14,43 @@ from apportion.views import AllocationView, JobView, LiveJobView, NodeView, Plan
 from apportion.words import counted, enforcement
 from apportion_reports.terminal import table
 
-_MOST_NAMED = 3
-_MOST_RESULTS_LISTED = 20
+_MAX_NAMES = 3
+_MAX_RESULTS_LISTED = 20
 
 
 def jobs(views: Iterable[LiveJobView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "EACH ASKS", "NODES", "AGE", "EVICTED", "EXIT", "REASON"),
+        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "REQUEST", "NODES", "AGE", "EVICTED", "EXIT", "REASON"),
         (
             (
-                *(job.name, job.queue, _issued(job.submitted_by), job.state),
+                *(job.name, job.queue, _submitter(job.submitted_by), job.state),
                 *(_replicas(job), _pairs(job.resources), _nodes_of(job)),
-                *(_span(now - job.submitted_at), job.evicted or None, job.exit_code, job.reason),
+                *(_duration(now - job.submitted_at), job.evicted or None, job.exit_code, short_reason(job)),
             )
             for job in views
         ),
     )
+
+
+def short_reason(job: JobView) -> str | None:
+    """The first sentence of a pending reason, which gives the cause. Other reasons, such as a failure's, stay whole."""
+    return job.reason.partition(". ")[0] if job.reason and job.state == "pending" else job.reason
+
+
+def explain_hint(views: Iterable[JobView], files: Sequence[str] = ()) -> list[str]:
+    """One line that says where to find the rest of the reasons that `short_reason` cuts, if it cuts any.
+
+    `files` are those of a plan. `explain` reads them as they are, so it may not see a wait that the plan brings about.
+    """
+    names = [job.name for job in views if short_reason(job) != job.reason]
+    if not names:
+        return []
+    command = ["apportion", "explain", "job", names[0] if len(names) == 1 else "NAME"]
+    if not files:
+        return [f"for details: {shlex.join(command)}"]
+    command += ["--from", *files]
+    return [f"for details: add --output json, or for the state before this plan: {shlex.join(command)}"]
 
 
 def plan(outcome: PlanView) -> list[str]:
@@ -39,7 +60,10 @@ def plan(outcome: PlanView) -> list[str]:
     if outcome.queues:
         lines += [*queues(outcome.queues), ""]
     if outcome.evictions:
-        lines += [*table(("STOPPED", "RULE", "WHY"), ((it.job, it.rule, it.message) for it in outcome.evictions)), ""]
+        lines += [
+            *table(("STOPPED", "RULE", "REASON"), ((it.job, it.rule, it.message) for it in outcome.evictions)),
+            "",
+        ]
     running = sum(job.state == "running" for job in outcome.jobs)
     pending = sum(job.state == "pending" for job in outcome.jobs)
     return [
@@ -54,7 +78,7 @@ def _planned_jobs(views: Iterable[JobView]) -> list[str]:
         (
             (
                 *(job.name, job.queue, job.state, _replicas(job), _nodes_of(job)),
-                *(job.evicted or None, job.moved or None, job.reason),
+                *(job.evicted or None, job.moved or None, short_reason(job)),
             )
             for job in views
         ),
@@ -62,7 +86,7 @@ def _planned_jobs(views: Iterable[JobView]) -> list[str]:
 
 
 def queues(views: Sequence[QueueView]) -> list[str]:
-    """The tree, with a line for each resource that a queue is bounded in or asks for."""
+    """The queue tree, with a line for each resource in which a queue has a quota, a limit or a request."""
     rows: list[Sequence[object]] = []
     for branch, trunk, queue in _tree(views):
         head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
@@ -108,8 +132,8 @@ def history(views: Iterable[AllocationView]) -> list[str]:
         ("JOB", "REPLICA", "QUEUE", "BY", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
         (
             (
-                *(it.job, it.replica, it.queue, _issued(it.submitted_by), place(it), _clock(it.placed_at)),
-                _span((it.ended_at or now) - it.started_at) if it.started_at else None,
+                *(it.job, it.replica, it.queue, _submitter(it.submitted_by), place(it), _local_time(it.placed_at)),
+                _duration((it.ended_at or now) - it.started_at) if it.started_at else None,
                 *(it.outcome if it.state == "ended" else it.state, it.exit_code, it.reason),
             )
             for it in views
@@ -120,17 +144,20 @@ def history(views: Iterable[AllocationView]) -> list[str]:
 def actions(done: Iterable[Action]) -> list[str]:
     return table(
         ("WHEN", "BY", "DID", "TO"),
-        ((_clock(it.at), it.by, f"{it.effect} {counted(len(it.names), it.kind)}", _some(it.names)) for it in done),
+        (
+            (_local_time(it.at), it.by, f"{it.effect} {counted(len(it.names), it.kind)}", _first_few(it.names))
+            for it in done
+        ),
     )
 
 
 def event(it: JobEvent) -> str:
-    return f"{_clock(it.time)}  {it.kind:<9}  {it.data.queue}/{it.data.job}  {it.data.message}"
+    return f"{_local_time(it.time)}  {it.kind:<9}  {it.data.queue}/{it.data.job}  {it.data.message}"
 
 
 def receipt(it: Receipt) -> list[str]:
     """A line for each result, or counts if there are many."""
-    if len(it.results) <= _MOST_RESULTS_LISTED:
+    if len(it.results) <= _MAX_RESULTS_LISTED:
         lines = (f"{each.kind} {each.name} {each.effect}: {', '.join(each.changed)}" for each in it.results)
         return [line.removesuffix(": ") for line in lines] or ["nothing to do"]
     counts = Counter((result.kind, result.effect) for result in it.results)
@@ -138,7 +165,7 @@ def receipt(it: Receipt) -> list[str]:
 
 
 def place(replica: ReplicaView) -> str:
-    """Such as `n1 (gpu 0-3,6)`."""
+    """A replica's node and GPUs, such as `n1 (gpu 0-3,6)`."""
     runs: list[list[int]] = []
     for gpu in sorted(replica.gpus):
         if runs and runs[-1][-1] == gpu - 1:
@@ -149,7 +176,7 @@ def place(replica: ReplicaView) -> str:
 
 
 def _tree(views: Sequence[QueueView]) -> Iterator[tuple[str, str, QueueView]]:
-    """Depth first, with what is drawn before each queue's name and before the lines that follow it."""
+    """The queues depth first, each with the tree drawing for its first line and for its further lines."""
     listed = {queue.name for queue in views}
     children: dict[str | None, list[QueueView]] = defaultdict(list)
     for queue in views:
@@ -181,22 +208,22 @@ def _replicas(job: JobView) -> str:
 
 
 def _nodes_of(job: JobView) -> str:
-    return _some(list(dict.fromkeys(replica.node for replica in job.running)))
+    return _first_few(list(dict.fromkeys(replica.node for replica in job.running)))
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ",".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+def _first_few(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMES
+    return ",".join(names[:_MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _issued(by: str | None) -> str | None:
-    """The column is left out while the owner is the only user."""
+def _submitter(by: str | None) -> str | None:
+    """Empty for the owner, so that the column is left out of a cluster with no other users."""
     return None if by == OWNER.name else by
 
 
-def _span(length: timedelta) -> str:
+def _duration(length: timedelta) -> str:
     return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), most_parts=2)
 
 
-def _clock(moment: datetime) -> str:
+def _local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"

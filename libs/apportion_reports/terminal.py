@@ -13,7 +13,7 @@ _PROGRESS_EVERY_S = 5
 
 
 def printable(text: str) -> str:
-    """The text, with whatever could steer a terminal written as an escape."""
+    """The text with its control characters escaped, so that it cannot send commands to a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -22,13 +22,13 @@ def say(*lines: str) -> None:
 
 
 def note(*lines: str) -> None:
-    """A remark that cannot be written is dropped, so that a closed terminal interrupts no clean-up."""
+    """Write to standard error. Failures are ignored, so that a closed terminal does not interrupt a clean-up."""
     with suppress(OSError):
         click.echo("\n".join(map(printable, lines)), err=True)
 
 
 def say_json(value: object, *, indent: int | None = 2, exclude_none: bool = False) -> None:
-    """In ASCII, so that it is as safe on a terminal as a table is."""
+    """Write JSON in ASCII, so that it cannot send commands to a terminal either."""
     click.echo(to_json(value, indent=indent, exclude_none=exclude_none, ensure_ascii=True))
 
 
@@ -42,7 +42,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
 
 @contextmanager
 def progress(activity: str | Callable[[], str]) -> Iterator[None]:
-    """Say what is going on, if it takes long enough for someone to wonder."""
+    """Report the activity on standard error every few seconds, unless it ends sooner."""
     done, started = threading.Event(), time.monotonic()
 
     def report() -> None:

@@ -79,6 +79,8 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
         say_json(outcome)
     else:
         say(*tables.plan(outcome), choice)
+        if hint := tables.explain_hint(outcome.jobs, files):
+            note(*hint)
 
 
 @click.command()

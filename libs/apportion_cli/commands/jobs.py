@@ -9,7 +9,7 @@ from apportion.messages import Receipt, Stream
 from apportion.views import AllocationView, LiveJobView
 from apportion_cli.commands.completion import JOB, NAME
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
-from apportion_cli.foreground import Narrator, exit_status
+from apportion_cli.foreground import StatusNotes, exit_status
 from apportion_cli.job_output import JobOutput, to_own_streams
 from apportion_reports import tables
 from apportion_reports.terminal import say_json
@@ -32,7 +32,7 @@ def wait(jobs: tuple[str, ...], as_json: bool) -> None:
     async def until_ended(client: Client) -> list[LiveJobView]:
         for name in jobs:  # An unknown name is refused at once.
             await client.job(name)
-        return [await JobOutput(client, name, None).follow(Narrator().tell) for name in dict.fromkeys(jobs)]
+        return [await JobOutput(client, name, None).follow(StatusNotes().update) for name in dict.fromkeys(jobs)]
 
     ended = with_client(until_ended)
     report(ended, as_json, tables.jobs)

@@ -45,7 +45,10 @@ def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None,
         states = f"; its states are {', '.join(_STATES[kind])}" if _STATES[kind] else ""
         raise click.UsageError(f"a {kind} has no state {state!r}{states}")
     if kind == "job":
-        report(ask(lambda client: _jobs(client, names, queue, cast("JobState | None", state))), as_json, tables.jobs)
+        jobs = ask(lambda client: _jobs(client, names, queue, cast("JobState | None", state)))
+        report(jobs, as_json, tables.jobs)
+        if not as_json and (hint := tables.explain_hint(jobs)):
+            note(*hint)
     elif kind == "queue":
         report(_named(kind, names, ask(Client.queues)), as_json, tables.queues)
     else:

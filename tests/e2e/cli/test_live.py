@@ -67,7 +67,11 @@ def test_get_shows_jobs_queues_and_nodes(live, read, submit):
     assert re.search(r"wide +sim-a +running +2/2 +gpu=6 memory=256Gi +n\d,n\d", live("get", "jobs").out)
     [waiting] = read("get", "jobs", "--queue", "sim-b", "--state", "pending")
     assert waiting["name"] == "huge"
-    assert waiting["reason"] in live("get", "job", "huge").out
+    cause, _, detail = waiting["reason"].partition(". ")
+    listed = live("get", "job", "huge")
+    assert listed.out.endswith(f"  {cause}\n")
+    assert listed.err == "for details: apportion explain job huge\n"
+    assert detail in live("explain", "job", "huge").out.replace("\n", " ")
     assert read("get", "jobs", "wide", "--state", "pending") == []
 
     assert re.search(r"\|- sim-a +sim +100 +gpu +12 +14 +12 +12 +12\n", live("get", "queues").out)

@@ -142,6 +142,16 @@ def test_plan_explains_in_tables(call, file):
     assert "cpu" in text.splitlines()[-1].lower()
 
 
+def test_plan_shows_the_cause_of_a_wait_and_a_command_that_gives_the_rest(call, file):
+    path = file(BORROWED.replace("{gpu: 4}}\n", "{gpu: 5}}\n"))
+    reason = json.loads(call("plan", path, "--scoring", "cpu", "-o", "json").out)["jobs"][1]["reason"]
+    assert reason.startswith("no node has enough gpu. It asks for 5 gpu")
+    text, hint = call("plan", path, "--scoring", "cpu")
+    assert re.search(r"^host .*  no node has enough gpu$", text, re.MULTILINE)
+    assert hint.endswith(f": apportion explain job host --from {path}\n")
+    assert reason in call(*hint.partition(": apportion ")[2].split()).out.replace("\n", " ")
+
+
 def test_plan_as_json(call, file):
     guest, host = json.loads(call("plan", file(BORROWED), "-o", "json").out)["jobs"]
     assert (guest["state"], guest["evicted"]) == ("pending", 1)

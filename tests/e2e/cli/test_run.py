@@ -54,9 +54,8 @@ def test_logs_gives_the_output_again(live):
 
 def test_a_waiting_job_says_why_until_someone_cancels_it(cluster, live):
     run = cluster.spawn("run", "-q", "q", "--name", "greedy", "--gpu", "3", "--", "true")
-    remark = run.stderr.readline()
-    assert remark.startswith("job greedy waits: ")
-    assert "gpu" in remark.lower()
+    assert run.stderr.readline() == "job greedy waits: no node has enough gpu\n"
+    assert run.stderr.readline() == "for details: apportion explain job greedy\n"
     live("cancel", "greedy")
     assert run.communicate() == ("", "job greedy was cancelled\n")
     assert run.returncode == 1

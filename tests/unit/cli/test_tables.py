@@ -1,5 +1,5 @@
 from apportion.messages import Receipt, Result
-from apportion.views import QueueView, ReplicaView
+from apportion.views import JobView, QueueView, ReplicaView
 from apportion_reports import tables
 from apportion_reports.terminal import table
 
@@ -37,6 +37,22 @@ def test_queues_are_drawn_as_a_tree_with_a_line_for_each_resource():
 
 def test_a_very_deep_tree_is_drawn():
     assert len(tables.queues([queue(f"q{n}", f"q{n - 1}") for n in range(1000)])) == 1001
+
+
+def test_only_pending_reasons_are_cut_and_one_hint_serves_all_of_them():
+    def job(name, state, reason):
+        return JobView.model_construct(name=name, state=state, reason=reason)
+
+    failed, brief = job("f", "failed", "It exited. Twice"), job("b", "pending", "it needs 0.5 gpu")
+    long = [job(name, "pending", "all GPUs are busy. It asks for 1 gpu. More") for name in "xy"]
+    assert [tables.short_reason(it) for it in (failed, brief, long[0])] == [
+        "It exited. Twice",
+        "it needs 0.5 gpu",
+        "all GPUs are busy",
+    ]
+    assert tables.explain_hint([failed, brief]) == []
+    assert tables.explain_hint([brief, long[0]]) == ["for details: apportion explain job x"]
+    assert tables.explain_hint(long, ["a b", "c"])[0].endswith(": apportion explain job NAME --from 'a b' c")
 
 
 def test_devices_are_shown_as_ranges():
