@@ -17,13 +17,15 @@ class Reading(Struct, array_like=True, gc=False):
 
 
 class Readings(Struct):
-    """All that an agent can measure now. They hold until its next. The reply is empty."""
+    """All that an agent can measure now. They count until it sends the next ones. The reply is empty."""
 
     agent: str
     readings: list[Reading]
 
 
 class Lookback(Struct):
+    """Asks about the period of this length that ends now."""
+
     length_ms: Annotated[int, Meta(ge=1, le=1 << 50)]
 
 
@@ -42,7 +44,7 @@ class Evicted(Struct, array_like=True):
 
 
 class Evictions(Struct):
-    """The ledger's reply to a `Lookback`, with its clock."""
+    """The ledger's reply to a `Lookback`, with the time by the ledger's clock."""
 
     now_ms: int
     counts: list[Evicted]
@@ -58,8 +60,8 @@ class Totals(Struct, array_like=True):
     peak_requested: int
 
 
-class Step(Struct, array_like=True):
-    """Mean GPUs, in whole ones."""
+class WindowStep(Struct, array_like=True):
+    """A queue's means over one step of a window. These are in whole GPUs, not in thousandths."""
 
     queue: str
     number: int
@@ -74,4 +76,7 @@ class Window(Struct):
     since_ms: int
     totals: dict[str, Totals]
     step_ms: int
-    steps: list[Step]
+    steps: list[WindowStep]
+
+
+Step = WindowStep  # OLD NAME

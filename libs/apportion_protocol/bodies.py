@@ -1,4 +1,4 @@
-"""Messages as bytes, and back. It is apart from the bus, so that the command line need not load FastStream."""
+"""Encoding and decoding messages. This is separate from the bus, so that the command line need not load FastStream."""
 
 from typing import TypeVar
 
@@ -10,8 +10,8 @@ from apportion.model import describe
 
 T = TypeVar("T")
 
-OFF_THE_LOOP_BYTES = 64 << 10
-_MOST_PARSED_BYTES = 32 << 20  # A parse lets no other thread run, not even a leader's pulse.
+OFF_THE_LOOP_BYTES = 64 << 10  # A larger body is decoded in a thread, so that the event loop keeps running.
+_MAX_PARSED_BYTES = 32 << 20  # A parser keeps the GIL, so a longer parse could stall a leader's heartbeat thread.
 
 
 def decode(kind: type[T], body: bytes) -> T:
@@ -29,8 +29,8 @@ def decode(kind: type[T], body: bytes) -> T:
 
 
 def require_parsable(body: bytes) -> bytes:
-    if len(body) > _MOST_PARSED_BYTES:
-        raise BadInputError(f"one job, or a request without its jobs, is more than {_MOST_PARSED_BYTES >> 20} MiB")
+    if len(body) > _MAX_PARSED_BYTES:
+        raise BadInputError(f"one job, or a request without its jobs, is more than {_MAX_PARSED_BYTES >> 20} MiB")
     return body
 
 

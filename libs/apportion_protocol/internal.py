@@ -1,11 +1,13 @@
-"""The subjects that the services use among themselves. One in lower case is called with the name that ends it."""
+"""The subjects that the services and the agents use among themselves, but for the log's, which are in `log_messages`.
+
+A subject in lower case ends in a parameter, and is called with its value: `nudge("node-3")`.
+"""
 
 from types import NoneType
+from typing import Any
 
-from apportion.messages import Query
 from apportion.subjects import Subject
 from apportion_protocol.audit_messages import Evictions, Lookback, Readings, Usage, Window
-from apportion_protocol.log_messages import Claim, Entry, Fetch, Fetched, Heads, Plan, Turn, Verdict
 from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, Sync
 
 PREFIX = "apportion.internal.v1"
@@ -17,18 +19,29 @@ USAGE = Subject(f"{PREFIX}.registry.usage", Lookback, Usage, "The audit asks how
 
 NODE_FACTS = Subject(f"{PREFIX}.ledger.nodes", NodeFacts, bytes, "The registry tells the ledger of changed nodes.")
 SYNC = Subject(f"{PREFIX}.ledger.sync", Sync, Desired, "An agent reports starts and exits, and learns what to run.")
-FETCH = Subject(f"{PREFIX}.ledger.fetch", Fetch, Fetched, "A replica asks for the entries that it lacks.")
-PROPOSE = Subject(f"{PREFIX}.ledger.propose", Plan, Verdict, "Placement or preemption proposes decisions.")
-CLAIM = Subject(f"{PREFIX}.ledger.claim", Claim, Turn, "Placement or preemption asks for a shard's turn.")
-ASK_HEADS = Subject(f"{PREFIX}.ledger.heads", Query, Heads, "A replica asks where each shard's log ends.")
 EVICTIONS = Subject(f"{PREFIX}.ledger.evictions", Lookback, Evictions, "The audit asks for recent evictions.")
 WINDOW = Subject(f"{PREFIX}.ledger.window", Lookback, Window, "The audit asks for each queue's GPUs over time.")
 
-HEADS = Subject(f"{PREFIX}.heads", Heads, NoneType, "The ledger announces where each shard's log ends.")
-log = Subject(f"{PREFIX}.log.{{shard}}", Entry, NoneType, "The ledger publishes what it has committed in a shard.")
 nudge = Subject(f"{PREFIX}.nudge.node.{{node}}", bytes, NoneType, "The ledger tells a real node's agent to sync now.")
 nudge_simulator = Subject(
     f"{PREFIX}.nudge.simulator.{{agent}}", bytes, NoneType, "The ledger tells a simulating agent to sync now."
 )
 blocked = Subject(f"{PREFIX}.blocked.{{shard}}", bytes, NoneType, "Placement tells preemption of a blocked job.")
 status = Subject(f"{PREFIX}.status.{{service}}", bytes, bytes, "A service that is ready answers with a line of text.")
+
+
+class LogAddress:
+    """The addresses of the subjects in `log_messages`, for code that must not import the engine."""
+
+    FETCH = f"{PREFIX}.ledger.fetch"
+    PROPOSE = f"{PREFIX}.ledger.propose"
+    LEASE = f"{PREFIX}.ledger.claim"
+    ASK_HEADS = f"{PREFIX}.ledger.heads"
+    HEADS = f"{PREFIX}.heads"
+    ENTRIES = f"{PREFIX}.log"
+
+
+def __getattr__(name: str) -> Any:  # OLD NAME
+    if name not in ("FETCH", "PROPOSE", "CLAIM", "ASK_HEADS", "HEADS", "log"):
+        raise AttributeError(name)
+    return getattr(__import__("apportion_protocol.log_messages").log_messages, name.replace("CLAIM", "LEASE"))

@@ -1,22 +1,31 @@
-"""What the ledger and the proposers tell each other.
+"""What the ledger and the proposers tell each other, and on which subjects.
 
-A shard's log is numbered without gaps inside an epoch, which is one ledger's time as leader. An entry holds all that
-one transaction changed in the shard, so a replica never shows half of a command or of a decision.
+Each shard has a log, whose entries are numbered without gaps within an epoch. An entry has all that one transaction
+changed in the shard, so a follower never sees half of a command or of a decision. A follower that has missed an entry
+fetches what comes after the last one that it applied.
+
+This is the only module of the package that imports the engine, so the agent and the registry must not import it.
 """
 
+from types import NoneType
 from typing import Literal, NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
+from apportion.messages import Query
+from apportion.subjects import Subject
 from apportion_engine import Change, Decision
+from apportion_protocol.internal import LogAddress
 
-Proposing = Literal["placement", "preemption"]
-TURN_LASTS_S = 3
+ProposerRole = Literal["placement", "preemption"]
+PROPOSER_LEASE_S = 3
 
 decode_changes = msgpack.Decoder(list[Change]).decode
 
 
 class Head(NamedTuple):
+    """The number of an entry, which is where a log or a follower's copy of it ends."""
+
     epoch: int
     position: int
 
@@ -26,48 +35,65 @@ class Heads(Struct):
 
 
 class Entry(Struct):
-    """`changes` is an encoded list of them. It is left out if it is too large for a message, and must be fetched."""
+    """`changes` is an encoded list of changes, or None if that is too large for a message and must be fetched."""
 
     head: Head
     changes: bytes | None
 
 
 class Fetch(Struct):
-    """Asks for what comes after a head."""
+    """Asks for the entries after a head, or for a snapshot if there is none."""
 
     shard: str
     after: Head | None
 
 
 class Fetched(Struct):
-    """Encoded lists of changes that lead to `head`: from nothing in a `snapshot`, else from the head asked for."""
+    """Encoded lists of changes that lead to `head`: from an empty state in a `snapshot`, else from `Fetch.after`."""
 
     head: Head
     snapshot: bool
     entries: list[bytes]
 
 
-class Claim(Struct):
-    """Asks for a shard's turn, or renews it."""
+class LeaseRequest(Struct):
+    """Acquires or renews the right to be the one proposer of this service in a shard."""
 
     shard: str
-    service: Proposing
+    service: ProposerRole
     proposer: str
 
 
-class Turn(Struct):
+class LeaseReply(Struct):
     is_granted: bool
 
 
 class Plan(Struct):
-    """Nothing is taken of one whose claim is not granted."""
+    """The ledger commits none of the decisions unless it grants the lease."""
 
-    claim: Claim
+    lease: LeaseRequest = field(name="claim")
     decisions: list[Decision]
 
+    @property
+    def claim(self) -> LeaseRequest:  # OLD NAME
+        return self.lease
 
-class Verdict(Struct):
-    """The proposer must reach `head` before it plans again."""
+
+class PlanResult(Struct):
+    """How many decisions the ledger committed. The proposer must reach `head` before it plans again."""
 
     head: Head
     taken: int
+
+
+FETCH = Subject(LogAddress.FETCH, Fetch, Fetched, "A follower asks for the entries that it lacks.")
+PROPOSE = Subject(LogAddress.PROPOSE, Plan, PlanResult, "Placement or preemption proposes decisions.")
+LEASE = Subject(LogAddress.LEASE, LeaseRequest, LeaseReply, "Placement or preemption asks for a shard's lease.")
+ASK_HEADS = Subject(LogAddress.ASK_HEADS, Query, Heads, "A follower asks where each shard's log ends.")
+HEADS = Subject(LogAddress.HEADS, Heads, NoneType, "The ledger announces where each shard's log ends.")
+log = Subject(f"{LogAddress.ENTRIES}.{{shard}}", Entry, NoneType, "The ledger publishes what it commits in a shard.")
+
+Claim = LeaseRequest  # OLD NAME
+Turn = LeaseReply  # OLD NAME
+Verdict = PlanResult  # OLD NAME
+TURN_LASTS_S = PROPOSER_LEASE_S  # OLD NAME

@@ -1,8 +1,14 @@
 """What agents, the registry and the ledger tell each other about nodes.
 
-An agent offers its nodes to the registry and keeps their lease with heartbeats. The registry tells the ledger versioned
-facts. The agent learns what to run by syncing with the ledger: it sends what it has seen, and gets the whole desired
-set of each node that has changed. It has one sync in flight at a time, so it never sees an older set after a newer one.
+    agent    -> registry   Offer, then a Heartbeat every 2 s, which renews the agent's lease on its nodes
+    registry -> ledger     NodeFacts: the new version of each node that has changed
+    agent    -> ledger     Sync: the starts and exits that it has seen
+    ledger   -> agent      Desired: all that should run on each node that has changed
+
+An agent has one sync in flight at a time, so it never sees an older desired set after a newer one.
+
+An agent of an earlier release must work with these messages, and the registry stores `NodeFacts`. So keep the encoded
+names, and the order of the fields of each `array_like` struct. Add a field at the end, with a default.
 """
 
 from typing import Annotated, Literal
@@ -14,7 +20,8 @@ from apportion.cluster import Node
 from apportion.messages import Effect, Many
 from apportion.model import Input, Name, Output, ShortText
 
-# Silence first stops new placements, much later the node stops its own jobs, and only then are they requeued.
+# A silent node first gets no new jobs. Much later it stops its own jobs, and only after that does the ledger requeue
+# them, so a replica never runs twice at once.
 HEARTBEAT_S = 2
 SILENT_AFTER_S = 10
 SELF_FENCE_AFTER_S = 120
@@ -25,7 +32,7 @@ Order = Literal["cordoned", "uncordoned", "drained"]
 
 
 class Condition(Input):
-    """What an agent finds of its machine. Under any `pressure`, it takes no new work. `faults` explain failed GPUs."""
+    """A machine's health. Under any `pressure`, the node takes no new work. `faults` explain failed GPUs."""
 
     pressure: tuple[ShortText, ...] = ()
     faults: tuple[ShortText, ...] = ()
@@ -37,7 +44,7 @@ class Condition(Input):
 
 
 class Status(Input):
-    """`order` is the admin's latest, which outranks `cordoned` in the node's spec."""
+    """`order` is the admin's latest cordon, drain or uncordon, which overrides `cordoned` in the node's spec."""
 
     order: Order | None = None
     reason: ShortText | None = None
@@ -66,7 +73,7 @@ class Heartbeat(Input):
 
 
 class Lease(Output):
-    """How many nodes the registry holds for the agent."""
+    """How many nodes the agent's lease covers."""
 
     nodes: int
 
@@ -84,10 +91,11 @@ class NodeFact(Input):
 
 
 class NodeFacts(Input):
-    """The ledger's reply follows the commit. To no facts, it is the latest version that the ledger has, in digits.
+    """The ledger replies once it has committed them. Its reply to an empty list is its latest version, in digits.
 
-    The `guarded` nodes would lose their jobs by these facts, though their machines may still run them. If they have
-    any, the ledger refuses it all. `action` says who gave the order that the facts carry out.
+    `guarded` names the nodes whose jobs these facts would requeue, although their machines may still be running them.
+    If any of those nodes has a job, the ledger refuses the whole message. `action` is the admin and the command that
+    caused the change.
     """
 
     facts: list[NodeFact]
@@ -117,8 +125,8 @@ class Sync(msgspec.Struct):
     reports: list[Report] = []
 
 
-class Terms(msgspec.Struct, array_like=True, frozen=True):
-    """What only a real node needs of an attempt. `cpu` is in thousandths, and an amount of 0 sets no bound."""
+class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
+    """What a real node needs to start a process. `cpu` is in thousandths, and an amount of 0 sets no limit."""
 
     cpu: int = 0
     pooled: bool = False
@@ -143,10 +151,10 @@ class Launch(msgspec.Struct, array_like=True):
     grace_ms: int
     duration_ms: int | None
     started_ms: int | None
-    exit_code: int = 0  # With which a simulated attempt ends after its duration.
+    exit_code: int = 0  # A simulated attempt ends with this after its duration.
     share: int = 1000  # Of each of its GPUs, in thousandths.
     gpu_usage: float | None = None  # What a simulated attempt reports.
-    terms: Terms | None = None
+    terms: ProcessSpec | None = None
     job_id: int = 0
 
 
@@ -164,3 +172,6 @@ class Desired(msgspec.Struct):
     stamp: tuple[int, int]
     full: bool
     nodes: dict[str, list[Assignment]]
+
+
+Terms = ProcessSpec  # OLD NAME

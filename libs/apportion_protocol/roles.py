@@ -1,7 +1,7 @@
 """What each role may do on NATS. The server enforces all of it, and the services check the requests again.
 
-No issued credential but the ledger's reaches JetStream: it sends acknowledgements and stored messages to whatever
-subject a client names, which would let that client publish anywhere.
+Of the issued credentials, only the ledger's may use JetStream. JetStream sends acknowledgements and stored messages to
+whatever subject a client names, which would let that client publish anywhere.
 """
 
 from typing import NamedTuple
@@ -9,31 +9,33 @@ from typing import NamedTuple
 from apportion import subjects
 from apportion.callers import OWNER, Caller, Role, as_user
 from apportion_protocol import internal
+from apportion_protocol.internal import LogAddress
 
-REFUSALS = "refused"  # Under a caller's inbox: where it hears of a request whose reply subject was not its own.
+REFUSALS = "refused"  # A request with someone else's reply subject is refused at this name in the sender's inbox.
 
-_READING = (
+_QUERIES = (
     *(subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT),
     *(subjects.EVENTS, subjects.ACTIONS),
-    *(internal.ASK_HEADS, internal.FETCH, internal.EVICTIONS, internal.WINDOW, internal.USAGE),
+    *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.USAGE),
 )
-_JOBS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.logs("*")
-_NODES = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
-_SERVING = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC
-_PROPOSING = internal.ASK_HEADS, internal.FETCH, internal.CLAIM, internal.PROPOSE
+_JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.logs("*")
+_NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
+_AGENT_REQUESTS = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC
+_PROPOSER_REQUESTS = LogAddress.ASK_HEADS, LogAddress.FETCH, LogAddress.LEASE, LogAddress.PROPOSE
+_LOG = LogAddress.HEADS, f"{LogAddress.ENTRIES}.*"
 _REQUESTS: dict[Role, tuple[str, ...]] = {
-    "admin": (*_READING, *_JOBS, *_NODES),
-    "submitter": (*_READING, *_JOBS),
-    "viewer": _READING,
-    "agent": _SERVING,
-    "simulator": _SERVING,
+    "admin": (*_QUERIES, *_JOB_REQUESTS, *_NODE_COMMANDS),
+    "submitter": (*_QUERIES, *_JOB_REQUESTS),
+    "viewer": _QUERIES,
+    "agent": _AGENT_REQUESTS,
+    "simulator": _AGENT_REQUESTS,
     "ledger": (),
     "registry": (internal.NODE_FACTS,),
-    "placement": _PROPOSING,
-    "preemption": _PROPOSING,
+    "placement": _PROPOSER_REQUESTS,
+    "preemption": _PROPOSER_REQUESTS,
 }
-_OF_THE_REGISTRY = *_NODES, internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.USAGE
-_OF_THE_LEDGER = tuple(sorted({it for each in _REQUESTS.values() for it in each}.difference(_OF_THE_REGISTRY)))
+_REGISTRY_SERVES = *_NODE_COMMANDS, internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.USAGE
+_LEDGER_SERVES = tuple(sorted({it for each in _REQUESTS.values() for it in each}.difference(_REGISTRY_SERVES)))
 _STREAM_CALLS = (
     *("$JS.API.STREAM.INFO.{}", "$JS.API.STREAM.CREATE.{}", "$JS.API.STREAM.UPDATE.{}", "$JS.API.STREAM.MSG.GET.{}"),
     *("$JS.API.CONSUMER.INFO.{}.*", "$JS.API.CONSUMER.CREATE.{}.>", "$JS.API.CONSUMER.DURABLE.CREATE.{}.*"),
@@ -42,9 +44,9 @@ _STREAM_CALLS = (
 
 
 class Permissions(NamedTuple):
-    """With `answers`, it may publish once to the reply subject of each message that it gets.
+    """With `answers`, the role may publish once to the reply subject of each message that it receives.
 
-    Such a role must not hear itself, or it could choose that subject.
+    Such a role must not subscribe to a subject on which it can publish, or it could choose that reply subject itself.
     """
 
     publish: tuple[str, ...]
@@ -70,18 +72,22 @@ def permissions(caller: Caller) -> Permissions:
     )
 
 
-def withheld(caller: Caller) -> tuple[str, ...]:
-    """For a leader that may publish on all other subjects, since the owner's programs name any for their replies."""
+def denied_subjects(caller: Caller) -> tuple[str, ...]:
+    """The subjects on which the ledger or the registry may not publish.
+
+    They need a deny list instead of an allow list, because the owner's programs may name any subject for their replies.
+    """
     others = sorted({it for each in _REQUESTS.values() for it in each}.difference(_REQUESTS[caller.role]))
     plain = [it for it in (*others, internal.NODE_FACTS, subjects.INBOX) if it != subjects.logs("*")]
-    of_the_ledger = "$JS.>", subjects.ALL_EVENTS, subjects.logs("*"), internal.HEADS, internal.log("*")
-    return *plain, *(as_user("*", it) for it in others), *(of_the_ledger if caller.role == "registry" else ())
+    ledger_only = "$JS.>", subjects.ALL_EVENTS, subjects.logs("*"), *_LOG
+    return *plain, *(as_user("*", it) for it in others), *(ledger_only if caller.role == "registry" else ())
 
 
 def _beyond_requests(caller: Caller) -> Permissions:
-    status, log = internal.status(caller.role), (internal.HEADS, internal.log("*"))
-    # Leave to answer is forgotten whenever a credential is issued or revoked, which a command must outlast.
-    leading = "_INBOX.>", subjects.takeover(caller.role)
+    status = internal.status(caller.role)
+    # NATS drops the `answers` permission of open requests whenever a credential is issued or revoked. A command must
+    # still get its reply then, so the leaders may publish to every inbox.
+    leader_subjects = "_INBOX.>", subjects.takeover(caller.role)
     match caller.role:
         case "admin" | "submitter" | "viewer":
             return Permissions((), (subjects.ALL_EVENTS,))
@@ -91,15 +97,20 @@ def _beyond_requests(caller: Caller) -> Permissions:
         case "simulator":
             return Permissions((), (internal.nudge_simulator("*"), internal.status("agent.simulated")), answers=True)
         case "placement":
-            return Permissions((internal.blocked("*"),), (status, *log), answers=True)
+            return Permissions((internal.blocked("*"),), (status, *_LOG), answers=True)
         case "preemption":
-            return Permissions((), (status, *log, internal.blocked("*")), answers=True)
+            return Permissions((), (status, *_LOG, internal.blocked("*")), answers=True)
         case "registry":
-            return Permissions(leading, (status, *_OF_THE_REGISTRY, *(as_user("*", it) for it in _OF_THE_REGISTRY)))
+            return Permissions(
+                leader_subjects, (status, *_REGISTRY_SERVES, *(as_user("*", it) for it in _REGISTRY_SERVES))
+            )
         case "ledger":
             streams = (
                 it.format(name) for it in _STREAM_CALLS for name in (subjects.EVENTS_STREAM, subjects.INBOX_STREAM)
             )
-            news = *log, internal.nudge("*"), internal.nudge_simulator("*"), subjects.ALL_EVENTS
-            served = *_OF_THE_LEDGER, *(as_user("*", it) for it in _OF_THE_LEDGER)
-            return Permissions((*leading, *news, subjects.logs("*"), *streams), (status, *served))
+            announcements = *_LOG, internal.nudge("*"), internal.nudge_simulator("*"), subjects.ALL_EVENTS
+            served = *_LEDGER_SERVES, *(as_user("*", it) for it in _LEDGER_SERVES)
+            return Permissions((*leader_subjects, *announcements, subjects.logs("*"), *streams), (status, *served))
+
+
+withheld = denied_subjects  # OLD NAME

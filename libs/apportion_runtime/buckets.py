@@ -1,14 +1,18 @@
-"""Each queue's levels over time, added up by the minute and by the hour in a table.
+"""Time series for each queue, added up in a table by the minute and by the hour.
 
-The table's key is (step_ms, start_ms, queue). Minutes are kept for a few hours, and answer the short windows. Hours are
-kept for as long as the admin says.
+A *level* is a tuple of figures that were true for some time, such as a queue's allocated GPUs. Each figure is stored
+multiplied by that time: 2 GPUs for 30 s add 2,000 * 30,000 to that minute's row and to that hour's.
+
+The table's key is (step_ms, start_ms, queue). Minutes are kept for a few hours, and answer queries about short windows.
+Hours are kept for as long as the admin says.
 """
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 
+from apportion_runtime.clock import Clock
 from apportion_runtime.database import Connection
-from apportion_runtime.retention import Past, keep_removing
+from apportion_runtime.retention import ExpiringRows, keep_removing
 
 MINUTE_MS, HOUR_MS = 60_000, 3_600_000
 GPU_HOUR = 1000 * HOUR_MS  # In thousandths of a GPU, times milliseconds.
@@ -24,7 +28,7 @@ def span(length_ms: int, now_ms: int) -> tuple[int, int]:
 
 
 class Buckets:
-    """A level has a figure for each of `sums`, which is stored times the time that it held, and then for each peak."""
+    """A level has a figure for each column of `sums`, and then one for each of `peaks`, which keep the maximum."""
 
     def __init__(self, connection: Connection, table: str, sums: Sequence[str], peaks: Sequence[str] = ()) -> None:
         self.connection, self._table, self._sums = connection, table, len(sums)
@@ -45,14 +49,14 @@ class Buckets:
         """
 
     def add(self, levels: Mapping[str, Level], from_ms: int, until_ms: int) -> None:
-        for minute_ms, held_ms in _minutes(from_ms, until_ms):
+        for minute_ms, length_ms in _minutes(from_ms, until_ms):
             for queue, level in levels.items():
                 row = self._pending.setdefault((minute_ms, queue), [0] * len(level))
                 for index, figure in enumerate(level):
-                    row[index] = row[index] + figure * held_ms if index < self._sums else max(row[index], figure)
+                    row[index] = row[index] + figure * length_ms if index < self._sums else max(row[index], figure)
 
     async def write(self, now_ms: int) -> None:
-        """Hold `lock` for this, and for any other use of the connection."""
+        """Call this with `lock` acquired. Any other use of the connection needs the lock too."""
         pending, self._pending = self._pending, {}
         if pending:
             await self.connection.execute(
@@ -61,13 +65,13 @@ class Buckets:
         old = f"DELETE FROM {self._table} WHERE step_ms = {MINUTE_MS} AND start_ms < $1"
         await self.connection.execute(old, now_ms - _MINUTES_KEPT_MS - MINUTE_MS)
 
-    async def keep_only(self, kept_s: float | None) -> None:
-        """An hour goes once all of it is older."""
-        hours = Past(self._table, "start_ms", f"step_ms = {HOUR_MS}")
-        await keep_removing(self.connection, self.lock, [hours], kept_s and kept_s + HOUR_MS / 1000)
+    async def keep_only(self, kept_s: float | None, clock: Clock | None = None) -> None:
+        """Keep deleting the hours that ended more than `kept_s` ago."""
+        hours = ExpiringRows(self._table, "start_ms", f"step_ms = {HOUR_MS}")
+        await keep_removing(self.connection, self.lock, [hours], kept_s and kept_s + HOUR_MS / 1000, clock)
 
 
 def _minutes(from_ms: int, until_ms: int) -> Iterator[tuple[int, int]]:
     for minute_ms in range(from_ms // MINUTE_MS * MINUTE_MS, until_ms, MINUTE_MS):
-        if (held_ms := min(until_ms, minute_ms + MINUTE_MS) - max(from_ms, minute_ms)) > 0:
-            yield minute_ms, held_ms
+        if (length_ms := min(until_ms, minute_ms + MINUTE_MS) - max(from_ms, minute_ms)) > 0:
+            yield minute_ms, length_ms

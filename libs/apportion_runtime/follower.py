@@ -14,8 +14,8 @@ from apportion.errors import NotFoundError, UnavailableError
 from apportion.messages import Query
 from apportion.subjects import Subject
 from apportion_engine import Decision, State
-from apportion_protocol import internal
-from apportion_protocol.log_messages import Claim, Entry, Fetch, Head, Heads, Plan, Proposing, decode_changes
+from apportion_protocol import log_messages
+from apportion_protocol.log_messages import Claim, Entry, Fetch, Head, Heads, Plan, ProposerRole, decode_changes
 from apportion_runtime import collector
 from apportion_runtime.bus import Bus
 from apportion_runtime.service import now_ms
@@ -36,7 +36,7 @@ _FETCH_TIMEOUT_S, _LONGEST_TIMEOUT_S = 20, 120
 class Replica:
     """Only `catch_up` changes `state`, and may replace it. In between, a thread may plan on it."""
 
-    def __init__(self, bus: Bus, shard: str, service: Proposing) -> None:
+    def __init__(self, bus: Bus, shard: str, service: ProposerRole) -> None:
         self.shard = shard
         self.labels = {"service": service, "shard": shard}
         self.has_turn: bool | None = None  # Without it, the replica is only kept up to date.
@@ -87,7 +87,7 @@ class Replica:
     async def propose(self, decisions: list[Decision]) -> int:
         """How many the ledger took. If it does not answer, its log will tell."""
         try:
-            verdict = await self._bus.ask(internal.PROPOSE, Plan(self._claim, decisions))
+            verdict = await self._bus.ask(log_messages.PROPOSE, Plan(self._claim, decisions))
         except UnavailableError:
             return 0
         self.hear_of(verdict.head)
@@ -96,7 +96,7 @@ class Replica:
     async def claim_turn(self) -> None:
         """If the ledger does not answer, nothing changes."""
         with suppress(UnavailableError, NotFoundError):
-            turn = await self._bus.ask(internal.CLAIM, self._claim, timeout_s=_RENEW_EVERY_S)
+            turn = await self._bus.ask(log_messages.LEASE, self._claim, timeout_s=_RENEW_EVERY_S)
             if turn.is_granted != self.has_turn:
                 _log.info("shard %s: %s", self.shard, "leading" if turn.is_granted else "standing by")
                 self.has_turn = turn.is_granted
@@ -134,7 +134,7 @@ class Replica:
 
     async def _fetch(self) -> None:
         self._latest = None
-        fetched = await _ask_ledger(self._bus, internal.FETCH, Fetch(self.shard, self.head), _FETCH_TIMEOUT_S)
+        fetched = await _ask_ledger(self._bus, log_messages.FETCH, Fetch(self.shard, self.head), _FETCH_TIMEOUT_S)
         if fetched.snapshot:
             vars(self.state).clear()  # The caller still holds it, and two large states would not fit in memory.
             self.state = State()
@@ -155,7 +155,7 @@ Work = Callable[[Replica], Coroutine[None, None, NoReturn]]
 
 async def follow(
     bus: Bus,
-    service: Proposing,
+    service: ProposerRole,
     shards: Collection[str],
     work: Work,
     ready: Callable[[int], Coroutine[None, None, None]],
@@ -180,15 +180,15 @@ async def follow(
         except NotFoundError:  # A stray message named it.
             del replicas[replica.shard]
             return
-        await bus.listen(internal.log(replica.shard), replica.hear)
+        await bus.listen(log_messages.log(replica.shard), replica.hear)
         await bus.flush()
-        hear(await _ask_ledger(bus, internal.ASK_HEADS, Query()))  # The log may have grown before it was heard.
+        hear(await _ask_ledger(bus, log_messages.ASK_HEADS, Query()))  # The log may have grown before it was heard.
         await replica.claim_turn()
         tasks.create_task(replica.keep_claiming())
         tasks.create_task(work(replica))
 
-    await bus.listen(internal.HEADS, hear)
-    hear(await _ask_ledger(bus, internal.ASK_HEADS, Query()))
+    await bus.listen(log_messages.HEADS, hear)
+    hear(await _ask_ledger(bus, log_messages.ASK_HEADS, Query()))
     for missing in sorted(set(shards).difference(replicas)):
         _log.warning("there is no shard %s yet", missing)
     with metrics.reporting(

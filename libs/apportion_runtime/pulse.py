@@ -11,10 +11,8 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from apportion_runtime.database import Connection
+from asyncpg import Connection, Record
 
 DEPOSE_AFTER_S = 6
 _log = logging.getLogger(__name__)
@@ -37,7 +35,7 @@ _LOOK = f"""
 _BEAT = f"SELECT ({_HOLDER}), set_config('application_name', $2, false)"
 
 
-async def wait_for_lock(connection: "Connection", key: str, is_fit: Callable[[], bool]) -> None:
+async def wait_for_lock(connection: "Connection[Record]", key: str, is_fit: Callable[[], bool]) -> None:
     """Only looks that were made count, so a standby that was frozen or cut off itself deposes nobody in haste."""
     seen, looks, told = None, 0, False
     while not await connection.fetchval(
@@ -56,7 +54,11 @@ async def wait_for_lock(connection: "Connection", key: str, is_fit: Callable[[],
 
 @contextmanager
 def beating(
-    leader: "Connection", pid: int, key: str, connect: Callable[[], Awaitable["Connection"]], is_fit: Callable[[], bool]
+    leader: "Connection[Record]",
+    pid: int,
+    key: str,
+    connect: Callable[[], Awaitable["Connection[Record]"]],
+    is_fit: Callable[[], bool],
 ) -> Iterator[None]:
     """Beats while `is_fit`. Closes the leader's connection once it is not sure that this holds the lock."""
     loop, done, fit_until_s = asyncio.get_running_loop(), threading.Event(), time.monotonic() + _LOOP_STUCK_AFTER_S

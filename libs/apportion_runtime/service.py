@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import signal
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -15,6 +14,7 @@ import uvloop
 from apportion.errors import ApportionError, UnavailableError
 from apportion_runtime import database
 from apportion_runtime.bus import Bus
+from apportion_runtime.clock import now_ms as now_ms  # OLD NAME
 from apportion_runtime.telemetry import logs, metrics
 from apportion_runtime.telemetry.export import exporting
 from apportion_runtime.telemetry.metrics import Point
@@ -22,10 +22,6 @@ from apportion_runtime.telemetry.metrics import Point
 _log = logging.getLogger(__name__)
 _RESTART_DELAY_S = 1
 _COLLECT_AFTER = 50_000, 20, 100  # A batch makes thousands of objects, few of them in cycles.
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def run(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
