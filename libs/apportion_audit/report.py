@@ -28,7 +28,7 @@ CauseKind = Literal["capacity", "parentQuota", "parentLimit", "unlimitedQuota", 
 
 
 class Finding(Output):
-    """`message` is one sentence, and `details` are further ones."""
+    """`message` starts with the finding in one short sentence. `details` support it, and `suggestion` is the remedy."""
 
     label: ClassVar[str]
 
@@ -79,7 +79,7 @@ class Unpaired(Finding):
 
 
 class Idle(Finding):
-    label = "Idle quota"
+    label = "Idle GPUs"
 
     queue: str
     allocated: Gpus
@@ -96,7 +96,7 @@ class Unused(Finding):
 
 
 class Starvation(Finding):
-    label = "Starved in the window"
+    label = "Starved in the past"
 
     queue: str
     gpu_hours: float

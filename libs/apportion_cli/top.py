@@ -24,7 +24,7 @@ from apportion_reports.audit import layout, text
 from apportion_reports.terminal import printable, say
 
 _BAR = 20
-_LEGEND = "# held within quota   + borrowed   ! starved   . unused quota"
+_LEGEND = "# used within quota   + borrowed   ! starved   . unused quota"
 _HOME_AND_CLEAR = "\033[H\033[J"
 
 

@@ -92,7 +92,7 @@ class Replay(Applier):
             self.finish_if_done(job)
         while True:
             if all(self._take_turn() for _ in range(_MOST_TURNS_IN_A_MOMENT)):
-                raise ApportionError(f"the scheduler does not come to rest at {self.now_ms} ms, which is a bug")
+                raise ApportionError(f"the scheduler keeps making decisions at {self.now_ms} ms; this is a bug")
             yield self.now_ms
             if (next_ms := self.next_moment_ms()) > min(until_ms, NEVER - 1):
                 return

@@ -37,7 +37,7 @@ def variants(cluster: Cluster, compared: Sequence[str], fixed: dict[str, str]) -
             raise BadInputError(f"--compare: {key} is given twice; list its values once, as {key}=A,B")
         axes[key] = values
     if (count := prod(map(len, axes.values()))) > MOST_VARIANTS:
-        raise BadInputError(f"--compare: that makes {count} combinations; the most is {MOST_VARIANTS}")
+        raise BadInputError(f"--compare: too many combinations ({count}); the maximum is {MOST_VARIANTS}")
 
     found: list[Variant] = []
     for chosen in product(*axes.values()):

@@ -93,7 +93,7 @@ def the_steps_of_a_fair_share_add_up_to_the_engines(case):
 def every_job_is_explained(case):
     for job in case.cluster["jobs"][-2:]:
         explained = explain_job(surveyed(case.cluster), job["name"])
-        assert explained.remedies or explained.status.startswith("It runs")
+        assert explained.remedies or explained.status.startswith("It is running")
         case.tally.update(f"remedy: {it.split()[0]}" for it in explained.remedies)
 
 

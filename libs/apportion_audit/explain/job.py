@@ -16,12 +16,12 @@ from apportion_engine import Job, PendingReasons, State, WhatIf, as_added, chang
 
 _MOST_STOPS = 3
 _AGAINST = {
-    "reclaim": "It is safe from reclaim while its branch stays within its quota, or if it is not preemptible.",
-    "inQuotaReclaim": "A floor, a higher queue priority or not being preemptible would protect it.",
-    "preempt": "A priority at least that of the other jobs in its queue would protect it.",
-    "consolidate": "Only a minRuntime, or not being preemptible, keeps a job from being moved.",
-    "brokenGang": "With a lower minReplicas, it would run on when a replica is lost.",
-    "drain": "Nothing protects a job from a drain or a failed GPU. It can save a checkpoint when it gets SIGTERM.",
+    "reclaim": "To avoid reclaim, keep its queue and the queues above it within quota, or make it non-preemptible.",
+    "inQuotaReclaim": "To avoid this, give its queue a floor or a higher priority, or make the job non-preemptible.",
+    "preempt": "To avoid preemption, give it a priority as high as that of the other jobs in its queue.",
+    "consolidate": "To avoid moves, set a minRuntime on its queue, or make it non-preemptible.",
+    "brokenGang": "To keep it running when a replica is lost, lower its minReplicas.",
+    "drain": "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
 }
 
 
@@ -56,7 +56,7 @@ def explain_job(
     elif name in jobs:
         queue, status = jobs[name][1].queue.name, "It has succeeded."
     else:
-        hint = did_you_mean(name, jobs) if survey.states else "; these inputs have no jobs"
+        hint = did_you_mean(name, jobs) if survey.states else "; the input lists no jobs"
         raise NotFoundError(f"unknown job {name!r}{hint}")
     return JobExplanation(name=name, queue=queue, status=status, stops=stops, remedies=remedies)
 
@@ -69,21 +69,24 @@ def _stop(it: AllocationView) -> str:
 def _status(state: State, job: Job, now_ms: int) -> str:
     running = sum(not each.is_nominated for each in job.active.values())
     if running == job.remaining:
-        return f"It runs. {_exposure(state, job)}"
+        return f"It is running. {_exposure(state, job)}"
     if not running and job in state.stopping:
-        return "It is stopping, and waits in its queue again once it has gone."
-    waits = f"{running} of its {job.remaining} replicas run. The next waits" if running else "It waits"
+        return "It is stopping. Once it has exited, it is pending again."
+    waits = (
+        f"It runs {running} of its {job.remaining} replicas, and the next is pending" if running else "It is pending"
+    )
     return f"{waits}: {PendingReasons(state, now_ms).of(job)}."
 
 
 def _exposure(state: State, job: Job) -> str:
     if not job.record.preemptible:
-        return "It is not preemptible, so no other job evicts it."
-    by = " by branches of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
+        return "It is not preemptible, so no other job can evict it."
+    by = " by subtrees of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
     for bound in ("quota", "limit"):
         if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:
-            return f"It can be reclaimed{by}, since {some(above)} {'are' if above[1:] else 'is'} above {bound}."
-    return "Its queue is within its quota, so only a higher priority can evict it. It may be restarted elsewhere."
+            over = "are over their" if above[1:] else "is over its"
+            return f"It can be reclaimed{by}, because {some(above)} {over} {bound}."
+    return "Its queue is within its quota, so only a higher priority can evict it. It may be moved to another node."
 
 
 class _Remedies:
@@ -93,17 +96,19 @@ class _Remedies:
 
     def remedies(self) -> Iterator[str]:
         if how := self._try():
-            yield f"Nothing: it can start now, {how}, unless a job ahead of it takes that room."
+            yield f"No action needed: it can start now, {how}, unless a job ahead of it gets there first."
             return
         found = [f"{change}: it would start {how}." for change, how in self._tries() if how]
-        yield from found or ["No one change to it or its queue would start it. It needs other nodes, or jobs to end."]
+        yield from found or [
+            "No single change to the job or its queue would start it. Add nodes, or wait for other jobs to end."
+        ]
 
     def _tries(self) -> Iterator[tuple[str, str | None]]:
         state, job = self._state, self._job
         waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
         if waits_ms and self._try(waits_ms[-1]):
             wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._try(wait_ms)))]
-            yield f"Wait {span(timedelta(milliseconds=wait_ms))}, for minimum runtimes", self._try(wait_ms)
+            yield f"Wait {span(timedelta(milliseconds=wait_ms))} for minimum runtimes to end", self._try(wait_ms)
         for fields in (["limit"], ["quota", "limit"]):
             if (raised := self._raised(fields)) and (how := self._with_settings(raised[1])):
                 yield f"Raise {raised[0]}", how
@@ -158,7 +163,7 @@ class _Remedies:
         if decision is None:
             return None
         ways = []
-        for verb, moves in (("stopping", False), ("moving", True)):
+        for verb, moves in (("evicting", False), ("moving", True)):
             if names := [state.jobs[it.job].name for it in decision.victims if bool(it.moves_to) == moves]:
                 ways.append(f"{verb} {some(list(dict.fromkeys(names)))}")
-        return f"by {' and '.join(ways)}" if ways else "in free room"
+        return f"by {' and '.join(ways)}" if ways else "on free resources"

@@ -71,7 +71,7 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
     divisions = [_division(shares, each, account.shard, resource, column, mode) for each in path]
     share = shares[queue].fair_share[column] if queue else account.fair_share
     if resource == GPU and share is not None and account.fair_share not in (None, share):
-        unknown.append(f"KAI reports a fair share of {number(account.fair_share)}; its inputs or settings differ.")
+        unknown.append(f"KAI reports a fair share of {number(account.fair_share)}, so its inputs or settings differ.")
     return QueueExplanation(
         name=name,
         shard=account.shard,
@@ -86,12 +86,14 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
 def _without_jobs(survey: Survey, account: Account, unknown: list[str]) -> tuple[Queue | None, Shares]:
     forest = Forest(account.shard, (it for it in survey.accounts if it.shard == account.shard))
     if not can_divide(survey, forest):
-        unknown.append("Deriving a fair share takes the Queue objects, with their status.")
+        unknown.append("The fair share cannot be derived. Add the Queue objects, with their status.")
         return None, {}
     pot = survey.gpus.get(account.shard)
     if pot is None:
         pot = sum(max(top.allocated or 0, 0) for top in forest.children[None])
-        unknown.append(f"The shard's size is unknown, so this divides the {gpus(pot)} allocated. --gpus gives it.")
+        unknown.append(
+            f"The shard's size is unknown, so this divides the {gpus(pot)} in use. Give the size with --gpus."
+        )
     tree, shares = divided(forest, pot)
     return tree.by_name[account.name], shares
 
@@ -133,7 +135,9 @@ def _from_quota(
     shares: Shares, queue: Queue, grant: Grant, column: int, mode: InQuotaReclaim, shown: _Show
 ) -> Iterator[str]:
     want, quota, deserved = shares[queue].demand[column], queue.quota[column], shares[queue].deserved[column]
-    wants = f"{queue.name} wants {shown(want)}{', which is its limit' if want == queue.limit[column] else ''}"
+    wants = (
+        f"The demand of {queue.name} is {shown(want)}{', capped by its limit' if want == queue.limit[column] else ''}"
+    )
     of_quota = "Its quota is unlimited" if quota == UNBOUNDED else f"Its quota is {shown(quota)}"
     yield f"{wants}. {of_quota}, so it deserves {shown(deserved)}."
     if grant.available < deserved:
@@ -144,9 +148,9 @@ def _from_quota(
 
 def _surplus(pot: int, taken: int, shown: _Show) -> str:
     if taken > pot:
-        return f"The queues get {shown(taken)} by quota, which is more than there is, so their shares overlap."
+        return f"The quotas give these queues {shown(taken)}, which is more than there is, so their shares overlap."
     left = f"a surplus of {shown(pot - taken)}" if taken < pot else "no surplus"
-    return f"The queues get {shown(taken)} by quota, which leaves {left}."
+    return f"The quotas give these queues {shown(taken)}, which leaves {left}."
 
 
 def _from_surplus(
@@ -154,37 +158,38 @@ def _from_surplus(
 ) -> Iterator[str]:
     if is_any and not grants:
         if shares[queue].fair_share[column] >= shares[queue].demand[column]:
-            yield "It wants none of that."
+            yield f"{queue.name} needs none of the surplus."
         else:
-            yield "Higher priorities take all of that." if queue.weight[column] else "A weight of 0 gets none of that."
+            why = "higher priorities take it all" if queue.weight[column] else "its weight is 0"
+            yield f"{queue.name} gets none of the surplus, because {why}."
     for grant in grants:
         part = f"{grant.weight / grant.all_weights:.1%}".replace(".0%", "%")
         offer = (
-            f"With {shown(grant.available)} left for the hungry queues of its priority, its {part} of their weight is "
-            f"worth {shown(grant.available * grant.weight // grant.all_weights)}"
+            f"Queues of its priority that need more divide {shown(grant.available)} by weight. {queue.name} has {part} "
+            f"of their weight, which is worth {shown(grant.available * grant.weight // grant.all_weights)}"
         )
         if grant.kind == "covered":
-            yield f"{offer}, which covers the {shown(grant.amount)} more that it wants."
+            yield f"{offer}. It takes the {shown(grant.amount)} that it still needs."
         elif grant.kind == "weighted":
             is_exact = grant.amount * grant.all_weights == grant.available * grant.weight
             yield f"{offer}." if is_exact else f"{offer}, rounded down to {shown(grant.amount)}."
         elif grant.amount:
-            yield f"What rounding leaves goes to the largest remainders, and it gets {shown(grant.amount)} of that."
+            yield f"What rounding leaves over goes to the largest remainders. {queue.name} gets {shown(grant.amount)}."
 
 
 def _conclusion(it: Account, share: int | None, mode: InQuotaReclaim) -> Iterator[str]:
     if it.allocated is None:
         return
-    yield f"It holds {gpus(it.allocated)}" + ("." if it.requested is None else f" and asks for {number(it.requested)}.")
+    yield f"It uses {gpus(it.allocated)}" + ("." if it.requested is None else f" and asks for {number(it.requested)}.")
     if starved := terms.starved(it):
-        yield f"It is starved of {number(starved)} that it deserves. `apportion audit` says who holds them."
+        yield f"It is starved of {gpus(starved)}. `apportion audit` says why."
     elif share is not None and it.allocated < share:
-        yield f"It may reclaim up to {number(share - it.allocated)} more from queues above their own shares."
+        yield f"It may reclaim up to {number(share - it.allocated)} more from queues that are over their fair share."
     if borrowed := terms.borrowed(it):
         over = (
             f", and {number(it.allocated - share)} over its fair share"
             if share is not None and it.allocated > share
             else ""
         )
-        who = "Branches of the same or a higher priority" if mode == "strictPriority" else "Others"
-        yield f"It is {number(borrowed)} over its quota{over}. {who} may reclaim from that."
+        who = "Subtrees of the same or a higher priority" if mode == "strictPriority" else "Other queues"
+        yield f"It is {number(borrowed)} over its quota{over}. {who} may reclaim what it has borrowed."

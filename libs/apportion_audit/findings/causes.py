@@ -37,8 +37,8 @@ class Causes:
             reasons = self._first_reason(name) if rank < _MOST_WITH_A_REASON and given != lacking else []
             yield Unpaired(
                 shard=account.shard,
-                message=f"{starvation(account)}, and no borrower accounts for {gpus(lacking)}: {cause}.",
-                details=[f"The scheduler can give it {number(given)} now."] * bool(given) + reasons,
+                message=f"{name} is starved of {gpus(lacking)}: {cause}. {starvation(account)}.",
+                details=[f"The scheduler can give it {gpus(given)} now."] * bool(given) + reasons,
                 suggestion=by_itself(self._survey) if given == lacking else suggestion,
                 queue=name,
                 gpus=plain(GPU, lacking),
@@ -49,29 +49,32 @@ class Causes:
 
     def _cause(self, it: Account, lacking: int) -> _Cause:
         if not self._survey.knows_tree:
-            return "unknown", "without the Queue objects, no borrower can be matched", "Add them with --from."
+            return "unknown", "the cause is unknown without the Queue objects", "Add the Queue objects with --from."
         ancestors, capacity = list(self._forest.ancestors(it)), self._capacity
         for above in ancestors:
             if above.limit is not None and (above.allocated or 0) + lacking > above.limit:
-                cause = f"{above.name} holds {number(above.allocated)} of its limit of {number(above.limit)}"
+                cause = (
+                    f"the limit of {above.name} is too low ({number(above.allocated)} of {number(above.limit)} in use)"
+                )
                 return "parentLimit", cause, f"Raise the limit of {above.name}, or lower the quotas below it."
         if capacity is None or capacity - self._held < lacking:
             for above in ancestors:
                 if above.quota is not None and (owed := self._owed_below[above.name]) > above.quota:
-                    cause = f"the queues in {above.name} deserve {number(owed)}, and its quota is {number(above.quota)}"
+                    cause = f"the quota of {above.name} is too low (its children deserve {number(owed)}, "
+                    cause += f"and it has {number(above.quota)})"
                     return "parentQuota", cause, f"Raise the quota of {above.name}, or lower the quotas below it."
             if (rival := self._unlimited_rival([it, *ancestors])) and (rival.allocated or 0) >= lacking:
-                cause = f"{rival.name} holds {number(rival.allocated)} under an unlimited quota, so it never borrows"
+                cause = f"{rival.name} has an unlimited quota, so none of its {gpus(rival.allocated)} count as borrowed"
                 return "unlimitedQuota", cause, f"Give {rival.name} a quota."
             if capacity is None:
-                cause = "either quotas exceed capacity or its jobs do not fit"
+                cause = "either the shard is too small, or its jobs do not fit"
                 return "unknown", cause, "Give the number of GPUs with --gpus, or add a snapshot."
             if (owed := self._owed_below[None]) > capacity:
-                cause = f"quotas exceed capacity, with {number(owed)} deserved in a shard of {gpus(capacity)}"
+                cause = f"the shard is too small (it has {gpus(capacity)}, and its queues deserve {number(owed)})"
                 return "capacity", cause, self._for_capacity()
         free = max(capacity - self._held, 0)
-        cause = f"its jobs have not started in the {gpus(free)} free" if free else "no GPU is free"
-        return "fit", cause, "See why its jobs wait with `apportion explain job`."
+        cause = f"its jobs have not started, with {gpus(free)} free" if free else "no GPU is free"
+        return "fit", cause, "Use `apportion explain job` to see why its jobs are pending."
 
     def _unlimited_rival(self, path: list[Account]) -> Account | None:
         """Of the siblings of these that have no quota, the one that holds most."""
@@ -83,9 +86,9 @@ class Causes:
     def _for_capacity(self) -> str:
         state = None if self._survey.is_kai else self._state
         if state and state.layout.unusable:
-            return "Bring back the nodes that take no work (`apportion get nodes`), add others, or lower quotas."
+            return "Bring back the nodes that are not ready (see `apportion get nodes`), add nodes, or lower quotas."
         could = state is not None and state.settings.in_quota_reclaim == "disabled"
-        return f"Add nodes or lower quotas{', or let priority decide with inQuotaReclaim' * could}."
+        return f"Add nodes or lower quotas{', or set inQuotaReclaim so that queue priority decides' * could}."
 
     def _first_reason(self, name: str) -> list[str]:
         if not (state := self._state):
@@ -93,7 +96,7 @@ class Causes:
         first_jobs = (job for leaf in state.tree.by_name[name].leaves() for job, _ in state.first_pending_jobs(leaf))
         with_gpus = (job for job in first_jobs if GPU in state.layout.fit(job.shape).estimate_by_name)
         jobs = sorted(with_gpus, key=lambda job: job.rank)[:1]
-        return [f"Job {job.name} waits: {self._reasons.of(job)}." for job in jobs]
+        return [f"Job {job.name} is pending: {self._reasons.of(job)}." for job in jobs]
 
     @cached_property
     def _reasons(self) -> PendingReasons:

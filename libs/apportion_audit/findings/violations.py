@@ -1,6 +1,6 @@
 """The findings about starved queues that have a borrower."""
 
-from apportion.amounts import GPU, MILLI, plain
+from apportion.amounts import GPU, plain
 from apportion_audit import terms
 from apportion_audit.findings.blockers import Block
 from apportion_audit.findings.dry_run import PairRun
@@ -11,67 +11,70 @@ from apportion_audit.report import Blocker, BlockerKind, Pair, Victim
 from apportion_audit.survey import Account, Survey
 from apportion_audit.wording import gpus, number, some, until
 
-# What the GPUs are, and what to do if that is the main blocker.
+# For each kind of blocker: its message, and the suggestion if it is the pair's largest.
 _BLOCKERS: dict[BlockerKind, tuple[str, str]] = {
-    "otherRoom": ("to come from free room or other queues", ""),
-    "minRuntime": ("held by jobs inside their minimum runtime", "Wait, or lower the minimum runtime of {borrower}."),
+    "otherRoom": ("Free GPUs or other queues can supply {gpus}", ""),
+    "minRuntime": ("A minimum runtime protects {gpus}", "Wait, or lower the minRuntime of {borrower}."),
     "notPreemptible": (
-        "held by jobs that are not preemptible",
-        "Ask {borrower} to end those jobs, or to submit them as preemptible.",
+        "Non-preemptible jobs use {gpus}",
+        "Ask the owners of {borrower} to end those jobs, or to submit them as preemptible.",
     ),
     "constraints": (
-        "on nodes that the waiting jobs cannot use",
-        "Loosen what the jobs of {starved} require, or add nodes of the kind that they need.",
+        "The pending jobs cannot use the nodes on which {borrower} has {gpus}",
+        "Relax what the jobs of {starved} require, or add nodes of the kind that they need.",
     ),
-    "tooLarge": ("asked for by jobs that would not fit even the empty shard", "Ask {starved} to resize those jobs."),
+    "tooLarge": (
+        "Jobs that are too large even for the empty shard ask for {gpus}",
+        "Ask the owners of {starved} to make those jobs smaller.",
+    ),
     "bounds": (
-        "asked for by jobs that would pass a limit, or the quota for non-preemptible work",
-        "Raise that bound: `apportion explain job` names it.",
+        "Jobs that would exceed a limit, or the quota for non-preemptible jobs, ask for {gpus}",
+        "Raise that limit or quota. `apportion explain job` says which one it is.",
     ),
     "fairShare": (
-        "asked for by jobs that would take their queue past its fair share, and so may not reclaim",
-        "Raise the quota of {starved} in every resource that they use, or let its gangs start smaller.",
+        "Jobs that would exceed their queue's fair share, and so may not reclaim, ask for {gpus}",
+        "Raise the quota of {starved} in every resource that they use, or lower their minReplicas.",
     ),
     "otherQueue": (
-        "going to other queues, which come first",
+        "Other queues come first, and would get {gpus}",
         "Add nodes, or raise the priority or the quota of {starved}.",
     ),
     "outranked": (
-        "held by a branch of higher priority, which comes first under strictPriority",
-        "Give {borrower} a limit, or raise the priority of the branch of {starved}.",
+        "A subtree with a higher priority comes first under strictPriority, and keeps {gpus}",
+        "Give {borrower} a limit, or raise the priority of the subtree that {starved} is in.",
     ),
     "otherWork": (
-        "not enough, since other queues' jobs also hold what the waiting ones need",
-        "See what the jobs of {starved} are short of with `apportion explain job`.",
+        "Jobs of other queues also use what the pending jobs need, so reclaiming {gpus} would not be enough",
+        "Use `apportion explain job` to see what the jobs of {starved} are short of.",
     ),
     "notLiable": (
-        "within the borrower's fair share, which the waiting jobs would have to stay within every quota to take",
-        "Raise the quotas above {starved}, or lower the weight or priority of {borrower}.",
+        "{borrower} is within its fair share and keeps {gpus}, because the pending jobs would exceed a quota",
+        "Raise the quotas of the queues above {starved}, or lower the weight or the priority of {borrower}.",
     ),
     "fragmentation": (
-        "not taken, since no allowed eviction would make room for a waiting job",
-        "Let the jobs of {starved} ask for less at once, or end the jobs that pin the nodes.",
+        "No allowed eviction would make room for a pending job, so {borrower} keeps {gpus}",
+        "Let the jobs of {starved} ask for less at once, or end the jobs that cannot be evicted from those nodes.",
     ),
 }
-_FOR_KAI = "If it lasts, check that the jobs of {borrower} are preemptible and past reclaimMinRuntime."
-_NOT_TRIED = "Run the audit with --thorough for a dry run of this pair."
+_FOR_KAI = "If this lasts, check that the jobs of {borrower} are preemptible and have run for their reclaimMinRuntime."
+_NOT_TRIED = "Run the audit with --thorough to see what reclaim can return."
 
 
 def pair_finding(survey: Survey, forest: Forest, match: Match, run: PairRun | None) -> Pair:
     starved, borrower = forest.by_name[match.starved], forest.by_name[match.borrower]
     victims = run.victims if run else []
-    blockers = [_blocker(survey, block) for block in run.blocks] if run else []
+    blockers = [_blocker(survey, block, borrower) for block in run.blocks] if run else []
     details = [blocker.message for blocker in blockers]
     if run:
         named = some(list(map(_victim, victims))) + ", if no other queue comes first" * run.alone
-        returned = f"{number(run.reclaimable)} now, from {named}" if run.reclaimable else "none now"
+        returned = f"{gpus(run.reclaimable)} now, by evicting {named}" if run.reclaimable else "nothing now"
         details.insert(0, f"Reclaim can return {returned}.")
     if (match.ours, match.theirs) != (match.starved, match.borrower):
-        details.append(f"Reclaim compares their branches, {match.ours} and {match.theirs}.")
+        details.append(f"Reclaim decides by comparing the subtrees {match.ours} and {match.theirs}.")
     return Pair(
         shard=forest.shard,
-        message=f"{starvation(starved)} while {borrower.name} borrows {number(terms.borrowed(borrower))} over quota: "
-        f"{gpus(match.gpus)}.",
+        message=f"{starved.name} is starved of {gpus(match.gpus)} that {borrower.name} has borrowed. "
+        f"{starvation(starved)}, and {borrower.name} is {number(terms.borrowed(borrower))} over its quota.",
         details=details,
         suggestion=_remedy(survey, forest, run).format(starved=starved.name, borrower=borrower.name),
         starved=starved.name,
@@ -87,21 +90,23 @@ def pair_finding(survey: Survey, forest: Forest, match: Match, run: PairRun | No
 
 
 def starvation(it: Account) -> str:
-    return f"{it.name} is starved ({number(it.allocated)} allocated of {number(terms.deserved(it))} deserved)"
+    return f"It uses {number(it.allocated)} of the {gpus(terms.deserved(it))} that it deserves"
 
 
 def by_itself(survey: Survey) -> str:
     who = "the scheduler's reclaim action" if survey.is_kai else "the preemption service"
-    return f"Nothing, if this is new: reclaim acts within seconds. If it lasts, check that {who} is running."
+    return f"No action needed: reclaim acts within seconds. If this lasts, check that {who} is running."
 
 
 def _victim(it: Loss) -> str:
-    return f"{it.job.name} ({number(it.gpus)}{f' of the {number(it.in_all)} that it loses' * (it.in_all > it.gpus)})"
+    return (
+        f"{it.job.name} ({number(it.gpus)}{f' of the {number(it.in_all)} that it would lose' * (it.in_all > it.gpus)})"
+    )
 
 
-def _blocker(survey: Survey, block: Block) -> Blocker:
-    when = "" if block.until_ms is None else f", {until(survey, block.until_ms)}"
-    message = f"{number(block.gpus)} {'is' if block.gpus == MILLI else 'are'} {_BLOCKERS[block.kind][0]}{when}."
+def _blocker(survey: Survey, block: Block, borrower: Account) -> Blocker:
+    when = "" if block.until_ms is None else f" {until(survey, block.until_ms)}"
+    message = _BLOCKERS[block.kind][0].format(gpus=gpus(block.gpus), borrower=borrower.name) + f"{when}."
     return Blocker(kind=block.kind, gpus=plain(GPU, block.gpus), message=message)
 
 

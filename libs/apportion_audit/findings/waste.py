@@ -16,10 +16,10 @@ from apportion_audit.wording import gpu_hours, gpus, number, percent, some, span
 _NOTABLE_STARVATION = 0.01  # Of the GPU time that the queue deserved.
 _NEARLY_A_WEEK = timedelta(days=6)
 _REMEDIES = {
-    "reclaim": "Borrowers should save checkpoints. A longer minimum runtime makes this rarer, and owners wait longer.",
-    "inQuotaReclaim": "Quotas exceed what fits. Add nodes, or give the queues that lose work a floor.",
-    "preempt": "This is each queue's own choice of job priorities.",
-    "consolidate": "Moves restart work. A longer minimum runtime makes them rarer.",
+    "reclaim": "Ask borrowers to save checkpoints. A longer minRuntime makes this rarer, but delays starved queues.",
+    "inQuotaReclaim": "The quotas add up to more than fits. Add nodes, or give a floor to the queues that lose work.",
+    "preempt": "No action needed. These follow from the job priorities that each queue has chosen.",
+    "consolidate": "A moved job starts again. Raise minRuntime to make moves rarer.",
 }
 
 
@@ -35,19 +35,19 @@ def idle_findings(survey: Survey, forest: Forest, threshold: float) -> list[Idle
 
 def _idle(survey: Survey, it: Account, usage: Utilisation, threshold: float) -> Idle:
     recoverable, held = floor(round(usage.measured / MILLI * (1 - usage.mean), 6)), it.allocated or usage.measured
-    at = f"at {percent(usage.mean)} usage {survey.usage_over}".strip()
-    holds = f"{gpus(held)} {at}" if usage.measured >= held else f"{gpus(held)}, {number(usage.measured)} of them {at}"
+    measured = gpus(held) if usage.measured >= held else f"{number(usage.measured)} of its {gpus(held)}"
+    busy = f"{percent(usage.mean)} {survey.usage_over}".strip()
     jobs = sorted((-size, name, mean) for name, (size, mean) in usage.by_job.items() if mean < threshold)
-    named = some([f"{name} ({number(-size)} at {percent(mean)})" for size, name, mean in jobs])
-    details = [f"Idle now: {named}."] if jobs else ["Its jobs are busy now."] if usage.by_job else []
+    named = some([f"{name} ({gpus(-size)} at {percent(mean)})" for size, name, mean in jobs])
+    details = [f"Idle jobs: {named}."] if jobs else ["Its jobs are busy now."] if usage.by_job else []
     if usage.hours is not None:
-        details.append(f"That is from {gpu_hours(usage.hours)} of measurements.")
-    about = f"about {recoverable}" if recoverable else "part of one"
+        details.append(f"This is based on {gpu_hours(usage.hours)} of measurements.")
+    about = f"About {recoverable}" if recoverable else "Part of a GPU"
     return Idle(
         shard=it.shard,
-        message=f"{it.name} holds {holds}: {about} can be recovered.",
+        message=f"{it.name} has {measured} at a utilisation of {busy}. {about} can be recovered.",
         details=details,
-        suggestion=f"Ask {it.name} to end its idle jobs, or to run them on shares of a GPU.",
+        suggestion=f"Ask the owners of {it.name} to end their idle jobs, or to run them on fractions of a GPU.",
         queue=it.name,
         allocated=plain(GPU, held),
         measured=plain(GPU, usage.measured),
@@ -60,21 +60,22 @@ def unused_findings(forest: Forest) -> Iterator[Unused]:
     for name, unused in forest.deepest({it.name: terms.unused_quota(it) or 0 for it in forest.order}).items():
         it = forest.by_name[name]
         peak, mean = number(terms.peak_requested(it)), terms.mean_allocated(it)
-        held = "" if mean is None else f", held {mean:,.1f} on average"
+        held = "" if mean is None else f", and used {mean:,.1f} on average"
         asks = (
             f"never asked for more than {peak}"
             if it.past and it.past.peak_requested is not None
             else f"asks for {peak}"
         )
         seen = timedelta(hours=it.past.hours if it.past else 0)
-        first = "" if seen >= _NEARLY_A_WEEK else ", if a week of records shows the same"
-        details = [f"Its children account for all but {number(unused)}."] * (unused != terms.unused_quota(it))
-        details += [f"That is from {span(seen)} of records."] * (timedelta(0) < seen < _NEARLY_A_WEEK)
+        first = "" if seen >= _NEARLY_A_WEEK else " Check a week of records first."
+        details = ["The rest of its unused quota is listed under its children."] * (unused != terms.unused_quota(it))
+        details += [f"This is based on only {span(seen)} of records."] * (timedelta(0) < seen < _NEARLY_A_WEEK)
+        these = "this GPU" if unused == MILLI else f"these {gpus(unused)}"
         yield Unused(
             shard=it.shard,
-            message=f"{name} has a quota of {gpus(it.quota)}{held} and {asks}.",
+            message=f"{name} leaves {number(unused)} of its quota of {gpus(it.quota)} unused. It {asks}{held}.",
             details=details,
-            suggestion=f"This keeps no GPU idle. To promise it to others, lower it by {number(unused)}{first}.",
+            suggestion=f"No action needed. If {name} never uses {these}, you can lower its quota.{first}",
             queue=name,
             gpus=plain(GPU, int(unused)),
         )
@@ -89,8 +90,8 @@ def starvation_findings(forest: Forest) -> Iterator[Starvation]:
         if deserved > 0 and hours >= _NOTABLE_STARVATION * deserved:
             yield Starvation(
                 shard=forest.shard,
-                message=f"{name} lacked {gpu_hours(hours)}, {percent(hours / deserved)} of what it deserved.",
-                suggestion="Shorter minimum runtimes and grace periods return borrowed GPUs sooner.",
+                message=f"{name} was starved of {gpu_hours(hours)}, {percent(hours / deserved)} of what it deserved.",
+                suggestion="Lower minRuntime and gracePeriod, so that borrowed GPUs return sooner.",
                 queue=name,
                 gpu_hours=round(hours, 6),
             )
@@ -111,7 +112,7 @@ def activity_findings(survey: Survey) -> Iterator[Activity]:
             shard=None,
             message=f"{rule} stopped {stopped} {survey.evictions_over}".strip() + f"{cost}.",
             details=[f"They were in {losers}."] if losers else [],
-            suggestion=_REMEDIES.get(rule.replace("consolidation", "consolidate"), "Look for nodes or jobs that fail."),
+            suggestion=_REMEDIES.get(rule.replace("consolidation", "consolidate"), "Look for failing nodes or jobs."),
             rule=rule,
             replicas=replicas,
             lost_gpu_hours=round(sum(known), 6) if known else None,

@@ -17,7 +17,7 @@ from apportion_audit.survey import Survey
 RESERVATION_NAMESPACE = "kai-resource-reservation"
 DEVICE_LABELS = ("UUID", "Hostname", "gpu", "GPU_I_ID")
 HOLDER_LABELS = ("namespace", "pod", "exported_namespace", "exported_pod", "kai_scheduler_queue", "GPU_I_PROFILE")
-_HOW_TO_JOIN = "the Pods and PodGroups, or dcgm-exporter's --kubernetes-enable-pod-labels, would tell"
+_HOW_TO_JOIN = "Add the Pods and PodGroups, or run dcgm-exporter with --kubernetes-enable-pod-labels"
 
 
 class Stint(NamedTuple):
@@ -53,7 +53,7 @@ def add_utilisation(
     note(
         survey.unknown,
         (queue for queue, *_ in usages if queue not in leaves),
-        f"Readings of GPUs in {{}} are left out, since the input has no such leaf queue; {_HOW_TO_JOIN}.",
+        f"Readings of GPUs in {{}} are left out, because the input has no such leaf queue. {_HOW_TO_JOIN}.",
     )
     add_usage(survey, (usage for usage in usages if usage[0] in leaves))
     hours, busy = defaultdict[str | None, float](float), defaultdict[str | None, float](float)
@@ -65,18 +65,18 @@ def add_utilisation(
         if it.name in leaves and it.name in hours:
             set_mean_usage(it, hours[it.name], busy[it.name])
     if not any(it.utilisation for it in survey.accounts):
-        no_join = f"no DCGM reading leads to a queue; {_HOW_TO_JOIN}"
-        cause = no_join if readings or hours else f"dcgm-exporter's {GPU_UTIL} would tell"
-        survey.unknown.append(f"Utilisation is unknown, so no GPU is called idle: {cause}.")
+        no_join = f"no DCGM reading could be matched to a queue. {_HOW_TO_JOIN}"
+        cause = no_join if readings or hours else f"the input has no readings. Add dcgm-exporter's {GPU_UTIL}"
+        survey.unknown.append(f"Utilisation is unknown, so no GPU is reported as idle: {cause}.")
     elif not hours:
         survey.usage_over = "in a single reading"
         survey.unknown.append(
-            "Utilisation is of one moment, which may be a pause; a mean takes a Prometheus with history."
+            "Utilisation is from one moment, so a job that only paused can look idle. Add --prometheus for a mean."
         )
     elif busy.get(None, 0) >= 1:
         survey.unknown.append(
-            f"{counted(busy[None], 'GPU hour')} of work in the window lead to no queue, on shared GPUs or in pods "
-            "that the input lacks; dcgm-exporter's --kubernetes-enable-pod-labels would tell for pods that have ended."
+            f"{counted(busy[None], 'GPU hour')} of work could not be matched to a queue: it ran on shared GPUs, or in "
+            "pods that the input lacks. For pods that ended, run dcgm-exporter with --kubernetes-enable-pod-labels."
         )
 
 
@@ -93,8 +93,8 @@ def _usages(
             yield queue, jobs.get(pod) or "/".join(filter(None, pod)) or queue, _size(labels), value
     if shared[True]:
         unknown.append(
-            f"Shared GPUs count as not measured, {shared[True]:,} in all: "
-            "a reading covers the whole device, and cannot say which of its users is idle."
+            f"Shared GPUs are not measured ({shared[True]:,} in all). "
+            "A reading covers the whole device, so it cannot show which of its users is idle."
         )
 
 

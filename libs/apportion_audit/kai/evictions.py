@@ -23,14 +23,17 @@ def add_evictions(survey: Survey, export: Export, over: str) -> None:
     if export.samples[EVICTED]:
         survey.evictions_over = over
     else:
-        survey.unknown.append(f"Evictions are unknown; the scheduler's kai_{EVICTED} would tell, once there is one.")
+        survey.unknown.append(
+            f"Evictions are unknown. Add the scheduler's kai_{EVICTED}, which appears after the first one."
+        )
     if survey.evictions:
         survey.unknown.append(
-            "KAI does not export the work lost to evictions, and before v0.16 it overcounts those of gangs."
+            "The work lost to evictions is unknown, because KAI does not export it. "
+            "Before v0.16, KAI also overcounts the evictions of gangs."
         )
     if nameless := sum(each.replicas for each in survey.evictions if each.queue is None):
         survey.unknown.append(
-            f"The queue of {counted(nameless, 'evicted pod')} is unknown; the PodGroups would tell, while they exist."
+            f"The queue of {counted(nameless, 'evicted pod')} is unknown. Add the PodGroups, if they still exist."
         )
     tried, succeeded = (
         sum(each.value for each in _of_each_scheduler(export.samples[metric]) if each.labels.get("action") == "reclaim")
@@ -39,7 +42,7 @@ def add_evictions(survey: Survey, export: Export, over: str) -> None:
     if tried:
         outcome = f", and succeeded {counted(succeeded, 'time')}" if export.samples[SUCCEEDED] else ""
         survey.unknown.append(
-            f"KAI tried reclaim {counted(tried, 'time')} {over}{outcome}; it does not say for which queues."
+            f"KAI tried reclaim {counted(tried, 'time')} {over}{outcome}. It does not say for which queues."
         )
 
 

@@ -88,7 +88,7 @@ class Export:
             raise BadInputError(f"{_name(document)} has no 'kind', unlike the Kubernetes objects beside it")
         elif kind == "queue" and version and not version.startswith(f"{_KAI_GROUP}/"):
             whose = "Volcano's" if "volcano" in version else "another system's"
-            raise BadInputError(f"holds {whose} queues ({version[:60]}), not KAI's; export them with: {GET_QUEUES}")
+            raise BadInputError(f"has {whose} queues ({version[:60]}), not KAI's; export them with: {GET_QUEUES}")
         elif kind != "podgroup" or not version or version.startswith(f"{_KAI_GROUP}/"):
             self._add_object(kind, document)
 
@@ -107,7 +107,7 @@ class Export:
                     problems.append(str(error).partition("\n")[0])
         if problems:
             self.unknown.append(
-                f"Unreadable objects of the snapshot are left out, {len(problems):,} in all: {problems[0]}."
+                f"Unreadable objects of the snapshot are left out ({len(problems):,} in all), such as {problems[0]}."
             )
         self.snapshots.append((snapshot.model_copy(update={"raw_objects": {}}), nodes))
 

@@ -64,23 +64,23 @@ class Gauges:
         note(
             survey.unknown,
             (name for values in self.values.values() for name in values if name not in known),
-            f"The series of {{}} are left out, because {lacking}; a fresh export would tell: {GET_QUEUES}",
+            f"The series of {{}} are left out, because {lacking}. Export the queues again: {GET_QUEUES}",
         )
         note(
             survey.unknown,
             self._ambiguous,
-            "The scheduler's series cannot tell {} apart, since they share a display name; KAI v0.15 and later can.",
+            "The scheduler's series cannot tell {} apart, because they share a display name. KAI v0.15 fixes this.",
         )
         note(
             survey.unknown,
             (it.name for it in survey.accounts if it.allocated is None),
-            f"What {{}} hold is unknown; the status of a live cluster's Queue objects, or kai_{ALLOCATED}, would tell.",
+            f"The usage of {{}} is unknown. Add Queue objects with their status, or kai_{ALLOCATED}.",
         )
         note(
             survey.unknown,
             (it.name for it in survey.accounts if it.fair_share is None),
-            "KAI's fair share of {} is unknown, and any that is shown is Apportion's own division; "
-            f"kai_{FAIR_SHARE}, from each shard's scheduler, would tell.",
+            "KAI's fair share of {} is unknown, so any fair share shown is Apportion's own calculation. "
+            f"Add kai_{FAIR_SHARE} from each shard's scheduler.",
         )
 
     def add_mean_allocation(self, survey: Survey, gpus: int) -> None:
@@ -92,15 +92,15 @@ class Gauges:
         measuring = {it.shard for it in accounts if shares[it.name]}  # Others' schedulers have no usageDBConfig.
         held = [it.allocated or 0 for it in survey.accounts if it.parent is None]
         if not measuring:
-            sentence = f"kai_{PAST_SHARE} is 0 for every queue, as without usageDBConfig; --prometheus would tell."
+            sentence = f"kai_{PAST_SHARE} is 0 for every queue, as it is without usageDBConfig. Add --prometheus."
         elif gpus < max(sum(held) if survey.knows_tree else max(held), 1):
-            sentence = f"kai_{PAST_SHARE} is a share of all GPUs; the Node objects would tell how many."
+            sentence = f"kai_{PAST_SHARE} is a share of all GPUs, and their number is unknown. Add the Node objects."
         else:
             for it in accounts:
                 it.mean_allocated = shares[it.name] * gpus if it.shard in measuring else None
             survey.unknown.append(
-                f"Mean allocations are kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. "
-                "They are wrong if the cluster has more, or KAI lost its usage database; --prometheus would tell."
+                f"Mean usage is estimated as kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. "
+                "That is wrong if the cluster has more, or if KAI lost its usage database. Add --prometheus."
             )
             return
-        survey.unknown.append(f"Mean allocations are unknown: {sentence}")
+        survey.unknown.append(f"Mean usage is unknown: {sentence}")

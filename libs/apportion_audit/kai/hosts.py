@@ -38,10 +38,10 @@ class Host:
         gpu = amounts.pop(GPU, 0)
         if memory := amounts.pop(GPU_MEMORY, 0):
             if memory > self._gpu_memory:
-                raise BadInputError(f"pod {pod.name!r} holds more GPU memory than node {self.name!r} is labelled with")
+                raise BadInputError(f"pod {pod.name!r} uses more GPU memory than node {self.name!r} is labelled with")
             gpu = -(-memory * MILLI // self._gpu_memory)
         if len(self._free) + gpu // MILLI > MAX_GPUS_PER_NODE:
-            raise BadInputError(f"pods hold more than {MAX_GPUS_PER_NODE:,} GPUs of node {self.name!r}")
+            raise BadInputError(f"pods use more than {MAX_GPUS_PER_NODE:,} GPUs of node {self.name!r}")
         self._held.update({name: amount * shape.replicas for name, amount in amounts.items()})
         if not 0 < gpu < MILLI:
             return [[self._open(MILLI) for _ in range(gpu // MILLI)] for _ in range(shape.replicas)]

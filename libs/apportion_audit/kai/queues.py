@@ -25,12 +25,12 @@ def accounts_of(export: Export, shard_label: str, unknown: list[str]) -> list[Ac
     note(
         unknown,
         (each.name for each in closed if each.spec.resources.gpu.quota or gpus_in(each.status.requested)),
-        "KAI gives no GPU to {}, whatever the quota, because the GPU limit is 0 or absent; -1 means no limit.",
+        "KAI gives no GPU to {}, whatever the quota, because the GPU limit is 0 or absent. Use -1 for no limit.",
     )
     note(
         unknown,
         (queue.name for queue in queues if _asks_for_the_forbidden(queue)),
-        "Pods of {} may wait for another cause than GPUs: the CPU or memory limit is 0 or absent, which forbids it.",
+        "Pods of {} may be pending because the queue's CPU or memory limit is 0 or absent, and not for lack of GPUs.",
     )
     return accounts
 
@@ -59,14 +59,14 @@ def correct_status(accounts: list[Account], export: Export, unknown: list[str]) 
     note(
         unknown,
         lagging,
-        "The GPUs of {} differ from the sum of the children's, so the larger number is used: "
-        "KAI updates a parent late, or a child is missing from the input.",
+        "The usage of {} differs from the sum of the children's, so the larger number is shown. "
+        "Either KAI has not updated the parent yet, or a child is missing from the input.",
     )
     note(
         unknown,
         doubtful,
-        "The backlog of {} may be false: KAI counts a share of several GPUs in full as requested, "
-        "but once as allocated. The Pods and PodGroups would tell.",
+        "The demand of {} may be too high. If a pod has fractions of several GPUs, KAI counts all of them as "
+        "requested, but only one as allocated. Add the Pods and PodGroups.",
     )
     note(
         unknown,
@@ -75,7 +75,7 @@ def correct_status(accounts: list[Account], export: Export, unknown: list[str]) 
             for it in accounts
             if it.name not in parents and export.queues[it.name].status.requested.get(GPU_MEMORY_KEY)
         ),
-        "Jobs of {} ask for GPU memory, which shows as no GPU demand while they wait; KAI's snapshot would tell.",
+        "The demand of {} may be too low: pending jobs that ask for GPU memory count as no GPUs. Add KAI's snapshot.",
     )
 
 

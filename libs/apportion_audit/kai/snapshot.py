@@ -34,21 +34,21 @@ def add_states(survey: Survey, export: Export, shard_label: str) -> dict[Key, st
         )
     except BadInputError as error:
         cause = str(error).partition("\n")[0]
-        survey.unknown.append(f"The snapshot allows no dry run, so only its queues are read: {cause}.")
+        survey.unknown.append(f"There was no dry run, and only the snapshot's queues were read: {cause}.")
         return {}
     survey.states, survey.gpus = modelled.states, survey.gpus | modelled.gpus
     counted = {it.name: it for it in modelled.accounts}
     note(
         notes,
         (it.name for it in accounts if it.allocated not in (None, counted[it.name].allocated)),
-        "The status of {} gives other GPUs than the snapshot's pods hold, so the pods are counted.",
+        "The status of {} disagrees with the snapshot's pods about the GPUs in use, so the pods are counted.",
     )
     for it in accounts:
         it.allocated, it.requested = counted[it.name].allocated, counted[it.name].requested
         it.fair_share = counted[it.name].fair_share
     survey.unknown += [
-        "The dry run and the derivation of fair shares apply Apportion's rules to KAI's objects. They leave out "
-        "taints, affinity, topology, storage and past usage, so KAI may decide otherwise.",
+        "KAI may decide differently: the dry run and the fair shares apply Apportion's rules to KAI's objects, "
+        "and ignore taints, affinity, topology, storage and past usage.",
         *notes,
     ]
     return {pod.key: each.job["name"] for each in found for pod in each.pods}
@@ -60,7 +60,7 @@ def _require_model(export: Export, accounts: list[Account], found: list[Workload
     if not accounts:
         raise BadInputError("it lists no node in the shard of any queue")
     if not found and any(it.allocated for it in accounts):
-        raise BadInputError("it lists none of the pods that hold the queues' GPUs")
+        raise BadInputError("it lists none of the pods that use the queues' GPUs")
     statuses = (export.queues[it.name].status for it in accounts)
     if any(is_device_class(resource) for status in statuses for resource in status.allocated | status.requested):
         raise BadInputError("its GPUs are claimed through DRA")
@@ -92,12 +92,12 @@ def _cluster(
     note(
         notes,
         (name for (_, name), host in hosts.items() if not host.node),
-        "Pods run on {}, which the snapshot lacks in their shard; the dry run places nothing there.",
+        "Pods run on {}, which the snapshot lacks in their shard, so the dry run places nothing there.",
     )
     note(
         notes,
         (host.name for host in hosts.values() if host.node and host.is_overbooked),
-        "The pods on {} hold more than is allocatable there, so the dry run takes what they hold for its size.",
+        "The pods on {} use more than is allocatable there, so the dry run treats the node as full.",
     )
     resources = {name for each in found for name, _ in each.shape.amounts}
     labels = {key for each in found for key, _ in each.shape.selector}
@@ -128,7 +128,7 @@ def _note_odd_groups(export: Export, found: list[Workload], notes: list[str]) ->
     note(
         notes,
         ("/".join(group) for group, following in pairwise(groups) if group == following),
-        "The pods of {} differ in what they ask for, so the dry run takes each kind for a gang of its own.",
+        "The pods of {} differ in what they ask for, so the dry run treats each kind as a separate gang.",
     )
 
 
@@ -143,7 +143,7 @@ def _take_off_other_pods(export: Export, found: list[Workload], hosts: dict[Key,
                 amounts.pop(GPU, 0)
             host.offered.subtract(amounts)
             with_gpus += ["/".join(pod.key)] if GPU in amounts else []
-    note(notes, with_gpus, "The GPUs of {} belong to no leaf queue, and are left out of the cluster's.")
+    note(notes, with_gpus, "The GPUs of {} belong to no leaf queue, so they are left out of the cluster's total.")
 
 
 def _queue(queue: Queue, account: Account) -> dict[str, Any]:

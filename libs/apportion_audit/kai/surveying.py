@@ -51,7 +51,7 @@ def survey_kai(
         [it for it in survey.accounts if it.shard not in survey.states and export.queues], export, survey.unknown
     )
     if not export.snapshots:
-        survey.unknown.append("What a reclaim would return is unknown; KAI's snapshot (/get-snapshot) would tell.")
+        survey.unknown.append("What reclaim can return is unknown. Add KAI's snapshot (/get-snapshot) for a dry run.")
     gauges.add_to(survey)
 
     over = "since the scheduler last started"
@@ -79,7 +79,7 @@ def _gathered(files: Sequence[KaiFile]) -> Export:
             export.add_metrics(file.metrics)
             export.add_document(list(file.documents))
         if export.count == count:
-            export.unknown.append(f"Nothing that the audit reads is in {file.path}; check where it was exported from.")
+            export.unknown.append(f"Nothing that the audit reads is in {file.path}. Check where it was exported from.")
     note(export.unknown, export.other_kinds, "Objects of these kinds are not read: {}.")
     return export
 
@@ -100,6 +100,6 @@ def _add_accounts(survey: Survey, export: Export, gauges: Gauges, shard_label: s
             f"add the output of: {GET_QUEUES}"
         )
     survey.unknown.append(
-        f"Metrics give no parent, shard, limit or demand, and kai_{ALLOCATED} misses MIG slices and DRA devices; "
-        f"the Queue objects would tell: {GET_QUEUES}"
+        f"Metrics give no parent, shard, limit or demand, and kai_{ALLOCATED} misses MIG slices and DRA devices. "
+        f"Add the Queue objects: {GET_QUEUES}"
     )

@@ -60,26 +60,28 @@ def add_past(survey: Survey, export: Export, gauges: Gauges, queries: Queries) -
 
     unknown = survey.unknown
     note(
-        unknown, miscounted, f"The past of {{}} is unknown, because kai_{ALLOCATED} misses MIG slices and DRA devices."
+        unknown,
+        miscounted,
+        f"The history of {{}} is unknown, because kai_{ALLOCATED} misses MIG slices and DRA devices.",
     )
     note(
         unknown,
         (it.name for it in survey.accounts if it.name not in held),
-        f"The past of {{}} is unknown, because the server has no kai_{ALLOCATED} for it; scrape the queue controller.",
+        f"The history of {{}} is unknown: the server has no kai_{ALLOCATED} for it. Scrape the queue controller.",
     )
     note(
         unknown,
         (name for name, past in observed if past.hours * 3600 < 0.9 * queries.window_s),
-        "The series of {} cover only part of the window, and GPU hours count only that part; a shorter window may fit.",
+        "The series of {} cover only part of the window, and GPU hours count only that part. Try a shorter window.",
     )
     note(
         unknown,
         (name for name, past in observed if past.starved is None),
-        f"What {{}} asked for in the window is unknown; kai_{FAIR_SHARE} and kai_{QUOTA} on the server would tell.",
+        f"The past demand of {{}} is unknown. Have the server scrape kai_{FAIR_SHARE} and kai_{QUOTA}.",
     )
     if observed:
         unknown.append(
-            "KAI exports no demand, so past requests are read from fair shares, which show them up to the quota."
+            "Past demand is exact only up to the quota, because KAI does not export it and it is read from fair shares."
         )
 
 

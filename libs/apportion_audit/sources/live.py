@@ -60,7 +60,7 @@ async def ask_usage(connection: Connection, window: timedelta | None) -> Usage |
 
 def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
     if usage is None:
-        survey.unknown.append("The registry did not answer, so utilisation is unknown.")
+        survey.unknown.append("Utilisation is unknown, because the registry did not answer.")
         return
     survey.usage_over = f"over {the_last(window)}" if window else f"within {the_last(_USAGE_OVER)}"
     add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
@@ -75,7 +75,7 @@ def _add_past(survey: Survey, past: Window, window: timedelta) -> None:
             account.past = Past(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
     observed = timedelta(hours=max((it.hours for it in past.totals.values()), default=0))
     if observed < 0.95 * window:
-        survey.unknown.append(f"The ledger has records of only {span(observed)} of {the_last(window)}.")
+        survey.unknown.append(f"The ledger has records for only {span(observed)} of {the_last(window)}.")
         survey.usage_over = survey.usage_over and f"over {span(observed)}"
     by_queue = defaultdict[str, dict[int, Step]](dict)
     for step in past.steps:

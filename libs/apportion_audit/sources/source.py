@@ -38,7 +38,7 @@ class Source(NamedTuple):
         if self.gpus and survey.accounts:
             shards = list(dict.fromkeys(it.shard for it in survey.accounts))
             if not survey.is_kai or survey.states:
-                raise BadInputError("--gpus: this cluster's nodes are known; leave it out")
+                raise BadInputError("--gpus: not needed, because this cluster's nodes are known; leave it out")
             sizes = {shard or shards[0]: size * MILLI for shard, size in self.gpus.items()}
             if sizes.keys() != set(shards) or ("" in self.gpus and shards[1:]):
                 raise BadInputError(f"--gpus: give it as SHARD=N, once for each of {', '.join(shards)}")
@@ -46,7 +46,9 @@ class Source(NamedTuple):
             for shard, size in sizes.items():
                 held = sum(it.allocated or 0 for it in survey.accounts if it.shard == shard and it.parent is None)
                 if survey.knows_tree and held > size:
-                    raise BadInputError(f"--gpus: the queues of shard {shard} hold {gpus(held)}; give at least that")
+                    raise BadInputError(
+                        f"--gpus: too few. The queues of shard {shard} use {gpus(held)}; give at least that"
+                    )
         return survey
 
     def explain_job(self, name: str) -> JobExplanation:

@@ -65,8 +65,10 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.argument("more_files", nargs=-1, metavar="", type=FILE)
     @click.option("--prometheus", metavar="URL", help=f"A KAI cluster's metrics. A token goes in {TOKEN_VARIABLE}.")
-    @click.option("--timeout", type=_length, default="30s", metavar="TIME", help="For each query to Prometheus.")
-    @click.option("--gpus", type=_size, multiple=True, metavar="[SHARD=]N", help="The size of a KAI cluster.")
+    @click.option(
+        "--timeout", type=_length, default="30s", metavar="TIME", help="The time limit for each Prometheus query."
+    )
+    @click.option("--gpus", type=_size, multiple=True, metavar="[SHARD=]N", help="The number of GPUs in a KAI cluster.")
     @click.option("--shard-label", default="kai.scheduler/node-pool", metavar="KEY", help="KAI's label for shards.")
     @wraps(command)
     def with_source(
@@ -94,7 +96,9 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @source_options
 @click.option("--window", type=_length, metavar="TIME", help="Also look back over this long, such as 7d.")
-@click.option("--idle-below", type=_share, default="10%", metavar="PERCENT", help="The usage that counts as idle.")
+@click.option(
+    "--idle-below", type=_share, default="10%", metavar="PERCENT", help="GPUs below this utilisation are idle."
+)
 @click.option(
     "--fail-on",
     type=_findings,
@@ -102,7 +106,7 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     metavar="|".join(_FINDINGS),
     help=f"Exit with {FOUND_STATUS} if there is such a finding.",
 )
-@click.option("--thorough", is_flag=True, help="Dry-run even a large shard whole, however long that takes.")
+@click.option("--thorough", is_flag=True, help="Dry-run all of a large shard, however long it takes.")
 @click.option("--all", "everything", is_flag=True, help="In text, list every finding and queue.")
 @click.option(
     "--output", "-o", type=click.Choice(["text", "json", "markdown", "html"], case_sensitive=False), default="text"
@@ -140,7 +144,7 @@ def audit(
 
 @click.group()
 def explain() -> None:
-    """Derive a queue's fair share, or say why a job waits or was stopped.
+    """Explain a queue's fair share, or why a job is pending or was stopped.
 
     \b
     Examples:
@@ -152,10 +156,10 @@ def explain() -> None:
 @explain.command("queue")
 @click.argument("name", type=QUEUE)
 @source_options
-@click.option("--resource", default="gpu", help="The resource whose share to derive.")
+@click.option("--resource", default="gpu", help="The resource to explain.")
 @output_option
 def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> None:
-    """Derive a queue's fair share, step by step.
+    """Show how a queue's fair share is calculated, step by step.
 
     \b
     Examples:
@@ -175,7 +179,7 @@ def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> 
 @source_options
 @output_option
 def explain_job(name: str, source: "Source", as_json: bool) -> None:
-    """Say why a job waits or was stopped, and what would change that.
+    """Say why a job is pending or was stopped, and what you can do.
 
     \b
     Examples:
@@ -190,7 +194,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--interval", type=_length, default="2s", metavar="TIME", help="How often to look again.")
+@click.option("--interval", type=_length, default="2s", metavar="TIME", help="How often to refresh.")
 @click.option("--once", is_flag=True, help="Print the tree once, as when the output is not a terminal.")
 @output_option
 def top(interval: timedelta, once: bool, as_json: bool) -> None:

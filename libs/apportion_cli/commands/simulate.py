@@ -61,7 +61,7 @@ def simulate(
     """Replay jobs on a virtual clock, and compare settings.
 
     Each job is submitted at its `arrival` and runs for its `duration`. The real scheduler decides, with no server. You
-    get each queue's waits, utilisation, evictions and lost GPU hours as a table, and a page with plots.
+    get each queue's waits, GPU hours, evictions and lost GPU hours as a table, and a page with plots.
 
     \b
     Examples:

@@ -47,7 +47,7 @@ _COLUMNS = (
     Column("Starved", lambda line: _if_any(line.starved)),
     Column("Borrowed", lambda line: _if_any(line.borrowed)),
     Column("Unused", lambda line: _if_any(line.unused_quota)),
-    Column("Usage", _usage),
+    Column("Utilisation", _usage),
     *(
         Column(f"{field.capitalize()} h", _hours(field))
         for field in ("allocated", "starved", "borrowed", "idle", "lost")

@@ -16,7 +16,7 @@ def lines(report: Report) -> Iterator[str]:
         for it in section:
             yield "- " + _text(f"Shard {it.shard}: {it.message}" if it.shard and report.shards[1:] else it.message)
             yield from (f"  - {_text(detail)}" for detail in it.details)
-            yield f"  - *To do:* {_text(it.suggestion)}"
+            yield f"  - *What to do:* {_text(it.suggestion)}"
     for shard, queues in layout.shards(report):
         columns = layout.columns(queues)
         yield from ("", f"## {_text(layout.shard_heading(shard))}", "")
@@ -26,7 +26,7 @@ def lines(report: Report) -> Iterator[str]:
             name = "&emsp;" * min(line.depth, layout.DEEPEST_INDENT) + _text(layout.name_of(line))
             yield _row([name, *(_text(column.cell(line)) for column in columns)])
     if report.unknown:
-        yield from ("", "## Not known", "", *(f"- {_text(sentence)}" for sentence in report.unknown))
+        yield from ("", "## Notes", "", *(f"- {_text(sentence)}" for sentence in report.unknown))
 
 
 def _row(cells: Iterable[str]) -> str:

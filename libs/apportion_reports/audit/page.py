@@ -59,12 +59,12 @@ def _cards(report: Report) -> list[tuple[str, str]]:
     knows_starved = adds_up and all(it.starved is not None for it in report.queues)
     knows_unused = adds_up and (bool(report.unused) or all(it.unused_quota is not None for it in report.queues))
     return [
-        (total(owed, knows_starved or bool(owed)), "GPUs borrowed from the starved"),
+        (total(owed, knows_starved or bool(owed)), "GPUs borrowed from starved queues"),
         (at_least + total(tried, bool(tried) or (knows_starved and not report.pairs)), "of them can be reclaimed now"),
-        (total(lacking, knows_starved or (adds_up and bool(lacking))), "lacking, with no borrower"),
-        (total([it.recoverable for it in report.idle], measured > 0), "recoverable from idle jobs"),
-        (total([report.unused_gpus], knows_unused), "of quota unused"),
-        (percent(min(measured / held, 1)) if held else "?", "of allocated GPUs measured"),
+        (total(lacking, knows_starved or (adds_up and bool(lacking))), "GPUs short for other reasons"),
+        (total([it.recoverable for it in report.idle], measured > 0), "GPUs recoverable from idle jobs"),
+        (total([report.unused_gpus], knows_unused), "GPUs of quota unused"),
+        (percent(min(measured / held, 1)) if held else "?", "of the GPUs in use are measured"),
     ]
 
 

@@ -1,5 +1,6 @@
 """Reports and explanations as lines for a terminal."""
 
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from apportion_audit.explain.job import JobExplanation
     from apportion_audit.explain.queue import Division, QueueExplanation
 
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _WIDTH = 118
 _MOST_FINDINGS = 10
 _MOST_QUEUES = 100
@@ -25,7 +27,7 @@ def audit(report: Report, everything: bool = False) -> list[str]:
         shown = queues if everything else notable(queues, _MOST_QUEUES)
         lines += [layout.shard_heading(shard), *tree(shown)]
         lines += [f"({len(queues) - len(shown):,} more queues; --all lists them)"] * (len(shown) < len(queues)) + [""]
-    return [*lines, *(f"Not known: {sentence}" for sentence in report.unknown), layout.origin(report)]
+    return _joined(lines[:-1], _list("Notes", report.unknown), [layout.origin(report)])
 
 
 def findings(report: Report, everything: bool = False) -> Iterator[str]:
@@ -34,10 +36,10 @@ def findings(report: Report, everything: bool = False) -> Iterator[str]:
         shown = section if everything else section[:_MOST_FINDINGS]
         for before, it in zip([None, *shown], shown, strict=False):
             shard = f" in shard {it.shard}" if it.shard and report.shards[1:] else ""
-            yield f"{it.label}{shard}: {it.message}"
-            yield from (f"  {detail}" for detail in it.details)
+            yield from _headline_and_detail(f"{it.label}{shard}: {it.message}")
+            yield from (f"  {line}" for detail in it.details for line in _headline_and_detail(detail))
             if not before or before.suggestion != it.suggestion:
-                yield f"  To do: {it.suggestion}"
+                yield from (f"  {line}" for line in _headline_and_detail(f"What to do: {it.suggestion}"))
         if len(shown) < len(section):
             yield f"({len(section) - len(shown):,} more like these; --all lists them)"
         yield ""
@@ -78,7 +80,7 @@ def queue_explanation(it: "QueueExplanation") -> list[str]:
     for number, division in enumerate(it.divisions, 1):
         body = [*_siblings(division, amount), "", *division.steps]
         lines += [f"{number}. {division.heading}", "", *(f"   {line}".rstrip() for line in body), ""]
-    return [*lines, *it.conclusion, *(f"Not known: {sentence}" for sentence in it.unknown)]
+    return _joined(lines[:-1], it.conclusion, _list("Notes", it.unknown))
 
 
 def _siblings(division: "Division", amount: Callable[[float | None], str]) -> list[str]:
@@ -92,14 +94,26 @@ def _siblings(division: "Division", amount: Callable[[float | None], str]) -> li
         for it in division.siblings
         if it in largest
     )
-    header = ["", "QUEUE", "PRIORITY", "WEIGHT", "QUOTA", "LIMIT", "WANTS", "BY QUOTA", "SURPLUS", "FAIR SHARE"]
+    header = ["", "QUEUE", "PRIORITY", "WEIGHT", "QUOTA", "LIMIT", "DEMAND", "FROM QUOTA", "FROM SURPLUS"]
     more = len(division.siblings) - len(largest)
-    return table(header, rows) + [f"   and {more:,} more"] * bool(more)
+    return table([*header, "FAIR SHARE"], rows) + [f"   and {more:,} more"] * bool(more)
 
 
 def job_explanation(it: "JobExplanation") -> list[str]:
-    lines = [f"Job {it.name} of queue {it.queue}. {it.status}"]
-    for heading, items in (("Why it was stopped", it.stops), ("What would change that", it.remedies)):
-        if items:
-            lines += ["", f"{heading}:", *(f"- {item}" for item in items)]
-    return lines
+    """The cause is on a line of its own, and each further sentence of a pending reason is indented below it."""
+    status = [f"Job {it.name}, in queue {it.queue}", "", *_headline_and_detail(it.status)]
+    return _joined(status, _list("Why it was stopped", it.stops), _list("What you can do", it.remedies))
+
+
+def _headline_and_detail(text: str) -> list[str]:
+    headline, *sentences = _SENTENCE_END.split(text)
+    return [headline, *(f"  {sentence}" for sentence in sentences)]
+
+
+def _list(heading: str, items: Sequence[str]) -> list[str]:
+    return [f"{heading}:", *(f"- {item}" for item in items)] if items else []
+
+
+def _joined(*paragraphs: Sequence[str]) -> list[str]:
+    """The lines of the paragraphs that have any, with a blank line between them."""
+    return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]

@@ -39,17 +39,17 @@ COLUMNS = (
     Column("jobs", "Jobs", number, "Jobs that arrived.", False),
     Column("succeeded", "Done", number, "Jobs that succeeded.", False),
     Column("failed", "Failed", number, "Jobs that failed with no retry left.", False),
-    Column("waiting", "Waiting", number, "Jobs that still wait at the end."),
-    Column("mean_wait_seconds", "Mean wait", span, "A job waits whenever none of it runs, also after an eviction."),
-    Column("p95_wait_seconds", "P95 wait", span, "19 jobs in 20 waited no longer."),
+    Column("waiting", "Pending", number, "Jobs that are still pending at the end."),
+    Column("mean_wait_seconds", "Mean wait", span, "The time in which none of a job ran, even after an eviction."),
+    Column("p95_wait_seconds", "P95 wait", span, "95% of the jobs waited this long or less."),
     Column("max_wait_seconds", "Max wait", span, "The longest that one job waited."),
-    Column("gpu_hours", "GPU h", hours, "GPU hours used, with those that were lost.", False),
+    Column("gpu_hours", "GPU h", hours, "GPU hours used, including those lost to evictions.", False),
+    Column("utilisation", "Of shard", "{:.0%}".format, "GPU hours used, as a part of all that the shard had.", False),
     Column(
-        "utilisation", "Of shard", "{:.0%}".format, "Utilisation: GPU hours used, of all that the shard had.", False
+        "short_of_quota_gpu_hours", "Starved h", hours, "GPU hours within its quota that it asked for and did not get."
     ),
-    Column("short_of_quota_gpu_hours", "Short h", hours, "GPU hours that it wanted, within its quota, and lacked."),
-    Column("evictions", "Evicted", number, "Times that a job was stopped, or shrunk by a replica."),
-    Column("moves", "Moved", number, "Times that work was restarted elsewhere to make room."),
+    Column("evictions", "Evicted", number, "How often a job was evicted, or lost an elastic replica."),
+    Column("moves", "Moved", number, "How often a job was restarted on another node to make room."),
     Column("lost_gpu_hours", "Lost h", hours, "GPU hours that evicted and moved replicas had used."),
 )
 _ONLY_IF_ANY = ("failed", "waiting", "moves")
@@ -95,11 +95,11 @@ def remarks(simulation: Simulation) -> Iterator[str]:
         yield "No job arrived in that time."
     if cut := [run.label for run in runs if run.cut_short]:
         where = "" if len(cut) == len(runs) else f" under {'; '.join(cut)}"
-        yield f"More would have happened after {span(simulation.seconds)}{where}. --until sets the end."
+        yield f"The replay was cut off at {span(simulation.seconds)}{where}. Use --until to run it for longer."
     elif endless := max(sum(job.state == "running" for job in run.jobs) for run in runs):
-        yield f"{counted(endless, 'job')} without a duration would run for ever. --until sets the end."
+        yield f"{counted(endless, 'job')} without a duration would run for ever. Use --until to choose when to end."
     if any(shard.waiting for run in runs for shard in run.shards):
-        yield "The waits of jobs that still wait at the end are counted up to the end."
+        yield "Some jobs are still pending at the end. Their waits are counted up to that time."
     if runs[1:] and runs[0].jobs and all(_outcome(run) == _outcome(runs[0]) for run in runs):
         yield "These settings make no difference to when any job runs."
 

@@ -75,11 +75,11 @@ def _totals(run: Run, seconds: float) -> dict[str, str]:
     ends = [job.ended_at or 0 for job in run.jobs if job.state == "succeeded"]
     return {
         "Jobs done": f"{total('succeeded'):,.0f} of {len(run.jobs):,}",
-        "The last of them at": layout.span(max(ends)) if ends else "-",
+        "Last job done at": layout.span(max(ends)) if ends else "-",
         "Mean wait": layout.span(sum(job.wait_seconds for job in run.jobs) / max(len(run.jobs), 1)),
         "Evictions and moves": f"{len(run.evictions):,}",
-        "GPU hours lost to them": layout.hours(total("lost_gpu_hours")),
-        "Utilisation, lost work included": f"{total('gpu_hours') / on_offer:.1%}" if on_offer else "-",
+        "GPU hours lost": layout.hours(total("lost_gpu_hours")),
+        "GPUs in use, on average": f"{total('gpu_hours') / on_offer:.1%}" if on_offer else "-",
     }
 
 

@@ -23,7 +23,7 @@ def lines(simulation: Simulation) -> list[str]:
     return [
         *([*table(header, rows), ""] if rows else []),
         f"{counted(len(runs[0].jobs), 'job')} over {layout.span(simulation.seconds)}."
-        + (" * is the setting in the files." if marked else ""),
-        "GPU hours: used (GPU H), wanted within the quota and not had (SHORT H), thrown away by evictions (LOST H).",
+        + (" * marks the setting that the files have." if marked else ""),
+        "H is GPU hours: used (GPU H), asked for within quota but not given (STARVED H), lost to evictions (LOST H).",
         *layout.remarks(simulation),
     ]

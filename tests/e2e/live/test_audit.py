@@ -26,10 +26,11 @@ def test_the_admins_example(up):
 
     wait_until(lambda: up.json("audit")["shards"][0]["measured"] == 39)
     text = up.cli("audit").stdout
-    assert "team-a is starved (4 allocated of 16 deserved) while batch borrows 18 over quota: 12 GPUs" in text
-    assert "Reclaim can return 12 now, from batch-job (12 of the 15 that it loses)" in text
-    assert "archive holds 9 GPUs at 3% usage" in text
-    assert "it can start now, by stopping batch-job" in up.cli("explain", "job", "team-a-job").stdout
+    assert "team-a is starved of 12 GPUs that batch has borrowed." in text
+    assert "It uses 4 of the 16 GPUs that it deserves, and batch is 18 over its quota." in text
+    assert "Reclaim can return 12 GPUs now, by evicting batch-job (12 of the 15 that it would lose)" in text
+    assert "archive has 9 GPUs at a utilisation of 3%" in text
+    assert "it can start now, by evicting batch-job" in up.cli("explain", "job", "team-a-job").stdout
     assert up.json("explain", "queue", "team-a")["fairShare"] == 19
     assert [line.split()[1] for line in up.cli("top").stdout.splitlines()[4:6]] == [
         "###!!!!!!!!!",
@@ -49,7 +50,7 @@ def test_the_admins_example(up):
     )
     assert (hours["team-c"]["idle"], hours["batch"]["starved"] < hours["team-a"]["starved"]) == (None, True)
     assert [it["queue"] for it in report["starvation"]][:1] == ["team-a"]
-    assert "has records of only" in report["unknown"][0]
+    assert "has records for only" in report["unknown"][0]
     assert up.cli("audit", "--window", "7d", "--output", "html").stdout.count("<figure>") == 4
 
 

@@ -37,7 +37,7 @@ async def test_every_tool_answers_and_a_mistake_is_only_an_error(example):
         ]
         assert report["unknown"] == ["queues lists 2 of 4; raise `most` for more."]
         assert (await ask("explain_queue", name="team-a"))["fairShare"] == 19
-        assert "stopping batch-job" in (await ask("explain_job", name="team-a-job"))["remedies"][0]
+        assert "evicting batch-job" in (await ask("explain_job", name="team-a-job"))["remedies"][0]
         assert [it["borrowed"] for it in (await ask("list_queues", name="batch"))["queues"]] == [18]
     assert example.read_bytes() == before
 

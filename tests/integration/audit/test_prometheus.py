@@ -153,7 +153,7 @@ def test_the_shortest_and_the_longest_window(server, read, window, hours):
 def test_a_queue_on_mig_has_no_past(server, read):
     survey = read(listed(queue("a", 16, {"nvidia.com/mig-7g.80gb": 2})), prometheus=server)
     assert survey.accounts[0].past is None
-    assert says(survey, "past of a", "MIG")
+    assert says(survey, "history of a", "MIG")
 
 
 def test_a_wrong_path_and_a_window_out_of_bounds(server, read):
@@ -168,4 +168,4 @@ def test_empty_answers_are_unknown(empty_server, read):
         read(prometheus=empty_server)
     survey = read(QUEUES, prometheus=empty_server)
     assert {(it.past, it.utilisation, it.fair_share) for it in survey.accounts} == {(None, None, None)}
-    assert says(survey, "past of a, b, idle, spare is unknown")
+    assert says(survey, "history of a, b, idle, spare is unknown")

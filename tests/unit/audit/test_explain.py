@@ -20,11 +20,11 @@ def steps(name, queues, gpus=11, **more):
 def test_a_share_by_weight_with_a_remainder():
     assert steps("b", [queue("a", 2), queue("b", 2, weight=4)]) == [
         [
-            "b wants 10. Its quota is 2, so it deserves 2.",
-            "The queues get 4 by quota, which leaves a surplus of 7.",
-            "With 7 left for the hungry queues of its priority, its 80% of their weight is worth 5.6, "
+            "The demand of b is 10. Its quota is 2, so it deserves 2.",
+            "The quotas give these queues 4, which leaves a surplus of 7.",
+            "Queues of its priority that need more divide 7 by weight. b has 80% of their weight, which is worth 5.6, "
             "rounded down to 5.",
-            "What rounding leaves goes to the largest remainders, and it gets 1 of that.",
+            "What rounding leaves over goes to the largest remainders. b gets 1.",
             "So b has a fair share of 8.",
         ]
     ]
@@ -33,10 +33,10 @@ def test_a_share_by_weight_with_a_remainder():
 @pytest.mark.parametrize(
     ("queues", "mode", "sentence"),
     [
-        ([queue("a", 2, weight=0), queue("b", 2)], "disabled", "A weight of 0 gets none of that."),
-        ([queue("a", 2), queue("b", 2, priority=200)], "disabled", "Higher priorities take all of that."),
+        ([queue("a", 2, weight=0), queue("b", 2)], "disabled", "none of the surplus, because its weight is 0."),
+        ([queue("a", 2), queue("b", 2, priority=200)], "disabled", "higher priorities take it all."),
         ([queue("a", 8), queue("b", 8)], "disabled", "so their shares overlap."),
-        ([queue("a", 2, limit=3)], "disabled", "a wants 3, which is its limit."),
+        ([queue("a", 2, limit=3)], "disabled", "The demand of a is 3, capped by its limit."),
         ([queue("a", 8), queue("b", 8, priority=200)], "withinQuota", "come first and leave 3, so it gets 3."),
     ],
 )
@@ -63,8 +63,8 @@ def test_a_kai_queue_is_derived_by_the_same_engine(call, hostile):
 @pytest.mark.parametrize(
     ("queues", "waiting", "remedies"),
     [
-        ([queue("a", 8), queue("b", 0)], job("a", 1), ["Nothing: it can start now, by stopping b-job"]),
-        ([queue("a", 8), queue("b", 0, minRuntime="1h")], job("a", 1), ["Wait 50m, for "]),
+        ([queue("a", 8), queue("b", 0)], job("a", 1), ["No action needed: it can start now, by evicting b-job"]),
+        ([queue("a", 8), queue("b", 0, minRuntime="1h")], job("a", 1), ["Wait 50m for "]),
         ([queue("a", 0, weight=0), queue("b", 0)], job("a", 1), ["Raise the gpu quota of a to 1"]),
         ([queue("a", 4, limit=1), queue("b", 0)], job("a", 1, gpu=2), ["Raise the gpu limit of a to 2"]),
         ([queue("a", 4, priority=200), queue("b", 8)], job("a", 1), ["Set the shard's inQuotaReclaim to withinQuota"]),
@@ -76,7 +76,7 @@ def test_a_kai_queue_is_derived_by_the_same_engine(call, hostile):
             job("a", 1, preemptible=False),
             ["Raise the gpu quota", "Submit it as preemptible"],
         ),
-        ([queue("a", 8), queue("b", 8)], job("a", 1), ["No one change"]),
+        ([queue("a", 8), queue("b", 8)], job("a", 1), ["No single change"]),
     ],
 )
 def test_only_changes_that_would_start_the_job_are_named(queues, waiting, remedies):
@@ -98,12 +98,27 @@ def test_mistakes_are_named(call, example, arguments, message):
     assert message in call("explain", *arguments, "--from", example, status=2).err
 
 
+def test_a_pending_reason_is_laid_out_as_its_cause_and_then_a_line_for_each_detail(call, example):
+    lines = call("explain", "job", "team-a-job", "--from", example).out.splitlines()
+    assert lines[:4] == [
+        "Job team-a-job, in queue team-a",
+        "",
+        "It runs 4 of its 20 replicas, and the next is pending: all GPUs are busy.",
+        "  It asks for 1 gpu.",
+    ]
+    assert lines[-3:-1] == ["", "What you can do:"]
+
+
 @pytest.mark.parametrize(
     ("mode", "terms", "sentence"),
     [
-        ("disabled", (8,), "only a higher priority can evict it. It may be restarted elsewhere."),
-        ("disabled", (8, 4), "It can be reclaimed, since a is above limit."),
-        ("strictPriority", (4,), "reclaimed by branches of the same or a higher priority, since a is above quota."),
+        ("disabled", (8,), "only a higher priority can evict it. It may be moved to another node."),
+        ("disabled", (8, 4), "It can be reclaimed, because a is over its limit."),
+        (
+            "strictPriority",
+            (4,),
+            "reclaimed by subtrees of the same or a higher priority, because a is over its quota.",
+        ),
     ],
 )
 def test_what_could_stop_a_running_job(mode, terms, sentence):

@@ -89,10 +89,11 @@ def test_what_blocks_the_rest_of_a_pair(either_way, kind):
 def test_the_sentences_of_a_pair():
     (pair,) = audited({"queues": TWO, "nodes": FULL} | BLOCKED["minRuntime"][0]).pairs
     assert [pair.message, *pair.details, pair.suggestion] == [
-        "a is starved (0 allocated of 8 deserved) while b borrows 8 over quota: 8 GPUs.",
-        "Reclaim can return 5 now, from b-job (5).",
-        "3 are held by jobs inside their minimum runtime, for another 50m.",
-        "Wait, or lower the minimum runtime of b.",
+        "a is starved of 8 GPUs that b has borrowed. "
+        "It uses 0 of the 8 GPUs that it deserves, and b is 8 over its quota.",
+        "Reclaim can return 5 GPUs now, by evicting b-job (5).",
+        "A minimum runtime protects 3 GPUs for another 50m.",
+        "Wait, or lower the minRuntime of b.",
     ]
 
 
@@ -115,8 +116,8 @@ def test_the_wait_is_the_one_after_which_the_gpus_return(either_way, running, wa
     queues = [queue("a", 8), queue("b", 8, minRuntime="1h")]
     cluster = {"queues": queues, "nodes": [*FULL, node("m", 8)], "jobs": [job("a", 1, gpu=8), *running]}
     (pair,) = audited(cluster).pairs
-    assert pair.details[1:] == [f"8 are held by jobs inside their minimum runtime, for another {wait}."]
-    assert explain_job(surveyed(cluster), "a-job").remedies[0].startswith(f"Wait {wait}, ")
+    assert pair.details[1:] == [f"A minimum runtime protects 8 GPUs for another {wait}."]
+    assert explain_job(surveyed(cluster), "a-job").remedies[0].startswith(f"Wait {wait} for ")
 
 
 def test_nobody_is_told_to_wait_in_vain(either_way):
@@ -149,13 +150,13 @@ def test_starvation_that_in_quota_reclaim_will_end_needs_no_action():
     queues = [queue("a", 4, priority=200), queue("b", 8)]
     shards = [{"name": "default", "inQuotaReclaim": "withinQuota"}]
     (it,) = audited({"shards": shards, "queues": queues, "nodes": FULL, "jobs": [job("a", 4), job("b", 8, 8)]}).unpaired
-    assert (it.details, it.suggestion[:7]) == (["The scheduler can give it 4 now."], "Nothing")
+    assert (it.details, it.suggestion[:16]) == (["The scheduler can give it 4 GPUs now."], "No action needed")
 
 
 def test_a_victim_is_named_with_all_that_it_loses():
     jobs = [job("a", 1), job("b", 8, 8, minReplicas=8)]
     (pair,) = audited({"queues": TWO, "nodes": FULL, "jobs": jobs}).pairs
-    assert pair.details == ["Reclaim can return 1 now, from b-job (1 of the 8 that it loses)."]
+    assert pair.details == ["Reclaim can return 1 GPU now, by evicting b-job (1 of the 8 that it would lose)."]
 
 
 def test_the_largest_finding_of_any_shard_comes_first():
@@ -166,7 +167,7 @@ def test_the_largest_finding_of_any_shard_comes_first():
 
 def test_unused_quota_adds_up_to_no_more_than_its_parent_has():
     queues = [queue("p", 8), *(queue(name, 8, parent="p") for name in "abc")]
-    assert "Nobody asks for 8 GPUs of quota" in audited({"queues": queues, "nodes": FULL}).summary
+    assert "Queues leave 8 GPUs of their quota unused" in audited({"queues": queues, "nodes": FULL}).summary
 
 
 def test_the_tree_says_how_many_gpus_a_partial_usage_is_of():
@@ -210,7 +211,7 @@ def test_a_pair_that_was_not_tried_is_unknown_and_the_report_says_so(monkeypatch
 def test_the_cause_of_starvation_without_a_borrower(kind, queues, jobs):
     report = audited({"queues": queues, "nodes": FULL, "jobs": jobs})
     assert [(it.queue, it.gpus, it.kind) for it in report.unpaired] == [("a", 3, kind)]
-    assert report.unpaired[0].details[0].startswith("Job a-job waits: ")
+    assert report.unpaired[0].details[0].startswith("Job a-job is pending: ")
     assert not report.pairs
 
 
@@ -262,8 +263,15 @@ def test_unused_quota_is_listed_once_at_the_deepest_queue():
 
 def test_the_summary():
     assert audited(ADMINS_EXAMPLE).summary == (
-        "Borrowers hold 12 GPUs that starved queues deserve, and reclaim can return 12 now. About 8 GPUs can be "
-        "recovered from idle jobs. Nobody asks for 6 GPUs of quota. "
-        "Utilisation is known for 98% of the 40 GPUs allocated."
+        "Queues are 12 GPUs short of their quota because other queues have borrowed GPUs. Reclaim can return 12 now. "
+        "About 8 GPUs can be recovered from idle jobs. Queues leave 6 GPUs of their quota unused. "
+        "Utilisation was measured for 98% of the 40 GPUs in use."
     )
-    assert audited({"nodes": FULL}).summary == "There is no queue to audit."
+    assert audited({"nodes": FULL}).summary == "There are no queues to audit."
+
+
+def test_the_summary_names_the_cause_of_starvation_without_a_borrower():
+    cluster = {"queues": [queue("a", 1), queue("b", 8)], "nodes": FULL, "jobs": [job("a", 1), job("b", 8, 8)]}
+    assert audited(cluster).summary.startswith(
+        "Queues are 1 GPU short of their quota because the cluster is too small."
+    )

@@ -115,7 +115,7 @@ def test_it_prints_a_table_and_writes_a_page_that_stands_alone(call, file):
         (["--compare", "minRuntime"], "needs values"),
         (["--compare", "placement=spread,SPREAD"], "listed twice"),
         (["--compare", "inQuotaReclaim=sometimes"], "withinQuota"),
-        (["--compare", "placement", "--compare", "inQuotaReclaim", "--compare", "holdAfter=1,2"], "the most is 12"),
+        (["--compare", "placement", "--compare", "inQuotaReclaim", "--compare", "holdAfter=1,2"], "the maximum is 12"),
         (["--until", "0s"], "more than 0s"),
         (["--html", "cluster.yaml"], "one of the files to read"),
         (["--html", "missing/page.html"], "folder that exists"),

@@ -74,7 +74,7 @@ def test_a_cluster_file_on_standard_input_imports_no_reader_of_kai():
         ([""], "input-0: is empty"),
         ([YAML, "\n"], "input-1: is empty"),
         (["NAME   PRIORITY   PARENT\nlab\n"], "input-0: is not a cluster file, KAI's Queue objects"),
-        ([YAML.replace("scheduling.run.ai/v2", "scheduling.volcano.sh/v1beta1")], "input-0: holds Volcano's queues"),
+        ([YAML.replace("scheduling.run.ai/v2", "scheduling.volcano.sh/v1beta1")], "input-0: has Volcano's queues"),
         ([listed(queue("a", "many"))], r"input-0: queue 'a': spec.resources.gpu.quota: should be a valid number"),
         ([listed(queue("a", -2))], "only -1 is allowed"),
         ([listed(queue("a", 1, "2,5"))], r"queue 'a': status.allocated.nvidia.com/gpu: cannot read '2,5'"),

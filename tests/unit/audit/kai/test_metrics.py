@@ -67,7 +67,7 @@ def test_queue_gpu_usage_is_a_share_of_the_cluster_and_never_utilisation(read):
         (read(QUEUES, gauge("queue_gpu_usage", {"a": 0, "b": 0}), listed(node("n"))), "usageDBConfig"),
     ):
         assert {it.mean_allocated for it in unknown.accounts} == {None}
-        assert says(unknown, "Mean allocations are unknown", cause)
+        assert says(unknown, "Mean usage is unknown", cause)
 
 
 def test_the_pod_group_outranks_the_label_and_the_exporters_own_pod_is_not_the_holder(read):

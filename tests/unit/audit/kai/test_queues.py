@@ -63,19 +63,19 @@ def test_shards_follow_the_label_and_nodes_give_their_gpus(read):
 def test_a_parent_that_lags_holds_at_least_what_its_children_do(read):
     survey = read(listed(queue("p", 8, 2), queue("a", 4, 4, 6, parent="p"), queue("b", 4, 1, parent="p")))
     assert (survey.accounts[0].allocated, survey.accounts[0].requested) == (5000, 7000)
-    assert says(survey, "GPUs of p differ")
+    assert says(survey, "usage of p differs")
 
 
 def test_a_request_by_gpu_memory_is_no_negative_backlog(read):
     survey = read(listed(queue("q", 4, "500m", {"run.ai/gpu.memory": "20000"})))
     assert survey.accounts[0].requested == 500
-    assert says(survey, "Jobs of q ask for GPU memory")
+    assert says(survey, "demand of q may be too low", "ask for GPU memory")
 
 
 def test_a_share_of_several_devices_is_a_false_backlog_until_its_pod_is_known(read):
     queues = listed(queue("p", 4, "500m", 2), queue("q", 4, "500m", 2, parent="p"))
-    assert says(read(queues), "backlog of q may be false")
+    assert says(read(queues), "demand of q may be too high")
     sharer = pod("p0", "g", 0, "n", annotations={"gpu-fraction": "0.5", "gpu-fraction-num-devices": "4"})
     survey = read(queues, listed(group("g", "q"), sharer))
     assert [(it.allocated, terms.starved(it)) for it in survey.accounts] == [(2000, 0), (2000, 0)]
-    assert not says(survey, "backlog")
+    assert not says(survey, "may be too high")

@@ -99,7 +99,7 @@ def test_shares_slices_and_pods_that_do_not_count(read):
 @pytest.mark.parametrize(
     ("extra", "gpus", "sentence"),
     [
-        (pod("more", "has", 2, "n"), 10_000, "pods on n hold more than is allocatable"),
+        (pod("more", "has", 2, "n"), 10_000, "pods on n use more than is allocatable"),
         (pod("lost", "has", 2, "gone"), 10_000, "Pods run on gone"),
         (pod("leader", "has", 0, "n"), 8000, "pods of ns/has differ"),
         (group("stray", "gone"), 8000, "pods of ns/stray count for no queue"),
