@@ -6,7 +6,6 @@ fit, the first four stand, and the rest are rolled back. Batches grow while they
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from apportion_engine.actions.place import place_increment, place_replicas
 from apportion_engine.model.decisions import Decision
@@ -48,12 +47,8 @@ def rebind(session: Session, scorer: Scorer) -> Iterator[Decision]:
             session.roll_back(savepoint)
 
 
-class _Charged(NamedTuple):
-    """An increment that is charged but has no nodes yet, and the savepoint from before it."""
-
-    job: Job
-    savepoint: int
-    allocations: list[Allocation]
+_Charged = tuple[Job, int, list[Allocation]]
+"""An increment that is charged but has no nodes yet: its job, the savepoint from before it, and its allocations."""
 
 
 class _Allocator:
@@ -86,7 +81,7 @@ class _Allocator:
                 break
             if exceeded_bound(job, footprint.charge, increment):
                 break
-            batch.append(_Charged(job, session.savepoint(), [session.charge(job, footprint) for _ in range(increment)]))
+            batch.append((job, session.savepoint(), [session.charge(job, footprint) for _ in range(increment)]))
             replicas_left -= increment
             self._order.update(job)
         return batch
@@ -98,7 +93,7 @@ class _Allocator:
             if bound + len(allocations) > len(bindings):
                 self._too_many[job.shape] = len(allocations)
                 self._session.roll_back(savepoint)
-                for undone in dict.fromkeys(each.job for each in batch[index:]):
+                for undone in dict.fromkeys(job for job, _, _ in batch[index:]):
                     self._order.update(undone)
                 self._batch_size = max(self._batch_size // 4, 1)
                 return

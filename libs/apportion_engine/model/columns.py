@@ -28,10 +28,10 @@ class Footprint:
     `gpu` is its GPUs in all, and `per_device` what it takes of each device that it uses.
     """
 
-    __slots__ = ("__weakref__", "charge", "gpu", "on_node", "per_device", "resources")
+    __slots__ = ("__weakref__", "charge", "gpu", "is_pooled", "on_node", "per_device", "resources")
 
     def __init__(self, resources: AllocatedResources, charge: Charge) -> None:
-        self.resources = resources
+        self.resources, self.is_pooled = resources, resources.pool is not None
         self.charge = self.on_node = charge
         if resources.pool is not None:
             booked = [(column, amount) for column, amount in (*charge, (POOL, resources.pool)) if column != CPU]
@@ -42,10 +42,6 @@ class Footprint:
     @property
     def devices(self) -> int:
         return -(-self.gpu // amounts.MILLI)
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.resources.pool is not None
 
     def count_in(self, free: list[int], devices: list[int]) -> int:
         """How many such replicas fit in these free resources."""

@@ -8,6 +8,7 @@ The API shows these in its own words, which `allocation_state` and `job_state` g
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
 from apportion.views import AllocationOutcome, AllocationState, JobOutcome, JobState
@@ -79,5 +80,6 @@ def allocation_state(times: AllocationTimes) -> AllocationState:
     return next(state for state, matches in ALLOCATION_STATES.items() if matches(times))
 
 
+@lru_cache
 def job_state(progress: JobProgress) -> JobState:
     return next(state for state, matches in JOB_STATES.items() if matches(progress))

@@ -26,11 +26,11 @@ class ExceededBound(NamedTuple):
 
 def exceeded_bound(job: Job, charge: Charge, replicas: int = 1) -> ExceededBound | None:
     """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
-    return _exceeded_bound(job.queue, job.record.preemptible, charge, replicas, count_holds=True)
+    return _exceeded_bound(job.queue, job.record.preemptible, charge, replicas)
 
 
 def _exceeded_bound(
-    leaf: Queue, preemptible: bool, charge: Charge, replicas: int, count_holds: bool
+    leaf: Queue, preemptible: bool, charge: Charge, replicas: int, count_holds: bool = True
 ) -> ExceededBound | None:
     for queue in leaf.path:
         has_holds = count_holds and queue.holds
