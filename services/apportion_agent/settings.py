@@ -1,4 +1,4 @@
-"""What the admin says of a machine, in a file or by flags. docs/nodes.md describes each field."""
+"""The agent's settings, from its file and its flags. docs/nodes.md describes each field."""
 
 import socket
 from functools import partial
@@ -26,8 +26,8 @@ from apportion.model import (
 )
 from apportion.resources import read_each, read_offer, read_size, size_of
 
-_MOST_FILE_BYTES = 1 << 20
-Engine = Literal["auto", "docker", "podman", "none"]
+_MAX_FILE_BYTES = 1 << 20
+_EngineChoice = Literal["auto", "docker", "podman", "none"]
 
 
 def _percentage(resource: str, written: object) -> Amount | None:
@@ -37,7 +37,7 @@ def _percentage(resource: str, written: object) -> Amount | None:
     return amount if amount.percent else None
 
 
-def _part(resource: str, written: object) -> Amount:
+def _size_or_percentage(resource: str, written: object) -> Amount:
     return _percentage(resource, written) or read_size(resource, written)
 
 
@@ -46,28 +46,28 @@ def _offered(resource: str, written: object) -> Amount | None:
 
 
 def _whole_threads(written: object) -> Amount:
-    amount = _part(CPU, written)
+    amount = _size_or_percentage(CPU, written)
     if not amount.percent and amount.value % MILLI:
-        raise ValueError(f"a pool is made of whole threads, not {written}")
+        raise ValueError(f"the pool needs a whole number of threads, not {written}")
     return amount
 
 
 def _log_size(written: object) -> Amount:
     if (amount := read_size(DISK, written)).value < 64 << 10:
-        raise ValueError(f"{written} is too little; the least is 64Ki")
+        raise ValueError(f"{written} is too small; the minimum is 64Ki")
     return amount
 
 
-class Pool(Input):
+class PoolSettings(Input):
     cores: Annotated[Amount, PlainValidator(_whole_threads)] | None = None
     overcommit: Overcommit = 1
 
 
 class Thresholds(Input):
-    """The least that must be free, and the most threads that may compete for each of the machine's. 0 is never."""
+    """The minimum free memory and disk, and the maximum of runnable threads for each CPU. 0 switches a check off."""
 
-    memory: Annotated[Amount, PlainValidator(partial(_part, MEMORY))] = parse_amount(MEMORY, "2%")
-    disk: Annotated[Amount, PlainValidator(partial(_part, DISK))] = parse_amount(DISK, "1Gi")
+    memory: Annotated[Amount, PlainValidator(partial(_size_or_percentage, MEMORY))] = parse_amount(MEMORY, "2%")
+    disk: Annotated[Amount, PlainValidator(partial(_size_or_percentage, DISK))] = parse_amount(DISK, "1Gi")
     load: Annotated[float, Field(ge=0), NUMERIC] = 4
 
 
@@ -77,14 +77,14 @@ class Settings(Input):
     node_class: OrBlank[ShortText] = Field(default=None, alias="class")
     labels: Labels = Field(default_factory=dict)
     resources: Annotated[dict[str, Amount], PlainValidator(partial(read_each, _offered))] = Field(default_factory=dict)
-    gpu_memory: Annotated[Amount, PlainValidator(partial(_part, GPU_MEMORY))] | None = None
-    shared_cpu: Pool = Pool()
+    gpu_memory: Annotated[Amount, PlainValidator(partial(_size_or_percentage, GPU_MEMORY))] | None = None
+    shared_cpu: PoolSettings = PoolSettings()
     user: OrBlank[ShortText] = None
     users: Tidy[dict[Name, ShortText]] = Field(default_factory=dict)
     work_dir: FullPath = "/var/tmp"
     address: OrBlank[Address] = None
     env: Environment = Field(default_factory=dict)
-    container_engine: Annotated[Engine, any_case(Engine)] = "auto"
+    container_engine: Annotated[_EngineChoice, any_case(_EngineChoice)] = "auto"
     mounts: Tidy[Annotated[list[FullPath], FAIL_FAST]] = Field(default_factory=list)
     private_shm: bool = True
     log_size: Annotated[Amount, PlainValidator(_log_size)] = parse_amount(DISK, "64Mi")
@@ -101,9 +101,9 @@ def read_settings(file: str | None, flags: dict[str, object]) -> Settings:
     settings = Settings()
     if file is not None:
         with clusterfile.blaming(file):
-            found = documents.read(file, _MOST_FILE_BYTES)
+            found = documents.read(file, _MAX_FILE_BYTES)
             if found[1:]:
-                raise BadInputError("holds more than one document; an agent's file describes one machine")
+                raise BadInputError("has more than one YAML document; an agent's file describes one machine")
             try:
                 settings = Settings.model_validate(found[0] if found else {})
             except ValidationError as error:
@@ -111,7 +111,7 @@ def read_settings(file: str | None, flags: dict[str, object]) -> Settings:
     given, changes = build(Settings, **flags), {}
     for field in given.model_fields_set:
         old, new = getattr(settings, field), getattr(given, field)
-        if isinstance(new, Pool):
+        if isinstance(new, PoolSettings):
             new = old.model_copy(update={name: getattr(new, name) for name in new.model_fields_set})
         changes[field] = old | new if isinstance(new, dict) else old + new if isinstance(new, list) else new
     return settings.model_copy(update=changes)

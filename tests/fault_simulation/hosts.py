@@ -8,8 +8,8 @@ from random import Random
 from apportion.callers import Caller
 from apportion.errors import ApportionError
 from apportion_agent.sync.agent import Agent
-from apportion_agent.sync.meter import Meter
 from apportion_agent.sync.reconciler import Reconciler
+from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_ledger import service as ledger
 from apportion_placement import service as placement
 from apportion_preemption import service as preemption
@@ -79,10 +79,10 @@ class Host:
         runner, reconciler = Runner(folder, self.process), Reconciler(folder.agent, adopts=False)
         for allocation, rendezvous in runner.recover().items():
             reconciler.started(machine.name, allocation, rendezvous)
-        agent = Agent(bus, machine.offer(), reconciler, runner, Meter())
+        agent = Agent(bus, machine.offer(), reconciler, runner, UtilisationSampler())
         try:
             await agent.join()
-            await agent.run(f"agent.{machine.name}", look=machine.offer)
+            await agent.run(f"agent.{machine.name}", current_offer=machine.offer)
         except asyncio.CancelledError:
             await (agent.hand_back() if self._hands_back else agent.leave())
             raise

@@ -7,21 +7,22 @@ import subprocess
 from typing import NamedTuple
 
 from apportion.errors import BadInputError
+from apportion_agent.settings import Settings
 
 _UNPRIVILEGED = "nobody"
-_FIRST_OF_QUEUES, _NUMBER_OF_QUEUES = 0x7000_0000, 0x0FF0_0000  # Above the ids that systemd gives to containers.
+_FIRST_QUEUE_UID, _QUEUE_UID_COUNT = 0x7000_0000, 0x0FF0_0000  # Above the ids that systemd gives to containers.
 _INHERITED = "PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "TZ"
 
 
 class Account(NamedTuple):
-    """`ids` are the user, its group and its other groups, and are empty for the agent's own."""
+    """`ids` are those of the user, its group and its other groups. They are empty for the agent's own user."""
 
     name: str
     home: str | None
     ids: list[int]
 
     def environment(self) -> dict[str, str]:
-        """The rest of the agent's may hold credentials."""
+        """A job inherits only a few of the agent's variables, since the others may contain credentials."""
         kept = {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
         return {"PATH": os.defpath, **kept, "USER": self.name, "LOGNAME": self.name}
 
@@ -34,20 +35,40 @@ class Account(NamedTuple):
         )
 
 
-def account_of_queue(queue: str) -> Account:
-    """A user that no machine has, and that is the same on each, so that a queue's jobs can share files."""
-    number = _FIRST_OF_QUEUES + int.from_bytes(hashlib.sha256(queue.encode()).digest()) % _NUMBER_OF_QUEUES
+class Accounts:
+    """Chooses each job's user. Raises BadInputError if the settings name one that the agent cannot switch to."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.default = find_account(settings.user)
+        self._by_queue = {queue: find_account(user) for queue, user in settings.users.items()}
+        self._can_isolate_queues = not os.geteuid() and not settings.user
+
+    def for_job(self, queue: str, isolate: bool) -> Account:
+        """With `isolate` each queue gets its own user, since jobs of one user can signal and spy on each other."""
+        if queue in self._by_queue:
+            return self._by_queue[queue]
+        return _queue_account(queue) if isolate and self._can_isolate_queues else self.default
+
+    def require_access(self, folder: str) -> None:
+        for account in (self.default, *self._by_queue.values()):
+            if not account.can_enter(folder):
+                raise BadInputError(f"jobs run as {account.name}, who cannot enter {folder}; set --work-dir or --user")
+
+
+def _queue_account(queue: str) -> Account:
+    """A uid that no real user has. It is the same on every node, so that a queue's jobs can share files."""
+    number = _FIRST_QUEUE_UID + int.from_bytes(hashlib.sha256(queue.encode()).digest()) % _QUEUE_UID_COUNT
     return Account(f"queue-{queue}", None, [number, number])
 
 
-def job_account(user: str | None) -> Account:
-    """Raises BadInputError."""
+def find_account(user: str | None) -> Account:
+    """Without a user, a root agent chooses `nobody`, and any other its own. Raises BadInputError."""
     own = os.geteuid()
     wanted = user or (str(own) if own else _UNPRIVILEGED)
     try:
         entry = pwd.getpwuid(int(wanted)) if wanted.isdecimal() else pwd.getpwnam(wanted)
     except (KeyError, OverflowError):
-        if wanted == str(own):  # As in a container that was started with a bare number.
+        if wanted == str(own):  # A container may be started with a uid that has no entry in /etc/passwd.
             return Account(wanted, None, [])
         raise BadInputError(f"this machine has no user {wanted!r} to run jobs as; name one with --user") from None
     if own and entry.pw_uid != own:

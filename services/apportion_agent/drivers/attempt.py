@@ -1,7 +1,8 @@
 """The agent's side of one attempt: its folder, and the shim that runs it.
 
-The agent never addresses a shim by pid. The shim holds two named pipes open: it reads orders from one, and the other
-reaches its end of file at the moment the shim is gone. Both work as well for an agent that did not start it.
+The agent never addresses a shim by pid, since pids are reused. The shim keeps two named pipes open. It reads control
+bytes from one, and the other reaches its end of file when the shim exits. Both also work for an agent that did not
+start the shim. shim/spec.py lists the folder's files.
 """
 
 import os
@@ -14,22 +15,32 @@ import msgspec
 import psutil
 
 from apportion_agent.shim import scratch
-from apportion_agent.shim.container import enclosure_of
+from apportion_agent.shim.container import sandbox_for
+from apportion_agent.shim.files import write_atomically
 from apportion_agent.shim.process_tree import identity
-from apportion_agent.shim.spec import END_FILE, LEADER_FILE, REPIN, THREADS_FILE, Spec, write_atomically
+from apportion_agent.shim.spec import (
+    ALIVE_PIPE,
+    CONTROL_PIPE,
+    END_FILE,
+    ERRORS_FILE,
+    MAIN_PROCESS_FILE,
+    REPIN,
+    THREADS_FILE,
+    Spec,
+)
 from apportion_protocol.node_messages import Report
 
-MARK_VARIABLE = "APPORTION_ATTEMPT"
-_ORDERS_PIPE, _ALIVE_PIPE, _ERRORS_FILE = "orders", "alive", "shim.log"
+ATTEMPT_VARIABLE = "APPORTION_ATTEMPT"
 _SHIM = "import sys; sys.path.append(sys.argv[1]); from apportion_agent.shim.main import main; main(*sys.argv[2:])"
+_IMPORT_PATH = Path(__file__).parents[2]  # The shim starts without site-packages, which is quicker.
 
 
 class Attempt:
-    """`mark` is in the environment of the attempt's processes, and of no others."""
+    """`unique_id` is put in the environment of the attempt's processes, so that they can be found without the shim."""
 
-    def __init__(self, allocation: int, folder: Path, mark: str) -> None:
-        self.allocation, self.folder, self.mark = allocation, folder, mark
-        self.lost_because = "the process that watched over it was killed, or its machine restarted"
+    def __init__(self, allocation: int, folder: Path, unique_id: str) -> None:
+        self.allocation, self.folder, self.unique_id = allocation, folder, unique_id
+        self.lost_reason = "its supervising process was killed, or its node restarted"
         self.spec: Spec | None = None
         with suppress(OSError, ValueError):
             self.spec = Spec.load(str(folder))
@@ -40,8 +51,8 @@ class Attempt:
     def rendezvous(self) -> str | None:
         return self.spec.rendezvous if self.spec else None
 
-    def spawn(self, spec: Spec, threads: str, environment: dict[str, str], lease: Path) -> None:
-        """If this raises OSError, the attempt is one whose shim is gone."""
+    def spawn(self, spec: Spec, threads: str, environment: dict[str, str], lease_file: Path) -> None:
+        """Start the shim. If this raises OSError, treat the attempt like one whose shim was killed."""
         spec.save(str(self.folder))
         self.spec, self._threads = spec, threads
         write_atomically(str(self.folder / THREADS_FILE), threads)
@@ -49,27 +60,27 @@ class Attempt:
         if spec.account:
             os.chown(spec.scratch, *spec.account[:2])
         with ExitStack() as opened:
-            for pipe in (_ORDERS_PIPE, _ALIVE_PIPE):
+            for pipe in (CONTROL_PIPE, ALIVE_PIPE):
                 os.mkfifo(self.folder / pipe)
-            orders, alive, errors = (
+            control, alive, errors = (
                 opened.enter_context((self.folder / name).open(mode, buffering=0))
-                for name, mode in ((_ORDERS_PIPE, "r+b"), (_ALIVE_PIPE, "r+b"), (_ERRORS_FILE, "ab"))
+                for name, mode in ((CONTROL_PIPE, "r+b"), (ALIVE_PIPE, "r+b"), (ERRORS_FILE, "ab"))
             )
             self._shim = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _SHIM, Path(__file__).parents[2], self.folder, lease],
-                stdin=orders,
+                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _SHIM, _IMPORT_PATH, self.folder, lease_file],
+                stdin=control,
                 stdout=errors,
                 stderr=errors,
                 pass_fds=[alive.fileno()],
                 cwd="/",
-                env=environment | {MARK_VARIABLE: self.mark},
+                env=environment | {ATTEMPT_VARIABLE: self.unique_id},
                 start_new_session=True,
             )
 
-    def watch(self) -> int | None:
-        """A descriptor that becomes readable when the shim is gone, or None if it is gone already."""
+    def open_exit_descriptor(self) -> int | None:
+        """A descriptor that becomes readable when the shim exits, or None if it has exited already."""
         try:
-            descriptor = os.open(self.folder / _ALIVE_PIPE, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = os.open(self.folder / ALIVE_PIPE, os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         try:
@@ -79,19 +90,19 @@ class Attempt:
         os.close(descriptor)
         return None
 
-    def order(self, order: bytes) -> None:
-        with (self.folder / _ORDERS_PIPE).open("r+b", buffering=0) as pipe:
-            pipe.write(order)
+    def send(self, control_byte: bytes) -> None:
+        with (self.folder / CONTROL_PIPE).open("r+b", buffering=0) as pipe:
+            pipe.write(control_byte)
 
     def pin(self, threads: str) -> None:
         if threads != self._threads:
             with suppress(OSError):  # The disk is full. The next change tries again.
                 write_atomically(str(self.folder / THREADS_FILE), threads)
-                self.order(REPIN)
+                self.send(REPIN)
                 self._threads = threads
 
     def recorded_end(self) -> Report | None:
-        """Call it once the shim is gone."""
+        """The outcome that the shim wrote, or None if it was killed first. Call this once the shim has exited."""
         if self._shim:
             self._shim.wait()
         with suppress(FileNotFoundError, ValueError):  # A power cut can leave the file empty.
@@ -102,29 +113,29 @@ class Attempt:
             return msgspec.convert([self.allocation, event, status, message.strip()[:1000] or None], Report)
         return None
 
-    def clear_away(self) -> Report | None:
-        """Kill and remove what a shim has left that recorded no end. None until all that is gone. It blocks."""
+    def clean_up(self) -> Report | None:
+        """Kill and remove what a killed shim left behind. This blocks, and returns None while anything is left."""
         leftovers = self._leftovers()
         for process in leftovers:
             with suppress(psutil.Error):
                 process.kill()
-        if (self.spec and not enclosure_of(self.spec).close()) or leftovers:
+        if (self.spec and not sandbox_for(self.spec).close()) or leftovers:
             return None
         if self.spec:
             scratch.remove(self.spec.scratch)
-        return Report(self.allocation, "lost", message=self.lost_because)
+        return Report(self.allocation, "lost", message=self.lost_reason)
 
     def _leftovers(self) -> list[psutil.Process]:
-        """The job's first process, those with its mark, and all that share a session with one of them."""
-        leader = ""
+        """The job's main process, those that have its `unique_id`, and all that share a session with one of them."""
+        main_process = ""
         with suppress(FileNotFoundError):
-            leader = (self.folder / LEADER_FILE).read_text()
+            main_process = (self.folder / MAIN_PROCESS_FILE).read_text()
         alive, sessions = [], set()
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 process, session = psutil.Process(pid), os.getsid(pid)
                 if process.status() != psutil.STATUS_ZOMBIE:
                     alive.append((process, session))
-                if identity(pid) == leader or process.environ().get(MARK_VARIABLE) == self.mark:
+                if identity(pid) == main_process or process.environ().get(ATTEMPT_VARIABLE) == self.unique_id:
                     sessions.add(session)
         return [process for process, session in alive if session in sessions]

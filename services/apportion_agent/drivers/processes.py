@@ -1,12 +1,24 @@
-"""Running attempts as processes on this machine."""
+"""The driver of a real node: it runs each attempt under a shim, as plain processes or in a container.
+
+All that it knows about an attempt is in the attempt's folder. A restarted agent calls `recover`, and then treats the
+shims that it finds like those that it started itself.
+"""
 
 import asyncio
 import os
+from contextlib import suppress
 
-from apportion_agent.drivers import rendezvous
-from apportion_agent.drivers.attempt import Attempt
-from apportion_agent.drivers.host import Host, own_environment
-from apportion_agent.drivers.workspace import Workspace
+import psutil
+
+from apportion import home
+from apportion.amounts import CPU, DISK, MEMORY
+from apportion_agent.drivers.accounts import Accounts
+from apportion_agent.drivers.attempt import ATTEMPT_VARIABLE, Attempt
+from apportion_agent.drivers.cores import Cores
+from apportion_agent.drivers.data_dir import DataDir
+from apportion_agent.drivers.rendezvous import choose_rendezvous, local_address
+from apportion_agent.drivers.spec_builder import SpecBuilder, helper_environment
+from apportion_agent.fingerprint.machine import Machine
 from apportion_agent.shim.spec import ABANDON, STOP
 from apportion_protocol.node_messages import Launch, Report
 from apportion_runtime.waiting import wait_at_most
@@ -14,91 +26,125 @@ from apportion_runtime.waiting import wait_at_most
 _KILL_AGAIN_S = 0.05
 
 
-class ProcessRunner:
-    def __init__(self, host: Host, workspace: Workspace) -> None:
-        self._host = host
-        self._workspace = workspace
-        self._watched: dict[int, tuple[Attempt, int]] = {}
-        self._gone: list[Attempt] = []
-        self._some_gone = asyncio.Event()
+class ProcessDriver:
+    """Raises BadInputError if jobs cannot run as the users that the settings name."""
+
+    def __init__(self, machine: Machine, data_dir: DataDir) -> None:
+        self._machine, self._data_dir = machine, data_dir
+        self.accounts = Accounts(machine.settings)
+        self.accounts.require_access(machine.scratch_root)
+        pool = machine.node.shared_cpu
+        self._cores = Cores(machine.threads, machine.node.resources[CPU].value, pool.cores.value if pool else 0)
+        self._spec_builder = SpecBuilder(machine, self.accounts, self._cores)
+        self._address = machine.settings.address or local_address(home.each_server(home.nats_url())[0])
+        self._running: dict[int, tuple[Attempt, int]] = {}  # With the descriptor that signals the shim's exit.
+        self._exited: list[Attempt] = []
+        self._shim_exited = asyncio.Event()
+
+    @property
+    def enforces(self) -> dict[str, str]:
+        """The limits that are enforced on this machine, each with its mechanism."""
+        mechanism = self._machine.cgroups.mechanism
+        mechanisms = {
+            "cores": (mechanism("cpuset") or "affinity") if self._cores.can_pin else None,
+            CPU: mechanism("cpu"),
+            MEMORY: mechanism("memory") or "polling",
+            "processes": mechanism("pids"),
+            DISK: "polling",
+        }
+        return {limit: how for limit, how in mechanisms.items() if how}
+
+    def is_pinned(self, pid: int) -> bool:
+        """Whether a process belongs to one of this agent's jobs, and so is kept to that job's threads.
+
+        Its ancestors are checked too. A job can clear its own environment, but not that of its shim or of its
+        container's init.
+        """
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            for each in (process, *process.parents()) if self._cores.can_pin else ():
+                if each.environ().get(ATTEMPT_VARIABLE, "").startswith(self._data_dir.agent_id):
+                    return True
+        return False
 
     def recover(self) -> dict[int, str | None]:
-        """Take up the attempts of an earlier agent, whether they still run or not. Returns the rendezvous of each."""
-        attempts = self._workspace.unacknowledged()
+        """Adopt the attempts of an earlier agent, whether they still run or not. Returns the rendezvous of each."""
+        attempts = self._data_dir.live_attempts()
         for attempt in attempts:
             if attempt.spec:
-                self._host.cores.keep(attempt.allocation, attempt.spec.own_threads, attempt.spec.floats)
+                self._cores.record(attempt.allocation, attempt.spec.own_threads, attempt.spec.floats)
             self._watch(attempt)
-        self._host.cores.divide()
+        self._cores.choose_pool()
         self._repin()
         return {attempt.allocation: attempt.rendezvous for attempt in attempts}
 
     def close(self) -> None:
-        """Stop watching, and leave the jobs running."""
-        for allocation in list(self._watched):
+        """Stop watching the shims, and leave the jobs running."""
+        for allocation in list(self._running):
             self._unwatch(allocation)
 
     def start(self, allocation: int, launch: Launch) -> str | None:
-        attempt, host = self._workspace.attempt(allocation), self._host
+        attempt = self._data_dir.attempt(allocation)
         try:
             attempt.folder.mkdir()
-            meeting = launch.terms.rendezvous if launch.terms else None
-            if launch.replicas > 1 and not meeting:
-                meeting = rendezvous.open_one(host.address, {each.rendezvous for each, _ in self._watched.values()})
-            spec = host.spec(allocation, attempt.mark, attempt.folder, launch, meeting)
+            rendezvous = launch.terms.rendezvous if launch.terms else None
+            if launch.replicas > 1 and not rendezvous:
+                rendezvous = choose_rendezvous(self._address, {each.rendezvous for each, _ in self._running.values()})
+            spec = self._spec_builder.build(attempt, launch, rendezvous)
             self._repin()
-            attempt.spawn(spec, host.threads_of(allocation), own_environment(), self._workspace.lease)
+            attempt.spawn(spec, self._cores.cpuset(allocation), helper_environment(), self._data_dir.lease_file)
         except OSError as error:
-            attempt.lost_because = f"its node could not start it ({error.strerror})"
+            attempt.lost_reason = f"its node could not start it ({error.strerror})"
         self._watch(attempt)
         return attempt.rendezvous
 
     def stop(self, allocation: int) -> None:
-        if allocation in self._watched:
-            self._watched[allocation][0].order(STOP)
+        if allocation in self._running:
+            self._running[allocation][0].send(STOP)
 
     def abandon(self) -> None:
-        for attempt, _ in self._watched.values():
-            attempt.order(ABANDON)
+        for attempt, _ in self._running.values():
+            attempt.send(ABANDON)
 
     def forget(self, allocation: int) -> None:
-        self._workspace.retire(allocation)
+        self._data_dir.archive(allocation)
 
     def renew(self, until_s: float) -> None:
-        self._workspace.renew(until_s)
+        self._data_dir.renew(until_s)
 
     async def next_ends(self) -> list[Report]:
         while True:
-            self._some_gone.clear()
-            ends = {it: it.recorded_end() or await asyncio.to_thread(it.clear_away) for it in list(self._gone)}
+            self._shim_exited.clear()
+            ends = {it: it.recorded_end() or await asyncio.to_thread(it.clean_up) for it in list(self._exited)}
             if reports := [report for report in ends.values() if report]:
-                self._gone = [attempt for attempt in self._gone if not ends.get(attempt)]
+                self._exited = [attempt for attempt in self._exited if not ends.get(attempt)]
                 for report in reports:
-                    self._host.cores.release(report.allocation)
+                    self._cores.release(report.allocation)
                 self._repin()
                 return reports
-            await wait_at_most(self._some_gone, _KILL_AGAIN_S if self._gone else None)
+            await wait_at_most(self._shim_exited, _KILL_AGAIN_S if self._exited else None)
 
     def _repin(self) -> None:
-        for attempt, _ in self._watched.values():
+        """The threads of floating jobs change whenever another job takes or releases its own."""
+        for attempt, _ in self._running.values():
             if attempt.spec:
-                attempt.pin(self._host.threads_of(attempt.allocation))
+                attempt.pin(self._cores.cpuset(attempt.allocation))
 
     def _watch(self, attempt: Attempt) -> None:
-        descriptor = attempt.watch()
+        descriptor = attempt.open_exit_descriptor()
         if descriptor is None:
-            self._note_gone(attempt)
+            self._on_shim_exit(attempt)
         else:
-            self._watched[attempt.allocation] = attempt, descriptor
+            self._running[attempt.allocation] = attempt, descriptor
             loop = asyncio.get_running_loop()
-            loop.add_reader(descriptor, lambda: self._note_gone(self._unwatch(attempt.allocation)))
+            loop.add_reader(descriptor, lambda: self._on_shim_exit(self._unwatch(attempt.allocation)))
 
     def _unwatch(self, allocation: int) -> Attempt:
-        attempt, descriptor = self._watched.pop(allocation)
+        attempt, descriptor = self._running.pop(allocation)
         asyncio.get_running_loop().remove_reader(descriptor)
         os.close(descriptor)
         return attempt
 
-    def _note_gone(self, attempt: Attempt) -> None:
-        self._gone.append(attempt)
-        self._some_gone.set()
+    def _on_shim_exit(self, attempt: Attempt) -> None:
+        self._exited.append(attempt)
+        self._shim_exited.set()

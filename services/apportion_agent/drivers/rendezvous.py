@@ -1,4 +1,4 @@
-"""Where the replicas of a gang meet, and the variables by which PyTorch and `torchrun` find that place."""
+"""Where the replicas of a gang meet, and the variables that give PyTorch and `torchrun` that address."""
 
 import random
 import socket
@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 from apportion_protocol.node_messages import Launch
 
-_PORTS = range(29_500, 30_000)  # From PyTorch's usual one, and below those that outgoing connections get.
+_PORTS = range(29_500, 30_000)  # These start at PyTorch's default, and lie below the ephemeral ports.
 _LOOPBACK = "127.0.0.1"
 
 
-def address_towards(url: str) -> str:
-    """This machine's address on the way to a server. Nothing is sent."""
+def local_address(url: str) -> str:
+    """The address from which this machine would reach a server. No packet is sent."""
     with suppress(OSError, ValueError):
         host = urlsplit(url if "//" in url else f"//{url}").hostname
         found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
@@ -24,8 +24,8 @@ def address_towards(url: str) -> str:
     return _LOOPBACK
 
 
-def open_one(address: str, taken: Collection[str | None]) -> str:
-    """A port that nothing listens on, and that no other gang has been given. Raises OSError."""
+def choose_rendezvous(address: str, taken: Collection[str | None]) -> str:
+    """ADDRESS:PORT, with a port that nothing listens on and that no other gang has been given. Raises OSError."""
     for port in random.sample(_PORTS, len(_PORTS)):
         if f"{address}:{port}" not in taken:
             with suppress(OSError), socket.create_server(("", port)):
@@ -33,8 +33,8 @@ def open_one(address: str, taken: Collection[str | None]) -> str:
     raise OSError(0, f"ports {_PORTS[0]} to {_PORTS[-1]} are all in use")
 
 
-def variables(launch: Launch, rendezvous: str) -> dict[str, str]:
-    """Those that start with PET_ are the options of `torchrun`, which sets the others anew for each of its workers."""
+def torch_variables(launch: Launch, rendezvous: str) -> dict[str, str]:
+    """`torchrun` reads those that start with PET_, and overwrites the others for each of its workers."""
     address, _, port = rendezvous.rpartition(":")
     both = {"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": str(launch.replica)}
     return {

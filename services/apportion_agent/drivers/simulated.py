@@ -1,18 +1,18 @@
-"""Attempts that are only deadlines, for any number of simulated nodes."""
+"""The driver of simulated nodes: an attempt runs nothing, and ends when its timer does."""
 
 import asyncio
 import heapq
 import signal
 
 from apportion_protocol.node_messages import Launch, Report
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import now_ms
 from apportion_runtime.waiting import wait_at_most
 
 _STOPPED = 128 + signal.SIGTERM
 
 
-class Timetable:
-    """When each attempt ends. Of an attempt's two possible deadlines, its duration and a stop, the first counts."""
+class Timers:
+    """When each attempt ends: after its duration or after it is stopped, whichever comes first."""
 
     def __init__(self, stop_delay_ms: int) -> None:
         self._stop_delay_ms = stop_delay_ms
@@ -42,25 +42,25 @@ class Timetable:
         return reports
 
 
-class SimulatedRunner:
-    """It keeps no records and needs no fence: the ledger knows all that the next agent needs to carry on."""
+class SimulatedDriver:
+    """It stores nothing and ignores the lease, because the next agent can rebuild every timer from the ledger."""
 
     def __init__(self, stop_delay_ms: int) -> None:
-        self._timetable = Timetable(stop_delay_ms)
+        self._timers = Timers(stop_delay_ms)
         self._changed = asyncio.Event()
 
     def start(self, allocation: int, launch: Launch) -> None:
-        self._timetable.start(allocation, launch, now_ms())
+        self._timers.start(allocation, launch, now_ms())
         self._changed.set()
 
     def stop(self, allocation: int) -> None:
-        self._timetable.stop(allocation, now_ms())
+        self._timers.stop(allocation, now_ms())
         self._changed.set()
 
     async def next_ends(self) -> list[Report]:
-        while not (reports := self._timetable.advance(now_ms())):
+        while not (reports := self._timers.advance(now_ms())):
             self._changed.clear()
-            next_ms = self._timetable.next_ms
+            next_ms = self._timers.next_ms
             await wait_at_most(self._changed, None if next_ms is None else (next_ms - now_ms()) / 1000)
         return reports
 

@@ -1,4 +1,9 @@
-"""This process's cgroups, of either version: the limits that it is under, and where it may make groups for jobs."""
+"""Cgroups, v1 or v2: the limits that the agent itself runs under, and where it may create groups for jobs.
+
+A host may have some controllers under v1 and others under v2, so each controller is looked up by itself. For a job,
+`layout` only lists the folders and files, such as {"/sys/fs/cgroup/apportion-ab12-7": {"memory.max": "1073741824"}}.
+The shim creates them.
+"""
 
 import logging
 import os
@@ -13,11 +18,11 @@ from apportion_agent.shim.process_tree import counters
 
 _log = logging.getLogger(__name__)
 _CONTROLLERS = "cpuset", "cpu", "memory", "pids"
-PERIOD_US, _LEAST_QUOTA_US = 100_000, 1000
+PERIOD_US, _MIN_QUOTA_US = 100_000, 1000
 
 
 class Limits(NamedTuple):
-    """What one job is held to. CPU is in thousandths, and 0 is no bound."""
+    """The limits of one job. CPU is in thousandths of a thread, and 0 mechanism no limit."""
 
     cpu_weight: int
     cpu_cap: int
@@ -26,15 +31,15 @@ class Limits(NamedTuple):
 
     @property
     def quota_us(self) -> int:
-        return max(self.cpu_cap * PERIOD_US // MILLI, _LEAST_QUOTA_US)
+        return max(self.cpu_cap * PERIOD_US // MILLI, _MIN_QUOTA_US)
 
     @property
     def shares(self) -> int:
         return min(max(self.cpu_weight * 1024 // MILLI, 2), 1 << 18)
 
 
-class _Place(NamedTuple):
-    """`path` goes from the top of the mount down to this process's own group."""
+class _Hierarchy(NamedTuple):
+    """Where one controller is mounted. `path` lists the groups from the mount point down to the agent's own."""
 
     version: int
     path: list[Path]
@@ -42,7 +47,7 @@ class _Place(NamedTuple):
 
 class Cgroups:
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
-        self._places = dict(_places(proc))
+        self._hierarchies = dict(_hierarchies(proc))
         self._parents: dict[str, Path] = {}
 
     def cpu_limit(self) -> int | None:
@@ -56,8 +61,8 @@ class Cgroups:
     def memory_limit(self) -> int | None:
         return min((limit for _, limit in self._memory_limits()), default=None)
 
-    def memory_left(self) -> int | None:
-        """Under the tightest limit, once the files that are cached have been dropped."""
+    def memory_available(self) -> int | None:
+        """The free memory under the tightest limit. The file cache counts as free, since the kernel can drop it."""
         left = []
         for group, limit in self._memory_limits():
             stat = counters(str(group / "memory.stat"))
@@ -66,11 +71,11 @@ class Cgroups:
             left += [limit - int(word) + cached for word in used]
         return min(left, default=None)
 
-    def claim(self, name: str) -> Self:
-        """Find the controllers that can hold jobs, by making a group under this name for each."""
-        for controller, place in self._places.items():
+    def probe(self, name: str) -> Self:
+        """Find the controllers that can be used for jobs, by creating and removing a group of this name under each."""
+        for controller, hierarchy in self._hierarchies.items():
             try:
-                parent = place.path[-1] if place.version == 1 else _prepare_parent(place.path, controller)
+                parent = hierarchy.path[-1] if hierarchy.version == 1 else _prepare_parent(hierarchy.path, controller)
                 (parent / name).mkdir(exist_ok=True)
                 (parent / name).rmdir()
                 self._parents[controller] = parent
@@ -78,14 +83,14 @@ class Cgroups:
                 _log.info("cannot use the cgroup controller %s (%s)", controller, error)
         return self
 
-    def means(self, controller: str) -> str | None:
-        return f"cgroup v{self._places[controller].version}" if controller in self._parents else None
+    def mechanism(self, controller: str) -> str | None:
+        return f"cgroup v{self._hierarchies[controller].version}" if controller in self._parents else None
 
     def layout(self, name: str, limits: Limits) -> dict[str, dict[str, str]]:
-        """The folders of a job's group, and what their files should hold. The shim fills in its threads."""
+        """The folders of a job's group, and what to write to their files. The shim fills in its threads."""
         folders: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for controller, parent in self._parents.items():
-            if self._places[controller].version == 1:
+            if self._hierarchies[controller].version == 1:
                 files = _files_v1(controller, limits, parent)
             else:
                 files = _files_v2(controller, limits)
@@ -93,7 +98,7 @@ class Cgroups:
         return folders
 
     def _path(self, controller: str) -> list[Path]:
-        return self._places[controller].path if controller in self._places else []
+        return self._hierarchies[controller].path if controller in self._hierarchies else []
 
     def _memory_limits(self) -> Iterator[tuple[Path, int]]:
         for group in self._path("memory"):
@@ -124,9 +129,10 @@ def _files_v2(controller: str, limits: Limits) -> dict[str, object]:
 
 
 def _prepare_parent(path: list[Path], controller: str) -> Path:
-    """The highest group that is ours to manage, so that jobs lie outside the service that the agent runs as.
+    """Enable a v2 controller in the highest group that the agent may manage, and return that group.
 
-    Only the machine's root group may hold both processes and controllers, so any other's processes go into a child.
+    The highest is used so that jobs lie outside the agent's systemd service. Only the root group may have both
+    processes and enabled controllers, so the processes of any other group are first moved into a child.
     """
     parent = next((group for group in path if os.access(group / "cgroup.subtree_control", os.W_OK)), path[-1])
     if (parent / "cgroup.type").exists():
@@ -138,7 +144,7 @@ def _prepare_parent(path: list[Path], controller: str) -> Path:
     return parent
 
 
-def _places(proc: Path) -> Iterator[tuple[str, _Place]]:
+def _hierarchies(proc: Path) -> Iterator[tuple[str, _Hierarchy]]:
     own: dict[str, Path] = {}
     for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -151,7 +157,10 @@ def _places(proc: Path) -> Iterator[tuple[str, _Place]]:
         for controller in (each for each in _CONTROLLERS if each in offered):
             group = own.get(controller if version == 1 else "", root)
             parts = group.relative_to(root).parts if group.is_relative_to(root) and ".." not in group.parts else ()
-            yield controller, _Place(version or 0, [top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)])
+            yield (
+                controller,
+                _Hierarchy(version or 0, [top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]),
+            )
 
 
 def _lines(file: Path) -> list[str]:

@@ -11,11 +11,11 @@ import pynvml
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _log = logging.getLogger(__name__)
-_GONE = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_FOUND
+_FATAL_ERRORS = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_FOUND
 
 
 class Gpu(NamedTuple):
-    """One that could not be read at all has no `uuid`, and keeps its number."""
+    """A GPU that could not be read has no `uuid`. It stays in the list, so that the others keep their numbers."""
 
     uuid: str = ""
     model: str = ""
@@ -23,12 +23,12 @@ class Gpu(NamedTuple):
 
 
 class Gpus:
-    """`visible` are the devices that the agent itself is confined to, if it is."""
+    """`visible` is the agent's own CUDA_VISIBLE_DEVICES, if that is set, and `found` are the GPUs within it."""
 
     def __init__(self, installed: list[Gpu]) -> None:
         self.visible = _visible()
         self._installed = installed
-        self.found = installed if self.visible is None else _confine(installed, self.visible)
+        self.found = installed if self.visible is None else _select(installed, self.visible)
         self._any_failed = False
 
     @classmethod
@@ -49,7 +49,7 @@ class Gpus:
             pynvml.nvmlShutdown()
 
     def names(self, numbers: list[int]) -> list[str]:
-        """What CUDA calls them. It skips a failed device when it counts, so from then on they go by their UUIDs."""
+        """The entries for CUDA_VISIBLE_DEVICES. CUDA's numbers skip a failed GPU, so after a failure they are UUIDs."""
         names = dict(enumerate(self.visible or ()))
         if self._any_failed:
             names |= {number: gpu.uuid for number, gpu in enumerate(self.found)}
@@ -59,28 +59,28 @@ class Gpus:
         return list(map(_utilisation, self.found))
 
     def faults(self) -> dict[int, str]:
-        """What is wrong with each that has failed. It may block on the driver."""
+        """The cause for each GPU that has failed, by number. This may block on NVML."""
         faults = {gpu: fault for gpu in self._installed if (fault := _fault(gpu))}
         self._any_failed |= bool(faults)
         return {number: faults[gpu] for number, gpu in enumerate(self.found) if gpu in faults}
 
 
 def _visible() -> list[str] | None:
-    """As for CUDA, a blank or negative entry ends them."""
+    """The entries of CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at a blank or negative entry."""
     if VISIBLE_VARIABLE not in os.environ:
         return None
     entries = map(str.strip, os.environ[VISIBLE_VARIABLE].split(","))
     return list(takewhile(lambda entry: entry and not entry.startswith("-"), entries))
 
 
-def _confine(installed: list[Gpu], visible: list[str]) -> list[Gpu]:
-    confined = []
+def _select(installed: list[Gpu], visible: list[str]) -> list[Gpu]:
+    selected = []
     for entry in visible:
         named = [gpu for index, gpu in enumerate(installed) if entry == str(index) or gpu.uuid.startswith(entry)]
         if len(named) != 1:
             break
-        confined += named
-    return confined
+        selected += named
+    return selected
 
 
 def _gpu(index: int) -> Gpu:
@@ -96,12 +96,12 @@ def _gpu(index: int) -> Gpu:
 def _utilisation(gpu: Gpu) -> float | None:
     try:
         return int(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).gpu) / 100
-    except pynvml.NVMLError:  # As for a GPU that is split by MIG.
+    except pynvml.NVMLError:  # A GPU that is split by MIG reports none, for example.
         return None
 
 
 def _fault(gpu: Gpu) -> str | None:
-    """A question that the device or the driver cannot answer is no sign of a fault, since one stops running jobs."""
+    """A fault evicts the GPU's jobs, so only clear signs count. An unsupported or timed-out query is not one."""
     if not gpu.uuid:
         return "it could not be read when the agent started"
     try:
@@ -111,6 +111,6 @@ def _fault(gpu: Gpu) -> str | None:
         if pynvml.nvmlDeviceGetTotalEccErrors(device, *since_reset):
             return "it has had uncorrectable memory errors since its last reset"
     except pynvml.NVMLError as error:
-        if error.value in _GONE:
+        if error.value in _FATAL_ERRORS:
             return f"NVML says: {error}"
     return None

@@ -19,38 +19,38 @@ from apportion_agent.settings import Settings
 
 GPU_MODEL_LABEL = "gpu-model"
 _log = logging.getLogger(__name__)
-_UNLESS_SAID = {MEMORY: "95%", DISK: "90%"}  # The system needs some too.
+_DEFAULT_OFFERS = {MEMORY: "95%", DISK: "90%"}  # The system needs some too.
 _SYS = Path("/sys")
 
 
 def threads() -> list[int]:
-    """Those that this process may use, with the threads of a core, and the cores of a socket, side by side."""
+    """The hardware threads that this process may use, sorted by socket and then by core."""
 
-    def place(thread: int) -> tuple[int, ...]:
+    def position(thread: int) -> tuple[int, ...]:
         topology = _SYS / f"devices/system/cpu/cpu{thread}/topology"
         with suppress(OSError):
             return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), thread
         return (thread,)
 
-    return sorted(os.sched_getaffinity(0), key=place)
+    return sorted(os.sched_getaffinity(0), key=position)
 
 
-def measure(cgroups: Cgroups, gpus: Gpus, work_folder: str, held_by_jobs: int) -> dict[str, int]:
-    """Disk is the space that is free, or that running jobs will give back."""
+def measure(cgroups: Cgroups, gpus: Gpus, scratch_root: str, scratch_bytes: int) -> dict[str, int]:
+    """The amount of each resource. Disk is the free space plus `scratch_bytes`, which running jobs will give back."""
     cpu, memory = len(os.sched_getaffinity(0)) * MILLI, psutil.virtual_memory().total
     return {
         CPU: min(cpu, cgroups.cpu_limit() or cpu),
         MEMORY: min(memory, cgroups.memory_limit() or memory),
-        DISK: shutil.disk_usage(work_folder).free + held_by_jobs,
+        DISK: shutil.disk_usage(scratch_root).free + scratch_bytes,
         NETWORK: _link_speed(),
         GPU: len(gpus.found) * MILLI,
     }
 
 
 def offer(settings: Settings, found: dict[str, int], gpus: Gpus, engine: str | None) -> Node:
-    """Raises BadInputError."""
-    parts = {it: parse_amount(it, _UNLESS_SAID.get(it, "100%")) for it, amount in found.items() if amount}
-    resources = {it: _part(it, amount, found.get(it, 0)) for it, amount in (parts | settings.resources).items()}
+    """The node to offer: what was found, adjusted by the settings. Raises BadInputError."""
+    parts = {it: parse_amount(it, _DEFAULT_OFFERS.get(it, "100%")) for it, amount in found.items() if amount}
+    resources = {it: _resolve(it, amount, found.get(it, 0)) for it, amount in (parts | settings.resources).items()}
     count = resources.get(GPU, 0) // MILLI
     if gpus.visible and count > len(gpus.visible):
         raise BadInputError(
@@ -59,7 +59,7 @@ def offer(settings: Settings, found: dict[str, int], gpus: Gpus, engine: str | N
     readable = [gpu for gpu in gpus.found[:count] if gpu.uuid]
     models, gpu_memory = {gpu.model for gpu in readable}, min((gpu.memory for gpu in readable), default=0)
     if settings.gpu_memory:
-        gpu_memory = _part(GPU_MEMORY, settings.gpu_memory, gpu_memory)
+        gpu_memory = _resolve(GPU_MEMORY, settings.gpu_memory, gpu_memory)
     labels = {GPU_MODEL_LABEL: models.pop() if len(models) == 1 else None, CONTAINER_ENGINE_LABEL: engine}
     return build(
         Node,
@@ -73,13 +73,15 @@ def offer(settings: Settings, found: dict[str, int], gpus: Gpus, engine: str | N
     )
 
 
-def _part(resource: str, amount: Amount, found: int) -> int:
+def _resolve(resource: str, amount: Amount, found: int) -> int:
     if not amount.percent:
         if amount.value > found > 0:
-            _log.warning("offering %s %s, but found %s", show(resource, amount.value), resource, show(resource, found))
+            _log.warning(
+                "offering %s %s, but found only %s", show(resource, amount.value), resource, show(resource, found)
+            )
         return amount.value
     if not found and resource != GPU:
-        raise BadInputError(f"{resource}: none was found, so a percentage means nothing; write a plain amount")
+        raise BadInputError(f"{resource}: none was found, so a percentage cannot be used; write a plain amount")
     part = amount.of(found)
     unit = MILLI if resource == GPU else 1 << 20 if resource in (MEMORY, DISK, GPU_MEMORY) else 1
     return part - part % unit
@@ -89,16 +91,16 @@ def _pool(settings: Settings, cpu: int) -> dict[str, object] | None:
     pool = settings.shared_cpu
     if pool.cores is None:
         if pool.overcommit != 1:
-            raise BadInputError("overcommit is for a pool; say how many threads that has, with --shared-cpu")
+            raise BadInputError("overcommit needs a shared CPU pool; set its size with --shared-cpu")
         return None
     cores = pool.cores.of(cpu) // MILLI
     if pool.cores.value and not cores:
-        raise BadInputError(f"sharedCpu: that part of {show(CPU, cpu)} threads is less than one; give the pool more")
+        raise BadInputError(f"sharedCpu: less than one of the {show(CPU, cpu)} threads; raise the percentage")
     return {"cores": cores, "overcommit": pool.overcommit} if cores else None
 
 
 def _link_speed() -> int:
-    """That of the fastest card or bond that is up. In a container, whose links are virtual, there is often none."""
+    """The speed of the fastest network card or bond that is up. It is often 0 in a container."""
     links = ((_SYS / "class/net" / name, link) for name, link in psutil.net_if_stats().items() if link.isup)
     megabits = (link.speed for folder, link in links if (folder / "device").exists() or (folder / "bonding").exists())
     return max(megabits, default=0) * 10**6

@@ -1,10 +1,24 @@
-"""The parent of one attempt's processes, which outlives the agent.
+"""The shim: a small process that supervises one attempt, and keeps doing so while the agent restarts.
 
-It confines the job as its folder's spec says, keeps its output, and takes orders on stdin, one byte each. As a
-subreaper it inherits every orphan of the job, so once it has no children the job is gone. Only then does it clean up
-and write the folder's `end`: the event (`finished`, `exited` or `lost`), the exit code and a message.
+The agent writes a `Spec` to the attempt's folder and starts `main.main`. The shim then:
 
-The lease is a file with a time on CLOCK_BOOTTIME. If the agent lets that time pass, the shim stops the job by itself.
+1. makes the sandbox, and starts the job's command in it;
+2. collects the job's output, enforces its limits, and obeys the agent's control bytes, which arrive on stdin;
+3. waits until it has no children. It is a subreaper and inherits every orphan, so by then the whole job has gone;
+4. removes the sandbox and the scratch folder, writes the file `end`, and exits.
+
+The agent keeps renewing a file that says until when jobs may run. If that time passes, the shim stops the job by
+itself, because the ledger will soon start it on another node.
+
+    main.py           the steps above
+    spec.py           the files and control bytes that the agent and the shim share
+    spawn.py          starting the job's main process
+    sandbox.py        limiting and killing a job that runs as plain processes
+    container.py      the same for a job in a container
+    logs.py           rotating the job's output, and reading it back
+    scratch.py        measuring and removing the scratch folder
+    process_tree.py   reading /proc
+    files.py          reading and writing small files
 
 Every job waits for this package to load, so it imports little, and nothing from outside the standard library.
 """

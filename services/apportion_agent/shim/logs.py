@@ -1,6 +1,8 @@
-"""One stream of a job's output, of which the latest part is kept.
+"""Rotating one stream of a job's output, and reading it back.
 
-It lies in the files STREAM and STREAM.OFFSET, each named for the place of its first byte in all that was written.
+The stream is written in up to eight segment files, and the oldest is deleted when a ninth is needed. A segment is named
+after the offset of its first byte: `stdout`, `stdout.8388608`, `stdout.16777216`. So a reader's offset stays valid
+across rotations, and the reader can tell how much it has missed.
 """
 
 import os
@@ -12,24 +14,28 @@ _SEGMENTS = 8
 
 
 class Log:
-    def __init__(self, folder: str, stream: str, most_bytes: int) -> None:
+    def __init__(self, folder: str, stream: str, max_bytes: int) -> None:
         self._path = f"{folder}/{stream}"
-        self._segment_bytes = max(most_bytes // _SEGMENTS, 1)
+        self._segment_bytes = max(max_bytes // _SEGMENTS, 1)
         self._segments: deque[FileIO] = deque()
-        self._offset = self._room = 0
+        self._offset = self._bytes_left = 0
 
     def write(self, data: bytes) -> None:
-        """What a full disk does not take is dropped, so that the job never waits for its log."""
+        """If the disk is full the data is dropped, so that the job never blocks on its log."""
         end = self._offset + len(data)
         try:
             while data:
-                if not self._room:
+                if not self._bytes_left:
                     self._begin_segment()
-                written = self._segments[-1].write(data[: self._room])
-                data, self._offset, self._room = data[written:], self._offset + written, self._room - written
+                written = self._segments[-1].write(data[: self._bytes_left])
+                data, self._offset, self._bytes_left = (
+                    data[written:],
+                    self._offset + written,
+                    self._bytes_left - written,
+                )
         except OSError:
-            self._offset, self._room = end, 0
-            with suppress(OSError):  # An empty file tells readers how much is missing.
+            self._offset, self._bytes_left = end, 0
+            with suppress(OSError):  # The name of an empty segment tells readers how much is missing.
                 self._begin_segment()
 
     def _begin_segment(self) -> None:
@@ -40,11 +46,11 @@ class Log:
         if len(self._segments) == _SEGMENTS:
             os.unlink(self._segments.popleft().name)
         self._segments.append(FileIO(f"{self._path}.{self._offset}" if self._offset else self._path, "a"))
-        self._room = self._segment_bytes
+        self._bytes_left = self._segment_bytes
 
 
-def read_piece(folder: str, stream: str, offset: int, most_bytes: int) -> tuple[int, bytes, bool]:
-    """How many bytes from the offset on are no longer kept, the next that are, and whether those are the last."""
+def read_chunk(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[int, bytes, bool]:
+    """Returns the number of bytes at `offset` that are lost, the data after them, and whether that is the last."""
     names = (name.partition(".") for name in os.listdir(folder))
     segments = sorted((int(start or 0), f"{name}{dot}{start}") for name, dot, start in names if name == stream)
     for start, name in segments:
@@ -52,6 +58,6 @@ def read_piece(folder: str, stream: str, offset: int, most_bytes: int) -> tuple[
             size = os.fstat(file.fileno()).st_size
             if size and offset < start + size:
                 file.seek(max(offset - start, 0))
-                data = file.read(most_bytes)
+                data = file.read(max_bytes)
                 return max(start - offset, 0), data, name == segments[-1][1] and file.tell() >= size
     return max([offset, *(start for start, _ in segments)]) - offset, b"", True

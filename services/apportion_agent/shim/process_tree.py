@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from apportion_agent.shim.spec import read
+from apportion_agent.shim.files import read
 
 _PARENT, _GROUP, _START_TIME = 1, 2, 19
 
@@ -15,7 +15,7 @@ def status(pid: int | str) -> list[bytes]:
 
 
 def identity(pid: int) -> str:
-    """What tells a process from any other that had or will have its pid. Raises OSError if it is gone."""
+    """A process's pid, start time and boot id, which stay unique when pids are reused. Raises OSError if it is gone."""
     return f"{pid} {int(status(pid)[_START_TIME])} {read('/proc/sys/kernel/random/boot_id').decode().strip()}"
 
 
@@ -24,16 +24,16 @@ def pids() -> Iterable[int]:
 
 
 def descendants() -> dict[int, int]:
-    """Each with its process group."""
+    """The process group of each descendant, by pid."""
     children: dict[int, list[tuple[int, int]]] = {}
     for pid in pids():
         with suppress(OSError):
             fields = status(pid)
             children.setdefault(int(fields[_PARENT]), []).append((pid, int(fields[_GROUP])))
-    family = children.pop(os.getpid(), [])
-    for pid, _ in family:
-        family += children.pop(pid, [])
-    return dict(family)
+    found = children.pop(os.getpid(), [])
+    for pid, _ in found:
+        found += children.pop(pid, [])
+    return dict(found)
 
 
 def signal_descendants(number: int) -> None:
@@ -44,25 +44,28 @@ def signal_descendants(number: int) -> None:
 
 
 def entries(pid: int, folder: str) -> list[str]:
-    """A folder of /proc/PID, which is empty if the process is gone or is not ours to look at."""
+    """The names in /proc/PID/FOLDER, or none if the process is gone or access is denied."""
     with suppress(OSError):
         return os.listdir(f"/proc/{pid}/{folder}")
     return []
 
 
 def counters(path: str) -> dict[str, int]:
-    """The lines of a kernel's file that hold a name and a number. A file that is not there has none."""
+    """The `NAME NUMBER` lines of a kernel file such as memory.stat, or none if the file is missing."""
     with suppress(OSError):
         lines = map(bytes.split, read(path).splitlines())
         return {it[0].decode().rstrip(":"): int(it[1]) for it in lines if it[1:] and it[1].isdigit()}
     return {}
 
 
-def holds_more_than(members: Iterable[int], most_bytes: int) -> bool:
-    """Memory that the kernel cannot drop. Only the second, slower count divides pages among those that share them."""
-    members = list(members)
+def exceeds_memory(processes: Iterable[int], limit: int) -> bool:
+    """Whether these processes together use more than `limit` bytes, not counting the file cache.
+
+    RSS is quick to read, but counts a shared page once for each process. Only if it is too high is the exact PSS read.
+    """
+    processes = list(processes)
     for file, names in (("status", ("RssAnon", "RssShmem")), ("smaps_rollup", ("Pss_Anon", "Pss_Shmem"))):
-        found = (counters(f"/proc/{pid}/{file}") for pid in members)
-        if 1024 * sum(each.get(name, 0) for each in found for name in names) <= most_bytes:
+        found = (counters(f"/proc/{pid}/{file}") for pid in processes)
+        if 1024 * sum(each.get(name, 0) for each in found for name in names) <= limit:
             return False
     return True

@@ -1,4 +1,4 @@
-"""A job's scratch folder: how much it holds, and removing it."""
+"""A job's scratch folder: measuring it, and removing it."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,14 +7,14 @@ from itertools import chain
 
 from apportion_agent.shim.process_tree import entries
 
-IN_CONTAINERS = "/scratch", "/tmp"
+MOUNT_POINTS = "/scratch", "/tmp"  # Where a container sees the folder.
 _BLOCK_BYTES = 512
 
 
-def size(folder: str, members: Iterable[int] = (), *, in_container: bool = False) -> int:
-    """The space that its files take, with those that were deleted and that one of these processes keeps open."""
-    blocks, seen, places = 0, set(), tuple(f"{each}/" for each in (IN_CONTAINERS if in_container else [folder]))
-    for found in chain(_deleted(places, members), _files(folder)):
+def size(folder: str, pids: Iterable[int] = (), *, in_container: bool = False) -> int:
+    """The disk space that the folder's files use, including deleted ones that these processes still have open."""
+    blocks, seen, prefixes = 0, set(), tuple(f"{each}/" for each in (MOUNT_POINTS if in_container else [folder]))
+    for found in chain(_deleted(prefixes, pids), _files(folder)):
         if found.st_ino not in seen:
             seen.add(found.st_ino)
             blocks += found.st_blocks
@@ -32,15 +32,15 @@ def _files(folder: str) -> Iterator[os.stat_result]:
                         folders.append(entry.path)
 
 
-def _deleted(places: tuple[str, ...], members: Iterable[int]) -> Iterator[os.stat_result]:
-    for link in (f"/proc/{pid}/fd/{descriptor}" for pid in members for descriptor in entries(pid, "fd")):
+def _deleted(prefixes: tuple[str, ...], pids: Iterable[int]) -> Iterator[os.stat_result]:
+    for link in (f"/proc/{pid}/fd/{descriptor}" for pid in pids for descriptor in entries(pid, "fd")):
         with suppress(OSError):
-            if (target := os.readlink(link)).startswith(places) and target.endswith(" (deleted)"):
+            if (target := os.readlink(link)).startswith(prefixes) and target.endswith(" (deleted)"):
                 yield os.stat(link)
 
 
 def remove(folder: str) -> None:
-    """Call it once the job's processes are gone. `rm` copes with any depth, and follows no link."""
+    """Call this once the job's processes are gone. It uses `rm`, which copes with any depth and follows no link."""
     try:
         os.rmdir(folder)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Starting a job's first process."""
+"""Starting a job's main process."""
 
 import os
 import signal
@@ -11,28 +11,28 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 
 
 class StartError(Exception):
-    """Its text is a line for the attempt's `end`."""
+    """The job could not start. The error's text has the format of the file `end`."""
 
 
 def spawn(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> int:
-    """Returns its pid. Call it before any thread is started."""
-    complaints, complain = os.pipe()
+    """Fork and run the command, and return its pid. Call this before any thread starts, or the fork is unsafe."""
+    error_reader, error_writer = os.pipe()  # A successful exec closes it with nothing written.
     if not (pid := os.fork()):
         try:
-            _become(spec, enter, outputs)
+            _exec(spec, enter, outputs)
         except StartError as error:
-            os.write(complain, str(error).encode())
+            os.write(error_writer, str(error).encode())
         finally:
             os._exit(_CANNOT_RUN)
-    os.close(complain)
-    with open(complaints, "rb") as pipe:
-        if complaint := pipe.read().decode():
+    os.close(error_writer)
+    with open(error_reader, "rb") as pipe:
+        if message := pipe.read().decode():
             os.waitpid(pid, 0)
-            raise StartError(complaint)
+            raise StartError(message)
     return pid
 
 
-def _become(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoReturn:
+def _exec(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoReturn:
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -45,12 +45,12 @@ def _become(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoRetu
         if spec.account and not spec.container:
             user, group, *groups = spec.account
             for output in outputs:
-                os.fchown(output, user, group)  # Or it could not open /dev/stdout.
+                os.fchown(output, user, group)  # Otherwise the job could not open /dev/stdout.
             os.setgroups(groups)
             os.setgid(group)
             os.setuid(user)
     except OSError as error:
-        raise StartError(f"lost 0 its node could not confine it ({error.strerror})") from None
+        raise StartError(f"lost 0 its node could not set up its sandbox ({error.strerror})") from None
     who = f" as the user {spec.env.get('USER')!s:.60}" if spec.account and not spec.container else ""
     try:
         os.chdir(spec.workdir)
@@ -61,18 +61,18 @@ def _become(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoRetu
     except ValueError:
         raise StartError(f"exited {_NOT_FOUND} cannot run '': the program's name is empty") from None
     except OSError as error:
-        code, cause = _why_not(spec, error)
-        raise StartError(f"exited {code} cannot run {_public(spec.command[0])!r:.200}{who}: {cause}") from None
+        code, cause = _exec_failure(spec, error)
+        raise StartError(f"exited {code} cannot run {_redacted(spec.command[0])!r:.200}{who}: {cause}") from None
 
 
-def _public(program: str) -> str:
-    """Every viewer sees a reason, and a whole command line that was quoted by mistake may hold a secret."""
+def _redacted(program: str) -> str:
+    """Only the first word. Every viewer sees the message, and a command line quoted by mistake may contain a secret."""
     first = program.replace("=", " ").split(None, 1)[:1]
     return program if first == [program] else "".join(first) + " ..."
 
 
-def _why_not(spec: Spec, error: OSError) -> tuple[int, str | None]:
-    """A folder on the PATH that the user may not enter makes a program that is nowhere look forbidden."""
+def _exec_failure(spec: Spec, error: OSError) -> tuple[int, str | None]:
+    """The exit code and the cause. If PATH has an unreadable folder, exec reports a missing program as "denied"."""
     program = spec.command[0]
     searched = "/" not in program and isinstance(error, PermissionError | FileNotFoundError)
     if searched and not any(os.path.isfile(f"{it}/{program}") for it in os.get_exec_path(spec.env)):

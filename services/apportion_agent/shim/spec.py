@@ -1,32 +1,53 @@
-"""What the agent and a shim tell each other, through the attempt's folder. A later agent may be of a later release."""
+"""What the agent and a shim tell each other, through the files in the attempt's folder.
+
+    spec             by the agent   the `Spec`, as JSON
+    threads          by the agent   the hardware threads to run on, such as "2,3"
+    orders           by the agent   the control pipe, which is the shim's stdin
+    alive                           a pipe that reaches its end of file when the shim exits
+    leader           by the shim    the job's main process, as `process_tree.identity` gives it
+    stdout, stderr   by the shim    the job's output; see logs.py
+    shim.log         by the shim    its own errors
+    end              by the shim    "EVENT EXIT_CODE MESSAGE", once nothing of the job is left
+
+The event is `finished` if the job succeeded by itself, `lost` if the node is at fault, and otherwise `exited`.
+
+Upgrading the agent leaves the running shims on their old code. So these names, the control bytes and the fields of
+`Spec` must never change, and a new field needs a default. tests/integration/agent/test_upgrade.py checks that.
+"""
 
 import json
-import os
 from typing import NamedTuple, Self
 
-STOP, ABANDON, REPIN = b"s", b"a", b"p"
-SPEC_FILE, THREADS_FILE, LEADER_FILE, END_FILE = "spec", "threads", "leader", "end"
+from apportion_agent.shim.files import read, write_atomically
+
+SPEC_FILE, THREADS_FILE, MAIN_PROCESS_FILE, END_FILE, ERRORS_FILE = "spec", "threads", "leader", "end", "shim.log"
+CONTROL_PIPE, ALIVE_PIPE = "orders", "alive"
 STREAMS = "stdout", "stderr"
-_RECORD_BYTES = 2048
+
+STOP = b"s"  # Stop the job within its grace period.
+ABANDON = b"a"  # Stop it within a few seconds and report it as lost, so that it is requeued.
+REPIN = b"p"  # The file `threads` has changed.
 
 
 class Spec(NamedTuple):
-    """A new field needs a default. A bound of 0 is none, and each has the sentence for a job that passes it."""
+    """How to run one attempt."""
 
     command: list[str]
     env: dict[str, str]
     workdir: str
     scratch: str
-    account: list[int]  # The user, its group and its other groups; empty to stay the agent's.
+    account: list[int]  # The ids of the user, its group and its other groups. Empty to run as the agent's user.
     grace_s: float
     log_bytes: int
     cgroups: dict[str, dict[str, str]]  # The folders to make, and what to write to their files, in order.
-    container: list[str]  # The engine and the name of the container that `command` starts; empty without one.
+    container: list[str]  # The engine's program and the name of the container that `command` starts, or empty.
+    # Each of the next three is a limit, where 0 means none, and the message for a job that exceeds it.
     time_limit: tuple[float, str]
     memory: tuple[int, str]
     disk: tuple[int, str]
-    throttled: str  # What to tell a job that keeps reaching its CPU cap, if anything.
-    own_threads: list[int]  # These three are for the next agent.
+    throttled: str  # The message for a job that keeps reaching its CPU cap, or empty.
+    # A restarted agent rebuilds its state from the next three. drivers/cores.py explains the first two.
+    own_threads: list[int]
     floats: bool
     rendezvous: str | None
     private_shm: bool = False
@@ -37,27 +58,3 @@ class Spec(NamedTuple):
 
     def save(self, folder: str) -> None:
         write_atomically(f"{folder}/{SPEC_FILE}", json.dumps(self._asdict()))
-
-
-def read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def write(path: str, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)
-
-
-def overwrite(path: str, text: str) -> None:
-    """One write of a fixed length into a file that has had one before, which works even when the disk is full."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-    try:
-        os.write(descriptor, text.encode()[:_RECORD_BYTES].ljust(_RECORD_BYTES))
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: str, text: str) -> None:
-    write(f"{path}.new", text)
-    os.replace(f"{path}.new", path)

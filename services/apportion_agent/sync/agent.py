@@ -1,4 +1,18 @@
-"""The async shell that both kinds of agent share: the lease with the registry, and the sync with the ledger."""
+"""The agent's async loops, which real and simulated nodes share.
+
+`join` offers the nodes to the registry. `run` then keeps these loops going:
+
+    lease       sends heartbeats to the registry. Each answer lets the driver's jobs run for another two minutes.
+    sync        sends reports to the ledger, and passes the reconciler's instructions to the driver
+    exits       takes ended attempts from the driver, and asks for a sync
+    health      sends a new offer when the node's condition changes
+    measuring   sends GPU utilisation, for the audit
+
+The ledger nudges the agent when it has new work, and the sync also polls in case a nudge is lost.
+
+The lease is what keeps a job from running twice. If the agent is cut off at 0 s, its lease expires at 120 s, the shims
+have killed the jobs by 150 s, and only at 180 s are the jobs requeued.
+"""
 
 import asyncio
 import logging
@@ -10,13 +24,13 @@ from typing import Protocol, TypeVar
 
 from apportion.errors import ApportionError, BadInputError
 from apportion.subjects import Subject
-from apportion_agent.sync.meter import Meter
-from apportion_agent.sync.reconciler import Forget, Reconciler, Start, Stop
+from apportion_agent.sync.reconciler import Delete, Reconciler, Start, Stop
+from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol import internal
 from apportion_protocol.audit_messages import Readings
 from apportion_protocol.node_messages import HEARTBEAT_S, SELF_FENCE_AFTER_S, Heartbeat, Launch, Offer, Report
 from apportion_runtime.bus import Bus
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import now_ms
 from apportion_runtime.telemetry import traces
 from apportion_runtime.waiting import wait_at_most
 
@@ -24,44 +38,48 @@ T = TypeVar("T")
 R = TypeVar("R")
 _log = logging.getLogger(__name__)
 _SYNC_S = 2
-_LOOKS_BETWEEN_OFFERS = 30
+_CHECKS_BETWEEN_OFFERS = 30
 _RETRY_S = 0.25
-_STOPPING_S = 7
-_FAREWELL_S = 2
+_STOP_TIMEOUT_S = 7
+_LEAVE_TIMEOUT_S = 2
 _MEASURE_EVERY_S = 10
-_READINGS_A_SECOND = 10_000
+_MAX_READINGS_PER_S = 10_000
 
 
-class Runner(Protocol):
-    """What runs attempts. Each one that is started ends in exactly one report from `next_ends`."""
+class Driver(Protocol):
+    """Runs attempts. Each one that is started ends in exactly one report from `next_ends`."""
 
     def start(self, allocation: int, launch: Launch) -> str | None:
-        """Returns its rendezvous, if it has one."""
+        """Returns the attempt's rendezvous, if it has one."""
 
     def stop(self, allocation: int) -> None: ...
 
-    def forget(self, allocation: int) -> None: ...
+    def forget(self, allocation: int) -> None:
+        """Delete the record of an attempt whose end the ledger has acknowledged."""
 
-    async def next_ends(self) -> list[Report]: ...
+    async def next_ends(self) -> list[Report]:
+        """Wait until some attempts have ended."""
 
     def renew(self, until_s: float) -> None:
-        """Attempts may run until this time on CLOCK_BOOTTIME."""
+        """Extend the lease: attempts may run until this time on CLOCK_BOOTTIME."""
 
     def abandon(self) -> None:
-        """The node is given up: stop soon whatever another agent could not carry on."""
+        """The agent is giving up the node. Quickly stop the attempts that no other agent could adopt."""
 
 
 class Agent:
-    def __init__(self, bus: Bus, offer: Offer, reconciler: Reconciler, runner: Runner, meter: Meter) -> None:
+    def __init__(
+        self, bus: Bus, offer: Offer, reconciler: Reconciler, driver: Driver, sampler: UtilisationSampler
+    ) -> None:
         self._bus = bus
         self._offer = offer
         self._reconciler = reconciler
-        self._runner = runner
-        self._meter = meter
+        self._driver = driver
+        self._sampler = sampler
         self._sync_due = asyncio.Event()
-        self._nodes_held = 0
+        self._leased_nodes = 0
         self._lease_until_s = 0.0
-        self._failing: dict[str, str] = {}
+        self._last_errors: dict[str, str] = {}
 
     async def join(self) -> None:
         """Return once the nodes are accepted. Raises BadInputError if they are refused."""
@@ -70,37 +88,38 @@ class Agent:
         await self._bus.listen(nudges, lambda _: self._sync_due.set())
         await self._make_offer()
 
-    async def run(self, service: str, detail: str = "ready", look: Callable[[], Offer] | None = None) -> None:
-        """Be ready as `service` after the first sync, and carry on for ever. `look` finds the present offer."""
+    async def run(self, service: str, detail: str = "ready", current_offer: Callable[[], Offer] | None = None) -> None:
+        """Run for ever. `service` is announced as ready after the first sync. `current_offer` may block."""
         async with asyncio.TaskGroup() as tasks:
-            if look:
-                tasks.create_task(self._keep_looking(look))
+            if current_offer:
+                tasks.create_task(self._keep_checking_health(current_offer))
             tasks.create_task(self._keep_lease())
-            tasks.create_task(self._keep_collecting())
+            tasks.create_task(self._keep_collecting_exits())
             tasks.create_task(self._keep_measuring())
             tasks.create_task(self._keep_in_sync(service, detail))
 
     async def hand_back(self) -> None:
         """Stop every attempt so that it is requeued, and leave."""
         self._reconciler.leave()
-        await self._say_goodbye()  # First, so that a gang's replicas on other nodes are not blamed for failing.
-        self._runner.abandon()
+        # This comes first, so that a gang's replicas on other nodes are not blamed when they lose their peers.
+        await self._announce_leaving()
+        self._driver.abandon()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_STOPPING_S):
+            async with asyncio.timeout(_STOP_TIMEOUT_S):
                 while self._reconciler.has_live_attempts:
-                    await self._collect()
+                    await self._collect_exits()
         await self.leave()
 
     async def leave(self) -> None:
-        """Take no more work. What the ledger does not hear in time, the next agent reports."""
+        """Take no more jobs, and send the last reports. The next agent sends any that do not arrive in time."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
-                await self._say_goodbye()
-                while await self._sync() and self._reconciler.has_news:
+            async with asyncio.timeout(_LEAVE_TIMEOUT_S):
+                await self._announce_leaving()
+                while await self._sync() and self._reconciler.needs_sync:
                     pass
 
-    async def _say_goodbye(self) -> None:
-        await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), _FAREWELL_S)
+    async def _announce_leaving(self) -> None:
+        await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), _LEAVE_TIMEOUT_S)
 
     async def _make_offer(self, *, again: bool = False) -> None:
         while True:
@@ -110,114 +129,116 @@ class Agent:
             await asyncio.sleep(_RETRY_S)
         if not lease.nodes:
             raise ApportionError("another agent has taken over all the nodes of this one")
-        self._nodes_held = lease.nodes
+        self._leased_nodes = lease.nodes
         self._renew(asked_s)
-        self._reconciler.want_everything()
+        self._reconciler.request_full_sync()
 
     async def _keep_lease(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             asked_s = _now_s()
             lease = await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent), HEARTBEAT_S)
-            if lease and lease.nodes >= self._nodes_held:
+            if lease and lease.nodes >= self._leased_nodes:
                 self._renew(asked_s)
             elif lease:
-                _log.warning("the registry holds %d of %d nodes; offering again", lease.nodes, self._nodes_held)
+                _log.warning(
+                    "the lease covers only %d of %d nodes; offering them again", lease.nodes, self._leased_nodes
+                )
                 try:
                     await self._make_offer(again=True)
                 except BadInputError:
-                    self._runner.abandon()
+                    self._driver.abandon()
                     raise
 
     def _renew(self, asked_s: float) -> None:
-        """The lease counts from the question, so it ends before the registry's, however slow the answer was."""
+        """The lease counts from the request, so it expires before the registry's even if the reply was slow."""
         self._lease_until_s = asked_s + SELF_FENCE_AFTER_S
-        self._runner.renew(self._lease_until_s)
+        self._driver.renew(self._lease_until_s)
 
-    async def _keep_looking(self, look: Callable[[], Offer]) -> None:
-        """The same offer is repeated now and then, since an older one may have arrived after it."""
-        for looks in count(1):
+    async def _keep_checking_health(self, current_offer: Callable[[], Offer]) -> None:
+        """An unchanged offer is also repeated at times, since a delayed older one may have replaced it."""
+        for checks in count(1):
             await asyncio.sleep(HEARTBEAT_S)
-            before, self._offer = self._offer, await asyncio.to_thread(look)
+            before, self._offer = self._offer, await asyncio.to_thread(current_offer)
             if self._offer != before:
-                _log.warning("the node's condition: %s", "; ".join(self._offer.condition.troubles) or "well again")
-            if self._offer != before or not looks % _LOOKS_BETWEEN_OFFERS:
-                with suppress(BadInputError):  # Its name is taken, which the next heartbeat shows too.
+                _log.warning("node health changed: %s", "; ".join(self._offer.condition.troubles) or "healthy again")
+            if self._offer != before or not checks % _CHECKS_BETWEEN_OFFERS:
+                with suppress(BadInputError):  # Another agent has the name. The next heartbeat handles that.
                     await self._make_offer()
 
     async def _keep_measuring(self) -> None:
-        meter, due_s = self._meter, 0.0
+        sampler, due_s = self._sampler, 0.0
         while True:
-            await asyncio.sleep(1 + len(meter.launches) / _READINGS_A_SECOND)
-            if meter.has_changed or (meter.launches and _now_s() >= due_s):
-                meter.has_changed, due_s = False, _now_s() + _MEASURE_EVERY_S
-                readings = await asyncio.to_thread(meter.read, list(meter.launches.values()))
+            await asyncio.sleep(1 + len(sampler.launches) / _MAX_READINGS_PER_S)
+            if sampler.has_changed or (sampler.launches and _now_s() >= due_s):
+                sampler.has_changed, due_s = False, _now_s() + _MEASURE_EVERY_S
+                readings = await asyncio.to_thread(sampler.read, list(sampler.launches.values()))
                 await self._ask(internal.READINGS, Readings(self._offer.agent, readings))
 
-    async def _keep_collecting(self) -> None:
+    async def _keep_collecting_exits(self) -> None:
         while True:
-            await self._collect()
+            await self._collect_exits()
             self._sync_due.set()
 
-    async def _collect(self) -> None:
-        for report in await self._runner.next_ends():
+    async def _collect_exits(self) -> None:
+        for report in await self._driver.next_ends():
             self._reconciler.ended(report)
 
     async def _keep_in_sync(self, service: str, detail: str) -> None:
         await self._sync_until_answered()
         await self._bus.announce_ready(service, detail)
         while True:
-            if not self._reconciler.has_news:
+            if not self._reconciler.needs_sync:
                 await wait_at_most(self._sync_due, _SYNC_S)
             await self._sync_until_answered()
 
     async def _sync_until_answered(self) -> None:
-        # Without a lease each new attempt would be stopped at once, and be placed here again.
+        # Without a lease there is no sync: each new attempt would be stopped at once, and be placed here again.
         while _now_s() >= self._lease_until_s or not await self._sync():
             await asyncio.sleep(_RETRY_S)
 
     async def _sync(self) -> bool:
         self._sync_due.clear()
-        request, holds_until_s = self._reconciler.request(), self._lease_until_s
+        request, lease_until_s = self._reconciler.request(), self._lease_until_s
         desired = await self._ask(internal.SYNC, request)
-        # An agent that was frozen may wake to an answer whose attempts have been requeued since.
-        if desired is None or _now_s() >= holds_until_s:
+        # If the agent was frozen until its lease expired, the attempts in this reply may have been requeued since.
+        if desired is None or _now_s() >= lease_until_s:
             return False
-        self._meter.follow(desired)
+        self._sampler.track(desired)
         for instruction in self._reconciler.synced(request, desired):
             match instruction:
                 case Start(allocation, launch):
                     self._start(allocation, launch)
                 case Stop(allocation):
-                    self._runner.stop(allocation)
-                case Forget(allocation):
-                    self._runner.forget(allocation)
-                    self._meter.forget(allocation)
+                    self._driver.stop(allocation)
+                case Delete(allocation):
+                    self._driver.forget(allocation)
+                    self._sampler.remove(allocation)
         return True
 
     def _start(self, allocation: int, launch: Launch) -> None:
         began_ms = now_ms()
-        if rendezvous := self._runner.start(allocation, launch):
-            self._reconciler.meets_at(allocation, rendezvous)
+        if rendezvous := self._driver.start(allocation, launch):
+            self._reconciler.set_rendezvous(allocation, rendezvous)
         if launch.started_ms is None and traces.is_traced(launch.job_id):
             job = launch.job_id, launch.job, launch.queue
             traces.record("launch", job, began_ms, now_ms(), {"replica": launch.replica})
 
     async def _ask(self, subject: Subject[T, R], message: T, timeout_s: float = 10) -> R | None:
-        """None if it is worth asking again. Of a run of failures with one cause, only the first is logged."""
+        """Returns None after a failure that is worth a retry. A failure that repeats is logged only once."""
         try:
             answer = await self._bus.ask(subject, message, timeout_s=timeout_s)
         except ApportionError as error:
             if isinstance(error, BadInputError) and isinstance(message, Offer):
                 raise
-            if self._failing.get(subject) != str(error):
+            if self._last_errors.get(subject) != str(error):
                 _log.warning("%s", error)
-            self._failing[subject] = str(error)
+            self._last_errors[subject] = str(error)
             return None
-        self._failing.pop(subject, None)
+        self._last_errors.pop(subject, None)
         return answer
 
 
 def _now_s() -> float:
-    """A clock that processes share, and that runs on while the machine sleeps."""
+    """A clock that processes share, and that keeps running while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -1,6 +1,15 @@
-"""The agent's state machine: desired sets and ends of attempts in, instructions and reports out.
+"""The agent's state machine, without I/O. It compares the ledger's assignments with the attempts on this agent.
 
-An attempt is known from the moment it is started until the ledger has acknowledged its end. The reply that does so no
+One sync is `request`, a round trip to the ledger, and `synced`, which returns instructions for the driver. The life of
+allocation 7, from its placement to its eviction:
+
+    reports sent   the ledger's reply   instruction
+    (none)         7 is starting        Start(7)
+    7 started      7 is running
+    (none)         7 is stopping        Stop(7), after which the driver's report comes to `ended`
+    7 exited       (7 is not listed)    Delete(7)
+
+A report is repeated until a reply acknowledges it. An attempt is tracked until its end is acknowledged. That reply no
 longer lists it, and replies come in order, so nothing is started twice.
 """
 
@@ -13,7 +22,7 @@ from apportion_protocol.node_messages import Assignment, Desired, Launch, Report
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Run an attempt. One that is adopted has `launch.started_ms`."""
+    """Run an attempt. If `launch.started_ms` is set, a simulated node resumes one that an earlier agent started."""
 
     allocation: int
     launch: Launch
@@ -25,13 +34,13 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
-class Forget:
-    """The ledger has the attempt's end."""
+class Delete:
+    """The ledger has acknowledged the attempt's end, so the driver can delete its record of it."""
 
     allocation: int
 
 
-Instruction = Start | Stop | Forget
+Instruction = Start | Stop | Delete
 
 
 @dataclass(slots=True)
@@ -41,7 +50,7 @@ class _Attempt:
 
 
 class Reconciler:
-    """With `adopts`, a running attempt that the agent does not know is carried on, and otherwise it is lost."""
+    """`adopts` is for simulated nodes: an unknown running attempt is resumed, where a real node reports it as lost."""
 
     def __init__(self, agent: str, *, adopts: bool) -> None:
         self._agent = agent
@@ -50,33 +59,33 @@ class Reconciler:
         self._live: defaultdict[str, set[int]] = defaultdict(set)
         self._reports: list[Report] = []
         self._stamp: tuple[int, int] | None = None
-        self._wants_everything = True
+        self._needs_full_sync = True
         self._leaving = False
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._reports) or self._wants_everything
+    def needs_sync(self) -> bool:
+        return bool(self._reports) or self._needs_full_sync
 
     @property
     def has_live_attempts(self) -> bool:
         return any(self._live.values())
 
     def request(self) -> Sync:
-        return Sync(self._agent, None if self._wants_everything else self._stamp, list(self._reports))
+        return Sync(self._agent, None if self._needs_full_sync else self._stamp, list(self._reports))
 
-    def want_everything(self) -> None:
-        self._wants_everything = True
+    def request_full_sync(self) -> None:
+        self._needs_full_sync = True
 
     def leave(self) -> None:
-        """From now on, hand back whatever is assigned."""
+        """From now on, report each new assignment as lost, so that it is requeued."""
         self._leaving = True
 
     def started(self, node: str, allocation: int, rendezvous: str | None = None) -> None:
         self._track(node, allocation)
         self._reports.append(Report(allocation, "started", rendezvous=rendezvous))
 
-    def meets_at(self, allocation: int, rendezvous: str) -> None:
-        """Complete the report of an attempt that `synced` has just started."""
+    def set_rendezvous(self, allocation: int, rendezvous: str) -> None:
+        """Add the rendezvous to the report of an attempt that `synced` has just started."""
         next(each for each in reversed(self._reports) if each.allocation == allocation).rendezvous = rendezvous
 
     def ended(self, report: Report) -> None:
@@ -90,7 +99,7 @@ class Reconciler:
         self._stamp = desired.stamp
         nodes = desired.nodes
         if desired.full:
-            self._wants_everything = False
+            self._needs_full_sync = False
             nodes = {node: [] for node in self._live} | nodes
         instructions: list[Instruction] = []
         for node, assignments in nodes.items():
@@ -100,15 +109,16 @@ class Reconciler:
                     self._attempts[allocation].state = "stopping"
                     instructions.append(Stop(allocation))
             for assignment in assignments:
-                if assignment.allocation not in self._attempts and (start := self._take_up(node, assignment)):
+                if assignment.allocation not in self._attempts and (start := self._accept(node, assignment)):
                     instructions.append(start)
         for report in request.reports:
             if report.event != "started":
                 del self._attempts[report.allocation]
-                instructions.append(Forget(report.allocation))
+                instructions.append(Delete(report.allocation))
         return instructions
 
-    def _take_up(self, node: str, assignment: Assignment) -> Start | None:
+    def _accept(self, node: str, assignment: Assignment) -> Start | None:
+        """Handle an assignment that is not tracked yet."""
         allocation = assignment.allocation
         if assignment.state == "stopping":
             self._decline(node, Report(allocation, "exited"))
@@ -117,7 +127,7 @@ class Reconciler:
         elif assignment.state == "starting" and self._leaving:
             self._decline(node, Report(allocation, "lost", message="the node's agent was stopped"))
         elif assignment.launch is None:
-            self.want_everything()
+            self.request_full_sync()
         else:
             if assignment.state == "starting":
                 self.started(node, allocation)

@@ -84,7 +84,7 @@ async def test_killing_an_agent_kills_no_job_and_loses_no_status_nor_any_limit(c
     await eventually(lambda: len(list(cluster.home.glob("agent/phoenix/live/*/end"))) == 2)
     cluster.agent("phoenix", "--shard=phoenix")
     assert (await client.wait("meanwhile")).exit_code == 7
-    assert (await client.wait("hog")).reason == "it passed its memory request of 32Mi"
+    assert (await client.wait("hog")).reason == "it exceeded its memory request of 32Mi"
     (tmp_path / "afterwards.go").touch()
     assert (await client.wait("afterwards")).state == "succeeded"
     assert [await output(client, name) for name in ends] == ["up\non\n"] * 3

@@ -29,37 +29,37 @@ def mock_engine(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["docker", "podman"])
-def real(request, machine_with, monkeypatch, tmp_path):
+def real(request, node_with, monkeypatch, tmp_path):
     if not IMAGE:
         pytest.skip("needs Docker and Podman, and an image named in APPORTION_TEST_IMAGE; see infra/vm")
     monkeypatch.delenv("DOCKER_HOST")
     (tmp_path / "shared").mkdir()
-    machine = machine_with(container_engine=request.param, mounts=[str(tmp_path / "shared")], resources={"cpu": 2})
-    machine.containers = lambda: subprocess.check_output([request.param, "ps", "--all", "--quiet"]).split()
-    return machine
+    node = node_with(container_engine=request.param, mounts=[str(tmp_path / "shared")], resources={"cpu": 2})
+    node.containers = lambda: subprocess.check_output([request.param, "ps", "--all", "--quiet"]).split()
+    return node
 
 
-async def test_an_engine_that_does_not_answer_is_not_offered(mock_engine, machine_with, tmp_path):
+async def test_an_engine_that_does_not_answer_is_not_offered(mock_engine, node_with, tmp_path):
     mock_engine("docker", 1)
     mock_engine("podman", 0)
-    machine = machine_with(container_engine="auto", mounts=["/usr"])
-    assert machine.host.node.labels["container-engine"] == "podman"
+    node = node_with(container_engine="auto", mounts=["/usr"])
+    assert node.machine.node.labels["container-engine"] == "podman"
     env = {"TOKEN": "secret", "LD_PRELOAD": "/evil.so", "TEXT": "a\nb", "ssh_key": "c\nd", "TABS": "e\tf"}
-    await machine.run("--rm", "$x", image="busybox:1", env=env, gpus=[3], memory=64 * MIB)
-    arguments = machine.log().data.decode().split("\0")[:-1]
+    await node.run("--rm", "$x", image="busybox:1", env=env, gpus=[3], memory=64 * MIB)
+    arguments = node.log().data.decode().split("\0")[:-1]
     assert arguments[-3:] == ["busybox:1", "--rm", "$x"]
     assert {"--device=nvidia.com/gpu=3", f"--memory={64 * MIB}", "--volume=/usr:/usr", "--env=TEXT=a\nb"} < {*arguments}
     assert "secret" not in " ".join(arguments)
-    assert {"TOKEN=secret", "CUDA_VISIBLE_DEVICES=0"} < set((machine.workspace.folder(1) / "env").read_text().split())
+    assert {"TOKEN=secret", "CUDA_VISIBLE_DEVICES=0"} < set((node.data_dir.folder(1) / "env").read_text().split())
     assert "--env=ssh_key" in arguments
     assert not any("TABS" in it for it in arguments)
-    assert env.keys() & machine.workspace.attempt(1).spec.env.keys() == {"ssh_key"}
+    assert env.keys() & node.data_dir.attempt(1).spec.env.keys() == {"ssh_key"}
 
 
-async def test_an_engine_that_the_admin_names_must_work(mock_engine, machine_with):
+async def test_an_engine_that_the_admin_names_must_work(mock_engine, node_with):
     mock_engine("docker", 1)
     with pytest.raises(BadInputError, match="`docker ps` does not work"):
-        machine_with(container_engine="docker")
+        node_with(container_engine="docker")
 
 
 async def test_a_job_runs_in_its_image_within_its_limits(real, tmp_path):
@@ -75,7 +75,7 @@ async def test_a_job_runs_in_its_image_within_its_limits(real, tmp_path):
     assert await real.run("sh", "-c", script, image=IMAGE, **terms) == Report(1, "exited", 5)
     assert (real.log().data.decode(), real.log("stderr").data) == (f"own\n{64 * MIB}\n50000 100000\n", b"err\n")
     assert (tmp_path / "shared" / "note").read_text() == " é # $x 1\n"
-    assert (real.containers(), list(Path(real.host.work_folder).iterdir())) == ([], [])
+    assert (real.containers(), list(Path(real.machine.scratch_root).iterdir())) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ async def test_a_job_runs_in_its_image_within_its_limits(real, tmp_path):
 )
 async def test_a_container_gets_sigterm_and_then_sigkill(real, trap, grace_ms, status, output):
     await real.shell(f"trap '{trap}' TERM; echo up; sleep 600 & wait", image=IMAGE, grace_ms=grace_ms)
-    real.runner.stop(1)
+    real.driver.stop(1)
     assert (await real.end(), real.log().data) == (Report(1, "exited", status), output)
     assert not real.containers()
 

@@ -11,14 +11,14 @@ from apportion import subjects
 from apportion.cluster import Node
 from apportion.errors import BadInputError
 from apportion.messages import LogsQuery, LogsReply
-from apportion_agent.fingerprint import watch
+from apportion_agent.fingerprint import health
 from apportion_agent.fingerprint.gpus import Gpus
 from apportion_agent.service import serve_machine, serve_simulated
 from apportion_agent.sync import agent
 from apportion_protocol import internal
 from apportion_protocol.node_messages import Heartbeat, Offer, Report
 from apportion_registry.service import serve as serve_registry
-from tests.support.agent_runner import settings
+from tests.support.agent_rig import settings
 from tests.support.registry_rig import Ledger, launch, running, until
 
 NODE = "gpu-01.example.org"
@@ -123,7 +123,7 @@ async def test_a_machine_that_runs_short_says_so_until_it_has_recovered(ledger, 
 
 async def test_a_gpu_that_fails_leaves_the_offer_and_returns_when_it_works(ledger, monkeypatch):
     monkeypatch.setattr(agent, "HEARTBEAT_S", 0.05)
-    monkeypatch.setattr(watch, "_GPUS_EVERY_S", 0)
+    monkeypatch.setattr(health, "_GPU_CHECK_INTERVAL_S", 0)
     faults = {}
     monkeypatch.setattr(Gpus, "faults", lambda _: dict(faults))
     async with machine():
@@ -150,7 +150,7 @@ async def test_simulated_jobs_end_stop_and_survive_their_agent(ledger):
 async def test_an_older_simulator_gives_way_to_newer_ones(ledger, monkeypatch, caplog):
     monkeypatch.setattr(agent, "HEARTBEAT_S", 0.1)
     async with simulator("a", "b") as older, simulator("b", "c", status=None):
-        await until(lambda: "holds 1 of 2 nodes" in caplog.text)
+        await until(lambda: "covers only 1 of 2 nodes" in caplog.text)
         async with simulator("a", status=None):
             with pytest.RaisesGroup(pytest.RaisesExc(match="taken over")):
                 await older

@@ -1,4 +1,4 @@
-"""Both versions of cgroups, on folders that stand for the kernel's. test_confinement.py uses the real ones."""
+"""Both versions of cgroups, on folders that imitate the kernel's. test_confinement.py uses the real ones."""
 
 from apportion_agent.fingerprint.cgroups import Cgroups, Limits
 
@@ -27,9 +27,9 @@ def test_version_2_takes_the_tightest_limit_above_it_and_puts_jobs_at_the_top(tm
             "cg/pod/agent/cpu.max": "max 100000",
             "cg/pod/agent/memory.max": "max",
         },
-    ).claim("probe")
-    assert (found.cpu_limit(), found.memory_limit(), found.memory_left()) == (2500, 4 * GIB, 5 * GIB // 2)
-    assert (found.means("cpu"), found.means("pids")) == ("cgroup v2", None)
+    ).probe("probe")
+    assert (found.cpu_limit(), found.memory_limit(), found.memory_available()) == (2500, 4 * GIB, 5 * GIB // 2)
+    assert (found.mechanism("cpu"), found.mechanism("pids")) == ("cgroup v2", None)
     [(folder, files)] = found.layout("job", Limits(500, 1500, GIB, 99)).items()
     assert folder == f"{tmp_path}/cg/job"
     assert files.items() >= {("cpu.weight", "50"), ("cpu.max", "150000 100000"), ("memory.max", str(GIB))}
@@ -51,5 +51,5 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(tmp_path):
 
 
 def test_without_cgroups_there_is_no_limit_and_nothing_to_make(tmp_path):
-    found = Cgroups(tmp_path).claim("probe")
-    assert (found.cpu_limit(), found.memory_left(), found.layout("job", Limits(1, 1, 1, 1))) == (None, None, {})
+    found = Cgroups(tmp_path).probe("probe")
+    assert (found.cpu_limit(), found.memory_available(), found.layout("job", Limits(1, 1, 1, 1))) == (None, None, {})

@@ -10,9 +10,9 @@ from apportion.errors import BadInputError
 from apportion_agent.fingerprint import hardware
 from apportion_agent.fingerprint.cgroups import Cgroups
 from apportion_agent.fingerprint.gpus import Gpus
-from apportion_agent.sync.meter import Meter
+from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol.node_messages import Launch
-from tests.support.agent_runner import settings
+from tests.support.agent_rig import settings
 
 GIB = 1 << 30
 
@@ -74,7 +74,7 @@ def test_without_a_driver_there_are_no_gpus(monkeypatch, tmp_path):
     assert 0 < found["disk"] < shutil.disk_usage(tmp_path).total
 
 
-def test_more_gpus_than_the_agent_is_confined_to_are_refused(monkeypatch):
+def test_more_gpus_than_the_agent_can_see_are_refused(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(BadInputError, match="names only 1"):
         offered(resources={"gpu": 2})
@@ -98,7 +98,7 @@ def test_utilisation_follows_the_visible_gpus_and_is_unknown_where_nvml_has_none
     }
     launches = [Launch(job, "q", 0, 1, [], gpus, 0, None, None, 0, share, 0.5) for job, (gpus, share) in places.items()]
     with Gpus.open() as gpus:
-        readings = {it.job: (it.gpus, it.usage) for it in Meter(gpus.utilisation).read(launches)}
+        readings = {it.job: (it.gpus, it.usage) for it in UtilisationSampler(gpus.utilisation).read(launches)}
     assert readings == {"two": (2000, pytest.approx(0.45)), "half": (500, 0.2), "busy half": (500, 1)}
 
 
@@ -117,7 +117,7 @@ def test_part_of_the_machine_stays_with_the_system_unless_the_admin_says_otherwi
         ({"resources": {"network": "50%"}}, "network: none was found"),
         ({"shared_cpu": {"cores": 65}}, "which is only 64"),
         ({"shared_cpu": {"cores": "1%"}}, "less than one"),
-        ({"shared_cpu": {"overcommit": 2}}, "overcommit is for a pool"),
+        ({"shared_cpu": {"overcommit": 2}}, "overcommit needs a shared CPU pool"),
     ],
 )
 def test_an_offer_that_the_machine_cannot_make_is_refused(given, problem):

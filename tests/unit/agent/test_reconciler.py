@@ -1,7 +1,7 @@
 import pytest
 
-from apportion_agent.drivers.simulated import Timetable
-from apportion_agent.sync.reconciler import Forget, Reconciler, Start, Stop
+from apportion_agent.drivers.simulated import Timers
+from apportion_agent.sync.reconciler import Delete, Reconciler, Start, Stop
 from apportion_protocol.node_messages import Assignment, Desired, Report
 from tests.support.registry_rig import launch
 
@@ -28,7 +28,7 @@ def busy():
 def test_an_attempt_is_started_once_and_its_reports_are_kept_until_acknowledged(busy):
     assert events(busy) == events(busy) == ["started"]
     assert sync(busy, n=[STARTING]) == []
-    assert not busy.has_news
+    assert not busy.needs_sync
     assert busy.request().since == (1, 7)
 
 
@@ -37,8 +37,8 @@ def test_an_end_during_a_sync_is_neither_dropped_nor_run_again(busy):
     busy.ended(Report(1, "exited", 5))
     assert sync(busy, in_flight, n=[RUNNING]) == []
     assert busy.request().reports == [Report(1, "exited", 5)]
-    assert sync(busy, n=[]) == [Forget(1)]
-    assert not busy.has_news
+    assert sync(busy, n=[]) == [Delete(1)]
+    assert not busy.needs_sync
 
 
 def test_a_stop_is_ordered_once_and_reported_only_when_it_is_over(busy):
@@ -69,14 +69,14 @@ def test_an_unknown_attempt_is_reported_at_once(assignment, adopts, event):
     assert not reconciler.has_live_attempts
 
 
-def test_adopting_asks_for_everything_when_the_launch_is_missing():
+def test_adopting_asks_for_a_full_sync_when_the_launch_is_missing():
     reconciler = Reconciler("agent", adopts=True)
     sync(reconciler, n=[])
     assert sync(reconciler, n=[Assignment(1, "running")]) == []
-    assert reconciler.has_news
+    assert reconciler.needs_sync
     assert reconciler.request().since is None
     assert sync(reconciler, n=[RUNNING]) == [Start(1, LAUNCH)]
-    assert not reconciler.has_news
+    assert not reconciler.needs_sync
 
 
 def test_a_recovered_attempt_is_not_started_again():
@@ -93,14 +93,14 @@ def test_an_agent_that_is_leaving_hands_new_work_back():
 
 
 def test_simulated_attempts_end_once_at_their_first_deadline():
-    timetable = Timetable(stop_delay_ms=50)
-    timetable.start(1, launch(duration_ms=100), 1000)
-    timetable.start(2, launch(duration_ms=100, started_ms=920), 1000)
-    timetable.start(3, launch(duration_ms=500), 1000)
-    timetable.start(4, launch(), 1000)
-    timetable.stop(3, 1000)
-    timetable.stop(1, 1060)
-    assert timetable.advance(1019) == []
-    assert timetable.advance(1050) == [Report(2, "exited", 0), Report(3, "exited", 143)]
-    assert timetable.advance(10**12) == [Report(1, "exited", 0)]
-    assert timetable.next_ms is None
+    timers = Timers(stop_delay_ms=50)
+    timers.start(1, launch(duration_ms=100), 1000)
+    timers.start(2, launch(duration_ms=100, started_ms=920), 1000)
+    timers.start(3, launch(duration_ms=500), 1000)
+    timers.start(4, launch(), 1000)
+    timers.stop(3, 1000)
+    timers.stop(1, 1060)
+    assert timers.advance(1019) == []
+    assert timers.advance(1050) == [Report(2, "exited", 0), Report(3, "exited", 143)]
+    assert timers.advance(10**12) == [Report(1, "exited", 0)]
+    assert timers.next_ms is None

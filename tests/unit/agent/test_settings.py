@@ -1,14 +1,8 @@
-import os
-
 import pytest
 
 from apportion.errors import BadInputError
-from apportion_agent.drivers.accounts import job_account
-from apportion_agent.drivers.host import Host
-from apportion_agent.fingerprint.gpus import Gpus
+from apportion_agent.drivers.accounts import find_account
 from apportion_agent.settings import read_settings
-from tests.support.agent_runner import settings
-from tests.support.registry_rig import launch
 
 
 def test_a_flag_wins_over_the_file_entry_by_entry(tmp_path):
@@ -28,7 +22,7 @@ def test_a_flag_wins_over_the_file_entry_by_entry(tmp_path):
         ("--cpu 120%", "more than the machine has"),
         ("--memory 500m", "500Mi"),
         ("--gpu 1.5", "whole number"),
-        ("--shared-cpu 0.5", "whole threads"),
+        ("--shared-cpu 0.5", "whole number of threads"),
         ("--cpu 1 --resource cpu=2", "twice"),
         ("--work-dir here", "full path"),
         ("--address a;b", "host name"),
@@ -44,27 +38,4 @@ def test_bad_settings_are_refused_before_anything_starts(call, home, command, li
 
 def test_an_unknown_user_is_refused():
     with pytest.raises(BadInputError, match="no user 'no-such-user'"):
-        job_account("no-such-user")
-
-
-@pytest.mark.skipif(os.geteuid(), reason="only root can run jobs as another user")
-async def test_a_work_folder_that_jobs_cannot_enter_is_refused(machine_with):
-    with pytest.raises(BadInputError, match="nobody, who cannot enter"):
-        machine_with(user="nobody")
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only a root agent can run jobs as different users")
-@pytest.mark.parametrize(
-    ("given", "is_kept_apart", "user"),
-    [
-        ({"user": None}, False, "nobody"),
-        ({"user": None}, True, "queue-queue"),
-        ({"user": "daemon"}, True, "daemon"),
-        ({"user": "nobody", "users": {"queue": "daemon"}}, False, "daemon"),
-    ],
-)
-def test_whom_a_job_runs_as(tmp_path, given, is_kept_apart, user):
-    host = Host(settings(address="here", **given), Gpus([]))
-    spec = host.spec(1, "mark", tmp_path, launch("true", is_kept_apart=is_kept_apart), None)
-    assert spec.env["USER"] == user
-    assert (spec.account[0] > 65_535) == (user == "queue-queue")
+        find_account("no-such-user")

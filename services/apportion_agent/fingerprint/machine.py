@@ -1,0 +1,39 @@
+"""Everything that the agent finds out about this machine when it starts."""
+
+import secrets
+import tempfile
+from pathlib import Path
+
+from apportion.errors import BadInputError
+from apportion_agent.fingerprint import hardware
+from apportion_agent.fingerprint.cgroups import Cgroups
+from apportion_agent.fingerprint.container_engine import find_container_engine
+from apportion_agent.fingerprint.gpus import Gpus
+from apportion_agent.settings import Settings
+
+
+class Machine:
+    """`detected` is what the machine has of each resource, and `node` is the part that is offered.
+
+    `scratch_bytes` is the disk space that running jobs use. Raises BadInputError if the settings do not suit the
+    machine.
+    """
+
+    def __init__(self, settings: Settings, gpus: Gpus, scratch_bytes: int = 0) -> None:
+        self.settings, self.gpus = settings, gpus
+        self.scratch_root = _writable_folder(settings.work_dir)
+        self.container_engine = engine = find_container_engine(settings)
+        self.cgroups = Cgroups().probe(f"apportion-probe-{secrets.token_hex(4)}")
+        self.threads = hardware.threads()
+        self.detected = hardware.measure(self.cgroups, gpus, self.scratch_root, scratch_bytes)
+        self.node = hardware.offer(settings, self.detected, gpus, engine.name if engine else None)
+
+
+def _writable_folder(path: str) -> str:
+    folder = Path(path).resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryDirectory(dir=folder).cleanup()
+    except OSError as error:
+        raise BadInputError(f"cannot create scratch folders in {folder} ({error.strerror}); set --work-dir") from None
+    return str(folder)
