@@ -1,19 +1,19 @@
-"""From a survey to a report."""
+"""The audit: for each shard, pair the starved queues with borrowers, make a dry run, and collect the findings."""
 
 from collections.abc import Iterable
 from operator import attrgetter
 
 from apportion.amounts import MILLI
-from apportion_audit import terms
+from apportion_audit import fairness
 from apportion_audit.findings import waste
 from apportion_audit.findings.causes import Causes
-from apportion_audit.findings.dry_run import DryRun, dry_run, runs_whole
-from apportion_audit.findings.lines import tree_of
+from apportion_audit.findings.dry_run import DryRun, can_run_whole, dry_run
 from apportion_audit.findings.pairing import Match, pair
 from apportion_audit.findings.violations import pair_finding
-from apportion_audit.forest import Forest, forests
+from apportion_audit.overview import overview
 from apportion_audit.report import CauseKind, Report
 from apportion_audit.survey import Survey
+from apportion_audit.tree import QueueTree, shard_trees
 from apportion_audit.wording import gpus, number, percent
 
 IDLE_BELOW = 0.1
@@ -28,19 +28,19 @@ _SHORT_BECAUSE: dict[CauseKind, str] = {
 
 
 def audit(survey: Survey, *, idle_below: float = IDLE_BELOW, thorough: bool = False) -> Report:
-    """`thorough` runs every shard whole, however long that takes."""
-    report = tree_of(survey)
-    for forest in forests(survey.accounts):
-        matches, left = pair(forest)
-        if not survey.knows_tree:
-            matches, left = [], {it.name: terms.starved(it) or 0 for it in forest.order}
-        lacking = {name: int(gpus) for name, gpus in forest.deepest(left).items()}
-        run = _dry_run(survey, forest, matches, lacking, thorough, report.unknown)
-        report.pairs.extend(pair_finding(survey, forest, it, run.pairs.get(it)) for it in matches)
-        report.unpaired.extend(Causes(survey, forest).findings(lacking, run.unpaired))
-        report.idle.extend(waste.idle_findings(survey, forest, idle_below))
-        report.unused.extend(waste.unused_findings(forest))
-        report.starvation.extend(waste.starvation_findings(forest))
+    """With `thorough`, the dry run covers all of every shard, however long that takes."""
+    report = overview(survey)
+    for tree in shard_trees(survey.queues):
+        matches, unmatched = pair(tree)
+        if not survey.has_tree:
+            matches, unmatched = [], {it.name: fairness.starved(it) or 0 for it in tree.order}
+        unpaired = {name: int(gpus) for name, gpus in tree.own_parts(unmatched).items()}
+        run = _dry_run(survey, tree, matches, unpaired, thorough, report.unknown)
+        report.pairs.extend(pair_finding(survey, tree, it, run.pairs.get(it)) for it in matches)
+        report.unpaired.extend(Causes(survey, tree).findings(unpaired, run.unpaired))
+        report.idle.extend(waste.idle_findings(survey, tree, idle_below))
+        report.unused.extend(waste.unused_findings(tree))
+        report.starvation.extend(waste.starvation_findings(tree))
     for findings in (report.pairs, report.unpaired, report.unused):
         findings.sort(key=attrgetter("gpus"), reverse=True)
     report.idle.sort(key=lambda it: -it.recoverable)
@@ -50,14 +50,14 @@ def audit(survey: Survey, *, idle_below: float = IDLE_BELOW, thorough: bool = Fa
 
 
 def _dry_run(
-    survey: Survey, forest: Forest, matches: list[Match], lacking: dict[str, int], thorough: bool, unknown: list[str]
+    survey: Survey, tree: QueueTree, matches: list[Match], unpaired: dict[str, int], thorough: bool, unknown: list[str]
 ) -> DryRun:
-    state, starved = survey.states.get(forest.shard), sum(it.gpus for it in matches) + sum(lacking.values())
+    state, starved = survey.states.get(tree.shard), sum(it.gpus for it in matches) + sum(unpaired.values())
     if state is None or not starved:
         return DryRun({}, {})
-    if thorough or runs_whole(state, starved):
-        return dry_run(state, matches, lacking, survey.now_ms, whole=True)
-    run = dry_run(state, matches, lacking, survey.now_ms, whole=False) if matches else DryRun({}, {})
+    if thorough or can_run_whole(state, starved):
+        return dry_run(state, matches, unpaired, survey.now_ms, whole=True)
+    run = dry_run(state, matches, unpaired, survey.now_ms, whole=False) if matches else DryRun({}, {})
     tried = len(run.pairs)
     which = f"its {tried:,} largest of {len(matches):,} pairs" if tried < len(matches) else "its pairs"
     outcome = (
@@ -65,39 +65,39 @@ def _dry_run(
         if tried
         else "it had no dry run"
     )
-    unknown.append(f"Shard {forest.shard} is large, so {outcome}. Use --thorough to run the whole shard.")
+    unknown.append(f"Shard {tree.shard} is large, so {outcome}. Use --thorough to run the whole shard.")
     return run
 
 
 def _summary(survey: Survey, report: Report) -> str:
     if not report.queues:
         return "There are no queues to audit."
-    if all(line.allocated is None for line in report.queues):
+    if all(row.allocated is None for row in report.queues):
         return "The input does not show how many GPUs the queues use."
-    owed, lacking = _sum(it.gpus for it in report.pairs), _sum(it.gpus for it in report.unpaired)
+    borrowed, unpaired = _sum(it.gpus for it in report.pairs), _sum(it.gpus for it in report.unpaired)
     parts = []
-    if owed:
+    if borrowed:
         tried = [it.reclaimable for it in report.pairs if it.reclaimable is not None]
         at_least = "at least " * (len(tried) < len(report.pairs))
-        parts.append(f"Queues are {gpus(owed)} short of their quota because other queues have borrowed GPUs.")
+        parts.append(f"Queues are {gpus(borrowed)} short of their quota because other queues have borrowed GPUs.")
         parts += [f"Reclaim can return {at_least}{number(_sum(tried))} now."] if tried else []
-    if lacking and not survey.knows_tree:
+    if unpaired and not survey.has_tree:
         parts.append("Some queues are starved.")
-    elif lacking:
+    elif unpaired:
         kind, *others = {it.kind for it in report.unpaired}
         why = "for several reasons other than borrowing" if others else _SHORT_BECAUSE[kind]
-        parts.append(f"Queues are {'another ' if owed else ''}{gpus(lacking)} short of their quota {why}.")
+        parts.append(f"Queues are {'another ' if borrowed else ''}{gpus(unpaired)} short of their quota {why}.")
     if not parts:
-        known = all(line.starved is not None for line in report.queues)
+        known = all(row.starved is not None for row in report.queues)
         parts.append("No queue is starved." if known else "No queue is known to be starved.")
     if idle := _sum(it.recoverable for it in report.idle):
         parts.append(f"About {gpus(idle)} can be recovered from idle jobs.")
-    if survey.knows_tree and (unused := _sum([report.unused_gpus])):
+    if survey.has_tree and (unused := _sum([report.unused_gpus])):
         parts.append(f"Queues leave {gpus(unused)} of their quota unused.")
-    held, measured = _sum(it.allocated or 0 for it in report.shards), _sum(it.measured for it in report.shards)
-    if held:
-        known_for = f"was measured for {percent(min(measured / held, 1))} of" if measured else "is unknown for"
-        parts.append(f"Utilisation {known_for} the {gpus(held)} in use.")
+    allocated, measured = _sum(it.allocated or 0 for it in report.shards), _sum(it.measured for it in report.shards)
+    if allocated:
+        known_for = f"was measured for {percent(min(measured / allocated, 1))} of" if measured else "is unknown for"
+        parts.append(f"Utilisation {known_for} the {gpus(allocated)} in use.")
     return " ".join(parts)
 
 

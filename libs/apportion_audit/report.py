@@ -1,4 +1,4 @@
-"""The audit's answer. Amounts are GPUs, and null is unknown, except that a null quota or limit is unlimited."""
+"""The audit's output. Amounts are GPUs, and null is unknown, except that a null quota or limit is unlimited."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Finding(Output):
 
 
 class Victim(Output):
-    """`gpus` go to the pair, of all that the job `loses`."""
+    """`gpus` go to the pair, out of the total that the job `loses`."""
 
     job: str
     queue: str
@@ -121,7 +121,7 @@ class WindowView(Output):
     lost: float | None
 
 
-class QueueLine(Output):
+class QueueRow(Output):
     name: str
     display_name: str | None
     parent: str | None
@@ -144,7 +144,7 @@ class QueueLine(Output):
     gpu_hours: WindowView | None
 
 
-class ShardLine(Output):
+class ShardRow(Output):
     """`measured` is the part of `allocated` whose utilisation is known."""
 
     name: str
@@ -164,7 +164,7 @@ class Series(Output):
 
 
 class Report(Output):
-    """Findings come the largest first. `queues` is depth first."""
+    """Each list of findings has the largest first. `queues` is depth first."""
 
     source: str
     at: datetime | None
@@ -177,13 +177,13 @@ class Report(Output):
     starvation: list[Starvation] = Field(default_factory=list)
     activity: list[Activity] = Field(default_factory=list)
     unknown: list[str]
-    shards: list[ShardLine]
-    queues: list[QueueLine]
+    shards: list[ShardRow]
+    queues: list[QueueRow]
     history: list[Series]
 
     @property
     def unused_gpus(self) -> float:
-        """Where a parent's quota is oversold, no more than that quota counts."""
+        """All unused quota. If the children's quotas exceed their parent's, only the parent's counts."""
         below = defaultdict[str | None, float](int)
         for it in reversed(self.queues):
             unused = max(it.unused_quota or 0, below[it.name])
@@ -192,7 +192,7 @@ class Report(Output):
 
     @property
     def sections(self) -> list[Sequence[Finding]]:
-        """The kinds of finding that there are any of."""
+        """The lists of findings that are not empty."""
         kinds: list[Sequence[Finding]] = [
             *(self.pairs, self.unpaired, self.idle),
             *(self.unused, self.starvation, self.activity),

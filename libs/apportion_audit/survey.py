@@ -9,8 +9,8 @@ from apportion_engine import State
 
 
 @dataclass(slots=True)
-class Past:
-    """A queue over the window, its children included. All but `hours`, the time that was observed, are GPU hours."""
+class WindowTotals:
+    """A subtree over the window. `hours` is the time observed, and the next three fields are GPU hours."""
 
     hours: float
     allocated: float
@@ -21,16 +21,16 @@ class Past:
 
 @dataclass(slots=True)
 class Utilisation:
-    """Of a leaf's own jobs. Over a window, `mean` is weighted by GPU time, and `hours` is the GPU time measured."""
+    """How busy a leaf's GPUs are. Over a window, `hours` is the GPU time measured, and `mean` is weighted by it."""
 
-    measured: int  # Of the GPUs that it holds now.
+    measured: int  # How many of the GPUs that it uses now have a reading.
     mean: float
     hours: float | None = None
-    by_job: dict[str, tuple[int, float]] = field(default_factory=dict)  # The GPUs measured now, and their recent mean.
+    by_job: dict[str, tuple[int, float]] = field(default_factory=dict)  # Each job's `measured` and recent `mean`.
 
 
 @dataclass(slots=True)
-class Account:
+class QueueInfo:
     """One queue. Its amounts include its children's."""
 
     name: str
@@ -44,9 +44,9 @@ class Account:
     display_name: str | None = None
     priority: int = 100
     weight: float = 1
-    mean_allocated: float | None = None  # From a source that has no `past`.
+    mean_allocated: float | None = None  # An estimate, for an input that has no `window`.
     utilisation: Utilisation | None = None
-    past: Past | None = None
+    window: WindowTotals | None = None
 
 
 @dataclass(slots=True)
@@ -61,19 +61,22 @@ class Evictions:
 
 @dataclass(slots=True)
 class Survey:
-    """Queue names are unique, and a parent is among the accounts of its child's shard. There is no cycle."""
+    """Queue names are unique, each parent is listed and is in its child's shard, and parents form no cycle."""
 
     source: str
-    accounts: list[Account]
-    gpus: dict[str, int] = field(default_factory=dict)  # Usable ones, by shard, where known.
+    queues: list[QueueInfo]
+    gpus: dict[str, int] = field(default_factory=dict)  # The usable GPUs of each shard whose size is known.
     states: dict[str, State] = field(default_factory=dict)  # By shard, where its jobs and nodes are known.
     now_ms: int = 0  # On the clock of those states.
     at: datetime | None = None
     since: datetime | None = None  # The start of the window, if there is one.
-    knows_tree: bool = True  # If not, parents are listed beside their children, and nothing may be added up.
+    has_tree: bool = True  # If not, parents are listed beside their children, and nothing may be added up.
     is_kai: bool = False
-    usage_over: str = ""  # The time that utilisation is a mean of, such as "over 7 days".
+    utilisation_period: str = ""  # The time that utilisation is a mean of, such as "over 7 days".
     evictions: list[Evictions] = field(default_factory=list)
-    evictions_over: str = ""  # Such as "in the last 24 hours".
+    evictions_period: str = ""  # Such as "in the last 24 hours".
     history: list[Series] = field(default_factory=list)
-    unknown: list[str] = field(default_factory=list)  # Sentences: what the source could not tell, and what would.
+    unknown: list[str] = field(default_factory=list)  # Notes on what the input lacks, and how to add it.
+
+
+Account = QueueInfo  # OLD NAME

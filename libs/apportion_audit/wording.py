@@ -7,7 +7,7 @@ from apportion.amounts import GPU, MILLI, plain
 from apportion.durations import write_duration
 from apportion_audit.survey import Survey
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def number(milli: float | None) -> str:
@@ -19,7 +19,7 @@ def gpus(milli: float | None) -> str:
 
 
 def figure(milli: int | None) -> int | float | None:
-    """For JSON."""
+    """An amount of GPUs as JSON has it."""
     return None if milli is None else plain(GPU, milli)
 
 
@@ -52,6 +52,7 @@ def until(survey: Survey, then_ms: int) -> str:
 
 
 def some(items: Sequence[str]) -> str:
-    if items[_MOST_NAMED + 1 :]:
-        items = [*items[:_MOST_NAMED], f"{len(items) - _MOST_NAMED:,} more"]
+    """Such as "a, b, c and 6 more"."""
+    if items[_MAX_NAMED + 1 :]:
+        items = [*items[:_MAX_NAMED], f"{len(items) - _MAX_NAMED:,} more"]
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))

@@ -1,4 +1,4 @@
-"""The live tree, drawn again and again."""
+"""`apportion top`: the live cluster's queues, redrawn at an interval."""
 
 import asyncio
 import shutil
@@ -15,11 +15,11 @@ from apportion.client import Client
 from apportion.errors import UnavailableError
 from apportion.views import QueueView
 from apportion.wire import transport
-from apportion_audit.findings.lines import tree_of
-from apportion_audit.report import QueueLine, Report
-from apportion_audit.sources.engine_states import add_usage
-from apportion_audit.sources.live import ask_usage
-from apportion_audit.survey import Account, Survey
+from apportion_audit.overview import overview
+from apportion_audit.report import QueueRow, Report
+from apportion_audit.sources.engine_states import add_readings
+from apportion_audit.sources.live import ask_utilisation
+from apportion_audit.survey import QueueInfo, Survey
 from apportion_reports.audit import layout, text
 from apportion_reports.terminal import printable, say
 
@@ -28,9 +28,9 @@ _LEGEND = "# used within quota   + borrowed   ! starved   . unused quota"
 _HOME_AND_CLEAR = "\033[H\033[J"
 
 
-async def look_once() -> Report:
+async def fetch_once() -> Report:
     async with transport.connected(home.nats_url()) as connection:
-        return await _look(connection)
+        return await _fetch(connection)
 
 
 async def watch(interval_s: float) -> NoReturn:
@@ -38,7 +38,7 @@ async def watch(interval_s: float) -> NoReturn:
         while True:
             width, height = shutil.get_terminal_size()
             try:
-                screen = lines(await _look(connection), height - 1)
+                screen = lines(await _fetch(connection), height - 1)
             except UnavailableError as error:
                 screen = [f"{error}; trying again"]
             click.echo(_HOME_AND_CLEAR, nl=False, color=True)
@@ -47,7 +47,7 @@ async def watch(interval_s: float) -> NoReturn:
 
 
 def lines(report: Report, height: int | None = None) -> list[str]:
-    """With a `height`, the queues with the most at stake."""
+    """If not all queues fit in `height` lines, those that are most starved or borrow most are shown."""
     screen, shards = [f"{datetime.now():%H:%M:%S}   {_LEGEND}"], layout.shards(report)
     for shard, queues in shards:
         shown = queues if height is None else text.notable(queues, max((height - 1) // len(shards) - 4, 1))
@@ -57,29 +57,29 @@ def lines(report: Report, height: int | None = None) -> list[str]:
     return screen if shards else ["There are no queues."]
 
 
-def _bar(scale: float, it: QueueLine) -> str:
-    held, borrowed, starved = it.allocated or 0, it.borrowed or 0, it.starved or 0
-    ends = {"#": held - borrowed, "+": held, "!": held + starved, ".": it.quota or 0}
+def _bar(scale: float, it: QueueRow) -> str:
+    allocated, borrowed, starved = it.allocated or 0, it.borrowed or 0, it.starved or 0
+    ends = {"#": allocated - borrowed, "+": allocated, "!": allocated + starved, ".": it.quota or 0}
     bar = ""
     for mark, end in ends.items():
         bar = bar.ljust(round(_BAR * end / scale), mark)
     return bar.ljust(_BAR)
 
 
-async def _look(connection: Connection) -> Report:
+async def _fetch(connection: Connection) -> Report:
     client = Client(connection)
-    queues, nodes, usage = await asyncio.gather(client.queues(), client.nodes(), ask_usage(connection, None))
-    survey = Survey("the live cluster", list(map(_account, queues)), gpus={queue.shard: 0 for queue in queues})
+    queues, nodes, usage = await asyncio.gather(client.queues(), client.nodes(), ask_utilisation(connection, None))
+    survey = Survey("the live cluster", list(map(_queue_info, queues)), gpus={queue.shard: 0 for queue in queues})
     for node in nodes:
         if node.state == "ready" and node.shard in survey.gpus:
             survey.gpus[node.shard] += from_plain(GPU, node.resources.get(GPU, 0))
-    add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in (usage.now if usage else ())))
-    return tree_of(survey)
+    add_readings(survey, ((it.queue, it.job, it.gpus, it.usage) for it in (usage.now if usage else ())))
+    return overview(survey)
 
 
-def _account(it: QueueView) -> Account:
+def _queue_info(it: QueueView) -> QueueInfo:
     figures = it.quota, it.allocated, it.requested, it.fair_share, it.limit
     quota, allocated, requested, share, limit = (
         from_plain(GPU, each[GPU]) if GPU in each else None for each in figures
     )
-    return Account(it.name, quota, allocated, requested, share, limit, it.parent, it.shard)
+    return QueueInfo(it.name, quota, allocated, requested, share, limit, it.parent, it.shard)

@@ -7,7 +7,7 @@ from apportion.model import build, fold
 
 
 def with_settings(cluster: Cluster, settings: dict[str, str], option: str) -> Cluster:
-    """The cluster with these settings in every shard. A mistake is blamed on the option."""
+    """The cluster with these settings in every shard. An error's message starts with `option`."""
     if not settings:
         return cluster
     with blaming(option):

@@ -1,7 +1,18 @@
-"""One shard on a virtual clock, with the ledger's `Applier` and the two services' rounds.
+"""One shard on a virtual clock, with the same scheduler and applier as the services.
 
-The clock jumps from one moment at which something can change to the next. At each, arrivals and exits come first. Then
-placement and preemption take turns, in no time, until neither has a proposal that the ledger takes.
+This is a discrete-event simulation. A heap has the future events: arrivals, exits, and the times at which a minimum
+runtime ends or a job becomes due a hold. The clock jumps from one such *moment* to the next. At each, the events come
+first. Then placement and preemption take turns, in no time, until neither has a plan that the applier commits.
+
+With one node, a grace period of a minute, and `high` allowed to evict `low`:
+
+    0:00  low arrives and starts. Its exit is scheduled for 4:00.
+    1:00  high arrives. Preemption evicts low, whose exit is scheduled for 1:01.
+    1:01  low exits, and high starts. Its exit is scheduled for 3:01.
+    3:01  high exits, and low starts again from the beginning.
+
+The exit at 4:00 is still in the heap, but its allocation has gone. Events are not removed when that happens: each has
+a test of whether it is still relevant, and the clock skips those that are not.
 """
 
 import heapq
@@ -35,19 +46,19 @@ from apportion_engine import (
 StopDelay = Callable[[Allocation], int] | None
 """How many milliseconds a replica takes to exit once it is told to. None is its whole grace period."""
 
-_STOPPED = 128 + signal.SIGTERM
-_MOST_TURNS_IN_A_MOMENT = 10_000
+_SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
+_MAX_TURNS_IN_A_MOMENT = 10_000
 
 
-class _Entry(NamedTuple):
+class _Event(NamedTuple):
     time_ms: int
     serial: int
-    matters: Callable[[], bool]
+    is_relevant: Callable[[], bool]
     action: Callable[[], None]
 
 
 def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay"]:
-    """One for each shard that has queues. Raises BadInputError if the file's parts do not fit together."""
+    """One for each shard that has queues. Raises BadInputError if the cluster is inconsistent."""
     require_few_replicas(cluster)
     jobs = sorted(cluster.jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
@@ -66,32 +77,32 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay
 
 
 class Replay(Applier):
-    """An applier that also plays the agents, the clock and the two proposers."""
+    """An applier that also stands in for the agents, the clock and the two proposers."""
 
     def __init__(self, state: State, specs: list[JobSpec], ids: Iterator[int], stop_delay: StopDelay) -> None:
         super().__init__(state, ids, Observer())
         self._specs, self._stop_delay = specs, stop_delay or (lambda allocation: state.grace_ms(allocation.job))
-        self._scheduler = Scheduler(state, Mode.SIMULATED)
-        self._agenda: list[_Entry] = []
+        self.scheduler = Scheduler(state, Mode.SIMULATED)
+        self._events: list[_Event] = []
         self._serials = count()
         for allocation in state.allocations.values():
-            self._run(allocation)
+            self._schedule_end(allocation)
         for job in state.jobs.values():
-            self._wait(job)
+            self._schedule_hold_check(job)
 
     def at(
-        self, time_ms: int, action: Callable[[], None] = lambda: None, matters: Callable[[], bool] = lambda: True
+        self, time_ms: int, action: Callable[[], None] = lambda: None, is_relevant: Callable[[], bool] = lambda: True
     ) -> None:
-        """Stop the clock there, if it still matters, and act after whatever was put there earlier."""
-        heapq.heappush(self._agenda, _Entry(max(time_ms, self.now_ms), next(self._serials), matters, action))
+        """Schedule an event. Events of one time run in the order in which they were scheduled."""
+        heapq.heappush(self._events, _Event(max(time_ms, self.now_ms), next(self._serials), is_relevant, action))
 
     def moments(self, observer: Observer, until_ms: int) -> Iterator[int]:
-        """Run, and give the time whenever everything at one moment has been done."""
+        """Run the replay, and yield the time of each moment once it is complete."""
         self._observer = observer
         for job in list(self.state.jobs.values()):
             self.finish_if_done(job)
         while True:
-            if all(self._take_turn() for _ in range(_MOST_TURNS_IN_A_MOMENT)):
+            if all(self._take_turn() for _ in range(_MAX_TURNS_IN_A_MOMENT)):
                 raise ApportionError(f"the scheduler keeps making decisions at {self.now_ms} ms; this is a bug")
             yield self.now_ms
             if (next_ms := self.next_moment_ms()) > min(until_ms, NEVER - 1):
@@ -100,13 +111,13 @@ class Replay(Applier):
 
     def next_moment_ms(self) -> int:
         """NEVER if nothing more can happen."""
-        while self._agenda and not self._agenda[0].matters():
-            heapq.heappop(self._agenda)
-        return min(self.next_due_ms, self._agenda[0].time_ms if self._agenda else NEVER)
+        while self._events and not self._events[0].is_relevant():
+            heapq.heappop(self._events)
+        return min(self.next_due_ms, self._events[0].time_ms if self._events else NEVER)
 
     def submit(self, job_id: int) -> None:
         self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
-        self._wait(self.state.jobs[job_id])
+        self._schedule_hold_check(self.state.jobs[job_id])
         self.finish_if_done(self.state.jobs[job_id])
 
     def apply(self, change: changes.Change) -> None:
@@ -115,37 +126,39 @@ class Replay(Applier):
         super().apply(change)
         match change:
             case changes.Placed(id=launched, nominated=False) | changes.Launched(allocation=launched):
-                self._run(allocations[launched])
+                self._schedule_end(allocations[launched])
             case changes.Stopping(allocation=victim):
-                self._exit_at(self.now_ms + self._stop_delay(allocations[victim]), allocations[victim], _STOPPED)
+                self._schedule_exit(
+                    self.now_ms + self._stop_delay(allocations[victim]), allocations[victim], _SIGTERM_EXIT_CODE
+                )
         if released:
-            self._wait(released.job)
+            self._schedule_hold_check(released.job)
 
-    def _run(self, allocation: Allocation) -> None:
+    def _schedule_end(self, allocation: Allocation) -> None:
         spec, since_ms = self._specs[allocation.job.id], allocation.since_ms
         duration_ms, exit_code = translate.simulated_end(spec.duration, spec.exit_code, spec.time_limit)
         if duration_ms is not None:
-            self._exit_at((0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms, allocation, exit_code)
+            self._schedule_exit((0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms, allocation, exit_code)
         if (evictable_ms := allocation.protected_until_ms) > self.now_ms:
-            self.at(evictable_ms, matters=lambda: allocation.id in self.state.allocations)
+            self.at(evictable_ms, is_relevant=lambda: allocation.id in self.state.allocations)
 
-    def _exit_at(self, time_ms: int, allocation: Allocation, exit_code: int) -> None:
+    def _schedule_exit(self, time_ms: int, allocation: Allocation, exit_code: int) -> None:
         self.at(time_ms, partial(self.exited, allocation, exit_code), lambda: allocation.id in self.state.allocations)
 
-    def _wait(self, job: Job) -> None:
-        """The preemption service would notice at one of its ticks that the job is due a hold."""
+    def _schedule_hold_check(self, job: Job) -> None:
+        """Stop the clock when the job is due a hold. The real preemption service notices that on a timer."""
         if (due_ms := job.waiting_since_ms + self.state.settings.hold_after_ms) > self.now_ms:
-            self.at(due_ms, matters=lambda: job.remaining > 0 and not job.active)
+            self.at(due_ms, is_relevant=lambda: job.remaining > 0 and not job.active)
 
     def _take_turn(self) -> bool:
-        """Whether another is called for."""
-        while self._agenda and self._agenda[0].time_ms <= self.now_ms:
-            if (entry := heapq.heappop(self._agenda)).matters():
-                entry.action()
+        """Run the due events, placement and preemption. Returns whether this moment needs another turn."""
+        while self._events and self._events[0].time_ms <= self.now_ms:
+            if (event := heapq.heappop(self._events)).is_relevant():
+                event.action()
         self.advance()
-        while self._has_work() and self.commit_plan(self._scheduler.placement_round(self.now_ms)):
+        while self._has_work() and self.commit_plan(self.scheduler.placement_round(self.now_ms)):
             self.advance()
-        if self._has_work() and self.commit_plan(self._scheduler.preemption_round(self.now_ms)):
+        if self._has_work() and self.commit_plan(self.scheduler.preemption_round(self.now_ms)):
             return True
         return self.next_moment_ms() <= self.now_ms
 

@@ -7,7 +7,7 @@ from apportion.views import Eviction, JobOutcome
 
 
 class Figures(Output):
-    """Of a queue and those below it, or of a shard. The waits are null without jobs."""
+    """The figures of a subtree or of a shard. The waits are null without jobs."""
 
     jobs: int
     succeeded: int
@@ -25,7 +25,7 @@ class Figures(Output):
 
 
 class Series(Output):
-    """Each value holds from its time until the next."""
+    """Each value lasts from its time until the next."""
 
     seconds: list[float]
     allocated: list[float]

@@ -1,4 +1,4 @@
-"""From a tally to the figures of a report."""
+"""The figures of a report, from what a `Recorder` saw."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,28 +7,28 @@ from typing import Any
 
 from apportion.amounts import MILLI
 from apportion_engine import GPU_COLUMN, UNBOUNDED, PendingReasons, Queue
+from apportion_simulator.recorder import JobEviction, JobHistory, QueueSample, Recorder
 from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult
-from apportion_simulator.tally import Level, Stop, Story, Tally
 
 _GPU_HOUR = MILLI * 3_600_000
 
 
-def shard_result(name: str, tally: Tally, end_ms: int) -> ShardResult:
-    state = tally.replay.state
+def shard_result(name: str, recorder: Recorder, end_ms: int) -> ShardResult:
+    state = recorder.replay.state
     capacity, root = state.layout.capacity[GPU_COLUMN], state.tree.root
-    stories, stops = defaultdict[Queue, list[Story]](list), defaultdict[Queue, list[Stop]](list)
-    for story in tally.stories.values():
-        story.bring_to(end_ms)
-        for queue in (*story.job.queue.path, root):
-            stories[queue].append(story)
-    for stop in tally.stops:
-        for queue in (*stop.job.queue.path, root):
-            stops[queue].append(stop)
-    short = {queue: _short_of_quota(queue, tally.levels[queue.name], end_ms) for queue in state.tree.top_down}
+    histories, evictions = defaultdict[Queue, list[JobHistory]](list), defaultdict[Queue, list[JobEviction]](list)
+    for history in recorder.histories.values():
+        history.count_until(end_ms)
+        for queue in (*history.job.queue.path, root):
+            histories[queue].append(history)
+    for eviction in recorder.evictions:
+        for queue in (*eviction.job.queue.path, root):
+            evictions[queue].append(eviction)
+    short = {queue: _short_of_quota(queue, recorder.samples[queue.name], end_ms) for queue in state.tree.top_down}
     short[root] = sum(short[queue] for queue in root.children)
 
     def figures(queue: Queue) -> dict[str, Any]:
-        return _figures(stories[queue], stops[queue], short[queue], capacity * end_ms)
+        return _figures(histories[queue], evictions[queue], short[queue], capacity * end_ms)
 
     queues = [
         QueueResult(
@@ -36,80 +36,83 @@ def shard_result(name: str, tally: Tally, end_ms: int) -> ShardResult:
             parent=queue.spec.parent,
             priority=queue.spec.priority,
             quota=None if queue.quota[GPU_COLUMN] == UNBOUNDED else queue.quota[GPU_COLUMN] / MILLI,
-            series=_series(tally.levels[queue.name]),
+            series=_series(recorder.samples[queue.name]),
             **figures(queue),
         )
         for queue in _depth_first(root)
     ]
-    series = _series(_added_up(tally.levels[queue.name] for queue in root.children))
+    series = _series(_added_up(recorder.samples[queue.name] for queue in root.children))
     return ShardResult(name=name, gpus=capacity / MILLI, series=series, queues=queues, **figures(root))
 
 
-def job_results(tally: Tally, end_ms: int) -> Iterator[JobResult]:
-    reasons = PendingReasons(tally.replay.state, end_ms)
-    for story in tally.stories.values():
-        story.bring_to(end_ms)
-        job, ending = story.job, story.ending
+def job_results(recorder: Recorder, end_ms: int) -> Iterator[JobResult]:
+    reasons = PendingReasons(recorder.replay.state, end_ms)
+    for history in recorder.histories.values():
+        history.count_until(end_ms)
+        job, ending = history.job, history.ending
         yield JobResult(
             name=job.name,
             queue=job.queue.name,
-            state=ending.outcome if ending else "running" if story.processes else "pending",
-            arrived_at=story.arrived_ms / 1000,
-            started_at=None if story.started_ms is None else story.started_ms / 1000,
-            ended_at=None if story.ended_ms is None else story.ended_ms / 1000,
-            wait_seconds=story.waited_ms / 1000,
-            reason=ending.reason if ending else None if story.processes else reasons.of(job),
+            state=ending.outcome if ending else "running" if history.processes else "pending",
+            arrived_at=history.arrived_ms / 1000,
+            started_at=None if history.started_ms is None else history.started_ms / 1000,
+            ended_at=None if history.ended_ms is None else history.ended_ms / 1000,
+            wait_seconds=history.waited_ms / 1000,
+            reason=ending.reason if ending else None if history.processes else reasons.of(job),
         )
 
 
-def _figures(stories: list[Story], stops: list[Stop], short: int, on_offer: int) -> dict[str, Any]:
-    waits = sorted(story.waited_ms / 1000 for story in stories)
-    outcomes = [story.ending.outcome for story in stories if story.ending]
-    used, moves = sum(story.used for story in stories), sum(stop.why.moved for stop in stops)
+def _figures(
+    histories: list[JobHistory], evictions: list[JobEviction], short: int, capacity_gpu_ms: int
+) -> dict[str, Any]:
+    waits = sorted(history.waited_ms / 1000 for history in histories)
+    outcomes = [history.ending.outcome for history in histories if history.ending]
+    gpu_ms, moves = sum(history.gpu_ms for history in histories), sum(eviction.why.moved for eviction in evictions)
     return {
-        "jobs": len(stories),
+        "jobs": len(histories),
         "succeeded": outcomes.count("succeeded"),
         "failed": outcomes.count("failed"),
-        "waiting": sum(not (story.ending or story.processes) for story in stories),
+        "waiting": sum(not (history.ending or history.processes) for history in histories),
         "mean_wait_seconds": round(sum(waits) / len(waits), 3) if waits else None,
         "p95_wait_seconds": waits[-(-len(waits) * 95 // 100) - 1] if waits else None,
         "max_wait_seconds": waits[-1] if waits else None,
-        "gpu_hours": round(used / _GPU_HOUR, 6),
-        "utilisation": round(used / on_offer, 6) if on_offer else None,
+        "gpu_hours": round(gpu_ms / _GPU_HOUR, 6),
+        "utilisation": round(gpu_ms / capacity_gpu_ms, 6) if capacity_gpu_ms else None,
         "short_of_quota_gpu_hours": round(short / _GPU_HOUR, 6),
-        "evictions": len(stops) - moves,
+        "evictions": len(evictions) - moves,
         "moves": moves,
-        "lost_gpu_hours": round(sum(stop.lost for stop in stops) / _GPU_HOUR, 6),
+        "lost_gpu_hours": round(sum(eviction.lost_gpu_ms for eviction in evictions) / _GPU_HOUR, 6),
     }
 
 
-def _short_of_quota(queue: Queue, levels: list[Level], end_ms: int) -> int:
+def _short_of_quota(queue: Queue, samples: list[QueueSample], end_ms: int) -> int:
     if queue.quota[GPU_COLUMN] == UNBOUNDED:
         return 0
     return sum(
-        max(min(level.wanted, queue.quota[GPU_COLUMN]) - level.allocated, 0) * (following.time_ms - level.time_ms)
-        for level, following in pairwise([*levels, Level(end_ms, 0, 0, 0)])
+        max(min(sample.demand, queue.quota[GPU_COLUMN]) - sample.allocated, 0) * (following.time_ms - sample.time_ms)
+        for sample, following in pairwise([*samples, QueueSample(end_ms, 0, 0, 0)])
     )
 
 
-def _added_up(histories: Iterable[list[Level]]) -> list[Level]:
+def _added_up(timelines: Iterable[list[QueueSample]]) -> list[QueueSample]:
+    """The sum of several queues' samples. It adds up their changes at each time, and then accumulates those."""
     steps = defaultdict[int, list[int]](lambda: [0, 0, 0])
-    for levels in histories:
-        for before, level in pairwise([Level(0, 0, 0, 0), *levels]):
+    for samples in timelines:
+        for before, sample in pairwise([QueueSample(0, 0, 0, 0), *samples]):
             for index in range(3):
-                steps[level.time_ms][index] += level[index + 1] - before[index + 1]
-    sums = [Level(0, 0, 0, 0)]
+                steps[sample.time_ms][index] += sample[index + 1] - before[index + 1]
+    sums = [QueueSample(0, 0, 0, 0)]
     for time_ms in sorted(steps):
-        sums.append(Level(time_ms, *(old + step for old, step in zip(sums[-1][1:], steps[time_ms], strict=True))))
+        sums.append(QueueSample(time_ms, *(old + step for old, step in zip(sums[-1][1:], steps[time_ms], strict=True))))
     return sums[1:]
 
 
-def _series(levels: list[Level]) -> Series:
+def _series(samples: list[QueueSample]) -> Series:
     return Series(
-        seconds=[level.time_ms / 1000 for level in levels],
-        allocated=[level.allocated / MILLI for level in levels],
-        wanted=[level.wanted / MILLI for level in levels],
-        fair_share=[level.fair_share / MILLI for level in levels],
+        seconds=[sample.time_ms / 1000 for sample in samples],
+        allocated=[sample.allocated / MILLI for sample in samples],
+        wanted=[sample.demand / MILLI for sample in samples],
+        fair_share=[sample.fair_share / MILLI for sample in samples],
     )
 
 

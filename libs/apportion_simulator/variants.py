@@ -10,7 +10,7 @@ from apportion.errors import BadInputError, did_you_mean
 from apportion.model import fold
 from apportion_simulator.overrides import with_settings
 
-MOST_VARIANTS = 12
+MAX_VARIANTS = 12
 _FIELDS = {field.alias or name: field for name, field in Shard.model_fields.items() if name != "name"}
 _MODE = "inQuotaReclaim"
 
@@ -36,8 +36,8 @@ def variants(cluster: Cluster, compared: Sequence[str], fixed: dict[str, str]) -
         if key in axes or key in fixed_keys:
             raise BadInputError(f"--compare: {key} is given twice; list its values once, as {key}=A,B")
         axes[key] = values
-    if (count := prod(map(len, axes.values()))) > MOST_VARIANTS:
-        raise BadInputError(f"--compare: too many combinations ({count}); the maximum is {MOST_VARIANTS}")
+    if (count := prod(map(len, axes.values()))) > MAX_VARIANTS:
+        raise BadInputError(f"--compare: too many combinations ({count}); the maximum is {MAX_VARIANTS}")
 
     found: list[Variant] = []
     for chosen in product(*axes.values()):
@@ -70,13 +70,13 @@ def _key(written: str) -> str:
 
 
 def _label(settings: Mapping[str, str]) -> str:
-    """A choice speaks for itself, and a length of time does not."""
+    """A choice such as `spread` is clear by itself, but a duration needs its key, as in `minRuntime=1h`."""
     parts = (value if get_args(_FIELDS[key].annotation) else f"{key}={value}" for key, value in settings.items())
     return ", ".join(parts) or "as written"
 
 
 def _shards(cluster: Cluster) -> dict[str, dict[str, object]]:
-    """Those that have queues."""
+    """The settings of each shard that has queues."""
     shards = {shard.name: shard.model_dump() for shard in (Shard(name=DEFAULT_SHARD), *cluster.shards)}
-    used = {queue.shard or DEFAULT_SHARD for queue in cluster.queues if not queue.parent}
-    return {name: shard for name, shard in shards.items() if name in used}
+    gpu_ms = {queue.shard or DEFAULT_SHARD for queue in cluster.queues if not queue.parent}
+    return {name: shard for name, shard in shards.items() if name in gpu_ms}

@@ -13,12 +13,12 @@ from pydantic import Field
 from apportion.durations import parse_duration
 from apportion.errors import ApportionError, NotFoundError, did_you_mean
 from apportion.model import Output
-from apportion_audit.audit import audit as examine
+from apportion_audit.audit import audit as run_audit
 from apportion_audit.explain.job import JobExplanation
 from apportion_audit.explain.queue import QueueExplanation
-from apportion_audit.explain.queue import explain_queue as derive
-from apportion_audit.findings.lines import tree_of
-from apportion_audit.report import QueueLine, Report
+from apportion_audit.explain.queue import explain_queue as explain_fair_share
+from apportion_audit.overview import overview
+from apportion_audit.report import QueueRow, Report
 from apportion_audit.sources.source import Source
 from apportion_reports.audit.text import notable
 
@@ -28,11 +28,11 @@ _INSTRUCTIONS = (
 )
 _READ_ONLY = ToolAnnotations(read_only_hint=True, idempotent_hint=True, open_world_hint=False)
 _LISTS = ("pairs", "unpaired", "idle", "unused", "starvation", "activity")
-_Most = Annotated[int, Field(ge=1, le=10_000, description="The most entries in each list.")]
+_MaxEntries = Annotated[int, Field(ge=1, le=10_000, description="The most entries in each list.")]
 
 
 class Queues(Output):
-    queues: list[QueueLine]
+    queues: list[QueueRow]
     left_out: int
 
 
@@ -40,13 +40,13 @@ def serve(source: Source) -> None:
     server = MCPServer("apportion", instructions=_INSTRUCTIONS, version=version("apportion"), log_level="WARNING")
 
     @server.tool(annotations=_READ_ONLY)
-    def audit(window: str | None = None, most: _Most = 25) -> Report:
+    def audit(window: str | None = None, most: _MaxEntries = 25) -> Report:
         """Across all queues: who is starved, who borrows, what is idle, and what reclaim would return now.
 
         `window`, such as "7d", adds GPU hours over that time. For one queue's share, use explain_queue.
         """
-        with _answering():
-            report = examine(source._replace(window=parse_duration(window) or None if window else None).survey())
+        with _as_tool_errors():
+            report = run_audit(source._replace(window=parse_duration(window) or None if window else None).survey())
         cut = {name: getattr(report, name)[:most] for name in _LISTS} | {"queues": notable(report.queues, most)}
         notes = [
             f"{name} lists {len(kept)} of {len(getattr(report, name))}; raise `most` for more."
@@ -56,34 +56,34 @@ def serve(source: Source) -> None:
         return report.model_copy(update={**cut, "history": [], "unknown": report.unknown + notes})
 
     @server.tool(annotations=_READ_ONLY)
-    def list_queues(name: str | None = None, most: _Most = 100) -> Queues:
-        """What each queue holds and asks for now: all of them, or the one with this name and its children."""
-        with _answering():
-            lines = tree_of(source.survey()).queues
-            chosen = notable(lines, most) if name is None else [it for it in lines if name in (it.name, it.parent)]
+    def list_queues(name: str | None = None, most: _MaxEntries = 100) -> Queues:
+        """What each queue uses and asks for now: all of them, or the one with this name and its children."""
+        with _as_tool_errors():
+            rows = overview(source.survey()).queues
+            chosen = notable(rows, most) if name is None else [it for it in rows if name in (it.name, it.parent)]
             if name is not None and not chosen:
-                raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, (it.name for it in lines))}")
+                raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, (it.name for it in rows))}")
         if name is None:
-            return Queues(queues=chosen, left_out=len(lines) - len(chosen))
+            return Queues(queues=chosen, left_out=len(rows) - len(chosen))
         return Queues(queues=chosen[:most], left_out=len(chosen[most:]))
 
     @server.tool(annotations=_READ_ONLY)
     def explain_queue(name: str, resource: str = "gpu") -> QueueExplanation:
         """How one queue's fair share is derived from quotas, weights, priorities and demand, step by step."""
-        with _answering():
-            return derive(source.survey(), name, resource)
+        with _as_tool_errors():
+            return explain_fair_share(source.survey(), name, resource)
 
     @server.tool(annotations=_READ_ONLY)
     def explain_job(name: str) -> JobExplanation:
-        """Why one job waits or was stopped, and which changes would start it."""
-        with _answering():
+        """Why one job is pending or was stopped, and which changes would start it."""
+        with _as_tool_errors():
             return source.explain_job(name)
 
     server.run()
 
 
 @contextmanager
-def _answering() -> Iterator[None]:
+def _as_tool_errors() -> Iterator[None]:
     try:
         yield
     except (ApportionError, ValueError) as error:

@@ -12,7 +12,7 @@ from apportion_audit.explain.job import explain_job
 from apportion_audit.explain.queue import explain_queue
 from apportion_audit.findings import dry_run
 from apportion_audit.findings.pairing import pair
-from apportion_audit.forest import forests
+from apportion_audit.tree import shard_trees
 from apportion_engine import plan
 from tests.support.audit.clusters import surveyed
 from tests.support.engine.clusters import cluster_of
@@ -41,7 +41,7 @@ def it_changes_nothing_and_repeats_itself(case):
     state = case.survey.states["default"]
     before = contents(state)
     assert case.report == audit(surveyed(case.cluster))
-    dry_run.dry_run(state, pair(*forests(case.survey.accounts))[0], {}, 0, whole=False)
+    dry_run.dry_run(state, pair(*shard_trees(case.survey.queues))[0], {}, 0, whole=False)
     assert contents(state) == before
 
 
@@ -78,15 +78,13 @@ def what_the_dry_run_promises_returns(case):
 def the_steps_of_a_fair_share_add_up_to_the_engines(case):
     for view in case.planned.queues:
         survey = case.survey
-        explained, account = (
+        explained, info = (
             explain_queue(survey, view.name),
-            next(it for it in survey.accounts if it.name == view.name),
+            next(it for it in survey.queues if it.name == view.name),
         )
         (own,) = (it for it in explained.divisions[-1].siblings if it.name == view.name)
         assert (
-            round(1000 * (own.from_quota + own.from_surplus))
-            == round(1000 * explained.fair_share)
-            == account.fair_share
+            round(1000 * (own.from_quota + own.from_surplus)) == round(1000 * explained.fair_share) == info.fair_share
         )
 
 
@@ -112,7 +110,7 @@ def swept():
 
 
 @pytest.mark.parametrize("check", PROPERTIES)
-def test_it_holds_for_every_seed(swept, check):
+def test_it_is_true_for_every_seed(swept, check):
     tally, failures = swept
     assert failures[check] == {}
     assert tally["promises"] > 5

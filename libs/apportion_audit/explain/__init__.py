@@ -1,1 +1,5 @@
-"""`apportion explain`, for a job and for a queue."""
+"""`apportion explain`. Both explanations ask the engine, so they cannot drift from what it does.
+
+* `job` says why a job is pending or was stopped, and tries changes that might start it.
+* `queue` turns the engine's trace of a fair-share calculation into steps.
+"""

@@ -1,4 +1,8 @@
-"""Why a job waits, and what would start it. Each remedy is tried with the real scheduler before it is named."""
+"""Why a job is pending or was stopped, and what would start it.
+
+A remedy is named only if it works. Each candidate, such as a higher quota or a lower minReplicas, is applied to the
+survey's state, and the real scheduler is asked whether the job would then start.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -14,8 +18,8 @@ from apportion_audit.survey import Survey
 from apportion_audit.wording import some, span
 from apportion_engine import Job, PendingReasons, State, WhatIf, as_added, changes, plus, within
 
-_MOST_STOPS = 3
-_AGAINST = {
+_MAX_STOPS = 3
+_HOW_TO_AVOID = {
     "reclaim": "To avoid reclaim, keep its queue and the queues above it within quota, or make it non-preemptible.",
     "inQuotaReclaim": "To avoid this, give its queue a floor or a higher priority, or make the job non-preemptible.",
     "preempt": "To avoid preemption, give it a priority as high as that of the other jobs in its queue.",
@@ -38,16 +42,16 @@ class JobExplanation(Output):
 def explain_job(
     survey: Survey, name: str, record: LiveJobView | None = None, history: Sequence[AllocationView] = ()
 ) -> JobExplanation:
-    """`record` and `history` are a live cluster's. It alters the survey's states, which are of no use afterwards."""
+    """Only a live cluster has `record` and `history`. This changes the survey's states, so do not use them again."""
     jobs = {job.name: (state, job) for state in survey.states.values() for job in state.jobs.values()}
     stopped = [it for it in history if it.rule or it.outcome in ("lost", "failed")]
-    stops = list(dict.fromkeys(map(_stop, stopped)))[-_MOST_STOPS:]
-    remedies = [_AGAINST[it.rule] for it in stopped[-1:] if it.rule]
+    stops = list(dict.fromkeys(map(_describe_stop, stopped)))[-_MAX_STOPS:]
+    remedies = [_HOW_TO_AVOID[it.rule] for it in stopped[-1:] if it.rule]
     if name in jobs and jobs[name][1].remaining:
         state, job = jobs[name]
         queue, status = job.queue.name, _status(state, job, survey.now_ms)
         if job.increment and job not in state.stopping:
-            remedies = [*_Remedies(state, job, survey.now_ms).remedies(), *remedies]
+            remedies = [*_RemedyFinder(state, job, survey.now_ms).remedies(), *remedies]
     elif record:
         queue, status = (
             record.queue,
@@ -61,7 +65,7 @@ def explain_job(
     return JobExplanation(name=name, queue=queue, status=status, stops=stops, remedies=remedies)
 
 
-def _stop(it: AllocationView) -> str:
+def _describe_stop(it: AllocationView) -> str:
     when = f"{it.ended_at.astimezone():%Y-%m-%d %H:%M}" if it.ended_at else "Now"
     return f"{when}: {it.reason or f'It exited with status {it.exit_code}.'}"
 
@@ -69,7 +73,7 @@ def _stop(it: AllocationView) -> str:
 def _status(state: State, job: Job, now_ms: int) -> str:
     running = sum(not each.is_nominated for each in job.active.values())
     if running == job.remaining:
-        return f"It is running. {_exposure(state, job)}"
+        return f"It is running. {_what_can_stop_it(state, job)}"
     if not running and job in state.stopping:
         return "It is stopping. Once it has exited, it is pending again."
     waits = (
@@ -78,7 +82,7 @@ def _status(state: State, job: Job, now_ms: int) -> str:
     return f"{waits}: {PendingReasons(state, now_ms).of(job)}."
 
 
-def _exposure(state: State, job: Job) -> str:
+def _what_can_stop_it(state: State, job: Job) -> str:
     if not job.record.preemptible:
         return "It is not preemptible, so no other job can evict it."
     by = " by subtrees of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
@@ -89,28 +93,31 @@ def _exposure(state: State, job: Job) -> str:
     return "Its queue is within its quota, so only a higher priority can evict it. It may be moved to another node."
 
 
-class _Remedies:
+class _RemedyFinder:
     def __init__(self, state: State, job: Job, now_ms: int) -> None:
         self._state, self._job, self._now_ms = state, job, now_ms
         self._settings, self._added = state.settings, as_added(job)
 
     def remedies(self) -> Iterator[str]:
-        if how := self._try():
+        if how := self._how_it_starts():
             yield f"No action needed: it can start now, {how}, unless a job ahead of it gets there first."
             return
-        found = [f"{change}: it would start {how}." for change, how in self._tries() if how]
+        found = [f"{change}: it would start {how}." for change, how in self._candidates() if how]
         yield from found or [
             "No single change to the job or its queue would start it. Add nodes, or wait for other jobs to end."
         ]
 
-    def _tries(self) -> Iterator[tuple[str, str | None]]:
+    def _candidates(self) -> Iterator[tuple[str, str | None]]:
         state, job = self._state, self._job
         waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
-        if waits_ms and self._try(waits_ms[-1]):
-            wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._try(wait_ms)))]
-            yield f"Wait {span(timedelta(milliseconds=wait_ms))} for minimum runtimes to end", self._try(wait_ms)
+        if waits_ms and self._how_it_starts(waits_ms[-1]):
+            wait_ms = waits_ms[bisect_left(waits_ms, True, key=lambda wait_ms: bool(self._how_it_starts(wait_ms)))]
+            yield (
+                f"Wait {span(timedelta(milliseconds=wait_ms))} for minimum runtimes to end",
+                self._how_it_starts(wait_ms),
+            )
         for fields in (["limit"], ["quota", "limit"]):
-            if (raised := self._raised(fields)) and (how := self._with_settings(raised[1])):
+            if (raised := self._raised_bounds(fields)) and (how := self._with_settings(raised[1])):
                 yield f"Raise {raised[0]}", how
                 break
         for mode in ("withinQuota", "strictPriority"):
@@ -119,8 +126,10 @@ class _Remedies:
                 break
         if job.active:
             return
-        rivals = [other.record.priority for other in state.jobs.values() if other.queue is job.queue and other.active]
-        if (priority := max(rivals, default=job.record.priority - 1) + 1) > job.record.priority:
+        priorities = [
+            other.record.priority for other in state.jobs.values() if other.queue is job.queue and other.active
+        ]
+        if (priority := max(priorities, default=job.record.priority - 1) + 1) > job.record.priority:
             yield f"Submit it with priority {priority}", self._with_job(priority=priority)
         if not job.record.preemptible:
             yield "Submit it as preemptible", self._with_job(preemptible=True)
@@ -130,23 +139,23 @@ class _Remedies:
         if job.min_remaining > 1:
             yield "Submit it with minReplicas 1", self._with_job(min_replicas=1)
 
-    def _raised(self, fields: list[str]) -> tuple[str, changes.Configured] | None:
-        """The settings with these bounds just high enough for the step, on the job's whole path."""
-        state, price = self._state, self._state.layout.estimate(self._job)
+    def _raised_bounds(self, fields: list[str]) -> tuple[str, changes.Configured] | None:
+        """A description of the change, and settings in which these bounds just admit the job's next increment."""
+        state, estimate = self._state, self._state.layout.estimate(self._job)
         state.tree.resolve(state.layout.capacity)
-        specs, said = {spec.name: spec for spec in self._settings.queues}, []
+        specs, changed = {spec.name: spec for spec in self._settings.queues}, []
         for queue in self._job.queue.path:
-            terms, then = dict(queue.spec.bounds), plus(queue.allocated, price)
+            bounds, then = dict(queue.spec.bounds), plus(queue.allocated, estimate)
             for name, column in ((name, state.columns.index[name]) for name in queue.spec.bounds):
                 for field in (field for field in fields if getattr(queue, field)[column] < then[column]):
-                    terms[name] = replace(terms[name], **{field: (then[column], False)})
-                    said.append(f"the {name} {field} of {queue.name} to {state.columns.show(column, then[column])}")
-            specs[queue.name] = replace(queue.spec, bounds=terms)
-        return (" and ".join(said), replace(self._settings, queues=list(specs.values()))) if said else None
+                    bounds[name] = replace(bounds[name], **{field: (then[column], False)})
+                    changed.append(f"the {name} {field} of {queue.name} to {state.columns.show(column, then[column])}")
+            specs[queue.name] = replace(queue.spec, bounds=bounds)
+        return (" and ".join(changed), replace(self._settings, queues=list(specs.values()))) if changed else None
 
     def _with_settings(self, settings: changes.Configured) -> str | None:
         self._state.apply(settings)
-        how = self._try()
+        how = self._how_it_starts()
         self._state.apply(self._settings)
         return how
 
@@ -154,9 +163,9 @@ class _Remedies:
         added = replace(self._added, record=replace(self._added.record, **fields))
         for change in (changes.HoldLifted(added.id), changes.JobRemoved(added.id), added):
             self._state.apply(change)
-        return self._try()
+        return self._how_it_starts()
 
-    def _try(self, later_ms: int = 0) -> str | None:
+    def _how_it_starts(self, later_ms: int = 0) -> str | None:
         state, job = self._state, self._state.jobs[self._added.id]
         with WhatIf(state, self._now_ms + later_ms) as what_if:
             decision = what_if.start_first(job)

@@ -1,83 +1,96 @@
-"""Why GPUs of a pair have not come back in a dry run, even after every minimum runtime."""
+"""Why some GPUs of a pair did not come back in a dry run, even once every minimum runtime had ended.
+
+Each of those GPUs gets one cause. The causes are tried in this order, and each takes as many GPUs as it can explain:
+
+1. The pending jobs may not reclaim at all: `tooLarge`, `bounds`, `fairShare`.
+2. The borrower lost the GPUs, but to another queue: `otherQueue`.
+3. The borrower may keep them: `outranked`, `constraints`, `notPreemptible`.
+4. Whatever is left: `notLiable`, `fragmentation` or `otherWork`.
+
+Suppose that 8 GPUs did not come back. The starved queue has a job of 6 GPUs that may reclaim, and another that is too
+large for the shard. The first accounts for 6, so only 2 are `tooLarge`. If the borrower runs only non-preemptible
+jobs, the other 6 are `notPreemptible`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from apportion_audit.findings.attribution import Attribution, Baseline
 from apportion_audit.findings.pairing import Match
-from apportion_audit.findings.transfers import Shares, Transfers
 from apportion_audit.report import BlockerKind
 from apportion_engine import Allocation, Job, Queue, WhatIf
 
-_ASKER_KINDS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "fairShare")
-_HOLDER_KINDS: tuple[BlockerKind, ...] = ("constraints", "notPreemptible")
+_DEMAND_BLOCKERS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "fairShare")
+_SUPPLY_BLOCKERS: tuple[BlockerKind, ...] = ("constraints", "notPreemptible")
 
 
-class Block(NamedTuple):
+class BlockedGpus(NamedTuple):
     kind: BlockerKind
     gpus: int
     until_ms: int | None = None
 
 
-class Blockers:
-    """A borrower's GPU is blamed for one pair only."""
+class BlockerFinder:
+    """It remembers which of a borrower's GPUs it has counted, so that none explains two pairs."""
 
-    def __init__(self, what_if: WhatIf, transfers: Transfers) -> None:
-        self._what_if, self._state, self._transfers = what_if, what_if.state, transfers
-        self._blamed = Counter[Allocation]()
+    def __init__(self, what_if: WhatIf, baseline: Baseline) -> None:
+        self._what_if, self._state, self._baseline = what_if, what_if.state, baseline
+        self._counted = Counter[Allocation]()
 
-    def of(self, match: Match, gpus: int, shares: Shares) -> Iterator[Block]:
-        """First what the waiting jobs may not ask for, then what the borrower may not lose. Some may be of 0 GPUs."""
+    def of(self, match: Match, gpus: int, attribution: Attribution) -> Iterator[BlockedGpus]:
+        """The causes for `gpus` of a pair. Some of them may have 0 GPUs."""
         if not gpus:
             return
         queues = self._state.tree.by_name
-        asked, askers = self._demand(queues[match.starved])
-        for kind in _ASKER_KINDS:
-            yield Block(kind, blocked := min(asked[kind], max(gpus - asked[None], 0)))
+        pending, eligible_jobs = self._demand(queues[match.starved])
+        for kind in _DEMAND_BLOCKERS:
+            yield BlockedGpus(kind, blocked := min(pending[kind], max(gpus - pending[None], 0)))
             gpus -= blocked
-        yield Block("otherQueue", diverted := shares.diverted(match, gpus))
+        yield BlockedGpus("otherQueue", diverted := attribution.diverted(match, gpus))
         gpus -= diverted
         is_strict = self._state.settings.in_quota_reclaim == "strictPriority"
-        if is_strict and queues[match.theirs].spec.priority > queues[match.ours].spec.priority:
-            yield Block("outranked", gpus)
+        if is_strict and queues[match.borrower_subtree].spec.priority > queues[match.starved_subtree].spec.priority:
+            yield BlockedGpus("outranked", gpus)
             return
-        held = self._supply(match.borrower, askers)
-        loose = self._blame(held[None], gpus)
-        for kind in _HOLDER_KINDS:
-            yield Block(kind, blocked := self._blame(held[kind], gpus - loose))
+        running = self._supply(match.borrower, eligible_jobs)
+        evictable = self._count(running[None], gpus)
+        for kind in _SUPPLY_BLOCKERS:
+            yield BlockedGpus(kind, blocked := self._count(running[kind], gpus - evictable))
             gpus -= blocked
         if gpus:
-            yield Block(self._why_not_taken(queues[match.borrower], askers), gpus)
+            yield BlockedGpus(self._why_not_taken(queues[match.borrower], eligible_jobs), gpus)
 
     def _demand(self, starved: Queue) -> tuple[Counter[BlockerKind | None], list[Job]]:
-        """The GPUs that wait, by what bars them, and a job of each sort that nothing bars."""
-        state, asked, askers = self._state, Counter[BlockerKind | None](), []
+        """The pending GPUs by obstacle, where None is no obstacle, and a job of each pending group that has none."""
+        state, pending, eligible_jobs = self._state, Counter[BlockerKind | None](), []
         for leaf in starved.leaves():
             for job, replicas in state.first_pending_jobs(leaf):
                 if gpus := state.layout.fit(job.shape).estimate_by_name.get("gpu", 0) * replicas:
-                    asked[bar := self._what_if.obstacle(job)] += gpus
-                    askers += [] if bar else [job]
-        return asked, askers
+                    pending[obstacle := self._what_if.obstacle(job)] += gpus
+                    eligible_jobs += [] if obstacle else [job]
+        return pending, eligible_jobs
 
-    def _supply(self, borrower: str, askers: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
-        fits = {self._state.layout.fit(job.shape) for job in askers}
-        held: dict[BlockerKind | None, list[Allocation]] = {kind: [] for kind in (None, *_HOLDER_KINDS)}
-        for each in (it for it in self._transfers.ran_in([borrower]) if it in it.node.allocations):
+    def _supply(self, borrower: str, eligible_jobs: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
+        """The borrower's remaining allocations by what protects them, where None is nothing."""
+        fits = {self._state.layout.fit(job.shape) for job in eligible_jobs}
+        running: dict[BlockerKind | None, list[Allocation]] = {kind: [] for kind in (None, *_SUPPLY_BLOCKERS)}
+        for each in (it for it in self._baseline.allocations_in([borrower]) if it in it.node.allocations):
             if not each.job.record.preemptible:
-                held["notPreemptible"].append(each)
+                running["notPreemptible"].append(each)
             else:
-                held[None if any(fit.options_on(each.node) for fit in fits) else "constraints"].append(each)
-        return held
+                running[None if any(fit.options_on(each.node) for fit in fits) else "constraints"].append(each)
+        return running
 
-    def _blame(self, allocations: list[Allocation], most: int) -> int:
+    def _count(self, allocations: list[Allocation], max_gpus: int) -> int:
         gpus = 0
         for each in allocations:
-            self._blamed[each] += (taken := min(each.footprint.gpu - self._blamed[each], most - gpus))
+            self._counted[each] += (taken := min(each.footprint.gpu - self._counted[each], max_gpus - gpus))
             gpus += taken
         return gpus
 
-    def _why_not_taken(self, borrower: Queue, askers: list[Job]) -> BlockerKind:
-        if not any(self._what_if.may_reclaim_from(job, borrower) for job in askers):
+    def _why_not_taken(self, borrower: Queue, eligible_jobs: list[Job]) -> BlockerKind:
+        if not any(self._what_if.may_reclaim_from(job, borrower) for job in eligible_jobs):
             return "notLiable"
-        has_room = any(self._what_if.fits_in_total_without(job, borrower) for job in askers)
+        has_room = any(self._what_if.fits_in_total_without(job, borrower) for job in eligible_jobs)
         return "fragmentation" if has_room else "otherWork"

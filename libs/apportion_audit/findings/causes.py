@@ -4,93 +4,95 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from apportion.amounts import GPU, plain
-from apportion_audit import terms
-from apportion_audit.findings.violations import by_itself, starvation
-from apportion_audit.forest import Forest
+from apportion_audit import fairness
+from apportion_audit.findings.violations import no_action_needed, usage_against_deserved
 from apportion_audit.report import CauseKind, Unpaired
-from apportion_audit.survey import Account, Survey
+from apportion_audit.survey import QueueInfo, Survey
+from apportion_audit.tree import QueueTree
 from apportion_audit.wording import figure, gpus, number
 from apportion_engine import PendingReasons
 
-_MOST_WITH_A_REASON = 25
-_Cause = tuple[CauseKind, str, str]  # With its wording, and what to do.
+_MAX_PENDING_REASONS = 25
+_Cause = tuple[CauseKind, str, str]  # The kind, its wording, and the suggestion.
 
 
 class Causes:
-    def __init__(self, survey: Survey, forest: Forest) -> None:
-        self._survey, self._forest = survey, forest
-        self._state, self._capacity = survey.states.get(forest.shard), survey.gpus.get(forest.shard)
-        self._held = sum(top.allocated or 0 for top in forest.children[None])
-        self._owed_below = {
-            parent: sum(terms.deserved(child) or 0 for child in children)
-            for parent, children in forest.children.items()
+    def __init__(self, survey: Survey, tree: QueueTree) -> None:
+        self._survey, self._tree = survey, tree
+        self._state, self._capacity = survey.states.get(tree.shard), survey.gpus.get(tree.shard)
+        self._allocated = sum(top.allocated or 0 for top in tree.children[None])
+        self._deserved_by_children = {
+            parent: sum(fairness.deserved(child) or 0 for child in children)
+            for parent, children in tree.children.items()
         }
         self._unlimited = {
             parent: sorted((it for it in children if it.quota is None), key=lambda it: -(it.allocated or 0))
-            for parent, children in forest.children.items()
+            for parent, children in tree.children.items()
         }
 
-    def findings(self, left: Mapping[str, int], obtainable: Mapping[str, int]) -> Iterator[Unpaired]:
-        for rank, (name, lacking) in enumerate(left.items()):
-            account, given = self._forest.by_name[name], obtainable.get(name)
-            kind, cause, suggestion = self._cause(account, lacking)
-            reasons = self._first_reason(name) if rank < _MOST_WITH_A_REASON and given != lacking else []
+    def findings(self, unpaired: Mapping[str, int], obtainable: Mapping[str, int]) -> Iterator[Unpaired]:
+        for rank, (name, short) in enumerate(unpaired.items()):
+            info, given = self._tree.by_name[name], obtainable.get(name)
+            kind, cause, suggestion = self._cause(info, short)
+            reasons = self._first_reason(name) if rank < _MAX_PENDING_REASONS and given != short else []
             yield Unpaired(
-                shard=account.shard,
-                message=f"{name} is starved of {gpus(lacking)}: {cause}. {starvation(account)}.",
+                shard=info.shard,
+                message=f"{name} is starved of {gpus(short)}: {cause}. {usage_against_deserved(info)}.",
                 details=[f"The scheduler can give it {gpus(given)} now."] * bool(given) + reasons,
-                suggestion=by_itself(self._survey) if given == lacking else suggestion,
+                suggestion=no_action_needed(self._survey) if given == short else suggestion,
                 queue=name,
-                gpus=plain(GPU, lacking),
+                gpus=plain(GPU, short),
                 obtainable=figure(given),
                 kind=kind,
                 cause=cause,
             )
 
-    def _cause(self, it: Account, lacking: int) -> _Cause:
-        if not self._survey.knows_tree:
+    def _cause(self, it: QueueInfo, short: int) -> _Cause:
+        """The first cause that applies. Quotas and capacity are blamed only if too few GPUs are free."""
+        if not self._survey.has_tree:
             return "unknown", "the cause is unknown without the Queue objects", "Add the Queue objects with --from."
-        ancestors, capacity = list(self._forest.ancestors(it)), self._capacity
+        ancestors, capacity = list(self._tree.ancestors(it)), self._capacity
         for above in ancestors:
-            if above.limit is not None and (above.allocated or 0) + lacking > above.limit:
+            if above.limit is not None and (above.allocated or 0) + short > above.limit:
                 cause = (
                     f"the limit of {above.name} is too low ({number(above.allocated)} of {number(above.limit)} in use)"
                 )
                 return "parentLimit", cause, f"Raise the limit of {above.name}, or lower the quotas below it."
-        if capacity is None or capacity - self._held < lacking:
+        if capacity is None or capacity - self._allocated < short:
             for above in ancestors:
-                if above.quota is not None and (owed := self._owed_below[above.name]) > above.quota:
-                    cause = f"the quota of {above.name} is too low (its children deserve {number(owed)}, "
+                if above.quota is not None and (deserved := self._deserved_by_children[above.name]) > above.quota:
+                    cause = f"the quota of {above.name} is too low (its children deserve {number(deserved)}, "
                     cause += f"and it has {number(above.quota)})"
                     return "parentQuota", cause, f"Raise the quota of {above.name}, or lower the quotas below it."
-            if (rival := self._unlimited_rival([it, *ancestors])) and (rival.allocated or 0) >= lacking:
-                cause = f"{rival.name} has an unlimited quota, so none of its {gpus(rival.allocated)} count as borrowed"
-                return "unlimitedQuota", cause, f"Give {rival.name} a quota."
+            if (sibling := self._unlimited_sibling([it, *ancestors])) and (sibling.allocated or 0) >= short:
+                cause = (
+                    f"{sibling.name} has an unlimited quota, so none of its {gpus(sibling.allocated)} count as borrowed"
+                )
+                return "unlimitedQuota", cause, f"Give {sibling.name} a quota."
             if capacity is None:
                 cause = "either the shard is too small, or its jobs do not fit"
                 return "unknown", cause, "Give the number of GPUs with --gpus, or add a snapshot."
-            if (owed := self._owed_below[None]) > capacity:
-                cause = f"the shard is too small (it has {gpus(capacity)}, and its queues deserve {number(owed)})"
-                return "capacity", cause, self._for_capacity()
-        free = max(capacity - self._held, 0)
+            if (deserved := self._deserved_by_children[None]) > capacity:
+                cause = f"the shard is too small (it has {gpus(capacity)}, and its queues deserve {number(deserved)})"
+                return "capacity", cause, self._capacity_suggestion()
+        free = max(capacity - self._allocated, 0)
         cause = f"its jobs have not started, with {gpus(free)} free" if free else "no GPU is free"
         return "fit", cause, "Use `apportion explain job` to see why its jobs are pending."
 
-    def _unlimited_rival(self, path: list[Account]) -> Account | None:
-        """Of the siblings of these that have no quota, the one that holds most."""
-        rivals = (
-            next((each for each in self._unlimited[branch.parent] if each is not branch), None) for branch in path
-        )
-        return max(filter(None, rivals), key=lambda each: each.allocated or 0, default=None)
+    def _unlimited_sibling(self, path: list[QueueInfo]) -> QueueInfo | None:
+        """Among the siblings of the queues on this path, the one that uses most under an unlimited quota."""
+        siblings = (next((each for each in self._unlimited[queue.parent] if each is not queue), None) for queue in path)
+        return max(filter(None, siblings), key=lambda each: each.allocated or 0, default=None)
 
-    def _for_capacity(self) -> str:
+    def _capacity_suggestion(self) -> str:
         state = None if self._survey.is_kai else self._state
         if state and state.layout.unusable:
             return "Bring back the nodes that are not ready (see `apportion get nodes`), add nodes, or lower quotas."
-        could = state is not None and state.settings.in_quota_reclaim == "disabled"
-        return f"Add nodes or lower quotas{', or set inQuotaReclaim so that queue priority decides' * could}."
+        is_reclaim_off = state is not None and state.settings.in_quota_reclaim == "disabled"
+        return f"Add nodes or lower quotas{', or set inQuotaReclaim so that queue priority decides' * is_reclaim_off}."
 
     def _first_reason(self, name: str) -> list[str]:
+        """The pending reason of the queue's first job that asks for GPUs, if the jobs are known."""
         if not (state := self._state):
             return []
         first_jobs = (job for leaf in state.tree.by_name[name].leaves() for job, _ in state.first_pending_jobs(leaf))
@@ -100,4 +102,4 @@ class Causes:
 
     @cached_property
     def _reasons(self) -> PendingReasons:
-        return PendingReasons(self._survey.states[self._forest.shard], self._survey.now_ms)
+        return PendingReasons(self._survey.states[self._tree.shard], self._survey.now_ms)

@@ -1,8 +1,16 @@
-"""Matching starved GPUs with borrowed ones.
+"""Matching starved GPUs with borrowed ones, from the queues' figures alone.
 
-Siblings are matched from the top of the tree down, the largest first and each GPU once. What two branches match is
-handed down to the children that account for it. So a team that borrows only inside its department is never blamed by
-another department.
+Reclaim compares siblings, so siblings are matched here too, level by level from the top of the tree. On each level the
+most starved queue meets the largest borrower, and each GPU is matched once. A match between two subtrees is then split
+among the queues in them that are themselves starved, or borrow.
+
+    research      starved of 6            batch     borrows 8
+      vision      starved of 8
+      speech      borrows 2
+
+The top level matches research with batch for 6, and hands those down to vision. The next level matches the other 2 of
+vision with speech. So the pairs are (vision, batch, 6) and (vision, speech, 2). A team that borrows only inside its
+department, as speech does, is never blamed by another department.
 """
 
 from collections import deque
@@ -10,48 +18,57 @@ from collections.abc import Callable, Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
-from apportion_audit import terms
-from apportion_audit.forest import Forest
-from apportion_audit.survey import Account
+from apportion_audit import fairness
+from apportion_audit.survey import QueueInfo
+from apportion_audit.tree import QueueTree
 
-_Part = tuple[str, int]
+_Part = tuple[str, int]  # A queue's name, and some of its GPUs.
 
 
 class Match(NamedTuple):
-    """`ours` and `theirs` are the branches: the siblings at or above the two queues."""
+    """The subtrees are the two siblings, at or above the two queues, that reclaim compares."""
 
     starved: str
     borrower: str
     gpus: int
-    ours: str
-    theirs: str
+    starved_subtree: str
+    borrower_subtree: str
 
 
-def pair(forest: Forest) -> tuple[list[Match], dict[str, int]]:
-    """The matches, largest first, and what each queue is still starved of."""
-    starved, borrowed, matches = _Side(forest, terms.starved), _Side(forest, terms.borrowed), list[Match]()
-    for parent in (None, *(account.name for account in forest.order if forest.children[account.name])):
-        for ours, theirs, gpus in _zipped(starved.of_children(parent), borrowed.of_children(parent)):
-            parts = _zipped(starved.hand_down(ours, gpus), borrowed.hand_down(theirs, gpus))
-            matches += [Match(*part, ours, theirs) for part in parts]
-    return sorted(matches, key=lambda it: (-it.gpus, it.starved, it.borrower)), starved.left
+def pair(tree: QueueTree) -> tuple[list[Match], dict[str, int]]:
+    """The matches, largest first, and the starved GPUs of each queue that no match covers."""
+    starved, borrowed = _Unmatched(tree, fairness.starved), _Unmatched(tree, fairness.borrowed)
+    matches: list[Match] = []
+    for parent in (None, *(queue.name for queue in tree.order if tree.children[queue.name])):
+        for starved_subtree, borrower_subtree, gpus in _match(
+            starved.children_of(parent), borrowed.children_of(parent)
+        ):
+            parts = _match(starved.take(starved_subtree, gpus), borrowed.take(borrower_subtree, gpus))
+            matches += [Match(*part, starved_subtree, borrower_subtree) for part in parts]
+    return sorted(matches, key=lambda it: (-it.gpus, it.starved, it.borrower)), starved.gpus
 
 
-class _Side:
-    def __init__(self, forest: Forest, term: Callable[[Account], int | None]) -> None:
-        self._forest = forest
-        self.left = {account.name: term(account) or 0 for account in forest.order}
+class _Unmatched:
+    """The starved GPUs, or the borrowed ones, that each queue has left to match."""
+
+    def __init__(self, tree: QueueTree, amount_of: Callable[[QueueInfo], int | None]) -> None:
+        self._tree = tree
+        self.gpus = {queue.name: amount_of(queue) or 0 for queue in tree.order}
         self._heaps: dict[str | None, list[tuple[int, str]]] = {}
 
-    def of_children(self, parent: str | None) -> list[_Part]:
+    def children_of(self, parent: str | None) -> list[_Part]:
+        """The largest first."""
         return [(name, -negated) for negated, name in sorted(self._heap(parent))]
 
-    def hand_down(self, branch: str, gpus: int) -> list[_Part]:
-        """What no child accounts for stays with its parent. The largest part comes first."""
-        parts, stack = [], [(branch, gpus)]
+    def take(self, subtree: str, gpus: int) -> list[_Part]:
+        """Take GPUs from the deepest queues of a subtree that have any, and return the parts, the largest first.
+
+        What no child accounts for is the part of its parent.
+        """
+        parts, stack = [], [(subtree, gpus)]
         while stack:
             name, gpus = stack.pop()
-            self.left[name] -= gpus
+            self.gpus[name] -= gpus
             heap = self._heap(name)
             while gpus and heap:
                 negated, child = heappop(heap)
@@ -64,13 +81,15 @@ class _Side:
         return sorted(parts, key=lambda part: (-part[1], part[0]))
 
     def _heap(self, parent: str | None) -> list[tuple[int, str]]:
+        """The children that have GPUs left. Amounts are negated, so that the largest is on top."""
         if parent not in self._heaps:
-            children = (child.name for child in self._forest.children[parent])
-            heapify(self._heaps.setdefault(parent, [(-self.left[name], name) for name in children if self.left[name]]))
+            children = (child.name for child in self._tree.children[parent])
+            heapify(self._heaps.setdefault(parent, [(-self.gpus[name], name) for name in children if self.gpus[name]]))
         return self._heaps[parent]
 
 
-def _zipped(starved: Iterable[_Part], borrowed: Iterable[_Part]) -> Iterator[tuple[str, str, int]]:
+def _match(starved: Iterable[_Part], borrowed: Iterable[_Part]) -> Iterator[tuple[str, str, int]]:
+    """Match two lists in order: [(a, 5)] and [(x, 3), (y, 4)] give (a, x, 3) and (a, y, 2)."""
     sides = deque(starved), deque(borrowed)
     while all(sides):
         gpus = min(side[0][1] for side in sides)

@@ -1,14 +1,14 @@
 """The findings about starved queues that have a borrower."""
 
 from apportion.amounts import GPU, plain
-from apportion_audit import terms
-from apportion_audit.findings.blockers import Block
+from apportion_audit import fairness
+from apportion_audit.findings.attribution import VictimLoss
+from apportion_audit.findings.blockers import BlockedGpus
 from apportion_audit.findings.dry_run import PairRun
 from apportion_audit.findings.pairing import Match
-from apportion_audit.findings.transfers import Loss
-from apportion_audit.forest import Forest
 from apportion_audit.report import Blocker, BlockerKind, Pair, Victim
-from apportion_audit.survey import Account, Survey
+from apportion_audit.survey import QueueInfo, Survey
+from apportion_audit.tree import QueueTree
 from apportion_audit.wording import gpus, number, some, until
 
 # For each kind of blocker: its message, and the suggestion if it is the pair's largest.
@@ -60,58 +60,57 @@ _FOR_KAI = "If this lasts, check that the jobs of {borrower} are preemptible and
 _NOT_TRIED = "Run the audit with --thorough to see what reclaim can return."
 
 
-def pair_finding(survey: Survey, forest: Forest, match: Match, run: PairRun | None) -> Pair:
-    starved, borrower = forest.by_name[match.starved], forest.by_name[match.borrower]
+def pair_finding(survey: Survey, tree: QueueTree, match: Match, run: PairRun | None) -> Pair:
+    starved, borrower = tree.by_name[match.starved], tree.by_name[match.borrower]
     victims = run.victims if run else []
-    blockers = [_blocker(survey, block, borrower) for block in run.blocks] if run else []
+    blockers = [_blocker(survey, part, borrower) for part in run.blocked] if run else []
     details = [blocker.message for blocker in blockers]
     if run:
-        named = some(list(map(_victim, victims))) + ", if no other queue comes first" * run.alone
+        named = some(list(map(_victim, victims))) + ", if no other queue comes first" * run.was_alone
         returned = f"{gpus(run.reclaimable)} now, by evicting {named}" if run.reclaimable else "nothing now"
         details.insert(0, f"Reclaim can return {returned}.")
-    if (match.ours, match.theirs) != (match.starved, match.borrower):
-        details.append(f"Reclaim decides by comparing the subtrees {match.ours} and {match.theirs}.")
+    if (match.starved_subtree, match.borrower_subtree) != (match.starved, match.borrower):
+        details.append(f"Reclaim compares the subtrees {match.starved_subtree} and {match.borrower_subtree}.")
     return Pair(
-        shard=forest.shard,
+        shard=tree.shard,
         message=f"{starved.name} is starved of {gpus(match.gpus)} that {borrower.name} has borrowed. "
-        f"{starvation(starved)}, and {borrower.name} is {number(terms.borrowed(borrower))} over its quota.",
+        f"{usage_against_deserved(starved)}, "
+        f"and {borrower.name} is {number(fairness.borrowed(borrower))} over its quota.",
         details=details,
-        suggestion=_remedy(survey, forest, run).format(starved=starved.name, borrower=borrower.name),
+        suggestion=_suggestion(survey, tree, run).format(starved=starved.name, borrower=borrower.name),
         starved=starved.name,
         borrower=borrower.name,
         gpus=plain(GPU, match.gpus),
         reclaimable=plain(GPU, run.reclaimable) if run else None,
         victims=[
-            Victim(job=job.name, queue=job.queue.name, gpus=plain(GPU, lost), loses=plain(GPU, in_all))
-            for job, lost, in_all in victims
+            Victim(job=job.name, queue=job.queue.name, gpus=plain(GPU, lost), loses=plain(GPU, total))
+            for job, lost, total in victims
         ],
         blockers=blockers,
     )
 
 
-def starvation(it: Account) -> str:
-    return f"It uses {number(it.allocated)} of the {gpus(terms.deserved(it))} that it deserves"
+def usage_against_deserved(it: QueueInfo) -> str:
+    return f"It uses {number(it.allocated)} of the {gpus(fairness.deserved(it))} that it deserves"
 
 
-def by_itself(survey: Survey) -> str:
+def no_action_needed(survey: Survey) -> str:
     who = "the scheduler's reclaim action" if survey.is_kai else "the preemption service"
     return f"No action needed: reclaim acts within seconds. If this lasts, check that {who} is running."
 
 
-def _victim(it: Loss) -> str:
-    return (
-        f"{it.job.name} ({number(it.gpus)}{f' of the {number(it.in_all)} that it would lose' * (it.in_all > it.gpus)})"
-    )
+def _victim(it: VictimLoss) -> str:
+    return f"{it.job.name} ({number(it.gpus)}{f' of the {number(it.total)} that it would lose' * (it.total > it.gpus)})"
 
 
-def _blocker(survey: Survey, block: Block, borrower: Account) -> Blocker:
-    when = "" if block.until_ms is None else f" {until(survey, block.until_ms)}"
-    message = _BLOCKERS[block.kind][0].format(gpus=gpus(block.gpus), borrower=borrower.name) + f"{when}."
-    return Blocker(kind=block.kind, gpus=plain(GPU, block.gpus), message=message)
+def _blocker(survey: Survey, part: BlockedGpus, borrower: QueueInfo) -> Blocker:
+    when = "" if part.until_ms is None else f" {until(survey, part.until_ms)}"
+    message = _BLOCKERS[part.kind][0].format(gpus=gpus(part.gpus), borrower=borrower.name) + f"{when}."
+    return Blocker(kind=part.kind, gpus=plain(GPU, part.gpus), message=message)
 
 
-def _remedy(survey: Survey, forest: Forest, run: PairRun | None) -> str:
+def _suggestion(survey: Survey, tree: QueueTree, run: PairRun | None) -> str:
     if run is None:
-        return _NOT_TRIED if forest.shard in survey.states else _FOR_KAI
-    stuck = [block for block in run.blocks if block.kind != "otherRoom"]
-    return _BLOCKERS[max(stuck, key=lambda block: block.gpus).kind][1] if stuck else by_itself(survey)
+        return _NOT_TRIED if tree.shard in survey.states else _FOR_KAI
+    stuck = [part for part in run.blocked if part.kind != "otherRoom"]
+    return _BLOCKERS[max(stuck, key=lambda part: part.gpus).kind][1] if stuck else no_action_needed(survey)

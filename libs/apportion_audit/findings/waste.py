@@ -1,4 +1,4 @@
-"""The findings about GPUs that could be recovered, and about what the window saw."""
+"""The findings about idle GPUs, unused quota, past starvation and evictions."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -7,15 +7,15 @@ from math import floor
 
 from apportion.amounts import GPU, MILLI, plain
 from apportion.words import counted
-from apportion_audit import terms
-from apportion_audit.forest import Forest
+from apportion_audit import fairness
 from apportion_audit.report import Activity, Idle, Starvation, Unused
-from apportion_audit.survey import Account, Evictions, Survey, Utilisation
+from apportion_audit.survey import Evictions, QueueInfo, Survey, Utilisation
+from apportion_audit.tree import QueueTree
 from apportion_audit.wording import gpu_hours, gpus, number, percent, some, span
 
-_NOTABLE_STARVATION = 0.01  # Of the GPU time that the queue deserved.
+_MIN_STARVATION = 0.01  # Less than this part of the GPU time that a queue deserved is not reported.
 _NEARLY_A_WEEK = timedelta(days=6)
-_REMEDIES = {
+_SUGGESTIONS = {
     "reclaim": "Ask borrowers to save checkpoints. A longer minRuntime makes this rarer, but delays starved queues.",
     "inQuotaReclaim": "The quotas add up to more than fits. Add nodes, or give a floor to the queues that lose work.",
     "preempt": "No action needed. These follow from the job priorities that each queue has chosen.",
@@ -23,20 +23,20 @@ _REMEDIES = {
 }
 
 
-def idle_findings(survey: Survey, forest: Forest, threshold: float) -> list[Idle]:
+def idle_findings(survey: Survey, tree: QueueTree, threshold: float) -> list[Idle]:
     found = [
         _idle(survey, it, usage, threshold)
-        for it in forest.order
-        if (usage := it.utilisation) and not forest.children[it.name]
+        for it in tree.order
+        if (usage := it.utilisation) and not tree.children[it.name]
         if usage.measured >= MILLI and round(usage.mean, 6) < threshold
     ]
     return sorted(found, key=lambda it: (-it.recoverable, it.queue))
 
 
-def _idle(survey: Survey, it: Account, usage: Utilisation, threshold: float) -> Idle:
-    recoverable, held = floor(round(usage.measured / MILLI * (1 - usage.mean), 6)), it.allocated or usage.measured
-    measured = gpus(held) if usage.measured >= held else f"{number(usage.measured)} of its {gpus(held)}"
-    busy = f"{percent(usage.mean)} {survey.usage_over}".strip()
+def _idle(survey: Survey, it: QueueInfo, usage: Utilisation, threshold: float) -> Idle:
+    recoverable, allocated = floor(round(usage.measured / MILLI * (1 - usage.mean), 6)), it.allocated or usage.measured
+    measured = gpus(allocated) if usage.measured >= allocated else f"{number(usage.measured)} of its {gpus(allocated)}"
+    busy = f"{percent(usage.mean)} {survey.utilisation_period}".strip()
     jobs = sorted((-size, name, mean) for name, (size, mean) in usage.by_job.items() if mean < threshold)
     named = some([f"{name} ({gpus(-size)} at {percent(mean)})" for size, name, mean in jobs])
     details = [f"Idle jobs: {named}."] if jobs else ["Its jobs are busy now."] if usage.by_job else []
@@ -49,31 +49,31 @@ def _idle(survey: Survey, it: Account, usage: Utilisation, threshold: float) -> 
         details=details,
         suggestion=f"Ask the owners of {it.name} to end their idle jobs, or to run them on fractions of a GPU.",
         queue=it.name,
-        allocated=plain(GPU, held),
+        allocated=plain(GPU, allocated),
         measured=plain(GPU, usage.measured),
         usage=round(usage.mean, 6),
         recoverable=recoverable,
     )
 
 
-def unused_findings(forest: Forest) -> Iterator[Unused]:
-    for name, unused in forest.deepest({it.name: terms.unused_quota(it) or 0 for it in forest.order}).items():
-        it = forest.by_name[name]
-        peak, mean = number(terms.peak_requested(it)), terms.mean_allocated(it)
-        held = "" if mean is None else f", and used {mean:,.1f} on average"
+def unused_findings(tree: QueueTree) -> Iterator[Unused]:
+    for name, unused in tree.own_parts({it.name: fairness.unused_quota(it) or 0 for it in tree.order}).items():
+        it = tree.by_name[name]
+        peak, mean = number(fairness.peak_requested(it)), fairness.mean_allocated(it)
+        allocated = "" if mean is None else f", and used {mean:,.1f} on average"
         asks = (
             f"never asked for more than {peak}"
-            if it.past and it.past.peak_requested is not None
+            if it.window and it.window.peak_requested is not None
             else f"asks for {peak}"
         )
-        seen = timedelta(hours=it.past.hours if it.past else 0)
+        seen = timedelta(hours=it.window.hours if it.window else 0)
         first = "" if seen >= _NEARLY_A_WEEK else " Check a week of records first."
-        details = ["The rest of its unused quota is listed under its children."] * (unused != terms.unused_quota(it))
+        details = ["The rest of its unused quota is listed under its children."] * (unused != fairness.unused_quota(it))
         details += [f"This is based on only {span(seen)} of records."] * (timedelta(0) < seen < _NEARLY_A_WEEK)
         these = "this GPU" if unused == MILLI else f"these {gpus(unused)}"
         yield Unused(
             shard=it.shard,
-            message=f"{name} leaves {number(unused)} of its quota of {gpus(it.quota)} unused. It {asks}{held}.",
+            message=f"{name} leaves {number(unused)} of its quota of {gpus(it.quota)} unused. It {asks}{allocated}.",
             details=details,
             suggestion=f"No action needed. If {name} never uses {these}, you can lower its quota.{first}",
             queue=name,
@@ -81,15 +81,15 @@ def unused_findings(forest: Forest) -> Iterator[Unused]:
         )
 
 
-def starvation_findings(forest: Forest) -> Iterator[Starvation]:
-    starved = {it.name: round(it.past.starved, 6) for it in forest.order if it.past and it.past.starved}
-    for name, hours in forest.deepest(starved).items():
-        past = forest.by_name[name].past
-        assert past
-        deserved = past.allocated - (past.borrowed or 0) + starved[name]
-        if deserved > 0 and hours >= _NOTABLE_STARVATION * deserved:
+def starvation_findings(tree: QueueTree) -> Iterator[Starvation]:
+    starved = {it.name: round(it.window.starved, 6) for it in tree.order if it.window and it.window.starved}
+    for name, hours in tree.own_parts(starved).items():
+        window = tree.by_name[name].window
+        assert window
+        deserved = window.allocated - (window.borrowed or 0) + starved[name]
+        if deserved > 0 and hours >= _MIN_STARVATION * deserved:
             yield Starvation(
-                shard=forest.shard,
+                shard=tree.shard,
                 message=f"{name} was starved of {gpu_hours(hours)}, {percent(hours / deserved)} of what it deserved.",
                 suggestion="Lower minRuntime and gracePeriod, so that borrowed GPUs return sooner.",
                 queue=name,
@@ -107,12 +107,14 @@ def activity_findings(survey: Survey) -> Iterator[Activity]:
         known = [it.lost_gpu_hours for it in parts if it.lost_gpu_hours is not None]
         stopped = counted(replicas, "pod" if survey.is_kai else "replica")
         cost = f", which had used {gpu_hours(sum(known))}" if known else ""
-        losers = some([f"{name} ({count:,})" for name, count in by_queue.most_common()])
+        queues = some([f"{name} ({count:,})" for name, count in by_queue.most_common()])
         yield Activity(
             shard=None,
-            message=f"{rule} stopped {stopped} {survey.evictions_over}".strip() + f"{cost}.",
-            details=[f"They were in {losers}."] if losers else [],
-            suggestion=_REMEDIES.get(rule.replace("consolidation", "consolidate"), "Look for failing nodes or jobs."),
+            message=f"{rule} stopped {stopped} {survey.evictions_period}".strip() + f"{cost}.",
+            details=[f"They were in {queues}."] if queues else [],
+            suggestion=_SUGGESTIONS.get(
+                rule.replace("consolidation", "consolidate"), "Look for failing nodes or jobs."
+            ),
             rule=rule,
             replicas=replicas,
             lost_gpu_hours=round(sum(known), 6) if known else None,

@@ -1,1 +1,5 @@
-"""Reading a KAI Scheduler cluster from what it exports. docs/kai.md has the rules."""
+"""OLD NAME of `sources.kai`."""
+
+from apportion_audit.sources.kai import series
+
+__all__ = ["series"]

@@ -12,15 +12,15 @@ from apportion.cluster import Cluster
 from apportion.clusterfile import MAX_FILE_BYTES, blaming
 from apportion.errors import BadInputError
 from apportion.model import fold
-from apportion_audit.kai.inputs import KaiFile, Prometheus
 from apportion_audit.sources.engine_states import survey_cluster
+from apportion_audit.sources.kai.inputs import KaiFile, Prometheus
 from apportion_audit.survey import Survey
 
 __all__ = ["Prometheus", "read_survey"]
 
 MAX_METRICS_LINES = 10_000_000
 _HEAD_BYTES = 1 << 16
-_JSON = re.compile(r'(?:\s*+(?://|```).*+)*+\s*+(\[\s*+)?\{\s*"')  # Also after lines that its reader will object to.
+_JSON = re.compile(r'(?:\s*+(?://|```).*+)*+\s*+(\[\s*+)?\{\s*"')  # JSON, even below a comment or a code fence.
 _METRICS = re.compile(
     r"(?:\s*+#.*+)*?\s*+(?:# (?:HELP|TYPE) \w+ (?:counter|gauge)\s|[\w:]++(?<!:)[ \t]*+(?:\{|[-+]?\d|NaN))"
 )
@@ -61,7 +61,7 @@ def read_survey(
             mixed = f"is an Apportion cluster file, but {other} is for a KAI cluster; audit one at a time"
             raise BadInputError(mixed if parts else "is empty; export it again, or leave it out")
 
-    from apportion_audit.kai.surveying import survey_kai  # Cluster files do not pay for its imports.
+    from apportion_audit.sources.kai.reader import survey_kai  # Slow to import, and only KAI needs it.
 
     return survey_kai(of_kai, names, prometheus, window, shard_label, cluster_gpus)
 

@@ -15,76 +15,76 @@ from apportion.subjects import Subject
 from apportion.views import moment
 from apportion.wire import transport
 from apportion_audit.report import Series
-from apportion_audit.sources.engine_states import add_usage, set_mean_usage, survey_states
-from apportion_audit.survey import Evictions, Past, Survey
+from apportion_audit.sources.engine_states import add_readings, set_mean_utilisation, survey_states
+from apportion_audit.survey import Evictions, Survey, WindowTotals
 from apportion_audit.wording import span, the_last
 from apportion_engine import State
 from apportion_protocol import internal
-from apportion_protocol.audit_messages import Lookback, Step, Usage, Window
+from apportion_protocol.audit_messages import Lookback, Usage, Window, WindowStep
 from apportion_protocol.bodies import decode, encode
-from apportion_protocol.log_messages import Fetch, decode_changes
+from apportion_protocol.log_messages import ASK_HEADS, FETCH, Fetch, decode_changes
 
 T = TypeVar("T")
 R = TypeVar("R")
-_USAGE_OVER, _EVICTIONS_OVER = timedelta(hours=1), timedelta(days=1)
+_UTILISATION_PERIOD, _EVICTIONS_PERIOD = timedelta(hours=1), timedelta(days=1)
 _TIMEOUT_S, _RETRY_S = 120, 3
 
 
 async def survey_live(window: timedelta | None = None) -> Survey:
     async with transport.connected(home.nats_url()) as connection:
-        heads = await _ask(connection, internal.ASK_HEADS, Query())
-        lookback = Lookback(milliseconds(window or _EVICTIONS_OVER))
-        evictions, usage, fetched, past = await asyncio.gather(
+        heads = await _ask(connection, ASK_HEADS, Query())
+        lookback = Lookback(milliseconds(window or _EVICTIONS_PERIOD))
+        evictions, usage, fetched, records = await asyncio.gather(
             _ask(connection, internal.EVICTIONS, lookback),
-            ask_usage(connection, window),
-            asyncio.gather(*(_ask(connection, internal.FETCH, Fetch(shard, None)) for shard in heads.shards)),
+            ask_utilisation(connection, window),
+            asyncio.gather(*(_ask(connection, FETCH, Fetch(shard, None)) for shard in heads.shards)),
             _ask(connection, internal.WINDOW, lookback) if window else asyncio.sleep(0),
         )
     states = {shard: state_of(it.entries) for shard, it in zip(heads.shards, fetched, strict=True)}
     survey = survey_states(states, "the live cluster", evictions.now_ms)
     survey.at = moment(evictions.now_ms)
     survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
-    survey.evictions_over = f"in {the_last(window or _EVICTIONS_OVER)}"
-    add_live_usage(survey, usage, window)
-    if past and window:
-        _add_past(survey, past, window)
+    survey.evictions_period = f"in {the_last(window or _EVICTIONS_PERIOD)}"
+    _add_utilisation(survey, usage, window)
+    if records and window:
+        _add_window(survey, records, window)
     return survey
 
 
-async def ask_usage(connection: Connection, window: timedelta | None) -> Usage | None:
+async def ask_utilisation(connection: Connection, window: timedelta | None) -> Usage | None:
     try:
-        return await _ask(connection, internal.USAGE, Lookback(milliseconds(window or _USAGE_OVER)))
+        return await _ask(connection, internal.USAGE, Lookback(milliseconds(window or _UTILISATION_PERIOD)))
     except UnavailableError:
         return None
 
 
-def add_live_usage(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
+def _add_utilisation(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
     if usage is None:
         survey.unknown.append("Utilisation is unknown, because the registry did not answer.")
         return
-    survey.usage_over = f"over {the_last(window)}" if window else f"within {the_last(_USAGE_OVER)}"
-    add_usage(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
-    for account in survey.accounts:
-        set_mean_usage(account, *usage.hours.get(account.name, (0, 0)))
+    survey.utilisation_period = f"over {the_last(window)}" if window else f"within {the_last(_UTILISATION_PERIOD)}"
+    add_readings(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
+    for info in survey.queues:
+        set_mean_utilisation(info, *usage.hours.get(info.name, (0, 0)))
 
 
-def _add_past(survey: Survey, past: Window, window: timedelta) -> None:
-    survey.since = moment(past.since_ms)
-    for account in survey.accounts:
-        if it := past.totals.get(account.name):
-            account.past = Past(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
-    observed = timedelta(hours=max((it.hours for it in past.totals.values()), default=0))
+def _add_window(survey: Survey, records: Window, window: timedelta) -> None:
+    survey.since = moment(records.since_ms)
+    for info in survey.queues:
+        if it := records.totals.get(info.name):
+            info.window = WindowTotals(it.hours, it.allocated, it.starved, it.borrowed, it.peak_requested)
+    observed = timedelta(hours=max((it.hours for it in records.totals.values()), default=0))
     if observed < 0.95 * window:
         survey.unknown.append(f"The ledger has records for only {span(observed)} of {the_last(window)}.")
-        survey.usage_over = survey.usage_over and f"over {span(observed)}"
-    by_queue = defaultdict[str, dict[int, Step]](dict)
-    for step in past.steps:
+        survey.utilisation_period = survey.utilisation_period and f"over {span(observed)}"
+    by_queue = defaultdict[str, dict[int, WindowStep]](dict)
+    for step in records.steps:
         by_queue[step.queue][step.number] = step
-    count = (survey.now_ms - past.since_ms) // past.step_ms + 1
+    count = (survey.now_ms - records.since_ms) // records.step_ms + 1
     for queue, steps in by_queue.items():
         every = [steps.get(number) for number in range(count)]
         lists = {name: [it and getattr(it, name) for it in every] for name in ("allocated", "requested", "quota")}
-        survey.history.append(Series(queue=queue, step_seconds=past.step_ms / 1000, **lists))
+        survey.history.append(Series(queue=queue, step_seconds=records.step_ms / 1000, **lists))
 
 
 def state_of(snapshot: list[bytes]) -> State:

@@ -1,4 +1,4 @@
-"""Where a survey comes from: files, a Prometheus server, or else the live cluster."""
+"""The user's choice of input: files, a Prometheus server or both, or else the live cluster."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from apportion_audit.wording import gpus
 
 
 class Source(NamedTuple):
-    """`gpus` gives the size of shards whose nodes are unknown. The empty name stands for the only one."""
+    """`gpus` gives the size of shards whose nodes are unknown. An empty name means the only shard."""
 
     files: Sequence[str]
     prometheus: Prometheus | None
@@ -35,8 +35,8 @@ class Source(NamedTuple):
             survey = read_survey(
                 self.files, self.prometheus, self.window, self.shard_label, sum(self.gpus.values()) * MILLI
             )
-        if self.gpus and survey.accounts:
-            shards = list(dict.fromkeys(it.shard for it in survey.accounts))
+        if self.gpus and survey.queues:
+            shards = list(dict.fromkeys(it.shard for it in survey.queues))
             if not survey.is_kai or survey.states:
                 raise BadInputError("--gpus: not needed, because this cluster's nodes are known; leave it out")
             sizes = {shard or shards[0]: size * MILLI for shard, size in self.gpus.items()}
@@ -44,10 +44,10 @@ class Source(NamedTuple):
                 raise BadInputError(f"--gpus: give it as SHARD=N, once for each of {', '.join(shards)}")
             survey.gpus |= sizes
             for shard, size in sizes.items():
-                held = sum(it.allocated or 0 for it in survey.accounts if it.shard == shard and it.parent is None)
-                if survey.knows_tree and held > size:
+                allocated = sum(it.allocated or 0 for it in survey.queues if it.shard == shard and it.parent is None)
+                if survey.has_tree and allocated > size:
                     raise BadInputError(
-                        f"--gpus: too few. The queues of shard {shard} use {gpus(held)}; give at least that"
+                        f"--gpus: too few. The queues of shard {shard} use {gpus(allocated)}; give at least that"
                     )
         return survey
 

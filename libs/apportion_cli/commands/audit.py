@@ -30,20 +30,20 @@ _FINDINGS = {
 }
 
 
-def _length(text: str) -> timedelta:
+def _duration(text: str) -> timedelta:
     if not (length := parse_duration(text)):
         raise ValueError("must be more than 0s")
     return length
 
 
-def _size(text: str) -> tuple[str, int]:
+def _shard_size(text: str) -> tuple[str, int]:
     shard, _, count = text.rpartition("=")
     if not count.strip().isdecimal() or len(count) > 9:
         raise ValueError(f"expected N or SHARD=N, not {text!r}")
     return shard.strip(), int(count)
 
 
-def _share(text: str) -> float:
+def _percentage(text: str) -> float:
     percent = float(text.strip().removesuffix("%"))
     if not (1 <= percent <= 100 or (0 <= percent < 1 and text.strip().endswith("%"))):
         raise ValueError("expected a percentage from 0% to 100%")
@@ -66,9 +66,11 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument("more_files", nargs=-1, metavar="", type=FILE)
     @click.option("--prometheus", metavar="URL", help=f"A KAI cluster's metrics. A token goes in {TOKEN_VARIABLE}.")
     @click.option(
-        "--timeout", type=_length, default="30s", metavar="TIME", help="The time limit for each Prometheus query."
+        "--timeout", type=_duration, default="30s", metavar="TIME", help="The time limit for each Prometheus query."
     )
-    @click.option("--gpus", type=_size, multiple=True, metavar="[SHARD=]N", help="The number of GPUs in a KAI cluster.")
+    @click.option(
+        "--gpus", type=_shard_size, multiple=True, metavar="[SHARD=]N", help="The number of GPUs in a KAI cluster."
+    )
     @click.option("--shard-label", default="kai.scheduler/node-pool", metavar="KEY", help="KAI's label for shards.")
     @wraps(command)
     def with_source(
@@ -95,9 +97,9 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @source_options
-@click.option("--window", type=_length, metavar="TIME", help="Also look back over this long, such as 7d.")
+@click.option("--window", type=_duration, metavar="TIME", help="Also look back over this long, such as 7d.")
 @click.option(
-    "--idle-below", type=_share, default="10%", metavar="PERCENT", help="GPUs below this utilisation are idle."
+    "--idle-below", type=_percentage, default="10%", metavar="PERCENT", help="GPUs below this utilisation are idle."
 )
 @click.option(
     "--fail-on",
@@ -126,10 +128,10 @@ def audit(
       apportion audit --from queues.yaml --prometheus http://localhost:9090
     """
     with progress("auditing"), collector.paused():
-        from apportion_audit.audit import audit as examine
+        from apportion_audit.audit import audit as run_audit
         from apportion_reports.audit import markdown, text
 
-        found = examine(source.survey(), idle_below=idle_below, thorough=thorough)
+        found = run_audit(source.survey(), idle_below=idle_below, thorough=thorough)
     if output == "json":
         say_json(found)
     elif output == "html":
@@ -167,10 +169,10 @@ def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> 
       apportion explain queue team-a --from queues.yaml --gpus 40
     """
     with progress("reading the cluster"), collector.paused():
-        from apportion_audit.explain.queue import explain_queue as derive
+        from apportion_audit.explain.queue import explain_queue as explain_fair_share
         from apportion_reports.audit import text
 
-        explanation = derive(source.survey(), name, resource)
+        explanation = explain_fair_share(source.survey(), name, resource)
     report(explanation, as_json, text.queue_explanation)
 
 
@@ -194,7 +196,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--interval", type=_length, default="2s", metavar="TIME", help="How often to refresh.")
+@click.option("--interval", type=_duration, default="2s", metavar="TIME", help="How often to refresh.")
 @click.option("--once", is_flag=True, help="Print the tree once, as when the output is not a terminal.")
 @output_option
 def top(interval: timedelta, once: bool, as_json: bool) -> None:
@@ -208,9 +210,9 @@ def top(interval: timedelta, once: bool, as_json: bool) -> None:
     from apportion_cli import top as screen
 
     if as_json:
-        say_json(asyncio.run(screen.look_once()).queues)
+        say_json(asyncio.run(screen.fetch_once()).queues)
     elif once or not sys.stdout.isatty():
-        say(*screen.lines(asyncio.run(screen.look_once())))
+        say(*screen.lines(asyncio.run(screen.fetch_once())))
     else:
         asyncio.run(screen.watch(interval.total_seconds()))
 

@@ -13,7 +13,7 @@ from apportion_cli.commands.options import key_values, output_option, report
 from apportion_reports.terminal import note, progress
 
 
-def _length_ms(text: str) -> int:
+def _duration_ms(text: str) -> int:
     return milliseconds(parse_duration(text))
 
 
@@ -31,12 +31,12 @@ def _length_ms(text: str) -> int:
     "--set", "settings", metavar="KEY=VALUE", multiple=True, callback=key_values, help="A setting for every replay."
 )
 @click.option(
-    "--until", "until_ms", type=_length_ms, metavar="TIME", help="When to end.  [default: when nothing more happens]"
+    "--until", "until_ms", type=_duration_ms, metavar="TIME", help="When to end.  [default: when nothing more happens]"
 )
 @click.option(
     "--stop-delay",
     "stop_delay_ms",
-    type=_length_ms,
+    type=_duration_ms,
     metavar="TIME",
     help="How long an evicted replica takes to exit.  [default: its whole gracePeriod]",
 )

@@ -1,4 +1,4 @@
-"""The geometry of a diagram in which GPUs flow from borrowers, on the left, to the starved."""
+"""The geometry of a diagram in which GPUs flow from borrowers, on the left, to starved queues."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from apportion_audit.report import Pair
 
 WIDTH, LEFT, RIGHT = 1200, 340, 860
 _BANDS_HEIGHT = 220
-_TALLEST_BAND = 70
-_LEAST_ROW = 22
+_MAX_BAND_HEIGHT = 70
+_MIN_ROW_HEIGHT = 22
 _GAP = 8
 
 
@@ -36,7 +36,7 @@ class Flows(NamedTuple):
 
 
 def flows(pairs: Sequence[Pair]) -> Flows:
-    scale = min(_BANDS_HEIGHT / sum(it.gpus for it in pairs), _TALLEST_BAND / max(it.gpus for it in pairs))
+    scale = min(_BANDS_HEIGHT / sum(it.gpus for it in pairs), _MAX_BAND_HEIGHT / max(it.gpus for it in pairs))
     borrowers, left_height = _ends([(it.borrower, it.gpus) for it in pairs], scale)
     starved, right_height = _ends([(it.starved, it.gpus) for it in pairs], scale)
     left, right = ({end.name: end.top for end in ends} for ends in (borrowers, starved))
@@ -56,7 +56,7 @@ def _ends(parts: list[tuple[str, float]], scale: float) -> tuple[list[End], floa
     ends, top = [], 0.0
     for name, milli in totals.items():
         height = milli / 1000 * scale
-        row = max(height + _GAP, _LEAST_ROW)
+        row = max(height + _GAP, _MIN_ROW_HEIGHT)
         ends.append(End(name, milli / 1000, round(top + (row - height) / 2, 1), round(height, 1)))
         top += row
     return ends, round(top, 1)

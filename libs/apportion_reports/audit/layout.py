@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from apportion.amounts import MILLI
 from apportion_audit import wording
-from apportion_audit.report import QueueLine, Report, ShardLine
+from apportion_audit.report import QueueRow, Report, ShardRow
 
-DEEPEST_INDENT = 12
+MAX_INDENT = 12
 
 
 def number(gpus: float | None, unknown: str = "?") -> str:
@@ -18,16 +18,16 @@ def _if_any(gpus: float | None) -> str:
     return number(gpus) if gpus else ""
 
 
-def _usage(line: QueueLine) -> str:
-    """Says how many GPUs it is of, unless that is all."""
-    if line.usage is None or (line.allocated and not line.measured):
-        return "?" if line.allocated else ""
-    return wording.percent(line.usage) + f" of {number(line.measured)}" * (line.measured < (line.allocated or 0))
+def _utilisation(row: QueueRow) -> str:
+    """Such as "80%", or "80% of 2" if only 2 of the queue's GPUs were measured."""
+    if row.usage is None or (row.allocated and not row.measured):
+        return "?" if row.allocated else ""
+    return wording.percent(row.usage) + f" of {number(row.measured)}" * (row.measured < (row.allocated or 0))
 
 
-def _hours(field: str) -> Callable[[QueueLine], str]:
-    def cell(line: QueueLine) -> str:
-        hours = getattr(line.gpu_hours, field) if line.gpu_hours else None
+def _hours(field: str) -> Callable[[QueueRow], str]:
+    def cell(row: QueueRow) -> str:
+        hours = getattr(row.gpu_hours, field) if row.gpu_hours else None
         return "" if not hours else "<0.1" if hours < 0.05 else f"{hours:,.{0 if hours >= 100 else 1}f}"
 
     return cell
@@ -35,19 +35,19 @@ def _hours(field: str) -> Callable[[QueueLine], str]:
 
 class Column(NamedTuple):
     heading: str
-    cell: Callable[[QueueLine], str]
+    cell: Callable[[QueueRow], str]
 
 
 _COLUMNS = (
-    Column("Quota", lambda line: number(line.quota, "-")),
-    Column("Limit", lambda line: number(line.limit, "")),
-    Column("Fair share", lambda line: number(line.fair_share)),
-    Column("Allocated", lambda line: number(line.allocated)),
-    Column("Requested", lambda line: number(line.requested)),
-    Column("Starved", lambda line: _if_any(line.starved)),
-    Column("Borrowed", lambda line: _if_any(line.borrowed)),
-    Column("Unused", lambda line: _if_any(line.unused_quota)),
-    Column("Utilisation", _usage),
+    Column("Quota", lambda row: number(row.quota, "-")),
+    Column("Limit", lambda row: number(row.limit, "")),
+    Column("Fair share", lambda row: number(row.fair_share)),
+    Column("Allocated", lambda row: number(row.allocated)),
+    Column("Requested", lambda row: number(row.requested)),
+    Column("Starved", lambda row: _if_any(row.starved)),
+    Column("Borrowed", lambda row: _if_any(row.borrowed)),
+    Column("Unused", lambda row: _if_any(row.unused_quota)),
+    Column("Utilisation", _utilisation),
     *(
         Column(f"{field.capitalize()} h", _hours(field))
         for field in ("allocated", "starved", "borrowed", "idle", "lost")
@@ -55,19 +55,19 @@ _COLUMNS = (
 )
 
 
-def columns(lines: Sequence[QueueLine]) -> list[Column]:
-    """Those with something to tell."""
-    return [column for column in _COLUMNS if any(column.cell(line) not in ("", "?") for line in lines)]
+def columns(rows: Sequence[QueueRow]) -> list[Column]:
+    """The columns in which some queue has a known value."""
+    return [column for column in _COLUMNS if any(column.cell(row) not in ("", "?") for row in rows)]
 
 
-def shards(report: Report) -> list[tuple[ShardLine, list[QueueLine]]]:
-    lines: dict[str, list[QueueLine]] = {shard.name: [] for shard in report.shards}
-    for line in report.queues:
-        lines[line.shard].append(line)
-    return [(shard, lines[shard.name]) for shard in report.shards]
+def shards(report: Report) -> list[tuple[ShardRow, list[QueueRow]]]:
+    rows: dict[str, list[QueueRow]] = {shard.name: [] for shard in report.shards}
+    for row in report.queues:
+        rows[row.shard].append(row)
+    return [(shard, rows[shard.name]) for shard in report.shards]
 
 
-def shard_heading(shard: ShardLine) -> str:
+def shard_heading(shard: ShardRow) -> str:
     if shard.allocated is None:
         return f"Shard {shard.name}"
     size = "" if shard.gpus is None else f" of {number(shard.gpus)}"
@@ -80,5 +80,5 @@ def origin(report: Report) -> str:
     return f"From {report.source}{at}{since}."
 
 
-def name_of(line: QueueLine) -> str:
-    return line.name if line.display_name in (None, "", line.name) else f"{line.name} ({line.display_name:.60})"
+def name_of(row: QueueRow) -> str:
+    return row.name if row.display_name in (None, "", row.name) else f"{row.name} ({row.display_name:.60})"

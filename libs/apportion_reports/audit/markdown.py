@@ -23,7 +23,7 @@ def lines(report: Report) -> Iterator[str]:
         yield _row(["Queue", *(column.heading for column in columns)])
         yield _row(["---", *["---:"] * len(columns)])
         for line in queues:
-            name = "&emsp;" * min(line.depth, layout.DEEPEST_INDENT) + _text(layout.name_of(line))
+            name = "&emsp;" * min(line.depth, layout.MAX_INDENT) + _text(layout.name_of(line))
             yield _row([name, *(_text(column.cell(line)) for column in columns)])
     if report.unknown:
         yield from ("", "## Notes", "", *(f"- {_text(sentence)}" for sentence in report.unknown))

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from apportion_audit.report import QueueLine, Report, Series
+from apportion_audit.report import QueueRow, Report, Series
 from apportion_audit.wording import percent
 from apportion_reports import pages
 from apportion_reports.audit import flows, layout
 from apportion_reports.pages.svg import Frame
 
-_MOST_FLOWS = 15
+_MAX_FLOWS = 15
 _HEADROOM = 1.1
-_MOST_REQUESTED_SHOWN = 2  # Times the highest level that is held, so that a long backlog does not flatten the plot.
+_MAX_REQUESTED_SHOWN = 2  # Times the highest usage or quota, so that a long backlog does not flatten the plot.
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def page(report: Report) -> str:
         layout=layout,
         geometry=flows,
         cards=_cards(report),
-        diagrams=[(name, len(pairs), flows.flows(pairs[:_MOST_FLOWS])) for name, pairs in by_shard.items() if pairs],
-        trees=[(shard, lines, layout.columns(lines), _scales(lines)) for shard, lines in layout.shards(report)],
+        diagrams=[(name, len(pairs), flows.flows(pairs[:_MAX_FLOWS])) for name, pairs in by_shard.items() if pairs],
+        trees=[(shard, rows, layout.columns(rows), _scales(rows)) for shard, rows in layout.shards(report)],
         plots=[_plot(series, report.since) for series in report.history if report.since and series.allocated],
         bar=_bar,
     )
@@ -51,35 +51,35 @@ def _cards(report: Report) -> list[tuple[str, str]]:
     def total(amounts: Sequence[float], known: bool = True) -> str:
         return layout.number(sum(amounts)) if known else "?"
 
-    owed, lacking = [it.gpus for it in report.pairs], [it.gpus for it in report.unpaired]
+    borrowed, unpaired = [it.gpus for it in report.pairs], [it.gpus for it in report.unpaired]
     tried = [it.reclaimable for it in report.pairs if it.reclaimable is not None]
-    held, measured = sum(it.allocated or 0 for it in report.shards), sum(it.measured for it in report.shards)
+    allocated, measured = sum(it.allocated or 0 for it in report.shards), sum(it.measured for it in report.shards)
     adds_up = all(it.allocated is not None for it in report.shards)
     at_least = "≥ " * (0 < len(tried) < len(report.pairs))
     knows_starved = adds_up and all(it.starved is not None for it in report.queues)
     knows_unused = adds_up and (bool(report.unused) or all(it.unused_quota is not None for it in report.queues))
     return [
-        (total(owed, knows_starved or bool(owed)), "GPUs borrowed from starved queues"),
+        (total(borrowed, knows_starved or bool(borrowed)), "GPUs borrowed from starved queues"),
         (at_least + total(tried, bool(tried) or (knows_starved and not report.pairs)), "of them can be reclaimed now"),
-        (total(lacking, knows_starved or (adds_up and bool(lacking))), "GPUs short for other reasons"),
+        (total(unpaired, knows_starved or (adds_up and bool(unpaired))), "GPUs short for other reasons"),
         (total([it.recoverable for it in report.idle], measured > 0), "GPUs recoverable from idle jobs"),
         (total([report.unused_gpus], knows_unused), "GPUs of quota unused"),
-        (percent(min(measured / held, 1)) if held else "?", "of the GPUs in use are measured"),
+        (percent(min(measured / allocated, 1)) if allocated else "?", "of the GPUs in use are measured"),
     ]
 
 
-def _scales(lines: Sequence[QueueLine]) -> dict[str | None, float]:
+def _scales(rows: Sequence[QueueRow]) -> dict[str | None, float]:
     """By parent: siblings share a scale, so that a small team's bar can be read beside a large department's."""
     scales: dict[str | None, float] = {}
-    for it in lines:
+    for it in rows:
         scales[it.parent] = max(scales.get(it.parent, 1), it.quota or 0, it.fair_share or 0, it.allocated or 0)
     return scales
 
 
-def _bar(it: QueueLine, scale: float) -> list[tuple[str, float, float]]:
+def _bar(it: QueueRow, scale: float) -> list[tuple[str, float, float]]:
     """The class, left edge and width of each part, in percent."""
-    held, own = it.allocated or 0, (it.allocated or 0) - (it.borrowed or 0)
-    parts = [("own", 0, own), ("borrowed", own, it.borrowed or 0), ("starved", held, it.starved or 0)]
+    allocated, own = it.allocated or 0, (it.allocated or 0) - (it.borrowed or 0)
+    parts = [("own", 0, own), ("borrowed", own, it.borrowed or 0), ("starved", allocated, it.starved or 0)]
     marks = [(kind, at, 0.0) for kind, at in (("quota", it.quota), ("share", it.fair_share)) if at is not None]
     shown = [part for part in parts if part[2]] + marks
     return [(kind, round(100 * left / scale, 1), round(100 * width / scale, 1)) for kind, left, width in shown]
@@ -87,10 +87,15 @@ def _bar(it: QueueLine, scale: float) -> list[tuple[str, float, float]]:
 
 def _plot(series: Series, since: datetime) -> Plot:
     times = [series.step_seconds * number for number in range(len(series.allocated))]
-    held, asked, quota = ([it or 0 for it in each] for each in (series.allocated, series.requested, series.quota))
-    highest = max(1, *held, *quota)
-    most = max(highest, min(max(asked), highest * _MOST_REQUESTED_SHOWN)) * _HEADROOM
-    frame = _DatedFrame(series.step_seconds * len(times), most, since=since)
-    unseen = [most * (it is None) for it in series.allocated]
-    areas = {kind: frame.area(times, it) for kind, it in (("unseen", unseen), ("wanted", asked), ("allocated", held))}
+    allocated, requested, quota = (
+        [it or 0 for it in each] for each in (series.allocated, series.requested, series.quota)
+    )
+    highest = max(1, *allocated, *quota)
+    max_value = max(highest, min(max(requested), highest * _MAX_REQUESTED_SHOWN)) * _HEADROOM
+    frame = _DatedFrame(series.step_seconds * len(times), max_value, since=since)
+    unseen = [max_value * (it is None) for it in series.allocated]
+    areas = {
+        kind: frame.area(times, it)
+        for kind, it in (("unseen", unseen), ("wanted", requested), ("allocated", allocated))
+    }
     return Plot(series.queue, frame, areas, frame.line(times, quota) if any(quota) else None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from apportion.amounts import from_plain, show
-from apportion_audit.report import QueueLine, Report
+from apportion_audit.report import QueueRow, Report
 from apportion_reports.audit import layout
 from apportion_reports.terminal import table
 
@@ -16,24 +16,24 @@ if TYPE_CHECKING:
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _WIDTH = 118
-_MOST_FINDINGS = 10
-_MOST_QUEUES = 100
-_MOST_SIBLINGS = 15
+_MAX_FINDINGS = 10
+_MAX_QUEUES = 100
+_MAX_SIBLINGS = 15
 
 
 def audit(report: Report, everything: bool = False) -> list[str]:
     lines = [*textwrap.wrap(report.summary, _WIDTH), "", *findings(report, everything)]
     for shard, queues in layout.shards(report):
-        shown = queues if everything else notable(queues, _MOST_QUEUES)
+        shown = queues if everything else notable(queues, _MAX_QUEUES)
         lines += [layout.shard_heading(shard), *tree(shown)]
         lines += [f"({len(queues) - len(shown):,} more queues; --all lists them)"] * (len(shown) < len(queues)) + [""]
     return _joined(lines[:-1], _list("Notes", report.unknown), [layout.origin(report)])
 
 
 def findings(report: Report, everything: bool = False) -> Iterator[str]:
-    """A suggestion that the finding before also had is not repeated."""
+    """A suggestion is left out if it is the same as the previous finding's."""
     for section in report.sections:
-        shown = section if everything else section[:_MOST_FINDINGS]
+        shown = section if everything else section[:_MAX_FINDINGS]
         for before, it in zip([None, *shown], shown, strict=False):
             shard = f" in shard {it.shard}" if it.shard and report.shards[1:] else ""
             yield from _headline_and_detail(f"{it.label}{shard}: {it.message}")
@@ -45,11 +45,11 @@ def findings(report: Report, everything: bool = False) -> Iterator[str]:
         yield ""
 
 
-def tree(queues: Sequence[QueueLine], bar: Callable[[QueueLine], str] = lambda _: "") -> list[str]:
+def tree(queues: Sequence[QueueRow], bar: Callable[[QueueRow], str] = lambda _: "") -> list[str]:
     columns = layout.columns(queues)
     rows = (
         [
-            "  " * min(it.depth, layout.DEEPEST_INDENT) + layout.name_of(it),
+            "  " * min(it.depth, layout.MAX_INDENT) + layout.name_of(it),
             bar(it),
             *(column.cell(it) for column in columns),
         ]
@@ -58,8 +58,8 @@ def tree(queues: Sequence[QueueLine], bar: Callable[[QueueLine], str] = lambda _
     return table(["QUEUE", "", *(column.heading.upper() for column in columns)], rows)
 
 
-def notable(queues: Sequence[QueueLine], most: int) -> list[QueueLine]:
-    """Those with the most at stake, and their ancestors, in the order of the tree."""
+def notable(queues: Sequence[QueueRow], most: int) -> list[QueueRow]:
+    """About `most` queues, in the order of the tree: those most starved or borrowing, and their ancestors."""
     by_name, chosen = {it.name: it for it in queues}, set[str]()
     for it in sorted(queues, key=lambda it: (-(it.starved or 0) - (it.borrowed or 0), -(it.allocated or 0))):
         if len(chosen) >= most:
@@ -84,7 +84,7 @@ def queue_explanation(it: "QueueExplanation") -> list[str]:
 
 
 def _siblings(division: "Division", amount: Callable[[float | None], str]) -> list[str]:
-    largest = sorted(division.siblings, key=lambda it: (it.name != division.queue, -it.fair_share))[:_MOST_SIBLINGS]
+    largest = sorted(division.siblings, key=lambda it: (it.name != division.queue, -it.fair_share))[:_MAX_SIBLINGS]
     rows = (
         [
             *("*" * (it.name == division.queue), it.name, it.priority, f"{it.weight:g}", amount(it.quota)),

@@ -15,16 +15,16 @@ _TIME_STEPS = (
     *(_HOUR * n for n in (1, 2, 4, 6, 12)),
     *(_DAY * n for n in (1, 2, 7, 14, 30, 100, 365, 1825, 7300, 36_500)),
 )
-_MOST_TIME_STEPS = 6
-_MOST_VALUE_STEPS = 4
+_MAX_TIME_STEPS = 6
+_MAX_VALUE_STEPS = 4
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Axes from 0 to `seconds` and from 0 to `most`. What is above that is drawn at the top."""
+    """Axes from 0 to `seconds` and from 0 to `max_value`. What is above that is drawn at the top."""
 
     seconds: float
-    most: float
+    max_value: float
     width: int = 400
     height: int = 150
     left: ClassVar[int] = 38
@@ -42,10 +42,10 @@ class Frame:
         return round(self.left + (self.right - self.left) * seconds / self.seconds, 1)
 
     def y(self, value: float) -> float:
-        return round(self.bottom - (self.bottom - self.top) * min(value / self.most, 1), 1)
+        return round(self.bottom - (self.bottom - self.top) * min(value / self.max_value, 1), 1)
 
     def time_ticks(self) -> list[tuple[float, str]]:
-        step = next(step for step in _TIME_STEPS if self.seconds / step <= _MOST_TIME_STEPS)
+        step = next(step for step in _TIME_STEPS if self.seconds / step <= _MAX_TIME_STEPS)
         times = (step * n for n in range(int(self.seconds / step), -1, -1))
         first_with_label = {self.time_label(time): self.x(time) for time in times}
         return [(x, label) for label, x in first_with_label.items()]
@@ -55,11 +55,11 @@ class Frame:
 
     def value_ticks(self) -> list[tuple[float, str]]:
         steps = (digit * 10**power for power in count() for digit in (1, 2, 4, 5))
-        step = next(step for step in steps if self.most / step <= _MOST_VALUE_STEPS)
-        return [(self.y(step * n), f"{step * n:,}") for n in range(int(self.most / step) + 1)]
+        step = next(step for step in steps if self.max_value / step <= _MAX_VALUE_STEPS)
+        return [(self.y(step * n), f"{step * n:,}") for n in range(int(self.max_value / step) + 1)]
 
     def line(self, times: Sequence[float], values: Sequence[float]) -> str:
-        """A path of steps, each value holding until the next time. The first time is 0."""
+        """A path of steps, each value lasting until the next time. The first time is 0."""
         path, last = [f"M{self.left} {self.y(values[0]):g}"], self.y(values[0])
         for time, value in self._thinned(times, values):
             if (y := self.y(value)) != last:
@@ -75,7 +75,7 @@ class Frame:
         return "".join(f"M{x} 2v8" for x in sorted({round(self.x(time)) for time in times}))
 
     def _thinned(self, times: Sequence[float], values: Sequence[float]) -> Iterator[tuple[float, float]]:
-        """With more steps than there is room for, the mean of each slice of time."""
+        """The steps, or the mean of each slice of time if there are too many steps to draw."""
         slices = (self.right - self.left) // 2
         if len(times) <= slices:
             yield from zip(times, values, strict=True)

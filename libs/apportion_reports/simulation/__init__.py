@@ -1,1 +1,4 @@
-"""The report of `apportion simulate`, as text and as an HTML page."""
+"""The report of `apportion simulate`.
+
+`text` is the table and `page` the HTML page. `layout` has the rows, columns and remarks that they share.
+"""

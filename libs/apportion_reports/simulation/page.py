@@ -10,15 +10,15 @@ from apportion_reports.simulation import layout
 from apportion_reports.simulation.layout import Column, Group
 from apportion_simulator.report import Figures, QueueResult, Run, Simulation
 
-_MOST_PLOTTED = 40
-_MOST_LISTED = 100
-_MOST_SHIFTS = 5
+_MAX_PLOTTED = 40
+_MAX_LISTED = 100
+_MAX_DIFFERENCES = 5
 _PAGE_WIDTH = 1200
 _HEADROOM = 1.1
-_MOST_WANTED_SHOWN = 2  # Times the highest level that is held, so that a long backlog does not flatten the plot.
+_MAX_WANTED_SHOWN = 2  # Times the highest usage or quota, so that a long backlog does not flatten the plot.
 
 
-class Shift(NamedTuple):
+class Difference(NamedTuple):
     """A leaf's figures in the run that the others are measured against, and in another."""
 
     before: QueueResult
@@ -26,13 +26,13 @@ class Shift(NamedTuple):
 
     @property
     def weight(self) -> float:
-        """In hours that its jobs wait, and GPU hours."""
+        """How large the difference is: the change in hours waited, plus the change in GPU hours lost."""
         before, after = self
         waits = abs((after.mean_wait_seconds or 0) - (before.mean_wait_seconds or 0)) * after.jobs / 3600
         return waits + abs(after.lost_gpu_hours - before.lost_gpu_hours)
 
     def changes(self) -> list[tuple[str, str, str, bool]]:
-        """What has changed visibly, from what, to what, and whether for the better."""
+        """For each figure whose text differs: its label, its old and new text, and whether it improved."""
         shown = {"mean_wait_seconds": "mean wait", "lost_gpu_hours": "GPU h lost"}
         return [
             (shown[it.field], old, new, getattr(self.after, it.field) < getattr(self.before, it.field))
@@ -44,8 +44,8 @@ class Shift(NamedTuple):
 def page(simulation: Simulation, files: Sequence[str]) -> str:
     runs, groups = simulation.runs, list(layout.groups(simulation))
     base = next((run for run in runs if run.as_written), runs[0])
-    busiest = sorted(groups, key=lambda group: (not group.is_shard, -max(map(_at_stake, group.results))))
-    chosen = set(map(id, busiest[:_MOST_PLOTTED]))
+    busiest = sorted(groups, key=lambda group: (not group.is_shard, -max(map(_gpu_hours_asked, group.results))))
+    chosen = set(map(id, busiest[:_MAX_PLOTTED]))
     return pages.render(
         "simulation/page.html",
         simulation=simulation,
@@ -55,15 +55,15 @@ def page(simulation: Simulation, files: Sequence[str]) -> str:
         base=base,
         compared=[key for key in base.settings if any(run.settings[key] != base.settings[key] for run in runs)],
         across=_across(simulation),
-        cards=[(run, _totals(run, simulation.seconds), _shifts(base, run)) for run in runs],
+        cards=[(run, _totals(run, simulation.seconds), _differences(base, run)) for run in runs],
         plotted=[(group, _frame(group, simulation)) for group in groups if id(group) in chosen],
         eviction_times=[_eviction_times(run) for run in runs],
         is_best=_is_best,
-        most_listed=_MOST_LISTED,
+        max_listed=_MAX_LISTED,
     )
 
 
-def _at_stake(figures: Figures) -> float:
+def _gpu_hours_asked(figures: Figures) -> float:
     return figures.gpu_hours + figures.short_of_quota_gpu_hours
 
 
@@ -71,7 +71,7 @@ def _totals(run: Run, seconds: float) -> dict[str, str]:
     def total(field: str) -> float:
         return float(sum(getattr(shard, field) for shard in run.shards))
 
-    on_offer = total("gpus") * seconds / 3600
+    capacity = total("gpus") * seconds / 3600
     ends = [job.ended_at or 0 for job in run.jobs if job.state == "succeeded"]
     return {
         "Jobs done": f"{total('succeeded'):,.0f} of {len(run.jobs):,}",
@@ -79,25 +79,28 @@ def _totals(run: Run, seconds: float) -> dict[str, str]:
         "Mean wait": layout.span(sum(job.wait_seconds for job in run.jobs) / max(len(run.jobs), 1)),
         "Evictions and moves": f"{len(run.evictions):,}",
         "GPU hours lost": layout.hours(total("lost_gpu_hours")),
-        "GPUs in use, on average": f"{total('gpu_hours') / on_offer:.1%}" if on_offer else "-",
+        "GPUs in use, on average": f"{total('gpu_hours') / capacity:.1%}" if capacity else "-",
     }
 
 
-def _shifts(base: Run, run: Run) -> list[Shift]:
-    """The largest, in the order of the tree."""
+def _differences(base: Run, run: Run) -> list[Difference]:
+    """The leaves that differ most between two runs, in the order of the tree."""
     leaves = {job.queue for job in run.jobs}
     before, after = ([it for shard in each.shards for it in shard.queues if it.name in leaves] for each in (base, run))
-    shifts = [shift for shift in map(Shift, before, after) if shift.changes()]
-    largest = {shift.after.name for shift in sorted(shifts, key=lambda shift: -shift.weight)[:_MOST_SHIFTS]}
-    return [shift for shift in shifts if shift.after.name in largest]
+    differences = [difference for difference in map(Difference, before, after) if difference.changes()]
+    largest = {
+        difference.after.name
+        for difference in sorted(differences, key=lambda difference: -difference.weight)[:_MAX_DIFFERENCES]
+    }
+    return [difference for difference in differences if difference.after.name in largest]
 
 
 def _frame(group: Group, simulation: Simulation) -> Frame:
-    """One for all runs, so that their plots can be compared."""
-    held = max(group.bound or 0, 1, *(max(result.series.allocated) for result in group.results))
+    """All runs share one frame, so that their plots can be compared."""
+    allocated = max(group.bound or 0, 1, *(max(result.series.allocated) for result in group.results))
     wanted = max(max(result.series.wanted) for result in group.results)
-    most = max(held, min(wanted, held * _MOST_WANTED_SHOWN)) * _HEADROOM
-    return Frame(simulation.seconds, most, width=_PAGE_WIDTH // _across(simulation))
+    max_value = max(allocated, min(wanted, allocated * _MAX_WANTED_SHOWN)) * _HEADROOM
+    return Frame(simulation.seconds, max_value, width=_PAGE_WIDTH // _across(simulation))
 
 
 def _across(simulation: Simulation) -> int:
@@ -107,7 +110,7 @@ def _across(simulation: Simulation) -> int:
 
 
 def _eviction_times(run: Run) -> dict[tuple[bool, str], list[float]]:
-    """By whether the name is a shard's, and the name."""
+    """The times of the evictions in each subtree and shard. The key is (is a shard, name)."""
     times = defaultdict[tuple[bool, str], list[float]](list)
     for eviction in run.evictions:
         times[False, eviction.queue].append(eviction.at)
@@ -118,7 +121,7 @@ def _eviction_times(run: Run) -> dict[tuple[bool, str], list[float]]:
 
 
 def _is_best(column: Column, figures: Figures, group: Group) -> bool:
-    """Only where the runs differ visibly."""
+    """Whether this run has the lowest figure. False if the figures of all runs look the same."""
     if not column.less_is_better or len({column.text(each) for each in group.results}) == 1:
         return False
     return column.text(figures) == column.write(min(getattr(each, column.field) for each in group.results))

@@ -5,7 +5,7 @@ from apportion_reports.simulation import layout
 from apportion_reports.terminal import table
 from apportion_simulator.report import Simulation
 
-_DEEPEST_INDENT = 8
+_MAX_INDENT = 8
 
 
 def lines(simulation: Simulation) -> list[str]:
@@ -14,7 +14,7 @@ def lines(simulation: Simulation) -> list[str]:
     labels = [run.label + ("*" if marked and run.as_written else "") for run in runs]
     rows = []
     for group in layout.groups(simulation):
-        name = f"shard {group.name}" if group.is_shard else "  " * min(group.depth, _DEEPEST_INDENT) + group.name
+        name = f"shard {group.name}" if group.is_shard else "  " * min(group.depth, _MAX_INDENT) + group.name
         head = [name, "-" if group.bound is None else layout.number(group.bound)]
         for label, figures in zip(labels, group.results, strict=True):
             rows.append([*head, label if runs[1:] else "", *(column.text(figures) for column in columns)])

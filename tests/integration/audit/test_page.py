@@ -61,10 +61,14 @@ def test_the_bars_and_flows_have_the_sizes_of_the_figures(show):
     survey = surveyed(ADMINS_EXAMPLE)
     survey.at = datetime(2026, 1, 8, tzinfo=UTC)
     survey.since = survey.at - timedelta(days=7)
-    held = [None if 40 < n < 50 else 10 + 6 * sin(n / 9) for n in range(168)]
+    allocated = [None if 40 < n < 50 else 10 + 6 * sin(n / 9) for n in range(168)]
     survey.history = [
         Series(
-            queue="team-a", step_seconds=3600, allocated=held, requested=[it and 20 for it in held], quota=[16] * 168
+            queue="team-a",
+            step_seconds=3600,
+            allocated=allocated,
+            requested=[it and 20 for it in allocated],
+            quota=[16] * 168,
         )
     ]
     ask = show(page(audit(survey)))
@@ -91,13 +95,13 @@ def test_500_queues(show, call, tmp_path):
     random, teams = Random(0), [f"team-{n}" for n in range(480)]
     queues = [queue(f"dept-{n}", 96) for n in range(20)]
     queues += [queue(name, 4, parent=f"dept-{n % 20}") for n, name in enumerate(teams)]
-    held = {name: random.randint(0, 8) for name in teams}
+    allocated = {name: random.randint(0, 8) for name in teams}
     jobs = [
         job(name, count + random.randint(1, 3), count, gpuUsage=random.random(), preemptible=random.random() < 0.7)
-        for name, count in held.items()
+        for name, count in allocated.items()
     ]
     (file := tmp_path / "large.json").write_text(
-        json.dumps({"queues": queues, "nodes": [node("n", sum(held.values()))], "jobs": jobs})
+        json.dumps({"queues": queues, "nodes": [node("n", sum(allocated.values()))], "jobs": jobs})
     )
     ask = show(call("audit", "--from", file, "--output", "html").out)
     assert ask("document.querySelectorAll('.tree tbody tr').length") == 500

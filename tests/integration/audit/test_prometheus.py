@@ -23,13 +23,13 @@ QUEUES = listed(queue("a", 16, 4, 20), queue("b", 8, 26, displayName="Bee"), que
 def scrape(days_ago):
     """`a` has been starved for 2 days, while `b` borrows. `spare` asked for 2 GPUs once, 5 days ago."""
     starved, burst = days_ago < 2, 5 <= days_ago < 5.005
-    held = {"a": 4 if starved else 16, "b": 26 if starved else 8, "idle": 2, "spare": 2 if burst else 1}
+    allocated = {"a": 4 if starved else 16, "b": 26 if starved else 8, "idle": 2, "spare": 2 if burst else 1}
     quotas = {"a": 16, "b": 8, "idle": 9, "spare": 7}
     if days_ago < 1:
-        held, quotas = held | {ODD: 1}, quotas | {ODD: -1}
+        allocated, quotas = allocated | {ODD: 1}, quotas | {ODD: -1}
     text = gauge("queue_deserved_gpus", quotas, prefix="")
-    text += gauge("queue_allocated_gpus", held, job="one") + gauge("queue_allocated_gpus", held, job="two")
-    text += gauge("queue_fair_share_gpu", {"a": 16, "idle": 2, "spare": held["spare"]})
+    text += gauge("queue_allocated_gpus", allocated, job="one") + gauge("queue_allocated_gpus", allocated, job="two")
+    text += gauge("queue_fair_share_gpu", {"a": 16, "idle": 2, "spare": allocated["spare"]})
     text += line("kai_queue_fair_share_gpu", 8, queue_name="Bee")
 
     text += reading(0, 2, "i0", "idle") + reading(0, 2, "i0", "idle", job="twice") + reading(9, 0)
@@ -89,11 +89,11 @@ def near(value):
 
 
 def test_gpu_hours_and_peaks(week):
-    a, b, _, spare = week.accounts
-    assert (a.past.hours, a.past.allocated) == (168, near(16 * 120 + 4 * 48))
-    assert (a.past.starved, a.past.borrowed) == (near(12 * 48), 0)
-    assert (b.past.starved, b.past.borrowed, b.fair_share) == (0, near(18 * 48), 8000)
-    assert spare.past.peak_requested == 2000
+    a, b, _, spare = week.queues
+    assert (a.window.hours, a.window.allocated) == (168, near(16 * 120 + 4 * 48))
+    assert (a.window.starved, a.window.borrowed) == (near(12 * 48), 0)
+    assert (b.window.starved, b.window.borrowed, b.fair_share) == (0, near(18 * 48), 8000)
+    assert spare.window.peak_requested == 2000
     assert week.at - week.since == timedelta(days=7)
     assert abs(week.at.timestamp() - time.time()) < 120
 
@@ -106,11 +106,11 @@ def test_history_has_the_busiest_queues_first(week):
 
 
 def test_utilisation_is_weighted_by_gpu_time(week):
-    a, b, idle, spare = (it.utilisation for it in week.accounts)
+    a, b, idle, spare = (it.utilisation for it in week.queues)
     assert (idle.measured, idle.hours, idle.mean) == (2000, near(168 + 24), near((0.02 * 7 + 0.1) / 8))
     assert (b.measured, b.mean) == (1000, near(0.9))
     assert (spare.measured, spare.hours, spare.mean) == (0, pytest.approx(24, abs=0.5), near(0.5))
-    assert (a, week.usage_over) == (None, "over 7 days")
+    assert (a, week.utilisation_period) == (None, "over 7 days")
 
 
 def test_evictions_count_a_counter_that_is_born_or_reset_in_the_window(week):
@@ -135,10 +135,10 @@ def test_the_command_takes_the_server_and_a_window(server, call, tmp_path, monke
 
 def test_the_server_alone(server, read):
     survey = read(prometheus=server._replace(url=f"{server.url}/"), window=timedelta(hours=36))
-    accounts = by_name(survey)
-    assert (survey.knows_tree, survey.source, survey.usage_over) == (False, server.url, "over 1d12h")
-    assert (accounts["b"].allocated, accounts["a"].past.starved) == (26_000, near(12 * 36))
-    assert (accounts[ODD].quota, accounts[ODD].past.hours, accounts[ODD].past.borrowed) == (None, near(24), 0)
+    infos = by_name(survey)
+    assert (survey.has_tree, survey.source, survey.utilisation_period) == (False, server.url, "over 1d12h")
+    assert (infos["b"].allocated, infos["a"].window.starved) == (26_000, near(12 * 36))
+    assert (infos[ODD].quota, infos[ODD].window.hours, infos[ODD].window.borrowed) == (None, near(24), 0)
     assert says(survey, ODD, "only part of the window")
     assert survey.history[-1].allocated[0] is None
 
@@ -146,13 +146,13 @@ def test_the_server_alone(server, read):
 @pytest.mark.parametrize(("window", "hours"), [(timedelta(minutes=1), 1 / 60), (timedelta(days=400), 169)])
 def test_the_shortest_and_the_longest_window(server, read, window, hours):
     survey = read(QUEUES, prometheus=server, window=window)
-    assert by_name(survey)["idle"].past.hours == pytest.approx(hours, rel=0.05)
+    assert by_name(survey)["idle"].window.hours == pytest.approx(hours, rel=0.05)
     assert 0 < len(survey.history[0].allocated) <= 168
 
 
-def test_a_queue_on_mig_has_no_past(server, read):
+def test_a_queue_on_mig_has_no_history(server, read):
     survey = read(listed(queue("a", 16, {"nvidia.com/mig-7g.80gb": 2})), prometheus=server)
-    assert survey.accounts[0].past is None
+    assert survey.queues[0].window is None
     assert says(survey, "history of a", "MIG")
 
 
@@ -167,5 +167,5 @@ def test_empty_answers_are_unknown(empty_server, read):
     with pytest.raises(BadInputError, match=r"127\.0\.0\.1:\d+: no queue found"):
         read(prometheus=empty_server)
     survey = read(QUEUES, prometheus=empty_server)
-    assert {(it.past, it.utilisation, it.fair_share) for it in survey.accounts} == {(None, None, None)}
+    assert {(it.window, it.utilisation, it.fair_share) for it in survey.queues} == {(None, None, None)}
     assert says(survey, "history of a, b, idle, spare is unknown")

@@ -8,10 +8,10 @@ POOL = "kai.scheduler/node-pool"
 OPEN = {"quota": -1, "limit": -1, "overQuotaWeight": 1}
 
 
-def queue(name, quota=0, held=None, asked=None, *, parent=None, pool=None, limit=-1, **spec):
-    """`held` and `asked` are GPUs, or whole mappings of resources."""
+def queue(name, quota=0, allocated=None, requested=None, *, parent=None, pool=None, limit=-1, **spec):
+    """`allocated` and `requested` are GPUs, or whole mappings of resources."""
     resources = {"gpu": {"quota": quota, "limit": limit, "overQuotaWeight": 1}, "cpu": OPEN, "memory": OPEN}
-    status = {"allocated": held, "requested": held if asked is None else asked}
+    status = {"allocated": allocated, "requested": allocated if requested is None else requested}
     status = {key: it if isinstance(it, dict) else {GPU: str(it)} for key, it in status.items() if it is not None}
     return {
         "apiVersion": "scheduling.run.ai/v2",
@@ -116,12 +116,12 @@ def gauge(metric, values, prefix="kai_", **labels):
 
 
 def reading(device, percent, pod=None, queue=None, metric="DCGM_FI_DEV_GPU_UTIL", **labels):
-    held = ({"namespace": "ns", "pod": pod} if pod else {}) | ({"kai_scheduler_queue": queue} if queue else {})
-    return line(metric, percent, UUID=f"GPU-{device}", **(held | labels))
+    allocated = ({"namespace": "ns", "pod": pod} if pod else {}) | ({"kai_scheduler_queue": queue} if queue else {})
+    return line(metric, percent, UUID=f"GPU-{device}", **(allocated | labels))
 
 
 def by_name(survey):
-    return {account.name: account for account in survey.accounts}
+    return {queue.name: queue for queue in survey.queues}
 
 
 def says(survey, *parts):

@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from apportion_audit.audit import audit
-from apportion_audit.survey import Account, Survey
+from apportion_audit.survey import QueueInfo, Survey
 from apportion_reports.audit.page import _cards
 from tests.support.audit.clusters import job, node, queue
 from tests.support.audit.fixtures import HOSTILE
@@ -65,7 +65,7 @@ def test_bad_options_are_refused(call, example, options, message):
     assert (message in output.err, output.out) == (True, "")
 
 
-def test_a_shard_cannot_be_smaller_than_what_its_queues_hold(call, hostile):
+def test_a_shard_cannot_be_smaller_than_what_its_queues_use(call, hostile):
     assert "give at least that" in call("audit", "--from", hostile, "--gpus", "4", status=2).err
 
 
@@ -76,7 +76,7 @@ def test_a_size_for_an_export_whose_queues_are_all_left_out(call, tmp_path):
 
 
 def test_the_cards_of_the_page_do_not_show_0_for_what_is_unknown():
-    survey = Survey("metrics", [Account("a", quota=4000, allocated=2000)], is_kai=True)
+    survey = Survey("metrics", [QueueInfo("a", quota=4000, allocated=2000)], is_kai=True)
     assert [figure for figure, _ in _cards(audit(survey))] == ["?"] * 5 + ["0%"]
 
 

@@ -74,12 +74,12 @@ BLOCKED = {
 
 
 @pytest.fixture(params=["whole", "pair by pair"])
-def either_way(request, monkeypatch):
-    monkeypatch.setattr(auditing, "runs_whole", lambda *_: request.param == "whole")
+def both_kinds_of_dry_run(request, monkeypatch):
+    monkeypatch.setattr(auditing, "can_run_whole", lambda *_: request.param == "whole")
 
 
 @pytest.mark.parametrize("kind", BLOCKED)
-def test_what_blocks_the_rest_of_a_pair(either_way, kind):
+def test_what_blocks_the_rest_of_a_pair(both_kinds_of_dry_run, kind):
     cluster, reclaimable = BLOCKED[kind]
     (pair,) = audited({"queues": TWO, "nodes": FULL} | cluster).pairs
     assert pair.reclaimable == reclaimable == sum(victim.gpus for victim in pair.victims)
@@ -112,7 +112,7 @@ def aged(name, *ages, on="n"):
     ],
     ids=["the first to end are on two nodes", "half may go now", "a gang with a young member"],
 )
-def test_the_wait_is_the_one_after_which_the_gpus_return(either_way, running, wait):
+def test_the_wait_is_the_one_after_which_the_gpus_return(both_kinds_of_dry_run, running, wait):
     queues = [queue("a", 8), queue("b", 8, minRuntime="1h")]
     cluster = {"queues": queues, "nodes": [*FULL, node("m", 8)], "jobs": [job("a", 1, gpu=8), *running]}
     (pair,) = audited(cluster).pairs
@@ -120,7 +120,7 @@ def test_the_wait_is_the_one_after_which_the_gpus_return(either_way, running, wa
     assert explain_job(surveyed(cluster), "a-job").remedies[0].startswith(f"Wait {wait} for ")
 
 
-def test_nobody_is_told_to_wait_in_vain(either_way):
+def test_waiting_is_not_suggested_if_it_would_not_help(both_kinds_of_dry_run):
     cluster = BLOCKED["fragmentation"][0] | {"shards": [{"name": "default", "minRuntime": "1h"}]}
     cluster["jobs"] = [it | {"running": [on | {"age": "1m"} for on in it["running"]]} for it in cluster["jobs"]]
     assert [it.kind for it in audited(cluster).pairs[0].blockers] == ["fragmentation"]
@@ -140,7 +140,7 @@ def test_a_queue_that_comes_first_is_given_what_the_pair_is_not():
 
 
 def test_a_pair_that_was_tried_alone_promises_nothing_against_other_queues(monkeypatch):
-    monkeypatch.setattr(dry_run, "_MOST_WORK_FOR_A_WHOLE_RUN", 0)
+    monkeypatch.setattr(dry_run, "_MAX_WORK_FOR_A_WHOLE_RUN", 0)
     report = audited(OVERSOLD)
     assert report.pairs[0].details[0].endswith("if no other queue comes first.")
     assert [it.obtainable for it in report.unpaired] == [None, None]
@@ -170,13 +170,13 @@ def test_unused_quota_adds_up_to_no_more_than_its_parent_has():
     assert "Queues leave 8 GPUs of their quota unused" in audited({"queues": queues, "nodes": FULL}).summary
 
 
-def test_the_tree_says_how_many_gpus_a_partial_usage_is_of():
+def test_the_tree_says_how_many_gpus_a_partial_utilisation_covers():
     jobs = [job("a", 2, 2, gpuUsage=0), job("a", 6, 6, name="unmeasured")]
     assert text.tree(audited({"queues": TWO, "nodes": FULL, "jobs": jobs}).queues)[1].endswith("0% of 2")
 
 
 def test_a_pair_that_was_not_tried_is_unknown_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(dry_run, "_MOST_WORK_FOR_A_WHOLE_RUN", 0)
+    monkeypatch.setattr(dry_run, "_MAX_WORK_FOR_A_WHOLE_RUN", 0)
     monkeypatch.setattr(dry_run, "_STEPS_FOR_SINGLE_PAIRS", 1)
     cluster = {
         "queues": [queue("a", 5), queue("c", 3), TWO[1]],

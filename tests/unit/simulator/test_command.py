@@ -42,7 +42,7 @@ def queues(run, *fields):
     return {queue["name"]: [queue[field] for field in fields] for queue in run["shards"][0]["queues"]}
 
 
-def test_the_figures_are_those_worked_out_by_hand(runs):
+def test_the_figures_are_those_worked_out_in_the_comment(runs):
     found, fields = runs(), ("maxWaitSeconds", "gpuHours", "evictions", "lostGpuHours")
     assert list(found) == ["disabled", "withinQuota", "strictPriority"]
     assert queues(found["disabled"], *fields) == {"prod": [3 * 3600, 8, 0, 0], "batch": [0, 16, 0, 0]}
@@ -64,7 +64,7 @@ def test_a_minimum_runtime_delays_the_eviction(runs):
     }
 
 
-def test_a_job_that_waits_at_the_end_says_why(runs):
+def test_a_job_that_is_pending_at_the_end_says_why(runs):
     (run,) = runs("--compare", "none", "--until", "2h").values()
     _, high = run["jobs"]
     assert (run["cutShort"], high["state"], high["waitSeconds"]) == (True, "pending", 3600)
@@ -77,7 +77,9 @@ def test_the_example_shows_what_its_comments_say(runs):
     assert [each["production"] > [0] for each in short] == [True, False, False]
     assert lost[0]["research"] < lost[1]["research"] < lost[2]["research"]
     batch = queues(found["strictPriority"], "series")["batch"][0]
-    assert all(held >= min(wanted, 4) for held, wanted in zip(batch["allocated"], batch["wanted"], strict=True))
+    assert all(
+        allocated >= min(wanted, 4) for allocated, wanted in zip(batch["allocated"], batch["wanted"], strict=True)
+    )
 
 
 def test_every_field_of_the_json_is_in_the_manual(runs):

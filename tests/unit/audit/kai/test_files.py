@@ -36,7 +36,7 @@ BARE = [{key: it[key] for key in ("metadata", "spec", "status")} for it in QUEUE
 def test_every_form_of_the_queue_objects_gives_the_same_accounts(read, texts):
     survey = read(*texts)
     assert survey.is_kai
-    assert [(it.name, it.parent, it.quota, it.allocated, it.requested) for it in survey.accounts] == [
+    assert [(it.name, it.parent, it.quota, it.allocated, it.requested) for it in survey.queues] == [
         ("lab", None, 8000, 3000, 9000),
         ("vision", "lab", 8000, 3000, 9000),
     ]
@@ -46,7 +46,7 @@ def test_every_form_of_the_queue_objects_gives_the_same_accounts(read, texts):
 @pytest.mark.parametrize("objects", [YAML, listed(*QUEUES)], ids=["yaml", "json"])
 def test_windows_files_read_like_clean_ones(read, encoding, objects):
     saved = [text.replace("\n", "\r\n").encode(encoding) for text in (objects, "\n" + METRICS)]
-    assert read(*saved).accounts == read(YAML, METRICS).accounts
+    assert read(*saved).queues == read(YAML, METRICS).queues
     assert by_name(read(*saved))["vision"].fair_share == 8000
 
 
@@ -55,16 +55,26 @@ def test_cluster_files_add_up_whatever_their_names(read):
     survey = read(
         "# Ours\nqueues: [{name: q}]", json.dumps({"jobs": [job]}), "{nodes: [{name: n, resources: {gpu: 4}}]}", ""
     )
-    assert (survey.is_kai, survey.gpus, survey.accounts[0].requested) == (False, {"default": 4000}, 2000)
+    assert (survey.is_kai, survey.gpus, survey.queues[0].requested) == (False, {"default": 4000}, 2000)
 
 
 def test_a_cluster_file_on_standard_input_imports_no_reader_of_kai():
     script = (
         "import sys; from apportion_audit.sources.files import read_survey\n"
-        "print(read_survey(['-']).source, {'prometheus_client', 'apportion_audit.kai.objects'} & set(sys.modules))"
+        "readers = {'prometheus_client', 'apportion_audit.sources.kai.objects'}\n"
+        "print(read_survey(['-']).source, readers & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script], input=b"queues: [{name: q}]", capture_output=True, check=True)
     assert done.stdout == b"standard input set()\n"
+
+
+def test_kais_files_import_no_http_library():
+    script = (
+        "import sys; from apportion_audit.sources.files import read_survey\n"
+        "print(read_survey(['-']).is_kai, 'httpx2' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=YAML.encode(), capture_output=True, check=True)
+    assert done.stdout == b"True False\n"
 
 
 @pytest.mark.parametrize(
@@ -139,4 +149,4 @@ def test_the_outside_export(read, shared):
     assert (accounts["batch"].allocated, accounts["batch"].fair_share) == (26_000, 14_000)
     assert accounts["archive"].utilisation.mean == pytest.approx(0.03)
     assert accounts["team-c"].mean_allocated == pytest.approx(1200)
-    assert {it.allocated for it in read(folder / "upstream-example-queues.yaml").accounts} == {None}
+    assert {it.allocated for it in read(folder / "upstream-example-queues.yaml").queues} == {None}

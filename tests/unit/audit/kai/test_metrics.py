@@ -9,9 +9,7 @@ QUEUES = listed(queue("p", 8, 6), queue("a", 4, 4, parent="p"), queue("b", 4, 2,
 
 
 def usage(survey):
-    return {
-        it.name: (it.utilisation.measured, round(it.utilisation.mean, 3)) for it in survey.accounts if it.utilisation
-    }
+    return {it.name: (it.utilisation.measured, round(it.utilisation.mean, 3)) for it in survey.queues if it.utilisation}
 
 
 @pytest.mark.parametrize("prefix", ["kai_", "", "our_own_"])
@@ -21,18 +19,18 @@ def test_metrics_alone_have_no_tree_and_a_missing_series_is_unknown(read, prefix
         gauge("queue_deserved_gpus", {"a": 4, odd: -1}, prefix),
         gauge("queue_allocated_gpus", {"a": 2.5, odd: "NaN", "late": 1}, prefix),
     )
-    assert not survey.knows_tree
-    assert [(it.name, it.quota, it.allocated, it.requested, it.fair_share) for it in survey.accounts] == [
+    assert not survey.has_tree
+    assert [(it.name, it.quota, it.allocated, it.requested, it.fair_share) for it in survey.queues] == [
         ("a", 4000, 2500, None, None),
         (odd, None, None, None, None),
     ]
     assert says(survey, "series of late are left out")
 
 
-def test_copies_are_never_added_and_the_newest_outranks_the_largest(read):
+def test_copies_are_never_added_and_the_newest_counts_before_the_largest(read):
     shares = gauge("queue_fair_share_gpu", {"a": 3, "b": "9 1000"}, instance="old")
-    accounts = by_name(read(QUEUES, shares + gauge("queue_fair_share_gpu", {"a": 2, "b": "1 2000"}, instance="new")))
-    assert (accounts["a"].fair_share, accounts["b"].fair_share) == (3000, 1000)
+    infos = by_name(read(QUEUES, shares + gauge("queue_fair_share_gpu", {"a": 2, "b": "1 2000"}, instance="new")))
+    assert (infos["a"].fair_share, infos["b"].fair_share) == (3000, 1000)
 
 
 def test_the_scheduler_of_an_old_release_names_queues_by_their_display_names(read):
@@ -41,7 +39,7 @@ def test_the_scheduler_of_an_old_release_names_queues_by_their_display_names(rea
         line("kai_queue_fair_share_gpu", gpus, queue_name=name) for name, gpus in (("b", 1), ("Bee", 2), ("Twin", 3))
     )
     survey = read(listed(*queues), "".join(shares) + line("kai_queue_allocated_gpus", 7, queue_name="b"))
-    assert [(it.fair_share, it.allocated) for it in survey.accounts] == [
+    assert [(it.fair_share, it.allocated) for it in survey.queues] == [
         (1000, None),
         (2000, 7000),
         *[(None, None)] * 2,
@@ -49,16 +47,16 @@ def test_the_scheduler_of_an_old_release_names_queues_by_their_display_names(rea
     assert says(survey, "cannot tell c, d apart")
 
 
-def test_a_status_outranks_the_series_that_misses_mig(read):
+def test_a_status_counts_before_the_series_that_misses_mig(read):
     survey = read(listed(queue("a", 4, {"nvidia.com/mig-3g.40gb": 1})), gauge("queue_allocated_gpus", {"a": 0}))
-    assert survey.accounts[0].allocated == 3000
+    assert survey.queues[0].allocated == 3000
 
 
 def test_queue_gpu_usage_is_a_share_of_the_cluster_and_never_utilisation(read):
     shares = gauge("queue_gpu_usage", {"a": 0.03, "b": 0})
     survey = read(QUEUES, shares, listed(node("n", 100)))
-    assert [it.mean_allocated for it in survey.accounts] == [None, 3000, 0]
-    assert read(QUEUES, shares, cluster_gpus=200_000).accounts[1].mean_allocated == 6000
+    assert [it.mean_allocated for it in survey.queues] == [None, 3000, 0]
+    assert read(QUEUES, shares, cluster_gpus=200_000).queues[1].mean_allocated == 6000
     assert not usage(survey)
     assert says(survey, "Utilisation is unknown")
     for unknown, cause in (
@@ -66,11 +64,11 @@ def test_queue_gpu_usage_is_a_share_of_the_cluster_and_never_utilisation(read):
         (read(QUEUES, shares, reading(0, 1)), "Node objects"),
         (read(QUEUES, gauge("queue_gpu_usage", {"a": 0, "b": 0}), listed(node("n"))), "usageDBConfig"),
     ):
-        assert {it.mean_allocated for it in unknown.accounts} == {None}
+        assert {it.mean_allocated for it in unknown.queues} == {None}
         assert says(unknown, "Mean usage is unknown", cause)
 
 
-def test_the_pod_group_outranks_the_label_and_the_exporters_own_pod_is_not_the_holder(read):
+def test_the_pod_group_counts_before_the_label_and_the_exporters_own_pod_is_ignored(read):
     scraped = reading(0, 80, "exporter", "a", namespace="monitoring", exported_namespace="ns", exported_pod="p0")
     survey = read(QUEUES, listed(group("g", "b"), pod("p0", "g", node="n")), scraped + reading(1, 0, "exporter"))
     assert usage(survey) == {"b": (1000, 0.8)}

@@ -2,22 +2,22 @@
 
 import pytest
 
-from apportion_audit import terms
+from apportion_audit import fairness
 from tests.support.audit.kai_exports import GPU, by_name, group, listed, node, pod, queue, says
 
 
 def test_absent_terms_are_zero_and_a_limit_of_zero_forbids_gpus(read):
-    bare = queue("bare", held=0, asked={GPU: "4", "cpu": "1"}, resources={"gpu": {"quota": 4}})
+    bare = queue("bare", allocated=0, requested={GPU: "4", "cpu": "1"}, resources={"gpu": {"quota": 4}})
     survey = read(listed(bare, queue("open", -1, 0, priority=0)))
-    bare, wide = survey.accounts
-    assert (bare.quota, bare.limit, bare.weight, bare.priority, terms.starved(bare)) == (4000, 0, 0, 100, 0)
+    bare, wide = survey.queues
+    assert (bare.quota, bare.limit, bare.weight, bare.priority, fairness.starved(bare)) == (4000, 0, 0, 100, 0)
     assert (wide.quota, wide.limit, wide.priority) == (None, None, 0)
     assert says(survey, "no GPU to bare,")
     assert says(survey, "Pods of bare", "CPU or memory limit")
 
 
 @pytest.mark.parametrize(
-    ("held", "gpus"),
+    ("allocated", "gpus"),
     [
         ({GPU: "2500m", "cpu": "9", "memory": "16Gi"}, 2500),
         ({"amd.com/gpu": 2, "gpu.nvidia.com": "3"}, 5000),
@@ -26,14 +26,14 @@ def test_absent_terms_are_zero_and_a_limit_of_zero_forbids_gpus(read):
         ({"cpu": "4"}, 0),
     ],
 )
-def test_what_is_charged_to_the_gpu_quota(read, held, gpus):
-    assert read(listed(queue("q", 1, held))).accounts[0].allocated == gpus
+def test_what_is_charged_to_the_gpu_quota(read, allocated, gpus):
+    assert read(listed(queue("q", 1, allocated))).queues[0].allocated == gpus
 
 
 def test_an_absent_status_is_zero_only_beside_one_that_is_there(read):
     assert by_name(read(listed(queue("a", 1), queue("b", 1, 1))))["a"].allocated == 0
     survey = read(listed(queue("a", 1), queue("b", 1) | {"status": {}}))
-    assert {(it.allocated, it.requested) for it in survey.accounts} == {(None, None)}
+    assert {(it.allocated, it.requested) for it in survey.queues} == {(None, None)}
     assert says(survey, "a, b", "unknown", "status")
 
 
@@ -55,27 +55,27 @@ def test_shards_follow_the_label_and_nodes_give_their_gpus(read):
     queues = queue("a"), queue("b", pool="west"), queue("c", pool="default")
     nodes = node("n1"), node("n2", ready="False"), node("n3", 4, labels={"kai.scheduler/node-pool": "west"})
     survey = read(listed(*queues, *nodes))
-    assert [it.shard for it in survey.accounts] == ["default", "west", "default.labelled"]
+    assert [it.shard for it in survey.queues] == ["default", "west", "default.labelled"]
     assert survey.gpus == {"default": 8000, "west": 4000}
-    assert {it.shard for it in read(listed(*queues), shard_label="other").accounts} == {"default"}
+    assert {it.shard for it in read(listed(*queues), shard_label="other").queues} == {"default"}
 
 
-def test_a_parent_that_lags_holds_at_least_what_its_children_do(read):
+def test_a_parent_that_lags_uses_at_least_what_its_children_do(read):
     survey = read(listed(queue("p", 8, 2), queue("a", 4, 4, 6, parent="p"), queue("b", 4, 1, parent="p")))
-    assert (survey.accounts[0].allocated, survey.accounts[0].requested) == (5000, 7000)
+    assert (survey.queues[0].allocated, survey.queues[0].requested) == (5000, 7000)
     assert says(survey, "usage of p differs")
 
 
-def test_a_request_by_gpu_memory_is_no_negative_backlog(read):
+def test_a_request_by_gpu_memory_gives_no_negative_demand(read):
     survey = read(listed(queue("q", 4, "500m", {"run.ai/gpu.memory": "20000"})))
-    assert survey.accounts[0].requested == 500
+    assert survey.queues[0].requested == 500
     assert says(survey, "demand of q may be too low", "ask for GPU memory")
 
 
-def test_a_share_of_several_devices_is_a_false_backlog_until_its_pod_is_known(read):
+def test_fractions_of_several_gpus_look_like_unmet_demand_until_the_pod_is_known(read):
     queues = listed(queue("p", 4, "500m", 2), queue("q", 4, "500m", 2, parent="p"))
     assert says(read(queues), "demand of q may be too high")
     sharer = pod("p0", "g", 0, "n", annotations={"gpu-fraction": "0.5", "gpu-fraction-num-devices": "4"})
     survey = read(queues, listed(group("g", "q"), sharer))
-    assert [(it.allocated, terms.starved(it)) for it in survey.accounts] == [(2000, 0), (2000, 0)]
+    assert [(it.allocated, fairness.starved(it)) for it in survey.queues] == [(2000, 0), (2000, 0)]
     assert not says(survey, "may be too high")

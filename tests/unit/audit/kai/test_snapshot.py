@@ -6,7 +6,7 @@ import pytest
 
 from apportion.errors import BadInputError
 from apportion_audit.audit import audit
-from apportion_audit.kai import export
+from apportion_audit.sources.kai import export
 from tests.support.audit.kai_exports import (
     POOL,
     by_name,
@@ -24,7 +24,7 @@ from tests.support.audit.kai_exports import (
 
 
 def contended(lender=None, **borrowing):
-    """`b` holds the one node with four pods of 2 GPUs, and `a` waits for its quota of 4."""
+    """`b` fills the one node with four pods of 2 GPUs, and `a` waits for its quota of 4."""
     return [
         *(queue("a", 4, 0, 4), lender or queue("b", 4, 8), node("n")),
         *(group("wants", "a", minMember=2), pod("w0", "wants", 2), pod("w1", "wants", 2)),
@@ -36,14 +36,14 @@ def priority_class(name, value, **rest):
     return {"kind": "PriorityClass", "metadata": {"name": name}, "value": value, **rest}
 
 
-def held(survey):
-    return {it.name: it.allocated for it in survey.accounts}
+def allocated(survey):
+    return {it.name: it.allocated for it in survey.queues}
 
 
 def test_the_zip_gives_a_dry_run_and_takes_kais_own_metrics(read, tmp_path):
     text = snapshot(*contended())
     survey = read(zipped(tmp_path / "download", text), gauge("queue_fair_share_gpu", {"b": 5}) + reading(0, 40, "h0"))
-    a, b = survey.accounts
+    a, b = survey.queues
     assert (a.requested, a.fair_share, b.allocated, b.fair_share) == (4000, 4000, 8000, 5000)
     assert b.utilisation.by_job == {"ns.has": (1000, 0.4)}
     assert (survey.gpus, survey.at) == ({"default": 8000}, datetime(2026, 1, 1, 12, tzinfo=UTC))
@@ -88,7 +88,7 @@ def test_shares_slices_and_pods_that_do_not_count(read):
             pod("foreign", None, 1, "n"),
         )
     )
-    assert held(survey) == {"half": 500, "bytes": 250, "wide": 750, "mig": 3000, "none": 0}
+    assert allocated(survey) == {"half": 500, "bytes": 250, "wide": 750, "mig": 3000, "none": 0}
     assert by_name(survey)["none"].requested == 0
     assert survey.gpus == {"default": 10_000}
     assert says(survey, "GPUs of ns/foreign belong to no leaf")
@@ -109,7 +109,7 @@ def test_shares_slices_and_pods_that_do_not_count(read):
 )
 def test_an_odd_snapshot_keeps_its_dry_run_and_says_what_is_odd(read, extra, gpus, sentence):
     survey = read(snapshot(*contended(), extra))
-    assert held(survey)["b"] == gpus
+    assert allocated(survey)["b"] == gpus
     assert says(survey, sentence)
     assert audit(survey).pairs[0].reclaimable == 4
 
@@ -126,16 +126,16 @@ def test_an_odd_snapshot_keeps_its_dry_run_and_says_what_is_odd(read, extra, gpu
         ([*contended(), pod("m", "has", 0, "n", annotations={"gpu-memory": "100"})], "GPU memory"),
     ],
 )
-def test_a_snapshot_that_the_engine_cannot_hold_still_gives_its_queues(read, items, cause):
+def test_a_snapshot_that_the_engine_cannot_model_still_gives_its_queues(read, items, cause):
     survey = read(snapshot(*items))
-    assert (held(survey)["b"], survey.states) == (8000, {})
+    assert (allocated(survey)["b"], survey.states) == (8000, {})
     assert says(survey, "no dry run", cause)
 
 
 def test_a_snapshot_covers_only_its_own_shard(read):
     other = listed(queue("far", 2, 1, 2, pool="west"), node("w", labels={POOL: "west"}))
     survey = read(snapshot(*contended()), other)
-    assert (list(survey.states), held(survey)["far"]) == (["default"], 1000)
+    assert (list(survey.states), allocated(survey)["far"]) == (["default"], 1000)
     assert [each.queue for each in audit(survey).unpaired] == ["far"]
 
 

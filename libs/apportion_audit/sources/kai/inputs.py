@@ -1,4 +1,4 @@
-"""What is given of a KAI cluster, before it is read."""
+"""The inputs for a KAI cluster, before they are parsed. This module is quick to import, unlike the readers."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Prometheus(NamedTuple):
 
 
 class KaiFile(NamedTuple):
-    """It has one of the three."""
+    """Only one of `archive`, `metrics` and `documents` is set."""
 
     path: str
     archive: bytes = b""

@@ -1,4 +1,4 @@
-"""The metrics that the audit reads, and Prometheus text."""
+"""The names of the metrics that the audit reads, and a reader of Prometheus's text format."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from apportion.documents import COLOUR_HINT
 from apportion.errors import BadInputError
-from apportion_audit.kai.objects import Key
+from apportion_audit.sources.kai.objects import Key
 
 K = TypeVar("K", bound=Hashable)
 
@@ -43,12 +43,12 @@ def metric_of(text: str) -> str | None:
     return _METRICS[match[1].lower()] if match else None
 
 
-def tidy(labels: Mapping[str, str]) -> dict[str, str]:
+def normalised_labels(labels: Mapping[str, str]) -> dict[str, str]:
     return {name.lower(): value for name, value in labels.items() if value}
 
 
 def is_usable(value: float) -> bool:
-    """NaN is not, and nor are the huge numbers that DCGM gives for a missing reading."""
+    """False for NaN, and for the huge numbers that DCGM gives for a missing reading. -1 is an unlimited quota."""
     return 0 <= value < LARGEST or value == -1
 
 
@@ -56,7 +56,7 @@ def read_text(lines: Iterable[str]) -> Iterator[tuple[str, Sample]]:
     """Line by line, so that an error has a line number, and the many other metrics are never parsed."""
     for number, line in enumerate(lines, 1):
         line = line.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
-        if "\x1b" in line and "\x1b" in line.partition('"')[0]:  # Which would hide a metric's name.
+        if "\x1b" in line and "\x1b" in line.partition('"')[0]:  # A colour code would hide the metric's name.
             raise BadInputError(f"line {number}: {COLOUR_HINT}")
         if metric := metric_of(line):
             if len(line) > MAX_LINE:
@@ -72,15 +72,15 @@ def read_text(lines: Iterable[str]) -> Iterator[tuple[str, Sample]]:
                     f"line {number}: not Prometheus text: {form}, but it ends in {line[-50:]!r}"
                 ) from None
             if is_usable(sample.value):
-                yield metric, Sample(tidy(sample.labels), sample.value, time)
+                yield metric, Sample(normalised_labels(sample.labels), sample.value, time)
 
 
-def without_copies(samples: Iterable[Sample], identity: Callable[[Mapping[str, str]], K]) -> dict[K, Sample]:
+def deduplicated(samples: Iterable[Sample], identity: Callable[[Mapping[str, str]], K]) -> dict[K, Sample]:
     """Failovers and double scrapes leave copies of a series. The newest counts, or else the largest."""
     return {identity(each.labels): each for each in sorted(samples, key=lambda each: (each.time, each.value))}
 
 
 def owner(labels: Mapping[str, str], kind: str) -> Key:
-    """A scrape moves a series' own `namespace` and `pod` aside, to make room for those of the exporter."""
+    """The pod or pod group of a series. Prometheus adds `exported_` to labels that clash with the exporter's own."""
     namespace, name = (labels.get(f"exported_{label}") or labels.get(label, "") for label in ("namespace", kind))
     return namespace, name

@@ -1,4 +1,4 @@
-"""GPU utilisation from dcgm-exporter's readings, joined to queues."""
+"""GPU utilisation from dcgm-exporter's readings, matched to queues through their pods."""
 
 import re
 from collections import Counter, defaultdict
@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from apportion.amounts import MILLI
 from apportion.words import counted
-from apportion_audit.kai.export import Export
-from apportion_audit.kai.notes import note
-from apportion_audit.kai.objects import Key
-from apportion_audit.kai.series import FULL_SCALE, GPU_UTIL, Sample, owner
-from apportion_audit.sources.engine_states import JobUsage, add_usage, set_mean_usage
+from apportion_audit.sources.engine_states import JobReading, add_readings, set_mean_utilisation
+from apportion_audit.sources.kai.export import Export
+from apportion_audit.sources.kai.notes import note
+from apportion_audit.sources.kai.objects import Key
+from apportion_audit.sources.kai.series import FULL_SCALE, GPU_UTIL, Sample, owner
 from apportion_audit.survey import Survey
 
 RESERVATION_NAMESPACE = "kai-resource-reservation"
 DEVICE_LABELS = ("UUID", "Hostname", "gpu", "GPU_I_ID")
-HOLDER_LABELS = ("namespace", "pod", "exported_namespace", "exported_pod", "kai_scheduler_queue", "GPU_I_PROFILE")
+POD_LABELS = ("namespace", "pod", "exported_namespace", "exported_pod", "kai_scheduler_queue", "GPU_I_PROFILE")
 _HOW_TO_JOIN = "Add the Pods and PodGroups, or run dcgm-exporter with --kubernetes-enable-pod-labels"
 
 
-class Stint(NamedTuple):
-    """The time that a pod's devices were measured within the window, and the part of it in which they worked."""
+class PodGpuTime(NamedTuple):
+    """How long a pod's GPUs were measured in the window, and how much of that time they were busy."""
 
     labels: Mapping[str, str]
     hours: float
@@ -29,7 +29,7 @@ class Stint(NamedTuple):
 
 
 def devices(export: Export) -> list[list[Sample]]:
-    """The newest readings of each device, from 0 to 1. It has several if pods share it, or if it was scraped twice."""
+    """The newest readings of each device, from 0 to 1. A shared or twice-scraped device has several."""
     found: dict[object, list[Sample]] = {}
     for metric, scale in FULL_SCALE.items():
         by_device = defaultdict[object, list[Sample]](list)
@@ -46,30 +46,34 @@ def gpus_seen(readings: list[list[Sample]]) -> int:
 
 
 def add_utilisation(
-    survey: Survey, export: Export, readings: list[list[Sample]], stints: Iterable[Stint], jobs: Mapping[Key, str]
+    survey: Survey,
+    export: Export,
+    readings: list[list[Sample]],
+    gpu_times: Iterable[PodGpuTime],
+    jobs: Mapping[Key, str],
 ) -> None:
-    leaves = {it.name for it in survey.accounts} - {it.parent for it in survey.accounts}
-    usages = list(_usages(export, readings, jobs, survey.unknown))
+    leaves = {it.name for it in survey.queues} - {it.parent for it in survey.queues}
+    job_readings = list(_job_readings(export, readings, jobs, survey.unknown))
     note(
         survey.unknown,
-        (queue for queue, *_ in usages if queue not in leaves),
+        (queue for queue, *_ in job_readings if queue not in leaves),
         f"Readings of GPUs in {{}} are left out, because the input has no such leaf queue. {_HOW_TO_JOIN}.",
     )
-    add_usage(survey, (usage for usage in usages if usage[0] in leaves))
+    add_readings(survey, (reading for reading in job_readings if reading[0] in leaves))
     hours, busy = defaultdict[str | None, float](float), defaultdict[str | None, float](float)
-    for stint in stints:
-        queue, size = _queue(export, stint.labels), _size(stint.labels) / MILLI
-        hours[queue] += stint.hours * size
-        busy[queue] += stint.busy_hours * size
-    for it in survey.accounts:
+    for gpu_time in gpu_times:
+        queue, size = _queue(export, gpu_time.labels), _size(gpu_time.labels) / MILLI
+        hours[queue] += gpu_time.hours * size
+        busy[queue] += gpu_time.busy_hours * size
+    for it in survey.queues:
         if it.name in leaves and it.name in hours:
-            set_mean_usage(it, hours[it.name], busy[it.name])
-    if not any(it.utilisation for it in survey.accounts):
+            set_mean_utilisation(it, hours[it.name], busy[it.name])
+    if not any(it.utilisation for it in survey.queues):
         no_join = f"no DCGM reading could be matched to a queue. {_HOW_TO_JOIN}"
         cause = no_join if readings or hours else f"the input has no readings. Add dcgm-exporter's {GPU_UTIL}"
         survey.unknown.append(f"Utilisation is unknown, so no GPU is reported as idle: {cause}.")
     elif not hours:
-        survey.usage_over = "in a single reading"
+        survey.utilisation_period = "in a single reading"
         survey.unknown.append(
             "Utilisation is from one moment, so a job that only paused can look idle. Add --prometheus for a mean."
         )
@@ -80,9 +84,9 @@ def add_utilisation(
         )
 
 
-def _usages(
+def _job_readings(
     export: Export, readings: list[list[Sample]], jobs: Mapping[Key, str], unknown: list[str]
-) -> Iterator[JobUsage]:
+) -> Iterator[JobReading]:
     shared = Counter[bool]()
     for group in readings:
         labels, value, _ = max(group, key=lambda each: (_queue(export, each.labels) is not None, each.value))
@@ -99,7 +103,7 @@ def _usages(
 
 
 def _queue(export: Export, labels: Mapping[str, str]) -> str | None:
-    """The pod group's queue is the true one. The pod's label may be absent, or overruled by its owner's."""
+    """The pod group's queue comes first, because the pod's label may be absent, or overridden by its owner's."""
     key = owner(labels, "pod")
     if key[0] == RESERVATION_NAMESPACE:
         return None
@@ -119,6 +123,6 @@ def _device(labels: Mapping[str, str]) -> object:
 
 
 def _size(labels: Mapping[str, str]) -> int:
-    """As the quota counts it: a 3g slice is 3 GPUs."""
+    """The device's size as KAI's quota counts it: a 3g MIG slice is 3 GPUs."""
     profile = re.match(r"([1-9])g\.", labels.get("gpu_i_profile", ""))
     return MILLI * (int(profile[1]) if profile else 1)

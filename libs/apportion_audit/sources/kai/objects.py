@@ -8,7 +8,7 @@ from pydantic import AfterValidator, AwareDatetime, BeforeValidator, ConfigDict,
 
 from apportion.cluster import DEFAULT_SHARD, Duration
 from apportion.model import FAIL_FAST, NUMERIC, Output, Tidy, at_most, fold
-from apportion_audit.kai.quantities import LARGEST, parse_quantity
+from apportion_audit.sources.kai.quantities import LARGEST, parse_quantity
 
 T = TypeVar("T")
 UNLIMITED = -1
@@ -25,21 +25,21 @@ def _bound(value: float) -> float:
 
 
 Bound = Annotated[float, Field(le=LARGEST), AfterValidator(_bound), NUMERIC]
-Whole = Annotated[int, NUMERIC]
-Quantity = Annotated[float, PlainValidator(lambda written: parse_quantity(str(written)))]
+Integer = Annotated[int, NUMERIC]
+Quantity = Annotated[float, PlainValidator(lambda as_written: parse_quantity(str(as_written)))]
 Resources = Tidy[Annotated[dict[Annotated[str, AfterValidator(str.lower)], Quantity], FAIL_FAST]]
-Several = Tidy[Annotated[list[T], FAIL_FAST, at_most(1000)]]
+BoundedList = Tidy[Annotated[list[T], FAIL_FAST, at_most(1000)]]
 Labels = Tidy[Annotated[dict[str, Annotated[str, BeforeValidator(str)]], FAIL_FAST]]
 
 
-class Part(Output):
+class KubernetesModel(Output):
     """Other fields are ignored. Case does not count in a field's name, and an empty field has its default."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, str_strip_whitespace=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_fields(cls, given: object) -> object:
+    def _match_field_names(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
         names = _field_names(cls)
@@ -49,7 +49,7 @@ class Part(Output):
 
 
 @cache
-def _field_names(model: type[Part]) -> dict[str, str]:
+def _field_names(model: type[KubernetesModel]) -> dict[str, str]:
     return {fold(name): field.alias or name for name, field in model.model_fields.items()}
 
 
@@ -57,7 +57,7 @@ def _empty() -> Any:
     return Field(default_factory=dict, validate_default=True)
 
 
-class Metadata(Part):
+class Metadata(KubernetesModel):
     name: str = Field(min_length=1, max_length=253)
     namespace: str = ""
     uid: str = ""
@@ -67,7 +67,7 @@ class Metadata(Part):
     deletion_timestamp: AwareDatetime | None = None
 
 
-class Object(Part):
+class Object(KubernetesModel):
     metadata: Metadata
 
     @property
@@ -84,30 +84,30 @@ class Object(Part):
         return f"{pool}.labelled" if pool == DEFAULT_SHARD else pool or DEFAULT_SHARD
 
 
-class Terms(Part):
+class ResourceBounds(KubernetesModel):
     quota: Bound = 0
     limit: Bound = 0
     over_quota_weight: Annotated[float, Field(ge=0, le=LARGEST), NUMERIC] = 0
 
 
-class QueueResources(Part):
-    gpu: Terms = _empty()
-    cpu: Terms = _empty()  # Millicores.
-    memory: Terms = _empty()  # Millions of bytes.
+class QueueResources(KubernetesModel):
+    gpu: ResourceBounds = _empty()
+    cpu: ResourceBounds = _empty()  # Millicores.
+    memory: ResourceBounds = _empty()  # Millions of bytes.
 
 
-class QueueSpec(Part):
+class QueueSpec(KubernetesModel):
     display_name: str | None = None
     parent_queue: str | None = None
-    priority: Whole = 100
+    priority: Integer = 100
     resources: QueueResources = _empty()
     reclaim_min_runtime: Duration | None = None
 
 
-class QueueStatus(Part):
+class QueueStatus(KubernetesModel):
     allocated: Resources = _empty()
     requested: Resources = _empty()
-    # Only for `has_status`: it may be all that the status of an idle parent holds.
+    # Only for `has_status`: it may be the only field in the status of an idle parent.
     child_queues: Tidy[Annotated[list[str], FAIL_FAST]] = Field(default_factory=list)
 
 
@@ -120,9 +120,9 @@ class Queue(Object):
         return bool(self.status.model_fields_set)
 
 
-class PodGroupSpec(Part):
+class PodGroupSpec(KubernetesModel):
     queue: str | None = None
-    min_member: Whole = 1
+    min_member: Integer = 1
     priority_class_name: str = ""
     preemptibility: str = ""
 
@@ -131,21 +131,21 @@ class PodGroup(Object):
     spec: PodGroupSpec = _empty()
 
 
-class Requirements(Part):
+class Requirements(KubernetesModel):
     requests: Resources = _empty()
     limits: Resources = _empty()
 
 
-class Container(Part):
+class Container(KubernetesModel):
     resources: Requirements = _empty()
     restart_policy: str = ""
 
 
-class PodSpec(Part):
+class PodSpec(KubernetesModel):
     node_name: str = ""
     node_selector: Labels = _empty()
-    containers: Several[Container] = Field(default_factory=list)
-    init_containers: Several[Container] = Field(default_factory=list)
+    containers: BoundedList[Container] = Field(default_factory=list)
+    init_containers: BoundedList[Container] = Field(default_factory=list)
     overhead: Resources = _empty()
     scheduling_gates: list[object] = Field(default_factory=list)
 
@@ -166,7 +166,7 @@ class PodSpec(Part):
         return dict(total)
 
 
-class PodStatus(Part):
+class PodStatus(KubernetesModel):
     phase: str = "Pending"
     start_time: AwareDatetime | None = None
 
@@ -180,35 +180,35 @@ class Pod(Object):
         return self.metadata.namespace, self.metadata.annotations.get("pod-group-name", "")
 
     @property
-    def holds(self) -> bool:
+    def is_running(self) -> bool:
         return bool(self.spec.node_name) and self.status.phase.lower() not in ("succeeded", "failed")
 
     @property
-    def waits(self) -> bool:
-        is_held_back = self.spec.node_name or self.spec.scheduling_gates or self.metadata.deletion_timestamp
-        return self.status.phase.lower() == "pending" and not is_held_back
+    def is_pending(self) -> bool:
+        is_not_schedulable = self.spec.node_name or self.spec.scheduling_gates or self.metadata.deletion_timestamp
+        return self.status.phase.lower() == "pending" and not is_not_schedulable
 
     def number(self, annotation: str) -> float:
-        """0 if it is absent or unreadable."""
+        """The annotation's value, or 0 if it is absent or unreadable."""
         try:
             return parse_quantity(self.metadata.annotations.get(annotation, "0"))
         except ValueError:
             return 0
 
 
-class Condition(Part):
+class Condition(KubernetesModel):
     type: str = ""
     status: str = ""
     last_heartbeat_time: AwareDatetime | None = None
 
 
-class NodeSpec(Part):
+class NodeSpec(KubernetesModel):
     unschedulable: bool = False
 
 
-class NodeStatus(Part):
+class NodeStatus(KubernetesModel):
     allocatable: Resources = _empty()
-    conditions: Several[Condition] = Field(default_factory=list)
+    conditions: BoundedList[Condition] = Field(default_factory=list)
 
 
 class Node(Object):
@@ -222,32 +222,32 @@ class Node(Object):
 
 
 class PriorityClass(Object):
-    value: Whole = 0
+    value: Integer = 0
     global_default: bool = False
 
 
-class Plugin(Part):
+class Plugin(KubernetesModel):
     arguments: Labels = _empty()
 
 
-class Tier(Part):
-    plugins: Several[Plugin] = Field(default_factory=list)
+class Tier(KubernetesModel):
+    plugins: BoundedList[Plugin] = Field(default_factory=list)
 
 
-class Config(Part):
-    tiers: Several[Tier] = Field(default_factory=list)
+class Config(KubernetesModel):
+    tiers: BoundedList[Tier] = Field(default_factory=list)
 
 
-class Partition(Part):
+class Partition(KubernetesModel):
     node_pool_label_key: str | None = None
 
 
-class Params(Part):
+class Params(KubernetesModel):
     partition_params: Partition = _empty()
 
 
-class Snapshot(Part):
-    """Its objects have no `kind`, and are listed under the plural of it."""
+class Snapshot(KubernetesModel):
+    """Its objects have no `kind`. They are listed under a plural, such as `podGroups`."""
 
     config: Config = _empty()
     scheduler_params: Params = _empty()

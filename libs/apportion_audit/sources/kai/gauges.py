@@ -1,20 +1,20 @@
-"""What the four series of each queue add to a survey."""
+"""Each queue's quota, usage, fair share and past share of the cluster, from KAI's gauges."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
 from apportion.amounts import MILLI
-from apportion_audit.kai.export import GET_QUEUES, Export
-from apportion_audit.kai.notes import note
-from apportion_audit.kai.quantities import thousandths
-from apportion_audit.kai.queues import bound
-from apportion_audit.kai.series import ALLOCATED, FAIR_SHARE, OF_QUEUES, PAST_SHARE, QUOTA, without_copies
-from apportion_audit.survey import Account, Survey
+from apportion_audit.sources.kai.export import GET_QUEUES, Export
+from apportion_audit.sources.kai.notes import note
+from apportion_audit.sources.kai.quantities import thousandths
+from apportion_audit.sources.kai.queues import bound
+from apportion_audit.sources.kai.series import ALLOCATED, FAIR_SHARE, OF_QUEUES, PAST_SHARE, QUOTA, deduplicated
+from apportion_audit.survey import QueueInfo, Survey
 
 QUEUE_LABELS = ("queue_metadata_name", "queue_name", "queue_display_name")
 
 
-class Gauges:
+class QueueGauges:
     """Each series' value for each queue, by the name of the Queue object."""
 
     def __init__(self, export: Export) -> None:
@@ -43,24 +43,26 @@ class Gauges:
 
     def _by_queue(self, metric: str) -> dict[str, float]:
         samples = (each for each in self._export.samples[metric] if each.value >= 0 or metric == QUOTA)
-        newest = without_copies(samples, lambda labels: self.queue_of(metric, labels))
+        newest = deduplicated(samples, lambda labels: self.queue_of(metric, labels))
         return {name: sample.value for name, sample in newest.items() if name}
 
-    def accounts(self) -> list[Account]:
-        """For when there are no Queue objects."""
+    def infos(self) -> list[QueueInfo]:
+        """The queues that have a quota gauge, for an input without Queue objects."""
         quotas = sorted(self.values[QUOTA].items())
-        return [Account(name, bound(quota), None, display_name=self._display_names.get(name)) for name, quota in quotas]
+        return [
+            QueueInfo(name, bound(quota), None, display_name=self._display_names.get(name)) for name, quota in quotas
+        ]
 
     def add_to(self, survey: Survey) -> None:
-        """A status counts MIG slices and DRA devices, so it outranks the series of allocated GPUs."""
+        """Usage from a queue's status is kept, because it counts MIG slices and DRA devices and the gauge does not."""
         allocated, shares = self.values[ALLOCATED], self.values[FAIR_SHARE]
-        for it in survey.accounts:
+        for it in survey.queues:
             if it.allocated is None and it.name in allocated:
                 it.allocated = thousandths(allocated[it.name])
             if it.name in shares:
                 it.fair_share = thousandths(shares[it.name])
-        known = {it.name for it in survey.accounts} | self._export.queues.keys()
-        lacking = "the Queue objects lack them" if survey.knows_tree else f"{QUOTA} gives no quota under that name"
+        known = {it.name for it in survey.queues} | self._export.queues.keys()
+        lacking = "the Queue objects lack them" if survey.has_tree else f"{QUOTA} gives no quota under that name"
         note(
             survey.unknown,
             (name for values in self.values.values() for name in values if name not in known),
@@ -73,12 +75,12 @@ class Gauges:
         )
         note(
             survey.unknown,
-            (it.name for it in survey.accounts if it.allocated is None),
+            (it.name for it in survey.queues if it.allocated is None),
             f"The usage of {{}} is unknown. Add Queue objects with their status, or kai_{ALLOCATED}.",
         )
         note(
             survey.unknown,
-            (it.name for it in survey.accounts if it.fair_share is None),
+            (it.name for it in survey.queues if it.fair_share is None),
             "KAI's fair share of {} is unknown, so any fair share shown is Apportion's own calculation. "
             f"Add kai_{FAIR_SHARE} from each shard's scheduler.",
         )
@@ -86,17 +88,17 @@ class Gauges:
     def add_mean_allocation(self, survey: Survey, gpus: int) -> None:
         """`queue_gpu_usage` is a share of the cluster's GPUs, of which `gpus` are known. It is not utilisation."""
         shares = self.values[PAST_SHARE]
-        accounts = [it for it in survey.accounts if it.past is None and 0 <= shares.get(it.name, -1) <= 1]
-        if not accounts:
+        infos = [it for it in survey.queues if it.window is None and 0 <= shares.get(it.name, -1) <= 1]
+        if not infos:
             return
-        measuring = {it.shard for it in accounts if shares[it.name]}  # Others' schedulers have no usageDBConfig.
-        held = [it.allocated or 0 for it in survey.accounts if it.parent is None]
+        measuring = {it.shard for it in infos if shares[it.name]}  # The other shards have no usageDBConfig.
+        allocated = [it.allocated or 0 for it in survey.queues if it.parent is None]
         if not measuring:
             sentence = f"kai_{PAST_SHARE} is 0 for every queue, as it is without usageDBConfig. Add --prometheus."
-        elif gpus < max(sum(held) if survey.knows_tree else max(held), 1):
+        elif gpus < max(sum(allocated) if survey.has_tree else max(allocated), 1):
             sentence = f"kai_{PAST_SHARE} is a share of all GPUs, and their number is unknown. Add the Node objects."
         else:
-            for it in accounts:
+            for it in infos:
                 it.mean_allocated = shares[it.name] * gpus if it.shard in measuring else None
             survey.unknown.append(
                 f"Mean usage is estimated as kai_{PAST_SHARE} times the {gpus // MILLI:,} GPUs that the input shows. "

@@ -1,4 +1,4 @@
-"""Everything that a KAI cluster's files hold, gathered by kind."""
+"""The objects and samples in a KAI cluster's files, gathered by kind."""
 
 import io
 import zipfile
@@ -13,10 +13,19 @@ from apportion.clusterfile import MAX_FILE_BYTES
 from apportion.documents import read_json
 from apportion.errors import BadInputError
 from apportion.model import describe, fold
-from apportion_audit.kai import series
-from apportion_audit.kai.objects import Key, Node, Part, Pod, PodGroup, PriorityClass, Queue, Snapshot
+from apportion_audit.sources.kai import series
+from apportion_audit.sources.kai.objects import (
+    Key,
+    KubernetesModel,
+    Node,
+    Pod,
+    PodGroup,
+    PriorityClass,
+    Queue,
+    Snapshot,
+)
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=KubernetesModel)
 GET_QUEUES = "kubectl get queues.scheduling.run.ai -o yaml"
 
 _KAI_GROUP = "scheduling.run.ai"
@@ -40,7 +49,7 @@ class Export:
         self.snapshots: list[tuple[Snapshot, list[Node]]] = []
         self.unknown: list[str] = []
         self.other_kinds: set[str] = set()
-        self.count = 0  # Of the objects and samples taken.
+        self.count = 0  # How many objects and samples have been added.
 
     def queue_of(self, pod: Pod) -> str | None:
         group = self.groups.get(pod.group)
@@ -70,7 +79,7 @@ class Export:
         self._add_snapshot(read_json(text))
 
     def add_document(self, document: object, kind: str = "", version: str = "") -> None:
-        """An item of a typed list may leave its kind and version to the list."""
+        """`kind` and `version` are those of the enclosing list, such as a QueueList, whose items may omit them."""
         if isinstance(document, list):
             for item in filter(None, document):
                 self.add_document(item, kind, version)
@@ -111,7 +120,7 @@ class Export:
             )
         self.snapshots.append((snapshot.model_copy(update={"raw_objects": {}}), nodes))
 
-    def _add_object(self, kind: str, item: object) -> Part | None:
+    def _add_object(self, kind: str, item: object) -> KubernetesModel | None:
         stores: dict[str, tuple[Any, Any]] = {
             "queue": (Queue, self.queues),
             "podgroup": (PodGroup, self.groups),

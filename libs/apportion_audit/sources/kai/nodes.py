@@ -1,4 +1,4 @@
-"""A snapshot's nodes as those of a cluster file, with the device that each running pod is on."""
+"""A snapshot's nodes as the nodes of a cluster file, with a GPU index for each running pod."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,15 +7,15 @@ from typing import Any
 from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI
 from apportion.errors import BadInputError
 from apportion.resources import MAX_GPUS_PER_NODE
-from apportion_audit.kai.objects import Node, Pod
-from apportion_audit.kai.workloads import Shape, amounts_of, written
+from apportion_audit.sources.kai.objects import Node, Pod
+from apportion_audit.sources.kai.workloads import PodRequest, amounts_of, as_written
 
 _GPU_GROUP = "runai-gpu-group"
-_MEMORY_IS_IN_BYTES_FROM = 1 << 20  # The label is in MiB, but some releases of its writer put bytes in it.
+_MEMORY_IS_IN_BYTES_FROM = 1 << 20  # The label should be in MiB, but some clusters have bytes in it.
 
 
-class Host:
-    """Without a node, it stands in for one that pods run on and the snapshot lacks."""
+class SnapshotNode:
+    """`node` is None if pods run on a node that the snapshot lacks."""
 
     def __init__(self, name: str, shard: str, node: Node | None) -> None:
         self.name, self.shard, self.node = name, shard, node
@@ -24,17 +24,17 @@ class Host:
         memory = self._labels.get("nvidia.com/gpu.memory", "")
         size = int(memory[:18]) if memory.isdecimal() else 0
         self._gpu_memory = size if size >= _MEMORY_IS_IN_BYTES_FROM else size << 20
-        self._held = Counter[str]()
-        self._free: list[int] = []  # Of each device that is in use.
+        self._used = Counter[str]()
+        self._free: list[int] = []  # What is left of each device that is in use.
         self._device_of_group: dict[str, int] = {}
 
     @property
     def is_overbooked(self) -> bool:
         return any(amount > self.offered[name] for name, amount in self._taken().items())
 
-    def place(self, pod: Pod, shape: Shape) -> list[list[int]]:
-        """The devices of each of the pod's replicas."""
-        amounts = dict(shape.amounts)
+    def place(self, pod: Pod, request: PodRequest) -> list[list[int]]:
+        """Record the pod as running here, and return the GPU indexes of each of its replicas."""
+        amounts = dict(request.amounts)
         gpu = amounts.pop(GPU, 0)
         if memory := amounts.pop(GPU_MEMORY, 0):
             if memory > self._gpu_memory:
@@ -42,31 +42,31 @@ class Host:
             gpu = -(-memory * MILLI // self._gpu_memory)
         if len(self._free) + gpu // MILLI > MAX_GPUS_PER_NODE:
             raise BadInputError(f"pods use more than {MAX_GPUS_PER_NODE:,} GPUs of node {self.name!r}")
-        self._held.update({name: amount * shape.replicas for name, amount in amounts.items()})
+        self._used.update({name: amount * request.replicas for name, amount in amounts.items()})
         if not 0 < gpu < MILLI:
-            return [[self._open(MILLI) for _ in range(gpu // MILLI)] for _ in range(shape.replicas)]
+            return [[self._add_device(MILLI) for _ in range(gpu // MILLI)] for _ in range(request.replicas)]
         groups = [value for key, value in sorted(pod.metadata.labels.items()) if key.split("/")[0] == _GPU_GROUP]
         devices: list[int] = []
-        for group in [*groups, *[""] * shape.replicas][: shape.replicas]:
+        for group in [*groups, *[""] * request.replicas][: request.replicas]:
             devices.append(self._share(gpu, group, devices))
         return [[device] for device in devices]
 
     def as_node(self, resources: Collection[str], labels: Collection[str]) -> dict[str, Any]:
-        """It offers at least what its pods hold, so that an overbooked node is merely full."""
+        """It offers at least what its pods use, so that an overbooked node is merely full."""
         sizes = self.offered | self._taken()
         return {
             "name": self.name,
             "shard": self.shard,
-            "resources": written(each for each in sizes.items() if each[0] in (GPU, CPU, "memory", *resources)),
+            "resources": as_written(each for each in sizes.items() if each[0] in (GPU, CPU, "memory", *resources)),
             "labels": {key: value for key, value in self._labels.items() if key in labels},
             "gpuMemory": self._gpu_memory or None,
             "cordoned": not (self.node and self.node.is_usable),
         }
 
     def _taken(self) -> Counter[str]:
-        return self._held + Counter({GPU: len(self._free) * MILLI})
+        return self._used + Counter({GPU: len(self._free) * MILLI})
 
-    def _open(self, taken: int) -> int:
+    def _add_device(self, taken: int) -> int:
         self._free.append(MILLI - taken)
         return len(self._free) - 1
 
@@ -82,6 +82,6 @@ class Host:
             None,
         )
         if device is None:
-            device = self._device_of_group[group] = self._open(0)
+            device = self._device_of_group[group] = self._add_device(0)
         self._free[device] -= share
         return device

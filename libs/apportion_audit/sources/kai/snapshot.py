@@ -1,4 +1,4 @@
-"""The engine's states for the shards that a snapshot covers, which give the audit its dry run."""
+"""KAI's snapshot as a cluster file, loaded into the engine so that the audit can make a dry run."""
 
 from datetime import MAXYEAR, MINYEAR, datetime
 from itertools import pairwise
@@ -8,42 +8,42 @@ from apportion.amounts import CPU, GPU, MEMORY, MILLI
 from apportion.assembly import as_cluster, joined
 from apportion.cluster import Cluster
 from apportion.errors import BadInputError
-from apportion_audit.kai.dcgm import RESERVATION_NAMESPACE
-from apportion_audit.kai.export import Export
-from apportion_audit.kai.hosts import Host
-from apportion_audit.kai.notes import note
-from apportion_audit.kai.objects import UNLIMITED, Key, Queue
-from apportion_audit.kai.quantities import is_device_class
-from apportion_audit.kai.workloads import Workload, age, amounts_of, workloads
 from apportion_audit.sources.engine_states import survey_cluster
-from apportion_audit.survey import Account, Survey
+from apportion_audit.sources.kai.dcgm import RESERVATION_NAMESPACE
+from apportion_audit.sources.kai.export import Export
+from apportion_audit.sources.kai.nodes import SnapshotNode
+from apportion_audit.sources.kai.notes import note
+from apportion_audit.sources.kai.objects import UNLIMITED, Key, Queue
+from apportion_audit.sources.kai.quantities import is_device_class
+from apportion_audit.sources.kai.workloads import Workload, age, amounts_of, workloads
+from apportion_audit.survey import QueueInfo, Survey
 
 
 def add_states(survey: Survey, export: Export, shard_label: str) -> dict[Key, str]:
-    """Returns each pod's job. If the engine cannot hold the snapshot, the survey stays as the statuses made it."""
+    """Returns each pod's job. If the engine cannot model the snapshot, the survey gets a note and no states."""
     shards = {node.shard(shard_label): snapshot.min_runtime for snapshot, nodes in export.snapshots for node in nodes}
-    accounts = [it for it in survey.accounts if it.shard in shards]
-    found = workloads(export, {it.name for it in accounts} - {it.parent for it in accounts})
+    infos = [it for it in survey.queues if it.shard in shards]
+    found = workloads(export, {it.name for it in infos} - {it.parent for it in infos})
     notes: list[str] = []
     _note_odd_groups(export, found, notes)
     survey.at = _newest_time(export)
     try:
-        _require_model(export, accounts, found)
+        _require_dry_run_inputs(export, infos, found)
         modelled = survey_cluster(
-            joined([_cluster(export, shard_label, shards, accounts, found, survey.at, notes)]), survey.source
+            joined([_cluster(export, shard_label, shards, infos, found, survey.at, notes)]), survey.source
         )
     except BadInputError as error:
         cause = str(error).partition("\n")[0]
         survey.unknown.append(f"There was no dry run, and only the snapshot's queues were read: {cause}.")
         return {}
     survey.states, survey.gpus = modelled.states, survey.gpus | modelled.gpus
-    counted = {it.name: it for it in modelled.accounts}
+    counted = {it.name: it for it in modelled.queues}
     note(
         notes,
-        (it.name for it in accounts if it.allocated not in (None, counted[it.name].allocated)),
+        (it.name for it in infos if it.allocated not in (None, counted[it.name].allocated)),
         "The status of {} disagrees with the snapshot's pods about the GPUs in use, so the pods are counted.",
     )
-    for it in accounts:
+    for it in infos:
         it.allocated, it.requested = counted[it.name].allocated, counted[it.name].requested
         it.fair_share = counted[it.name].fair_share
     survey.unknown += [
@@ -54,14 +54,14 @@ def add_states(survey: Survey, export: Export, shard_label: str) -> dict[Key, st
     return {pod.key: each.job["name"] for each in found for pod in each.pods}
 
 
-def _require_model(export: Export, accounts: list[Account], found: list[Workload]) -> None:
+def _require_dry_run_inputs(export: Export, infos: list[QueueInfo], found: list[Workload]) -> None:
     if not export.queues:
         raise BadInputError("it lists no queue")
-    if not accounts:
+    if not infos:
         raise BadInputError("it lists no node in the shard of any queue")
-    if not found and any(it.allocated for it in accounts):
+    if not found and any(it.allocated for it in infos):
         raise BadInputError("it lists none of the pods that use the queues' GPUs")
-    statuses = (export.queues[it.name].status for it in accounts)
+    statuses = (export.queues[it.name].status for it in infos)
     if any(is_device_class(resource) for status in statuses for resource in status.allocated | status.requested):
         raise BadInputError("its GPUs are claimed through DRA")
 
@@ -70,42 +70,42 @@ def _cluster(
     export: Export,
     shard_label: str,
     shards: dict[str, str],
-    accounts: list[Account],
+    infos: list[QueueInfo],
     found: list[Workload],
     now: datetime | None,
     notes: list[str],
 ) -> Cluster:
-    shard_of = {it.name: it.shard for it in accounts}
-    nodes = ((node.shard(shard_label), node) for node in export.nodes.values())
-    hosts = {(shard, node.name): Host(node.name, shard, node) for shard, node in nodes if shard in shards}
-    _take_off_other_pods(export, found, hosts, notes)
+    shard_of = {it.name: it.shard for it in infos}
+    by_shard = ((node.shard(shard_label), node) for node in export.nodes.values())
+    nodes = {(shard, node.name): SnapshotNode(node.name, shard, node) for shard, node in by_shard if shard in shards}
+    _subtract_other_pods(export, found, nodes, notes)
     jobs = []
     for each in found:
         shard, running = shard_of[each.job["queue"]], []
-        for pod in (pod for pod in each.pods if pod.holds):
+        for pod in (pod for pod in each.pods if pod.is_running):
             key = shard, pod.spec.node_name
-            host = hosts[key] = hosts.get(key) or Host(f"{key[1]}_{shard}", shard, None)
+            node = nodes[key] = nodes.get(key) or SnapshotNode(f"{key[1]}_{shard}", shard, None)
             running += [
-                {"node": host.name, "gpus": gpus, "age": age(each, pod, now)} for gpus in host.place(pod, each.shape)
+                {"node": node.name, "gpus": gpus, "age": age(each, pod, now)} for gpus in node.place(pod, each.request)
             ]
         jobs.append(each.job | {"running": running})
     note(
         notes,
-        (name for (_, name), host in hosts.items() if not host.node),
+        (name for (_, name), it in nodes.items() if not it.node),
         "Pods run on {}, which the snapshot lacks in their shard, so the dry run places nothing there.",
     )
     note(
         notes,
-        (host.name for host in hosts.values() if host.node and host.is_overbooked),
+        (it.name for it in nodes.values() if it.node and it.is_overbooked),
         "The pods on {} use more than is allocatable there, so the dry run treats the node as full.",
     )
-    resources = {name for each in found for name, _ in each.shape.amounts}
-    labels = {key for each in found for key, _ in each.shape.selector}
+    resources = {name for each in found for name, _ in each.request.amounts}
+    labels = {key for each in found for key, _ in each.request.selector}
     return as_cluster(
         {
-            "shards": [{"name": name, "placement": "binpack", "minRuntime": least} for name, least in shards.items()],
-            "queues": [_queue(export.queues[it.name], it) for it in accounts],
-            "nodes": [host.as_node(resources, labels) for host in hosts.values()],
+            "shards": [{"name": name, "placement": "binpack", "minRuntime": time} for name, time in shards.items()],
+            "queues": [_queue(export.queues[it.name], it) for it in infos],
+            "nodes": [it.as_node(resources, labels) for it in nodes.values()],
             "jobs": jobs,
         }
     )
@@ -118,7 +118,7 @@ def _note_odd_groups(export: Export, found: list[Workload], notes: list[str]) ->
         ("/".join(group.key) for group in export.groups.values() if group.spec.queue not in leaves),
         "The pods of {} count for no queue, because the pod group names a parent, or a queue that the input lacks.",
     )
-    live = (pod.group for pod in export.pods.values() if pod.holds or pod.waits)
+    live = (pod.group for pod in export.pods.values() if pod.is_running or pod.is_pending)
     note(
         notes,
         ("/".join(group) for group in live if group[1] and group not in export.groups),
@@ -132,38 +132,43 @@ def _note_odd_groups(export: Export, found: list[Workload], notes: list[str]) ->
     )
 
 
-def _take_off_other_pods(export: Export, found: list[Workload], hosts: dict[Key, Host], notes: list[str]) -> None:
-    """What a pod outside the queues holds is not theirs to share. A placeholder's GPU is, as its users are counted."""
+def _subtract_other_pods(
+    export: Export, found: list[Workload], nodes: dict[Key, SnapshotNode], notes: list[str]
+) -> None:
+    """Take what pods outside the queues use off their nodes.
+
+    The GPU of a KAI reservation pod stays, because the pods that share that GPU are counted instead.
+    """
     queued = {pod.key for each in found for pod in each.pods}
-    by_name, with_gpus = {name: host for (_, name), host in hosts.items()}, []
+    by_name, with_gpus = {name: it for (_, name), it in nodes.items()}, []
     for pod in export.pods.values():
-        if pod.holds and pod.key not in queued and (host := by_name.get(pod.spec.node_name)):
+        if pod.is_running and pod.key not in queued and (node := by_name.get(pod.spec.node_name)):
             amounts = amounts_of(pod.spec.requests)
             if pod.metadata.namespace == RESERVATION_NAMESPACE:
                 amounts.pop(GPU, 0)
-            host.offered.subtract(amounts)
+            node.offered.subtract(amounts)
             with_gpus += ["/".join(pod.key)] if GPU in amounts else []
     note(notes, with_gpus, "The GPUs of {} belong to no leaf queue, so they are left out of the cluster's total.")
 
 
-def _queue(queue: Queue, account: Account) -> dict[str, Any]:
-    """Every term is written, since a cluster file has other defaults than KAI."""
+def _queue(queue: Queue, info: QueueInfo) -> dict[str, Any]:
+    """Every bound is written out, because a cluster file's defaults differ from KAI's."""
     given, resources = queue.spec.resources, {}
-    for name, terms, factor, unit in (
+    for name, bounds, factor, unit in (
         (GPU, given.gpu, MILLI, "m"),
         (CPU, given.cpu, 1, "m"),
         (MEMORY, given.memory, 10**6, ""),
     ):
         quota, limit = (
-            each if each == UNLIMITED else f"{round(each * factor)}{unit}" for each in (terms.quota, terms.limit)
+            each if each == UNLIMITED else f"{round(each * factor)}{unit}" for each in (bounds.quota, bounds.limit)
         )
-        resources[name] = {"quota": quota, "limit": limit, "weight": terms.over_quota_weight}
-    place = {"name": account.name, "parent": account.parent, "shard": account.shard}
-    return place | {"priority": account.priority, "minRuntime": queue.spec.reclaim_min_runtime, "resources": resources}
+        resources[name] = {"quota": quota, "limit": limit, "weight": bounds.over_quota_weight}
+    place = {"name": info.name, "parent": info.parent, "shard": info.shard}
+    return place | {"priority": info.priority, "minRuntime": queue.spec.reclaim_min_runtime, "resources": resources}
 
 
 def _newest_time(export: Export) -> datetime | None:
-    """A snapshot does not say when it was taken. A time at either end of the calendar cannot be shown in every zone."""
+    """Stands in for the time of the snapshot. Years 1 and 9999 are skipped, as they overflow in some time zones."""
     times = [each.last_heartbeat_time for node in export.nodes.values() for each in node.status.conditions]
     times += [time for pod in export.pods.values() for time in (pod.status.start_time, pod.metadata.creation_timestamp)]
     return max((time for time in times if time and MINYEAR < time.year < MAXYEAR), default=None)

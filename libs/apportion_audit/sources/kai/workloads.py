@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, Amount, write_amount
-from apportion_audit.kai.export import Export
-from apportion_audit.kai.objects import Key, Pod, PodGroup
-from apportion_audit.kai.quantities import gpus_in, is_whole_gpu, thousandths
+from apportion_audit.sources.kai.export import Export
+from apportion_audit.sources.kai.objects import Key, Pod, PodGroup
+from apportion_audit.sources.kai.quantities import gpus_in, is_whole_gpu, thousandths
 
-_DEFAULT_PRIORITY, _NOT_PREEMPTIBLE_FROM, _MOST_PRIORITY = 50, 100, 10**9
-_MOST_DEVICES = 64
+_DEFAULT_PRIORITY, _NOT_PREEMPTIBLE_FROM, _MAX_PRIORITY = 50, 100, 10**9
+_MAX_DEVICES = 64
 _TIME = TypeAdapter[datetime](AwareDatetime)
 
 
-class Shape(NamedTuple):
-    """What a pod asks for. A share of several devices stands as that many replicas."""
+class PodRequest(NamedTuple):
+    """What a pod asks for. A pod with fractions of several GPUs counts as one replica for each."""
 
     amounts: tuple[tuple[str, int], ...]
     selector: tuple[tuple[str, str], ...]
@@ -27,10 +27,10 @@ class Shape(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """The pods of one group that have one shape, and the fields of their job, all but `running`."""
+    """The pods of one group that make the same request, and the fields of their job, all but `running`."""
 
     job: dict[str, Any]
-    shape: Shape
+    request: PodRequest
     pods: list[Pod]
     started: datetime | None
 
@@ -44,17 +44,17 @@ def amounts_of(resources: dict[str, float]) -> dict[str, int]:
     return {name: amount for name, amount in (amounts | {GPU: gpus_in(resources)}).items() if amount}
 
 
-def written(amounts: Iterable[tuple[str, int]]) -> dict[str, object]:
-    """As a file has them, so that they pass the same checks."""
+def as_written(amounts: Iterable[tuple[str, int]]) -> dict[str, object]:
+    """The amounts as a cluster file writes them, so that they get the same checks."""
     return {name: write_amount(name, Amount(amount)) for name, amount in amounts}
 
 
 def workloads(export: Export, leaves: Collection[str]) -> list[Workload]:
     """The oldest group first."""
-    members = defaultdict[Key, dict[Shape, list[Pod]]](lambda: defaultdict(list))
+    members = defaultdict[Key, dict[PodRequest, list[Pod]]](lambda: defaultdict(list))
     for pod in export.pods.values():
-        if (pod.holds or pod.waits) and export.queue_of(pod) in leaves:
-            members[pod.group][_shape(pod)].append(pod)
+        if (pod.is_running or pod.is_pending) and export.queue_of(pod) in leaves:
+            members[pod.group][_pod_request(pod)].append(pod)
     created = {key: export.groups[key].metadata.creation_timestamp for key in members}
     order = sorted(members, key=lambda key: (at.timestamp() if (at := created[key]) else 0, key))
     taken: set[str] = set()
@@ -67,17 +67,19 @@ def age(workload: Workload, pod: Pod, now: datetime | None) -> timedelta | None:
     return max(now - since, timedelta(0)) if now and since else None
 
 
-def _of_group(export: Export, group: PodGroup, shapes: dict[Shape, list[Pod]], taken: set[str]) -> Iterator[Workload]:
+def _of_group(
+    export: Export, group: PodGroup, by_request: dict[PodRequest, list[Pod]], taken: set[str]
+) -> Iterator[Workload]:
     given = export.classes.get(group.spec.priority_class_name)
     given = given or next((each for each in export.classes.values() if each.global_default), None)
-    priority = max(min(given.value, _MOST_PRIORITY), -_MOST_PRIORITY) if given else _DEFAULT_PRIORITY
+    priority = max(min(given.value, _MAX_PRIORITY), -_MAX_PRIORITY) if given else _DEFAULT_PRIORITY
     stated = group.spec.preemptibility.lower()
-    spare = max(sum(map(len, shapes.values())) - group.spec.min_member, 0)
+    spare = max(sum(map(len, by_request.values())) - group.spec.min_member, 0)
     started = None
     with suppress(KeyError, ValidationError):
         started = _TIME.validate_python(group.metadata.annotations["kai.scheduler/last-start-timestamp"])
     number = 1
-    for shape, pods in shapes.items():
+    for request, pods in by_request.items():
         name = stem = ".".join(filter(None, group.key))[:240]
         while name in taken:
             name = f"{stem}_{(number := number + 1)}"
@@ -87,19 +89,19 @@ def _of_group(export: Export, group: PodGroup, shapes: dict[Shape, list[Pod]], t
             "queue": group.spec.queue,
             "priority": priority,
             "preemptible": stated == "preemptible" if stated else priority < _NOT_PREEMPTIBLE_FROM,
-            "replicas": len(pods) * shape.replicas,
-            "minReplicas": max(len(pods) - spare, 1) * shape.replicas,
-            "resources": written(shape.amounts),
-            "require": dict(shape.selector),
+            "replicas": len(pods) * request.replicas,
+            "minReplicas": max(len(pods) - spare, 1) * request.replicas,
+            "resources": as_written(request.amounts),
+            "require": dict(request.selector),
         }
-        yield Workload(job, shape, pods, started)
+        yield Workload(job, request, pods, started)
 
 
-def _shape(pod: Pod) -> Shape:
+def _pod_request(pod: Pod) -> PodRequest:
     amounts, replicas = amounts_of(pod.spec.requests), 1
     memory, share = round(pod.number("gpu-memory") * 2**20), min(thousandths(pod.number("gpu-fraction")), MILLI)
     if memory or share:
-        replicas = min(max(int(pod.number("gpu-fraction-num-devices")), 1), _MOST_DEVICES)
+        replicas = min(max(int(pod.number("gpu-fraction-num-devices")), 1), _MAX_DEVICES)
         amounts = {name: amount // replicas for name, amount in amounts.items() if name != GPU}
         amounts |= {GPU_MEMORY: memory} if memory else {GPU: share}
-    return Shape(tuple(sorted(amounts.items())), tuple(sorted(pod.spec.node_selector.items())), replicas)
+    return PodRequest(tuple(sorted(amounts.items())), tuple(sorted(pod.spec.node_selector.items())), replicas)
