@@ -1,5 +1,29 @@
 """Apportion's contracts and its client.
 
-The public modules are `client`, `cluster`, `clusterfile`, `messages`, `views`, `events` and `errors`. Nothing is
-imported here, so that the pure engine can use the contracts without loading a network library.
+Public, and kept working by later releases:
+
+    client.py        the async client
+    cluster.py       shards, queues, nodes and jobs, as people write them
+    clusterfile.py   loading and dumping those as YAML or JSON
+    messages.py      the requests and replies of the API
+    views.py         jobs, queues, nodes and allocations, as Apportion reports them
+    events.py        job events
+    errors.py        the exceptions, with their codes and exit statuses
+
+Private:
+
+    model.py         the base classes of all the models, and their validation messages
+    amounts.py       amounts such as "4Gi"
+    durations.py     lengths of time such as "1h30m"
+    resources.py     the `resources` mappings of jobs, nodes and queues
+    tree.py          checking the queue tree
+    documents.py     strict YAML and JSON readers
+    assembly.py      validating documents, and joining them into one cluster
+    subjects.py      the NATS subjects of the API
+    callers.py       who sent a request, and with what role
+    home.py          finding the cluster's URLs
+    words.py         shared wording
+    wire/            the connection to NATS, and large messages
+
+Nothing is imported here, so that the engine can use the contracts without loading a network library.
 """

@@ -14,9 +14,9 @@ GPU, CPU, MEMORY, DISK, NETWORK, GPU_MEMORY = "gpu", "cpu", "memory", "disk", "n
 KNOWN_RESOURCES = (GPU, CPU, MEMORY, DISK, NETWORK, GPU_MEMORY)
 MILLI = 1000
 HUNDRED_PERCENT = 100 * MILLI
-MAX_AMOUNT = 2**53  # Every JSON reader holds integers up to here exactly.
+MAX_AMOUNT = 2**53  # The largest integer that every JSON reader represents exactly.
 
-_MOST_CHARACTERS = 100
+_MAX_CHARACTERS = 100
 _IN_THOUSANDTHS = (CPU, GPU)
 _IN_BYTES = (MEMORY, DISK, GPU_MEMORY)
 _DECIMAL = {prefix: 1000**power for power, prefix in enumerate("kMGTP", 1)}
@@ -60,10 +60,10 @@ def parse_amount(resource: str, written: object) -> Amount:
 
 
 def short_text(written: object) -> str:
-    """Raises ValueError for more than any number and its unit need."""
+    """The value as text. Raises ValueError if that is far too long for a number and its unit."""
     text = str(float(written) if isinstance(written, float) else written).strip()
-    if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"is longer than {_MOST_CHARACTERS} characters")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"is longer than {_MAX_CHARACTERS} characters")
     return text
 
 
@@ -81,7 +81,7 @@ def _parse(resource: str, text: str) -> Amount:
         raise ValueError(f"{text!r} is negative; only -1 is allowed, for unlimited")
     exact = number * (MILLI if unit == "%" else _factor(resource, match[1], unit))
     if exact > MAX_AMOUNT:
-        raise ValueError(f"{text!r} is too large to store; the most is {show(resource, MAX_AMOUNT)}")
+        raise ValueError(f"{text!r} is too large to store; the maximum is {show(resource, MAX_AMOUNT)}")
     if exact.denominator != 1:
         if unit == "%" or resource in _IN_THOUSANDTHS:
             raise ValueError(f"{text!r} is finer than a thousandth; round it")
@@ -141,7 +141,7 @@ def write_amount(resource: str, amount: Amount) -> int | float | str:
 
 
 def show(resource: str, value: int) -> str:
-    """An amount for people to read; large ones are rounded to two decimals."""
+    """An amount for people to read. Large ones are rounded to two decimals."""
     written = str(write_amount(resource, Amount(value)))
     units = _BINARY if resource in _IN_BYTES else _units(resource)
     below = [(factor, unit) for unit, factor in units.items() if factor <= value]

@@ -1,4 +1,4 @@
-"""A cluster from plain data, and one cluster from several."""
+"""Validating plain data as a cluster, and joining several clusters into one."""
 
 from functools import partial
 
@@ -10,32 +10,32 @@ from apportion.errors import BadInputError
 from apportion.model import Place, describe, dotted, fold
 
 MAX_SHARDS, MAX_GPUS = 10_000, 10_000_000
-_ENTRIES_AT_ONCE = 1000
+_SLICE_LENGTH = 1000
 
 
 def joined(parts: list[Cluster]) -> Cluster:
-    """With the limits on a whole input, which `Cluster` does not check, since a live one may pass them."""
+    """This also checks the limits on a whole input. `Cluster` does not, because a live cluster may exceed them."""
     sections = ((key, [item for part in parts for item in getattr(part, key)]) for key in Cluster.model_fields)
     cluster = parts[0] if len(parts) == 1 else _validated(dict(sections))
     gpus = sum(node.resources.get(GPU, ZERO).value for node in cluster.nodes) // MILLI
-    for what, count, most in (("shards", len(cluster.shards), MAX_SHARDS), ("GPUs", gpus, MAX_GPUS)):
-        if count > most:
-            raise BadInputError(f"has {count:,} {what}; the most is {most:,}")
+    for what, count, limit in (("shards", len(cluster.shards), MAX_SHARDS), ("GPUs", gpus, MAX_GPUS)):
+        if count > limit:
+            raise BadInputError(f"has {count:,} {what}; the maximum is {limit:,}")
     return cluster
 
 
 def as_cluster(document: object) -> Cluster:
-    """Entries are checked a slice at a time, because a million mistakes would take gigabytes to describe."""
+    """Long lists are validated in slices, because pydantic would need gigabytes to report a million errors."""
     if not isinstance(document, dict):
         return _validated(document)
     sections = {key: value for key, value in document.items() if isinstance(value, list)}
-    if all(len(entries) <= _ENTRIES_AT_ONCE for entries in sections.values()):
+    if all(len(entries) <= _SLICE_LENGTH for entries in sections.values()):
         return _validated(document)
     _validated(document | dict.fromkeys(sections, ()))
     checked: dict[str, list[object]] = {key: [] for key in sections}
     for key, entries in sections.items():
-        for start in range(0, len(entries), _ENTRIES_AT_ONCE):
-            part = _validated({key: entries[start : start + _ENTRIES_AT_ONCE]}, len(checked[key]))
+        for start in range(0, len(entries), _SLICE_LENGTH):
+            part = _validated({key: entries[start : start + _SLICE_LENGTH]}, len(checked[key]))
             checked[key] += getattr(part, fold(key))
     return _validated(checked)
 
@@ -44,11 +44,11 @@ def _validated(document: object, skipped: int = 0) -> Cluster:
     try:
         return Cluster.model_validate(document)
     except ValidationError as error:
-        raise BadInputError(describe(error, partial(_name_place, document, skipped))) from None
+        raise BadInputError(describe(error, partial(_describe_place, document, skipped))) from None
 
 
-def _name_place(document: object, skipped: int, place: Place) -> str:
-    """`jobs[3] (train): resources`, since a name is easier to find in a file than an index."""
+def _describe_place(document: object, skipped: int, place: Place) -> str:
+    """Such as `jobs[3] (train): resources`, since a name is easier to find in a file than an index."""
     if not (isinstance(document, dict) and len(place) > 1 and isinstance(place[1], int)):
         return dotted(place)
     section = next(items for key, items in document.items() if fold(key) == place[0] and items)

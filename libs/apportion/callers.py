@@ -1,8 +1,10 @@
 """Who sends a request.
 
-NATS does not tell a service who published a message. So the user name of an issued credential says all there is to know
-of it, as ROLE~NAME[~QUEUE...], and NATS lets that user send requests only under `apportion.as.USER`. Whoever may use
-the plain subjects is the cluster's owner.
+NATS does not tell a service who published a message, so the subject has to. An issued credential's user name is
+ROLE~NAME[~QUEUE...], and NATS lets that user publish only under `apportion.as.USER`. For example, a request on
+`apportion.as.submitter~ann~vision.v1.submit` can only come from the submitter ann, who may use the queue vision.
+
+Only the cluster's owner may use the plain subjects, such as `apportion.v1.submit`.
 """
 
 from collections.abc import Collection, Iterable
@@ -17,7 +19,7 @@ _SEPARATOR = "~"
 
 
 class Caller(NamedTuple):
-    """An agent's name is that of its node. Only a submitter has `queues`."""
+    """An agent has the name of its node. Only a submitter has `queues`."""
 
     role: Role
     name: str
@@ -25,7 +27,7 @@ class Caller(NamedTuple):
 
     @staticmethod
     def of(user: str) -> "Caller":
-        """Any user that is not named like an issued one is the owner, as far as NATS lets it be."""
+        """A user name of any other form counts as the owner. NATS still decides which subjects it may use."""
         role, *names = user.split(_SEPARATOR)
         return Caller(role, names[0], tuple(names[1:])) if role in ROLES and names else OWNER
 
@@ -35,22 +37,23 @@ class Caller(NamedTuple):
 
     @property
     def inbox(self) -> str:
-        """What its reply subjects start with."""
+        """The prefix of this caller's reply subjects."""
         return "_INBOX" if self is OWNER else f"_INBOX.{token(self.user)}"
 
     def subject(self, plain: str) -> str:
-        """Where it sends the requests of a plain subject. The ledger asks only for logs, which it may read anyway."""
+        """This caller's form of a plain subject. The ledger needs none: it asks only for logs, and may read all."""
         return plain if self is OWNER or self.role == "ledger" else as_user(token(self.user), plain)
 
-    def refusal(self, deed: str) -> ForbiddenError:
-        return ForbiddenError(f"not allowed: {self.name} has the role {self.role}, and may not {deed}")
+    def refusal(self, action: str) -> ForbiddenError:
+        return ForbiddenError(f"not allowed: {self.name} has the role {self.role}, and may not {action}")
 
-    def require_queue(self, lineage: Iterable[str], deed: str) -> None:
-        """`lineage` is a queue and its ancestors."""
+    def require_queue(self, lineage: Iterable[str], action: str) -> None:
+        """Raises ForbiddenError unless the caller may use a queue. `lineage` is that queue and its ancestors."""
         if self.role != "admin" and not any(queue in self.queues for queue in lineage):
-            raise self.refusal(f"{deed}; it is for {', '.join(self.queues)} and what is below")
+            raise self.refusal(f"{action}; it is for {', '.join(self.queues)} and what is below")
 
     def require_nodes(self, nodes: Collection[str], simulated: bool) -> None:
+        """An agent may act only for the real node of its own name, and a simulator for any simulated nodes."""
         own = simulated if self.role == "simulator" else not simulated and len(nodes) == 1 and self.name in nodes
         if nodes and self is not OWNER and not own:
             other = next((node for node in nodes if node != self.name), self.name)
@@ -65,7 +68,7 @@ def as_user(user_token: str, plain: str) -> str:
 
 
 def sender_of(subject: str) -> Caller | None:
-    """None for a subject under `apportion.as` that names no issued credential."""
+    """Who sent a request on this subject. None if it is under `apportion.as` but names no issued credential."""
     _, second, user, *_ = *subject.split(".", 3), "", ""
     if second != "as":
         return OWNER

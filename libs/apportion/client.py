@@ -72,32 +72,32 @@ class Client:
 
     async def apply(self, cluster: Cluster) -> Receipt:
         """Create or update shards and queues and submit jobs, all or nothing. Nodes come from agents, not from here."""
-        command = build(Apply, key=_key(), shards=cluster.shards, queues=cluster.queues, jobs=cluster.jobs)
+        command = build(Apply, key=_new_key(), shards=cluster.shards, queues=cluster.queues, jobs=cluster.jobs)
         return await self._ask(subjects.APPLY, command)
 
     async def submit(self, jobs: Iterable[Job]) -> Receipt:
-        return await self._ask(subjects.SUBMIT, build(Submit, key=_key(), jobs=list(jobs)))
+        return await self._ask(subjects.SUBMIT, build(Submit, key=_new_key(), jobs=list(jobs)))
 
     async def cancel(self, jobs: Iterable[str]) -> Receipt:
-        return await self._ask(subjects.CANCEL, build(Cancel, key=_key(), jobs=jobs))
+        return await self._ask(subjects.CANCEL, build(Cancel, key=_new_key(), jobs=jobs))
 
     async def delete(self, *, jobs: Iterable[str] = (), queues: Iterable[str] = ()) -> Receipt:
-        """Forget jobs that hold nothing, and queues without live jobs. Their history stays."""
-        return await self._ask(subjects.DELETE, build(Delete, key=_key(), jobs=jobs, queues=queues))
+        """Delete finished or pending jobs, and queues without unfinished jobs. Their history stays."""
+        return await self._ask(subjects.DELETE, build(Delete, key=_new_key(), jobs=jobs, queues=queues))
 
     async def delete_nodes(self, nodes: Iterable[str], *, force: bool = False) -> Receipt:
-        """Forget nodes whose agents have stopped. One that may still run jobs needs `force`, which requeues them."""
+        """Delete nodes whose agents have stopped. One that may still run jobs needs `force`, which requeues them."""
         return await self._ask(subjects.DELETE_NODES, build(DeleteNodes, nodes=nodes, force=force))
 
     async def cordon(self, nodes: Iterable[str], reason: str | None = None) -> Receipt:
-        """Give these nodes no new work. What runs on them goes on."""
+        """Give these nodes no new jobs. Those that run there continue."""
         return await self._ask(subjects.CORDON, build(Cordon, nodes=nodes, reason=reason))
 
     async def uncordon(self, nodes: Iterable[str]) -> Receipt:
         return await self._ask(subjects.UNCORDON, build(Uncordon, nodes=nodes))
 
     async def drain(self, nodes: Iterable[str], reason: str | None = None) -> Receipt:
-        """Cordon these nodes and evict all that runs on them. Returns once it has been told to stop."""
+        """Cordon these nodes and evict their jobs. Returns once the jobs are told to stop, not once they have."""
         return await self._ask(subjects.DRAIN, build(Cordon, nodes=nodes, reason=reason))
 
     async def jobs(
@@ -139,7 +139,7 @@ class Client:
         return await self._ask(subjects.SNAPSHOT, SnapshotQuery(hide_env=hide_env))
 
     async def logs(self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0) -> LogsReply:
-        """One piece of an allocation's output, from the agent of its node."""
+        """The next chunk of an allocation's output, from the agent of its node."""
         query = build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
         return await self._ask(subjects.logs(allocation.node), query)
 
@@ -149,11 +149,12 @@ class Client:
         """The stored events, oldest first, and with `follow` those to come."""
         query = build(EventsQuery, job=job, queue=queue)
         is_issued = isinstance(self._connection, Link) and self._connection.caller is not OWNER
-        async with aclosing((self._relayed_events if is_issued else self._streamed_events)(query, follow)) as events:
+        async with aclosing((self._polled_events if is_issued else self._streamed_events)(query, follow)) as events:
             async for event in events:
                 yield event
 
-    async def _relayed_events(self, query: EventsQuery, follow: bool) -> AsyncGenerator[JobEvent, None]:
+    async def _polled_events(self, query: EventsQuery, follow: bool) -> AsyncGenerator[JobEvent, None]:
+        """An issued credential may not read the stream itself, so it polls the ledger."""
         while True:
             try:
                 page = await self._ask(subjects.EVENTS, query)
@@ -182,7 +183,7 @@ class Client:
                     with transport.cancellable():
                         message = await subscription.next_msg(timeout=None if follow else _TIMEOUT_S)
                     more = message.metadata.num_pending > 0
-                    with suppress(ValidationError):  # Whoever may publish there can store something else in the stream.
+                    with suppress(ValidationError):  # Skip anything else that was published to the stream.
                         yield JobEvent.model_validate_json(message.data)
             finally:
                 if not self._connection.is_closed:
@@ -205,5 +206,6 @@ class Client:
             query = query.model_copy(update={"after": page.next})
 
 
-def _key() -> str:
+def _new_key() -> str:
+    """An idempotency key, which makes a command safe to send again."""
     return secrets.token_hex(12)

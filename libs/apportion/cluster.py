@@ -1,4 +1,8 @@
-"""The cluster file: shards, queues, nodes and jobs. docs/cluster-file.md describes each field."""
+"""The cluster file: shards, queues, nodes and jobs.
+
+Each field is declared here once. The reader, the API, the schema for editors and the AsyncAPI document all follow from
+these classes. A field's `description` is what an editor shows for it, and docs/cluster-file.md has the detail.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -31,14 +35,15 @@ from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, siz
 DEFAULT_SHARD = "default"
 MAX_REPLICAS = 100_000
 MAX_COMMAND_BYTES = 2 << 20  # As much as Linux passes to a program by default.
+_NAME_RULE = "Letters, digits, '-', '_' and '.'."
 
 InQuotaReclaim = Literal["disabled", "withinQuota", "strictPriority"]
 Placement = Literal["defrag", "binpack", "spread"]
 CpuMode = Literal["dedicated", "shared"]
 
 
-def _no_assignments(env: object) -> object:
-    """The place of a mistake names its key, which must therefore hold no value."""
+def _refuse_assignments(env: object) -> object:
+    """Refuse a key such as TOKEN=secret before pydantic does, whose error would quote the whole key."""
     for key in env if isinstance(env, dict) else ():
         if "=" in str(key):
             raise ValueError(f"write {str(key).partition('=')[0]!r:.60} and its value as NAME: VALUE, without '='")
@@ -51,49 +56,70 @@ Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS), NUMERIC]
 Overcommit = Annotated[float, Field(ge=1, le=1000), NUMERIC]
 Cores = Annotated[Amount, size_of(CPU), written_as(CPU)]
 _Values = Tidy[Annotated[list[ShortText], Field(min_length=1), FAIL_FAST, at_most(1000)]]
-_Choices = Annotated[
+_OneOrMoreValues = Annotated[
     _Values,
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value], _Values | ShortText),
 ]
-Selector = Tidy[Annotated[dict[LabelKey, _Choices], FAIL_FAST, at_most(16)]]
+Selector = Tidy[Annotated[dict[LabelKey, _OneOrMoreValues], FAIL_FAST, at_most(16)]]
 Labels = Tidy[Annotated[dict[LabelKey, ShortText], FAIL_FAST, at_most(256)]]
-Environment = Tidy[Annotated[dict[Variable, Text], FAIL_FAST, BeforeValidator(_no_assignments), at_most(1000)]]
-_Devices = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
+Environment = Tidy[Annotated[dict[Variable, Text], FAIL_FAST, BeforeValidator(_refuse_assignments), at_most(1000)]]
+_GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
 
 class Shard(Input):
-    name: Name
-    in_quota_reclaim: Annotated[InQuotaReclaim, any_case(InQuotaReclaim)] = "disabled"
-    placement: Annotated[Placement, any_case(Placement)] = "defrag"
-    min_runtime: Duration = timedelta(0)
-    hold_after: Duration = timedelta(minutes=1)
-    max_grace_period: Duration = timedelta(hours=1)
+    name: Name = Field(description=_NAME_RULE)
+    in_quota_reclaim: Annotated[InQuotaReclaim, any_case(InQuotaReclaim)] = Field(
+        default="disabled",
+        description="Whether a queue of a higher priority may evict jobs that are within their quota.",
+    )
+    placement: Annotated[Placement, any_case(Placement)] = Field(
+        default="defrag", description="How a node is chosen for a replica."
+    )
+    min_runtime: Duration = Field(default=timedelta(0), description="How long a replica runs before it may be evicted.")
+    hold_after: Duration = Field(
+        default=timedelta(minutes=1),
+        description="How long later jobs may overtake a waiting job before resources are held for it.",
+    )
+    max_grace_period: Duration = Field(
+        default=timedelta(hours=1), description="The upper limit on a job's `gracePeriod`."
+    )
 
 
 class Queue(Input):
-    name: Name
-    parent: OrBlank[Name] = None
-    shard: OrBlank[Name] = None
-    priority: Priority = 100
-    min_runtime: Duration | None = None
-    resources: Quotas = Field(default_factory=dict)
+    name: Name = Field(description=_NAME_RULE)
+    parent: OrBlank[Name] = Field(default=None, description="The queue above this one.")
+    shard: OrBlank[Name] = Field(default=None, description="By default the parent's shard, or else `default`.")
+    priority: Priority = Field(default=100, description="Orders the queue among its siblings, highest first.")
+    min_runtime: Duration | None = Field(
+        default=None, description="Overrides the shard's `minRuntime` for this queue and those below it."
+    )
+    resources: Quotas = Field(
+        default_factory=dict,
+        description="The quota, limit, weight and floor of each resource. One that is left out is unlimited.",
+    )
 
 
 class SharedCpu(Input):
-    cores: Cores
-    overcommit: Overcommit = 1
+    cores: Cores = Field(description="How much of the node's `cpu` is in the pool.")
+    overcommit: Overcommit = Field(
+        default=1, description="Requests in the pool may add up to this many times its size."
+    )
 
 
 class Node(Input):
-    name: Name
-    shard: Name = DEFAULT_SHARD
-    node_class: ShortText | None = Field(default=None, alias="class")
-    labels: Labels = Field(default_factory=dict)
-    resources: Offers = Field(default_factory=dict)
-    gpu_memory: Annotated[Amount, size_of(GPU_MEMORY), written_as(GPU_MEMORY)] | None = None
-    failed_gpus: _Devices = Field(default_factory=list)
-    shared_cpu: SharedCpu | None = None
-    cordoned: bool = False
+    name: Name = Field(description=_NAME_RULE)
+    shard: Name = Field(default=DEFAULT_SHARD, description="The shard that the node is in.")
+    node_class: ShortText | None = Field(default=None, alias="class", description="Short for the label `class`.")
+    labels: Labels = Field(default_factory=dict, description="What a job's `require` and `prefer` match.")
+    resources: Offers = Field(default_factory=dict, description="What the node offers. The number of GPUs is whole.")
+    gpu_memory: Annotated[Amount, size_of(GPU_MEMORY), written_as(GPU_MEMORY)] | None = Field(
+        default=None, description="The memory of one GPU."
+    )
+    failed_gpus: _GpuNumbers = Field(default_factory=list, description="The GPUs that take no jobs, numbered from 0.")
+    shared_cpu: SharedCpu | None = Field(
+        default=None, description="A pool of the node's CPUs, for jobs whose `cpuMode` is `shared`."
+    )
+    cordoned: bool = Field(default=False, description="A cordoned node takes no new jobs.")
 
     @property
     def all_labels(self) -> dict[str, str]:
@@ -111,42 +137,75 @@ class Node(Input):
             cores = show(CPU, self.shared_cpu.cores.value)
             raise ValueError(f"sharedCpu takes {cores} cores out of the node's cpu, which is only {show(CPU, cpu)}")
         if self.failed_gpus and max(self.failed_gpus) >= (gpus := self.resources.get(GPU, ZERO).value // MILLI):
-            raise ValueError(f"failedGpus lists {max(self.failed_gpus)}, but the node has {gpus} GPUs, counted from 0")
+            raise ValueError(f"failedGpus lists {max(self.failed_gpus)}, but the node has {gpus} GPUs, numbered from 0")
         return self
 
 
 class RunningReplica(Input):
-    node: Name
-    gpus: _Devices | None = None
-    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] | None = None
-    age: Duration | None = None
+    node: Name = Field(description="The node that it runs on.")
+    gpus: _GpuNumbers | None = Field(default=None, description="The numbers of its GPUs.")
+    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] | None = Field(
+        default=None, description="`shared` if it runs in the node's CPU pool."
+    )
+    age: Duration | None = Field(default=None, description="How long it has run.")
 
 
 class Job(Input):
-    name: Name
-    queue: Name
-    priority: Priority = 50
-    preemptible: bool = True
-    replicas: Replicas = 1
-    min_replicas: Replicas | None = None
-    resources: Requests = Field(default_factory=dict)
-    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] = "dedicated"
-    burst_cpu: Cores | None = None
-    require: Selector = Field(default_factory=dict)
-    prefer: Selector = Field(default_factory=dict)
-    command: Annotated[list[Text], FAIL_FAST, at_most(10_000)] = Field(default_factory=list)
-    image: OrBlank[Image] = None
-    env: Environment = Field(default_factory=dict)
-    workdir: OrBlank[FullPath] = None
-    time_limit: Duration | None = None
-    grace_period: Duration = timedelta(seconds=30)
-    retries: Annotated[int, Field(ge=0, le=1_000_000), NUMERIC] = 0
-    duration: Duration | None = None
-    exit_code: Annotated[int, Field(ge=0, le=255), NUMERIC] = 0
-    arrival: Duration = timedelta(0)
-    gpu_usage: Annotated[float, Field(ge=0, le=1), NUMERIC] | None = None
-    running: Tidy[Annotated[list[RunningReplica], FAIL_FAST, at_most(MAX_REPLICAS)]] = Field(default_factory=list)
-    succeeded: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NUMERIC] = 0
+    name: Name = Field(description=f"Unique in the cluster. {_NAME_RULE}")
+    queue: Name = Field(description="The leaf queue that the job runs in.")
+    priority: Priority = Field(default=50, description="Orders the job in its queue, highest first.")
+    preemptible: bool = Field(default=True, description="Whether it may be evicted to make room for other jobs.")
+    replicas: Replicas = Field(default=1, description="How many identical processes to run.")
+    min_replicas: Replicas | None = Field(
+        default=None, description="How many replicas must start together. By default, all of them."
+    )
+    resources: Requests = Field(
+        default_factory=dict, description="What each replica requests. A percentage is of the node."
+    )
+    cpu_mode: Annotated[CpuMode, any_case(CpuMode)] = Field(
+        default="dedicated", description="`shared` lets a replica run in a node's CPU pool."
+    )
+    burst_cpu: Cores | None = Field(default=None, description="The most CPU that a replica may use in a pool.")
+    require: Selector = Field(
+        default_factory=dict, description="Labels that a node must have. A list of values allows any of them."
+    )
+    prefer: Selector = Field(
+        default_factory=dict, description="Nodes with these labels are chosen first. The job does not wait for one."
+    )
+    command: Annotated[list[Text], FAIL_FAST, at_most(10_000)] = Field(
+        default_factory=list, description="The program and its arguments. It is not run through a shell."
+    )
+    image: OrBlank[Image] = Field(default=None, description="A container image to run the command in.")
+    env: Environment = Field(default_factory=dict, description="Environment variables for the command.")
+    workdir: OrBlank[FullPath] = Field(
+        default=None,
+        description="The working directory, as a full path on the node. By default, the job's scratch folder.",
+    )
+    time_limit: Duration | None = Field(
+        default=None, description="How long an attempt may run before it is stopped and counts as failed."
+    )
+    grace_period: Duration = Field(default=timedelta(seconds=30), description="The time between SIGTERM and SIGKILL.")
+    retries: Annotated[int, Field(ge=0, le=1_000_000), NUMERIC] = Field(
+        default=0, description="How many failures, of all replicas together, are retried."
+    )
+    duration: Duration | None = Field(
+        default=None, description="How long each attempt runs, on a simulated node and in `simulate`."
+    )
+    exit_code: Annotated[int, Field(ge=0, le=255), NUMERIC] = Field(
+        default=0, description="The exit code of a simulated attempt, after its `duration`."
+    )
+    arrival: Duration = Field(
+        default=timedelta(0), description="When `simulate` submits the job, counted from the start."
+    )
+    gpu_usage: Annotated[float, Field(ge=0, le=1), NUMERIC] | None = Field(
+        default=None, description="Mean GPU utilisation from 0 to 1, for an audit of the file or a simulated node."
+    )
+    running: Tidy[Annotated[list[RunningReplica], FAIL_FAST, at_most(MAX_REPLICAS)]] = Field(
+        default_factory=list, description="The replicas that are already running. `apply` ignores them."
+    )
+    succeeded: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NUMERIC] = Field(
+        default=0, description="How many replicas have already succeeded. `apply` ignores it."
+    )
 
     @property
     def minimum(self) -> int:
@@ -178,10 +237,18 @@ class Job(Input):
 
 
 class Cluster(Input):
-    shards: Tidy[list[Shard]] = Field(default_factory=list)
-    queues: Tidy[list[Queue]] = Field(default_factory=list)
-    nodes: Tidy[list[Node]] = Field(default_factory=list)
-    jobs: Tidy[list[Job]] = Field(default_factory=list)
+    shards: Tidy[list[Shard]] = Field(
+        default_factory=list,
+        description="Sets of nodes and queues that are scheduled separately. The shard `default` always exists.",
+    )
+    queues: Tidy[list[Queue]] = Field(
+        default_factory=list, description="The tree of teams and their quotas. Only its leaves take jobs."
+    )
+    nodes: Tidy[list[Node]] = Field(
+        default_factory=list,
+        description="Machines, for `plan`, `simulate` and `agent --simulate`. `apply` ignores them.",
+    )
+    jobs: Tidy[list[Job]] = Field(default_factory=list, description="The jobs, in the order of their submission.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -191,7 +258,7 @@ class Cluster(Input):
 
 
 def require_small(job: Job) -> None:
-    """For a job that is being submitted. `Job` does not check it, since earlier releases stored larger ones."""
+    """Limit the size of a new job. `Job` itself does not, so that larger ones from earlier releases still load."""
     size = sum(len(text.encode()) for text in (*job.command, *job.env, *job.env.values()))
     if size > MAX_COMMAND_BYTES:
         raise BadInputError(

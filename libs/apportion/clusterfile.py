@@ -31,7 +31,7 @@ def dump(cluster: Cluster) -> str:
 
 @contextmanager
 def blaming(*paths: str | Path) -> Iterator[None]:
-    """Put the names of the files before each line of a BadInputError."""
+    """Put the names of the files before each line of a BadInputError that the block raises."""
     try:
         yield
     except (BadInputError, MemoryError) as error:

@@ -23,7 +23,7 @@ def parse_duration(written: object) -> timedelta:
         raise ValueError(f"cannot read {text!r} as a length of time; write it like 30s, 10m, 1h30m or 7d")
     total_ms = round(sum(Fraction(number) * _UNITS_MS[unit] for number, unit in _PART.findall(text)))
     if total_ms > _MAX_DAYS * _UNITS_MS["d"]:
-        raise ValueError(f"{text!r} is too long; the most is {_MAX_DAYS}d")
+        raise ValueError(f"{text!r} is too long; the maximum is {_MAX_DAYS}d")
     return timedelta(milliseconds=total_ms)
 
 

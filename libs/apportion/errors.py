@@ -1,4 +1,4 @@
-"""The failures that reach a user, each with its code on the bus and its exit status."""
+"""The failures that reach a user, each with its code in the API and its exit status."""
 
 import difflib
 from collections.abc import Iterable

@@ -29,7 +29,7 @@ def without_credentials(url: str) -> str:
 
 
 def each_server(url: str) -> list[str]:
-    """An address of NATS may name several servers of a cluster, as in `tls://USER:PASSWORD@a:4222,b:4222`."""
+    """One URL for each server. A NATS URL may name several, as in `tls://USER:PASSWORD@a:4222,b:4222`."""
     _, before, hosts, after = re.split(r"^(.*@|.*?://|)([^?]*)", url)
     return [f"{before}{host.strip()}{after}" for host in hosts.split(",") if host.strip()] or [url]
 

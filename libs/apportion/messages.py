@@ -11,7 +11,7 @@ from apportion.model import NUMERIC, Input, Name, Output, ShortText, Tidy, any_c
 from apportion.views import JobState
 
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # Or a large body of bad entries would fill memory with errors.
+Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
 Kind = Literal["shard", "queue", "node", "job"]
@@ -55,7 +55,7 @@ class Delete(Command):
 
 
 class DeleteNodes(Input):
-    """With `force`, the caller vouches that nothing runs on them any more."""
+    """With `force`, the caller confirms that nothing runs on them any more."""
 
     nodes: Many[Name]
     force: bool = False
@@ -125,7 +125,7 @@ class ActionsQuery(Query):
 
 
 class SnapshotQuery(Query):
-    """Only an admin is ever shown commands and the values of variables."""
+    """Only an admin is shown commands and the values of variables."""
 
     hide_env: bool = False
 
@@ -144,7 +144,7 @@ class EventsPage(Page[JobEvent]):
 
 
 class Action(Output):
-    """What one command did to things of one kind."""
+    """Who did what, and when: one command's effect on shards, queues, nodes or jobs."""
 
     at: datetime
     by: str
@@ -162,7 +162,7 @@ class LogsQuery(Query):
 class LogsReply(Output):
     """The next bytes of the stream. With `complete`, no more will follow.
 
-    `skipped` bytes before them are no longer kept, so the next offset is past both.
+    `skipped` counts the bytes before `data` that are no longer kept. To continue, add both to the offset.
     """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")

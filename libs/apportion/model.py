@@ -1,4 +1,4 @@
-"""The two bases of every contract, and the wording of their validation errors.
+"""The two base classes of every contract, and the wording of their validation errors.
 
 What people write is an `Input`: strict about unknown fields, lenient about case and empty entries. What Apportion
 writes is an `Output`, whose readers ignore fields that a later release adds.
@@ -18,6 +18,7 @@ from apportion.errors import BadInputError, did_you_mean
 T = TypeVar("T")
 In = TypeVar("In", bound="Input")
 Place = tuple[str | int, ...]
+"""The path to a value in a document, such as ("jobs", 3, "queue")."""
 
 _NAME = r"^[A-Za-z0-9._-]+$"
 _LABEL_KEY = r"^[A-Za-z0-9._/-]+$"
@@ -37,7 +38,7 @@ _PATTERN_HINTS = {
     _PRINTABLE: "control characters are not allowed",
     _NO_NUL: "the NUL character is not allowed",
 }
-_MOST_PROBLEMS_SHOWN = 10
+_MAX_PROBLEMS_SHOWN = 10
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME)]
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
@@ -56,20 +57,22 @@ def _without_empty_entries(value: object) -> object:
 
 
 Tidy = Annotated[T, BeforeValidator(_without_empty_entries)]
+"""A list or a mapping whose null entries are dropped."""
+
 OrBlank = Annotated[T | None, BeforeValidator(lambda value: None if value == "" else value)]
 """Blank text counts as left out."""
 
 
-def _no_truth_value(value: object) -> object:
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a number (got {str(value).lower()})")
     return value
 
 
 FAIL_FAST = Field(fail_fast=True)
-"""Stops at a list's or a mapping's first mistake. To describe each takes far more memory than to make it."""
+"""Stops at the first error in a list or a mapping, since each error takes far more memory than its entry."""
 
-NUMERIC = BeforeValidator(_no_truth_value)
+NUMERIC = BeforeValidator(_refuse_bool)
 """Goes after a number's bounds. Without it, JSON's `true` counts as 1."""
 
 
@@ -78,14 +81,14 @@ def at_most(count: int) -> BeforeValidator:
 
     def check(value: object) -> object:
         if isinstance(value, dict | list | tuple) and len(value) > count:
-            raise ValueError(f"has {len(value):,} entries; the most is {count:,}")
+            raise ValueError(f"has {len(value):,} entries; the maximum is {count:,}")
         return value
 
     return BeforeValidator(check)
 
 
 def fold(word: str) -> str:
-    """What is left of a keyword when case and word separators do not count."""
+    """A keyword without case and word separators, so that `min_replicas` matches `minReplicas`."""
     return re.sub(r"[\s_-]", "", word).lower()
 
 
@@ -96,7 +99,7 @@ def any_case(literal: object) -> BeforeValidator:
 
 
 def known_fields(given: Mapping[Any, object], names: Mapping[str, str]) -> dict[str, object]:
-    """Spell each key as `names` does, looked up as it is or folded, and drop empty values."""
+    """Give each key its spelling from `names`, and drop empty values. Raises ValueError for an unknown key."""
     fields: dict[str, object] = {}
     for key, value in given.items():
         name = names.get(key) or names.get(fold(str(key)))
@@ -122,7 +125,7 @@ class Input(Output):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_fields(cls, given: object) -> object:
+    def _normalise_keys(cls, given: object) -> object:
         return known_fields(given, _field_names(cls)) if isinstance(given, dict) else given
 
     def to_json(self) -> str:
@@ -151,7 +154,7 @@ def dotted(place: Place) -> str:
 def describe(error: ValidationError, name_place: Callable[[Place], str] = dotted) -> str:
     """One line for each problem: the place, then the cause."""
     problems = error.errors(include_url=False)
-    shown = problems[:_MOST_PROBLEMS_SHOWN]
+    shown = problems[:_MAX_PROBLEMS_SHOWN]
     lines = [": ".join(filter(None, (name_place(problem["loc"]), _cause(problem)))) for problem in shown]
     if len(problems) > len(shown):
         lines.append(f"and {len(problems) - len(shown)} more problems")

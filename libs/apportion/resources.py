@@ -37,7 +37,7 @@ CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES = "container-engine", ("docker", "podm
 
 
 class Bounds(NamedTuple):
-    """A queue's terms for one resource."""
+    """A queue's settings for one resource."""
 
     quota: Amount = ZERO
     limit: Amount = UNLIMITED
@@ -51,7 +51,7 @@ def _resource_name(written: str) -> str:
     if not re.fullmatch(r"[a-z0-9._/-]{1,253}", name):
         raise ValueError(f"{written[:60]!r}: a resource's name is made of letters, digits, '-', '_', '.' and '/'")
     if name in ("gpus", "cpus"):
-        raise ValueError(f"{written.strip()!r} would be a resource of its own, beside {name[:-1]}; write {name[:-1]}")
+        raise ValueError(f"{written.strip()!r} would be a custom resource; write {name[:-1]}")
     return next((known for known in KNOWN_RESOURCES if fold(known) == fold(name)), name)
 
 
@@ -59,7 +59,7 @@ def read_each(read: Callable[[str, object], T | None], given: object) -> dict[st
     if not isinstance(given, dict):
         raise ValueError("expected a mapping of resources, such as {gpu: ..., cpu: ...}")
     if len(given) > MAX_RESOURCES:
-        raise ValueError(f"names {len(given)} resources; the most is {MAX_RESOURCES}")
+        raise ValueError(f"names {len(given)} resources; the maximum is {MAX_RESOURCES}")
     resources: dict[str, T] = {}
     for key, written in given.items():
         name = _resource_name(str(key))
@@ -75,7 +75,7 @@ def read_each(read: Callable[[str, object], T | None], given: object) -> dict[st
 
 
 def read_request(resource: str, written: object) -> Amount | None:
-    """What one replica asks of a resource."""
+    """One replica's request for a resource."""
     if written is None:
         return None
     amount = parse_amount(resource, written)
@@ -89,7 +89,7 @@ def read_request(resource: str, written: object) -> Amount | None:
 
 
 def read_size(resource: str, written: object) -> Amount:
-    """How much there is of something."""
+    """A plain amount: neither a percentage nor unlimited."""
     amount = parse_amount(resource, written)
     if amount == UNLIMITED or amount.percent:
         raise ValueError(f"expected a plain amount, not {written}")
@@ -114,14 +114,16 @@ def read_bounds(resource: str, written: object) -> Bounds:
     if resource == GPU_MEMORY:
         raise ValueError("GPU memory is charged as a share of a GPU; give the quota under gpu")
     if not isinstance(written, dict):
-        raise ValueError("expected a mapping such as {quota: 8, limit: 16}; leave the resource out for no bounds")
-    terms: dict[str, Any] = known_fields(written, {name: name for name in Bounds._fields})
-    for term, value in terms.items():
+        raise ValueError(
+            "expected a mapping such as {quota: 8, limit: 16}; leave the resource out to make it unlimited"
+        )
+    settings: dict[str, Any] = known_fields(written, {name: name for name in Bounds._fields})
+    for setting, value in settings.items():
         try:
-            terms[term] = _read_weight(value) if term == "weight" else parse_amount(resource, value)
+            settings[setting] = _read_weight(value) if setting == "weight" else parse_amount(resource, value)
         except ValueError as error:
-            raise ValueError(f"{term}: {error}") from None
-    bounds = Bounds(**terms)
+            raise ValueError(f"{setting}: {error}") from None
+    bounds = Bounds(**settings)
     quota, floor = bounds.quota, bounds.floor
     comparable = floor.percent == quota.percent or not quota.value
     if quota != UNLIMITED and (floor == UNLIMITED or (comparable and floor.value > quota.value)):
@@ -147,9 +149,9 @@ def _write_amounts(amounts: dict[str, Amount]) -> dict[str, int | float | str]:
 def _write_bounds(resources: dict[str, Bounds]) -> dict[str, dict[str, int | float | str]]:
     return {
         name: {
-            term: write_amount(name, value) if isinstance(value, Amount) else value
-            for term, value in bounds._asdict().items()
-            if term == "quota" or value != Bounds._field_defaults[term]
+            setting: write_amount(name, value) if isinstance(value, Amount) else value
+            for setting, value in bounds._asdict().items()
+            if setting == "quota" or value != Bounds._field_defaults[setting]
         }
         for name, bounds in resources.items()
     }

@@ -1,4 +1,4 @@
-"""The public NATS subjects, each with its message and its reply. The client, the services and AsyncAPI go by these."""
+"""The public NATS subjects, each with its message and its reply. The client, the services and AsyncAPI use these."""
 
 import re
 from types import NoneType
@@ -35,7 +35,7 @@ PARAMETER = re.compile(r"{(\w+)}")
 
 
 class Subject(str, Generic[Body, Reply]):
-    """An address that knows what is sent to it and what comes back. `bytes` stands for a body that is empty or text."""
+    """A NATS subject with the types of its message and its reply. `bytes` means a body that is empty or text."""
 
     body: type[Body]
     reply: type[Reply]
@@ -50,11 +50,11 @@ class Subject(str, Generic[Body, Reply]):
         return type(self), (str(self), self.body, self.reply, self.summary)
 
     def __call__(self, name: str) -> Self:
-        """With a name, or "*", for the {parameter} that the address ends in."""
+        """The subject with a name, or "*", in place of its last token, which is a {parameter}."""
         return type(self)(self[: self.rindex("{")] + token(name), self.body, self.reply, self.summary)
 
     def undecoded(self) -> "Subject[bytes, bytes]":
-        """For whoever reads its bodies in a faster way, or only passes them on."""
+        """The same subject with raw bodies, for code that decodes them faster itself, or only forwards them."""
         return Subject(self, bytes, bytes, self.summary)
 
 
@@ -75,24 +75,24 @@ PREFIX = "apportion.v1"
 
 SUBMIT = Subject(f"{PREFIX}.submit", Submit, Receipt, "Submits jobs.")
 APPLY = Subject(f"{PREFIX}.apply", Apply, Receipt, "Creates or replaces shards and queues, and submits jobs.")
-CANCEL = Subject(f"{PREFIX}.cancel", Cancel, Receipt, "Stops jobs for good.")
-DELETE = Subject(f"{PREFIX}.delete", Delete, Receipt, "Forgets jobs that hold nothing and queues without live jobs.")
-DELETE_NODES = Subject(f"{PREFIX}.delete-nodes", DeleteNodes, Receipt, "Forgets nodes whose agents have stopped.")
-CORDON = Subject(f"{PREFIX}.cordon", Cordon, Receipt, "Gives nodes no new work.")
-DRAIN = Subject(f"{PREFIX}.drain", Cordon, Receipt, "Cordons nodes, and tells all that runs on them to stop.")
-UNCORDON = Subject(f"{PREFIX}.uncordon", Uncordon, Receipt, "Lets nodes take work again.")
+CANCEL = Subject(f"{PREFIX}.cancel", Cancel, Receipt, "Stops jobs, which do not run again.")
+DELETE = Subject(f"{PREFIX}.delete", Delete, Receipt, "Deletes finished or pending jobs, and idle queues.")
+DELETE_NODES = Subject(f"{PREFIX}.delete-nodes", DeleteNodes, Receipt, "Deletes nodes whose agents have stopped.")
+CORDON = Subject(f"{PREFIX}.cordon", Cordon, Receipt, "Gives nodes no new jobs.")
+DRAIN = Subject(f"{PREFIX}.drain", Cordon, Receipt, "Cordons nodes, and evicts their jobs.")
+UNCORDON = Subject(f"{PREFIX}.uncordon", Uncordon, Receipt, "Lets nodes take jobs again.")
 INBOX = Subject(f"{PREFIX}.inbox", Submit, NoneType, "Submits jobs without waiting for the ledger.")
 
 JOBS = Subject(f"{PREFIX}.get.jobs", JobsQuery, Page[LiveJobView], "Lists jobs, oldest first.")
 QUEUES = Subject(f"{PREFIX}.get.queues", Query, Page[QueueView], "Lists all queues, as one page.")
 NODES = Subject(f"{PREFIX}.get.nodes", Query, Page[NodeView], "Lists all nodes, as one page.")
 HISTORY = Subject(f"{PREFIX}.get.history", HistoryQuery, Page[AllocationView], "Lists allocations, oldest first.")
-SNAPSHOT = Subject(f"{PREFIX}.get.snapshot", SnapshotQuery, Cluster, "Gives the cluster as a cluster file.")
+SNAPSHOT = Subject(f"{PREFIX}.get.snapshot", SnapshotQuery, Cluster, "Returns the cluster as a cluster file.")
 EVENTS = Subject(f"{PREFIX}.get.events", EventsQuery, EventsPage, "Lists stored events, oldest first.")
 ACTIONS = Subject(f"{PREFIX}.get.actions", ActionsQuery, Page[Action], "Lists who did what, oldest first.")
 logs = Subject(f"{PREFIX}.logs.{{node}}", LogsQuery, LogsReply, "Reads the next bytes of an allocation's output.")
 
-JOB_EVENTS = Subject(events("{queue}", "{job}"), JobEvent, NoneType, "Tells what happens to jobs.")
+JOB_EVENTS = Subject(events("{queue}", "{job}"), JobEvent, NoneType, "Reports what happens to jobs.")
 ALL_EVENTS = f"{PREFIX}.events.>"
 EVENTS_STREAM = "APPORTION_EVENTS"
 INBOX_STREAM = "APPORTION_INBOX"

@@ -1,4 +1,4 @@
-"""The rules that tie queues, shards and jobs together. `plan` and the ledger both check by them."""
+"""The rules that tie queues, shards and jobs together. `plan` and the ledger both check them."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -28,6 +28,7 @@ def shards_of_queues(queues: Mapping[str, Queue], shards: Collection[str]) -> di
 
 
 def _path_to_known(queues: Mapping[str, Queue], start: str, known: Collection[str]) -> list[Queue]:
+    """`start` and its ancestors, up to a root or to the first that is in `known`."""
     path: dict[str, Queue] = {}
     name: str | None = start
     while name is not None and name not in known:
@@ -49,6 +50,7 @@ def require_shard(owner: str, shard: str, shards: Collection[str]) -> None:
 
 
 def a_child_of_each_parent(queues: Iterable[Queue]) -> dict[str, str]:
+    """For `require_leaf`, which suggests that child."""
     return {queue.parent: queue.name for queue in queues if queue.parent}
 
 

@@ -64,7 +64,7 @@ class QueueView(Output):
 
 
 class PoolView(Output):
-    """`booked` may reach `cores` times `overcommit`."""
+    """A node's shared CPU pool. `booked` is the sum of the requests in it, and may reach `cores` times `overcommit`."""
 
     cores: int | float
     overcommit: float
@@ -72,7 +72,7 @@ class PoolView(Output):
 
 
 class NodeView(Output):
-    """`enforces` names what jobs are held to there, and by what means. Any other resource is only booked."""
+    """`enforces` lists the limits that the node enforces, and how. Other resources are only accounted for."""
 
     name: str
     shard: str
@@ -89,7 +89,7 @@ class NodeView(Output):
 
 
 class Eviction(Output):
-    """Why replicas of a job were stopped. `for_job` got their room. The time lost is null if their age is unknown."""
+    """Why replicas of a job were stopped. `for_job` is the preemptor. The time lost is null if their age is unknown."""
 
     job: str
     replicas: list[int]

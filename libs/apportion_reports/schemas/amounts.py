@@ -1,4 +1,4 @@
-"""JSON Schema for what is read by a function and not by a model: amounts, mappings of resources, and durations."""
+"""JSON Schema for the values that custom validators read: amounts, mappings of resources, and durations."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ NUMBER = r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 
 
 def caseless(word: str) -> str:
-    """A pattern for a keyword in any case, with or without a separator between its parts. Patterns have no flags."""
+    """A pattern for a keyword in any case, with or without separators. JSON Schema has no flag to ignore case."""
     parts = re.split(r"(?<=[a-z])(?=[A-Z])", word)
     return "[ _-]?".join("".join(f"[{letter.lower()}{letter.upper()}]" for letter in part) for part in parts)
 
@@ -53,13 +53,13 @@ def offer(resource: str) -> Schema:
 def bounds(resource: str) -> Schema:
     amount = size(resource, percent=True, unlimited=True)
     weight = {"type": "number", "minimum": 0, "maximum": MAX_WEIGHT}
-    terms = {
-        "quota": amount | {"description": "What the queue is owed. More is borrowed, and can be reclaimed."},
-        "limit": amount | {"description": "What the queue never exceeds."},
-        "weight": weight | {"description": "Its part of what quotas leave over, against its siblings' weights."},
-        "floor": amount | {"description": "The part of the quota that in-quota reclaim leaves alone."},
+    settings = {
+        "quota": amount | {"description": "What the queue is guaranteed. More is borrowed, and can be reclaimed."},
+        "limit": amount | {"description": "The most that the queue may use."},
+        "weight": weight | {"description": "Its part of the surplus, relative to its siblings' weights."},
+        "floor": amount | {"description": "The part of the quota that in-quota reclaim cannot take."},
     }
-    return {"type": "object", "properties": terms, "additionalProperties": False}
+    return {"type": "object", "properties": settings, "additionalProperties": False}
 
 
 def resources(each: Callable[[str], Schema]) -> Schema:

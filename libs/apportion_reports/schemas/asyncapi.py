@@ -1,7 +1,7 @@
-"""The bus as an AsyncAPI 3.0 document, from the subjects that the client and the services go by.
+"""The NATS API as an AsyncAPI 3.0 document, generated from the subjects that the client and the services use.
 
-Its operations are those of the cluster, which receives requests and sends events. Internal subjects are channels
-without messages or operations, so that a generated client has nothing to do with them.
+Its operations are seen from the side of the cluster, which receives requests and sends events. Internal subjects are
+channels without messages or operations, so that a generated client ignores them.
 """
 
 from collections.abc import Iterable
@@ -18,9 +18,8 @@ from apportion.events import TYPE_PREFIX, EventKind
 from apportion.messages import ErrorReply
 from apportion.subjects import PARAMETER, Subject
 from apportion.wire.transport import DOWNLOAD_HEADER, ERROR_HEADER, PART_BYTES, UPLOAD_HEADER
-from apportion_protocol import internal, roles
+from apportion_protocol import internal, log_messages, roles
 from apportion_reports.schemas.amounts import Schema
-from apportion_reports.schemas.meanings import ERRORS, EVENTS
 from apportion_reports.schemas.models import definitions
 
 _ABOUT = f"""\
@@ -36,10 +35,32 @@ _PART = {"type": "string", "pattern": r"^\S+ \d+ \d+$"}
 _UPLOAD = "`ID INDEX COUNT`, on each part of a large request. Only the last part gets a reply with a body."
 _DOWNLOAD = "`ID INDEX COUNT`. A large reply comes as its part 0. To get another, send this back with its index."
 _STREAMS = {subjects.INBOX: subjects.INBOX_STREAM, subjects.JOB_EVENTS: subjects.EVENTS_STREAM}
+_ERRORS = {
+    "badInput": "Refused, and nothing has changed.",
+    "notFound": "Refused, because something that it names does not exist.",
+    "forbidden": "Refused, because the credential's role does not allow it.",
+    "unavailable": "It may or may not have been committed. Send it again.",
+    "internal": "A fault in Apportion. The service's log has the cause.",
+}
+_EVENTS: dict[EventKind, str] = {
+    "submitted": "The job was accepted and stored.",
+    "rejected": "A submission to the inbox was refused.",
+    "held": "Resources are held for a job that later ones keep overtaking.",
+    "placed": "A replica was given a node.",
+    "started": "A replica has started on its node.",
+    "evicted": "A replica was told to stop: to make room, for a drain, or because its gang broke.",
+    "exited": "A replica has exited.",
+    "requeued": "The job has no replicas left, and is pending again.",
+    "succeeded": "The job has succeeded.",
+    "failed": "The job has failed, and will not be retried.",
+    "cancelled": "The job was cancelled.",
+    "deleted": "The job was deleted, so its name can be used again.",
+}
 
 
 def document() -> Schema:
-    declared = [it for module in (subjects, internal) for it in vars(module).values() if isinstance(it, Subject)]
+    modules = subjects, internal, log_messages
+    declared = [it for module in modules for it in vars(module).values() if isinstance(it, Subject)]
     public = [it for it in declared if it.startswith(subjects.PREFIX)]
     requests = [it for it in public if it.reply is not NoneType]
     replies: list[Any] = [*(it.reply for it in requests), ErrorReply]
@@ -113,7 +134,7 @@ def _message(payload: Schema, *headers: str) -> Schema:
 
 
 def _error(payload: Schema) -> Schema:
-    meanings = "\n".join(f"- `{code}`: {ERRORS[code]}" for code in KINDS)
+    meanings = "\n".join(f"- `{code}`: {_ERRORS[code]}" for code in KINDS)
     header = {"type": "string", "enum": list(KINDS), "description": f"The same as the body's code.\n\n{meanings}"}
     return {
         "summary": "The reply to a request that has failed.",
@@ -124,7 +145,7 @@ def _error(payload: Schema) -> Schema:
 
 def _event(kind: EventKind, payload: Schema) -> Schema:
     typed = {"type": "object", "properties": {"type": {"const": TYPE_PREFIX + kind}}}
-    return {"summary": EVENTS[kind], "payload": {"allOf": [payload, typed]}}
+    return {"summary": _EVENTS[kind], "payload": {"allOf": [payload, typed]}}
 
 
 def _ref(path: str) -> Schema:

@@ -1,7 +1,7 @@
-"""The cluster file's schema for editors: the models' own, widened by what the reader forgives.
+"""The cluster file's schema for editors: the models' schema, widened to accept all that the reader accepts.
 
-An editor types YAML's scalars before it validates, where the reader keeps them as text. So `name: 010` comes here as a
-number, and `preemptible: no` as a string.
+The reader keeps YAML's scalars as text until a model converts them, but an editor gives them a type before it
+validates. So the schema must accept `name: 010` as a number, and `preemptible: no` as a string.
 """
 
 from apportion.cluster import Cluster
@@ -9,7 +9,7 @@ from apportion_reports.schemas.amounts import NUMBER, Schema, caseless
 from apportion_reports.schemas.models import definitions
 
 _PLACE = "#/definitions"
-_TRUTH = "|".join((*map(caseless, ("true", "false", "yes", "no", "on", "off")), "[01tTfFyYnN]"))
+_BOOLEAN = "|".join((*map(caseless, ("true", "false", "yes", "no", "on", "off")), "[01tTfFyYnN]"))
 
 
 def cluster_file() -> Schema:
@@ -31,7 +31,7 @@ def _widened(given: Schema, place: str, *, may_be_empty: bool = True) -> Schema:
             return _widened(forms[0] | schema, place)
         return schema | {"anyOf": [_widened(form, f"{place}/anyOf/{n}") for n, form in enumerate(forms)]}
     if "$ref" in schema:
-        return {"allOf": [{"$ref": schema.pop("$ref")}]} | schema  # Draft 7 ignores what stands beside a $ref.
+        return {"allOf": [{"$ref": schema.pop("$ref")}]} | schema  # Draft 7 ignores the siblings of a $ref.
     types = [schema["type"]] if isinstance(schema["type"], str) else list(schema["type"])
     match schema["type"]:
         case "object":
@@ -52,7 +52,7 @@ def _widened(given: Schema, place: str, *, may_be_empty: bool = True) -> Schema:
             schema |= {"pattern": f"^-?{NUMBER}$", "patternErrorMessage": "Expected a number."}
         case "boolean":
             types += ["integer", "string"]
-            schema |= {"minimum": 0, "maximum": 1, "pattern": f"^({_TRUTH})$"}
+            schema |= {"minimum": 0, "maximum": 1, "pattern": f"^({_BOOLEAN})$"}
             schema["patternErrorMessage"] = "Expected true or false."
         case _:  # An amount or a duration.
             schema["patternErrorMessage"] = f"Write it like {' or '.join(map(str, schema['examples']))}."

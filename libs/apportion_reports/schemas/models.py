@@ -1,4 +1,4 @@
-"""JSON Schema for the models, in their plain spelling and in the keywords of draft 7."""
+"""JSON Schema for the models, with each field in its usual spelling, using only the keywords of draft 7."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -14,7 +14,6 @@ from apportion.model import Input
 from apportion.resources import read_bounds, read_offer, read_request, read_size
 from apportion_reports.schemas import amounts
 from apportion_reports.schemas.amounts import Schema
-from apportion_reports.schemas.meanings import FIELDS
 
 _READERS = {read_request: amounts.request, read_offer: amounts.offer, read_bounds: amounts.bounds}
 
@@ -29,10 +28,8 @@ def definitions(models: Iterable[type[BaseModel]], place: str) -> tuple[dict[typ
 
 class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
-        described, model = super().model_schema(schema), schema["cls"]
-        for name, meaning in FIELDS.get(model, {}).items():
-            described["properties"][name]["description"] = meaning
-        return described | ({"additionalProperties": False} if issubclass(model, Input) else {})
+        is_strict = issubclass(schema["cls"], Input)
+        return super().model_schema(schema) | ({"additionalProperties": False} if is_strict else {})
 
     def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Schema:
         read = schema["function"]["function"]
@@ -48,7 +45,7 @@ class _Generator(GenerateJsonSchema):
         return described
 
     def dict_schema(self, schema: core_schema.DictSchema) -> Schema:
-        """Pydantic's would let any value pass under a key that does not match."""
+        """Pydantic's own schema would accept any value under a key that does not match the pattern."""
         described = super().dict_schema(schema)
         for pattern, values in described.pop("patternProperties", {}).items():
             described["additionalProperties"] = values

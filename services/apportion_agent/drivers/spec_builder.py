@@ -60,9 +60,7 @@ class SpecBuilder:
         else:
             raise OSError(0, "it has no container engine")
         time_limit = timedelta(milliseconds=process.time_limit_ms or 0)
-        throttled = (
-            f"the job is throttled by its request of {show(CPU, process.cpu)} cpu; ask for more to speed it up"
-        )
+        throttled = f"the job is throttled by its request of {show(CPU, process.cpu)} cpu; ask for more to speed it up"
         return Spec(
             command=command,
             env=env,

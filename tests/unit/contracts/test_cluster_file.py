@@ -112,19 +112,19 @@ def test_a_named_resource_starts_with_no_quota_and_no_limit(load):
         ("queues:\n\t- name: q", "indent with spaces"),
         ("queues:\n  - name:\xa0q\n    priority: 1", "no-break spaces"),
         ("```yaml\nqueues: []\n```", "remove the ``` lines"),
-        (job("require: {class: a100, h100}"), "put text that holds a comma in quotes"),
+        (job("require: {class: a100, h100}"), "put text that contains a comma in quotes"),
         (job("require: { class:a100 }"), "expected 'key: value', with the space"),
         (job("env: {A=b}"), "expected 'key: value'"),
         (job("command: [sh, -c, ! grep x log]"), "put text that starts with '!' in quotes"),
         ("queues: !include queues.yaml", "tags are not read"),
         (job(f"resources: {{memory: 1{' ' * 100}Gi}}"), "memory: is longer than 100 characters"),
         (job(f"duration: {'1s' * 60}"), "duration: is longer than 100 characters"),
-        pytest.param(job(f"command: [{'a,' * 10_001}]"), "has 10,001 entries; the most is 10,000", id="arguments"),
+        pytest.param(job(f"command: [{'a,' * 10_001}]"), "has 10,001 entries; the maximum is 10,000", id="arguments"),
         ("queues: *nothing", "has no complete anchor"),
         ("queues: &loop [*loop]", "has no complete anchor"),
         ("queues: [{name: caf\xe9}]".encode("latin-1"), "not UTF-8"),
         ("\x1b[36mqueues\x1b[0m: []", "byte 0: it holds a terminal's colour codes"),
-        ("queues: []\n\x1a", "byte 11: not plain text: it holds the control character U+001A"),
+        ("queues: []\n\x1a", "byte 11: not plain text: it contains the control character U+001A"),
     ],
 )
 def test_a_refusal_names_the_file_the_place_and_the_cause(load, content, message):
@@ -186,7 +186,7 @@ def test_numbers_in_json_stay_as_written_where_text_is_wanted(load):
         ("nodes", {"sharedCpu": {"cores": 0, "overcommit": True}}),
     ],
 )
-def test_true_and_false_are_no_numbers(load, section, fields):
+def test_true_and_false_are_not_numbers(load, section, fields):
     entry = {"name": "a", "queue": "q" if section == "jobs" else None} | fields
     with pytest.raises(BadInputError, match="expected a number"):
         load(json.dumps({section: [{key: it for key, it in entry.items() if it is not None}]}), "cluster.json")
@@ -248,15 +248,15 @@ def test_the_first_merged_mapping_wins_and_own_keys_win_over_all():
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster.json"])
 def test_values_are_counted_before_they_are_built(load, monkeypatch, name):
     monkeypatch.setattr(documents, "MAX_VALUES", 1000)
-    with pytest.raises(BadInputError, match="holds more than 1,000 values"):
+    with pytest.raises(BadInputError, match="has more than 1,000 values"):
         load("[" + "{}," * 501, name)
 
 
 @pytest.mark.parametrize(
     ("section", "fields", "count", "message"),
     [
-        ("shards", {}, 10_001, "has 10,001 shards; the most is 10,000"),
-        ("nodes", {"resources": {"gpu": 10_000}}, 1001, "has 10,010,000 GPUs; the most is 10,000,000"),
+        ("shards", {}, 10_001, "has 10,001 shards; the maximum is 10,000"),
+        ("nodes", {"resources": {"gpu": 10_000}}, 1001, "has 10,010,000 GPUs; the maximum is 10,000,000"),
     ],
 )
 def test_a_whole_input_is_bounded(load, section, fields, count, message):

@@ -18,7 +18,7 @@ VALIDATOR = Draft7Validator(SCHEMA)
 
 
 def verdicts(text):
-    """Whether the reader takes it, and whether the schema does."""
+    """Whether the reader accepts it, and whether the schema does."""
     try:
         is_read = bool(assembly.as_cluster(*documents.read_yaml(text.encode())))
     except BadInputError:
@@ -50,7 +50,7 @@ def test_every_example_fits_and_so_does_its_snapshot():
         assert verdicts(clusterfile.dump(cluster)) == verdicts(cluster.model_dump_json()) == (True, True), text
 
 
-def test_what_the_reader_forgives_fits():
+def test_the_schema_accepts_the_lenient_spellings_that_the_reader_does():
     for text in (
         "{}",
         "queues:\njobs: [null]",
@@ -90,7 +90,7 @@ def test_what_the_reader_refuses_is_flagged():
     ],
     ids=["job", "node", "queue"],
 )
-def test_units_are_judged_alike(place):
+def test_units_get_the_same_verdict_from_reader_and_schema(place):
     units = "", "m", "M", "k", "Gi", "gi", "mi", "mb", " GiB", "GB", "Gbit", "Mbps", "Gb/s", "GB/s", "bits", "%", "x"
     amounts = [*(f"'2{unit}'" for unit in units if unit != "m"), "2000m", "2", "1e3", "-1", "-2", "unlimited", "[]"]
     for resource, amount in itertools.product(("gpu", "cpu", "memory", "network", "fpga"), amounts):
@@ -98,7 +98,7 @@ def test_units_are_judged_alike(place):
         assert is_read == fits, (resource, amount)
 
 
-def test_durations_are_judged_alike():
+def test_durations_get_the_same_verdict_from_reader_and_schema():
     for written in (
         "0",
         "1.5",

@@ -20,7 +20,7 @@ def test_refusals_show_the_form(written):
         parse_duration(written)
 
 
-def test_a_duration_that_no_date_could_hold_is_refused():
+def test_a_duration_that_would_overflow_a_date_is_refused():
     with pytest.raises(ValueError, match="too long"):
         parse_duration("99999999999999d")
 
