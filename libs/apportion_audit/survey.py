@@ -80,3 +80,4 @@ class Survey:
 
 
 Account = QueueInfo  # OLD NAME
+Survey.accounts = property(lambda survey: survey.queues)  # type: ignore[attr-defined]  # OLD NAME

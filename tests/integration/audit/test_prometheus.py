@@ -129,7 +129,7 @@ def test_the_command_takes_the_server_and_a_window(server, call, tmp_path, monke
     monkeypatch.setenv("no_proxy", "*")
     (tmp_path / "queues").write_text(QUEUES)
     printed = call("audit", "--from", tmp_path / "queues", "--prometheus", server.url, "--window", "1d").out
-    assert "a lacked 288 GPU hours" in printed
+    assert "a was starved of 288 GPU hours" in printed
     assert "at 6% usage over 1 day" in printed
 
 
