@@ -19,6 +19,7 @@ from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.eligibility import stays_in_fair_share
 from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.subtrees import outranks
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.session import Session
 
@@ -74,6 +75,10 @@ class WhatIf:
 
     def may_reclaim_from(self, job: Job, queue: Queue) -> bool:
         return bool(Preemptor(self._session, job, "reclaim", queue.leaves()).victim_leaves())
+
+    def is_outranked(self, ours: Queue, theirs: Queue) -> bool:
+        """Whether their subtree comes before ours however much it uses, so that ours can take nothing from it."""
+        return outranks(self.state.settings.in_quota_reclaim, theirs, theirs, ours, stays_in_quota=lambda _: False)
 
     def fits_in_total_without(self, job: Job, queue: Queue) -> bool:
         """Whether the shard would have enough for the job, on all nodes together, if that queue ran nothing."""

@@ -2,7 +2,7 @@
 
 A reason starts with the cause in a few words, which is all that a table shows. Any detail follows in further sentences:
 
-    all GPUs are busy. It asks for 2 gpu, and of the 4 nodes that it could use, 4 are short of gpu (at most 0 free).
+    all GPUs are busy. It asks for 2 gpu. It could use 4 nodes: 4 are short of gpu, with at most 0 free.
     It cannot reclaim, because queue batch would use 18 gpu, above its fair share of 16
 """
 
@@ -161,13 +161,12 @@ class PendingReasons:
 
     def _by_node(self, shortages: Shortages) -> str:
         columns = self._state.columns
-        counts = [f"{shortages.too_small} too small for it"] if shortages.too_small else []
+        counts = [f"{_are(shortages.too_small)} too small for it"] if shortages.too_small else []
         for column, nodes, most_free in shortages.lacking:
-            counts.append(
-                f"{nodes} short of {columns.names[column]}, with at most {columns.show(column, most_free)} free"
-            )
+            free = columns.show(column, most_free)
+            counts.append(f"{_are(nodes)} short of {columns.names[column]}, with at most {free} free")
         if shortages.with_enough:
-            counts.append(f"{len(shortages.with_enough)} where it would exceed a limit or quota of its queue")
+            counts.append(f"on {len(shortages.with_enough)} it would exceed a limit or quota of its queue")
         return f"It could use {counted(shortages.matching, 'node')}: {'; '.join(counts)}"
 
     def _whether_it_can_reclaim(self, job: Job) -> str:
@@ -238,6 +237,10 @@ def _count_admitted(job: Job, fit: Fit, footprints: list[Footprint], nodes: list
 
 def _amount(request: Request, name: str, amount: tuple[int, bool]) -> str:
     return f"{write_amount(name, Amount(*amount))} {name}{' (by default)' * ((name, amount) in request.defaults)}"
+
+
+def _are(nodes: int) -> str:
+    return f"{nodes} {'is' if nodes == 1 else 'are'}"
 
 
 def _some(names: list[str]) -> str:

@@ -31,7 +31,7 @@ def test_defaults_fill_a_node_and_the_next_job_hears_of_them():
     *running, waiting = planned([{"resources": FULL}], *[{"command": ["x"]}] * 5).jobs
     assert {job.state for job in running} == {"running"}
     assert "0.25 cpu (by default)" in waiting.reason
-    assert "1 short of cpu" in waiting.reason
+    assert "1 is short of cpu" in waiting.reason
 
 
 def test_a_node_that_lacks_a_resource_takes_a_command_without_that_default():
