@@ -1,6 +1,11 @@
 """A service's connection, which no client's message can break.
 
-NATS passes on subjects and headers that nats-py cannot read. That would then stop reading, or reconnect.
+The NATS server passes on subjects and headers that nats-py cannot parse: a subject with a form feed or with bytes that
+are not UTF-8, or a header block that is cut short. nats-py then stops reading or reconnects, so any client could
+disconnect the ledger.
+
+nats-py has no option or hook for this. So this module replaces two patterns of its parser and wraps one private
+method, and pyproject.toml caps its version. Before raising the cap, run tests/e2e/access/test_roles.py.
 """
 
 import logging
@@ -9,17 +14,17 @@ from collections.abc import Awaitable, Callable
 
 from nats.protocol import parser
 
-from apportion.wire.connection import Link
+from apportion.wire.connection import NatsConnection
 
 _log = logging.getLogger(__name__)
 
-# The server ends a subject only at a space or a tab, and nats-py also at a form feed.
+# The server ends a subject only at a space or a tab, but nats-py's patterns also end it at a form feed.
 _ADDRESS = rb"[ \t]+([^ \t\r\n]+)[ \t]+(\d+)[ \t]+(([^ \t\r\n]+)[ \t]+)?"
 parser.MSG_RE = re.compile(rb"\AMSG%b(\d+)\r\n" % _ADDRESS)
 parser.HMSG_RE = re.compile(rb"\AHMSG%b(\d+)[ \t]+(\d+)\r\n" % _ADDRESS)
 
 
-class WaryLink(Link):
+class ServiceConnection(NatsConnection):
     on_reconnect: Callable[[], Awaitable[None]] | None = None
 
     async def _reconnected(self) -> None:

@@ -1,4 +1,4 @@
-"""A service's own schema in Postgres: leading it, and migrating it."""
+"""A service's own schema in Postgres: connecting to it, becoming its leader, and migrating it."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
@@ -11,7 +11,7 @@ import asyncpg
 
 from apportion import home
 from apportion.errors import ApportionError, UnavailableError
-from apportion_runtime import pulse
+from apportion_runtime import leader_election
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -19,10 +19,11 @@ else:
     Connection = asyncpg.Connection
 
 _log = logging.getLogger(__name__)
-_AIDE = "aide"
-# Postgres drops a connection whose packets no longer pass, which frees its lock. Nor does a firewall think it idle.
+# The ends of the connections' names in Postgres. Processes of other releases look for these words.
+_HELPER, _CANDIDATE, _HEARTBEAT = "aide", "contender", "pulse"
+# With these, Postgres notices a broken network and releases the leader's lock, and firewalls see traffic.
 _KEEP_ALIVE = {"tcp_keepalives_idle": "10", "tcp_keepalives_interval": "5", "tcp_user_timeout": "30000"}
-_DISMISS = """
+_TERMINATE_BY_NAME = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND application_name = $1
 """
@@ -33,17 +34,17 @@ _IS_CLEAR_TEXT = """
 
 
 def is_lost(error: BaseException) -> bool:
-    """Whether it says that the connection has gone, and not that a statement was wrong.
+    """Whether the error means that the connection has gone, and not that a statement was wrong.
 
-    asyncpg gives an internal error between Postgres's last words and the end of the connection.
+    asyncpg raises an internal error if Postgres has sent its final error but has not closed the socket yet.
     """
     gone = asyncpg.PostgresConnectionError, asyncpg.OperatorInterventionError, ConnectionError
     return isinstance(error, gone) or type(error) in (asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
 @asynccontextmanager
-async def connect(schema: str, purpose: str = _AIDE) -> AsyncIterator[Connection]:
-    """Unless it has another purpose, it is closed when the schema gets a new leader."""
+async def connect(schema: str, purpose: str = _HELPER) -> AsyncIterator[Connection]:
+    """With the default `purpose`, the next leader of the schema terminates the connection, so it cannot write late."""
     connection = await _open(schema, purpose)
     try:
         yield connection
@@ -53,26 +54,26 @@ async def connect(schema: str, purpose: str = _AIDE) -> AsyncIterator[Connection
 
 @asynccontextmanager
 async def lead(
-    schema: str, migrations: Traversable, is_fit: Callable[[], bool] = lambda: True
+    schema: str, migrations: Traversable, is_healthy: Callable[[], bool] = lambda: True
 ) -> AsyncIterator[Connection]:
-    """Wait to be the schema's only writer, and bring it up to date. One that is not fit for a while may be deposed.
+    """Wait to become the schema's leader, and migrate it. A standby deposes a leader that stays unhealthy.
 
-    The lock lives and dies with the connection, so a leader that writes through it cannot write once it is deposed.
+    The leader's lock belongs to the connection that this gives, so nothing can be written through it after a takeover.
     """
-    async with connect(schema, "contender") as connection:
+    async with connect(schema, _CANDIDATE) as connection:
         key = f"apportion.{schema}"
         await _warn_of_clear_text(connection)
-        await pulse.wait_for_lock(connection, key, is_fit)
+        await leader_election.wait_for_lock(connection, key, is_healthy)
         pid = await connection.fetchval("SELECT pg_backend_pid()")
-        with pulse.beating(connection, pid, key, partial(_open, schema, "pulse"), is_fit):
-            await connection.execute(_DISMISS, _label(schema, _AIDE))
+        with leader_election.sending_heartbeats(connection, pid, key, partial(_open, schema, _HEARTBEAT), is_healthy):
+            await connection.execute(_TERMINATE_BY_NAME, _application_name(schema, _HELPER))
             await _migrate(connection, schema, migrations)
             _log.info("leading %s", key)
             yield connection
 
 
 async def _open(schema: str, purpose: str) -> Connection:
-    url, settings = home.database_url(), {"search_path": schema, "application_name": _label(schema, purpose)}
+    url, settings = home.database_url(), {"search_path": schema, "application_name": _application_name(schema, purpose)}
     try:
         return await asyncpg.connect(url, timeout=10, server_settings=settings | _KEEP_ALIVE)
     except (OSError, asyncpg.PostgresError) as error:
@@ -82,7 +83,7 @@ async def _open(schema: str, purpose: str) -> Connection:
     raise UnavailableError(f"no connection to Postgres at {home.without_credentials(url)} ({cause})")
 
 
-def _label(schema: str, purpose: str) -> str:
+def _application_name(schema: str, purpose: str) -> str:
     return f"apportion {schema} {purpose}"
 
 

@@ -1,13 +1,22 @@
-"""A proposer's copy of a shard, which changes only by the ledger's log."""
+"""A proposer's copy of a shard, which changes only by following the ledger's log.
+
+The ledger publishes each entry once, and announces the log's head from time to time. Messages may be lost, repeated or
+reordered, so a follower applies only the entry that comes right after its own head, and fetches whatever it lacks.
+For example, a follower at position 7 that receives entry 9 drops it, and fetches all that comes after 7. If the ledger
+has not kept those entries, or is in a new epoch, it sends a snapshot instead.
+
+Several processes may follow a shard. Only the one with the shard's lease proposes, and the others stay up to date so
+that they can take over at once.
+"""
 
 import asyncio
 import gc
 import logging
 import secrets
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 from apportion.errors import NotFoundError, UnavailableError
@@ -15,10 +24,10 @@ from apportion.messages import Query
 from apportion.subjects import Subject
 from apportion_engine import Decision, State
 from apportion_protocol import log_messages
-from apportion_protocol.log_messages import Claim, Entry, Fetch, Head, Heads, Plan, ProposerRole, decode_changes
-from apportion_runtime import collector
+from apportion_protocol.log_messages import Entry, Fetch, Head, Heads, LeaseRequest, Plan, ProposerRole, decode_changes
+from apportion_runtime import gc_control
 from apportion_runtime.bus import Bus
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import SYSTEM_CLOCK, Clock
 from apportion_runtime.telemetry import metrics, traces
 from apportion_runtime.telemetry.metrics import Point
 from apportion_runtime.waiting import wait_at_most
@@ -26,131 +35,146 @@ from apportion_runtime.waiting import wait_at_most
 T = TypeVar("T")
 R = TypeVar("R")
 _log = logging.getLogger(__name__)
-_ON_ITS_WAY_S = 0.05
-_RETRY_S = 0.25
-_RENEW_EVERY_S, _CLAIM_EVERY_S = 1, 0.5
-_MOST_ENTRIES_WAITING = 10_000
-_FETCH_TIMEOUT_S, _LONGEST_TIMEOUT_S = 20, 120
+_WAIT_FOR_ENTRY_S = 0.05
+_MAX_BUFFERED_ENTRIES = 10_000
+_FETCH_TIMEOUT_S, _MAX_TIMEOUT_S = 20, 120
 
 
-class Replica:
+@dataclass(frozen=True)
+class FollowerTimers:
+    ask_again_after_s: float = 0.25  # When the ledger has not answered.
+    renew_lease_every_s: float = 1
+    request_lease_every_s: float = 0.5  # While another process has it.
+
+
+_TIMERS = FollowerTimers()
+
+
+class Follower:
     """Only `catch_up` changes `state`, and may replace it. In between, a thread may plan on it."""
 
-    def __init__(self, bus: Bus, shard: str, service: ProposerRole) -> None:
+    def __init__(
+        self, bus: Bus, shard: str, service: ProposerRole, clock: Clock = SYSTEM_CLOCK, timers: FollowerTimers = _TIMERS
+    ) -> None:
         self.shard = shard
         self.labels = {"service": service, "shard": shard}
-        self.has_turn: bool | None = None  # Without it, the replica is only kept up to date.
-        self.on_turn: Callable[[], None] = lambda: None  # Called when that changes.
-        self._claim = Claim(shard, service, secrets.token_hex(8))
+        self.has_lease: bool | None = None  # None until the ledger has answered.
+        self.on_lease_change: Callable[[], None] = lambda: None
+        self._lease_request = LeaseRequest(shard, service, secrets.token_hex(8))
         self.state = State()
         self.head: Head | None = None
-        self._bus = bus
-        self._entries: deque[Entry] = deque(maxlen=_MOST_ENTRIES_WAITING)  # What is dropped is fetched.
-        self._latest: Head | None = None  # The furthest that the log is known to have got.
-        self._news = asyncio.Event()
+        self._bus, self._clock, self._timers = bus, clock, timers
+        self._entries: deque[Entry] = deque(maxlen=_MAX_BUFFERED_ENTRIES)  # Any overflow is fetched later.
+        self._latest: Head | None = None  # The furthest head that the ledger has told of.
+        self._changed = asyncio.Event()
 
-    def hear(self, entry: Entry) -> None:
+    def receive_entry(self, entry: Entry) -> None:
         self._entries.append(entry)
-        self.hear_of(entry.head)
+        self.receive_head(entry.head)
 
-    def hear_of(self, head: Head) -> None:
+    def receive_head(self, head: Head) -> None:
         if self._latest is None or head.epoch != self._latest.epoch or head.position > self._latest.position:
             self._latest = head
         if self._latest != self.head:
-            self._news.set()
+            self._changed.set()
 
-    async def wait_for_news(self, timeout_s: float | None = None) -> None:
-        await wait_at_most(self._news, timeout_s)
+    async def wait_for_change(self, timeout_s: float | None = None) -> None:
+        await wait_at_most(self._changed, timeout_s)
 
     async def catch_up(self) -> None:
-        """Reach the furthest head that has been heard of so far."""
+        """Reach the furthest head that has been received so far."""
         goal = self._latest
-        self._apply_heard()
+        self._apply_received()
         if self.head and not self._has_reached(goal):
-            await self.wait_for_news(_ON_ITS_WAY_S)  # Word of a head may overtake its entry.
-            self._apply_heard()
+            await self.wait_for_change(_WAIT_FOR_ENTRY_S)  # A head may arrive just before its entry.
+            self._apply_received()
         if not self._has_reached(goal):
             await self._fetch()
         if not self._has_reached(self._latest):
-            self._news.set()
+            self._changed.set()
 
-    async def decide(self, one_round: Callable[[], list[Decision]]) -> list[Decision]:
-        """In a thread, so that messages are still heard."""
-        started_ms, started_s = now_ms(), time.monotonic()
+    async def run_round(self, one_round: Callable[[], list[Decision]]) -> list[Decision]:
+        """The round runs in a thread, so that messages are still received."""
+        started_ms, started_s = self._clock.now_ms(), self._clock.monotonic_s()
         decisions = await asyncio.to_thread(one_round)
-        metrics.ROUND.record(time.monotonic() - started_s, **self.labels)
+        metrics.ROUND.record(self._clock.monotonic_s() - started_s, **self.labels)
         if traces.sampler:
             for decision in decisions:
                 self._trace(decision, started_ms)
         return decisions
 
     async def propose(self, decisions: list[Decision]) -> int:
-        """How many the ledger took. If it does not answer, its log will tell."""
+        """How many decisions the ledger committed. Without an answer that is 0, and the log shows what happened."""
         try:
-            verdict = await self._bus.ask(log_messages.PROPOSE, Plan(self._claim, decisions))
+            result = await self._bus.ask(log_messages.PROPOSE, Plan(self._lease_request, decisions))
         except UnavailableError:
             return 0
-        self.hear_of(verdict.head)
-        return verdict.taken
+        self.receive_head(result.head)
+        return result.taken
 
-    async def claim_turn(self) -> None:
+    async def request_lease(self) -> None:
         """If the ledger does not answer, nothing changes."""
         with suppress(UnavailableError, NotFoundError):
-            turn = await self._bus.ask(log_messages.LEASE, self._claim, timeout_s=_RENEW_EVERY_S)
-            if turn.is_granted != self.has_turn:
-                _log.info("shard %s: %s", self.shard, "leading" if turn.is_granted else "standing by")
-                self.has_turn = turn.is_granted
-                self._news.set()
-                self.on_turn()
+            reply = await self._bus.ask(
+                log_messages.LEASE, self._lease_request, timeout_s=self._timers.renew_lease_every_s
+            )
+            if reply.is_granted != self.has_lease:
+                _log.info("shard %s: %s", self.shard, "leading" if reply.is_granted else "standing by")
+                self.has_lease = reply.is_granted
+                self._changed.set()
+                self.on_lease_change()
 
-    async def keep_claiming(self) -> NoReturn:
+    async def keep_requesting_lease(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_RENEW_EVERY_S if self.has_turn else _CLAIM_EVERY_S)
-            await self.claim_turn()
+            await asyncio.sleep(
+                self._timers.renew_lease_every_s if self.has_lease else self._timers.request_lease_every_s
+            )
+            await self.request_lease()
 
     def _trace(self, decision: Decision, started_ms: int) -> None:
         steps = [(f"propose {decision.rule}", decision.job), *(("choose as victim", it.job) for it in decision.victims)]
         for name, job_id in steps:
             if traces.is_traced(job_id):
                 job, details = self.state.jobs[job_id], {"shard": self.shard, "rule": decision.rule}
-                traces.record(name, (job_id, job.name, job.queue.name), started_ms, now_ms(), details)
+                traces.record(name, (job_id, job.name, job.queue.name), started_ms, self._clock.now_ms(), details)
 
     def _has_reached(self, goal: Head | None) -> bool:
         if self.head is None or goal is None:
             return self.head is not None
         return self.head.epoch == goal.epoch and self.head.position >= goal.position
 
-    def _apply_heard(self) -> None:
-        self._news.clear()
+    def _apply_received(self) -> None:
+        self._changed.clear()
         while self._entries:
             entry = self._entries.popleft()
             if self.head and entry.changes and entry.head == (self.head.epoch, self.head.position + 1):
                 try:
                     self._apply(entry.changes)
                     self.head = entry.head
-                except Exception as error:  # Whoever can publish there can send anything.
-                    _log.warning("shard %s: loading afresh after a bad log entry (%.200r)", self.shard, error)
+                except Exception as error:  # The owner's programs can publish anything on the log's subject.
+                    _log.warning("shard %s: bad log entry; loading a snapshot (%.200r)", self.shard, error)
                     self.head = None
 
     async def _fetch(self) -> None:
         self._latest = None
-        fetched = await _ask_ledger(self._bus, log_messages.FETCH, Fetch(self.shard, self.head), _FETCH_TIMEOUT_S)
+        fetch = Fetch(self.shard, self.head)
+        fetched = await _ask_ledger(self._bus, self._clock, self._timers, log_messages.FETCH, fetch, _FETCH_TIMEOUT_S)
         if fetched.snapshot:
-            vars(self.state).clear()  # The caller still holds it, and two large states would not fit in memory.
+            vars(self.state).clear()  # The caller still refers to it, and two large states may not fit in memory.
             self.state = State()
             gc.collect()
-        with collector.paused() if fetched.snapshot else nullcontext():
+        with gc_control.paused() if fetched.snapshot else nullcontext():
             for changes in fetched.entries:
                 self._apply(changes)
         self.head = fetched.head
-        self._apply_heard()
+        self._apply_received()
 
     def _apply(self, changes: bytes) -> None:
         for change in decode_changes(changes):
             self.state.apply(change)
 
 
-Work = Callable[[Replica], Coroutine[None, None, NoReturn]]
+Work = Callable[[Follower], Coroutine[None, None, NoReturn]]
 
 
 async def follow(
@@ -159,56 +183,66 @@ async def follow(
     shards: Collection[str],
     work: Work,
     ready: Callable[[int], Coroutine[None, None, None]],
+    clock: Clock,
+    timers: FollowerTimers,
 ) -> None:
-    """Run `work` on a replica of each of these shards, or of every one, as they come to exist.
+    """Run `work` on a follower of each of these shards, or of every one, as they come to exist.
 
     `ready` is called once those that exist now are loaded, with the number of nodes in the largest.
     """
-    replicas: dict[str, Replica] = {}
-    found: asyncio.Queue[Replica] = asyncio.Queue()
+    followers: dict[str, Follower] = {}
+    found: asyncio.Queue[Follower] = asyncio.Queue()
 
-    def hear(heads: Heads) -> None:
+    def receive_heads(heads: Heads) -> None:
         for shard, head in heads.shards.items():
-            if shard not in replicas and (shard in shards or not shards):
-                found.put_nowait(replicas.setdefault(shard, Replica(bus, shard, service)))
-            if shard in replicas:
-                replicas[shard].hear_of(head)
+            if shard not in followers and (shard in shards or not shards):
+                found.put_nowait(followers.setdefault(shard, Follower(bus, shard, service, clock, timers)))
+            if shard in followers:
+                followers[shard].receive_head(head)
 
-    async def start(replica: Replica) -> None:
+    async def ask_for_heads() -> None:
+        receive_heads(await _ask_ledger(bus, clock, timers, log_messages.ASK_HEADS, Query()))
+
+    async def start(follower: Follower) -> None:
         try:
-            await replica.catch_up()
-        except NotFoundError:  # A stray message named it.
-            del replicas[replica.shard]
+            await follower.catch_up()
+        except NotFoundError:  # A stray message named a shard that does not exist.
+            del followers[follower.shard]
             return
-        await bus.listen(log_messages.log(replica.shard), replica.hear)
+        await bus.listen(log_messages.log(follower.shard), follower.receive_entry)
         await bus.flush()
-        hear(await _ask_ledger(bus, log_messages.ASK_HEADS, Query()))  # The log may have grown before it was heard.
-        await replica.claim_turn()
-        tasks.create_task(replica.keep_claiming())
-        tasks.create_task(work(replica))
+        await ask_for_heads()  # The log may have grown before the subscription began.
+        await follower.request_lease()
+        tasks.create_task(follower.keep_requesting_lease())
+        tasks.create_task(work(follower))
 
-    await bus.listen(log_messages.HEADS, hear)
-    hear(await _ask_ledger(bus, log_messages.ASK_HEADS, Query()))
-    for missing in sorted(set(shards).difference(replicas)):
+    await bus.listen(log_messages.HEADS, receive_heads)
+    await ask_for_heads()
+    for missing in sorted(set(shards).difference(followers)):
         _log.warning("there is no shard %s yet", missing)
     with metrics.reporting(
         lambda: [
-            Point("apportion_leader", bool(it.has_turn) and bus.is_connected(), it.labels) for it in replicas.values()
+            Point("apportion_leader", bool(it.has_lease) and bus.is_connected(), it.labels) for it in followers.values()
         ]
     ):
         async with asyncio.TaskGroup() as tasks:
             while not found.empty():
                 await start(found.get_nowait())
-            await ready(max((len(replica.state.nodes) for replica in replicas.values()), default=0))
+            await ready(max((len(follower.state.nodes) for follower in followers.values()), default=0))
             while True:
                 await start(await found.get())
 
 
-async def _ask_ledger(bus: Bus, subject: Subject[T, R], message: T, timeout_s: float = 10) -> R:
-    """A reply may be lost, or be so large that it takes long. So it waits longer after each that has not come."""
+async def _ask_ledger(
+    bus: Bus, clock: Clock, timers: FollowerTimers, subject: Subject[T, R], message: T, timeout_s: float = 10
+) -> R:
+    """Ask until the ledger answers. The timeout grows with each try, in case the reply is large and slow, not lost."""
     while True:
-        asked_s = time.monotonic()
+        asked_s = clock.monotonic_s()
         with suppress(UnavailableError):
             return await bus.ask(subject, message, timeout_s=timeout_s)
-        timeout_s = min(max(timeout_s, 1.5 * (time.monotonic() - asked_s)), _LONGEST_TIMEOUT_S)
-        await asyncio.sleep(_RETRY_S)
+        timeout_s = min(max(timeout_s, 1.5 * (clock.monotonic_s() - asked_s)), _MAX_TIMEOUT_S)
+        await asyncio.sleep(timers.ask_again_after_s)
+
+
+Replica = Follower  # OLD NAME

@@ -1,4 +1,4 @@
-"""Running a service: signals, logging, and starting afresh after a failure."""
+"""Running a service: signals, logging, and restarting after a failure."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ from apportion_runtime.telemetry.metrics import Point
 
 _log = logging.getLogger(__name__)
 _RESTART_DELAY_S = 1
-_COLLECT_AFTER = 50_000, 20, 100  # A batch makes thousands of objects, few of them in cycles.
+_GC_THRESHOLDS = 50_000, 20, 100  # A batch makes thousands of objects, few of them in cycles.
 
 
 def run(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
@@ -31,20 +31,20 @@ def run(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
     again with empty memory. An `ApportionError` other than `UnavailableError` would only recur, and ends the process.
     """
     logs.configure(service)
-    gc.set_threshold(*_COLLECT_AFTER)
+    gc.set_threshold(*_GC_THRESHOLDS)
     with exporting(service):
         uvloop.run(_until_signalled(service, main))
 
 
 async def _until_signalled(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
-    def health() -> list[Point]:
+    def process_gauges() -> list[Point]:
         levels = {"apportion_up": 1, "apportion_memory": psutil.Process().memory_info().rss}
         return [Point(name, value, {"service": service}) for name, value in levels.items()]
 
     task = asyncio.create_task(_keep_running(service, main))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    with suppress(asyncio.CancelledError), metrics.reporting(health):
+    with suppress(asyncio.CancelledError), metrics.reporting(process_gauges):
         await task
 
 
@@ -74,5 +74,5 @@ async def _keep_running(service: str, main: Callable[[Bus], Awaitable[None]]) ->
             else:
                 _log.exception("starting again after a failure")
             del error
-        gc.collect()  # Or the old state would stay in memory beside the new.
+        gc.collect()  # Free the old state before the new one is loaded.
         await asyncio.sleep(_RESTART_DELAY_S)

@@ -1,4 +1,4 @@
-"""The rest between two turns of a service's loop."""
+"""Waiting between two passes of a service's loop."""
 
 import asyncio
 from contextlib import suppress

@@ -1,53 +1,66 @@
-"""Placement: after every change to a shard, propose what fits in the room that is free."""
+"""Placement: after every change to a shard, propose the pending jobs that fit in the free resources."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
 from apportion_engine import Decision, Mode, Scheduler, Scoring, describe_backend, warm_up
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
-from apportion_runtime.follower import Replica, follow
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import SYSTEM_CLOCK, Clock
+from apportion_runtime.follower import Follower, FollowerTimers, follow
 
 _log = logging.getLogger(__name__)
-_RETRY_S = 0.5
 
 
-async def serve(bus: Bus, *, shards: Collection[str], scoring: Scoring) -> None:
+@dataclass(frozen=True)
+class Timers(FollowerTimers):
+    replan_after_s: float = 0.5  # When the ledger has committed nothing of a plan, and the log stays silent.
+
+
+TIMERS = Timers()
+
+
+async def serve(
+    bus: Bus, *, shards: Collection[str], scoring: Scoring, clock: Clock = SYSTEM_CLOCK, timers: Timers = TIMERS
+) -> None:
+    """Place the jobs of these shards, or of all if none is named."""
     await asyncio.to_thread(warm_up, scoring)
 
-    async def place(replica: Replica) -> NoReturn:
-        scheduler = Scheduler(replica.state, Mode.LIVE, scoring, time.perf_counter)
+    async def place(follower: Follower) -> NoReturn:
+        scheduler = Scheduler(follower.state, Mode.LIVE, scoring, time.perf_counter)
         while True:
-            await replica.catch_up()
-            if replica.state is not scheduler.state:
-                scheduler = Scheduler(replica.state, Mode.LIVE, scoring, time.perf_counter)
-            if not replica.has_turn:
-                await replica.wait_for_news()
+            await follower.catch_up()
+            if follower.state is not scheduler.state:
+                scheduler = Scheduler(follower.state, Mode.LIVE, scoring, time.perf_counter)
+            if not follower.has_lease:
+                await follower.wait_for_change()
                 continue
             decisions = []
-            if replica.state.may_have_pending_jobs or replica.state.nominated:
-                decisions = await replica.decide(partial(_round, replica.shard, scheduler))
+            if follower.state.may_have_pending_jobs or follower.state.nominated:
+                decisions = await follower.run_round(partial(_round, follower.shard, scheduler, clock))
             if not decisions:
-                if replica.state.backlog.by_shape:
-                    await bus.publish(internal.blocked(replica.shard))
-                await replica.wait_for_news()
-            elif not await replica.propose(decisions):
-                await replica.wait_for_news(_RETRY_S)
+                if follower.state.backlog.by_shape:
+                    await bus.publish(internal.blocked(follower.shard))
+                await follower.wait_for_change()
+            elif not await follower.propose(decisions):
+                await follower.wait_for_change(timers.replan_after_s)
 
-    await follow(
-        bus, "placement", shards, place, lambda nodes: bus.announce_ready("placement", describe_backend(scoring, nodes))
-    )
+    async def announce_ready(nodes: int) -> None:
+        await bus.announce_ready("placement", describe_backend(scoring, nodes))
+
+    await follow(bus, "placement", shards, place, announce_ready, clock, timers)
 
 
-def _round(shard: str, scheduler: Scheduler) -> list[Decision]:
+def _round(shard: str, scheduler: Scheduler, clock: Clock = SYSTEM_CLOCK) -> list[Decision]:
+    """One round, with a line in the log if scoring has switched between the CPU and the GPU."""
     scorer = scheduler.scorer
     backend, problem = scorer.backend, scorer.problem
-    decisions = scheduler.placement_round(now_ms())
+    decisions = scheduler.placement_round(clock.now_ms())
     if scorer.problem != problem:
         _log.warning("shard %s: scoring on the CPU from now on: %s", shard, scorer.problem)
     elif scorer.backend != backend:

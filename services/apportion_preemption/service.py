@@ -1,56 +1,68 @@
-"""Preemption: for the jobs that do not fit, propose whom to stop or move, or what room to hold.
+"""Preemption: for the jobs that do not fit, propose what to evict or move, or which resources to hold.
 
-Placement's word that a job does not fit starts a round at once. Rounds also run by the clock, because that word may be
-lost, and because time alone can make a victim or a hold legal. A round that achieves nothing is followed by a rest in
-proportion to its length, so a hopeless backlog costs a small part of a core.
+A round starts as soon as placement reports a job that does not fit. Rounds also run on a timer, because that message
+may be lost, and because time alone can make a victim or a hold legal.
+
+A round that achieves nothing is followed by a pause in proportion to its length, so a backlog that cannot be helped
+costs a small part of a core. After a fruitless round of 0.1 s, the next starts no sooner than 0.3 s later. If the shard
+has not changed and every job has been searched, it starts 5 s later.
 """
 
 import asyncio
-import time
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
 from apportion_engine import Mode, Scheduler, warm_up
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
-from apportion_runtime.follower import Replica, follow
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import SYSTEM_CLOCK, Clock
+from apportion_runtime.follower import Follower, FollowerTimers, follow
 from apportion_runtime.waiting import wait_at_most
 
-_TICK_S = 1
-_FILLING = 500  # With so many placements in a tick, placement has more to come, and a round would only assume them.
-_REST_AFTER_CHANGE = 3
-_REST_WITHOUT_CHANGE = 50
-_LONGEST_COUNTED_S = 3  # Of a round. One that a freeze or a starved machine drew out must not earn an hour's rest.
+# With this many new allocations in one tick, placement is still working through the backlog. A round would spend its
+# time on the jobs that placement is about to start.
+_PLACEMENT_IS_BUSY_FROM = 500
+_SHORT_PAUSE, _LONG_PAUSE = 3, 50  # Multiples of a round's length.
 
 
-async def serve(bus: Bus, *, shards: Collection[str]) -> None:
+@dataclass(frozen=True)
+class Timers(FollowerTimers):
+    tick_s: float = 1
+    max_counted_round_s: float = 3  # Without this, a round during which the process froze would earn hours of pause.
+
+
+TIMERS = Timers()
+
+
+async def serve(bus: Bus, *, shards: Collection[str], clock: Clock = SYSTEM_CLOCK, timers: Timers = TIMERS) -> None:
+    """Make room in these shards, or in all if none is named."""
     await asyncio.to_thread(warm_up, "cpu")
 
-    async def make_room(replica: Replica) -> NoReturn:
-        blocked = asyncio.Event()
-        replica.on_turn = blocked.set
-        await bus.listen(internal.blocked(replica.shard), lambda _: blocked.set())
-        scheduler, tried, again_s = Scheduler(replica.state, Mode.LIVE), None, 0.0
+    async def make_room(follower: Follower) -> NoReturn:
+        wake = asyncio.Event()
+        follower.on_lease_change = wake.set
+        await bus.listen(internal.blocked(follower.shard), lambda _: wake.set())
+        scheduler, tried_head, retry_at_s = Scheduler(follower.state, Mode.LIVE), None, 0.0
         while True:
-            is_wanted, allocations = blocked.is_set(), len(replica.state.allocations)
-            blocked.clear()
-            await replica.catch_up()
-            if replica.state is not scheduler.state:
-                scheduler = Scheduler(replica.state, Mode.LIVE)
-            is_filling = not is_wanted and len(replica.state.allocations) - allocations >= _FILLING
-            if replica.has_turn and not is_filling and (replica.head != tried or time.monotonic() >= again_s):
-                tried, started_s = replica.head, time.monotonic()
-                decisions = await replica.decide(partial(scheduler.preemption_round, now_ms()))
-                took_s = min(time.monotonic() - started_s, _LONGEST_COUNTED_S)
-                if decisions and await replica.propose(decisions):
+            was_woken, allocations_before = wake.is_set(), len(follower.state.allocations)
+            wake.clear()
+            await follower.catch_up()
+            if follower.state is not scheduler.state:
+                scheduler = Scheduler(follower.state, Mode.LIVE)
+            new_allocations = len(follower.state.allocations) - allocations_before
+            placement_is_busy = not was_woken and new_allocations >= _PLACEMENT_IS_BUSY_FROM
+            is_due = follower.head != tried_head or clock.monotonic_s() >= retry_at_s
+            if follower.has_lease and is_due and not placement_is_busy:
+                tried_head, started_s = follower.head, clock.monotonic_s()
+                decisions = await follower.run_round(partial(scheduler.preemption_round, clock.now_ms()))
+                took_s = min(clock.monotonic_s() - started_s, timers.max_counted_round_s)
+                if decisions and await follower.propose(decisions):
                     continue
-                again_s = (
-                    time.monotonic()
-                    + (_REST_AFTER_CHANGE if scheduler.has_unsearched_jobs else _REST_WITHOUT_CHANGE) * took_s
-                )
-                await asyncio.sleep(_REST_AFTER_CHANGE * took_s)
-            await wait_at_most(blocked, _TICK_S)
+                pause = _SHORT_PAUSE if scheduler.has_unsearched_jobs else _LONG_PAUSE
+                retry_at_s = clock.monotonic_s() + pause * took_s
+                await asyncio.sleep(_SHORT_PAUSE * took_s)
+            await wait_at_most(wake, timers.tick_s)
 
-    await follow(bus, "preemption", shards, make_room, lambda _: bus.announce_ready("preemption"))
+    await follow(bus, "preemption", shards, make_room, lambda _: bus.announce_ready("preemption"), clock, timers)

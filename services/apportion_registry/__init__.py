@@ -1,1 +1,6 @@
-"""resource-registry: the nodes, their offers and their leases."""
+"""The registry: the nodes, which agent runs each, and whether that agent is alive.
+
+`service` connects the parts. `endpoints` handles the requests about nodes, and passes each change to the ledger.
+`directory` and `leases` decide, without I/O or a clock. `utilisation` adds up how busy the GPUs are.
+`store` has all the SQL.
+"""

@@ -1,3 +1,4 @@
+# OLD NAME: delete this module. It is utilisation.py.
 """The GPU utilisation that agents report: the latest, and each queue's over time."""
 
 import asyncio

@@ -1,6 +1,7 @@
 """Where a service runs, and what starts it again."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import count
 from random import Random
@@ -13,18 +14,57 @@ from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_ledger import service as ledger
 from apportion_placement import service as placement
 from apportion_preemption import service as preemption
+from apportion_registry import leases
 from apportion_registry import service as registry
-from tests.fault_simulation.clock import Process
+from apportion_registry.store import NodeStore, Stores
+from apportion_registry.timers import Timers as RegistryTimers
+from apportion_runtime import follower
+from tests.fault_simulation.clock import UNIX_START_S, Process
 from tests.fault_simulation.machines import Runner
 from tests.fault_simulation.network import Bus
 
 _RESTART_DELAY_S = 5
+# Polling is slower than in the product, or it would take nearly all of a run.
+_FOLLOWING = {"ask_again_after_s": 5, "renew_lease_every_s": 15, "request_lease_every_s": 15}
 _SERVICES = {
     "ledger": ledger.serve,
-    "registry": registry.serve,
-    "placement": partial(placement.serve, shards=(), scoring="cpu"),
-    "preemption": partial(preemption.serve, shards=()),
+    "registry": partial(registry.serve, timers=RegistryTimers(tick_s=5, silent_after_s=40)),
+    "placement": partial(
+        placement.serve, shards=(), scoring="cpu", timers=placement.Timers(**_FOLLOWING, replan_after_s=5)
+    ),
+    "preemption": partial(preemption.serve, shards=(), timers=preemption.Timers(**_FOLLOWING, tick_s=15)),
 }
+for _module, _names in (  # OLD NAME: delete this once wiring.py does not patch them.
+    (leases, "SILENT_AFTER_S"),
+    (registry, "_TICK_S UsageBook"),
+    (follower, "_RETRY_S _RENEW_EVERY_S _CLAIM_EVERY_S"),
+    (placement, "_RETRY_S"),
+    (preemption, "_TICK_S"),
+):
+    vars(_module).update(dict.fromkeys(_names.split()))
+
+
+class _VirtualClock:
+    """The simulation's time, as an `apportion_runtime.clock.Clock`."""
+
+    def __init__(self, clock):
+        self._clock = clock
+
+    def now_ms(self):
+        return UNIX_START_S * 1000 + int(self._clock.now * 1e9) // 10**6
+
+    def monotonic_s(self):
+        return self._clock.now
+
+
+class _NoUtilisation:
+    """The simulated agents measure nothing."""
+
+    async def write(self, now_ms):
+        pass
+
+    async def keep_deleting_old_hours(self, clock):
+        pass
 
 
 class Host:
@@ -63,7 +103,7 @@ class Host:
         while True:
             bus = Bus(self._cluster.network, self.process, Caller(self.role, self.name))
             try:
-                await (self._serve_machine(bus) if self.machine else _SERVICES[self.role](bus))
+                await (self._serve_machine(bus) if self.machine else self._serve(bus))
             except* (ApportionError, ConnectionError):
                 self._cluster.tally[f"{self.role} started again"] += not self.process.is_dead
             except* Exception as errors:
@@ -72,6 +112,18 @@ class Host:
                 bus.close()
             self.process.require_life()
             await asyncio.sleep(_RESTART_DELAY_S)
+
+    async def _serve(self, bus):
+        injected = {} if self.role == "ledger" else {"clock": _VirtualClock(self._cluster.clock)}
+        if self.role == "registry":
+            injected["open_stores"] = self._registry_stores
+        await _SERVICES[self.role](bus, **injected)
+
+    @asynccontextmanager
+    async def _registry_stores(self, _is_healthy):
+        postgres = self._cluster.postgres
+        async with postgres.lead("registry") as connection, postgres.connect("registry"):
+            yield Stores(await NodeStore.open(connection), _NoUtilisation())
 
     async def _serve_machine(self, bus):
         """As `apportion_agent.service.serve_machine`."""

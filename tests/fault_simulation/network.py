@@ -12,7 +12,7 @@ LONGEST_DELAY_S = 30
 
 
 class Weather(NamedTuple):
-    """The chances for each message."""
+    """The probability of each fault, for each message."""
 
     loss: float = 0
     repeat: float = 0
@@ -27,13 +27,13 @@ class Network:
         self._seed, self._links = seed, {}
 
     def link(self, *ends):
-        """Each has dice of its own, so the order in which a set yields its subjects changes nothing."""
+        """Each link has its own random numbers, so that the order of a set of subjects does not change a run."""
         if ends not in self._links:
             self._links[ends] = _Link(Random(f"{self._seed} {ends}"))
         return self._links[ends]
 
-    def fate(self, link):
-        """After how long each copy of a message arrives."""
+    def draw_delays(self, link):
+        """The delay of each copy of a message: none if it is lost, and two if it is repeated."""
         chance, weather = link.random.random, self.weather
         delays = [0.001 + chance() * 0.02]
         if (drawn := chance()) < weather.loss:
@@ -131,7 +131,7 @@ class Bus:
         servers = [each for each in network.subscribers[subject] if each[0].is_open]
         for server, receive in servers:
             link = network.link(self.process.name, subject, server.process.name)
-            there, back = network.fate(link), network.fate(link)
+            there, back = network.draw_delays(link), network.draw_delays(link)
 
             def respond(outcome, server=server, back=back):
                 network.send(_Link(None), back, server, self, settle, answer, outcome)
@@ -148,7 +148,7 @@ class Bus:
         network, body = self._network, encode(message)
         for listener, receive in network.subscribers[subject]:
             link = network.link(self.process.name, subject, listener.process.name)
-            network.send(link, network.fate(link), self, listener, receive, body)
+            network.send(link, network.draw_delays(link), self, listener, receive, body)
 
     async def flush(self):
         pass

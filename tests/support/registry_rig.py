@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, suppress
 
 from apportion.errors import BadInputError, UnavailableError
 from apportion_protocol import internal
-from apportion_protocol.node_messages import Assignment, Desired, Launch, Terms
+from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec
 from apportion_runtime.bus import Bus
 
 
 def launch(*command, gpus=(), grace_ms=30_000, duration_ms=None, started_ms=None, replicas=1, **terms):
     how = list(command), list(gpus), grace_ms, duration_ms, started_ms
-    return Launch("job", "queue", replicas - 1, replicas, *how, terms=Terms(**terms))
+    return Launch("job", "queue", replicas - 1, replicas, *how, terms=ProcessSpec(**terms))
 
 
 async def until(condition):

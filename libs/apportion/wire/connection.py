@@ -1,4 +1,4 @@
-"""A connection to NATS that speaks under its credential's subjects, and does not wait for answers that cannot come."""
+"""The connection to NATS of the client, the command line and the services."""
 
 import asyncio
 import base64
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from nats.aio.client import Client as Connection
+from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from apportion import subjects
@@ -21,7 +21,7 @@ from apportion.home import each_server, without_credentials
 
 OnError = Callable[[Exception], Awaitable[None]]
 _CONNECT_TIMEOUT_S = 5
-_PING_EVERY_S, _MOST_PINGS_UNANSWERED = 3, 3
+_PING_EVERY_S, _MAX_PINGS_UNANSWERED = 3, 3
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"')
 
 # nats-py starts TLS in a way that makes asyncio warn of this whenever the server closes first.
@@ -39,7 +39,13 @@ class _Request:
     failure: ApportionError | None = None
 
 
-class Link(Connection):
+class NatsConnection(Client):
+    """A nats-py client for one caller.
+
+    A request goes to the subject of the caller's credential. It fails at once, without waiting for its timeout, when
+    the server denies it, when the connection breaks, or when another process takes over the service.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.caller = OWNER
@@ -48,42 +54,42 @@ class Link(Connection):
 
     async def open(self, url: str, on_error: OnError | None = None) -> None:
         """Fails at once if none of its servers is there. Once connected, reconnects for ever."""
-        refusal: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        all_failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         servers, failures = each_server(url), itertools.count(1)
 
-        async def note(error: Exception) -> None:
+        async def handle_error(error: Exception) -> None:
             if next(failures) == len(servers):
-                refusal.set_result(error)
+                all_failed.set_result(error)
             if denied := _DENIED.search(str(error)):
-                self._refuse(denied[1])
-            elif _is_unauthorized(error):  # It goes on trying: the server may only have got the wrong file.
+                self._fail_denied(denied[1])
+            elif _is_unauthorized(error):  # nats-py keeps trying, in case the server's list of users is mended.
                 self._fail_all(UnavailableError, f"NATS refuses it {_cause(error)}")
             if on_error and connecting.done():
                 await on_error(error)
 
-        self.caller, tls = _read(servers[0])
+        self.caller, tls = _parse_url(servers[0])
         connecting = asyncio.ensure_future(
             self.connect(
                 servers,
                 tls=tls,
                 inbox_prefix=self.caller.inbox,
-                error_cb=note,
+                error_cb=handle_error,
                 reconnected_cb=self._reconnected,
                 closed_cb=self._closed,
                 connect_timeout=_CONNECT_TIMEOUT_S,
                 max_reconnect_attempts=-1,
                 reconnect_time_wait=1,
                 ping_interval=_PING_EVERY_S,
-                max_outstanding_pings=_MOST_PINGS_UNANSWERED,
+                max_outstanding_pings=_MAX_PINGS_UNANSWERED,
             )
         )
         try:
-            await asyncio.wait((connecting, refusal), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((connecting, all_failed), return_when=asyncio.FIRST_COMPLETED)
         finally:
             failed_first = connecting.cancel()
-        if error := refusal.result() if failed_first else connecting.exception():
+        if error := all_failed.result() if failed_first else connecting.exception():
             raise UnavailableError(f"no connection to NATS at {without_credentials(url)} {_cause(error)}")
-        await self.subscribe(subjects.TAKEOVERS, cb=self._taken_over)
+        await self.subscribe(subjects.TAKEOVERS, cb=self._on_takeover)
 
     async def request(
         self,
@@ -93,7 +99,7 @@ class Link(Connection):
         old_style: bool = False,
         headers: dict[str, Any] | None = None,
     ) -> Msg:
-        if not subject.startswith("apportion.") or subject == subjects.INBOX:  # JetStream's, which has its own errors.
+        if not subject.startswith("apportion.") or subject == subjects.INBOX:  # JetStream answers these.
             return await super().request(subject, payload, timeout, old_style, headers)
         request = _Request(subject, asyncio.timeout(None))
         try:
@@ -105,14 +111,14 @@ class Link(Connection):
         finally:
             self._requests.discard(request)
 
-    def _refuse(self, denied: str) -> None:
-        """NATS tells only the connection, and in lower case."""
+    def _fail_denied(self, denied: str) -> None:
+        """NATS reports a denied subject as an error of the whole connection, which nats-py puts in lower case."""
         for request in self._requests:
             if self.caller.subject(request.subject).lower() == denied:
                 _fail(request, self.caller.refusal(f"send to {request.subject}"))
 
-    async def _taken_over(self, message: Msg) -> None:
-        """A service that has become the leader lists its subjects. Its frozen forerunner will answer nothing."""
+    async def _on_takeover(self, message: Msg) -> None:
+        """A new leader lists its subjects. Requests that went to the previous leader will get no answer."""
         served = message.data.decode(errors="replace").split()
         for request in self._requests:
             if request.subject in served:
@@ -136,8 +142,8 @@ def _fail(request: _Request, failure: ApportionError) -> None:
         request.wait.reschedule(0)
 
 
-def _read(url: str) -> tuple[Caller, ssl.SSLContext | None]:
-    """`?ca=` holds the one certificate to trust, as DER in URL-safe base64."""
+def _parse_url(url: str) -> tuple[Caller, ssl.SSLContext | None]:
+    """`?ca=` has the one certificate to trust, as DER in URL-safe base64."""
     try:
         parts = urlsplit(url if "://" in url else f"//{url}")
         pinned = parse_qs(parts.query).get("ca")
@@ -158,3 +164,6 @@ def _cause(error: BaseException | None) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"({error.verify_message}). Use the tls:// address that was issued, or name the CA in SSL_CERT_FILE."
     return f"({text}). Is `apportion up` running?"
+
+
+Link = NatsConnection  # OLD NAME

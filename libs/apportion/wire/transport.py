@@ -14,12 +14,12 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple, Self
 
 import nats
-from nats.aio.client import Client as Connection
+from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from apportion.errors import BadInputError, UnavailableError, from_code
 from apportion.messages import ErrorReply
-from apportion.wire.connection import InterruptedRequestError, Link
+from apportion.wire.connection import InterruptedRequestError, NatsConnection
 
 PART_BYTES = 512 << 10
 MAX_REQUEST_BYTES = 256 << 20
@@ -27,7 +27,8 @@ UPLOAD_HEADER = "Apportion-Upload"
 DOWNLOAD_HEADER = "Apportion-Download"
 ERROR_HEADER = "Apportion-Error"
 _SECONDS_PER_PART = 3
-_MOST_FRESH_STARTS = 3  # The request itself may be what brings each leader down.
+# An interrupted request gets its whole time for retries again, but only this often: it may be what crashes each leader.
+_MAX_DEADLINE_RESETS = 3
 
 
 class Part(NamedTuple):
@@ -53,7 +54,7 @@ def split(body: bytes) -> list[bytes]:
 
 @contextmanager
 def cancellable() -> Iterator[None]:
-    """Goes around calls of nats-py, which drops a cancellation that comes during a flush or along with a reply."""
+    """Wrap calls of nats-py in this. It swallows a cancellation that comes during a flush or together with a reply."""
     task = asyncio.current_task()
     assert task
     before = task.cancelling()
@@ -65,8 +66,8 @@ def cancellable() -> Iterator[None]:
 
 
 @asynccontextmanager
-async def connected(url: str) -> AsyncIterator[Link]:
-    connection = Link()
+async def connected(url: str) -> AsyncIterator[NatsConnection]:
+    connection = NatsConnection()
     await connection.open(url)
     try:
         yield connection
@@ -75,9 +76,7 @@ async def connected(url: str) -> AsyncIterator[Link]:
             await connection.close()
 
 
-async def request(
-    connection: Connection, subject: str, body: bytes, *, timeout_s: float = 10, retry_s: float = 0
-) -> bytes:
+async def request(connection: Client, subject: str, body: bytes, *, timeout_s: float = 10, retry_s: float = 0) -> bytes:
     """The reply's body. Raises the error that it carries, after trying again for `retry_s` while nobody answers."""
     if len(body) > MAX_REQUEST_BYTES:
         raise BadInputError(f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB; split it")
@@ -86,7 +85,7 @@ async def request(
         try:
             return await _exchange(connection, subject, body, timeout_s)
         except InterruptedRequestError:
-            if (interruptions := interruptions + 1) <= _MOST_FRESH_STARTS:
+            if (interruptions := interruptions + 1) <= _MAX_DEADLINE_RESETS:
                 give_up = time.monotonic() + retry_s
             elif time.monotonic() >= give_up:
                 raise
@@ -96,7 +95,7 @@ async def request(
         await asyncio.sleep(0.1)
 
 
-async def _exchange(connection: Connection, subject: str, body: bytes, timeout_s: float) -> bytes:
+async def _exchange(connection: Client, subject: str, body: bytes, timeout_s: float) -> bytes:
     if len(body) <= PART_BYTES:
         reply = await round_trip(connection, subject, body, None, timeout_s)
     else:
@@ -115,9 +114,9 @@ async def _exchange(connection: Connection, subject: str, body: bytes, timeout_s
 
 
 async def round_trip(
-    connection: Connection, subject: str, body: bytes, headers: dict[str, str] | None, timeout_s: float
+    connection: Client, subject: str, body: bytes, headers: dict[str, str] | None, timeout_s: float
 ) -> Msg:
-    """One message each way."""
+    """One message each way. Raises the error that the reply carries, or UnavailableError if there is no reply."""
     try:
         with cancellable():
             reply = await connection.request(subject, body, timeout=timeout_s, headers=headers)

@@ -30,7 +30,7 @@ def _is_wanted(signal: str) -> bool:
     protocol = _setting(f"{own}_PROTOCOL") or _setting("OTEL_EXPORTER_OTLP_PROTOCOL") or _PROTOCOL
     if protocol != _PROTOCOL:
         raise BadInputError(
-            f"OTEL_EXPORTER_OTLP_PROTOCOL: only {_PROTOCOL} is spoken, not {protocol!r:.60}; "
+            f"OTEL_EXPORTER_OTLP_PROTOCOL: only {_PROTOCOL} is supported, not {protocol!r:.60}; "
             "collectors take it on port 4318"
         )
     # The SDK would write these to the log, with any secret in them.

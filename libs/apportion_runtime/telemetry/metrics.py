@@ -17,17 +17,17 @@ from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 GAUGES = {
     "queue_deserved_gpus": "The queue's quota",
-    "queue_allocated_gpus": "GPUs that the queue holds",
-    "queue_requested_gpus": "GPUs that the queue holds or waits for",
+    "queue_allocated_gpus": "GPUs that the queue uses",
+    "queue_requested_gpus": "GPUs that the queue uses or waits for",
     "queue_fair_share_gpu": "The queue's fair share",
     "queue_starved_gpus": "GPUs within its quota that the queue asks for and lacks",
-    "queue_borrowed_gpus": "GPUs that the queue holds above its quota",
-    "queue_longest_wait": "How long the longest waiting of the queue's next jobs has waited",
+    "queue_borrowed_gpus": "GPUs that the queue uses above its quota",
+    "queue_longest_wait": "The longest wait among the jobs that are next in the queue",
     "queue_gpu_usage": "Utilisation of the queue's measured GPUs, from 0 to 1",
     "queue_measured_gpus": "The queue's GPUs whose utilisation is known",
     "queue_idle_gpus": "The unused part of the queue's measured GPUs",
     "shard_gpus": "GPUs on ready nodes",
-    "shard_allocated_gpus": "GPUs that jobs hold",
+    "shard_allocated_gpus": "GPUs that are allocated to jobs",
     "shard_held_gpus": "GPUs that are kept empty for a waiting job",
     "shard_free_gpus": "Free GPUs on ready nodes",
     "shard_fragmented_gpus": "Free GPUs on ready nodes whose other GPUs are in use",
@@ -49,12 +49,12 @@ _WAITS_S = 0.01, 0.1, 1, 10, 30, 60, 120, 300, 900, 1800, 3600, 4 * 3600, 24 * 3
 _DURATIONS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30
 _Labels = tuple[tuple[str, str], ...]
 _ANSWER_WITHIN_S = 5
-_MOST_UNANSWERED = 3
-_REST_AFTER_A_LOOK = 50  # Times its length, so that a huge cluster is looked at less often.
+_MAX_UNANSWERED = 3
+_PAUSE_PER_READ_SECOND = 50  # So a huge cluster is read less often, and metrics take at most 2% of the loop.
 
 
 class Histogram:
-    """Of seconds. The SDK's takes 10 µs for each value, which would be a twentieth of placing a job."""
+    """A histogram of seconds. The SDK's own takes 10 µs for each value, a twentieth of the time to place a job."""
 
     def __init__(self, name: str, description: str, bounds: Sequence[float]) -> None:
         self.name, self.description, self.bounds = name, description, bounds
@@ -82,33 +82,37 @@ class Point(NamedTuple):
 
 
 class _Source:
-    def __init__(self, look: Callable[[], Iterable[Point]]) -> None:
-        self._look, self._loop = look, asyncio.get_running_loop()
+    def __init__(self, read: Callable[[], Iterable[Point]]) -> None:
+        self._read, self._loop = read, asyncio.get_running_loop()
         self._points: list[Point] = []
-        self._again_s, self._unanswered = 0.0, 0
+        self._next_read_s, self._unanswered = 0.0, 0
 
     def points(self) -> list[Point]:
-        """For the exporter's thread. A busy loop keeps its last figures, but one that hangs must not seem to lead."""
+        """Called from the exporter's thread.
 
-        async def look() -> None:
+        While the event loop is busy, its last figures are repeated. If it hangs, they are dropped, so that the process
+        does not appear to be the leader.
+        """
+
+        async def read() -> None:
             started_s = time.thread_time()
-            self._points, self._unanswered = list(self._look()), 0
-            self._again_s = time.monotonic() + _REST_AFTER_A_LOOK * (time.thread_time() - started_s)
+            self._points, self._unanswered = list(self._read()), 0
+            self._next_read_s = time.monotonic() + _PAUSE_PER_READ_SECOND * (time.thread_time() - started_s)
 
-        if time.monotonic() >= self._again_s:
+        if time.monotonic() >= self._next_read_s:
             self._unanswered += 1
             with suppress(TimeoutError, CancelledError):
-                asyncio.run_coroutine_threadsafe(look(), self._loop).result(_ANSWER_WITHIN_S)
-        return self._points if self._unanswered <= _MOST_UNANSWERED else []
+                asyncio.run_coroutine_threadsafe(read(), self._loop).result(_ANSWER_WITHIN_S)
+        return self._points if self._unanswered <= _MAX_UNANSWERED else []
 
 
 _sources: list[_Source] = []
 
 
 @contextmanager
-def reporting(look: Callable[[], Iterable[Point]]) -> Iterator[None]:
-    """Meanwhile, `look` is called on this event loop for each export."""
-    _sources.append(source := _Source(look))
+def reporting(read: Callable[[], Iterable[Point]]) -> Iterator[None]:
+    """Within this block, `read` is called on the current event loop for each export."""
+    _sources.append(source := _Source(read))
     try:
         yield
     finally:
@@ -119,8 +123,8 @@ def leading(service: str, is_connected: bool) -> Point:
     return Point("apportion_leader", int(is_connected), {"service": service})
 
 
-class Readings:
-    """The gauges and counters of one export, which all come from one look at each source."""
+class Observations:
+    """The gauges and counters of one export, which all come from one read of each source."""
 
     def __init__(self) -> None:
         self._by_name: dict[str, list[Observation]] = {}

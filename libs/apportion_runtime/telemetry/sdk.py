@@ -1,5 +1,6 @@
-"""OpenTelemetry's SDK. It reads its own variables, and sends from threads of its own, so no collector is waited for."""
+"""OpenTelemetry's SDK. It reads its own variables, and sends from its own threads, so nothing waits for a collector."""
 
+import os
 import secrets
 import socket
 import threading
@@ -56,12 +57,14 @@ class _Histograms(export.MetricProducer):
 
 
 class _Reader(export.PeriodicExportingMetricReader):
-    def __init__(self, readings: metrics.Readings) -> None:
-        self._readings = readings
+    def __init__(self, observations: metrics.Observations) -> None:
+        self._observations, self._pid = observations, os.getpid()
         super().__init__(OTLPMetricExporter(), metric_producers=[_Histograms()])
 
     def collect(self, timeout_millis: float = 10_000) -> None:  # type: ignore[misc]
-        self._readings.take()
+        if os.getpid() != self._pid:  # The SDK restarts its thread in a forked child, whose figures are stale.
+            return
+        self._observations.take()
         super().collect(timeout_millis)
 
 
@@ -73,8 +76,9 @@ def running(service: str, *, with_traces: bool, with_metrics: bool) -> Iterator[
         "service.instance.id": f"{socket.gethostname()}-{secrets.token_hex(4)}",
     }
     resource = Resource.create(own).merge(OTELResourceDetector().detect())
+    starts = [_start_tracing] * with_traces + [_start_metrics] * with_metrics
     try:
-        stops = [start(resource) for start, wanted in ((_trace, with_traces), (_measure, with_metrics)) if wanted]
+        stops = [start(resource) for start in starts]
     except ValueError as error:
         raise BadInputError(f"an OTEL_* variable is wrong: {error}") from None
     try:
@@ -88,11 +92,11 @@ def running(service: str, *, with_traces: bool, with_metrics: bool) -> Iterator[
             thread.join(give_up_s - time.monotonic())
 
 
-def _trace(resource: Resource) -> Callable[[], None]:
+def _start_tracing(resource: Resource) -> Callable[[], None]:
     provider = TracerProvider(resource=resource, id_generator=_Ids(), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     set_tracer_provider(provider)
-    if isinstance(sampler := provider.sampler, TraceIdRatioBased):  # Asked of every job, so without the SDK's objects.
+    if isinstance(sampler := provider.sampler, TraceIdRatioBased):  # A fast path, since every job is checked.
         mask, bound = sampler.TRACE_ID_LIMIT, sampler.bound
         traces.sampler = lambda trace_id: trace_id & mask < bound
     else:
@@ -100,8 +104,8 @@ def _trace(resource: Resource) -> Callable[[], None]:
     return provider.shutdown
 
 
-def _measure(resource: Resource) -> Callable[[], None]:
-    readings = metrics.Readings()
-    provider = MeterProvider([_Reader(readings)], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
-    readings.declare(provider.get_meter("apportion"))
+def _start_metrics(resource: Resource) -> Callable[[], None]:
+    observations = metrics.Observations()
+    provider = MeterProvider([_Reader(observations)], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+    observations.declare(provider.get_meter("apportion"))
     return provider.shutdown

@@ -1,7 +1,7 @@
 """One trace for each job.
 
-The ids of the trace and of its root follow from the job's id, which every message about a job carries anyway. So a
-batch of a thousand jobs needs no thousand headers, a trace outlasts any restart, and all services sample the same jobs.
+The ids of the trace and of its root span are hashes of the job's id, which every message about a job carries anyway.
+So messages need no trace headers, a trace survives any restart, and all services sample the same jobs.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ def record(
     is_root: bool = False,
     linked_jobs: Iterable[int] = (),
 ) -> None:
-    """A span that is over, and a line in the log. `job` is the id, name and queue of one that `is_traced`."""
+    """Record a finished span, and log a line. `job` is the id, name and queue of one that `is_traced`."""
     own, given = _root_of(job[0]), {"job": job[1], "queue": job[2], **details}
     attributes = {f"apportion.{key}": value for key, value in given.items() if value is not None}
     parent = trace.set_span_in_context(trace.INVALID_SPAN if is_root else NonRecordingSpan(own))

@@ -1,4 +1,4 @@
-"""Each role tries what it must not do, against a real server. What each may do is written out here afresh."""
+"""Each role tries what it must not do, against a real server. The tables here do not come from the code."""
 
 import asyncio
 import json
@@ -13,13 +13,13 @@ from apportion.client import Client
 from apportion.cluster import Cluster, Job, Node, Queue
 from apportion.errors import BadInputError, ForbiddenError
 from apportion.wire import transport
-from apportion.wire.connection import Link
+from apportion.wire.connection import NatsConnection
 from apportion_engine import Decision
 from apportion_engine.model.decisions import Victim
-from apportion_protocol import internal, roles
+from apportion_protocol import internal, log_messages, roles
 from apportion_protocol.audit_messages import Reading, Readings
 from apportion_protocol.bodies import encode
-from apportion_protocol.log_messages import Claim, Plan
+from apportion_protocol.log_messages import LeaseRequest, Plan
 from apportion_protocol.node_messages import Heartbeat, Offer, Report, Sync
 from tests.e2e.access.conftest import NODE, SECRET
 from tests.support.waiting import eventually
@@ -31,8 +31,8 @@ MAY_ASK = {
     **dict.fromkeys((subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE), PEOPLE - {"viewer"}),
     **dict.fromkeys((subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES), frozenset(["admin"])),
     **dict.fromkeys((internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC), ("agent", "simulator")),
-    **dict.fromkeys((internal.ASK_HEADS, internal.FETCH), PEOPLE | PROPOSERS),
-    **dict.fromkeys((internal.CLAIM, internal.PROPOSE), PROPOSERS),
+    **dict.fromkeys((log_messages.ASK_HEADS, log_messages.FETCH), PEOPLE | PROPOSERS),
+    **dict.fromkeys((log_messages.LEASE, log_messages.PROPOSE), PROPOSERS),
     subjects.logs(NODE): {"admin", "submitter", "ledger"},
     internal.NODE_FACTS: {"registry"},
 }
@@ -42,8 +42,8 @@ MAY_PUBLISH = {
     f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}": (),
     f"$JS.API.CONSUMER.CREATE.{subjects.EVENTS_STREAM}.spy": ("ledger",),
     subjects.events("speech", "theirs"): ("ledger",),
-    internal.log("default"): ("ledger",),
-    internal.HEADS: ("ledger",),
+    log_messages.log("default"): ("ledger",),
+    log_messages.HEADS: ("ledger",),
     internal.nudge(NODE): ("ledger",),
     internal.blocked("default"): ("placement",),
     subjects.takeover("ledger"): ("ledger",),
@@ -51,7 +51,7 @@ MAY_PUBLISH = {
     as_user("admin~another", subjects.CANCEL): (),
     **{it: ("ledger",) * (it == subjects.logs(NODE)) for it in MAY_ASK},
 }
-MAY_HEAR = {
+MAY_SUBSCRIBE = {
     ">": (),
     "_INBOX.>": (),
     "_INBOX.admin~another.>": (),
@@ -62,35 +62,34 @@ MAY_HEAR = {
     as_user("*", internal.OFFER): ("registry",),
     subjects.logs(NODE): ("ledger",),
     internal.nudge(NODE): (),
-    internal.log("default"): PROPOSERS,
+    log_messages.log("default"): PROPOSERS,
     subjects.ALL_EVENTS: PEOPLE,
 }
 
 
 @asynccontextmanager
-async def linked(url):
-    """With the errors that the server has sent."""
-    link, errors = Link(), []
+async def connected_with_errors(url):
+    connection, errors = NatsConnection(), []
 
     async def note(error):
         errors.append(str(error))
 
-    await link.open(url, note)
+    await connection.open(url, note)
     try:
-        yield link, errors
+        yield connection, errors
     finally:
-        await link.close()
+        await connection.close()
 
 
-async def settle(link):
-    await link.flush()
-    await link.flush()
+async def settle(connection):
+    await connection.flush()
+    await connection.flush()
 
 
 async def refusal(url, subject, message):
-    async with transport.connected(url) as link:
+    async with transport.connected(url) as connection:
         with pytest.raises(ForbiddenError, match="not allowed") as refused:
-            await transport.request(link, subject, encode(message))
+            await transport.request(connection, subject, encode(message))
     return str(refused.value)
 
 
@@ -110,26 +109,28 @@ async def running(client):
 
 @pytest.mark.parametrize("role", ROLES)
 async def test_requests_beyond_the_role_are_refused_by_name(issue, owner, role):
-    async with transport.connected(issue(role)) as link:
+    async with transport.connected(issue(role)) as connection:
         for subject, allowed in MAY_ASK.items():
             with pytest.raises(BadInputError) as refused:  # The body is nonsense, so nothing is done either way.
-                await transport.request(link, subject, b"\xc1")
+                await transport.request(connection, subject, b"\xc1")
             denied = f"not allowed: a-{role} has the role {role}, and may not send to {subject}"
             assert (str(refused.value) == denied) == (role not in allowed), subject
 
 
 @pytest.mark.parametrize("role", ROLES)
 async def test_the_server_refuses_other_subjects(issue, owner, role):
-    async with linked(issue(role)) as (link, errors):
-        publish, hear = ([it for it, who in table.items() if role not in who] for table in (MAY_PUBLISH, MAY_HEAR))
+    async with connected_with_errors(issue(role)) as (connection, errors):
+        publish, subscribe = (
+            [it for it, who in table.items() if role not in who] for table in (MAY_PUBLISH, MAY_SUBSCRIBE)
+        )
         for subject in publish:
-            await link.publish(subject, b'{"jobs": ["theirs"]}')
-        for subject in hear:
-            await link.subscribe(subject)
-        await settle(link)
+            await connection.publish(subject, b'{"jobs": ["theirs"]}')
+        for subject in subscribe:
+            await connection.subscribe(subject)
+        await settle(connection)
     assert errors == [
         *(f'nats: permissions violation for publish to "{it.lower()}"' for it in publish),
-        *(f'nats: permissions violation for subscription to "{it.lower()}"' for it in hear),
+        *(f'nats: permissions violation for subscription to "{it.lower()}"' for it in subscribe),
     ]
 
 
@@ -137,14 +138,17 @@ async def test_the_server_refuses_other_subjects(issue, owner, role):
 async def test_a_forged_reply_subject_gets_nothing_and_the_caller_is_told(guarded, issue, owner, role):
     subject = next(it for it, allowed in MAY_ASK.items() if role in allowed)
     purge = f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}"
-    async with linked(issue(role)) as (link, _), linked(guarded.nats_url) as (watcher, _):
-        own = link.caller.inbox
+    async with (
+        connected_with_errors(issue(role)) as (connection, _),
+        connected_with_errors(guarded.nats_url) as (watcher, _),
+    ):
+        own = connection.caller.inbox
         forged = [subjects.CANCEL, as_user("admin~another", subjects.CANCEL), purge, "_INBOX.another.1", f"{own}x.1"]
-        seen, told = [await watcher.subscribe(it) for it in forged], await link.subscribe(f"{own}.refused")
+        seen, replies = [await watcher.subscribe(it) for it in forged], await connection.subscribe(f"{own}.refused")
         await settle(watcher)
         for reply in forged:
-            await link.publish(link.caller.subject(subject), b"", reply)
-            error = json.loads((await told.next_msg(30)).data)["error"]
+            await connection.publish(connection.caller.subject(subject), b"", reply)
+            error = json.loads((await replies.next_msg(30)).data)["error"]
             assert error["code"] == "forbidden"
             assert f"may not have replies sent to {reply!r}" in error["message"]
         await settle(watcher)
@@ -156,40 +160,42 @@ async def test_a_forged_reply_subject_gets_nothing_and_the_caller_is_told(guarde
     [(b"\xff", b""), (b"a\x0cb\x0cc", b""), (b"a", b"NATS/1.0"), (b"a", b"NATS/1.0 \xff\xff\xff\r\n\r\n")],
 )
 async def test_a_message_that_nats_py_cannot_read_leaves_the_ledger_connected(issue, owner, ending, headers):
-    async with transport.connected(issue("viewer")) as link:
-        start = f"{link.caller.subject(subjects.QUEUES)} {link.caller.inbox}.".encode() + ending
+    async with transport.connected(issue("viewer")) as connection:
+        start = f"{connection.caller.subject(subjects.QUEUES)} {connection.caller.inbox}.".encode() + ending
         sizes = b"%d %d" % (len(headers), len(headers))
-        await link._send_command(b"HPUB %b %b\r\n%b\r\n" % (start, sizes, headers))
-        assert b"speech" in await transport.request(link, subjects.QUEUES, b"", timeout_s=5)
+        await connection._send_command(b"HPUB %b %b\r\n%b\r\n" % (start, sizes, headers))
+        assert b"speech" in await transport.request(connection, subjects.QUEUES, b"", timeout_s=5)
 
 
 async def test_the_owner_s_programs_may_have_any_inbox_prefix(guarded, owner):
-    async with transport.connected(guarded.nats_url) as link:
-        replies = await link.subscribe("my-program.replies")
+    async with transport.connected(guarded.nats_url) as connection:
+        replies = await connection.subscribe("my-program.replies")
         for subject, body in (subjects.QUEUES, b""), (subjects.UNCORDON, json.dumps({"nodes": [NODE]}).encode()):
-            await link.publish(subject, body, replies.subject)
+            await connection.publish(subject, body, replies.subject)
             assert not (await replies.next_msg(30)).headers
 
 
 @pytest.mark.parametrize("role", ["ledger", "registry"])
 async def test_the_leaders_that_up_starts_cannot_give_commands(guarded, owner, role):
     commands = [subjects.CANCEL, subjects.INBOX, as_user("admin~another", subjects.CANCEL), internal.NODE_FACTS]
-    async with linked(guarded.child(role).environ()["APPORTION_NATS_URL"]) as (link, errors):
+    async with connected_with_errors(guarded.child(role).environ()["APPORTION_NATS_URL"]) as (connection, errors):
         for subject in commands:
-            await link.publish(subject, b'{"jobs": ["theirs"]}')
-        await settle(link)
+            await connection.publish(subject, b'{"jobs": ["theirs"]}')
+        await settle(connection)
     assert errors == [f'nats: permissions violation for publish to "{it.lower()}"' for it in commands]
 
 
 async def test_a_command_with_a_forged_reply_subject_is_not_carried_out(issue, owner):
-    async with linked(issue("admin")) as (link, _):
-        told = await link.subscribe(f"{link.caller.inbox}.refused")
-        await link.publish(link.caller.subject(subjects.CANCEL), b'{"jobs": ["theirs"]}', "_INBOX.another.1")
-        assert b"forbidden" in (await told.next_msg(30)).data
+    async with connected_with_errors(issue("admin")) as (connection, _):
+        replies = await connection.subscribe(f"{connection.caller.inbox}.refused")
+        await connection.publish(
+            connection.caller.subject(subjects.CANCEL), b'{"jobs": ["theirs"]}', "_INBOX.another.1"
+        )
+        assert b"forbidden" in (await replies.next_msg(30)).data
 
 
 @pytest.mark.parametrize("role", ROLES)
-def test_no_role_can_give_itself_leave_to_answer(role):
+def test_no_role_can_grant_itself_a_reply_permission(role):
     def overlap(one, other):
         pairs = list(zip(one.split("."), other.split("."), strict=False))
         same_length = one.count(".") == other.count(".") or ">" in pairs[-1]
@@ -200,17 +206,17 @@ def test_no_role_can_give_itself_leave_to_answer(role):
 
 
 async def test_the_services_refuse_too_where_the_server_would_not(guarded, owner):
-    async with transport.connected(guarded.nats_url) as link:
-        told = await link.subscribe("_INBOX.viewer~v.1")
-        await link.publish(as_user("viewer~v", subjects.CANCEL), b'{"jobs": ["theirs"]}', "_INBOX.viewer~v.1")
-        assert b"v has the role viewer, and may not send to apportion.v1.cancel" in (await told.next_msg(30)).data
+    async with transport.connected(guarded.nats_url) as connection:
+        replies = await connection.subscribe("_INBOX.viewer~v.1")
+        await connection.publish(as_user("viewer~v", subjects.CANCEL), b'{"jobs": ["theirs"]}', "_INBOX.viewer~v.1")
+        assert b"v has the role viewer, and may not send to apportion.v1.cancel" in (await replies.next_msg(30)).data
 
 
 async def test_a_submitter_cannot_touch_or_read_another_queue(issue, owner):
     [attempt] = await owner.history(job="theirs")
     mine, other = Job(name="mine", queue="detect"), Job(name="other", queue="speech")
     async with Client.connect(issue("submitter")) as client:
-        for deed, attempted in {
+        for action, attempted in {
             "submit to queue 'speech'; it is for vision": client.submit([mine, other]),
             "submit to queue 'speech'": client.apply(Cluster(jobs=[other])),
             "cancel the jobs of queue 'speech'": client.cancel(["theirs"]),
@@ -219,7 +225,7 @@ async def test_a_submitter_cannot_touch_or_read_another_queue(issue, owner):
             "change shards or queues": client.apply(Cluster(queues=[Queue(name="speech", parent="vision")])),
             "delete queues": client.delete(queues=["detect"]),
         }.items():
-            with pytest.raises(ForbiddenError, match=f"a-submitter has the role submitter, and may not {deed}"):
+            with pytest.raises(ForbiddenError, match=f"a-submitter has the role submitter, and may not {action}"):
                 await attempted
         with pytest.raises(BadInputError, match="its queue differs"):
             await client.submit([Job(name="theirs", queue="detect", env={"TOKEN": "a guess"})])
@@ -234,9 +240,9 @@ async def test_a_submitter_cannot_touch_or_read_another_queue(issue, owner):
 async def test_a_key_belongs_to_its_caller(guarded, issue, owner):
     for name in ("first", "second"):
         body = json.dumps({"key": "k", "jobs": [{"name": name, "queue": "detect", "resources": {"gpu": 9}}]})
-        async with transport.connected(issue("submitter", name)) as link:
+        async with transport.connected(issue("submitter", name)) as connection:
             for _ in range(2):
-                assert b"created" in await transport.request(link, subjects.SUBMIT, body.encode())
+                assert b"created" in await transport.request(connection, subjects.SUBMIT, body.encode())
 
 
 @pytest.mark.parametrize("role", ["agent", "simulator"])
@@ -258,18 +264,20 @@ async def test_an_agent_speaks_only_for_its_own_nodes(guarded, issue, owner, rol
     assert "may not speak for" in await refusal(
         url, internal.OFFER, Offer(agent="new", nodes=[own], simulated=not simulated)
     )
-    async with transport.connected(url) as link:
-        reply = await transport.request(link, internal.SYNC, encode(Sync("new", None, [Report(attempt.id, "lost")])))
+    async with transport.connected(url) as connection:
+        reply = await transport.request(
+            connection, internal.SYNC, encode(Sync("new", None, [Report(attempt.id, "lost")]))
+        )
     assert msgspec.msgpack.decode(reply)["nodes"] == {}
     assert {node.name: node.state for node in await owner.nodes()}[NODE] == "ready"
 
 
-async def test_a_proposer_keeps_to_its_kind(issue, owner):
+async def test_a_proposer_cannot_act_as_the_other_service(issue, owner):
     url, eviction = issue("placement"), Decision("reclaim", 1, (), (Victim(2, ((0, NODE),)),))
-    placing, preempting = Claim("default", "placement", "x"), Claim("default", "preemption", "x")
-    assert "propose to stop jobs" in await refusal(url, internal.PROPOSE, Plan(placing, [eviction]))
-    assert "act as preemption" in await refusal(url, internal.PROPOSE, Plan(preempting, []))
-    assert "act as placement" in await refusal(issue("preemption"), internal.CLAIM, placing)
+    placing, preempting = LeaseRequest("default", "placement", "x"), LeaseRequest("default", "preemption", "x")
+    assert "propose to stop jobs" in await refusal(url, log_messages.PROPOSE, Plan(placing, [eviction]))
+    assert "act as preemption" in await refusal(url, log_messages.PROPOSE, Plan(preempting, []))
+    assert "act as placement" in await refusal(issue("preemption"), log_messages.LEASE, placing)
 
 
 async def test_the_history_says_who_did_what(issue, owner):

@@ -10,8 +10,18 @@ from apportion import subjects
 from apportion_engine import Decision
 from apportion_engine.model.changes import JobRemoved
 from apportion_engine.model.decisions import Placement, Victim
-from apportion_protocol import internal
-from apportion_protocol.log_messages import Claim, Entry, Fetch, Fetched, Head, Heads, Plan, Turn, Verdict
+from apportion_protocol import internal, log_messages
+from apportion_protocol.log_messages import (
+    Entry,
+    Fetch,
+    Fetched,
+    Head,
+    Heads,
+    LeaseReply,
+    LeaseRequest,
+    Plan,
+    PlanResult,
+)
 from apportion_protocol.node_messages import Report, Sync
 from tests.support.waiting import eventually, wait_until
 
@@ -23,8 +33,15 @@ PUBLIC = [
     *(subjects.EVENTS, subjects.ACTIONS),
     subjects.logs(socket.gethostname()),
 ]
-INTERNAL = [internal.OFFER, internal.HEARTBEAT, internal.NODE_FACTS, internal.SYNC, internal.FETCH, internal.PROPOSE]
-HEARD = [subjects.INBOX, internal.HEADS, internal.log("default"), internal.blocked("default")]
+INTERNAL = [
+    internal.OFFER,
+    internal.HEARTBEAT,
+    internal.NODE_FACTS,
+    internal.SYNC,
+    log_messages.FETCH,
+    log_messages.PROPOSE,
+]
+PUBLISHED = [subjects.INBOX, log_messages.HEADS, log_messages.log("default"), internal.blocked("default")]
 UNSTORABLE = [
     {"command": ["a\0b"]},
     {"command": ["\ud800"]},
@@ -56,39 +73,41 @@ async def test_malformed_messages(up):
     refusals += [(subjects.CANCEL, b'{"key": "a\\u0000", "jobs": ["waits"]}')]
     for subject, body in refusals:
         assert json.loads((await ask(subject, body)).data)["error"]["code"] == "badInput", (subject, body[:60])
-    for subject in HEARD:
+    for subject in PUBLISHED:
         for body in NONSENSE:
             await connection.publish(subject, body)
     for it in UNSTORABLE[2:]:
         await connection.publish(subjects.INBOX, json.dumps({"jobs": [{"name": "j", "queue": "q", **it}]}).encode())
 
     # Well formed, but untrue.
-    fetched = msgspec.msgpack.decode((await ask(internal.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
+    fetched = msgspec.msgpack.decode((await ask(log_messages.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
     job = next(change[1][0][1] for change in msgspec.msgpack.decode(fetched.entries[0]) if change[0] == "JobsAdded")
-    seats = (Placement("nowhere", (0,), False),), (Placement(socket.gethostname(), (-1, 99), False),), ()
+    placements = (Placement("nowhere", (0,), False),), (Placement(socket.gethostname(), (-1, 99), False),), ()
     decisions = [
-        Decision(rule, whose, seat, victims, (404,))
+        Decision(rule, whose, placement, victims, (404,))
         for rule in ("allocate", "reclaim", "brokenGang", "hold")
         for whose in (job, 404)
-        for seat in seats
+        for placement in placements
         for victims in ((), (Victim(job, ((0, "nowhere"),)),))
     ]
-    claim = Claim("default", "preemption", "stranger")
+    request = LeaseRequest("default", "preemption", "stranger")
 
-    async def has_the_turn():
-        return msgspec.msgpack.decode((await ask(internal.CLAIM, pack(claim))).data, type=Turn).is_granted
+    async def has_the_lease():
+        return msgspec.msgpack.decode((await ask(log_messages.LEASE, pack(request))).data, type=LeaseReply).is_granted
 
     processes["preemption"].suspend()
-    await eventually(has_the_turn)
+    await eventually(has_the_lease)
     assert (
-        msgspec.msgpack.decode((await ask(internal.PROPOSE, pack(Plan(claim, decisions)))).data, type=Verdict).taken
+        msgspec.msgpack.decode(
+            (await ask(log_messages.PROPOSE, pack(Plan(request, decisions)))).data, type=PlanResult
+        ).taken
         == 0
     )
     processes["preemption"].resume()
     await ask(internal.SYNC, pack(Sync("stranger", (1, 2), [Report(404, "exited", 0)])))
     following = Head(fetched.head.epoch, fetched.head.position + 1)
-    await connection.publish(internal.log("default"), pack(Entry(following, pack([JobRemoved(404)]))))
-    await connection.publish(internal.HEADS, pack(Heads({"default": Head(1, 2**62), "no such *": Head(1, 1)})))
+    await connection.publish(log_messages.log("default"), pack(Entry(following, pack([JobRemoved(404)]))))
+    await connection.publish(log_messages.HEADS, pack(Heads({"default": Head(1, 2**62), "no such *": Head(1, 1)})))
     await connection.close()
 
     assert up.json("snapshot") == before

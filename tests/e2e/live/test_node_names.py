@@ -11,18 +11,23 @@ from apportion_ledger import service as ledger
 from apportion_ops.local import supervisor
 from apportion_placement import service as placement
 from apportion_protocol import internal
-from apportion_protocol.node_messages import Heartbeat, Offer
-from apportion_registry import leases
+from apportion_protocol.node_messages import LOST_AFTER_S, Heartbeat, Offer
 from apportion_registry import service as registry
 from apportion_runtime.bus import Bus
+from tests.support.clocks import SkippingClock
 from tests.support.registry_rig import running
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
-async def bus(nats_url, database_url):
+def clock():
+    return SkippingClock()
+
+
+@pytest.fixture
+async def bus(nats_url, database_url, clock):
     """The agent of node `n` has left, with a job on it."""
-    async with Bus.connect() as bus, running(ledger.serve, "ledger"), running(registry.serve, "registry"):
+    async with Bus.connect() as bus, running(ledger.serve, "ledger"), running(registry.serve, "registry", clock=clock):
         client = Client(bus.connection)
         await offer(bus, "first")
         await client.apply(Cluster(queues=[Queue(name="q")], jobs=[Job(name="j", queue="q", command=["x"])]))
@@ -40,7 +45,7 @@ async def outcomes(bus):
     return [it.outcome for it in await Client(bus.connection).history()]
 
 
-async def test_it_is_not_deleted_moved_or_handed_over_until_its_lease_is_long_over(bus, monkeypatch):
+async def test_it_is_not_deleted_moved_or_handed_over_until_its_lease_is_long_over(bus, clock):
     with pytest.raises(BadInputError, match=r"may still run job 'j'.*--force"):
         await Client(bus.connection).delete_nodes(["n"])
     with pytest.raises(BadInputError, match="drain it in shard 'default'"):
@@ -48,7 +53,7 @@ async def test_it_is_not_deleted_moved_or_handed_over_until_its_lease_is_long_ov
     with pytest.raises(UnavailableError, match="may still run job 'j'"):
         await offer(bus, "second")
     assert await outcomes(bus) == [None]
-    monkeypatch.setattr(leases, "LOST_AFTER_S", 0.01)
+    clock.skip(LOST_AFTER_S)
     assert (await offer(bus, "second")).nodes == 1
     assert await outcomes(bus) == ["lost"]
 
@@ -75,7 +80,7 @@ async def test_up_tells_each_reason_for_which_its_agent_waits(bus, up, monkeypat
     monkeypatch.setattr(supervisor, "_REMIND_EVERY_S", 0.1)
     async with asyncio.TaskGroup() as tasks:
         with monkeypatch.context() as patch:
-            patch.setattr("apportion_registry.roster.Roster.offer", busy)
+            patch.setattr("apportion_registry.directory.NodeDirectory.offer", busy)
             starting = tasks.create_task(start())
             await eventually(lambda: has_said("agent: busy"), 60)
         await eventually(lambda: has_said("agent: node 'n' may still run job 'j'"), 60)

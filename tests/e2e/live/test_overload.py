@@ -1,4 +1,4 @@
-"""Past a limit comes a refusal, and nothing more is held."""
+"""A request that would exceed a limit is refused, and takes no memory."""
 
 import asyncio
 import json
@@ -16,8 +16,7 @@ from apportion.wire.transport import DOWNLOAD_HEADER, PART_BYTES, UPLOAD_HEADER,
 from apportion_ledger.api import inbox
 from apportion_ledger.api.submissions import read_command
 from apportion_ledger.service import serve
-from apportion_runtime import bus as bus_module
-from apportion_runtime import large_bodies as transfers
+from apportion_runtime import large_bodies, middlewares
 from apportion_runtime.bus import Bus
 from tests.support.registry_rig import running
 from tests.support.waiting import eventually
@@ -33,18 +32,20 @@ async def echo(body):
     return body
 
 
-async def test_jobs_past_the_limit_are_refused_whole_and_the_inbox_keeps_them(nats_url, database_url, monkeypatch):
+async def test_jobs_over_the_limit_are_refused_whole_and_the_inbox_keeps_them(nats_url, database_url, monkeypatch):
     monkeypatch.setattr(inbox, "_REDELIVER_AFTER_S", 0.2)
-    async with running(serve, "ledger", most_jobs=2), transport.connected(nats_url) as link:
-        client = Client(link)
+    async with running(serve, "ledger", most_jobs=2), transport.connected(nats_url) as connection:
+        client = Client(connection)
         await client.apply(Cluster(queues=[Queue(name="q")], jobs=jobs("a")))
         with pytest.raises(BadInputError, match="2 more would pass its limit of 2"):
             await client.submit(jobs("b", "c"))
         assert [it.effect for it in (await client.submit(jobs("a", "c"))).results] == ["unchanged", "created"]
-        await link.jetstream().publish(subjects.INBOX, json.dumps({"jobs": [{"name": "d", "queue": "q"}]}).encode())
+        await connection.jetstream().publish(
+            subjects.INBOX, json.dumps({"jobs": [{"name": "d", "queue": "q"}]}).encode()
+        )
 
         async def is_offered_again():
-            return (await link.jetstream().consumer_info(subjects.INBOX_STREAM, "ledger")).num_redelivered
+            return (await connection.jetstream().consumer_info(subjects.INBOX_STREAM, "ledger")).num_redelivered
 
         await eventually(is_offered_again)
         assert not await client.jobs(["d"])
@@ -58,47 +59,47 @@ def test_a_bad_limit_stops_the_ledger(call, monkeypatch):
 
 
 async def test_one_caller_s_flood_is_refused_and_others_are_served(nats_url, monkeypatch):
-    monkeypatch.setattr(bus_module, "MOST_IN_FLIGHT", 3)
+    monkeypatch.setattr(middlewares, "MAX_IN_FLIGHT", 3)
     go_on = asyncio.Event()
 
     async def answer(caller, _):
         if caller is not OWNER:
             await go_on.wait()
 
-    async with Bus.connect() as bus, transport.connected(nats_url) as link:
+    async with Bus.connect() as bus, transport.connected(nats_url) as connection:
         await bus.serve_as(subjects.QUEUES.undecoded(), answer)
         await bus.flush()
-        replies = await link.subscribe("_INBOX.viewer~v.1")
+        replies = await connection.subscribe("_INBOX.viewer~v.1")
         for _ in range(5):
-            await link.publish(Caller("viewer", "v").subject(subjects.QUEUES), b"", replies.subject)
+            await connection.publish(Caller("viewer", "v").subject(subjects.QUEUES), b"", replies.subject)
         for _ in range(2):
             assert b"v already has 3 requests in flight" in (await replies.next_msg(30)).data
-        assert await transport.request(link, subjects.QUEUES, b"") == b""
+        assert await transport.request(connection, subjects.QUEUES, b"") == b""
         go_on.set()
         assert [(await replies.next_msg(30)).data for _ in range(3)] == [b""] * 3
 
 
 async def test_unfinished_uploads_are_bounded_and_small_requests_still_pass(monkeypatch):
-    monkeypatch.setattr(transfers, "MOST_HELD_BYTES", 2 * PART_BYTES)
-    held = transfers.Transfers()
+    monkeypatch.setattr(large_bodies, "MAX_BUFFERED_BYTES", 2 * PART_BYTES)
+    transfers = large_bodies.Transfers()
     for name in "ab":
-        await held.exchange(OWNER, {UPLOAD_HEADER: f"{name} 0 2"}, PART, echo)
+        await transfers.exchange(OWNER, {UPLOAD_HEADER: f"{name} 0 2"}, PART, echo)
     for headers in ({UPLOAD_HEADER: "c 0 2"}, {}):
-        with pytest.raises(UnavailableError, match="already holds"):
-            await held.exchange(OWNER, headers, PART, echo)
-    assert await held.exchange(OWNER, {}, b"small", echo) == (b"small", None)
-    monkeypatch.setattr(transfers, "_LIFE_S", -1)
-    assert await held.exchange(OWNER, {}, PART, echo) == (PART, None)
+        with pytest.raises(UnavailableError, match="service already has"):
+            await transfers.exchange(OWNER, headers, PART, echo)
+    assert await transfers.exchange(OWNER, {}, b"small", echo) == (b"small", None)
+    monkeypatch.setattr(large_bodies, "_EXPIRE_AFTER_S", -1)
+    assert await transfers.exchange(OWNER, {}, PART, echo) == (PART, None)
 
 
-async def test_one_caller_cannot_take_the_room_of_the_others(monkeypatch):
-    monkeypatch.setattr(transfers, "MOST_HELD_BYTES", 2 * PART_BYTES)
-    held, greedy = transfers.Transfers(), Caller("viewer", "v")
-    await held.exchange(greedy, {UPLOAD_HEADER: "a 0 2"}, PART, echo)
+async def test_one_caller_cannot_take_the_memory_of_the_others(monkeypatch):
+    monkeypatch.setattr(large_bodies, "MAX_BUFFERED_BYTES", 2 * PART_BYTES)
+    transfers, greedy = large_bodies.Transfers(), Caller("viewer", "v")
+    await transfers.exchange(greedy, {UPLOAD_HEADER: "a 0 2"}, PART, echo)
     with pytest.raises(UnavailableError, match="v already has"):
-        await held.exchange(greedy, {UPLOAD_HEADER: "b 0 2"}, b"", echo)
-    assert await held.exchange(Caller("submitter", "s"), {}, PART, echo) == (PART, None)
-    assert len({transfers.pool_of(it) for it in (OWNER, Caller("admin", "a"), Caller("agent", "n"))}) == 3
+        await transfers.exchange(greedy, {UPLOAD_HEADER: "b 0 2"}, b"", echo)
+    assert await transfers.exchange(Caller("submitter", "s"), {}, PART, echo) == (PART, None)
+    assert len({large_bodies.pool_of(it) for it in (OWNER, Caller("admin", "a"), Caller("agent", "n"))}) == 3
 
 
 async def test_uncollected_replies_are_bounded_and_only_their_caller_gets_them(monkeypatch):
@@ -107,11 +108,11 @@ async def test_uncollected_replies_are_bounded_and_only_their_caller_gets_them(m
 
     async def rest_of(headers, caller):
         wanted = str(Part.parse(headers[DOWNLOAD_HEADER])._replace(number=1))
-        return (await held.exchange(caller, {DOWNLOAD_HEADER: wanted}, b"", large))[0]
+        return (await transfers.exchange(caller, {DOWNLOAD_HEADER: wanted}, b"", large))[0]
 
-    monkeypatch.setattr(transfers, "MOST_HELD_BYTES", 2 * PART_BYTES)
-    held = transfers.Transfers()
-    [(_, first), (_, second)] = [await held.exchange(OWNER, {}, b"", large) for _ in range(2)]
+    monkeypatch.setattr(large_bodies, "MAX_BUFFERED_BYTES", 2 * PART_BYTES)
+    transfers = large_bodies.Transfers()
+    [(_, first), (_, second)] = [await transfers.exchange(OWNER, {}, b"", large) for _ in range(2)]
     for headers, caller in ((first, OWNER), (second, Caller("viewer", "v"))):
         with pytest.raises(UnavailableError, match="no longer kept"):
             await rest_of(headers, caller)
@@ -126,6 +127,6 @@ async def test_uncollected_replies_are_bounded_and_only_their_caller_gets_them(m
     ],
     ids=["only the first bad entry is looked at", "one job is too large"],
 )
-def test_a_submission_past_a_limit_is_refused(entries, message):
+def test_a_submission_over_a_limit_is_refused(entries, message):
     with pytest.raises(BadInputError, match=message):
         read_command(Submit, json.dumps({"jobs": entries}).encode())

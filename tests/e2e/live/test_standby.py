@@ -1,6 +1,7 @@
-"""Who leads, and that one who no longer does changes nothing."""
+"""Who leads, and that a deposed leader changes nothing."""
 
 import asyncio
+import re
 import signal
 import subprocess
 import time
@@ -17,8 +18,8 @@ from apportion.home import NATS_URL_VARIABLE
 from apportion.wire import transport
 from apportion_ledger.api.proposer_leases import Turns
 from apportion_ledger.service import serve
-from apportion_protocol.log_messages import TURN_LASTS_S, Claim
-from apportion_runtime import database, pulse, service
+from apportion_protocol.log_messages import PROPOSER_LEASE_S, LeaseRequest
+from apportion_runtime import database, leader_election, service
 from apportion_runtime.bus import Bus
 from tests.support.proxy import Proxy
 from tests.support.registry_rig import running
@@ -38,8 +39,7 @@ async def ledger_process(log):
             process.kill()
 
 
-async def contend(wait_s):
-    """Whether a standby gets the lead in that time."""
+async def becomes_leader_within(wait_s):
     try:
         async with asyncio.timeout(wait_s), database.lead("registry", MIGRATIONS):
             return True
@@ -50,21 +50,21 @@ async def contend(wait_s):
 async def test_a_frozen_ledger_is_deposed_and_commits_nothing_when_it_wakes(
     nats_url, database_url, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 0.5)
-    async with ledger_process(log := tmp_path / "log") as old, transport.connected(nats_url) as link:
-        client = Client(link, retry_s=0)
+    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 0.5)
+    async with ledger_process(log := tmp_path / "log") as old, transport.connected(nats_url) as connection:
+        client = Client(connection, retry_s=0)
         await client.apply(Cluster(queues=[Queue(name="q")]))
         old.send_signal(signal.SIGSTOP)
-        await link.publish(subjects.SUBMIT, b'{"jobs": [{"name": "only-the-old-one-heard", "queue": "q"}]}')
+        await connection.publish(subjects.SUBMIT, b'{"jobs": [{"name": "only-the-old-one-heard", "queue": "q"}]}')
         waiting = asyncio.create_task(client.submit([Job(name="sent-meanwhile", queue="q")]))
-        await link.flush()
+        await connection.flush()
         async with running(serve):
             assert (await waiting).results[0].effect == "created"
-            monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 60)
+            monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 60)
             old.send_signal(signal.SIGCONT)
             await eventually(lambda: "standing by" in log.read_text())
             assert [job.name for job in await client.jobs()] == ["sent-meanwhile"]
-        assert await eventually(lambda: Client(link, retry_s=30).jobs())
+        assert await eventually(lambda: Client(connection, retry_s=30).jobs())
     assert "Traceback" not in log.read_text()
 
 
@@ -80,25 +80,41 @@ async def test_a_ledger_that_is_no_longer_the_leader_answers_no_query(nats_url, 
 
 
 async def test_a_busy_leader_is_not_deposed_and_one_without_nats_is(database_url, monkeypatch):
-    monkeypatch.setattr(pulse, "_BEAT_S", 0.02)
-    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 1)
-    is_fit = True
-    async with database.lead("registry", MIGRATIONS, lambda: is_fit) as leader, database.connect("registry") as aide:
-        standby = asyncio.get_running_loop().run_in_executor(None, asyncio.run, contend(2.5))
+    monkeypatch.setattr(leader_election, "_HEARTBEAT_S", 0.02)
+    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 1)
+    is_healthy = True
+    async with (
+        database.lead("registry", MIGRATIONS, lambda: is_healthy) as leader,
+        database.connect("registry") as helper,
+    ):
+        standby = asyncio.get_running_loop().run_in_executor(None, asyncio.run, becomes_leader_within(2.5))
         time.sleep(2.5)
         assert not await standby
-        is_fit = False
-        assert await contend(30)
-        for connection in (leader, aide):
+        is_healthy = False
+        assert await becomes_leader_within(30)
+        for connection in (leader, helper):
             with pytest.raises(check=database.is_lost):
                 await connection.execute("UPDATE push SET version = 7")
 
 
-async def test_a_restore_that_holds_the_lock_is_not_deposed(database_url, monkeypatch):
-    monkeypatch.setattr(pulse, "DEPOSE_AFTER_S", 0.25)
+async def test_the_heartbeat_is_where_a_standby_of_an_earlier_release_looks_for_it(database_url):
+    async def names():
+        rows = await leader.fetch("SELECT application_name FROM pg_stat_activity WHERE datname = current_database()")
+        return {name for (name,) in rows}
+
+    async def has_counted():
+        return any(re.fullmatch(rf"pulse {leader.get_server_pid()} [1-9]\d*", it) for it in await names())
+
+    async with database.lead("registry", MIGRATIONS) as leader, database.connect("registry"):
+        await eventually(has_counted)
+        assert {"apportion registry contender", "apportion registry aide"} <= await names()
+
+
+async def test_a_restore_that_has_the_lock_is_not_deposed(database_url, monkeypatch):
+    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 0.25)
     async with database.connect("registry", "restore") as restore:
         await restore.execute("SELECT pg_advisory_lock(hashtextextended('apportion.registry', 0))")
-        assert not await contend(1)
+        assert not await becomes_leader_within(1)
 
 
 async def test_a_leader_whose_own_connection_broke_has_unanswered_requests_sent_again(nats_url):
@@ -107,11 +123,11 @@ async def test_a_leader_whose_own_connection_broke_has_unanswered_requests_sent_
             await bus.connection._process_op_err(OSError())
             await asyncio.Future()
 
-    async with Bus.connect() as bus, transport.connected(nats_url) as link:
+    async with Bus.connect() as bus, transport.connected(nats_url) as connection:
         await bus.serve(subjects.QUEUES, answer)
         await bus.announce_ready("ledger")
-        await link.flush()
-        assert await transport.request(link, subjects.QUEUES, b"", timeout_s=60) == b""
+        await connection.flush()
+        assert await transport.request(connection, subjects.QUEUES, b"", timeout_s=60) == b""
 
 
 @pytest.mark.parametrize("how", ["silent", "closed"])
@@ -134,12 +150,12 @@ async def test_a_service_that_loses_nats_as_it_starts_warns_and_starts_again(nat
     assert "NATS" in record.message
 
 
-def test_a_turn_passes_only_once_its_holder_has_stopped_claiming_it():
-    turns, (one, two) = Turns(), (Claim("east", "placement", name) for name in "12")
+def test_a_proposer_s_lease_passes_only_once_it_is_no_longer_renewed():
+    turns, (one, two) = Turns(), (LeaseRequest("east", "placement", name) for name in "12")
     assert turns.grant(one, 0)
-    assert turns.grant(Claim("west", "placement", "2"), 0)
-    assert turns.grant(Claim("east", "preemption", "2"), 0)
+    assert turns.grant(LeaseRequest("west", "placement", "2"), 0)
+    assert turns.grant(LeaseRequest("east", "preemption", "2"), 0)
     assert turns.grant(one, 2)
-    assert not turns.grant(two, 1 + TURN_LASTS_S)
-    assert turns.grant(two, 2 + TURN_LASTS_S)
-    assert not turns.grant(one, 2 + TURN_LASTS_S)
+    assert not turns.grant(two, 1 + PROPOSER_LEASE_S)
+    assert turns.grant(two, 2 + PROPOSER_LEASE_S)
+    assert not turns.grant(one, 2 + PROPOSER_LEASE_S)

@@ -1,4 +1,4 @@
-"""A replica follows the real ledger, over NATS, whatever it misses."""
+"""A follower keeps up with the real ledger, over NATS, whatever it misses."""
 
 import pytest
 
@@ -6,9 +6,9 @@ from apportion.client import Client
 from apportion.cluster import Cluster, Job, Queue
 from apportion_ledger.events import replication_log as feed
 from apportion_ledger.service import serve
-from apportion_protocol import internal
+from apportion_protocol import log_messages
 from apportion_runtime.bus import Bus
-from apportion_runtime.follower import Replica
+from apportion_runtime.follower import Follower
 from tests.support.registry_rig import running
 from tests.support.waiting import eventually
 
@@ -24,48 +24,48 @@ async def submit(*names):
         await client.apply(Cluster(queues=[Queue(name="q")], jobs=[Job(name=name, queue="q") for name in names]))
 
 
-async def catch_up(bus, replica):
-    replica.hear_of((await bus.ask(internal.ASK_HEADS, None)).shards["default"])
-    await replica.catch_up()
-    return [job.name for job in replica.state.jobs.values()]
+async def catch_up(bus, follower):
+    follower.receive_head((await bus.ask(log_messages.ASK_HEADS, None)).shards["default"])
+    await follower.catch_up()
+    return [job.name for job in follower.state.jobs.values()]
 
 
-@pytest.mark.parametrize("heard", [[0, 1, 2], [0, 2], [0, 1], [], [2, 1, 0], [0, 0, 1, 1, 2, 0]])
-async def test_lost_repeated_and_reordered_entries_give_the_same_state(bus, heard):
+@pytest.mark.parametrize("received", [[0, 1, 2], [0, 2], [0, 1], [], [2, 1, 0], [0, 0, 1, 1, 2, 0]])
+async def test_lost_repeated_and_reordered_entries_give_the_same_state(bus, received):
     async with running(serve, "ledger"):
-        replica, entries = Replica(bus, "default", "placement"), []
-        await replica.catch_up()
-        state = replica.state
-        await bus.listen(internal.log("default"), entries.append)
+        follower, entries = Follower(bus, "default", "placement"), []
+        await follower.catch_up()
+        state = follower.state
+        await bus.listen(log_messages.log("default"), entries.append)
         await bus.flush()
         for name in "abc":
             await submit(name)
         await eventually(lambda: len(entries) == 3)
-        for number in heard:
-            replica.hear(entries[number])
-        assert await catch_up(bus, replica) == ["a", "b", "c"]
-        assert replica.state is state
+        for number in received:
+            follower.receive_entry(entries[number])
+        assert await catch_up(bus, follower) == ["a", "b", "c"]
+        assert follower.state is state
 
 
-async def test_a_replica_loads_afresh_behind_the_tail_and_in_a_new_epoch(bus, monkeypatch):
+async def test_a_follower_loads_a_snapshot_when_far_behind_and_in_a_new_epoch(bus, monkeypatch):
     monkeypatch.setattr(feed, "_TAIL_ENTRIES", 1)
-    replica = Replica(bus, "default", "placement")
+    follower = Follower(bus, "default", "placement")
     async with running(serve, "ledger"):
-        await replica.catch_up()
+        await follower.catch_up()
         for name in "ab":
             await submit(name)
-        assert await catch_up(bus, replica) == ["a", "b"]
+        assert await catch_up(bus, follower) == ["a", "b"]
         await submit("c")
     async with running(serve, "ledger"):
         await submit("d")
-        assert await catch_up(bus, replica) == ["a", "b", "c", "d"]
+        assert await catch_up(bus, follower) == ["a", "b", "c", "d"]
 
 
 async def test_an_entry_too_large_for_a_message_is_fetched(bus):
     names = [f"{n:0250}" for n in range(5000)]
     async with running(serve, "ledger"):
-        replica = Replica(bus, "default", "placement")
-        await replica.catch_up()
-        await bus.listen(internal.log("default"), replica.hear)
+        follower = Follower(bus, "default", "placement")
+        await follower.catch_up()
+        await bus.listen(log_messages.log("default"), follower.receive_entry)
         await submit(*names)
-        assert await catch_up(bus, replica) == names
+        assert await catch_up(bus, follower) == names

@@ -9,9 +9,10 @@ from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.messages import DeleteNodes
 from apportion_protocol import internal
 from apportion_protocol.node_messages import Heartbeat, Offer
-from apportion_registry import service
 from apportion_registry.service import serve
-from apportion_registry.store import Store
+from apportion_registry.store import NodeStore
+from apportion_registry.timers import TIMERS
+from tests.support.clocks import SkippingClock
 from tests.support.registry_rig import Ledger, running, until
 
 RICH = Node.model_validate(
@@ -32,8 +33,8 @@ async def ledger(nats_url, database_url):
         yield ledger
 
 
-def registry():
-    return running(serve, "registry")
+def registry(**options):
+    return running(serve, "registry", **options)
 
 
 async def offer(ledger, *nodes):
@@ -107,17 +108,16 @@ async def test_while_the_ledger_is_away_heartbeats_are_answered_and_changes_wait
         await until(lambda: ledger.presence() == {RICH.name: "silent"})
 
 
-async def test_it_renews_no_lease_while_postgres_has_not_confirmed_its_lead(ledger, monkeypatch):
-    answers = asyncio.Event()
-    async with registry():
+async def test_it_renews_no_lease_while_postgres_has_not_confirmed_that_it_leads(ledger, monkeypatch):
+    answers, clock = asyncio.Event(), SkippingClock()
+    async with registry(clock=clock):
         await offer(ledger, RICH)
-        monkeypatch.setattr(Store, "confirm", lambda _: answers.wait())
-        monkeypatch.setattr(service, "_TRUSTS_ITS_LEAD_S", 0.01)
-        await asyncio.sleep(0.02)
+        monkeypatch.setattr(NodeStore, "confirm_leadership", lambda _: answers.wait())
+        clock.skip(TIMERS.leadership_trusted_s + 1)
         with pytest.raises(UnavailableError, match="not sure that it still leads"):
             await beat(ledger)
-        monkeypatch.setattr(service, "_TRUSTS_ITS_LEAD_S", 30)
         answers.set()
+        await delete(ledger)  # Every change confirms the leadership first.
         assert await beat(ledger) == 1
 
 

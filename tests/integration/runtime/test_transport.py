@@ -1,17 +1,22 @@
 """The client's side of a request against a service's side, over a real nats-server."""
 
 import asyncio
+import json
+import random
+import tracemalloc
 from contextlib import suppress
 
 import pytest
 
 from apportion import subjects
+from apportion.callers import Caller
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError, BadInputError, NotFoundError, UnavailableError
 from apportion.messages import Receipt, Result
 from apportion.wire import transport
-from apportion.wire.connection import Link
+from apportion.wire.connection import NatsConnection
+from apportion_protocol.bodies import OFF_THE_LOOP_BYTES
 from apportion_runtime.bus import Bus
 
 
@@ -88,7 +93,7 @@ async def test_without_a_service_there_is_no_connection(client):
 async def test_a_wrong_password_is_reported_and_not_shown(nats_server):
     url = nats_server.url.replace(nats_server.access.password, "not-the-password")
     with pytest.raises(UnavailableError, match="Authorization Violation") as raised:
-        await Link().open(url)
+        await NatsConnection().open(url)
     assert "not-the-password" not in str(raised.value)
 
 
@@ -116,3 +121,50 @@ async def test_a_cancellation_is_never_dropped_whenever_it_comes(bus, subject):
             await asyncio.sleep(0)
         task.cancel()
         assert (await asyncio.wait([task], timeout=20))[0], f"dropped after {turns} turns of the loop"
+
+
+@pytest.mark.parametrize("size", [transport.PART_BYTES + extra for extra in (0, 1, transport.PART_BYTES)])
+async def test_a_reply_at_the_edge_of_a_part_arrives_whole(bus, size):
+    async def answer(_):
+        return body
+
+    body = random.Random(size).randbytes(size)
+    await serve(bus, subjects.QUEUES, answer)
+    assert await bus.ask(subjects.QUEUES.undecoded(), b"") == body
+
+
+async def test_a_reply_repeats_no_header_of_its_request(bus):
+    """With this one, it would exceed the server's limit on a message, and the server would disconnect the service."""
+
+    async def answer(_):
+        return bytes(transport.PART_BYTES)
+
+    await serve(bus, subjects.QUEUES, answer)
+    reply = await transport.round_trip(bus.connection, subjects.QUEUES, b"", {"correlation_id": "x" * 600_000}, 30)
+    assert (len(reply.data), reply.headers) == (transport.PART_BYTES, None)
+
+
+async def test_requests_that_overlap_each_keep_their_own_caller(bus):
+    async def answer(caller, command):
+        return f"{caller.name} {command.jobs[0]}".encode()
+
+    await bus.serve_as(subjects.CANCEL, answer)
+    inboxes = {name: await bus.connection.subscribe(f"{Caller('admin', name).inbox}.1") for name in "abc"}
+    for name, inbox in inboxes.items():
+        body = json.dumps({"jobs": [name]}).ljust(2 * OFF_THE_LOOP_BYTES)  # It is decoded in a thread.
+        await bus.connection.publish(Caller("admin", name).subject(subjects.CANCEL), body.encode(), inbox.subject)
+    assert [(await it.next_msg(30)).data for it in inboxes.values()] == [b"a a", b"b b", b"c c"]
+
+
+async def test_a_large_request_is_freed_though_a_timer_of_its_handler_lives_on(bus):
+    async def answer(_):
+        asyncio.get_running_loop().call_later(3600, print)
+
+    await serve(bus, subjects.SUBMIT.undecoded(), answer)
+    body = bytes(40 * transport.PART_BYTES)
+    tracemalloc.start()
+    try:
+        await bus.ask(subjects.SUBMIT.undecoded(), body)
+        assert tracemalloc.get_traced_memory()[0] < len(body) / 4
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,83 @@
+"""The encoded form of the private messages, which agents of earlier releases send and expect.
+
+A class or an attribute may be renamed, but nothing in these tables may. A new field goes at the end, with a default.
+"""
+
+import msgspec
+import pytest
+
+from apportion.subjects import Subject
+from apportion_protocol import audit_messages as audit
+from apportion_protocol import internal
+from apportion_protocol import log_messages as log
+from apportion_protocol import node_messages as node
+
+JSON = {
+    node.Offer: "agent simulated again nodes condition",
+    node.Condition: "pressure faults enforces",
+    node.Heartbeat: "agent leaving",
+    node.Lease: "nodes",
+    node.Status: "order reason condition",
+    node.NodeFact: "name version spec agent simulated presence status",
+    node.NodeFacts: "facts guarded action",
+}
+MAPS = {
+    node.Sync: "agent since reports",
+    node.Desired: "stamp full nodes",
+    audit.Readings: "agent readings",
+    audit.Lookback: "length_ms",
+    audit.Usage: "now hours",
+    audit.Evictions: "now_ms counts",
+    audit.Window: "since_ms totals step_ms steps",
+    log.Heads: "shards",
+    log.Entry: "head changes",
+    log.Fetch: "shard after",
+    log.Fetched: "head snapshot entries",
+    log.LeaseRequest: "shard service proposer",
+    log.LeaseReply: "is_granted",
+    log.Plan: "claim decisions",
+    log.PlanResult: "head taken",
+}
+ARRAYS = {  # Only the order of these is encoded.
+    node.Report: "allocation event exit_code message rendezvous by_itself",
+    node.Assignment: "allocation state launch",
+    node.Launch: "job queue replica replicas command gpus grace_ms duration_ms started_ms exit_code share gpu_usage"
+    " terms job_id",
+    node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart",
+    audit.Reading: "queue job gpus usage",
+    audit.Evicted: "rule replicas queue lost_gpu_hours",
+    audit.Totals: "hours allocated starved borrowed peak_requested",
+    audit.WindowStep: "queue number allocated requested quota",
+}
+ADDRESSES = """
+    registry.offer registry.heartbeat registry.readings registry.usage ledger.nodes ledger.sync ledger.fetch
+    ledger.propose ledger.claim ledger.heads ledger.evictions ledger.window heads log.{shard} nudge.node.{node}
+    nudge.simulator.{agent} blocked.{shard} status.{service}
+"""
+
+
+@pytest.mark.parametrize("kind", JSON)
+def test_the_fields_of_a_json_message(kind):
+    assert [it.serialization_alias or name for name, it in kind.model_fields.items()] == JSON[kind].split()
+
+
+@pytest.mark.parametrize("kind", MAPS | ARRAYS)
+def test_the_fields_of_a_messagepack_message(kind):
+    assert [it.encode_name for it in msgspec.structs.fields(kind)] == (MAPS | ARRAYS)[kind].split()
+    assert (kind.__struct_config__.array_like, kind.__struct_config__.tag) == (kind in ARRAYS, None)
+
+
+def test_every_message_is_listed():
+    classes = {it for module in (audit, log, node) for it in vars(module).values() if isinstance(it, type)}
+    assert {it for it in classes if it.__module__.startswith("apportion_protocol.")} == {
+        *JSON,
+        *MAPS,
+        *ARRAYS,
+        log.Head,
+        internal.LogAddress,
+    }
+
+
+def test_the_addresses():
+    declared = {it for module in (internal, log) for it in vars(module).values() if isinstance(it, Subject)}
+    assert declared == {f"apportion.internal.v1.{it}" for it in ADDRESSES.split()}
