@@ -7,7 +7,7 @@ import msgspec
 import nats
 
 from apportion import subjects
-from apportion_engine import Decision
+from apportion_engine import Decision, State
 from apportion_engine.model.changes import JobRemoved
 from apportion_engine.model.decisions import Placement, Victim
 from apportion_protocol import internal, log_messages
@@ -81,7 +81,10 @@ async def test_malformed_messages(up):
 
     # Well formed, but untrue.
     fetched = msgspec.msgpack.decode((await ask(log_messages.FETCH, pack(Fetch("default", None)))).data, type=Fetched)
-    job = next(change[1][0][1] for change in msgspec.msgpack.decode(fetched.entries[0]) if change[0] == "JobsAdded")
+    state = State()
+    for change in log_messages.decode_changes(fetched.entries[0]):
+        state.apply(change)
+    [job] = state.jobs
     placements = (Placement("nowhere", (0,), False),), (Placement(socket.gethostname(), (-1, 99), False),), ()
     decisions = [
         Decision(rule, whose, placement, victims, (404,))
