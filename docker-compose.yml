@@ -5,7 +5,7 @@ x-confined: &confined
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local} # It rotates.
+  logging: {driver: local} # This driver rotates its logs.
 
 x-ours: &ours
   <<: *confined
@@ -27,7 +27,7 @@ x-service: &service
   <<: *ours
   init: true
   environment: *environment
-  healthcheck: {<<: *checking, test: [CMD, rm, /tmp/alive]} # A healthy service makes it again.
+  healthcheck: {<<: *checking, test: [CMD, rm, /tmp/alive]} # A healthy service recreates the file.
   depends_on:
     nats: {condition: service_healthy}
 
@@ -48,7 +48,7 @@ x-after-setup: &after-setup
   setup: {condition: service_completed_successfully}
 
 services:
-  # Makes the secrets that are missing, and ends. Every other container mounts only its own.
+  # Creates any missing secrets, and exits. Every other container mounts only its own.
   setup:
     <<: *ours
     build: {context: ., dockerfile: infra/Dockerfile}
@@ -128,7 +128,7 @@ services:
     command: apportion agent --name local --work-dir /home/apportion/work --container-engine none --stop-jobs-on-exit
     volumes: ["agent:/home/apportion"]
     stop_grace_period: 20s
-    depends_on: # So it stops first, and they hear what became of its jobs.
+    depends_on: # So it stops before them, and can report how its jobs ended.
       ledger: {condition: service_started}
       registry: {condition: service_started}
 

@@ -1,27 +1,43 @@
-"""Private servers for tests. No test can reach a server, or a home, that it did not make."""
+"""Fixtures for every suite. No test can reach a server, or a home, that it did not make.
+
+tests/unit and tests/property are the fast tier, which needs no servers. A test there that asks for one fails.
+"""
 
 import asyncio
 import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import asyncpg
 import pytest
 
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
 from apportion_cli.main import main
-from apportion_ops.local.nats_server import NatsServer
-from apportion_ops.local.postgres import Postgres
+from apportion_ops.servers.nats_server import NatsServer
+from apportion_ops.servers.postgres import Postgres
 from tests.support.paths import ROOT
 from tests.support.up import Up
 
+_FAST_TIER = [Path(__file__).with_name(name) for name in ("unit", "property")]
 _database_numbers = itertools.count()
 
 
 def pytest_configure():
     """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if "needs_servers" in getattr(item, "fixturenames", ()) and any(map(item.path.is_relative_to, _FAST_TIER)):
+        pytest.fail("the fast tier has no servers; move this test to tests/integration or tests/e2e", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def needs_servers():
+    """Every fixture that starts a server asks for this one, which is how the fast tier's check finds them."""
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +52,7 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def nats_server(tmp_path_factory):
+def nats_server(tmp_path_factory, needs_servers):
     """A fresh server with JetStream. `stop()` and `start()` restart it with its port and its streams."""
     server = NatsServer(tmp_path_factory.mktemp("nats"), any_port=True)
     server.start()
@@ -51,7 +67,7 @@ def nats_url(nats_server, home, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def postgres(tmp_path_factory):
+def postgres(tmp_path_factory, needs_servers):
     server = Postgres(tmp_path_factory.mktemp("postgres"), any_port=True)
     server.start()
     yield server
@@ -69,14 +85,14 @@ def database_url(postgres, home, monkeypatch):
 
 
 @pytest.fixture
-def up(tmp_path_factory):
+def up(tmp_path_factory, needs_servers):
     """An `apportion up` that is not started yet, and is stopped after the test."""
     with Up(tmp_path_factory.mktemp("up")) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, needs_servers):
     """One running `up` for the tests that do not harm it. This machine has 2 GPUs, and two nodes are simulated.
 
     The queue `q` takes jobs for this machine, and `sim-a` and `sim-b` for the simulated nodes.
@@ -120,7 +136,7 @@ def _execute(url, statement):
 
 @pytest.fixture
 def call(capfd):
-    """Run a command in this process, which spares a test the start of an interpreter."""
+    """Run a command in this process, to save starting an interpreter. Returns its output."""
 
     def call(*arguments, status=0):
         with pytest.raises(SystemExit) as ended:

@@ -3,7 +3,7 @@ groups:
   - name: fairness
     rules:
       - alert: QueueStarved
-        # A parent is left out while one of its children tells the story.
+        # A parent is left out while one of its children is starved.
         expr: >
           max by (shard, queue) (queue_starved_gpus) > 0
           unless on (queue) label_replace(max by (parent) (queue_starved_gpus) > 0, "queue", "$1", "parent", "(.+)")
@@ -13,7 +13,7 @@ groups:
           summary: "{{ $labels.queue }} lacks {{ $value }} GPUs of its quota. See: apportion audit"
 
       - alert: GpusIdle
-        # The mean lets a short burst of work pass.
+        # The mean keeps a short burst of work from clearing the alert.
         expr: >
           max by (queue) (queue_measured_gpus) >= 1
           and avg_over_time(max by (queue) (queue_gpu_usage)[30m:1m]) < 0.1

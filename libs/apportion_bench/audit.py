@@ -36,7 +36,7 @@ from apportion_engine import (
     warm_up,
 )
 from apportion_ops import signals
-from apportion_ops.local.throwaway import throwaway_cluster
+from apportion_ops.temporary_cluster import temporary_cluster
 from apportion_runtime import collector
 
 _TEAMS_PER_DEPARTMENT = 49
@@ -84,8 +84,8 @@ def _tree(queues: int, jobs: int, random: Random) -> list[QueueSpec]:
     specs, mean = [], max(jobs * MILLI // 2 // queues, MILLI)
 
     def spec(name: str, parent: str | None, quota: int) -> QueueSpec:
-        terms = QueueBounds((quota, False), UNLIMITED[:], (0, False), 1)
-        return QueueSpec(name, parent, 100, None, {GPU: terms})
+        bounds = QueueBounds((quota, False), UNLIMITED[:], (0, False), 1)
+        return QueueSpec(name, parent, 100, None, {GPU: bounds})
 
     for first in range(0, queues, _TEAMS_PER_DEPARTMENT + 1):
         numbers = range(first + 1, min(first + _TEAMS_PER_DEPARTMENT + 1, queues))
@@ -118,7 +118,7 @@ def _leaves(specs: list[QueueSpec]) -> list[str]:
 
 
 def _time_audit(snapshot: bytes) -> tuple[float, str]:
-    gc.collect()  # The garbage of earlier runs is not this one's cost.
+    gc.collect()  # So that the garbage of earlier runs is not collected during this one.
     started_s = perf_counter()
     with collector.paused():
         report = audit(survey_states({"default": state_of([snapshot])}, "generated", 0))
@@ -130,7 +130,7 @@ def _time_audit(snapshot: bytes) -> tuple[float, str]:
 async def _time_weeks(specs: list[QueueSpec], allocations: int, runs: int) -> list[tuple[float, str]]:
     signals.cancel_on_stop()
     tree = [{"name": it.name, "parent": it.parent, "resources": {GPU: {"quota": 2}}} for it in specs]
-    async with throwaway_cluster(build(Cluster, nodes=[{"name": "node"}]).nodes, scoring="cpu") as client:
+    async with temporary_cluster(build(Cluster, nodes=[{"name": "node"}]).nodes, scoring="cpu") as client:
         await client.apply(build(Cluster, queues=tree))
         connection = await asyncpg.connect(home.database_url())
         try:

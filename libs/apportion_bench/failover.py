@@ -17,8 +17,8 @@ from apportion.cluster import Cluster, Job, Node
 from apportion.errors import ApportionError, UnavailableError
 from apportion.model import Output, build
 from apportion.views import LiveJobView
-from apportion_bench.live import Live
-from apportion_ops.local.throwaway import throwaway_roles
+from apportion_bench.live_cluster import LiveCluster
+from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import progress, table
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ _QUEUES = [{"name": name, "resources": {"gpu": {"quota": quota}}} for name, quot
 _LEADING, _STANDING_BY = "leading", "standing by"
 _ASK_AGAIN_S = 0.5
 _POLL_S = 0.02
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 class Takeover(Output):
@@ -59,9 +59,13 @@ class Failover(Output):
 async def measure(services: Sequence[str], faults: Sequence[Fault], runs: int) -> Failover:
     takeovers = []
     nodes = [build(Node, name=name, resources=resources) for name, resources in _NODES.items()]
-    with throwaway_roles(nodes, scoring="cpu") as roles:
-        standbys = [role._replace(name=_twins(role.name)[1]) for role in roles if role.name in services]
-        async with Live.running([*roles, *standbys]) as live:
+    with temporary_components(nodes, scoring="cpu") as components:
+        standbys = [
+            component._replace(name=_process_names(component.name)[1])
+            for component in components
+            if component.name in services
+        ]
+        async with LiveCluster.running([*components, *standbys]) as live:
             await live.client.apply(build(Cluster, queues=_QUEUES))
             trials = _Trials(live)
             for service, fault in itertools.product(services, faults):
@@ -89,7 +93,7 @@ def lines(result: Failover) -> list[str]:
 
 
 class _Trials:
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: LiveCluster) -> None:
         self._live, self._client = live, live.client
         self._numbers = itertools.count()
         self._jobs: list[str] = []
@@ -97,17 +101,15 @@ class _Trials:
 
     async def time(self, service: str, fault: Fault) -> float:
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 return await self._time(service, fault)
         except TimeoutError:
-            raise ApportionError(
-                f"the cluster did not recover from a {fault} of {service} in {_PATIENCE_S} s"
-            ) from None
+            raise ApportionError(f"the cluster did not recover from a {fault} of {service} in {_TIMEOUT_S} s") from None
 
     async def _time(self, service: str, fault: Fault) -> float:
         await self._reset()
         await self._leader(service)
-        await asyncio.sleep(random.uniform(0.5, 1.5))  # So that the signal comes at any point between two pulses.
+        await asyncio.sleep(random.uniform(0.5, 1.5))  # So that the signal comes at any point between two heartbeats.
         leader = await self._leader(service)
         pid, started_s = self._live.pids()[leader], perf_counter()
         os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
@@ -126,20 +128,20 @@ class _Trials:
         return seconds
 
     async def _leader(self, service: str) -> str:
-        """Once one of the two says that it leads, and the other that it stands by."""
+        """The leader's name, once one process has logged that it leads and the other that it stands by."""
         while True:
-            said = {self._last_word(name): name for name in _twins(service)}
+            said = {self._last_logged_state(name): name for name in _process_names(service)}
             if said.keys() == {_LEADING, _STANDING_BY}:
                 return said[_LEADING]
             await asyncio.sleep(_POLL_S)
 
-    def _last_word(self, name: str) -> str | None:
+    def _last_logged_state(self, name: str) -> str | None:
         log = _log(name)[self._log_starts.get(name, 0) :]
         return max((word for word in (_LEADING, _STANDING_BY) if word in log), key=log.rfind, default=None)
 
     async def _work_of(self, service: str) -> None:
         if service == "registry":
-            await _insist(partial(self._client.cordon, ["spare"]))
+            await _retry(partial(self._client.cordon, ["spare"]))
         elif service == "preemption":
             victim = self._jobs[0]
             await self._submit("owner", "gpu")
@@ -149,33 +151,33 @@ class _Trials:
             await self._until(await self._submit("owner", "fpga"), lambda job: job.state in awaited)
 
     async def _reset(self) -> None:
-        """Nothing is cordoned, and only a guest runs, on the one GPU."""
-        await _insist(partial(self._client.uncordon, ["spare"]))
+        """Return to the starting state: nothing is cordoned, and only a guest's job runs, on the one GPU."""
+        await _retry(partial(self._client.uncordon, ["spare"]))
         while self._jobs:
-            await _insist(partial(self._client.cancel, self._jobs))
+            await _retry(partial(self._client.cancel, self._jobs))
             await self._until(self._jobs.pop(), lambda job: job.state == "cancelled")
         await self._until(await self._submit("guest", "gpu"), lambda job: job.state == "running")
 
     async def _submit(self, queue: str, resource: str) -> str:
         job = build(Job, name=f"job-{next(self._numbers)}", queue=queue, resources={resource: 1})
-        await _insist(partial(self._client.submit, [job]))
+        await _retry(partial(self._client.submit, [job]))
         self._jobs.append(job.name)
         return job.name
 
-    async def _until(self, name: str, holds: Callable[[LiveJobView], bool]) -> None:
-        while not holds(await _insist(partial(self._client.job, name))):
+    async def _until(self, name: str, is_done: Callable[[LiveJobView], bool]) -> None:
+        while not is_done(await _retry(partial(self._client.job, name))):
             await asyncio.sleep(_POLL_S)
 
 
-async def _insist(ask: Callable[[], Awaitable[T]]) -> T:
-    """A request that went to a frozen leader is never answered."""
+async def _retry(ask: Callable[[], Awaitable[T]]) -> T:
+    """Ask until there is an answer, since a request that went to a frozen leader never gets one."""
     while True:
         with suppress(UnavailableError, TimeoutError):
             async with asyncio.timeout(_ASK_AGAIN_S):
                 return await ask()
 
 
-def _twins(service: str) -> tuple[str, str]:
+def _process_names(service: str) -> tuple[str, str]:
     return service, f"{service}-2"
 
 

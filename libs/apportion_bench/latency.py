@@ -8,8 +8,8 @@ from apportion.cluster import Cluster, Job, Node, Queue
 from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion.words import counted
-from apportion_bench.live import Latency, Live, submissions
-from apportion_ops.local.throwaway import throwaway_roles
+from apportion_bench.live_cluster import Latency, LiveCluster, submissions
+from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import progress
 
 Obstacle = Literal["room", "limits"]
@@ -31,8 +31,8 @@ class Backlog(Output):
 
 async def on_an_idle_cluster(trace: Cluster, probes: int) -> Latency:
     """Each probe is the trace's first job."""
-    with throwaway_roles(trace.nodes) as roles:
-        async with Live.running(roles) as live:
+    with temporary_components(trace.nodes) as components:
+        async with LiveCluster.running(components) as live:
             await live.client.apply(Cluster(queues=trace.queues))
             with progress("timing jobs"):
                 return await live.latency(trace.jobs[0], probes)
@@ -41,7 +41,7 @@ async def on_an_idle_cluster(trace: Cluster, probes: int) -> Latency:
 async def behind_a_backlog(
     trace: Cluster, waiting: int, queues: int, obstacle: Obstacle, probes: int, seed: int
 ) -> Backlog:
-    """So many jobs wait, besides those that fill the nodes or their queues' limits."""
+    """Submit enough jobs to fill the nodes or the queues' limits, and `waiting` more. Then time the probes."""
     kinds = [job for job in trace.jobs if job.resources.get(GPU, ZERO).value]
     if not kinds:
         raise BadInputError("the backlog benchmark needs jobs that ask for GPUs")
@@ -50,8 +50,8 @@ async def behind_a_backlog(
     bounds = {"gpu": {"quota": "unlimited", "limit": max(gpus // 2 // queues, 1)}} if obstacle == "limits" else {}
     extra = Node.model_validate({"name": "fpga", "resources": {"fpga": 100}})
     probe = Job.model_validate({"name": "probe", "queue": names[0], "resources": {"fpga": 1}})
-    with throwaway_roles([*trace.nodes, extra]) as roles:
-        async with Live.running(roles) as live:
+    with temporary_components([*trace.nodes, extra]) as components:
+        async with LiveCluster.running(components) as live:
             await live.client.apply(
                 Cluster(queues=[Queue.model_validate({"name": it, "resources": bounds}) for it in names])
             )
@@ -59,7 +59,7 @@ async def behind_a_backlog(
             jobs = waiting + 2 * len(trace.jobs)
             with progress(f"submitting {counted(jobs, 'job')}"):
                 started_s = perf_counter()
-                await live.pour(submissions(kinds, names, jobs, seed))
+                await live.submit_encoded(submissions(kinds, names, jobs, seed))
                 rate = jobs / (perf_counter() - started_s)
                 await live.until_quiet(_SETTLED_AFTER_S)
                 running = sum(node.replicas for node in await live.client.nodes())

@@ -16,7 +16,7 @@ from apportion_bench.timings import machine
 from apportion_engine import GPU_COLUMN, Mode, Scheduler, load, settle, warm_up
 from apportion_reports.terminal import table
 
-MOST_JOBS = 1_000_000
+MAX_JOBS = 1_000_000
 
 
 class Run(Output):
@@ -52,8 +52,8 @@ def measure(cluster: Cluster, source: str, demand_percent: int, seeds: range) ->
     if not capacity or not any(asked):
         raise BadInputError("the packing benchmark needs a node with a GPU, and a job that asks for one")
     wanted = capacity * demand_percent // 100
-    if wanted * len(asked) > MOST_JOBS * sum(asked):
-        raise BadInputError(f"it would take over {MOST_JOBS:,} of these jobs to ask for {demand_percent}% of the GPUs")
+    if wanted * len(asked) > MAX_JOBS * sum(asked):
+        raise BadInputError(f"it would take over {MAX_JOBS:,} of these jobs to ask for {demand_percent}% of the GPUs")
 
     warm_up("cpu")
     runs: dict[Placement, list[Run]] = {policy: [] for policy in get_args(Placement)}
@@ -101,7 +101,7 @@ def _cells(policy: Policy) -> list[str]:
 
 
 def _arrivals(asked: list[int], wanted: int, random: Random) -> Iterator[int]:
-    """Indices of jobs, up to the one with which they ask for `wanted`."""
+    """Indices of jobs in shuffled passes over the list, until their requests add up to `wanted`."""
     order = list(range(len(asked)))
     while True:
         random.shuffle(order)

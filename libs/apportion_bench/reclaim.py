@@ -1,7 +1,7 @@
 """How long a first reclaim decision takes, on nodes of 8 GPUs that are full of one-GPU jobs.
 
 The timed span is one call of `preemption_round`, as the preemption service makes it, on a state that has only had its
-changes applied and with a new scorer. So it includes filing every job, the fair shares, the score table, the search,
+changes applied and with a new scorer. So it includes indexing every job, the fair shares, the score table, the search,
 the decision and the rollback, with the garbage collector on. It leaves out building the state and compiling kernels.
 """
 
@@ -69,7 +69,7 @@ def cluster_of(case: Case) -> Cluster:
 def _time_once(case: Case, cluster: Cluster) -> float:
     """In milliseconds. Raises AssertionError if the decision is wrong."""
     (state,) = load(cluster, count(1)).values()
-    gc.collect()  # The garbage of earlier runs is not this one's cost.
+    gc.collect()  # So that the garbage of earlier runs is not collected during this one.
     started = perf_counter()
     decisions = Scheduler(state, Mode.LIVE).preemption_round(0)
     elapsed_ms = (perf_counter() - started) * 1000

@@ -8,8 +8,8 @@ from apportion.cluster import Cluster, Job, Queue
 from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion.words import counted
-from apportion_bench.live import Live, submissions
-from apportion_ops.local.throwaway import throwaway_roles
+from apportion_bench.live_cluster import LiveCluster, submissions
+from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import progress
 from apportion_runtime import database
 from apportion_runtime.service import now_ms
@@ -24,7 +24,7 @@ _RESTARTS = {
     "the ledger": ["ledger"],
     "all four": ["ledger", "registry", "placement", "preemption"],
 }
-_FULL = 0.95
+_TIMED_SHARE = 0.95
 _PLACEMENTS = "SELECT placed_ms FROM allocations WHERE launched_ms = placed_ms AND job <> 'before' ORDER BY id"
 
 
@@ -59,12 +59,12 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
     tree += [{"name": name, "parent": parent, "resources": {GPU: {"quota": quota}}} for name, parent in leaves.items()]
     kinds = [job.model_copy(update={"preemptible": True}) for job in trace.jobs]
     bodies = list(submissions(kinds, list(leaves), jobs, seed))
-    with throwaway_roles(nodes) as roles:
-        async with Live.running(roles) as live:
+    with temporary_components(nodes) as components:
+        async with LiveCluster.running(components) as live:
             await live.client.apply(Cluster(queues=list(map(Queue.model_validate, tree))))
             with progress(f"submitting {counted(jobs, 'job')}"):
                 started_s, started_ms = perf_counter(), now_ms()
-                await live.pour(bodies)
+                await live.submit_encoded(bodies)
                 submitted_s = perf_counter() - started_s
                 await live.probe(Job(name="before", queue="queue-0"))
             async with database.connect("ledger") as tables:
@@ -75,26 +75,26 @@ async def measure(trace: Cluster, copies: int, queues: int, jobs: int, seed: int
                     restarts.append(await _restart(live, of, killed, peaks))
     if not placements:
         raise BadInputError("none of the jobs fits these nodes")
-    most = int(_FULL * (len(placements) - 1))
+    last = int(_TIMED_SHARE * (len(placements) - 1))
     return Scale(
         nodes=len(nodes),
         queues=queues,
         jobs=jobs,
         placed=len(placements),
-        placed_per_second=(most + 1) / placements[most],
+        placed_per_second=(last + 1) / placements[last],
         submitted_per_second=jobs / submitted_s,
         peak_bytes=peaks,
         restarts=restarts,
     )
 
 
-async def _restart(live: Live, of: str, killed: list[str], peaks: dict[str, int]) -> Restart:
+async def _restart(live: LiveCluster, of: str, killed: list[str], peaks: dict[str, int]) -> Restart:
     started_s = perf_counter()
     await live.restart(killed)
     ready_s = perf_counter() - started_s
     await live.probe(Job(name=f"after-{len(killed)}-{killed[0]}", queue="queue-0"))
     placing_s = perf_counter() - started_s
-    await asyncio.sleep(ready_s / 2)  # Preemption loads its replica too, and nothing tells when it has.
+    await asyncio.sleep(ready_s / 2)  # Preemption reloads its copy of the shard too, and does not say when it is done.
     peaks |= {name: max(peak, peaks[name]) for name, peak in live.peak_memory().items()}
     return Restart(of=of, ready_seconds=ready_s, placing_seconds=placing_s)
 
@@ -103,7 +103,7 @@ def lines(it: Scale) -> list[str]:
     return [
         f"{counted(it.nodes, 'node')}, {counted(it.queues, 'queue')}, {counted(it.jobs, 'job')}",
         f"submitted at {it.submitted_per_second:,.0f} a second; meanwhile {it.placed:,} were placed, the first "
-        f"{_FULL:.0%} at {it.placed_per_second:,.0f} a second",
+        f"{_TIMED_SHARE:.0%} at {it.placed_per_second:,.0f} a second",
         "peak memory: " + ", ".join(f"{name} {peak / 1e9:.2f} GB" for name, peak in it.peak_bytes.items()),
         *(
             f"restart of {each.of}: ready in {each.ready_seconds:.1f} s, placing after {each.placing_seconds:.1f} s"

@@ -89,10 +89,10 @@ class _Bench:
         )
 
     def _time_batch(self) -> float:
-        """The spots are not taken, so every batch starts from the same nodes. One ends early if they fill up."""
+        """The placements are not applied, so every batch starts from the same nodes. One ends early if they fill up."""
         fitting = self._scorer.fitting(self._shapes) or self._shapes
-        steps = [(Ask(shape), 1) for shape in self._random.choices(fitting, k=BATCH_JOBS)]
-        return _seconds(lambda: self._scorer.place(steps))
+        increments = [(Ask(shape), 1) for shape in self._random.choices(fitting, k=BATCH_JOBS)]
+        return _seconds(lambda: self._scorer.place(increments))
 
     def _time_round(self, shape: Shape) -> float:
         return _seconds(lambda: self._scorer.fitting([shape]) and self._scorer.place([(Ask(shape), 1)]))
@@ -126,8 +126,8 @@ class _Bench:
             for shape in self._random.choices(self._shapes, k=2):
                 for footprint in layout.fit(shape).options_on(node):
                     if footprint.count_in(node.free, node.devices):
-                        roomy = [device for device, left in enumerate(node.devices) if left >= footprint.per_device]
-                        place = node.name, tuple(roomy[: footprint.devices]), footprint.resources
+                        with_room = [device for device, left in enumerate(node.devices) if left >= footprint.per_device]
+                        place = node.name, tuple(with_room[: footprint.devices]), footprint.resources
                         replica = next(self._ids)
                         self._state.apply(Placed(replica, self._job_of[shape], replica, *place, 0))
 

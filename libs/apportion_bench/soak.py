@@ -23,13 +23,13 @@ from apportion.cluster import Cluster
 from apportion.errors import ApportionError
 from apportion.model import Output
 from apportion.wire import transport
-from apportion_bench.answers import answers
-from apportion_bench.steady import REAL, Steady
+from apportion_bench.cluster_state import read_state
+from apportion_bench.soak_load import REAL, SoakLoad
 from apportion_bench.timings import machine
-from apportion_ops.backup.copying import back_up, restore
-from apportion_ops.local import children
-from apportion_ops.local.supervisor import Role, Supervisor
-from apportion_ops.local.throwaway import throwaway_roles
+from apportion_ops import child_process
+from apportion_ops.backup.operations import back_up, restore
+from apportion_ops.supervisor import Component, Supervisor
+from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import note, table
 from apportion_runtime import database, retention
 
@@ -44,7 +44,7 @@ _SIZES = """
 
 
 class Growth(Output):
-    """In MiB: the medians of the sixth of the run after the warm-up and of the last sixth, and the trend between."""
+    """In MiB. `early` is the median of the first sixth of the run after the warm-up, and `late` of the last sixth."""
 
     name: str
     early: float
@@ -54,7 +54,7 @@ class Growth(Output):
 
 
 class Soak(Output):
-    """`differences` names the answers that the restored cluster gave otherwise."""
+    """`differences` names the reports in which the restored cluster differs from the original."""
 
     seconds: float
     kept_seconds: int
@@ -75,20 +75,20 @@ async def measure(length_s: float, rate: int, seed: int) -> Soak:
     kept_s = round(min(max(length_s / 15, 60), 3600))
     with tempfile.TemporaryDirectory(prefix="apportion-") as name:
         folder, file = Path(name), Path(name, "backup")
-        with throwaway_roles(Steady.nodes(rate), scoring="cpu", stop_delay="200ms") as roles:
+        with temporary_components(SoakLoad.nodes(rate), scoring="cpu", stop_delay="200ms") as components:
             os.environ.update(dict.fromkeys((retention.HISTORY, retention.SAMPLES, retention.EVENTS), f"{kept_s}s"))
-            async with _running(roles, folder) as connection:
-                load, cpu_s = Steady(connection, rate, seed), _cpu_s()
+            async with _running(components, folder) as connection:
+                load, cpu_s = SoakLoad(connection, rate, seed), _cpu_s()
                 _, samples = await asyncio.gather(load.run(length_s), _sample(connection, length_s))
                 cores = (_cpu_s() - cpu_s) / length_s
                 before, backup_s = await _back_up_at_rest(Client(connection), file)
             shutil.move(home.home() / "agent", folder)  # It stands for another machine, which keeps its folder.
-        with throwaway_roles(Steady.nodes(rate), scoring="cpu") as roles:
+        with temporary_components(SoakLoad.nodes(rate), scoring="cpu") as components:
             shutil.move(folder / "agent", home.home())
             started_s = time.monotonic()
             await restore(file, replace=False)
             restore_s = time.monotonic() - started_s
-            async with _running(roles, folder) as connection:
+            async with _running(components, folder) as connection:
                 differences = await _differences(Client(connection), before)
         memory, stored = ([_growth(it, kind, length_s) for it in kind[0]] for kind in samples)
         return Soak(
@@ -129,13 +129,16 @@ def lines(it: Soak) -> list[str]:
 
 
 @asynccontextmanager
-async def _running(roles: list[Role], folder: Path) -> AsyncIterator[Connection]:
-    """With a real agent, whose offer depends on nothing that this machine does meanwhile."""
+async def _running(components: list[Component], folder: Path) -> AsyncIterator[Connection]:
+    """Run the cluster with a real agent too, whose offer is fixed so that this machine's load cannot change it."""
     settings = {"name": REAL, "shard": REAL, "user": os.geteuid(), "workDir": str(folder / "work")}
     offer = {"resources": {"cpu": 1, "memory": "4Gi", "disk": "4Gi"}, "pressure": {"load": 0, "disk": 0, "memory": 0}}
     (file := folder / "agent.json").write_text(json.dumps(settings | offer | {"containerEngine": "none"}))
-    real = Role("real-agent", ["agent", "--config", str(file), "--stop-jobs-on-exit"], f"agent.{REAL}")
-    async with Supervisor.running([*roles, real], any_port=True), transport.connected(home.nats_url()) as connection:
+    real = Component("real-agent", ["agent", "--config", str(file), "--stop-jobs-on-exit"], f"agent.{REAL}")
+    async with (
+        Supervisor.running([*components, real], any_port=True),
+        transport.connected(home.nats_url()) as connection,
+    ):
         yield connection
 
 
@@ -155,18 +158,18 @@ async def _sample(connection: Connection, length_s: float) -> tuple[list[dict[st
 
 
 def _processes() -> dict[str, list[psutil.Process]]:
-    """One that has ended, or has dropped its memory and started again, would hide a leak."""
-    found = {name: [psutil.Process(pid)] for name, pid in children.running(home.home()).items()}
+    """The cluster's processes by name. It fails if one has ended or restarted, since that would hide a leak."""
+    found = {name: [psutil.Process(pid)] for name, pid in child_process.running(home.home()).items()}
     for name, [process] in found.items():
         log = (home.home() / "logs" / f"{name}.log").read_text(errors="replace")
         if process.status() == psutil.STATUS_ZOMBIE or "starting again" in log:
-            raise ApportionError("\n".join([f"{name} did not run through", *log.splitlines()[-20:]]))
+            raise ApportionError("\n".join([f"{name} ended or restarted during the run", *log.splitlines()[-20:]]))
     found["postgres"] += found["postgres"][0].children()
     return found
 
 
 def _private_bytes(process: psutil.Process) -> int:
-    """Without mapped files and Postgres's shared buffers, whose size is fixed."""
+    """Resident memory, without mapped files and Postgres's shared buffers, whose size is fixed."""
     with suppress(psutil.NoSuchProcess):  # Postgres's workers come and go.
         memory = process.memory_info()
         return memory.rss - memory.shared
@@ -190,9 +193,9 @@ def _growth(name: str, samples: list[dict[str, int]], length_s: float) -> Growth
 
 
 async def _back_up_at_rest(client: Client, file: Path) -> tuple[dict[str, Any], float]:
-    """With jobs that stay: one queue holds every GPU and idles, and another cannot reclaim them yet."""
+    """Back up a cluster that does not change: one queue has every GPU and idles, and another cannot reclaim yet."""
     gpus = 8 * (len(await client.nodes()) - 1)
-    # The audit gives the end of so short a protection as a time of day, and of a longer one as the time that is left.
+    # The audit shows the end of a 6h minRuntime as a time of day. A longer one would show as a changing countdown.
     queues = [{"name": "holder", "minRuntime": "6h"}, {"name": "owed", "resources": {"gpu": {"quota": 8}}}]
     holding = {"name": "holding", "queue": "holder", "replicas": gpus, "resources": {"gpu": 1}, "gpuUsage": 0.0625}
     await client.apply(Cluster.model_validate({"queues": queues, "jobs": [holding]}))
@@ -203,19 +206,19 @@ async def _back_up_at_rest(client: Client, file: Path) -> tuple[dict[str, Any], 
         await client.apply(Cluster.model_validate({"jobs": [waiting]}))
         await client.cordon([REAL], "until the backup is done")
         while True:  # Until the utilisation is in, and no history was removed meanwhile.
-            before, started_s = await answers(client), time.monotonic()
+            before, started_s = await read_state(client), time.monotonic()
             if before["audit"]["idle"]:
                 await back_up(file)
                 seconds = time.monotonic() - started_s
-                if await answers(client) == before:
+                if await read_state(client) == before:
                     return before, seconds
             await asyncio.sleep(0.5)
 
 
 async def _differences(client: Client, before: dict[str, Any]) -> list[str]:
-    """The agents take a few seconds to report."""
-    give_up_s = time.monotonic() + _SETTLES_WITHIN_S
-    while (after := await answers(client)) != before and time.monotonic() < give_up_s:
+    """The reports that still differ after the agents have had time to reconnect."""
+    deadline_s = time.monotonic() + _SETTLES_WITHIN_S
+    while (after := await read_state(client)) != before and time.monotonic() < deadline_s:
         await asyncio.sleep(0.5)
     if differences := [name for name in before if after[name] != before[name]]:
         texts = (json.dumps(it[differences[0]], indent=1).splitlines() for it in (before, after))

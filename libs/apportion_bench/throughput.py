@@ -13,15 +13,15 @@ from apportion.cluster import Cluster, Shard
 from apportion.errors import ApportionError
 from apportion.model import Output
 from apportion.words import counted
-from apportion_bench.live import Live
-from apportion_ops.local.throwaway import throwaway_roles
+from apportion_bench.live_cluster import LiveCluster
+from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import progress
 
 METHODS = {
     "client": "The clock runs from before the client encodes the jobs until Postgres has committed the last placement.",
     "apply": "The clock runs from before `apportion apply` starts on a YAML file until the last `started` event.",
 }
-_SETTLED_AFTER_S, _PATIENCE_S = 3, 120
+_SETTLED_AFTER_S, _TIMEOUT_S = 3, 120
 
 
 class Throughput(Output):
@@ -41,8 +41,8 @@ class Throughput(Output):
 
 async def measure(trace: Cluster, scoring: str, through: str, shards: int) -> Throughput:
     copies = [_copy(trace, f"s{number}") for number in range(shards)]
-    with throwaway_roles([node for copy in copies for node in copy.nodes], scoring=scoring) as roles:
-        async with Live.running(roles) as live:
+    with temporary_components([node for copy in copies for node in copy.nodes], scoring=scoring) as components:
+        async with LiveCluster.running(components) as live:
             for copy in copies:
                 await live.client.apply(Cluster(shards=copy.shards, queues=copy.queues))
             await live.watch_log()
@@ -89,30 +89,30 @@ def _copy(trace: Cluster, shard: str) -> Cluster:
     )
 
 
-async def _by_client(live: Live, copies: list[Cluster]) -> float:
+async def _by_client(live: LiveCluster, copies: list[Cluster]) -> float:
     started_s = perf_counter()
     await asyncio.gather(*(live.client.submit(copy.jobs) for copy in copies))
     await live.until_quiet(_SETTLED_AFTER_S)
     return live.last_placement_s() - started_s
 
 
-async def _by_apply(live: Live, copies: list[Cluster]) -> float:
+async def _by_apply(live: LiveCluster, copies: list[Cluster]) -> float:
     file, starts_s = home.home() / "jobs.yaml", []
     file.write_text(clusterfile.dump(Cluster(jobs=[job for copy in copies for job in copy.jobs])))
 
-    async def note(event: Msg) -> None:
+    async def record(event: Msg) -> None:
         if b'.job.started"' in event.data:
             starts_s.append(perf_counter())
 
-    await live.connection.subscribe(subjects.ALL_EVENTS, cb=note)
+    await live.connection.subscribe(subjects.ALL_EVENTS, cb=record)
     started_s = perf_counter()
     command = sys.executable, "-P", "-m", "apportion_cli", "apply", "-f", file
     if await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)).wait():
         raise ApportionError("`apportion apply` failed")
     await live.until_quiet(_SETTLED_AFTER_S)
-    placed, give_up_s = sum(node.replicas for node in await live.client.nodes()), perf_counter() + _PATIENCE_S
+    placed, deadline_s = sum(node.replicas for node in await live.client.nodes()), perf_counter() + _TIMEOUT_S
     while len(starts_s) < placed:
-        if perf_counter() > give_up_s:
+        if perf_counter() > deadline_s:
             raise ApportionError(f"only {len(starts_s):,} of the {placed:,} jobs that were placed have started")
         await asyncio.sleep(0.1)
     return max(starts_s, default=perf_counter()) - started_s

@@ -1,4 +1,4 @@
-"""A job that behaves like a local command: its output here, its exit status ours, and Ctrl-C to stop it."""
+"""Running a job like a local command: its output and its exit status become ours, and Ctrl-C cancels it."""
 
 import asyncio
 import signal
@@ -21,12 +21,12 @@ _INTERRUPTIONS = {"evicted": "was evicted", "moved": "is being moved", "lost": "
 
 
 async def run_in_foreground(client: Client, job: Job) -> int:
-    """Submit the job and stay with it. Returns the exit status."""
+    """Submit the job, follow it until it ends, and return the exit status."""
     stops: asyncio.Queue[signal.Signals] = asyncio.Queue()
     signals.on_stop(stops.put_nowait)  # Before submitting, so that no signal leaves a job behind.
     receipt = await client.submit([job])
     if receipt.results[0].effect == "unchanged":
-        note(f"job {job.name} already exists, so this is its output; to run it anew: apportion delete job {job.name}")
+        note(f"job {job.name} already exists, so this is its output; to run it again: apportion delete job {job.name}")
     following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(StatusNotes().update))
     stop = asyncio.create_task(stops.get())
     await asyncio.wait((following, stop), return_when=asyncio.FIRST_COMPLETED)
@@ -50,7 +50,7 @@ async def run_in_foreground(client: Client, job: Job) -> int:
 
 
 def exit_status(job: LiveJobView) -> int:
-    """Says why, if it is not 0."""
+    """The exit status for a job that has ended. If it is not 0, a note says why."""
     if job.state == "succeeded":
         return 0
     if job.state == "cancelled":

@@ -12,15 +12,16 @@ from apportion.client import Client
 from apportion.errors import BadInputError, UnavailableError
 from apportion.messages import Stream
 from apportion.views import AllocationView, LiveJobView
+from apportion_reports import tables
 from apportion_reports.terminal import note
 
 Sink = Callable[[AllocationView, Stream, bytes], None]
 Watcher = Callable[[LiveJobView, Sequence[AllocationView]], None]
-_SHORTEST_POLL_S = 0.02
-_LONGEST_POLL_S = 0.5
-_PIECES_PER_TURN = 16
-_CLUSTER_PATIENCE_S = 120
-_AGENT_PATIENCE_S = 15
+_MIN_POLL_S = 0.02
+_MAX_POLL_S = 0.5
+_CHUNKS_PER_TURN = 16
+_CLUSTER_TIMEOUT_S = 120
+_AGENT_TIMEOUT_S = 15
 
 
 def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
@@ -30,9 +31,9 @@ def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
 
 
 class JobOutput:
-    """Hands each byte to the sink once. Output that cannot be had is remarked on, and the rest still comes.
+    """Passes each byte of a job's output to the sink once. If some is unavailable, it notes that and reads the rest.
 
-    Without a sink, it only follows the job.
+    Without a sink, it only follows the job's state.
     """
 
     def __init__(self, client: Client, job: str, sink: Sink | None, replica: int | None = None) -> None:
@@ -46,14 +47,15 @@ class JobOutput:
         self._simulated: dict[str, bool] = {}
 
     async def so_far(self) -> None:
-        """What has been written up to now. Raises UnavailableError, after the rest, if an agent does not answer."""
-        job, attempts = await self._look()
+        """Read the output so far. If an agent does not answer, read the rest and then raise UnavailableError."""
+        job, attempts = await self._fetch_job()
         if not attempts:
-            note(f"job {job.name} has not run{f': {job.reason}' if job.reason else ''}")
+            reason = tables.short_reason(job)
+            note(f"job {job.name} has not run{f': {reason}' if reason else ''}", *tables.explain_hint([job]))
         silent: dict[str, None] = {}
         for attempt in attempts:
             try:
-                while attempt.node not in silent and await self._read(attempt) >= _PIECES_PER_TURN:
+                while attempt.node not in silent and await self._read(attempt) >= _CHUNKS_PER_TURN:
                     pass
             except UnavailableError:
                 silent[attempt.node] = None
@@ -61,28 +63,28 @@ class JobOutput:
             raise UnavailableError(f"no connection to the agent of {', '.join(silent)}, which keeps the output")
 
     async def follow(self, watch: Watcher | None = None) -> LiveJobView:
-        """Return the job once it has ended and all its output is out. Rides out a restart of the cluster."""
-        poll_s, lost_at = _SHORTEST_POLL_S, None
+        """Read output until the job has ended, and return the job. It waits through a restart of the cluster."""
+        poll_s, lost_at = _MIN_POLL_S, None
         while True:
             try:
-                job, attempts = await self._look()
+                job, attempts = await self._fetch_job()
                 lost_at = None
-                pieces = sum([await self._read_patiently(attempt) for attempt in attempts])
+                chunks = sum([await self._read_if_reachable(attempt) for attempt in attempts])
             except UnavailableError as error:
                 if lost_at is None:
                     lost_at = time.monotonic()
-                    note(f"lost the cluster; trying again for {_CLUSTER_PATIENCE_S} s")
-                elif time.monotonic() - lost_at > _CLUSTER_PATIENCE_S:
+                    note(f"lost the connection to the cluster; trying again for {_CLUSTER_TIMEOUT_S} s")
+                elif time.monotonic() - lost_at > _CLUSTER_TIMEOUT_S:
                     raise UnavailableError(f"{error}\njob {self._job} may still be running") from None
                 continue
             if watch:
                 watch(job, attempts)
             if job.ended_at and self._finished.issuperset(attempt.id for attempt in attempts):
                 return job
-            poll_s = _SHORTEST_POLL_S if pieces else min(1.2 * poll_s, _LONGEST_POLL_S)
-            await asyncio.sleep(poll_s if pieces < _PIECES_PER_TURN else 0)
+            poll_s = _MIN_POLL_S if chunks else min(1.2 * poll_s, _MAX_POLL_S)
+            await asyncio.sleep(poll_s if chunks < _CHUNKS_PER_TURN else 0)
 
-    async def _look(self) -> tuple[LiveJobView, list[AllocationView]]:
+    async def _fetch_job(self) -> tuple[LiveJobView, list[AllocationView]]:
         """The job is read first, so that once it has ended the attempts are all there."""
         job = await self._client.job(self._job)
         if self._replica is not None and self._replica >= job.replicas:
@@ -101,38 +103,38 @@ class JobOutput:
             self._simulated |= {name: name in simulated for name in new}
         return job, attempts
 
-    async def _read_patiently(self, attempt: AllocationView) -> int:
+    async def _read_if_reachable(self, attempt: AllocationView) -> int:
         try:
             return await self._read(attempt)
         except UnavailableError:
             if attempt.state == "ended":
                 since = self._unreachable_since.setdefault(attempt.id, time.monotonic())
-                if time.monotonic() - since > _AGENT_PATIENCE_S:
-                    note(f"the agent of {attempt.node} is gone, and with it output of replica {attempt.replica}")
+                if time.monotonic() - since > _AGENT_TIMEOUT_S:
+                    note(f"output of replica {attempt.replica} is missing: the agent of {attempt.node} does not answer")
                     self._finished.add(attempt.id)
             return 0
 
     async def _read(self, attempt: AllocationView) -> int:
-        """Pass on a bounded number of pieces, so that a chatty replica starves no other. Returns how many."""
+        """Read a limited number of chunks, so that one replica cannot delay the others. Returns how many."""
         if not self._sink or self._simulated[attempt.node]:
             self._finished.add(attempt.id)
         if attempt.id in self._finished:
             return 0
         most = max([await self._read_stream(attempt, stream) for stream in get_args(Stream)])
-        if most < _PIECES_PER_TURN and attempt.state == "ended":
+        if most < _CHUNKS_PER_TURN and attempt.state == "ended":
             self._finished.add(attempt.id)
         return most
 
     async def _read_stream(self, attempt: AllocationView, stream: Stream) -> int:
         assert self._sink
-        for pieces in range(_PIECES_PER_TURN):
-            piece = await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])
-            if piece.skipped:
-                note(f"{show(DISK, piece.skipped)} bytes of replica {attempt.replica}'s {stream} are no longer kept")
-            self._offsets[attempt.id, stream] += piece.skipped + len(piece.data)
-            if not piece.data:
-                if not piece.complete and attempt.outcome in ("succeeded", "failed") and stream == "stdout":
+        for chunks in range(_CHUNKS_PER_TURN):
+            chunk = await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])
+            if chunk.skipped:
+                note(f"{show(DISK, chunk.skipped)} bytes of replica {attempt.replica}'s {stream} are no longer kept")
+            self._offsets[attempt.id, stream] += chunk.skipped + len(chunk.data)
+            if not chunk.data:
+                if not chunk.complete and attempt.outcome in ("succeeded", "failed") and stream == "stdout":
                     note(f"node {attempt.node} no longer keeps the output of replica {attempt.replica}")
-                return pieces
-            self._sink(attempt, stream, piece.data)
-        return _PIECES_PER_TURN
+                return chunks
+            self._sink(attempt, stream, chunk.data)
+        return _CHUNKS_PER_TURN

@@ -9,14 +9,24 @@ from pathlib import Path
 import click
 
 from apportion.errors import ApportionError
-from apportion_cli.commands import agents, audit, backups, bench, files, jobs, nodes, processes, reports, run, simulate
-from apportion_cli.commands.bench_soak import soak
-from apportion_cli.commands.provision import provision
-from apportion_cli.commands.schema import schema
-from apportion_ops.local.children import ChildFailedError
+from apportion_cli.commands import (
+    agents,
+    audit,
+    backups,
+    benchmarks,
+    credentials,
+    files,
+    jobs,
+    listings,
+    nodes,
+    processes,
+    provision,
+    run,
+    schema,
+    simulate,
+)
+from apportion_ops.child_process import ChildFailedError
 from apportion_reports.terminal import note
-
-bench.bench.add_command(soak)
 
 
 class _Commands(click.Group):
@@ -39,14 +49,14 @@ class _Commands(click.Group):
 
 
 def _open_closed_streams() -> None:
-    """As after `>&-`, for which Python leaves None."""
+    """Open /dev/null for any standard stream that is closed, as after `>&-`. Python leaves such a stream as None."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
 
 
 def _drop_unwritable_output() -> None:
-    """Python would otherwise try again as it exits, and complain."""
+    """Discard output that cannot be written, or Python would try again as it exits and print an error."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -58,18 +68,19 @@ def _drop_unwritable_output() -> None:
     cls=_Commands,
     commands=[
         *processes.COMMANDS,
-        provision,
+        *credentials.COMMANDS,
+        *provision.COMMANDS,
         *files.COMMANDS,
         *run.COMMANDS,
         *jobs.COMMANDS,
         *nodes.COMMANDS,
-        *reports.COMMANDS,
+        *listings.COMMANDS,
         *backups.COMMANDS,
         *audit.COMMANDS,
         *agents.COMMANDS,
         *simulate.COMMANDS,
-        *bench.COMMANDS,
-        schema,
+        *benchmarks.COMMANDS,
+        *schema.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
 )
@@ -78,7 +89,7 @@ def main() -> None:
     """A fair, explainable scheduler for shared GPU clusters.
 
     Commands find the cluster through APPORTION_NATS_URL, or else in APPORTION_HOME (~/.apportion), where `up` keeps
-    its data. The exit status is 0 when done, 2 for bad input and 3 for no connection.
+    its data. The exit status is 0 for success, 2 for bad input and 3 for no connection.
 
     \b
     Examples:

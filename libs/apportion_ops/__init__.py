@@ -1,1 +1,13 @@
-"""Running a cluster: starting its processes and servers, its credentials, and backups."""
+"""Operating a cluster: its processes, its servers, its credentials and its backups.
+
+launcher.py            runs one service in this process
+supervisor.py          starts a whole cluster and keeps it running, for `up`
+temporary_cluster.py   the same in a temporary home, for `demo` and `bench`
+child_process.py       one supervised process, with its log
+servers/               the private Postgres and NATS
+auth/                  stored credentials, NATS's users and TLS certificates
+issuing.py             issues and revokes credentials, and tells NATS
+provisioning.py        the secrets of a cluster that `up` does not start
+backup/                `backup` and `restore`
+demo/                  `demo` and `demo --load`
+"""

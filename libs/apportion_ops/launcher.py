@@ -16,7 +16,7 @@ from apportion_runtime.retention import Retention
 if TYPE_CHECKING:
     from apportion_engine import Scoring
 
-MOST_JOBS_VARIABLE = "APPORTION_MOST_JOBS"
+MAX_JOBS_VARIABLE = "APPORTION_MOST_JOBS"
 
 
 def schema_versions() -> dict[str, int]:
@@ -30,12 +30,12 @@ def ledger() -> None:
     from apportion_ledger.machine.commands import MOST_JOBS
     from apportion_ledger.service import serve
 
-    Retention.read()  # Or a standby would find a bad value only once it has to lead.
+    Retention.read()  # Check the settings now, or a standby would find a bad value only when it has to lead.
     replicas()
-    most_jobs = os.environ.get(MOST_JOBS_VARIABLE, "").strip() or str(MOST_JOBS)
-    if not re.fullmatch(r"[1-9][0-9]{0,14}", most_jobs):
-        raise BadInputError(f"{MOST_JOBS_VARIABLE}: expected a number from 1, in plain digits, not {most_jobs!r:.100}")
-    _run("ledger", partial(serve, most_jobs=int(most_jobs)))
+    max_jobs = os.environ.get(MAX_JOBS_VARIABLE, "").strip() or str(MOST_JOBS)
+    if not re.fullmatch(r"[1-9][0-9]{0,14}", max_jobs):
+        raise BadInputError(f"{MAX_JOBS_VARIABLE}: expected a number from 1, in plain digits, not {max_jobs!r:.100}")
+    _run("ledger", partial(serve, most_jobs=int(max_jobs)))
 
 
 def registry() -> None:
@@ -58,7 +58,7 @@ def preemption(shards: Collection[str]) -> None:
 
 
 def node_name(file: str | None, flags: dict[str, object]) -> str:
-    """That of an agent with these settings. Raises BadInputError if it would refuse them."""
+    """The node name of an agent with these settings. Raises BadInputError if the settings are invalid."""
     from apportion_agent.settings import read_settings
 
     return read_settings(file, flags).node_name

@@ -1,4 +1,4 @@
-"""Taking over the signals that ask a command to stop."""
+"""Handling the signals that ask a command to stop."""
 
 import asyncio
 import signal

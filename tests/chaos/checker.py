@@ -17,7 +17,7 @@ _ROUNDING_S = 0.001  # The ledger's times are whole milliseconds.
 
 
 class Span(NamedTuple):
-    """From `began` until `ended`, `who` held these amounts, each of which is named by a place and a resource."""
+    """From `began` until `ended`, `who` had these amounts, each of which is named by a place and a resource."""
 
     who: str
     began: float
@@ -140,7 +140,7 @@ def nothing_is_overbooked(record):
             yield f"{node['name']} was seen with {node['allocated']} of {node['resources']}"
 
 
-def the_books_return_to_zero(record):
+def all_usage_returns_to_zero(record):
     for node in record["nodes"]:
         if node["replicas"] or any(node["allocated"].values()) or any(node["reserved"].values()):
             yield f"node {node['name']} has {node['replicas']} replicas, {node['allocated']} and {node['reserved']}"
@@ -159,7 +159,7 @@ CHECKS = (
     no_replica_runs_twice,
     each_process_has_an_allocation_of_its_own,
     nothing_is_overbooked,
-    the_books_return_to_zero,
+    all_usage_returns_to_zero,
 )
 
 
@@ -177,7 +177,7 @@ def processes(record):
 def _started(record):
     for it in record["history"]:
         if it["startedAt"]:
-            yield Span(it["job"], _seconds(it["startedAt"]), _seconds(it["endedAt"]), _holding(it))
+            yield Span(it["job"], _seconds(it["startedAt"]), _seconds(it["endedAt"]), _amounts_of(it))
 
 
 def _promised(record):
@@ -187,7 +187,7 @@ def _promised(record):
         if it["outcome"] != "cancelled":
             began = _seconds(it["placedAt"])
             stops = [time for event in evictions[_replica(it)] if (time := _seconds(event["time"])) >= began]
-            yield Span(it["job"], began, min([_seconds(it["endedAt"]), *stops]), _holding(it))
+            yield Span(it["job"], began, min([_seconds(it["endedAt"]), *stops]), _amounts_of(it))
 
 
 def _running(record):
@@ -197,7 +197,7 @@ def _running(record):
         yield Span(it.job, it.began, it.ended, {(it.node, f"GPU {gpu}"): share for gpu in it.gpus})
 
 
-def _holding(allocation):
+def _amounts_of(allocation):
     node, resources = allocation["node"], allocation["resources"]
     amounts = {(place, name): amount for name, amount in resources.items() for place in (node, allocation["queue"])}
     return amounts | {(node, f"GPU {gpu}"): resources["gpu"] / len(allocation["gpus"]) for gpu in allocation["gpus"]}
@@ -205,12 +205,12 @@ def _holding(allocation):
 
 def _excesses(spans, sizes):
     steps = [(time, sign, it) for it in spans if it.began < it.ended for time, sign in ((it.began, 1), (it.ended, -1))]
-    held = Counter()
+    in_use = Counter()
     for time, sign, span in sorted(steps, key=lambda step: step[:2]):
         for key, amount in span.amounts.items():
-            held[key] += sign * round(1000 * amount)
-            if sign > 0 and held[key] > 1000 * sizes.get(key, _NEVER):
-                yield f"{span.who} takes {key} to {held[key] / 1000:g} of {sizes[key]} at {time}"
+            in_use[key] += sign * round(1000 * amount)
+            if sign > 0 and in_use[key] > 1000 * sizes.get(key, _NEVER):
+                yield f"{span.who} takes {key} to {in_use[key] / 1000:g} of {sizes[key]} at {time}"
 
 
 def _covers(allocation, process):

@@ -1,4 +1,4 @@
-"""What goes wrong and when, from a seed, and doing it."""
+"""Planning faults from a seed, and injecting them."""
 
 from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _OUTAGE_S = 230
 
 
 class Fault(NamedTuple):
-    """One on links takes those between `target` and `server`, or all of the target's."""
+    """A fault on links affects those between `target` and `server`, or with no server, all of the target's."""
 
     at_s: float
     for_s: float
@@ -26,7 +26,9 @@ def plan(rng, count, seconds, outage):
     faults, deck, busy_until_s = [], [], {}
     for at_s in sorted((number + rng.uniform(-1, 1)) % count * seconds / count for number in range(count)):
         for_s = min(rng.uniform(*_LONG_S if rng.random() < 0.3 else _SHORT_S), max(seconds - at_s, _SHORT_S[0]))
-        barred = {name for name, until_s in busy_until_s.items() if until_s > at_s} | _spared(outage, at_s, for_s)
+        barred = {name for name, until_s in busy_until_s.items() if until_s > at_s} | _protected_targets(
+            outage, at_s, for_s
+        )
         while not (target := next((name for name in deck if name not in barred), None)):
             deck += _shuffled_targets(rng)
         deck.remove(target)
@@ -51,8 +53,11 @@ def _shuffled_targets(rng):
     return rng.sample(targets, len(targets))
 
 
-def _spared(outage, at_s, for_s):
-    """A new registry counts a node's silence from its own start, and suspects itself if most agents fall silent."""
+def _protected_targets(outage, at_s, for_s):
+    """The targets that a fault must not hit during the outage, or the node would never be counted as lost.
+
+    A new registry counts a node's silence from its own start, and counts no node as lost while most are silent.
+    """
     if not outage or not outage.at_s - for_s - 10 < at_s < outage.at_s + outage.for_s:
         return set()
     agents = AGENTS if at_s < outage.at_s + 40 else [outage.target]
@@ -60,11 +65,15 @@ def _spared(outage, at_s, for_s):
 
 
 @asynccontextmanager
-async def inflicted(rig, fault):
+async def injected(rig, fault):
     """A `crash` takes an agent's jobs with it. Any other fault of an agent leaves them running."""
     if fault.kind not in ON_LINKS:
-        process, family = rig.processes[fault.target], fault.kind == "crash" or fault.target in SERVERS
-        async with process.frozen(family=family) if fault.kind == "freeze" else process.killed(family=family):
+        process, with_descendants = rig.processes[fault.target], fault.kind == "crash" or fault.target in SERVERS
+        async with (
+            process.frozen(with_descendants=with_descendants)
+            if fault.kind == "freeze"
+            else process.killed(with_descendants=with_descendants)
+        ):
             yield
         return
     links = [link for ends, link in rig.links.items() if fault.target in ends and fault.server in (None, *ends)]

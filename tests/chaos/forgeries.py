@@ -1,4 +1,4 @@
-"""Faults to write into a sound record. Each returns the parts that it has changed."""
+"""Faults to plant in a correct record, to test the checker. Each returns the parts that it has changed."""
 
 from tests.chaos import checker
 
@@ -133,20 +133,20 @@ def two_processes_use_one_gpu(record):
 
 
 @caught(checker.nothing_is_overbooked, "('sim-b', 'gpu')")
-def a_queue_passes_its_limit(record):
+def a_queue_exceeds_its_limit(record):
     return _edited(record, "queues", _first(record["queues"], name="sim-b"), limit={"gpu": 0.1})
 
 
-@caught(checker.the_books_return_to_zero, "node")
-def a_node_keeps_a_reservation(record):
+@caught(checker.all_usage_returns_to_zero, "node")
+def a_node_keeps_nominated_resources(record):
     return _edited(record, "nodes", record["nodes"][0], reserved={"gpu": 0.25})
 
 
-@caught(checker.the_books_return_to_zero, "queue")
+@caught(checker.all_usage_returns_to_zero, "queue")
 def a_queue_keeps_a_charge(record):
     return _edited(record, "queues", record["queues"][0], allocated={"cpu": 1})
 
 
-@caught(checker.the_books_return_to_zero, "is still")
+@caught(checker.all_usage_returns_to_zero, "is still")
 def an_allocation_never_ends(record):
     return _edited(record, "history", record["history"][0], endedAt=None)

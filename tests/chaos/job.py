@@ -1,7 +1,7 @@
-"""A real job, which keeps its own record: job.py FOLDER SECONDS HABIT [NODE].
+"""A real job, which keeps its own record: job.py FOLDER SECONDS BEHAVIOUR [NODE].
 
-It appends a line to FOLDER/marks when it starts, while it runs and when it ends, since SIGKILL leaves no last word. It
-also holds a lock on its replica and on each of its GPUs, and notes any that another process has.
+It appends a line to FOLDER/marks when it starts, while it runs and when it ends, since SIGKILL gives no warning. It
+also takes a lock on its replica and on each of its GPUs, and records any that another process has.
 
 A `flaky` job fails its first attempt, a `broken` one fails them all, and a `stubborn` one ignores SIGTERM. With NODE, a
 first attempt on that node runs until it is stopped.
@@ -19,7 +19,7 @@ FAILURE = 7
 _TICK_S = 0.25
 
 
-def main(folder, seconds, habit, stays_on=None):
+def main(folder, seconds, behaviour, stays_on=None):
     folder, env = Path(folder), os.environ
     job, replica, node = env["APPORTION_JOB"], int(env["APPORTION_REPLICA"]), env["APPORTION_NODE"]
     gpus = [int(gpu) for gpu in env["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
@@ -42,10 +42,10 @@ def main(folder, seconds, habit, stays_on=None):
     for gpu in gpus:
         lock(f"{node}.gpu{gpu}", fcntl.LOCK_SH if "SHARES_ITS_GPU" in env else fcntl.LOCK_EX)
 
-    status = FAILURE if habit == "broken" or (habit == "flaky" and is_first) else 0
+    status = FAILURE if behaviour == "broken" or (behaviour == "flaky" and is_first) else 0
     until_s = time.monotonic() + float("inf" if is_first and node == stays_on else seconds)
     while (left_s := until_s - time.monotonic()) > 0 and (folder / "running").exists():
-        if signal.sigtimedwait([signal.SIGTERM], min(left_s, _TICK_S)) and habit != "stubborn":
+        if signal.sigtimedwait([signal.SIGTERM], min(left_s, _TICK_S)) and behaviour != "stubborn":
             status = 128 + signal.SIGTERM
             break
         mark("alive")

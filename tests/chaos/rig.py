@@ -10,10 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 import psutil
 
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
-from apportion_ops.local.children import Child
-from apportion_ops.local.nats_server import NatsServer
-from apportion_ops.local.postgres import Postgres
-from apportion_ops.local.supervisor import Role, services
+from apportion_ops.child_process import Child
+from apportion_ops.servers.nats_server import NatsServer
+from apportion_ops.servers.postgres import Postgres
+from apportion_ops.supervisor import Component, services
 from tests.support.proxy import Proxy
 
 SERVERS = "nats", "postgres"
@@ -31,43 +31,47 @@ class Process:
     def __init__(self, child, start):
         self.child, self.exits = child, []
         self._start = start
-        self._is_held = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def start(self):
-        await asyncio.to_thread(self._start)  # The loop's threads last as long as the run, and so their children may.
+        await asyncio.to_thread(self._start)  # A child ends with its thread, and these threads outlast the run.
 
     async def keep_running(self):
         while True:
             await asyncio.sleep(_WATCH_S)
-            async with self._is_held:
+            async with self._lock:
                 if self.child.status is not None:
                     self.exits.append(self.child.status)
                     await self.start()
 
     @asynccontextmanager
-    async def killed(self, *, family):
-        async with self._is_held:
-            with self._stopped(family) as processes:  # So that none reacts to the death of another.
+    async def killed(self, *, with_descendants):
+        async with self._lock:
+            with self._stopped(with_descendants) as processes:  # So that none reacts to the death of another.
                 _signal(processes, signal.SIGKILL)
             await asyncio.to_thread(self.child.finish, 0)
             yield
             await self.start()
 
     @asynccontextmanager
-    async def frozen(self, *, family):
-        async with self._is_held:
-            with self._stopped(family):
+    async def frozen(self, *, with_descendants):
+        async with self._lock:
+            with self._stopped(with_descendants):
                 yield
 
     @contextmanager
-    def _stopped(self, family):
+    def _stopped(self, with_descendants):
         processes = []
         found = [] if self.child.status is not None else [psutil.Process(self.child.pid)]
         try:
             while found:
                 _signal(found, signal.SIGSTOP)
                 processes += found
-                found = [it for it in processes[0].children(recursive=True) if it not in processes] if family else []
+                found = (
+                    [it for it in processes[0].children(recursive=True) if it not in processes]
+                    if with_descendants
+                    else []
+                )
             yield processes
         finally:
             _signal(processes, signal.SIGCONT)
@@ -92,11 +96,11 @@ class Rig:
     async def running(cls, folder, simulated_nodes, machine):
         rig = cls(folder)
         async with AsyncExitStack() as stack:
-            roles = list(rig._roles(simulated_nodes, machine))
-            await rig._start_servers(stack, roles)
+            components = list(rig._components(simulated_nodes, machine))
+            await rig._start_servers(stack, components)
             stack.callback(rig._stop_programs)
-            for role in roles:
-                await rig._start_program(role)
+            for component in components:
+                await rig._start_program(component)
             async with asyncio.TaskGroup() as tasks:
                 keepers = [tasks.create_task(process.keep_running()) for process in rig.processes.values()]
                 yield rig
@@ -106,39 +110,44 @@ class Rig:
     def logs(self):
         return {name: self.processes[name].child.log.read_text(errors="replace") for name in (*SERVICES, *AGENTS)}
 
-    def _roles(self, simulated_nodes, machine):
-        yield from (role._replace(name=f"{role.name}-{twin}") for role in services("cpu") for twin in "ab")
+    def _components(self, simulated_nodes, machine):
+        yield from (
+            component._replace(name=f"{component.name}-{twin}") for component in services("cpu") for twin in "ab"
+        )
         nodes = self._file("nodes", {"nodes": simulated_nodes})
-        yield Role("simulator", ["agent", "--simulate", nodes, "--stop-delay=200ms"], "agent.simulated")
+        yield Component("simulator", ["agent", "--simulate", nodes, "--stop-delay=200ms"], "agent.simulated")
         quiet = {"containerEngine": "none", "pressure": {"load": 0, "disk": 0, "memory": 0}}
         for name in MACHINES:
             own = {"name": name, "class": name, "user": os.geteuid(), "workDir": str(self.folder / "work")}
-            yield Role(name, ["agent", "--config", self._file(name, machine | quiet | own)], f"agent.{name}")
+            yield Component(name, ["agent", "--config", self._file(name, machine | quiet | own)], f"agent.{name}")
 
-    async def _start_servers(self, stack, roles):
-        """Each role connects to NATS with its own credential, as under `up`."""
+    async def _start_servers(self, stack, components):
+        """Each component connects to NATS with its own credential, as under `up`."""
         nats, postgres = NatsServer(self.folder, any_port=True), Postgres(self.folder, any_port=True)
         for server in (nats, postgres):
             stack.callback(server.stop)
             server.start()
             self.processes[server.name] = Process(server.child, server.start_on_its_port)
-        nats.admit(dict.fromkeys(role.caller for role in roles))
+        nats.set_components(dict.fromkeys(component.caller for component in components))
         self.nats_url = nats.url
-        urls = {(role.name, "nats"): nats.url_of(role.caller) for role in roles}
+        urls = {(component.name, "nats"): nats.url_of(component.caller) for component in components}
         urls |= {(name, "nats"): nats.url for name in CLIENTS}
         urls |= {(name, "postgres"): postgres.url for name in WITH_A_DATABASE}
         self.links = {ends: await stack.enter_async_context(Proxy.to(url)) for ends, url in urls.items()}
 
-    async def _start_program(self, role):
+    async def _start_program(self, component):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("APPORTION_")}
-        environment["APPORTION_HOME"] = str(self.folder / "homes" / role.name)
+        environment["APPORTION_HOME"] = str(self.folder / "homes" / component.name)
         environment["DOCKER_HOST"] = f"unix://{self.folder}/no-engine"
         for server, variable in zip(SERVERS, (NATS_URL_VARIABLE, DATABASE_URL_VARIABLE), strict=True):
-            if (role.name, server) in self.links:
-                environment[variable] = self.links[role.name, server].url
-        child, command = Child(self.folder, role.name), [sys.executable, "-m", "apportion_cli", *role.arguments]
-        self.processes[role.name] = Process(child, lambda: child.start(command, environment=environment))
-        await self.processes[role.name].start()
+            if (component.name, server) in self.links:
+                environment[variable] = self.links[component.name, server].url
+        child, command = (
+            Child(self.folder, component.name),
+            [sys.executable, "-m", "apportion_cli", *component.arguments],
+        )
+        self.processes[component.name] = Process(child, lambda: child.start(command, environment=environment))
+        await self.processes[component.name].start()
 
     def _stop_programs(self):
         for name in self.processes.keys() - SERVERS:

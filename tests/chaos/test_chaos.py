@@ -86,5 +86,5 @@ def test_the_run_was_as_hard_as_it_was_meant_to_be(record):
 
 
 @pytest.mark.parametrize(("forge", "check", "finding"), FORGERIES)
-def test_the_checker_catches_a_doctored_record(record, forge, check, finding):
+def test_the_checker_catches_a_planted_fault(record, forge, check, finding):
     assert any(finding in it for it in check(record | forge(record)))

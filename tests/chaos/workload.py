@@ -35,12 +35,12 @@ def batches(rng, jobs, real, folder):
         del specs[:size]
 
 
-def lodgers(node, round_, folder):
-    """Jobs that stay on this node until they are stopped. One holds out for as long as it is allowed to."""
-    terms = {"queue": "real-owner", "prefer": {"class": node}, "preemptible": False, "gracePeriod": "1h"}
+def long_running_jobs(node, round_, folder):
+    """Jobs that stay on this node until they are stopped. One of them ignores SIGTERM."""
+    common = {"queue": "real-owner", "prefer": {"class": node}, "preemptible": False, "gracePeriod": "1h"}
     return [
-        {"name": f"lodger-{round_}-{habit}", **terms, "command": _command(folder, 0.5, habit, node)}
-        for habit in ("plain", "stubborn")
+        {"name": f"long-{round_}-{behaviour}", **common, "command": _command(folder, 0.5, behaviour, node)}
+        for behaviour in ("plain", "stubborn")
     ]
 
 
@@ -69,18 +69,18 @@ def _simulated(rng, number):
 
 def _real(rng, number, folder):
     is_guest = rng.random() < 0.3
-    habit = rng.choices(["plain", "stubborn", "flaky", "broken"], [14, 3, 2, 1])[0]
+    behaviour = rng.choices(["plain", "stubborn", "flaky", "broken"], [14, 3, 2, 1])[0]
     seconds = round(rng.uniform(1, 4) if is_guest else rng.uniform(0.1, 1), 2)
     job = {
         "name": f"real-{number}",
         "queue": "real-guest" if is_guest else "real-owner",
-        "command": _command(folder, seconds, habit),
+        "command": _command(folder, seconds, behaviour),
         "resources": {"gpu": rng.choice([0.5, 1, 1, 2]), "cpu": 1, "memory": "128Mi"},
         "gracePeriod": 1,
     }
     if job["resources"]["gpu"] < 1:
         job["env"] = {"SHARES_ITS_GPU": "yes"}
-    if habit in ("flaky", "broken"):
+    if behaviour in ("flaky", "broken"):
         job["retries"] = 1
     elif rng.random() < 0.15:
         job["replicas"] = 2

@@ -17,8 +17,8 @@ from contextlib import suppress
 import psutil
 
 from apportion.home import DATABASE_URL_FILE, NATS_URL_FILE
-from apportion_ops.local.nats_server import NatsServer
-from apportion_ops.local.postgres import Postgres
+from apportion_ops.servers.nats_server import NatsServer
+from apportion_ops.servers.postgres import Postgres
 from tests.support.waiting import wait_until
 
 APPORTION = (sys.executable, "-m", "apportion_cli")
@@ -134,7 +134,7 @@ class Up:
         return self.json("apply", "-f", self.file(document))
 
     def agent_file(self, **settings):
-        """Jobs run as the user of the tests, and no load on this machine keeps them away."""
+        """Jobs run as the user of the tests, and no load on this machine marks the node as pressured."""
         quiet = {"user": os.geteuid(), "workDir": str(self.folder / "work"), "containerEngine": "none"}
         return self.file(quiet | {"pressure": {"load": 0, "disk": 0}} | settings)
 

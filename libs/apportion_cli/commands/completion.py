@@ -1,4 +1,4 @@
-"""Types of parameters that the shell can complete. They pass on any text as it is."""
+"""Parameter types that the shell can complete. They accept any text."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,7 +12,7 @@ from apportion.client import Client
 from apportion.errors import ApportionError
 from apportion.views import LiveJobView, NodeView, QueueView
 
-_PATIENCE_S = 1
+_TIMEOUT_S = 1
 _LISTS: dict[str, Callable[[Client], Awaitable[Sequence[LiveJobView | QueueView | NodeView]]]] = {
     "job": Client.jobs,
     "queue": Client.queues,
@@ -21,7 +21,7 @@ _LISTS: dict[str, Callable[[Client], Awaitable[Sequence[LiveJobView | QueueView 
 
 
 class _Name(StringParamType):
-    """The name of a job, a queue or a node, or for "name", of whichever the command's `kind` says."""
+    """The name of a job, a queue or a node. The type called "name" follows the command's `kind` argument."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,12 +33,12 @@ class _Name(StringParamType):
 
 
 async def _names(kind: str) -> list[str]:
-    """Nothing, where the cluster is absent or slow: a message would land in the middle of the line being typed."""
+    """Empty if the cluster is absent or slow, since an error would appear in the middle of the line being typed."""
     with suppress(ApportionError, TimeoutError):
-        async with asyncio.timeout(_PATIENCE_S), Client.connect(retry_s=0) as client:
+        async with asyncio.timeout(_TIMEOUT_S), Client.connect(retry_s=0) as client:
             return sorted(view.name for view in await _LISTS[kind](client))
     return []
 
 
 JOB, QUEUE, NODE, NAME = map(_Name, ("job", "queue", "node", "name"))
-FILE = click.Path(readable=False)  # It checks nothing, since the readers word their own refusals.
+FILE = click.Path(readable=False)  # It checks nothing, since the file readers give better errors.

@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 def apply(files: tuple[str, ...], more_files: tuple[str, ...], as_json: bool) -> None:
     """Create or update shards and queues, and submit jobs.
 
-    All the files are applied, or nothing is. An entry replaces the whole shard or queue of its name, so a field that it
-    leaves out goes back to its default. Whatever is not named stays, and applying twice changes nothing.
+    Either all the files are applied, or none is. An entry replaces the whole shard or queue of that name, so a field
+    that it leaves out goes back to its default. Anything that the files do not name is left alone. Applying the same
+    files again changes nothing.
 
     \b
     Examples:
@@ -40,7 +41,7 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], as_json: bool) ->
     """
     files += more_files
     if not files:
-        raise click.UsageError("name a cluster file with -f")
+        raise click.UsageError("no cluster file was given; name one with -f")
     cluster = _without_state(read(files))
     with clusterfile.blaming(*files):
         for job in cluster.jobs:
@@ -52,14 +53,20 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], as_json: bool) ->
 @click.command()
 @click.argument("files", metavar="FILE...", type=FILE, nargs=-1, required=True)
 @click.option(
-    "--set", "settings", metavar="KEY=VALUE", multiple=True, callback=key_values, help="A setting for every shard."
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=key_values,
+    help="Override a setting in every shard.",
 )
 @scoring_option
 @output_option
 def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", as_json: bool) -> None:
     """Show what the scheduler would do, with no server.
 
-    It runs on the files until nothing changes, as if every evicted replica stopped at once.
+    It schedules the cluster that the files describe until nothing more changes, as if every evicted replica stopped at
+    once.
 
     \b
     Examples:
@@ -84,7 +91,7 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
 
 
 @click.command()
-@click.option("--show-env", is_flag=True, help="For an admin: with the values of the jobs' variables.")
+@click.option("--show-env", is_flag=True, help="Include the values of the jobs' variables (admins only).")
 @output_option
 def snapshot(show_env: bool, as_json: bool) -> None:
     """Print the live cluster as a cluster file.
@@ -110,16 +117,16 @@ def read(files: tuple[str, ...]) -> Cluster:
 
 
 def _without_state(cluster: Cluster) -> Cluster:
-    """Leave out, and remark on, the parts of a file that describe a cluster but cannot be asked of one."""
+    """Drop, with a note, the parts of a file that only describe a cluster's state and cannot be applied."""
     if cluster.nodes:
         note(f"note: {counted(len(cluster.nodes), 'node')} not applied; nodes come from `apportion agent [--simulate]`")
     if placed := sum(bool(job.running or job.succeeded) for job in cluster.jobs):
-        note(f"note: 'running' and 'succeeded' of {counted(placed, 'job')} not applied; a new job starts afresh")
+        note(f"note: 'running' and 'succeeded' of {counted(placed, 'job')} not applied; a new job starts as pending")
     if timed := sum(bool(job.arrival) for job in cluster.jobs):
         note(f"note: 'arrival' of {counted(timed, 'job')} not applied; a job is submitted now, except in `simulate`")
-    afresh = {"running": [], "succeeded": 0, "arrival": timedelta(0)}
+    as_new = {"running": [], "succeeded": 0, "arrival": timedelta(0)}
     jobs = [
-        job.model_copy(update=afresh) if job.running or job.succeeded or job.arrival else job for job in cluster.jobs
+        job.model_copy(update=as_new) if job.running or job.succeeded or job.arrival else job for job in cluster.jobs
     ]
     return cluster.model_copy(update={"nodes": [], "jobs": jobs})
 

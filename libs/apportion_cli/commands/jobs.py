@@ -1,4 +1,4 @@
-"""Commands that watch and remove single jobs."""
+"""Commands that follow, cancel and delete jobs."""
 
 from collections import defaultdict
 
@@ -21,7 +21,7 @@ from apportion_reports.terminal import say_json
 def wait(jobs: tuple[str, ...], as_json: bool) -> None:
     """Wait until jobs have ended, and exit with their status.
 
-    The status is that of the first one named that did not succeed. Ctrl-C leaves them running.
+    The exit status is that of the first job named that did not succeed, or else 0. Ctrl-C leaves the jobs running.
 
     \b
     Examples:
@@ -42,13 +42,13 @@ def wait(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.command()
 @click.argument("job", type=JOB)
 @click.option("--replica", type=click.IntRange(min=0), metavar="N", help="Only this replica, counted from 0.")
-@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
 @output_option
 def logs(job: str, replica: int | None, follow: bool, as_json: bool) -> None:
-    """Print what a job has written.
+    """Print a job's output.
 
-    Each attempt's standard output and standard error go to the same streams here, as they are. The output is kept on
-    the node that ran the attempt, so that node's agent must be running. Of a long stream, it keeps the end.
+    Each attempt's standard output and standard error are copied unchanged to this command's. Output is kept on the node
+    that ran the attempt, so that node's agent must be running. If the output is very long, only its end is kept.
 
     \b
     Examples:
@@ -81,7 +81,7 @@ def logs(job: str, replica: int | None, follow: bool, as_json: bool) -> None:
 @click.argument("jobs", metavar="JOB...", type=JOB, nargs=-1, required=True)
 @output_option
 def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
-    """Stop jobs for good.
+    """Stop jobs permanently.
 
     Running replicas get SIGTERM, and SIGKILL after the job's grace period.
 
@@ -99,9 +99,10 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="For nodes whose machines are off: requeue their jobs at once.")
 @output_option
 def delete(kind: str, names: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Forget jobs, queues or nodes, and free their names.
+    """Delete jobs, queues or nodes, and free their names.
 
-    A job must hold nothing, a queue must have no live jobs, and a node's agent must have stopped. The history stays.
+    A job must be finished or pending, a queue must have only finished jobs, and a node's agent must have stopped. The
+    history is kept.
 
     \b
     Examples:
@@ -112,12 +113,12 @@ def delete(kind: str, names: tuple[str, ...], force: bool, as_json: bool) -> Non
     if force and kind != "node":
         raise click.UsageError("--force applies only to nodes")
 
-    async def forget(client: Client) -> Receipt:
+    async def send(client: Client) -> Receipt:
         if kind == "node":
             return await client.delete_nodes(names, force=force)
         return await (client.delete(jobs=names) if kind == "job" else client.delete(queues=names))
 
-    report(ask(forget), as_json, tables.receipt)
+    report(ask(send), as_json, tables.receipt)
 
 
 COMMANDS = (wait, logs, cancel, delete)

@@ -22,7 +22,7 @@ _reason_option = click.option("--reason", metavar="TEXT", help="Shown with the n
 @_reason_option
 @output_option
 def cordon(nodes: tuple[str, ...], reason: str | None, as_json: bool) -> None:
-    """Give nodes no new work, and let what runs there go on.
+    """Place no new jobs on nodes. Running jobs are left alone.
 
     The cordon lasts until `uncordon`, through restarts of the node and of the cluster.
 
@@ -37,7 +37,7 @@ def cordon(nodes: tuple[str, ...], reason: str | None, as_json: bool) -> None:
 @_nodes_argument
 @output_option
 def uncordon(nodes: tuple[str, ...], as_json: bool) -> None:
-    """Let cordoned or drained nodes take work again.
+    """Let cordoned or drained nodes take jobs again.
 
     \b
     Examples:
@@ -52,10 +52,10 @@ def uncordon(nodes: tuple[str, ...], as_json: bool) -> None:
 @click.option("--detach", "-d", is_flag=True, help="Do not wait until the nodes are empty.")
 @output_option
 def drain(nodes: tuple[str, ...], reason: str | None, detach: bool, as_json: bool) -> None:
-    """Cordon nodes, and move all their work elsewhere.
+    """Cordon nodes, and evict all their jobs.
 
     Every job there, preemptible or not, gets SIGTERM and its grace period, and goes back to its queue without using up
-    a retry. A gang stops whole. To let jobs finish instead, use `cordon`. Ctrl-C stops the waiting, not the drain.
+    a retry. A gang stops as a whole. To let jobs finish instead, use `cordon`. Ctrl-C stops waiting; the drain goes on.
 
     \b
     Examples:

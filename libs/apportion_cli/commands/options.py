@@ -18,13 +18,13 @@ output_option = click.option(
     type=click.Choice(["text", "json"], case_sensitive=False),
     default="text",
     callback=lambda _context, _option, choice: choice == "json",
-    help="For people, or for programs.",
+    help="The output format.",
 )
 scoring_option = click.option(
     "--scoring",
     type=click.Choice(["auto", "cpu", "gpu"], case_sensitive=False),
     default="auto",
-    help="Where nodes are scored. The decisions are the same.",
+    help="Where to score nodes. It does not change any decision.",
 )
 
 
@@ -68,7 +68,7 @@ def with_client(work: Callable[[Client], Awaitable[T]]) -> T:
 
 
 def ask(request: Callable[[Client], Awaitable[T]], activity: str = "waiting for the cluster") -> T:
-    """`with_client`, for work that prints nothing of its own."""
+    """Like `with_client`, with a progress note if it is slow. It is for requests that print nothing themselves."""
     with progress(activity):
         return with_client(request)
 

@@ -15,9 +15,8 @@ from apportion.cluster import Shard
 from apportion.durations import milliseconds, parse_duration
 from apportion.errors import BadInputError
 from apportion.model import build
-from apportion_cli.commands import credentials
+from apportion_cli.commands.agent_options import as_arguments, as_fields, machine_options
 from apportion_cli.commands.files import read
-from apportion_cli.commands.machine import as_arguments, as_fields, machine_options
 from apportion_cli.commands.options import scoring_option
 from apportion_ops import signals
 from apportion_reports.terminal import note, say
@@ -30,9 +29,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 @click.command()
 @click.option("--no-agent", is_flag=True, help="Do not offer this machine to jobs.")
-@click.option("--listen", type=IPv4Address, metavar="IP", help="Let other machines reach NATS at this address.")
-@click.option("--tls/--no-tls", default=None, help="Encrypt, or accept clear text.  [default: TLS beyond loopback]")
-@click.option("--tls-cert", type=_FILE, metavar="FILE", help="A certificate for NATS, in place of one that is made.")
+@click.option("--listen", type=IPv4Address, metavar="IP", help="Listen for other machines at this address.")
+@click.option("--tls/--no-tls", default=None, help="Encrypt connections.  [default: on, except on loopback]")
+@click.option("--tls-cert", type=_FILE, metavar="FILE", help="A certificate for NATS; by default a self-signed one.")
 @click.option("--tls-key", type=_FILE, metavar="FILE", help="The key of that certificate.")
 @scoring_option
 @machine_options
@@ -49,7 +48,7 @@ def up(
 
     It starts Postgres, NATS, the four services and an agent, on loopback, and prints a line that starts with "ready".
     Data, credentials and logs stay in APPORTION_HOME (~/.apportion). With APPORTION_NATS_URL or APPORTION_DATABASE_URL
-    set, it uses that server and starts none in its place. The options from --config on are for the agent.
+    set, it uses that server and does not start its own. The options from --config onwards configure the agent.
 
     \b
     Examples:
@@ -58,23 +57,23 @@ def up(
       apportion up --listen 10.0.0.1
       APPORTION_HOME=/srv/apportion apportion up --no-agent
     """
-    from apportion_ops.local.access import LOOPBACK, own_address
-    from apportion_ops.local.supervisor import AGENT, Listening, Role, Supervisor, services
+    from apportion_ops.servers.ports import LOOPBACK, own_address
+    from apportion_ops.supervisor import AGENT, Component, Listening, Supervisor, services
 
-    roles = services(scoring)
+    components = services(scoring)
     if no_agent:
         _refuse("--no-agent", *machine)
     else:
         from apportion_ops import launcher
 
-        status = f"agent.{launcher.node_name(*as_fields(machine))}"
-        roles.append(Role(AGENT, ["agent", "--stop-jobs-on-exit", *as_arguments(machine)], status))
+        status_name = f"agent.{launcher.node_name(*as_fields(machine))}"
+        components.append(Component(AGENT, ["agent", "--stop-jobs-on-exit", *as_arguments(machine)], status_name))
     if os.environ.get(home.NATS_URL_VARIABLE, "").strip():
         _refuse(f"the server of {home.NATS_URL_VARIABLE}", "listen", "tls_cert", "tls_key")
     if tls is False:
         _refuse("--no-tls", "tls_cert", "tls_key")
     if bool(tls_cert) != bool(tls_key):
-        raise click.UsageError("--tls-cert and --tls-key go together")
+        raise click.UsageError("--tls-cert and --tls-key must be given together")
     certificate = (tls_cert, tls_key) if tls_cert and tls_key else None
     if tls is None:
         tls = bool(certificate or (listen and not listen.is_loopback))
@@ -83,7 +82,7 @@ def up(
     async def serve() -> None:
         signals.cancel_on_stop()
         with suppress(asyncio.CancelledError):
-            async with Supervisor.running(roles, listening=listening) as cluster:
+            async with Supervisor.running(components, listening=listening) as cluster:
                 note(
                     *(f"{name}: {cluster.statuses[name]}" for name in ("placement", AGENT) if name in cluster.statuses)
                 )
@@ -98,7 +97,7 @@ def up(
 
 
 @click.command()
-@click.option("--load", is_flag=True, help="Keep simulated nodes of your own cluster busy, until interrupted.")
+@click.option("--load", is_flag=True, help="Submit demo jobs to your own cluster, until interrupted.")
 def demo(load: bool) -> None:
     """Watch a team borrow idle GPUs and give them back.
 
@@ -113,8 +112,8 @@ def demo(load: bool) -> None:
       apportion demo
       apportion demo --load
     """
-    from apportion_cli.demo import tell_the_story
-    from apportion_cli.demo_load import keep_busy
+    from apportion_ops.demo.load import keep_busy
+    from apportion_ops.demo.story import tell_the_story
 
     asyncio.run(keep_busy() if load else tell_the_story())
 
@@ -122,14 +121,14 @@ def demo(load: bool) -> None:
 @click.command()
 @click.argument("name", type=click.Choice(["ledger", "registry", "placement", "preemption"]))
 @click.option(
-    "--shard", "shards", metavar="SHARD", multiple=True, help="For placement and preemption; by default every shard."
+    "--shard", "shards", metavar="SHARD", multiple=True, help="The shards for placement or preemption; by default all."
 )
 @scoring_option
 def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
     """Run one of the four services, until interrupted.
 
     `up` does this for you. A service finds its servers through APPORTION_NATS_URL and APPORTION_DATABASE_URL, or else
-    in APPORTION_HOME. A second one of a kind stands by, and takes over when the first fails.
+    in APPORTION_HOME. A second process of the same service is a standby, and takes over when the first fails.
 
     \b
     Examples:
@@ -164,10 +163,10 @@ def service(name: str, shards: tuple[str, ...], scoring: "Scoring") -> None:
 )
 @click.option("--stop-jobs-on-exit", is_flag=True, hidden=True)
 def agent(simulate: str | None, stop_delay_ms: int, stop_jobs_on_exit: bool, **machine: Any) -> None:
-    """Offer this machine, or simulated nodes, until interrupted.
+    """Offer this machine, or simulated nodes, to the cluster.
 
-    Its jobs run on when it stops, for the next agent to adopt. On a simulated node a job starts at once, runs no
-    command, and ends after its duration if it has one.
+    It runs until interrupted. Its jobs keep running when it stops, and the next agent adopts them. On a simulated node
+    a job starts at once, runs no command, and ends after its duration if it has one.
 
     \b
     Examples:
@@ -188,11 +187,11 @@ def agent(simulate: str | None, stop_delay_ms: int, stop_jobs_on_exit: bool, **m
 
 
 def _refuse(case: str, *parameters: str) -> None:
-    """An option that would have no effect is a mistake, and is not ignored."""
+    """Raise a usage error if any of these options was given, since it would have no effect in this case."""
     context = click.get_current_context()
     for option in context.command.params:
         if option.name in parameters and context.get_parameter_source(option.name) != ParameterSource.DEFAULT:
             raise click.UsageError(f"{option.opts[0]} does not apply to {case}")
 
 
-COMMANDS = (up, demo, service, agent, *credentials.COMMANDS)
+COMMANDS = (up, demo, service, agent)

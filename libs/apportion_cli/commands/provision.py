@@ -11,7 +11,7 @@ from apportion_reports.terminal import say
 _SERVER = r"([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?"
 
 
-class _Wanted(Input):
+class _Names(Input):
     node: Name
 
 
@@ -29,22 +29,28 @@ def _postgres(_context: click.Context, _option: click.Parameter, server: str) ->
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--nats", metavar="URL", required=True, callback=_nats, help="Where the services reach NATS.")
-@click.option("--admin-nats", metavar="URL", callback=_nats, help="Where people do.  [default: the same]")
-@click.option("--postgres", metavar="HOST:PORT", default="postgres:5432", callback=_postgres, help="Where Postgres is.")
+@click.option("--nats", metavar="URL", required=True, callback=_nats, help="The address of NATS for the services.")
+@click.option("--admin-nats", metavar="URL", callback=_nats, help="The address of NATS for users.  [default: the same]")
+@click.option(
+    "--postgres", metavar="HOST:PORT", default="postgres:5432", callback=_postgres, help="Postgres's address."
+)
 @click.option("--node", metavar="NAME", default="local", help="The node that the agent's credential is for.")
 def provision(folder: Path, nats: str, admin_nats: str | None, postgres: str, node: str) -> None:
-    """Make the secrets of a cluster that `up` does not start, as `docker compose up` does first.
+    """Create the secrets for a cluster that you start without `up`.
 
     FOLDER gets an APPORTION_HOME for the admin and for each service, the users for NATS, and the passwords of Postgres
-    and Grafana. It starts nothing. Running it again keeps every password, and makes what is missing.
+    and Grafana. Nothing is started. A second run keeps every password, and creates only what is missing.
+    `docker compose up` runs this first.
 
     \b
     Examples:
       apportion provision /srv/apportion --nats tls://nats.example.com:4222
     """
-    from apportion_ops.local import provisioned
+    from apportion_ops import provisioning
 
-    node = build(_Wanted, node=node).node
-    provisioned.provision(folder, nats=nats, admin_nats=admin_nats or nats, postgres=postgres, node=node)
+    node = build(_Names, node=node).node
+    provisioning.provision(folder, nats=nats, admin_nats=admin_nats or nats, postgres=postgres, node=node)
     say(f"provisioned {folder}")
+
+
+COMMANDS = (provision,)

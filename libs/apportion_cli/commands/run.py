@@ -30,31 +30,42 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--queue", "-q", type=QUEUE, required=True, help="The queue that the job is charged to.")
-@click.option("--name", metavar="NAME", help="By default, one is made up.")
+@click.option("--queue", "-q", type=QUEUE, required=True, help="The queue to submit the job to.")
+@click.option("--name", metavar="NAME", help="The job's name; by default one is generated.")
 @click.option("--cpu", metavar="AMOUNT", help="Threads for each replica, such as 4, 500m or 25%; by default 250m.")
 @click.option("--memory", metavar="AMOUNT", help="Memory for each replica, such as 8Gi or 25%; by default 1Gi.")
 @click.option("--disk", metavar="AMOUNT", help="The size of each replica's scratch folder; by default 1Gi.")
 @click.option("--network", metavar="AMOUNT", help="Bandwidth to book for each replica, such as 1Gbit or 25%.")
 @click.option("--gpu", metavar="AMOUNT", help="Whole GPUs for each replica, or a share of one, such as 0.25.")
 @click.option("--gpu-memory", metavar="AMOUNT", help="In place of --gpu: memory of one GPU, such as 10Gi.")
-@click.option("--resource", metavar="NAME=AMOUNT", multiple=True, callback=key_values, help="Another, such as fpga=1.")
-@click.option("--cpu-mode", metavar="MODE", help="dedicated (the default), or shared to accept a node's pool.")
-@click.option("--burst-cpu", metavar="AMOUNT", help="The most that it uses of a pool's idle time; implies shared.")
+@click.option(
+    "--resource", metavar="NAME=AMOUNT", multiple=True, callback=key_values, help="Any other resource, such as fpga=1."
+)
+@click.option("--cpu-mode", metavar="MODE", help="dedicated (the default), or shared to allow a node's CPU pool.")
+@click.option("--burst-cpu", metavar="AMOUNT", help="The most threads that it may use in a CPU pool; implies shared.")
 @click.option("--class", "node_class", metavar="CLASS,...", help="Only nodes of one of these classes.")
-@click.option("--require", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Only nodes with a label.")
-@click.option("--prefer", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Such nodes first.")
+@click.option(
+    "--require", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Only nodes with this label."
+)
+@click.option(
+    "--prefer", metavar="KEY=VALUE,...", multiple=True, callback=_selector, help="Prefer nodes with this label."
+)
 @click.option("--replicas", type=int, metavar="N", help="How many copies run; by default 1.")
 @click.option("--min-replicas", type=int, metavar="N", help="How many must start together; by default all.")
 @click.option("--priority", type=int, metavar="N", help="Inside the queue, higher goes first; by default 50.")
 @click.option("--non-preemptible", is_flag=True, help="Never evict it for another job. It must fit in the quota.")
 @click.option("--grace-period", metavar="TIME", help="From SIGTERM to SIGKILL when it is stopped; by default 30s.")
-@click.option("--time-limit", metavar="TIME", help="Stop an attempt that runs longer, as a failure.")
-@click.option("--retries", type=int, metavar="N", help="How many failures it runs again after; by default 0.")
+@click.option("--time-limit", metavar="TIME", help="Stop an attempt after this long, and count it as failed.")
+@click.option("--retries", type=int, metavar="N", help="How many times to retry after a failure; by default 0.")
 @click.option(
-    "--env", "-e", metavar="NAME[=VALUE]", multiple=True, callback=_variables, help="A variable; by default as here."
+    "--env",
+    "-e",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    callback=_variables,
+    help="Set a variable. Without =VALUE, copy it from this shell.",
 )
-@click.option("--workdir", "-w", metavar="FOLDER", help="Where it starts; by default in its scratch folder.")
+@click.option("--workdir", "-w", metavar="FOLDER", help="The working folder; by default its scratch folder.")
 @click.option("--image", metavar="IMAGE", help="Run it in this container image.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's name and leave it running.")
 @output_option
@@ -70,9 +81,9 @@ def run(
 ) -> None:
     """Run a command as a job, and exit with its status.
 
-    It starts in an empty scratch folder on a node, which is removed afterwards, so name files by their full paths or
-    give --workdir. Standard output holds only the job's own. An evicted job goes back to its queue and runs again.
-    Ctrl-C cancels the job.
+    The command starts on a node in an empty scratch folder, which is removed afterwards, so name files by their full
+    paths or give --workdir. Only the job's own output goes to standard output. An evicted job goes back to its queue
+    and runs again. Ctrl-C cancels the job.
 
     \b
     Examples:
@@ -81,9 +92,9 @@ def run(
       apportion run --queue batch --detach --retries 3 --image python:3.13 -- python -m this
     """
     if not command and not fields["image"]:
-        raise click.UsageError("name the command to run after --, or give --image")
+        raise click.UsageError("nothing to run; name the command after --, or give --image")
     if as_json and not detach:
-        raise click.UsageError("--output json goes with --detach; without it, the output is the job's own")
+        raise click.UsageError("--output json needs --detach, since otherwise the output is the job's own")
     if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
         raise click.UsageError("--class and --require class=... differ; keep one")
     if fields["burst_cpu"]:
@@ -91,17 +102,17 @@ def run(
     if fields["workdir"]:
         fields["workdir"] = str(Path(fields["workdir"]).absolute())
     fields["resources"] = resources_of(fields, "gpu", "gpu_memory", "cpu", "memory", "disk", "network")
-    name = _made_up_name(command[0] if command else fields["image"]) if name is None else name
+    name = _generate_name(command[0] if command else fields["image"]) if name is None else name
     job = build(Job, name=name, command=list(command), preemptible=not non_preemptible, **fields)
     if job.burst_cpu and job.cpu_mode != "shared":
-        raise click.UsageError("--burst-cpu is for a pool, so it cannot go with --cpu-mode dedicated")
+        raise click.UsageError("--burst-cpu cannot be used with --cpu-mode dedicated, since it applies to a CPU pool")
     if detach:
         report(ask(lambda client: client.submit([job])), as_json, lambda _: [job.name])
     else:
         click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
 
 
-def _made_up_name(program: str) -> str:
+def _generate_name(program: str) -> str:
     stem = "-".join(re.findall(r"[A-Za-z0-9]+", PurePath(program).stem))[:30]
     return f"{stem or 'job'}-{secrets.token_hex(4)}"
 

@@ -8,9 +8,9 @@ from apportion_reports.terminal import say_json
 @click.command()
 @click.argument("name", metavar="asyncapi|cluster-file", type=click.Choice(["asyncapi", "cluster-file"], False))
 def schema(name: str) -> None:
-    """Print the bus as AsyncAPI 3.0, or the cluster file's JSON Schema.
+    """Print a schema of the NATS API or of the cluster file.
 
-    Both are JSON, and need no cluster.
+    The first is an AsyncAPI 3.0 document, and the second a JSON Schema. Neither needs a cluster.
 
     \b
     Examples:
@@ -20,3 +20,6 @@ def schema(name: str) -> None:
     from apportion_reports.schemas import asyncapi, editor
 
     say_json(asyncapi.document() if name == "asyncapi" else editor.cluster_file())
+
+
+COMMANDS = (schema,)

@@ -1,4 +1,4 @@
-"""A backup file: a ZIP of a manifest and of pg_dump's archive, which has no checksum over the whole of it itself."""
+"""A backup file: a ZIP of a manifest and pg_dump's archive. The ZIP adds the checksum that the archive lacks."""
 
 import os
 import shutil
@@ -13,13 +13,13 @@ from typing import IO
 from apportion.errors import BadInputError
 from apportion.model import Output
 
-PIECE_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 _MANIFEST, _DUMP = "apportion.json", "database.dump"
 _FORMAT = 1
 
 
 class Manifest(Output):
-    """`schemas` has the last migration of each."""
+    """`schemas` has the number of each schema's last migration."""
 
     format: int = _FORMAT
     release: str
@@ -29,7 +29,7 @@ class Manifest(Output):
 
 @contextmanager
 def writing(file: Path, manifest: Manifest) -> Iterator[IO[bytes]]:
-    """Takes the dump. The file appears only once it is whole and on the disk."""
+    """Yield a stream for the dump. The file appears only once it is complete and on the disk."""
     file = file.resolve()
     try:
         descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".apportion-", suffix=".unfinished")
@@ -50,7 +50,7 @@ def writing(file: Path, manifest: Manifest) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def reading(file: Path, known: dict[str, int]) -> Iterator[tuple[Manifest, IO[bytes]]]:
-    """The manifest and the dump, once all of the file is checked against its sums and the `known` schemas."""
+    """Yield the manifest and the dump, after checking all the checksums and that the schemas are `known`."""
     try:
         stream = file.open("rb")
     except OSError as error:
@@ -59,14 +59,14 @@ def reading(file: Path, known: dict[str, int]) -> Iterator[tuple[Manifest, IO[by
         try:
             archive = zipfile.ZipFile(stream)
             with archive.open(_MANIFEST) as text:
-                manifest = Manifest.model_validate_json(text.read(PIECE_BYTES))
+                manifest = Manifest.model_validate_json(text.read(CHUNK_BYTES))
             _refuse_newer(file, manifest, known)
             with archive.open(_DUMP) as dump:
-                while dump.read(PIECE_BYTES):
+                while dump.read(CHUNK_BYTES):
                     pass
         except BadInputError:
             raise
-        except Exception:  # zipfile raises a different kind for nearly each field that can be wrong.
+        except Exception:  # zipfile raises a different exception for nearly each field that can be wrong.
             raise BadInputError(f"{file} is damaged, or was not made by `apportion backup`") from None
         with archive.open(_DUMP) as dump:
             shutil.copyfileobj(dump, copy)

@@ -16,7 +16,7 @@ QUEUES = [{"name": "vision"}, {"name": "detect", "parent": "vision"}, {"name": "
 @pytest.fixture(scope="package")
 def guarded(tmp_path_factory):
     """An `up` with TLS, in which the job `theirs` of the queue `speech` runs, and has printed its secret."""
-    work = tempfile.mkdtemp(prefix="apportion-test-")  # Where any user can get to.
+    work = tempfile.mkdtemp(prefix="apportion-test-")  # Outside pytest's folder, so that any user can reach it.
     os.chmod(work, 0o755)  # noqa: PTH101
     with Up(tmp_path_factory.mktemp("guarded")) as up:
         up.start("--tls", "--scoring", "cpu", "--name", NODE, "--config", up.agent_file(user=None, workDir=work))

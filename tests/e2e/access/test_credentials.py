@@ -13,8 +13,8 @@ from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError, UnavailableError
 from apportion.wire import transport
-from apportion_ops.local import nats_users
-from apportion_ops.local.nats_server import NatsServer
+from apportion_ops.auth import nats_users
+from apportion_ops.servers.nats_server import NatsServer
 from tests.e2e.access.conftest import SECRET
 from tests.support.waiting import eventually, wait_until
 

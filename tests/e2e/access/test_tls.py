@@ -6,9 +6,9 @@ import pytest
 
 from apportion.errors import BadInputError, UnavailableError
 from apportion.wire import transport
-from apportion_ops.local.access import LOOPBACK
-from apportion_ops.local.nats_server import NatsServer
-from apportion_ops.local.tls import Tls
+from apportion_ops.auth.tls import Tls
+from apportion_ops.servers.nats_server import NatsServer
+from apportion_ops.servers.ports import LOOPBACK
 from apportion_runtime import database
 
 
@@ -35,7 +35,7 @@ async def test_nats_takes_no_clear_text(guarded):
 
 async def test_a_client_trusts_only_the_pinned_certificate(guarded, tmp_path):
     address = guarded.nats_url.partition("?")[0]
-    for url in (address, f"{address}?ca={Tls.own(tmp_path, LOOPBACK).pin}"):
+    for url in (address, f"{address}?ca={Tls.self_signed(tmp_path, LOOPBACK).pin}"):
         with pytest.raises(UnavailableError, match="Use the tls:// address that was issued"):
             await connect(url)
     with pytest.raises(BadInputError, match="copy it whole"):
@@ -55,13 +55,13 @@ async def test_a_password_for_tls_is_not_sent_to_a_server_without_it(nats_server
 
 
 async def test_the_admin_s_own_certificate(tmp_path, monkeypatch):
-    made, other = Tls.own(tmp_path, LOOPBACK), Tls.own(tmp_path, "127.0.0.2")
+    made, other = Tls.self_signed(tmp_path, LOOPBACK), Tls.self_signed(tmp_path, "127.0.0.2")
     with pytest.raises(BadInputError, match="cannot use"):
-        Tls.given(made.certificate, other.key, LOOPBACK)
+        Tls.from_files(made.certificate, other.key, LOOPBACK)
     with pytest.raises(BadInputError, match="names neither"):
-        Tls.given(made.certificate, made.key, "127.0.0.2")
+        Tls.from_files(made.certificate, made.key, "127.0.0.2")
     (home := tmp_path / 'a "home" é').mkdir()
-    server = NatsServer(home, any_port=True, tls=Tls.given(made.certificate, made.key, LOOPBACK))
+    server = NatsServer(home, any_port=True, tls=Tls.from_files(made.certificate, made.key, LOOPBACK))
     server.start()
     try:
         monkeypatch.setenv("SSL_CERT_FILE", str(made.certificate))
@@ -69,14 +69,3 @@ async def test_the_admin_s_own_certificate(tmp_path, monkeypatch):
         assert await connect(server.url)
     finally:
         server.stop()
-
-
-@pytest.mark.parametrize(("options", "is_encrypted"), [((), True), (("--no-tls",), False)])
-def test_listening_beyond_loopback_means_tls_unless_it_is_declined(call, monkeypatch, options, is_encrypted):
-    def running(_roles, listening):
-        raise BadInputError(f"tls={listening.tls}")
-
-    monkeypatch.setattr("apportion_ops.local.access.own_address", str)
-    monkeypatch.setattr("apportion_ops.local.supervisor.Supervisor.running", running)
-    monkeypatch.setattr("apportion_ops.signals.cancel_on_stop", lambda: None)
-    assert f"tls={is_encrypted}" in call("up", "--no-agent", "--listen", "192.0.2.1", *options, status=2).err

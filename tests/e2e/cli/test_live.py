@@ -3,10 +3,13 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from apportion import clusterfile
+from tests.support.commands import CLIENT_COMMANDS
 from tests.support.waiting import wait_until
 
 
@@ -166,3 +169,25 @@ def test_a_parent_lists_what_is_below_it(live, cluster):
     for command in (["get", "jobs"], ["history"], ["events"]):
         wait_until(lambda command=command: "in-a-leaf" in live(*command, "--queue", "sim").out)
         assert "in-a-leaf" not in live(*command, "--queue", "sim-a").out
+
+
+def test_client_commands_load_no_heavy_library(cluster):
+    script = (
+        "import sys\n"
+        "from apportion_cli.main import main\n"
+        "for line in sys.argv[1:]: main(line.split(), standalone_mode=False)\n"
+        "print(*sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *CLIENT_COMMANDS], env=cluster.environment, capture_output=True, text=True
+    )
+    loaded = set(done.stdout.splitlines()[-1].split())
+    assert {"apportion.client", "nats"} <= loaded, done.stderr
+    assert not loaded & {"numba", "numpy", "cupy", "faststream", "asyncpg", "apportion_engine"}
+
+
+def test_a_server_that_has_stopped_gives_status_3(call, nats_url, nats_server):
+    nats_server.stop()
+    message = call("get", "jobs", status=3).err
+    assert f"no connection to NATS at 127.0.0.1:{nats_server.access.port}" in message
+    assert nats_server.access.password not in message

@@ -61,7 +61,7 @@ def test_a_waiting_job_says_why_until_someone_cancels_it(cluster, live):
     assert run.returncode == 1
 
 
-def test_ctrl_c_cancels_the_job_and_shows_its_last_words(cluster):
+def test_ctrl_c_cancels_the_job_and_shows_its_last_output(cluster):
     script = "trap 'echo bye; exit' TERM; echo hello; sleep 600 & wait"
     run = cluster.spawn("run", "-q", "q", "--name", "stopped", "--", "sh", "-c", script)
     assert run.stdout.readline() == "hello\n"

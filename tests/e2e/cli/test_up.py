@@ -8,12 +8,8 @@ import subprocess
 from urllib.parse import urlsplit
 
 import psutil
-import pytest
 
-from apportion.errors import ApportionError
-from apportion_ops.local import programs
-from apportion_ops.local.access import Access
-from apportion_ops.local.children import Child, end_leftovers
+from apportion_ops.servers.server import Access
 from tests.support.up import APPORTION, is_alive
 from tests.support.waiting import wait_until
 
@@ -32,11 +28,11 @@ def test_servers_listen_on_loopback_and_keep_their_secrets(cluster):
         assert stat.S_IMODE((cluster.home / name).stat().st_mode) == 0o600
 
 
-def test_up_says_which_scoring_it_took(cluster):
+def test_up_says_which_scoring_it_uses(cluster):
     assert re.search(r"^placement: .*cpu", cluster.output, re.MULTILINE | re.IGNORECASE)
 
 
-def test_a_home_takes_one_up(cluster):
+def test_a_second_up_in_one_home_is_refused(cluster):
     second = cluster.cli("up", check=False)
     assert second.returncode == 2
     assert f"already runs in {cluster.home} (pid {cluster.process.pid})" in second.stderr
@@ -82,7 +78,7 @@ def test_up_moves_off_busy_ports_restarts_what_dies_and_takes_its_children_along
     wait_until(lambda: not any(map(is_alive, tree)))
 
 
-def test_a_service_that_cannot_start_ends_up_with_its_message(up, nats_url, database_url):
+def test_a_service_that_cannot_start_stops_up_and_shows_its_message(up, nats_url, database_url):
     up.environment |= {
         "APPORTION_NATS_URL": nats_url,
         "APPORTION_DATABASE_URL": database_url,
@@ -96,7 +92,7 @@ def test_a_service_that_cannot_start_ends_up_with_its_message(up, nats_url, data
     assert not (up.home / "nats").exists()
 
 
-def test_a_named_server_that_is_not_there_is_no_connection(up, nats_url):
+def test_a_named_server_that_is_not_there_gives_status_3(up, nats_url):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         database_url = f"postgresql://user:secret@127.0.0.1:{unused.getsockname()[1]}/db"
@@ -105,30 +101,6 @@ def test_a_named_server_that_is_not_there_is_no_connection(up, nats_url):
     assert done.returncode == 3
     assert "no connection to Postgres" in done.stderr
     assert "secret" not in done.stderr
-
-
-def test_a_missing_program_gets_its_install_command(monkeypatch, tmp_path):
-    monkeypatch.setattr(programs.shutil, "which", lambda *_, **__: None)
-    monkeypatch.setattr(programs, "_DEBIAN_POSTGRES", tmp_path)
-    with pytest.raises(ApportionError, match="apt-get install -y nats-server"):
-        programs.nats_server()
-    with pytest.raises(ApportionError, match="apt-get install -y postgresql"):
-        programs.postgres_folder(None)
-
-
-def test_a_leftover_is_ended_but_not_a_stranger_with_a_recorded_pid(tmp_path, monkeypatch):
-    monkeypatch.setattr("apportion_ops.local.children._LEFTOVER_PATIENCE_S", 0)
-    leftover, stranger = Child(tmp_path, "leftover"), Child(tmp_path, "stranger")
-    try:
-        for child in (leftover, stranger):
-            child.start(["sleep", "600"])
-        record = tmp_path / "run" / "stranger.pid"
-        record.write_text(record.read_text() + "0")  # The same pid, born at another time.
-        assert end_leftovers(tmp_path) == ["leftover"]
-        assert (leftover.status, stranger.status) == (137, None)
-    finally:
-        leftover.stop()
-        stranger.stop()
 
 
 def test_the_demo_tells_its_story_apart_from_any_cluster(cluster, tmp_path):

@@ -1,4 +1,4 @@
-"""The compose file's way from OTLP to PromQL: a stand-in for the Collector, and a real Prometheus."""
+"""The compose file's path from OTLP to PromQL: a stand-in for the Collector, and a real Prometheus."""
 
 import json
 import re
@@ -13,15 +13,11 @@ from urllib.parse import urlencode
 import yaml
 
 from apportion.durations import parse_duration
-from apportion_ops.local.children import Child
+from apportion_ops.child_process import Child
+from tests.support.monitoring_files import COLLECTOR, INFRA
 from tests.support.otlp import plain
-from tests.support.paths import ROOT
 from tests.support.waiting import wait_until
 
-INFRA = ROOT / "infra"
-COLLECTOR = yaml.safe_load((INFRA / "collector.yaml").read_text())
-_GROUPS = yaml.safe_load((INFRA / "prometheus" / "alerts.yml").read_text())["groups"]
-RULES = [rule for group in _GROUPS for rule in group["rules"]]
 _UNITS = {"": "", "s": "_seconds", "By": "_bytes"}  # Any other fails here: "1" would add `_ratio` to a gauge's name.
 _CUMULATIVE = 2
 

@@ -1,6 +1,5 @@
 """The dashboards' queries, on a real Prometheus that is fed by the real services under `demo --load`."""
 
-import json
 import math
 import re
 import time
@@ -10,17 +9,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from apportion_runtime.telemetry.metrics import GAUGES
 from tests.e2e.dashboards import pipeline
-from tests.e2e.dashboards.pipeline import INFRA
+from tests.support.monitoring_files import INFRA, PANELS, QUERIES, RULES, VARIABLES
 from tests.support.otlp import Receiver, plain
 from tests.support.up import Up
 from tests.support.waiting import wait_until
-
-BOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((INFRA / "grafana" / "dashboards").glob("*.json"))}
-PANELS = {panel["title"]: panel for board in BOARDS.values() for panel in board["panels"]}
-QUERIES = {title: panel["targets"] for title, panel in PANELS.items() if panel["datasource"]["type"] == "prometheus"}
-VARIABLES = [variable for board in BOARDS.values() for variable in board["templating"]["list"]]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +71,7 @@ def test_every_query_returns_data(demo):
 
 
 def test_the_alerts_read_series_that_exist(demo):
-    expressions = " ".join(rule["expr"] for rule in pipeline.RULES)
+    expressions = " ".join(rule["expr"] for rule in RULES)
     selectors = set(re.findall(r"\b(?:up|(?:queue|shard|apportion|service)_[\w:]+)(?:{.*?})?", expressions))
     assert len(selectors) > 10
     for selector in selectors:
@@ -86,7 +79,7 @@ def test_the_alerts_read_series_that_exist(demo):
     assert {rule["health"] for group in demo.ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
 
-def tells_the_story(demo):
+def shows_the_demo_load(demo):
     """What stays true while the load's jobs come and go. A parent that was counted too would add 24 starved GPUs."""
     starved, borrowed = panel(demo, "Who is starved?"), panel(demo, "Who borrows?")
     return (
@@ -101,7 +94,7 @@ def tells_the_story(demo):
 
 
 def test_they_say_who_is_starved_who_borrows_and_what_is_idle(demo):
-    wait_until(lambda: tells_the_story(demo))
+    wait_until(lambda: shows_the_demo_load(demo))
     wait_until(lambda: panel(demo, "Evictions by rule")["reclaim"] and panel(demo, "Who is evicted?")["demo-batch"])
     wait_until(lambda: "QueueStarved pending demo-speech demo" in panel(demo, "Alerts"))
     assert [panel(demo, title, "default") for title in ("Who is starved?", "Who borrows?", "What is idle?")] == [{}] * 3
@@ -112,16 +105,9 @@ def test_a_failover_doubles_nothing(demo):
         demo.up.child(service).kill()
     twice = 'count(shard_gpus{shard="demo"}) == 2 and count(queue_idle_gpus{queue="demo-archive"}) == 2'
     wait_until(lambda: demo.ask("query", query=twice)["result"], 60)
-    wait_until(lambda: tells_the_story(demo) and 7.76 < panel(demo, "Idle")[""] < 2 * 7.76 + 2)
+    wait_until(lambda: shows_the_demo_load(demo) and 7.76 < panel(demo, "Idle")[""] < 2 * 7.76 + 2)
     assert demo.ask("query", query=twice)["result"]
     assert demo.load.poll() is None
-
-
-def test_no_query_adds_up_the_gauges_of_two_leaders():
-    gauges = "|".join(name for name in GAUGES if not name.startswith("apportion_"))
-    for target in (target for each in QUERIES.values() for target in each):
-        rest = re.sub(r"(max( by \(.*?\) )?\(|and on \(queue\) )\w+", "", target["expr"])
-        assert not re.search(gauges, rest), target["expr"]
 
 
 def test_the_search_for_traces_names_attributes_that_spans_have(demo):
@@ -135,17 +121,3 @@ def test_the_load_cancels_its_jobs_when_it_is_stopped(demo):
     demo.load.terminate()
     assert demo.load.wait(30) == 0, demo.load.stderr.read()
     assert {job["state"] for job in demo.up.json("get", "jobs")} <= {"cancelled", "stopping", "succeeded"}
-
-
-def test_the_files_agree_with_each_other():
-    provisioned = yaml.safe_load((INFRA / "grafana" / "provisioning" / "datasources" / "apportion.yaml").read_text())
-    sources = [{"type": it["type"], "uid": it["uid"]} for it in provisioned["datasources"]]
-    assert len(PANELS) == sum(len(board["panels"]) for board in BOARDS.values())
-    for board in BOARDS.values():
-        panels, names = board["panels"], {it["name"] for it in board["templating"]["list"]}
-        assert all(it["datasource"] in sources for it in panels)
-        assert set(re.findall(r"\${?([a-z]\w*)", json.dumps(panels))) == names
-        assert len({it["id"] for it in panels}) == len(panels)
-        places = [SimpleNamespace(**it["gridPos"]) for it in panels]
-        cells = [(x, y) for it in places for x in range(it.x, it.x + it.w) for y in range(it.y, it.y + it.h)]
-        assert sorted(cells) == [(x, y) for x in range(24) for y in range(len(cells) // 24)]

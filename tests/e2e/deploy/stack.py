@@ -20,26 +20,17 @@ from urllib.request import ProxyHandler, build_opener
 
 import asyncpg
 import psutil
-import yaml
 
-from apportion_ops.local import programs
-from apportion_ops.local.access import Access, spare_port
-from apportion_ops.local.postgres import Postgres
+from apportion_ops.servers import programs
+from apportion_ops.servers.ports import spare_port
+from apportion_ops.servers.postgres import Postgres
+from apportion_ops.servers.server import Access
+from tests.support.compose_file import OURS, SERVICES, mounts
 from tests.support.otlp import Receiver
 from tests.support.paths import ROOT
 from tests.support.waiting import wait_until
 
-FILE = ROOT / "docker-compose.yml"
-_WRITTEN = json.dumps(yaml.safe_load(FILE.read_text())["services"])
-SERVICES = json.loads(re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", _WRITTEN))
-OURS = [name for name, service in SERVICES.items() if service["image"].partition(":")[0] == "apportion"]
 _ADDRESS = re.compile(r"\b(?:nats|postgres|collector|127\.0\.0\.1|0\.0\.0\.0):(\d+)")
-
-
-def mounts(name):
-    """The source, the target and whether it is read-only, of each."""
-    parts = (f"{it}:".split(":") for it in SERVICES[name].get("volumes", ()))
-    return [(source, target, "ro" in options.split(",")) for source, target, options, *_ in parts]
 
 
 class Stack:
@@ -48,7 +39,7 @@ class Stack:
     def __init__(self):
         self._cleanup = ExitStack()
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="apportion-test-")))
-        self.folder.chmod(0o755)  # Other users come in.
+        self.folder.chmod(0o755)  # Some of the processes run as other users.
         self.processes = {}
         self.collector = self._cleanup.enter_context(Receiver())
         self._ports = {"4318": urlsplit(self.collector.url).port}
@@ -92,7 +83,7 @@ class Stack:
         return self.processes[name].wait(60)
 
     def run(self, name, command=None, *, status=0, **options):
-        """As `docker compose run`. Returns the ended process."""
+        """As `docker compose run`. Returns the finished process."""
         options.setdefault("input", b"")
         done = subprocess.run(**self._launch(name, command), capture_output=True, timeout=180, **options)
         assert done.returncode == status, done.stderr.decode()
@@ -103,7 +94,7 @@ class Stack:
 
     def is_healthy(self, name):
         _, *check = SERVICES[name]["healthcheck"]["test"]
-        if check[0] == "wget":  # BusyBox's, whose options are its own.
+        if check[0] == "wget":  # The check uses BusyBox's wget, whose options differ from this machine's.
             return _answers(self._on_loopback(check[-1]))
         return not subprocess.run(**self._launch(name, shlex.join(check)), capture_output=True).returncode
 
@@ -160,7 +151,7 @@ class Stack:
 
 
 class ImageStack(Stack):
-    """Ours run in the image, as its user, through buildah. NATS runs as the user that the file names."""
+    """Our services run in the image, as its user, through buildah. NATS runs as the user that the file names."""
 
     def __init__(self):
         super().__init__()
@@ -204,7 +195,7 @@ def _buildah(*arguments):
 
 
 def _end(process):
-    """As the end of a container does, with all that is in it."""
+    """Kill the process and its descendants, as the end of a container would."""
     if process.poll() is None:
         for each in psutil.Process(process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):

@@ -1,8 +1,5 @@
 import asyncio
 
-import pytest
-
-from apportion.errors import BadInputError
 from apportion_runtime import health
 from apportion_runtime.bus import Bus
 from tests.support.waiting import eventually
@@ -27,10 +24,3 @@ async def test_a_service_shows_life_only_while_it_has_nats(nats_server, nats_url
         nats_server.start()
         await eventually(file.exists)
         service.cancel()
-
-
-async def test_a_file_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv(health.VARIABLE, str(tmp_path / "missing" / "alive"))
-    with pytest.raises(ExceptionGroup) as raised:
-        await health.showing(wait_for_ever, None)
-    assert raised.group_contains(BadInputError, match=health.VARIABLE)

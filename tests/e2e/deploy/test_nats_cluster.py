@@ -11,13 +11,12 @@ import pytest
 from apportion import subjects
 from apportion.client import Client
 from apportion.cluster import Cluster, Job
-from apportion.errors import ApportionError, BadInputError, UnavailableError
-from apportion.home import each_server
+from apportion.errors import ApportionError, UnavailableError
 from apportion.messages import Submit
 from apportion.wire import transport
-from apportion_ledger.events.streams import REPLICAS, ensure_streams, replicas
-from apportion_ops.local import programs
-from apportion_ops.local.access import spare_port
+from apportion_ledger.events.streams import REPLICAS, ensure_streams
+from apportion_ops.servers import programs
+from apportion_ops.servers.ports import spare_port
 from tests.support.up import APPORTION
 from tests.support.waiting import eventually
 
@@ -33,27 +32,6 @@ async def test_an_address_with_several_servers_needs_only_one_of_them(nats_serve
     with pytest.raises(UnavailableError, match=f"no connection to NATS at {down}"):
         async with transport.connected(url):
             pass
-
-
-@pytest.mark.parametrize(
-    ("url", "servers"),
-    [
-        ("a", ["a"]),
-        ("a:1, b:2,", ["a:1", "b:2"]),
-        ("nats://u:p,@w@a", ["nats://u:p,@w@a"]),
-        ("tls://u:p@a:1,[::1]:2?ca=a", ["tls://u:p@a:1?ca=a", "tls://u:p@[::1]:2?ca=a"]),
-        ("nats://", ["nats://"]),
-    ],
-)
-def test_each_server_gets_the_rest_of_the_address(url, servers):
-    assert each_server(url) == servers
-
-
-@pytest.mark.parametrize("text", ["0", "6", "three", "3.0"])
-def test_a_bad_number_of_replicas_is_refused(text, monkeypatch):
-    monkeypatch.setenv(REPLICAS, text)
-    with pytest.raises(BadInputError, match=REPLICAS):
-        replicas()
 
 
 async def test_one_server_cannot_keep_three_replicas(nats_url, monkeypatch):
@@ -107,7 +85,7 @@ async def test_work_goes_on_without_any_one_server(call, database_url, tmp_path)
         servers = [await start_server(number) for number in range(3)]
         ours = [start(name, *APPORTION, "service", name) for name in ("ledger", "registry", "placement")]
         ours.append(start("simulator", *APPORTION, "agent", "--simulate", tmp_path / "cluster.yaml"))
-        await eventually(lambda: is_whole(url), 90)
+        await eventually(lambda: streams_are_in_sync(url), 90)
         await eventually(lambda: "scoring on" in (tmp_path / "placement.log").read_text(), 120)
         async with Client.connect(url, retry_s=60) as client:
             await client.apply(Cluster(queues=[{"name": "q"}]))
@@ -116,12 +94,12 @@ async def test_work_goes_on_without_any_one_server(call, database_url, tmp_path)
             lost_s = time.monotonic()
             await run_two_jobs(url, number, lost_s)
             servers[number] = await start_server(number)
-            await eventually(lambda: is_whole(url), 90)
+            await eventually(lambda: streams_are_in_sync(url), 90)
         assert [it.poll() for it in ours] == [None] * 4
         assert (tmp_path / "ledger.log").read_text().count("ledger: ready") == 1
 
 
-async def is_whole(url):
+async def streams_are_in_sync(url):
     async with transport.connected(url) as connection:
         with suppress(nats.errors.Error):
             jetstream = connection.jetstream()

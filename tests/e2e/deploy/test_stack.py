@@ -10,15 +10,17 @@ import pytest
 from apportion.errors import UnavailableError
 from apportion.wire import transport
 from apportion_engine.scoring.backends import gpu_problem
-from tests.e2e.deploy.stack import OURS, ROOT, SERVICES, ImageStack, Stack, mounts
+from tests.e2e.deploy.stack import ImageStack, Stack
+from tests.support.compose_file import OURS, SERVICES, mounts
+from tests.support.paths import ROOT
 from tests.support.waiting import wait_until
 
 FROM_IMAGE = bool(os.environ.get("TEST_IMAGE"))
 FOUR = "ledger", "registry", "placement", "preemption"
 
 
-def of_the_manual(words):
-    """The command for the container `cli` that has these words, without what the host's shell takes."""
+def command_from_manual(words):
+    """The manual's command for the container `cli` that has these words, without the host's redirections."""
     commands = re.findall(r"-T cli (sh -c '.*')", (ROOT / "docs" / "deploy.md").read_text())
     return next(it for it in commands if words in it)
 
@@ -88,10 +90,10 @@ def test_issuing_and_revoking_take_effect_at_once(stack):
 
 @pytest.mark.skipif(not FROM_IMAGE, reason="it tries the image's programs of Postgres: run infra/image")
 def test_a_backup_leaves_through_a_pipe_and_comes_back_through_one(stack):
-    backup = stack.run("cli", of_the_manual("apportion backup")).stdout
+    backup = stack.run("cli", command_from_manual("apportion backup")).stdout
     for name in ("ledger", "registry"):
         assert stack.stop(name) == 0
-    stack.run("cli", of_the_manual("apportion restore"), input=backup)
+    stack.run("cli", command_from_manual("apportion restore"), input=backup)
     stack.start("ledger", "registry")
     wait_for_the_ledger(stack)
     assert [it["name"] for it in stack.json("get queues")] == ["research"]

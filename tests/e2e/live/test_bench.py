@@ -1,21 +1,25 @@
-"""The benchmarks of the live services run and count. How fast is not for a test to say."""
+"""The benchmarks of the live services run, and count correctly. No test judges their speed."""
 
 import json
 import shlex
+import time
 
-import pytest
-
-from apportion.errors import BadInputError
-from apportion_bench.peer import run_peer
+from apportion_bench.synthetic import workload
+from apportion_engine import plan
 
 
 def test_two_shards_with_the_same_work_decide_alike_beside_a_peer(up):
     peer = {"peer": "other", "bound_per_s": 2.5, "latency_ms": {"p50": 1}}
     command = shlex.join(["printf", "noise\\n%s\\n", json.dumps(peer)])
+    started_s = time.monotonic()
     result = up.json("bench", "throughput", "--nodes", 8, "--shards", 2, "--through", "apply", "--peer", command)
+    command_s = time.monotonic() - started_s
     assert (result["nodes"], result["jobs"], result["alike"], result["peer"]) == (16, 96, True, peer)
     assert 48 < result["placed"] <= 96
-    assert result["placedPerSecond"] == result["placed"] / result["seconds"]
+    placed_offline = sum(job.state == "running" for job in plan(workload(8, seed=0), "cpu").jobs)
+    assert result["placed"] == 2 * placed_offline
+    assert 0 < result["seconds"] < command_s - 3  # The final wait of 3 s for more placements is not timed.
+    assert result["placedPerSecond"] > 2 * placed_offline / command_s
 
 
 def test_a_probe_is_placed_behind_a_backlog(up):
@@ -36,7 +40,7 @@ def test_a_standby_takes_over_from_a_killed_ledger(up):
     assert takeover["seconds"] == [takeover["medianSeconds"]] == [takeover["worstSeconds"]]
 
 
-@pytest.mark.parametrize(("command", "cause"), [("false", "status 1"), ("echo {}", "required"), ("'", "quotation")])
-def test_a_peer_that_reports_nothing_is_an_error(command, cause):
-    with pytest.raises(BadInputError, match=cause):
-        run_peer(command)
+def test_the_audit_is_timed_on_a_cluster_and_on_a_week(up):
+    now, week = up.json("bench", "audit", "--queues", 60, "--jobs", 600, "--allocations", 1000, "--runs", 1)
+    assert now["name"].startswith("60 queues, 600 jobs")
+    assert week["name"] == "a week of 1,000 allocations: 100 evictions"

@@ -1,0 +1,22 @@
+"""`apportion bench`. The measurements themselves are in `apportion_bench`."""
+
+import click
+
+from apportion_cli.commands.benchmarks import engine, live, soak
+
+
+@click.group(commands=[*engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS])
+def bench() -> None:
+    """Measure Apportion on this machine. No running cluster is touched.
+
+    \b
+    Examples:
+      apportion bench failover
+      apportion bench packing
+      apportion bench reclaim
+      apportion bench scoring --nodes 10000
+      apportion bench throughput --trace nodes.csv pods.csv
+    """
+
+
+COMMANDS = (bench,)

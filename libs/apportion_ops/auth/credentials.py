@@ -1,0 +1,102 @@
+"""The credentials that an admin has issued. The home keeps only hashes of their passwords."""
+
+import fcntl
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import bcrypt
+from pydantic import TypeAdapter, ValidationError
+
+from apportion.callers import OWNER, Caller, Role
+from apportion.errors import BadInputError, NotFoundError, did_you_mean
+from apportion.model import Name, Output, describe
+from apportion_ops.private_files import write_private
+
+FILE = "credentials.json"
+OWNER_USER = "apportion"  # The owner's user name, in NATS and in Postgres.
+MAX_USER_CHARACTERS = 1000  # A request has the user name twice in one line, which NATS limits to 4,096.
+_BCRYPT_ROUNDS = 4  # The minimum is enough, since a password of 160 random bits cannot be guessed.
+
+
+class Issued(Output):
+    name: Name
+    role: Role
+    queues: tuple[Name, ...] = ()
+    issued_at: datetime
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.role, self.name, self.queues)
+
+
+class Credential(Issued):
+    password_hash: str
+
+
+_file = TypeAdapter(list[Credential])
+
+
+def new_password() -> str:
+    return secrets.token_hex(20)
+
+
+def hashed(password: str) -> str:
+    return bcrypt.hashpw(password.encode(), bcrypt.gensalt(_BCRYPT_ROUNDS, b"2a")).decode()
+
+
+def load(home: Path) -> list[Credential]:
+    try:
+        return _file.validate_json((home / FILE).read_bytes())
+    except FileNotFoundError:
+        return []
+    except ValidationError as error:
+        raise BadInputError(f"{home / FILE} is damaged: {describe(error)}") from None
+
+
+@contextmanager
+def locked(home: Path) -> Iterator[None]:
+    """Take this lock before reading the credentials, and keep it until NATS has loaded the change."""
+    with (home / "credentials.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def restored_on_failure(home: Path) -> Iterator[None]:
+    """Undo a change that fails, so that a credential which may still work stays listed and can be revoked again."""
+    before = load(home)
+    try:
+        yield
+    except BaseException:
+        if load(home) != before:
+            _save(home, before)
+        raise
+
+
+def issue(home: Path, caller: Caller) -> str:
+    """Store a new credential, and return its password."""
+    issued, password = load(home), new_password()
+    if caller.name.lower() == OWNER.name:
+        raise BadInputError(f"the name {OWNER.name!r} is taken by the credential in nats.url; choose another name")
+    if any(it.name == caller.name for it in issued):
+        raise BadInputError(f"{caller.name!r} already has a credential; revoke it first, or choose another name")
+    if len(caller.user) + 2 * caller.user.count(".") > MAX_USER_CHARACTERS:
+        raise BadInputError(f"the names exceed {MAX_USER_CHARACTERS:,} characters in all; name the queues' parent")
+    new = Credential(**caller._asdict(), issued_at=datetime.now(UTC), password_hash=hashed(password))
+    _save(home, [*issued, new])
+    return password
+
+
+def revoke(home: Path, names: tuple[str, ...]) -> None:
+    issued = {it.name: it for it in load(home)}
+    for name in names:
+        if name not in issued:
+            raise NotFoundError(f"unknown credential {name!r}{did_you_mean(name, issued)}")
+    _save(home, [it for name, it in issued.items() if name not in names])
+
+
+def _save(home: Path, issued: list[Credential]) -> None:
+    write_private(home / FILE, _file.dump_json(issued, indent=1).decode())

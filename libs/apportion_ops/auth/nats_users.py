@@ -1,0 +1,34 @@
+"""The users of a NATS server and their permissions, as a file for it to include."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from apportion.callers import Caller
+from apportion_ops.auth import credentials
+from apportion_ops.auth.credentials import OWNER_USER
+from apportion_ops.private_files import write_private
+from apportion_protocol import roles
+
+FILE = "nats-users.conf"
+_ANSWER_WITHIN = "1m"
+
+
+def write(home: Path, owner_password: str | None, others: Mapping[Caller, str], owner: str = OWNER_USER) -> None:
+    """Write the owner, the issued credentials and `others`, which gives passwords. It needs `credentials.locked`."""
+    users: list[object] = [{"user": owner, "password": owner_password}] if owner_password else []
+    users += [_user(caller, password, is_private=True) for caller, password in others.items()]
+    users += [_user(it.caller, it.password_hash) for it in credentials.load(home)]
+    # A server without users would let everybody in.
+    users = users or [_user(Caller("viewer", "nobody"), credentials.hashed(credentials.new_password()))]
+    write_private(home / FILE, f"authorization {json.dumps({'users': users}, indent=1)}")
+
+
+def _user(caller: Caller, password: str, *, is_private: bool = False) -> dict[str, object]:
+    allowed = roles.permissions(caller)
+    permissions: dict[str, object] = {"publish": allowed.publish, "subscribe": allowed.subscribe}
+    if is_private and caller.role in ("ledger", "registry"):
+        permissions["publish"] = {"allow": [">"], "deny": roles.withheld(caller)}
+    if allowed.answers:
+        permissions["allow_responses"] = {"max": 1, "expires": _ANSWER_WITHIN}
+    return {"user": caller.user, "password": password, "permissions": permissions}
