@@ -1,6 +1,8 @@
-"""An old path."""
+"""An old path, until the tests that import it have moved."""
 
-from apportion_ops.supervisor import Component as Role
-from apportion_ops.supervisor import Supervisor, services
+import sys
 
-__all__ = ["Role", "Supervisor", "services"]
+from apportion_ops import supervisor
+
+vars(supervisor)["Role"] = supervisor.Component
+sys.modules[__name__] = supervisor
