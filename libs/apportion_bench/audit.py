@@ -37,7 +37,7 @@ from apportion_engine import (
 )
 from apportion_ops import signals
 from apportion_ops.temporary_cluster import temporary_cluster
-from apportion_runtime import collector
+from apportion_runtime import gc_control
 
 _TEAMS_PER_DEPARTMENT = 49
 _GPUS_PER_NODE = 8
@@ -120,7 +120,7 @@ def _leaves(specs: list[QueueSpec]) -> list[str]:
 def _time_audit(snapshot: bytes) -> tuple[float, str]:
     gc.collect()  # So that the garbage of earlier runs is not collected during this one.
     started_s = perf_counter()
-    with collector.paused():
+    with gc_control.paused():
         report = audit(survey_states({"default": state_of([snapshot])}, "generated", 0))
     report.model_dump_json()
     took_ms, tried = (perf_counter() - started_s) * 1000, sum(it.reclaimable is not None for it in report.pairs)

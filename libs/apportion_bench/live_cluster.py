@@ -22,7 +22,7 @@ from apportion.model import Output
 from apportion.wire import transport
 from apportion_engine import changes
 from apportion_ops.supervisor import Component, Supervisor
-from apportion_protocol import internal
+from apportion_protocol import log_messages
 from apportion_protocol.log_messages import Entry, decode_changes
 
 _JOBS_PER_SUBMISSION = 2000
@@ -75,7 +75,7 @@ class LiveCluster:
         async def record(message: Msg) -> None:
             self._entries.append((perf_counter(), message.data))
 
-        await self.connection.subscribe(internal.log("*"), cb=record)
+        await self.connection.subscribe(log_messages.log("*"), cb=record)
         await self.connection.flush()
 
     async def until_quiet(self, quiet_s: float) -> None:

@@ -12,7 +12,7 @@ from apportion_bench.live_cluster import LiveCluster, submissions
 from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import progress
 from apportion_runtime import database
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import now_ms
 
 METHOD = (
     "Preemptible jobs are drawn from the list, and poured 2,000 at a time into leaves with equal GPU quotas. "

@@ -31,7 +31,8 @@ from apportion_ops.backup.operations import back_up, restore
 from apportion_ops.supervisor import Component, Supervisor
 from apportion_ops.temporary_cluster import temporary_components
 from apportion_reports.terminal import note, table
-from apportion_runtime import database, retention
+from apportion_runtime import database
+from apportion_runtime.settings import KEEP_EVENTS, KEEP_HISTORY, KEEP_SAMPLES
 
 SHORTEST_S = 3
 _SAMPLES = 180
@@ -76,7 +77,7 @@ async def measure(length_s: float, rate: int, seed: int) -> Soak:
     with tempfile.TemporaryDirectory(prefix="apportion-") as name:
         folder, file = Path(name), Path(name, "backup")
         with temporary_components(SoakLoad.nodes(rate), scoring="cpu", stop_delay="200ms") as components:
-            os.environ.update(dict.fromkeys((retention.HISTORY, retention.SAMPLES, retention.EVENTS), f"{kept_s}s"))
+            os.environ.update(dict.fromkeys((KEEP_HISTORY, KEEP_SAMPLES, KEEP_EVENTS), f"{kept_s}s"))
             async with _running(components, folder) as connection:
                 load, cpu_s = SoakLoad(connection, rate, seed), _cpu_s()
                 _, samples = await asyncio.gather(load.run(length_s), _sample(connection, length_s))

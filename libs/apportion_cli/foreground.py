@@ -25,9 +25,12 @@ async def run_in_foreground(client: Client, job: Job) -> int:
     stops: asyncio.Queue[signal.Signals] = asyncio.Queue()
     signals.on_stop(stops.put_nowait)  # Before submitting, so that no signal leaves a job behind.
     receipt = await client.submit([job])
-    if receipt.results[0].effect == "unchanged":
+    is_new = receipt.results[0].effect != "unchanged"
+    if not is_new:
         note(f"job {job.name} already exists, so this is its output; to run it again: apportion delete job {job.name}")
-    following = asyncio.create_task(JobOutput(client, job.name, to_own_streams).follow(StatusNotes().update))
+    following = asyncio.create_task(
+        JobOutput(client, job.name, to_own_streams).follow(StatusNotes(is_new=is_new).update)
+    )
     stop = asyncio.create_task(stops.get())
     await asyncio.wait((following, stop), return_when=asyncio.FIRST_COMPLETED)
     if stop.done():
@@ -61,9 +64,13 @@ def exit_status(job: LiveJobView) -> int:
 
 
 class StatusNotes:
-    """Reports why a job waits or was stopped, and when it then starts. A job that starts at once gets no notes."""
+    """Reports why a job waits or was stopped, and when it then starts. A job that starts at once gets no notes.
 
-    def __init__(self) -> None:
+    Unless the job `is_new`, the attempts that had been stopped before the first update are not reported.
+    """
+
+    def __init__(self, *, is_new: bool) -> None:
+        self._skips_next_stops = not is_new
         self._quiet_until = time.monotonic() + _QUIET_AT_FIRST_S
         self._last_reason: str | None = None
         self._reported_attempts: set[int] = set()
@@ -73,8 +80,11 @@ class StatusNotes:
     def update(self, job: LiveJobView, attempts: Sequence[AllocationView]) -> None:
         stopped = [it for it in attempts if it.outcome in _INTERRUPTIONS and it.id not in self._reported_attempts]
         self._reported_attempts.update(it.id for it in stopped)
+        if self._skips_next_stops:
+            stopped, self._skips_next_stops = [], False
+        outlook = ", and will run again" if job.state in ("pending", "starting", "running") else ""
         for outcome, reason in dict.fromkeys((str(it.outcome), it.reason) for it in stopped):
-            note(f"job {job.name} {_INTERRUPTIONS[outcome]}, and will run again{f': {reason}' if reason else ''}")
+            note(f"job {job.name} {_INTERRUPTIONS[outcome]}{outlook}{f': {reason}' if reason else ''}")
             self._was_delayed = True
         if job.state == "pending":
             self._report_waiting(job)

@@ -1,22 +1,15 @@
 """Running a service in this process. No other module knows the services, and each is imported only when it is run."""
 
-import os
-import re
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from apportion.cluster import Node
-from apportion.errors import BadInputError
-from apportion_runtime import health, service
-from apportion_runtime.bus import Bus
-from apportion_runtime.retention import Retention
 
 if TYPE_CHECKING:
     from apportion_engine import Scoring
-
-MAX_JOBS_VARIABLE = "APPORTION_MOST_JOBS"
+    from apportion_runtime.bus import Bus
 
 
 def schema_versions() -> dict[str, int]:
@@ -26,22 +19,19 @@ def schema_versions() -> dict[str, int]:
 
 
 def ledger() -> None:
-    from apportion_ledger.events.streams import replicas
     from apportion_ledger.machine.commands import MOST_JOBS
     from apportion_ledger.service import serve
+    from apportion_runtime.settings import LedgerSettings
 
-    Retention.read()  # Check the settings now, or a standby would find a bad value only when it has to lead.
-    replicas()
-    max_jobs = os.environ.get(MAX_JOBS_VARIABLE, "").strip() or str(MOST_JOBS)
-    if not re.fullmatch(r"[1-9][0-9]{0,14}", max_jobs):
-        raise BadInputError(f"{MAX_JOBS_VARIABLE}: expected a number from 1, in plain digits, not {max_jobs!r:.100}")
-    _run("ledger", partial(serve, most_jobs=int(max_jobs)))
+    settings = LedgerSettings.read()  # Read here, or a standby would find a bad value only when it has to lead.
+    _run("ledger", partial(serve, most_jobs=settings.max_jobs or MOST_JOBS))
 
 
 def registry() -> None:
     from apportion_registry.service import serve
+    from apportion_runtime.settings import RetentionSettings
 
-    Retention.read()
+    RetentionSettings.read()
     _run("registry", serve)
 
 
@@ -77,5 +67,7 @@ def simulating_agent(nodes: list[Node], stop_delay_ms: int) -> None:
     _run("agent", partial(serve_simulated, nodes=nodes, stop_delay_ms=stop_delay_ms))
 
 
-def _run(name: str, main: Callable[[Bus], Awaitable[None]]) -> None:
+def _run(name: str, main: Callable[["Bus"], Awaitable[None]]) -> None:
+    from apportion_runtime import health, service
+
     service.run(name, partial(health.showing, main))

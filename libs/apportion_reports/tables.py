@@ -92,7 +92,9 @@ def queues(views: Sequence[QueueView]) -> list[str]:
         head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
         asked = [name for name, amount in queue.requested.items() if amount]
         for resource in _in_order([*queue.quota, *queue.limit, *asked]) or [GPU]:
-            bounds = [_amount(resource, it[resource]) if resource in it else "-" for it in (queue.quota, queue.limit)]
+            bounds = [
+                _amount(resource, it[resource]) if resource in it else "unlimited" for it in (queue.quota, queue.limit)
+            ]
             use = [
                 _amount(resource, it.get(resource, 0)) for it in (queue.fair_share, queue.allocated, queue.requested)
             ]

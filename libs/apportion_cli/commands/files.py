@@ -14,7 +14,7 @@ from apportion_cli.commands.completion import FILE
 from apportion_cli.commands.options import ask, key_values, output_option, report, scoring_option
 from apportion_reports import tables
 from apportion_reports.terminal import note, progress, say, say_json
-from apportion_runtime import collector
+from apportion_runtime import gc_control
 from apportion_simulator.overrides import with_settings
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def snapshot(show_env: bool, as_json: bool) -> None:
 
 
 def read(files: tuple[str, ...]) -> Cluster:
-    with progress(f"reading {', '.join(files)}"), collector.paused():
+    with progress(f"reading {', '.join(files)}"), gc_control.paused():
         return clusterfile.load(*files)
 
 

@@ -32,7 +32,9 @@ def wait(jobs: tuple[str, ...], as_json: bool) -> None:
     async def until_ended(client: Client) -> list[LiveJobView]:
         for name in jobs:  # An unknown name is refused at once.
             await client.job(name)
-        return [await JobOutput(client, name, None).follow(StatusNotes().update) for name in dict.fromkeys(jobs)]
+        return [
+            await JobOutput(client, name, None).follow(StatusNotes(is_new=False).update) for name in dict.fromkeys(jobs)
+        ]
 
     ended = with_client(until_ended)
     report(ended, as_json, tables.jobs)

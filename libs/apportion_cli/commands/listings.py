@@ -30,8 +30,8 @@ def get(kind: str, names: tuple[str, ...], queue: str | None, state: str | None,
     """List jobs, queues or nodes.
 
     A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, pressured,
-    cordoned, draining, silent or lost, and its resources are shown as allocated/offered. In a queue's quota or limit,
-    "-" means unlimited. For a pending job the table gives the cause, and `apportion explain job NAME` the details.
+    cordoned, draining, silent or lost, and its resources are shown as allocated/offered. For a pending job the table
+    gives the cause, and `apportion explain job NAME` the details.
 
     \b
     Examples:

@@ -28,7 +28,7 @@ def _user(caller: Caller, password: str, *, is_private: bool = False) -> dict[st
     allowed = roles.permissions(caller)
     permissions: dict[str, object] = {"publish": allowed.publish, "subscribe": allowed.subscribe}
     if is_private and caller.role in ("ledger", "registry"):
-        permissions["publish"] = {"allow": [">"], "deny": roles.withheld(caller)}
+        permissions["publish"] = {"allow": [">"], "deny": roles.denied_subjects(caller)}
     if allowed.answers:
         permissions["allow_responses"] = {"max": 1, "expires": _ANSWER_WITHIN}
     return {"user": caller.user, "password": password, "permissions": permissions}

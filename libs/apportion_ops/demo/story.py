@@ -2,9 +2,8 @@
 
 import asyncio
 import textwrap
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
-from itertools import chain
 from typing import TypeVar
 
 from apportion.amounts import GPU
@@ -98,7 +97,7 @@ async def _reclaim(client: Client) -> None:
     queues, jobs = await client.queues(), await client.jobs()
     async with aclosing(client.events(queue=_BORROWER)) as events:
         evictions = [event.data async for event in events if event.kind == "evicted"]
-    _show([f"{eviction.job}: {eviction.message}" for eviction in evictions])
+    _show(_wrapped(f"{eviction.job}: {eviction.message}" for eviction in evictions))
     history = await client.history()
     freed = max(it.ended_at for it in history if it.outcome == "evicted" and it.ended_at)
     started = min(it.started_at for it in history if it.queue == _OWNER and it.started_at)
@@ -134,8 +133,7 @@ async def _audit(client: Client) -> None:
         return audit(await survey_live())
 
     report = await _until("the notebook's usage to be measured", audited, lambda report: bool(report.idle))
-    lines = (textwrap.wrap(line, _WIDTH, subsequent_indent="    ") or [""] for line in text.audit(report)[:-2])
-    _show(list(chain.from_iterable(lines)))
+    _show(_wrapped(text.audit(report)[:-2]))
 
 
 async def _until_all(client: Client, submitted: Cluster, states: Collection[JobState]) -> list[LiveJobView]:
@@ -159,6 +157,10 @@ async def _until(what: str, read: Callable[[], Awaitable[T]], is_done: Callable[
 
 def _heading(sentence: str) -> None:
     say("", *textwrap.wrap(sentence, _WIDTH, subsequent_indent="   "))
+
+
+def _wrapped(lines: Iterable[str]) -> list[str]:
+    return [part for line in lines for part in textwrap.wrap(line, _WIDTH, subsequent_indent="    ") or [""]]
 
 
 def _show(lines: Sequence[str]) -> None:

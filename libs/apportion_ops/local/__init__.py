@@ -1,1 +1,1 @@
-"""A whole cluster on this machine: private servers, and the processes that `apportion up` keeps running."""
+# OLD NAME: delete this module.

@@ -1,5 +1,4 @@
-"""An old path, until the tests that import it have moved to `apportion_ops.child_process`."""
-
+# OLD NAME: delete this module.
 import sys
 
 import apportion_ops.child_process

@@ -1,5 +1,4 @@
-"""An old path, until the tests that import it have moved."""
-
+# OLD NAME: delete this module.
 import sys
 
 from apportion_ops import supervisor

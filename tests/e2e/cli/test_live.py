@@ -74,7 +74,7 @@ def test_get_shows_jobs_queues_and_nodes(live, read, submit):
     listed = live("get", "job", "huge")
     assert listed.out.endswith(f"  {cause}\n")
     assert listed.err == "for details: apportion explain job huge\n"
-    assert detail in live("explain", "job", "huge").out.replace("\n", " ")
+    assert detail in " ".join(live("explain", "job", "huge").out.split())
     assert read("get", "jobs", "wide", "--state", "pending") == []
 
     assert re.search(r"\|- sim-a +sim +100 +gpu +12 +14 +12 +12 +12\n", live("get", "queues").out)

@@ -93,6 +93,20 @@ def test_an_evicted_job_says_so_and_runs_again(cluster, live, tmp_path):
     assert "returning" in remarks
 
 
+def test_wait_says_nothing_of_an_eviction_from_before_it_began(cluster, live):
+    cluster.apply({"queues": [{"name": "ranked", "shard": "sim", "resources": {"gpu": {"limit": 1}}}]})
+    job = {"queue": "ranked", "resources": {"gpu": 1}}
+    for name, priority in (("low", 1), ("high", 2)):
+        cluster.apply({"jobs": [job | {"name": name, "priority": priority}]})
+        wait_until(lambda name=name: state(cluster, name) == "running")
+    live("cancel", "low", "high")
+    assert [it["outcome"] for it in cluster.json("history", "--job", "low")] == ["evicted"]
+    assert live("wait", "low", status=1).err == "job low was cancelled\n"
+    live("wait", "high", status=1)
+    live("delete", "job", "low", "high")
+    live("delete", "queue", "ranked")
+
+
 def test_a_job_whose_output_cannot_be_written_is_cancelled(cluster):
     with Path("/dev/full").open("w") as full:
         run = cluster.spawn("run", "-q", "q", "--name", "full", "--", "sh", "-c", "echo hi; sleep 60", stdout=full)
@@ -136,4 +150,4 @@ def test_a_gang_fails_for_the_cause_and_not_for_the_peer_that_noticed(live, tmp_
     os.mkfifo(tmp_path / "link")
     script = "if [ $RANK = 0 ]; then exec tail /dev/zero >link; else cat link; exit 1; fi"
     options = f"-q q --replicas 2 --memory 32Mi --workdir {tmp_path}"
-    assert "failed: it passed its memory request" in live("run", *options.split(), "sh", "-c", script, status=137).err
+    assert "failed: it exceeded its memory request" in live("run", *options.split(), "sh", "-c", script, status=137).err

@@ -110,7 +110,7 @@ def test_the_demo_tells_its_story_apart_from_any_cluster(cluster, tmp_path):
     assert "its own 8, and 24 borrowed" in done.stdout
     assert len(re.findall(r"sweep-\d: ", done.stdout)) == 4
     assert "the 4 evicted jobs run again" in done.stdout
-    assert "research is starved (0 allocated of 8 deserved) while batch borrows 16" in done.stdout
-    assert "archive holds 8 GPUs at 3% usage" in done.stdout
+    assert "research is starved of 8 GPUs that batch has borrowed" in done.stdout
+    assert "archive has 8 GPUs at a utilisation of 3%" in done.stdout
     assert not list(tmp_path.iterdir())
     assert "research" not in [queue["name"] for queue in cluster.json("get", "queues")]

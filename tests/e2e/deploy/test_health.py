@@ -2,6 +2,7 @@ import asyncio
 
 from apportion_runtime import health
 from apportion_runtime.bus import Bus
+from apportion_runtime.settings import HEALTH_FILE
 from tests.support.waiting import eventually
 
 
@@ -11,7 +12,7 @@ async def wait_for_ever(_bus):
 
 async def test_a_service_shows_life_only_while_it_has_nats(nats_server, nats_url, tmp_path, monkeypatch):
     file = tmp_path / "alive"
-    monkeypatch.setenv(health.VARIABLE, str(file))
+    monkeypatch.setenv(HEALTH_FILE, str(file))
     monkeypatch.setattr(health, "_EVERY_S", 0.01)
     async with Bus.connect() as bus:
         service = asyncio.create_task(health.showing(wait_for_ever, bus))

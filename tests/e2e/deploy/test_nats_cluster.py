@@ -14,9 +14,10 @@ from apportion.cluster import Cluster, Job
 from apportion.errors import ApportionError, UnavailableError
 from apportion.messages import Submit
 from apportion.wire import transport
-from apportion_ledger.events.streams import REPLICAS, ensure_streams
+from apportion_ledger.events.streams import ensure_streams
 from apportion_ops.servers import programs
 from apportion_ops.servers.ports import spare_port
+from apportion_runtime.settings import STREAM_REPLICAS
 from tests.support.up import APPORTION
 from tests.support.waiting import eventually
 
@@ -35,7 +36,7 @@ async def test_an_address_with_several_servers_needs_only_one_of_them(nats_serve
 
 
 async def test_one_server_cannot_keep_three_replicas(nats_url, monkeypatch):
-    monkeypatch.setenv(REPLICAS, "3")
+    monkeypatch.setenv(STREAM_REPLICAS, "3")
     async with transport.connected(nats_url) as connection:
         with pytest.raises(ApportionError, match=r"NATS refuses the stream .* non-clustered"):
             await ensure_streams(connection.jetstream())
@@ -63,7 +64,7 @@ async def test_work_goes_on_without_any_one_server(call, database_url, tmp_path)
     with ExitStack() as cleanup:
 
         def start(name, *command):
-            environment = os.environ | {"APPORTION_HOME": str(tmp_path / name), REPLICAS: "3"}
+            environment = os.environ | {"APPORTION_HOME": str(tmp_path / name), STREAM_REPLICAS: "3"}
             with (tmp_path / f"{name}.log").open("a") as log:
                 process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             cleanup.callback(process.wait)

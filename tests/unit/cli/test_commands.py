@@ -114,7 +114,7 @@ def test_plan_shows_the_cause_of_a_wait_and_a_command_that_gives_the_rest(call, 
     text, hint = call("plan", path, "--scoring", "cpu")
     assert re.search(r"^host .*  no node has enough gpu$", text, re.MULTILINE)
     assert hint.endswith(f": apportion explain job host --from {path}\n")
-    assert reason in call(*hint.partition(": apportion ")[2].split()).out.replace("\n", " ")
+    assert reason in " ".join(call(*hint.partition(": apportion ")[2].split()).out.split())
 
 
 def test_plan_as_json(call, file):

@@ -26,12 +26,12 @@ def test_queues_are_drawn_as_a_tree_with_a_line_for_each_resource():
         queue("b", "root"),
     ]
     assert tables.queues(views) == [
-        "QUEUE       SHARD    PRIORITY  RESOURCE  QUOTA  LIMIT  FAIR SHARE  ALLOCATED  REQUESTED",
-        "root        default  100       gpu       -      -      0           0          0",
-        "|- a        default  100       gpu       0.5    -      0           0          0",
-        "|  |                           memory    -      -      0           0          1Gi",
-        "|  `- leaf  default  100       gpu       -      2      0           0          0",
-        "`- b        default  100       gpu       -      -      0           0          0",
+        "QUEUE       SHARD    PRIORITY  RESOURCE  QUOTA      LIMIT      FAIR SHARE  ALLOCATED  REQUESTED",
+        "root        default  100       gpu       unlimited  unlimited  0           0          0",
+        "|- a        default  100       gpu       0.5        unlimited  0           0          0",
+        "|  |                           memory    unlimited  unlimited  0           0          1Gi",
+        "|  `- leaf  default  100       gpu       unlimited  2          0           0          0",
+        "`- b        default  100       gpu       unlimited  unlimited  0           0          0",
     ]
 
 

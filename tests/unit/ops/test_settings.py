@@ -6,8 +6,8 @@ import pytest
 
 from apportion.errors import BadInputError
 from apportion.home import each_server
-from apportion_ledger.events.streams import REPLICAS, replicas
 from apportion_runtime import health
+from apportion_runtime.settings import HEALTH_FILE
 
 
 @pytest.mark.parametrize(
@@ -24,15 +24,8 @@ def test_each_server_gets_the_rest_of_the_address(url, servers):
     assert each_server(url) == servers
 
 
-@pytest.mark.parametrize("text", ["0", "6", "three", "3.0"])
-def test_a_bad_number_of_replicas_is_refused(text, monkeypatch):
-    monkeypatch.setenv(REPLICAS, text)
-    with pytest.raises(BadInputError, match=REPLICAS):
-        replicas()
-
-
 async def test_a_health_file_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv(health.VARIABLE, str(tmp_path / "missing" / "alive"))
+    monkeypatch.setenv(HEALTH_FILE, str(tmp_path / "missing" / "alive"))
     with pytest.raises(ExceptionGroup) as raised:
         await health.showing(lambda _bus: asyncio.Event().wait(), None)
-    assert raised.group_contains(BadInputError, match=health.VARIABLE)
+    assert raised.group_contains(BadInputError, match=HEALTH_FILE)
