@@ -32,10 +32,10 @@ _OPTIONS = (
     ),
     click.option("--shared-cpu", metavar="AMOUNT", help="How many of the threads form a pool for shared jobs."),
     click.option("--overcommit", metavar="FACTOR", help="How many times over the pool may be booked; by default 1."),
-    click.option("--user", metavar="USER", help="For a root agent: run every job as this user, whatever its queue."),
+    click.option("--user", metavar="USER", help="The user that a root agent runs jobs as."),
     click.option("--work-dir", metavar="FOLDER", help="Where the jobs' scratch folders go; by default /var/tmp."),
     click.option(
-        "--address", metavar="HOST", help="How other nodes reach this one; by default its address towards NATS."
+        "--address", metavar="HOST", help="How other nodes reach this one; by default the address it uses for NATS."
     ),
     click.option(
         "--env",

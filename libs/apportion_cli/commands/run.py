@@ -54,7 +54,7 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.option("--min-replicas", type=int, metavar="N", help="How many must start together; by default all.")
 @click.option("--priority", type=int, metavar="N", help="Inside the queue, higher goes first; by default 50.")
 @click.option("--non-preemptible", is_flag=True, help="Never evict it for another job. It must fit in the quota.")
-@click.option("--grace-period", metavar="TIME", help="From SIGTERM to SIGKILL when it is stopped; by default 30s.")
+@click.option("--grace-period", metavar="TIME", help="The time from SIGTERM to SIGKILL; by default 30s.")
 @click.option("--time-limit", metavar="TIME", help="Stop an attempt after this long, and count it as failed.")
 @click.option("--retries", type=int, metavar="N", help="How many times to retry after a failure; by default 0.")
 @click.option(

@@ -122,7 +122,7 @@ def backlog(jobs: int, queues: int, obstacle: Literal["room", "limits"], probes:
 @click.option("--copies", type=click.IntRange(1, 100), default=10, help="How many copies of the nodes to use.")
 @output_option
 def scale(jobs: int, queues: int, copies: int, **common: Any) -> None:
-    """Fill a large cluster, and measure its rate, memory and restart.
+    """Measure a large cluster's rate, memory and restarts.
 
     \b
     Examples:
@@ -151,7 +151,7 @@ def scale(jobs: int, queues: int, copies: int, **common: Any) -> None:
 @click.option("--runs", type=click.IntRange(1, 1000), default=3, help="How many times to run each case.")
 @output_option
 def failover(services: tuple[str, ...], faults: tuple[str, ...], runs: int, as_json: bool) -> None:
-    """Time a standby's takeover from a leader that is killed or frozen.
+    """Time a standby's takeover from a killed or frozen leader.
 
     \b
     Examples:
