@@ -130,7 +130,7 @@ def test_the_command_takes_the_server_and_a_window(server, call, tmp_path, monke
     (tmp_path / "queues").write_text(QUEUES)
     printed = call("audit", "--from", tmp_path / "queues", "--prometheus", server.url, "--window", "1d").out
     assert "a was starved of 288 GPU hours" in printed
-    assert "at 6% usage over 1 day" in printed
+    assert "at a utilisation of 6% over 1 day" in printed
 
 
 def test_the_server_alone(server, read):

@@ -97,7 +97,7 @@ def test_kais_files_import_no_http_library():
         ([gzip.compress(YAML.encode(), mtime=0)], "is compressed with gzip"),
         (["// exported today\n" + listed(*QUEUES)], "line 1, column 1: not valid JSON: .* no comments"),
         ([f"```json\n{listed(*QUEUES)}\n```"], "not valid JSON: .* remove the ``` lines"),
-        ([listed(pod("p", containers=[{}] * 1001))], "containers: has 1,001 entries; the most is 1,000"),
+        ([listed(pod("p", containers=[{}] * 1001))], "containers: has 1,001 entries; the maximum is 1,000"),
         ([listed(pod("p", containers=[1] * 1000))], r"^[^\n]*containers\[0\]: expected a mapping[^\n]*$"),
         ([listed(queue("a", True))], "quota: expected a number"),
         ([YAML, reading(0, "50 NaN")], "line 1: not Prometheus text"),
