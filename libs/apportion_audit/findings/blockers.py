@@ -49,8 +49,7 @@ class BlockerFinder:
             gpus -= blocked
         yield BlockedGpus("otherQueue", diverted := attribution.diverted(match, gpus))
         gpus -= diverted
-        is_strict = self._state.settings.in_quota_reclaim == "strictPriority"
-        if is_strict and queues[match.borrower_subtree].spec.priority > queues[match.starved_subtree].spec.priority:
+        if self._what_if.is_outranked(queues[match.starved_subtree], queues[match.borrower_subtree]):
             yield BlockedGpus("outranked", gpus)
             return
         running = self._supply(match.borrower, eligible_jobs)

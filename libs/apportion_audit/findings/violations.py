@@ -70,7 +70,8 @@ def pair_finding(survey: Survey, tree: QueueTree, match: Match, run: PairRun | N
         returned = f"{gpus(run.reclaimable)} now, by evicting {named}" if run.reclaimable else "nothing now"
         details.insert(0, f"Reclaim can return {returned}.")
     if (match.starved_subtree, match.borrower_subtree) != (match.starved, match.borrower):
-        details.append(f"Reclaim compares the subtrees {match.starved_subtree} and {match.borrower_subtree}.")
+        subtrees = f"{match.starved_subtree} and {match.borrower_subtree}"
+        details.append(f"Reclaim decides by comparing the subtrees {subtrees}.")
     return Pair(
         shard=tree.shard,
         message=f"{starved.name} is starved of {gpus(match.gpus)} that {borrower.name} has borrowed. "

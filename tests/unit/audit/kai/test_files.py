@@ -90,7 +90,7 @@ def test_kais_files_import_no_http_library():
         ([listed(queue("a", 1, "2,5"))], r"queue 'a': status.allocated.nvidia.com/gpu: cannot read '2,5'"),
         ([listed(queue("a", 1), queue("a", 2))], "queue 'a' is given twice"),
         ([listed({"kind": "Queue", "metadata": {}})], r"\(without a name\): metadata.name: this field is required"),
-        ([listed(*QUEUES) * 2], "a JSON file holds one document"),
+        ([listed(*QUEUES) * 2], "a JSON file can have only one document"),
         (["kind: List\nitems: []\n" * 2], "put a line of --- between files that were joined"),
         (["Name: lab\nAPI Version: scheduling.run.ai/v2\nKind: Queue\n"], "is the output of kubectl describe"),
         (['{"status": "success", "data": {}}'], "is an answer of Prometheus's API"),
