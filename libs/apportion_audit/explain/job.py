@@ -27,6 +27,10 @@ _HOW_TO_AVOID = {
     "brokenGang": "To keep it running when a replica is lost, lower its minReplicas.",
     "drain": "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
 }
+_WITHOUT_REMEDY: dict[str | None, str] = {
+    "tooLarge": "It would not fit even the empty shard, so change its request, or add nodes that it can use.",
+    "bounds": "It needs both room within its queue's limit or quota, and free resources on the nodes.",
+}
 
 
 class JobExplanation(Output):
@@ -102,12 +106,14 @@ class _RemedyFinder:
         if how := self._how_it_starts():
             yield f"No action needed: it can start now, {how}, unless a job ahead of it gets there first."
             return
+        with WhatIf(self._state, self._now_ms) as what_if:
+            obstacle = what_if.obstacle(self._job)  # Asked first, because the candidates replace the job.
         found = [f"{change}: it would start {how}." for change, how in self._candidates() if how]
-        yield from found or [
-            "No single change to the job or its queue would start it. Add nodes, or wait for other jobs to end."
-        ]
+        advice = _WITHOUT_REMEDY.get(obstacle, "Add nodes, or wait for other jobs to end.")
+        yield from found or [f"No single change to the job or its queue would start it. {advice}"]
 
     def _candidates(self) -> Iterator[tuple[str, str | None]]:
+        """Each change, and how the job would start after it, which is None if it would not."""
         state, job = self._state, self._job
         waits_ms = [end_ms - self._now_ms for end_ms in runtime_ends_ms(state.allocations.values(), self._now_ms)]
         if waits_ms and self._how_it_starts(waits_ms[-1]):

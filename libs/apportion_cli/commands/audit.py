@@ -14,7 +14,7 @@ from apportion.durations import parse_duration
 from apportion_cli.commands.completion import FILE, JOB, QUEUE
 from apportion_cli.commands.options import output_option, report
 from apportion_reports.terminal import progress, say, say_json
-from apportion_runtime import collector
+from apportion_runtime import gc_control
 
 if TYPE_CHECKING:
     from apportion_audit.sources.source import Source
@@ -127,7 +127,7 @@ def audit(
       apportion audit --from queues.yaml kai.prom dcgm.prom --fail-on starved
       apportion audit --from queues.yaml --prometheus http://localhost:9090
     """
-    with progress("auditing"), collector.paused():
+    with progress("auditing"), gc_control.paused():
         from apportion_audit.audit import audit as run_audit
         from apportion_reports.audit import markdown, text
 
@@ -168,7 +168,7 @@ def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> 
       apportion explain queue research --resource cpu
       apportion explain queue team-a --from queues.yaml --gpus 40
     """
-    with progress("reading the cluster"), collector.paused():
+    with progress("reading the cluster"), gc_control.paused():
         from apportion_audit.explain.queue import explain_queue as explain_fair_share
         from apportion_reports.audit import text
 
@@ -188,7 +188,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
       apportion explain job train
       apportion explain job train --from cluster.yaml
     """
-    with progress("trying what would start it"), collector.paused():
+    with progress("trying what would start it"), gc_control.paused():
         from apportion_reports.audit import text
 
         explanation = source.explain_job(name)

@@ -86,6 +86,21 @@ def test_only_changes_that_would_start_the_job_are_named(queues, waiting, remedi
 
 
 @pytest.mark.parametrize(
+    ("limit", "gpus", "advice"),
+    [
+        ("unlimited", 1, "wait for other jobs to end"),
+        ("unlimited", 64, "would not fit even the empty shard"),
+        (1, 2, "room within its queue's limit"),
+    ],
+)
+def test_waiting_is_the_advice_only_if_it_can_be_enough(limit, gpus, advice):
+    queues = [queue("a", 1, limit), queue("b", 8)]
+    jobs = [job("b", 8, 8, preemptible=False), job("a", 1, gpu=gpus)]
+    (remedy,) = explain_job(surveyed({"queues": queues, "nodes": FULL, "jobs": jobs}), "a-job").remedies
+    assert advice in remedy
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["queue", "team_a"], "did you mean 'team-a'"),
