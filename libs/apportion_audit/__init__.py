@@ -1,6 +1,6 @@
 """The fairness audit, and the explanations of a queue and a job. Nothing here changes a cluster.
 
-Every input becomes a `Survey`, which holds what is known of the cluster. Everything after that is pure:
+Every input becomes a `Survey`, which has what is known of the cluster. Everything after that is pure:
 
     cluster files  -.                 .-> audit()         -> Report
     KAI's exports  --+-> Survey -----+--> explain_queue() -> QueueExplanation

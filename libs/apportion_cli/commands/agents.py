@@ -19,9 +19,9 @@ _SKILLS = Path(__file__).parents[1] / "skills"
 @click.command()
 @source_options
 def mcp(source: "Source") -> None:
-    """Serve the audit and the explanations to an AI agent, over MCP on standard input and output.
+    """Serve the audit and the explanations to an AI agent.
 
-    Every tool is read-only, and reads the source afresh.
+    It speaks MCP on standard input and output. Every tool is read-only, and reads the source afresh.
 
     \b
     Examples:

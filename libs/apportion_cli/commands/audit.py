@@ -146,7 +146,7 @@ def audit(
 
 @click.group()
 def explain() -> None:
-    """Explain a queue's fair share, or why a job is pending or was stopped.
+    """Explain a queue's fair share, or why a job is not running.
 
     \b
     Examples:

@@ -39,7 +39,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def show(browser, tmp_path, request):
-    """Opens a page, checks what must hold of every one, and returns a way to ask it things."""
+    """Opens a page, checks what must be true of every one, and returns a way to ask it things."""
 
     def show(html):
         (file := tmp_path / "page.html").write_text(html)

@@ -11,7 +11,7 @@ from apportion.errors import BadInputError
 from apportion_audit.audit import audit
 from apportion_audit.sources.files import Prometheus
 from apportion_audit.survey import Evictions
-from apportion_ops.local.children import Child
+from apportion_ops.child_process import Child
 from tests.support.audit.kai_exports import by_name, gauge, group, line, listed, pod, queue, reading, says
 from tests.support.waiting import wait_until
 
