@@ -111,6 +111,3 @@ def _beyond_requests(caller: Caller) -> Permissions:
             announcements = *_LOG, internal.nudge("*"), internal.nudge_simulator("*"), subjects.ALL_EVENTS
             served = *_LEDGER_SERVES, *(as_user("*", it) for it in _LEDGER_SERVES)
             return Permissions((*leader_subjects, *announcements, subjects.logs("*"), *streams), (status, *served))
-
-
-withheld = denied_subjects  # OLD NAME

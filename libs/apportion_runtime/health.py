@@ -13,7 +13,6 @@ from apportion.errors import BadInputError
 from apportion_runtime.bus import Bus
 from apportion_runtime.settings import HEALTH_FILE, HealthSettings
 
-VARIABLE = HEALTH_FILE  # OLD NAME
 _EVERY_S = 2
 
 

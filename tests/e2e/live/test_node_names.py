@@ -8,7 +8,7 @@ from apportion.client import Client
 from apportion.cluster import Cluster, Job, Node, Queue
 from apportion.errors import BadInputError, UnavailableError
 from apportion_ledger import service as ledger
-from apportion_ops.local import supervisor
+from apportion_ops import supervisor
 from apportion_placement import service as placement
 from apportion_protocol import internal
 from apportion_protocol.node_messages import LOST_AFTER_S, Heartbeat, Offer
@@ -69,7 +69,7 @@ async def test_up_tells_each_reason_for_which_its_agent_waits(bus, up, monkeypat
 
     async def start():
         arguments = ["agent", "--name", "n", "--config", str(up.agent_file())]
-        async with supervisor.Supervisor.running([supervisor.Role("agent", arguments, "agent.n")]):
+        async with supervisor.Supervisor.running([supervisor.Component("agent", arguments, "agent.n")]):
             pass
 
     async def has_said(words):

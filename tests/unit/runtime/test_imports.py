@@ -14,7 +14,7 @@ SERVICE_LIBRARIES = {"faststream", "pydantic_settings"}
     [
         ("apportion_agent.service, apportion_registry.service, apportion_ops.launcher", ENGINE),
         (
-            "apportion_cli.main, apportion_ops.local.supervisor, apportion_ops.local.credentials",
+            "apportion_cli.main, apportion_ops.supervisor, apportion_ops.issuing",
             ENGINE | SERVICE_LIBRARIES,
         ),
         ("apportion_runtime.clock", SERVICE_LIBRARIES),
