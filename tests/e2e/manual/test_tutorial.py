@@ -39,6 +39,7 @@ def run(up, command):
 
 
 def start(up):
+    up.environment["CUDA_VISIBLE_DEVICES"] = ""  # The page shows a machine without real GPUs.
     up.start(*re.search(r"^apportion up (.*)", PAGE, re.MULTILINE)[1].split(), "--config", up.agent_file())
 
 
