@@ -1,77 +1,75 @@
-"""The ledger's shell: lead the schema, load it, and serve."""
+"""The ledger as a service: become the leader, start the core on Postgres, and add queries, events and accounting."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import aclosing
 from importlib.resources import files
-from typing import TypeVar
 
 from apportion import subjects
-from apportion.subjects import Subject
-from apportion_ledger.accounting.queue_history import Chronicle
-from apportion_ledger.api.endpoints import Desk
+from apportion_ledger.accounting.gauges import Gauges
+from apportion_ledger.accounting.queue_history import QueueHistory
 from apportion_ledger.api.inbox import Inbox
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.relay import Relay
+from apportion_ledger.api.snapshots import Snapshots
+from apportion_ledger.core import Core, Options
 from apportion_ledger.events.outbox import Outbox
-from apportion_ledger.events.replication_log import Feed
 from apportion_ledger.events.streams import ensure_streams
-from apportion_ledger.machine.commands import MOST_JOBS
-from apportion_ledger.sequencer import Sequencer
+from apportion_ledger.machine.commands import MAX_JOBS
+from apportion_ledger.reads.slices import Slicer
+from apportion_ledger.reads.tables import TableReader
+from apportion_ledger.storage.retention import keep_deleting_history
 from apportion_ledger.storage.store import Store
 from apportion_protocol import internal
-from apportion_runtime import collector, database
+from apportion_runtime import database
 from apportion_runtime.bus import Bus
-from apportion_runtime.service import now_ms
+from apportion_runtime.clock import SYSTEM_CLOCK, Clock
+from apportion_runtime.database import Connection
+from apportion_runtime.settings import LedgerSettings
 from apportion_runtime.telemetry import metrics
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-async def serve(bus: Bus, *, most_jobs: int = MOST_JOBS) -> None:
+async def serve(bus: Bus, *, most_jobs: int | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
+    settings = LedgerSettings.read()
     async with (
-        database.lead("ledger", files("apportion_ledger") / "migrations", bus.is_connected) as connection,
-        database.connect("ledger") as second_connection,
+        database.lead("ledger", files("apportion_ledger") / "migrations", bus.is_connected) as leader_connection,
+        database.connect("ledger") as history_connection,
     ):
-        jetstream, store, outbox = bus.connection.jetstream(), Store(connection), Outbox(bus.connection)
-        await ensure_streams(jetstream)
-        with collector.paused():
-            ledger = await store.load(now_ms())
-        ledger.commands.most_jobs = most_jobs
-        feed = Feed(ledger)
-        sequencer = Sequencer(bus, store, ledger, feed, outbox)
-        desk, queries = Desk(sequencer, ledger, feed, connection), Queries(ledger, feed, connection)
-        relay = Relay(bus, sequencer, ledger.catalog, connection)
-        chronicle = Chronicle(ledger, feed, second_connection)
+        await ensure_streams(bus.connection.jetstream())
+        options = Options(max_jobs=most_jobs or settings.max_jobs or MAX_JOBS)
+        core = await Core.start(bus, Store(leader_connection), clock, options)
+        async with aclosing(TableReader(core.ledger.epoch)) as tables:
+            await _serve_queries(bus, core, tables, clock)
+            await _run(bus, core, history_connection, settings, clock)
 
-        async def serve_query(subject: Subject[T, R], look: Callable[[T], Awaitable[R]]) -> None:
-            await bus.serve(subject, lambda query: sequencer.read(partial(look, query)))
 
-        await bus.serve_as(subjects.APPLY.undecoded(), partial(desk.apply, subjects.APPLY.body))
-        await bus.serve_as(subjects.SUBMIT.undecoded(), partial(desk.apply, subjects.SUBMIT.body))
-        await bus.serve_as(subjects.CANCEL, desk.cancel)
-        await bus.serve_as(subjects.DELETE, desk.delete)
-        await serve_query(subjects.JOBS, queries.jobs)
-        await serve_query(subjects.HISTORY, queries.history)
-        await serve_query(subjects.QUEUES, queries.queues)
-        await serve_query(subjects.NODES, queries.nodes)
-        await serve_query(subjects.ACTIONS, queries.actions)
-        await bus.serve_as(subjects.SNAPSHOT, lambda *it: sequencer.read(partial(queries.snapshot, *it)))
-        await bus.serve(subjects.EVENTS, relay.events)
-        await bus.serve_as(subjects.logs("*"), relay.logs, plain=False)
-        await bus.serve_as(internal.CLAIM, desk.claim)
-        await bus.serve(internal.NODE_FACTS, desk.node_facts)
-        await bus.serve_as(internal.SYNC, desk.sync)
-        await bus.serve_as(internal.PROPOSE, desk.propose)
-        await bus.serve(internal.FETCH, desk.fetch)
-        await bus.serve(internal.ASK_HEADS, desk.heads)
-        await bus.serve(internal.EVICTIONS, chronicle.evictions)
-        await bus.serve(internal.WINDOW, chronicle.window)
-        with metrics.reporting(lambda: [metrics.leading("ledger", bus.is_connected()), *sequencer.gauges.look()]):
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(chronicle.run())
-                tasks.create_task(sequencer.run())
-                tasks.create_task(outbox.run())
-                tasks.create_task(Inbox(jetstream, desk, sequencer, ledger.journal).run())
-                await bus.announce_ready("ledger")
+async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock) -> None:
+    slicer = Slicer(core.commit_loop.has_writes)
+    queries = Queries(tables, core.query_reader, slicer, clock)
+    snapshots = Snapshots(core.ledger.commands, tables, core.bulk_reader, slicer, clock)
+    relay = Relay(bus, core.commit_loop, core.ledger.catalog, tables)
+    await bus.serve(subjects.JOBS, queries.jobs)
+    await bus.serve(subjects.HISTORY, queries.history)
+    await bus.serve(subjects.QUEUES, queries.queues)
+    await bus.serve(subjects.NODES, queries.nodes)
+    await bus.serve(subjects.ACTIONS, queries.actions)
+    await bus.serve_as(subjects.SNAPSHOT, snapshots.take)
+    await bus.serve(subjects.EVENTS, relay.events)
+    await bus.serve_as(subjects.logs("*"), relay.logs, plain=False)
+
+
+async def _run(bus: Bus, core: Core, history_connection: Connection, settings: LedgerSettings, clock: Clock) -> None:
+    history = QueueHistory(core, history_connection, clock)
+    await bus.serve(internal.EVICTIONS, history.evictions)
+    await bus.serve(internal.WINDOW, history.window)
+    outbox, gauges = Outbox(bus.connection), Gauges(core, clock)
+    core.commit_loop.listeners += [lambda batch, _: outbox.stored(batch.events), gauges.committed]
+    inbox = Inbox(bus.connection.jetstream(), core.endpoints, core.commit_loop, core.ledger.builder)
+    with metrics.reporting(lambda: [metrics.leading("ledger", bus.is_connected()), *gauges.points()]):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(core.run())
+            tasks.create_task(outbox.run())
+            tasks.create_task(inbox.run())
+            tasks.create_task(gauges.run())
+            tasks.create_task(history.run(settings.samples_s))
+            tasks.create_task(keep_deleting_history(settings.history_s, clock))
+            await bus.announce_ready("ledger")

@@ -48,9 +48,9 @@ class Checker:
     def batch_made(self, ledger, batch):
         """One without rows changes only what a ledger may forget, and takes effect without a commit."""
         if batch.has_rows:
-            self._made[asyncio.get_running_loop()] = ledger, batch, ledger.journal.notes, ledger.journal.now_ms
-        elif ledger.journal.notes and ledger.epoch == self._tables.epoch:
-            self._clock.guarded(self._follow, ledger, batch, ledger.journal.notes, ledger.journal.now_ms)
+            self._made[asyncio.get_running_loop()] = ledger, batch, ledger.builder.notes, ledger.builder.now_ms
+        elif ledger.builder.notes and ledger.epoch == self._tables.epoch:
+            self._clock.guarded(self._follow, ledger, batch, ledger.builder.notes, ledger.builder.now_ms)
 
     def committed(self, process):
         ledger, batch, *rest = self._made.pop(process)

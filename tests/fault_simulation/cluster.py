@@ -11,7 +11,6 @@ from msgspec import json
 from apportion import subjects
 from apportion.callers import OWNER
 from apportion.errors import ApportionError, BadInputError
-from apportion_ledger.api import assignments
 from apportion_ledger.storage import store
 from tests.fault_simulation.checker import Checker
 from tests.fault_simulation.clock import Clock, Process
@@ -82,7 +81,7 @@ class Cluster:
         elif statement.startswith("SELECT write("):
             self.trace("commits", connection.process.name, arguments[0])
             self.checker.committed(connection.process)
-        elif statement == assignments._SPECS:
+        elif statement == store._SPECS:
             for row in self.postgres.tables["ledger"].allocations.values():
                 if (
                     row["job_id"] in arguments[0]

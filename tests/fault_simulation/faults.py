@@ -3,7 +3,7 @@
 from functools import partial
 from random import Random
 
-from apportion_runtime import pulse
+from apportion_runtime import leader_election
 from tests.fault_simulation.network import Weather
 from tests.fault_simulation.workload import STORM_S
 
@@ -24,7 +24,7 @@ class Faults:
             self._clock.after(random.uniform(0, STORM_S), getattr(self, f"_{self._pick(kinds)}"))
         self._clock.after(STORM_S, self._calm)
         self.end_s, self._lies_in_wait = STORM_S, False
-        self._take_pulses()
+        self._depose_unfit_leaders()
 
     def _calm(self):
         cluster = self._cluster
@@ -63,16 +63,16 @@ class Faults:
         process.is_frozen = True
         self._clock.after(self._while(length_s), process.thaw)
 
-    def _take_pulses(self, unfit_before=()):
-        """As `apportion_runtime.pulse`: a standby closes the connection of a leader that stays frozen or cut off."""
+    def _depose_unfit_leaders(self, unfit_before=()):
+        """As in `leader_election`: a standby closes the connection of a leader that stays frozen or cut off."""
         postgres = self._cluster.postgres
         unfit = [it for it in postgres.leaders.values() if not self._is_fit(it.process)]
         for leader in unfit:
             if leader in unfit_before and any(map(self._is_fit, postgres.standbys(leader.schema))):
                 self._note(f"{leader.schema} deposed")
-                leader.close(unnoticed_s=self._pick([0, 1, pulse._ANSWER_WITHIN_S]))
+                leader.close(unnoticed_s=self._pick([0, 1, leader_election.ANSWER_WITHIN_S]))
         if self._clock.now < self.end_s:
-            self._clock.after(pulse.DEPOSE_AFTER_S, self._take_pulses, unfit)
+            self._clock.after(leader_election.DEPOSE_AFTER_S, self._depose_unfit_leaders, unfit)
 
     def _is_fit(self, process):
         return not process.is_frozen and not self._cluster.network.is_cut(process)

@@ -6,20 +6,13 @@ A statement that is not listed here fails the run. test_tables.py holds the answ
 import asyncpg
 from msgspec import json
 
-from apportion_ledger.api import assignments
 from apportion_ledger.storage import store as ledger
 from apportion_registry import store as registry
 from tests.support.checker.judge import require
 
-_TERMS = "priority", "preemptible", "replicas", "minimum", "request", "grace_ms", "retries"
-
 
 def _text(value):
     return json.encode(value).decode()
-
-
-def _as_json(query):
-    return f"SELECT to_json(r) FROM ({query}) r"
 
 
 class LedgerTables:
@@ -29,19 +22,19 @@ class LedgerTables:
         self.statements = {
             ledger._TAKE_OVER: self._take_over,
             ledger._DEFINE_WRITE: list,
-            _as_json("SELECT * FROM shards ORDER BY name"): lambda: _rows(self.shards.values(), "name"),
-            _as_json("SELECT * FROM queues ORDER BY position"): lambda: _rows(self.queues.values(), "position"),
-            _as_json("SELECT * FROM nodes ORDER BY position"): lambda: _rows(self.nodes.values(), "position"),
-            _as_json("SELECT * FROM allocations WHERE ended_ms IS NULL ORDER BY id"): self._live_allocations,
+            ledger.as_json("SELECT * FROM shards ORDER BY name"): lambda: _rows(self.shards.values(), "name"),
+            ledger.as_json("SELECT * FROM queues ORDER BY position"): lambda: _rows(self.queues.values(), "position"),
+            ledger.as_json("SELECT * FROM nodes ORDER BY position"): lambda: _rows(self.nodes.values(), "position"),
+            ledger.as_json("SELECT * FROM allocations WHERE ended_ms IS NULL ORDER BY id"): self._live_allocations,
             ledger._LIVE_JOBS: self._live_jobs,
-            ledger._PROGRESS: self._progress,
+            ledger._PAST_ATTEMPTS: self._past_attempts,
             ledger._CLOSED_JOBS: self._closed_jobs,
             ledger._LOOK_UP: self._look_up,
             "DELETE FROM command_keys WHERE at_ms < $1": lambda _: [],  # No run lasts a day.
             "SELECT write($1, $2, $3)": self._write,
             "SELECT epoch FROM leader": lambda: [(self.epoch,)],
-            assignments._SPECS: self._specs,
-            assignments._RENDEZVOUS: self._rendezvous,
+            ledger._SPECS: self._specs,
+            ledger._RENDEZVOUS: self._rendezvous,
         }
 
     def _take_over(self, now_ms):
@@ -51,13 +44,12 @@ class LedgerTables:
     def _live_allocations(self):
         return _rows(_live(self.allocations), "id")
 
-    def _live_jobs(self, after, most):
-        jobs = [job for job in _live(self.jobs) if job["id"] > after][:most]
+    def _live_jobs(self, after, limit):
+        jobs = [job for job in _live(self.jobs) if job["id"] > after][:limit]
         columns = (" ".join(str(job[column]) for job in jobs) for column in ("id", "submitted_ms", "name", "queue"))
-        terms = "\n".join(",".join(_text(job[term]) for term in _TERMS) for job in jobs)
-        return [(jobs[-1]["id"], *columns, terms)] if jobs else []
+        return [(*columns, "\n".join(_text(job["record"]) for job in jobs))] if jobs else []
 
-    def _progress(self):
+    def _past_attempts(self):
         progress = []
         for job in _live(self.jobs):
             if ended := [it for it in self._launched(job["id"]) if "ended_ms" in it]:

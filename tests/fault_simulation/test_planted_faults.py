@@ -7,17 +7,17 @@ import pytest
 from apportion_agent.sync import agent
 from apportion_engine.applier import backoff
 from apportion_engine.model.entities import Node
+from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.sequencer import Sequencer
 from apportion_ledger.storage import store
-from apportion_registry.roster import Roster
+from apportion_registry.directory import NodeDirectory
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.wiring import around
 from tests.support.checker.judge import ViolationError
 
-MOST_SEEDS = 200
+MAX_SEEDS = 200
 
 
 def no_fencing(patch):
@@ -31,13 +31,13 @@ def no_fencing(patch):
 
 
 def acknowledging_before_the_commit(patch):
-    @around(patch, Sequencer, "write")
-    def _(write, sequencer, act, *rest):
+    @around(patch, CommitLoop, "write")
+    def _(write, commit_loop, act, *rest):
         def act_and_answer():
             answer.set_result(outcome := act())
             return outcome
 
-        answer = write(sequencer, act_and_answer, *rest)
+        answer = write(commit_loop, act_and_answer, *rest)
         return answer
 
 
@@ -46,7 +46,7 @@ def a_lease_that_never_ends(patch):
 
 
 def renewing_the_lease_of_a_node_that_is_being_lost(patch):
-    patch.setattr(Roster, "losers", lambda *_: set())
+    patch.setattr(NodeDirectory, "losers", lambda *_: set())
 
 
 def acting_on_an_answer_from_before_a_freeze(patch):
@@ -72,7 +72,7 @@ def starting_before_the_victims_have_gone(patch):
     patch.setattr(Node, "can_launch", lambda *_: True)
 
 
-def forgetting_failures_in_a_restart(patch):
+def losing_failures_in_a_restart(patch):
     @around(patch, Ledger, "restore_jobs")
     def _(restore, ledger, jobs, _failed, closed):
         restore(ledger, jobs, (), closed)
@@ -83,7 +83,7 @@ def no_backoff(patch):
 
 
 def editing_a_busy_queue(patch):
-    patch.setattr(Catalog, "_a_busy_one", lambda *_: None)
+    patch.setattr(Catalog, "_first_busy_queue", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,13 @@ def editing_a_busy_queue(patch):
         (acting_on_an_answer_from_before_a_freeze, ["ambush"], {"duplicate run"}),
         (handing_over_a_busy_node, ["reinstall"], {"duplicate run"}),
         (starting_before_the_victims_have_gone, ["crash"], {"capacity"}),
-        (forgetting_failures_in_a_restart, ["restart_postgres"], {"books"}),
+        (losing_failures_in_a_restart, ["restart_postgres"], {"books"}),
         (no_backoff, ["crash"], {"poison job"}),
         (editing_a_busy_queue, ["crash"], {"tree"}),
     ],
 )
 def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants):
-    for seed in range(MOST_SEEDS):
+    for seed in range(MAX_SEEDS):
         with pytest.MonkeyPatch.context() as patch:
             plant(patch)
             try:
@@ -114,4 +114,4 @@ def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants
         assert caught_as in invariants
         Cluster(seed).run(faults)
         return
-    pytest.fail(f"no seed below {MOST_SEEDS} shows it")
+    pytest.fail(f"no seed below {MAX_SEEDS} shows it")

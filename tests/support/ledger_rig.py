@@ -3,12 +3,21 @@
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from itertools import count
+from math import inf
+from types import SimpleNamespace
 
+from apportion.callers import OWNER
 from apportion.cluster import Node
 from apportion.errors import BadInputError
-from apportion.messages import Apply
+from apportion.messages import Apply, Page, SnapshotQuery
 from apportion_engine import Mode, Scheduler, State, snapshot
+from apportion_ledger.api.queries import Queries
+from apportion_ledger.api.snapshots import Snapshots
+from apportion_ledger.events.replication_log import ReplicationLog
 from apportion_ledger.machine.commands import Submission
+from apportion_ledger.reads.memory import Memory, MemoryReader
+from apportion_ledger.reads.slices import Slicer
+from apportion_ledger.storage.loading import load_ledger
 from apportion_ledger.storage.store import Store
 from apportion_protocol.node_messages import NodeFact, Report, Sync
 from apportion_runtime import database
@@ -23,28 +32,52 @@ def copy_of(state):
     return copy
 
 
+class _IdleCommitLoop:
+    """A test reads only between its batches, so every read can run at once."""
+
+    def __init__(self):
+        self.version = 0
+
+    async def read(self, look):
+        return look()
+
+    def has_writes(self):
+        return False
+
+
 class Rig:
-    def __init__(self, connection):
-        self.connection = connection
+    """It has the attributes of a `Core` that reads need. With `forks`, every read of the state uses a forked copy."""
+
+    def __init__(self, connection, forks=False):
+        self.connection, self._forks = connection, forks
+        self.clock = SimpleNamespace(now_ms=lambda: self.now_ms, monotonic_s=lambda: self.now_ms / 1000)
+        self.commit_loop, self.query_reader = _IdleCommitLoop(), None
         self.now_ms = 1_000_000
         self._versions = count(1)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls):
+    async def open(cls, forks=False):
         async with database.lead("ledger", files("apportion_ledger") / "migrations") as connection:
-            rig = cls(connection)
+            rig = cls(connection, forks)
             await rig.restart()
-            yield rig
+            try:
+                yield rig
+            finally:
+                rig.query_reader.close()
 
     async def restart(self):
         self.store = Store(self.connection)
-        self.ledger = await self.store.load(self.now_ms)
+        self.ledger = await load_ledger(self.store, self.now_ms)
+        self.log = ReplicationLog(self.ledger)
+        if self.query_reader:
+            self.query_reader.close()
+        self.query_reader = MemoryReader(self.commit_loop, Memory(self.ledger, self.log), -1 if self._forks else inf)
         self.replicas = {shard: copy_of(state) for shard, state in self.states.items()}
 
     @property
     def states(self):
-        return {shard: life.state for shard, life in self.ledger.catalog.lives.items()}
+        return {shard: applier.state for shard, applier in self.ledger.catalog.appliers.items()}
 
     async def batch(self, *acts):
         """Commit the acts together, and return what each returned or raised."""
@@ -58,11 +91,22 @@ class Rig:
             except BadInputError as refusal:
                 outcomes.append(refusal)
         batch = self.ledger.finish()
-        await self.store.commit(self.ledger, batch)
+        await self.store.commit(batch, self.ledger.builder.last_id)
+        self.commit_loop.version += 1
         for shard, changes in batch.changes.items():
             for change in changes:
                 self.replicas.setdefault(shard, State()).apply(change)
         return outcomes
+
+    async def query(self, name, view, query):
+        """The items of one page, such as `query("jobs", LiveJobView, JobsQuery())`."""
+        queries = Queries(self.connection, self.query_reader, Slicer(self.commit_loop.has_writes), self.clock)
+        return Page[view].model_validate_json(await getattr(queries, name)(query)).items
+
+    async def snapshot(self):
+        slicer = Slicer(self.commit_loop.has_writes)
+        snapshots = Snapshots(self.ledger.commands, self.connection, self.query_reader, slicer, self.clock)
+        return await snapshots.take(OWNER, SnapshotQuery())
 
     def apply(self, **sections):
         command = Apply.model_validate(sections)
@@ -80,7 +124,7 @@ class Rig:
         node = Node.model_validate({"name": name, **spec}) if spec else None
         stated = {"simulated": simulated, "presence": presence, "status": status}
         fact = NodeFact(name=name, version=next(self._versions), spec=node, agent=AGENT, **stated)
-        return lambda: self.ledger.fleet.take([fact])
+        return lambda: self.ledger.fleet.apply_facts([fact])
 
     def report(self, allocation, event, exit_code=None, agent=AGENT):
         return lambda: self.ledger.fleet.report(Sync(agent, None, [Report(allocation, event, exit_code)]))

@@ -1,111 +1,144 @@
 """The ledger's telemetry: its state as metrics, and what it has committed as counts and spans."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
-from typing import get_args
+from typing import NoReturn, get_args
 
 from apportion.amounts import MILLI
+from apportion.errors import UnavailableError
 from apportion.views import NodeState, Rule
-from apportion_audit import terms
-from apportion_audit.sources.engine_states import accounts_of
-from apportion_engine import GPU_COLUMN, Queue, State
-from apportion_ledger.machine.journal import Batch, Step
-from apportion_ledger.machine.ledger import Ledger
-from apportion_runtime.service import now_ms
+from apportion_engine import GPU_COLUMN, Queue, State, views
+from apportion_ledger.accounting import queue_figures
+from apportion_ledger.core import Core
+from apportion_ledger.machine.batch import Batch, TracedEvent
+from apportion_ledger.reads.memory import Cost, Memory
+from apportion_runtime.clock import Clock
 from apportion_runtime.telemetry import metrics, traces
 from apportion_runtime.telemetry.metrics import Point
 
 _STATES = [it for it in get_args(NodeState) if it != "draining"]
 _EVICTING = [it for it in get_args(Rule) if it != "allocate"]
-_LINES_LOOKED_AT = 20  # Of each leaf, the oldest first.
+_GROUPS_LOOKED_AT = 20  # For the longest wait in a leaf. Its oldest pending groups come first.
+_COST = Cost(queue=80, node=3, pending_group=3)
+_PAUSE_PER_READ_SECOND = 10
 
 
 class Gauges:
-    """Every count is there from the start as 0, or a store would miss its first rise."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, core: Core, clock: Clock) -> None:
+        self._core, self._clock = core, clock
         self._of_shards: Counter[tuple[str, str]] = Counter()  # By kind of event, or by rule of eviction.
         self._evictions: Counter[str] = Counter()
+        self._of_state: list[Point] = []
+        self._is_wanted = asyncio.Event()
 
     def committed(self, batch: Batch, took_s: float) -> None:
         metrics.COMMIT.record(took_s)
-        shard_of, began_ms = self._ledger.catalog.outline.shard_of, self._ledger.journal.now_ms
-        for step in batch.steps:
-            data = step.data
+        shard_of, began_ms = self._core.ledger.catalog.definitions.shard_of, self._core.ledger.builder.now_ms
+        for event in batch.traced_events:
+            data = event.data
             shard = shard_of.get(data.queue, "")
-            if step.kind == "evicted" and data.rule:
+            if event.kind == "evicted" and data.rule:
                 self._of_shards[shard, data.rule] += 1
                 self._evictions[data.queue] += 1
             else:
-                self._of_shards[shard, step.kind] += 1
-            if step.kind == "placed" and step.since_ms is not None:
-                metrics.WAIT.record((began_ms - step.since_ms) / 1000, shard=shard)
-            if traces.is_traced(step.job_id):
-                _trace(step, began_ms)
+                self._of_shards[shard, event.kind] += 1
+            if event.kind == "placed" and event.since_ms is not None:
+                metrics.WAIT.record((began_ms - event.since_ms) / 1000, shard=shard)
+            if traces.is_traced(event.job_id):
+                _trace(event, began_ms, self._clock.now_ms())
 
-    def look(self) -> Iterator[Point]:
-        for shard, life in self._ledger.catalog.lives.items():
-            yield from self._of_shard(shard, life.state)
-            yield from self._of_queues(shard, life.state)
+    def points(self) -> list[Point]:
+        """For an export, which cannot wait. If the state cannot be read at once, it gets the last reading of it."""
+        core = self._core
+        if not core.commit_loop.has_writes() and core.query_reader.is_quick(_COST):
+            self._of_state = _of_state(Memory(core.ledger, core.log), self._clock.now_ms())
+        else:
+            self._is_wanted.set()
+        return [*self._of_state, *self._counts()]
 
-    def _of_shard(self, shard: str, state: State) -> Iterator[Point]:
-        where, states, free, fragmented, held = {"shard": shard}, Counter[str](), 0, 0, 0
-        for node in state.nodes.values():
-            states[node.spec.state] += 1
-            if node.spec.state == "ready" and (left := node.free[GPU_COLUMN]) > 0:
-                free += left
-                fragmented += left * any(it.gpus for it in node.allocations)
-            if node.spec.state == "ready" and node.holds:
-                kept = sum(footprint.gpu for places in node.holds.values() for footprint, _ in places)
-                held += max(kept + min(node.free[GPU_COLUMN], 0), 0)  # Less what still runs in the room.
-        allocated = sum(
-            queue.allocated[GPU_COLUMN] for queue in state.tree.by_name.values() if queue.spec.parent is None
-        )
-        amounts = {"": state.layout.capacity[GPU_COLUMN], "_allocated": allocated, "_held": held}
-        amounts |= {"_free": free, "_fragmented": fragmented}
-        yield from (Point(f"shard{name}_gpus", amount / MILLI, where) for name, amount in amounts.items())
-        yield Point("shard_jobs", len(state.jobs), where)
-        yield from (Point("shard_nodes", states[it], where | {"state": it}) for it in _STATES)
-        yield Point("shard_submissions", self._of_shards[shard, "submitted"], where)
-        yield Point("shard_placements", self._of_shards[shard, "placed"], where)
-        yield from (Point("shard_evictions", self._of_shards[shard, it], where | {"rule": it}) for it in _EVICTING)
+    async def run(self) -> NoReturn:
+        """Read the state again after each export that got an old reading."""
+        while True:
+            await self._is_wanted.wait()
+            self._is_wanted.clear()
+            started_s = self._clock.monotonic_s()
+            with suppress(UnavailableError):
+                self._of_state = await self._core.query_reader.read(_of_state, self._clock.now_ms(), cost=_COST)
+            await asyncio.sleep(_PAUSE_PER_READ_SECOND * (self._clock.monotonic_s() - started_s))
 
-    def _of_queues(self, shard: str, state: State) -> Iterator[Point]:
-        parents = self._ledger.catalog.outline.child_of
-        for it in accounts_of(shard, state):
-            where, is_leaf = {"queue": it.name, "shard": shard}, it.name not in parents
-            in_tree = where | {"parent": it.parent or "", "leaf": str(is_leaf).lower()}
-            amounts = {
-                "queue_deserved_gpus": it.quota,
-                "queue_allocated_gpus": it.allocated,
-                "queue_requested_gpus": it.requested,
-                "queue_fair_share_gpu": it.fair_share,
-                "queue_starved_gpus": terms.starved(it),
-                "queue_borrowed_gpus": terms.borrowed(it),
-            }
-            yield from (Point(name, amount / MILLI, in_tree) for name, amount in amounts.items() if amount is not None)
+    def _counts(self) -> Iterator[Point]:
+        """Every counter is reported from the start, as 0, or a store of metrics would miss its first rise."""
+        defined = self._core.ledger.catalog.definitions
+        for shard in defined.shards:
+            where = {"shard": shard}
+            yield Point("shard_submissions", self._of_shards[shard, "submitted"], where)
+            yield Point("shard_placements", self._of_shards[shard, "placed"], where)
+            yield from (Point("shard_evictions", self._of_shards[shard, it], where | {"rule": it}) for it in _EVICTING)
+        for queue, shard in defined.shard_of.items():
+            if queue not in defined.child_of:
+                yield Point("queue_evictions", self._evictions[queue], {"queue": queue, "shard": shard})
+
+
+def _of_state(memory: Memory, now_ms: int) -> list[Point]:
+    catalog, points = memory.ledger.catalog, list[Point]()
+    for shard, applier in catalog.appliers.items():
+        points += _of_shard(shard, applier.state)
+        for it in views.queue_gpus(applier.state):
+            where, is_leaf = {"queue": it.queue.name, "shard": shard}, it.queue.name not in catalog.definitions.child_of
+            points += _of_queue(it, where | {"parent": it.queue.spec.parent or "", "leaf": str(is_leaf).lower()})
             if is_leaf:
-                yield Point("queue_longest_wait", _longest_wait_s(state, state.tree.by_name[it.name]), where)
-                yield Point("queue_evictions", self._evictions[it.name], where)
+                points.append(Point("queue_longest_wait", _longest_wait_s(applier.state, it.queue, now_ms), where))
+    return points
 
 
-def _longest_wait_s(state: State, leaf: Queue) -> float:
-    heads = (job for job, _ in islice(state.first_pending_jobs(leaf), _LINES_LOOKED_AT))
-    return max((max(now_ms() - state.waits_since_ms(job), 0) for job in heads if not job.active), default=0) / 1000
+def _of_shard(shard: str, state: State) -> Iterator[Point]:
+    where, states, free, fragmented, held = {"shard": shard}, Counter[str](), 0, 0, 0
+    for node in state.nodes.values():
+        states[node.spec.state] += 1
+        if node.spec.state == "ready" and (left := node.free[GPU_COLUMN]) > 0:
+            free += left
+            fragmented += left * any(it.gpus for it in node.allocations)
+        if node.spec.state == "ready" and node.holds:
+            in_holds = sum(footprint.gpu for places in node.holds.values() for footprint, _ in places)
+            held += max(in_holds + min(node.free[GPU_COLUMN], 0), 0)  # Less the GPUs of them that jobs still use.
+    allocated = sum(queue.allocated[GPU_COLUMN] for queue in state.tree.by_name.values() if queue.spec.parent is None)
+    amounts = {"": state.layout.capacity[GPU_COLUMN], "_allocated": allocated, "_held": held}
+    amounts |= {"_free": free, "_fragmented": fragmented}
+    yield from (Point(f"shard{name}_gpus", amount / MILLI, where) for name, amount in amounts.items())
+    yield Point("shard_jobs", len(state.jobs), where)
+    yield from (Point("shard_nodes", states[it], where | {"state": it}) for it in _STATES)
 
 
-def _trace(step: Step, began_ms: int) -> None:
-    data = step.data
+def _of_queue(it: views.QueueGpus, labels: dict[str, str]) -> Iterator[Point]:
+    amounts = {
+        "queue_deserved_gpus": it.quota,
+        "queue_allocated_gpus": it.allocated,
+        "queue_requested_gpus": it.requested,
+        "queue_fair_share_gpu": it.fair_share,
+        "queue_starved_gpus": queue_figures.starved(it),
+        "queue_borrowed_gpus": queue_figures.borrowed(it),
+    }
+    return (Point(name, amount / MILLI, labels) for name, amount in amounts.items() if amount is not None)
+
+
+def _longest_wait_s(state: State, leaf: Queue, now_ms: int) -> float:
+    first_jobs = (job for job, _ in islice(state.first_pending_jobs(leaf), _GROUPS_LOOKED_AT))
+    return max((max(now_ms - state.waits_since_ms(job), 0) for job in first_jobs if not job.active), default=0) / 1000
+
+
+def _trace(event: TracedEvent, began_ms: int, now_ms: int) -> None:
+    data = event.data
     node = data.placement.node if data.placement else None
     details = {"message": data.message, "replica": data.replica, "node": node, "rule": data.rule}
     traces.record(
-        step.kind,
-        (step.job_id, data.job, data.queue),
-        began_ms if step.since_ms is None else step.since_ms,
-        now_ms(),
+        event.kind,
+        (event.job_id, data.job, data.queue),
+        began_ms if event.since_ms is None else event.since_ms,
+        now_ms,
         details | {"for_job": data.for_job, "exit_code": data.exit_code},
-        is_root=step.kind == "submitted",
-        linked_jobs=[step.for_job_id] if step.kind == "evicted" and step.for_job_id else [],
+        is_root=event.kind == "submitted",
+        linked_jobs=[event.for_job_id] if event.kind == "evicted" and event.for_job_id else [],
     )

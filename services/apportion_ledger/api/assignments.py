@@ -1,26 +1,20 @@
-"""What an agent is told to run. Commands and environments are read from Postgres only here."""
+"""What an agent is told to run. Commands and environments are not kept in memory, so they come from the store."""
 
 from datetime import timedelta
+from typing import Literal, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from apportion.amounts import CPU, DISK, MEMORY, parse_amount
 from apportion.durations import milliseconds, parse_duration
-from apportion_engine import Allocation, translate
+from apportion_engine import Allocation, allocation_state, translate
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
-from apportion_protocol.node_messages import Assignment, Desired, Launch, Sync, Terms
-from apportion_runtime.database import Connection
+from apportion_ledger.storage.store import Rendezvous, Store
+from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec, Sync
 
-_SPECS = "SELECT id, spec, submitted_by IS NOT NULL FROM jobs WHERE id = ANY($1)"
-# For each job, the latest attempt of its first replica: its rendezvous, and whether that is still to come.
-_RENDEZVOUS = """
-    SELECT jobs.id, rendezvous, is_awaited FROM jobs, LATERAL (
-        SELECT rendezvous, started_ms IS NULL AND ended_ms IS NULL AS is_awaited FROM allocations
-        WHERE job = jobs.name AND job_id = jobs.id AND replica = 0 AND launched_ms IS NOT NULL ORDER BY id DESC LIMIT 1
-    ) first WHERE jobs.id = ANY($1)
-"""
+_NO_RENDEZVOUS = Rendezvous()
 
 
 class _Program(msgspec.Struct, rename="camel"):
@@ -41,43 +35,49 @@ class _Program(msgspec.Struct, rename="camel"):
 _decode_program = msgspec.json.Decoder(_Program).decode
 
 
-async def desired(ledger: Ledger, connection: Connection, sync: Sync) -> Desired:
-    """A real replica of a gang is left out until the first one has started, and has said where the gang meets."""
-    stamp, full, nodes = ledger.fleet.wanted(sync)
+async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
+    """Call it between two batches, when the memory and the store agree.
 
-    def needs_launch(row: AllocationRow) -> bool:
-        return row.stopping_ms is None and (full or row.started_ms is None)
+    A real replica of a gang is left out until the first one has started, and has said where the gang meets.
+    """
+    stamp, full, nodes = ledger.fleet.updates_for(sync)
 
-    launching = [each for there in nodes.values() for each, row in there if needs_launch(row)]
-    jobs, gangs = {each.job.id for each in launching}, {each.job.id for each in launching if _follows(each)}
-    specs = await connection.fetch(_SPECS, list(jobs)) if jobs else []
-    programs = {job: replace(_decode_program(spec), is_kept_apart=is_issued) for job, spec, is_issued in specs}
-    meetings = {job: rest for job, *rest in await connection.fetch(_RENDEZVOUS, list(gangs))} if gangs else {}
+    def needs_launch(state: str) -> bool:
+        return state == "starting" or (full and state == "running")
+
+    states = {row.id: _state(row) for launched in nodes.values() for _, row in launched}
+    launching = [each for launched in nodes.values() for each, _ in launched if needs_launch(states[each.id])]
+    programs = {
+        job: replace(_decode_program(spec.text), is_kept_apart=spec.is_from_issued_credential)
+        for job, spec in (await store.specs({each.job.id for each in launching})).items()
+    }
+    gangs = await store.rendezvous({each.job.id for each in launching if _needs_rendezvous(each)})
     assignments: dict[str, list[Assignment]] = {name: [] for name in nodes}
-    for name, there in nodes.items():
-        for allocation, row in there:
-            assignment = Assignment(
-                row.id, "stopping" if allocation.stop else "running" if row.started_ms else "starting"
-            )
-            if needs_launch(row):
-                rendezvous, is_awaited = (
-                    meetings.get(row.job_id, (None, False)) if _follows(allocation) else (None, False)
-                )
-                if is_awaited and assignment.state == "starting":
+    for name, launched in nodes.items():
+        for allocation, row in launched:
+            assignment = Assignment(row.id, states[row.id])
+            if needs_launch(assignment.state):
+                rendezvous = gangs.get(row.job_id, _NO_RENDEZVOUS) if _needs_rendezvous(allocation) else _NO_RENDEZVOUS
+                if rendezvous.is_awaited and assignment.state == "starting":
                     continue
                 grace_ms = ledger.shard(row.shard).state.grace_ms(allocation.job)
-                assignment.launch = _launch(allocation, row, programs[row.job_id], grace_ms, rendezvous)
+                assignment.launch = _launch(allocation, row, programs[row.job_id], grace_ms, rendezvous.address)
             assignments[name].append(assignment)
     return Desired(stamp, full, assignments)
 
 
-def _follows(allocation: Allocation) -> bool:
+def _state(row: AllocationRow) -> Literal["starting", "running", "stopping"]:
+    """The allocation is launched and has not ended, so it has no other state."""
+    return cast('Literal["starting", "running", "stopping"]', allocation_state(row))
+
+
+def _needs_rendezvous(allocation: Allocation) -> bool:
     return allocation.replica > 0 and not allocation.node.spec.simulated
 
 
 def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int, rendezvous: str | None) -> Launch:
-    time_limit = _length(program.time_limit)
-    duration_ms, exit_code = translate.simulated_end(_length(program.duration), program.exit_code, time_limit)
+    time_limit = _duration(program.time_limit)
+    duration_ms, exit_code = translate.simulated_end(_duration(program.duration), program.exit_code, time_limit)
     how = (
         [] if it.node.spec.simulated else program.command,
         list(row.gpus),
@@ -91,7 +91,7 @@ def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int
     )
     launch.job_id = row.job_id
     if not it.node.spec.simulated:
-        launch.terms = Terms(
+        launch.terms = ProcessSpec(
             cpu=row.pool_cpu or row.resources.get(CPU, int(CPU in dict(it.job.shape.request.amounts))),
             pooled=row.pool_cpu is not None,
             burst_cpu=parse_amount(CPU, program.burst_cpu).value,
@@ -107,5 +107,5 @@ def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int
     return launch
 
 
-def _length(written: str | None) -> timedelta | None:
+def _duration(written: str | None) -> timedelta | None:
     return None if written is None else parse_duration(written)

@@ -1,8 +1,7 @@
-"""The requests that change the ledger, and those of the agents and the replicas."""
+"""The requests that change the ledger, and those of the agents and the followers."""
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
@@ -10,24 +9,36 @@ from apportion.callers import OWNER, Caller
 from apportion.cluster import Queue, Shard
 from apportion.messages import Apply, Cancel, Command, Delete, Query, Result, Submit
 from apportion_ledger.api.assignments import desired
-from apportion_ledger.api.proposer_leases import Turns
+from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.api.submissions import read_command
-from apportion_ledger.events.replication_log import Feed
-from apportion_ledger.machine.commands import KEY_OF, Submission
+from apportion_ledger.commit_loop import CommitLoop
+from apportion_ledger.events.replication_log import ReplicationLog
+from apportion_ledger.machine.commands import KEY_SEPARATOR, Submission
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.sequencer import Sequencer
-from apportion_protocol.bodies import OFF_THE_LOOP_BYTES
-from apportion_protocol.log_messages import Claim, Fetch, Fetched, Heads, Plan, Turn, Verdict
+from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
+from apportion_ledger.storage.store import Store
+from apportion_protocol.bodies import OFF_THE_LOOP_BYTES, encode
+from apportion_protocol.log_messages import Fetch, Fetched, Heads, LeaseReply, LeaseRequest, Plan, PlanResult
 from apportion_protocol.node_messages import Desired, NodeFacts, Sync
-from apportion_runtime.database import Connection
+from apportion_runtime.clock import Clock
 
 _PLACING = "allocate", "rebind"
+_SNAPSHOT_COST = Cost(queue=5, node=2, job=2, allocation=3)
 
 
-class Desk:
-    def __init__(self, sequencer: Sequencer, ledger: Ledger, feed: Feed, connection: Connection) -> None:
-        self._sequencer, self._ledger, self._feed, self._connection = sequencer, ledger, feed, connection
-        self._turns = Turns()
+class Endpoints:
+    def __init__(
+        self,
+        commit_loop: CommitLoop,
+        ledger: Ledger,
+        log: ReplicationLog,
+        store: Store,
+        memory: MemoryReader,
+        leases: ProposerLeases,
+        clock: Clock,
+    ) -> None:
+        self._commit_loop, self._ledger, self._log, self._store = commit_loop, ledger, log, store
+        self._memory, self._leases, self._clock = memory, leases, clock
 
     async def apply(self, kind: type[Submit], caller: Caller, body: bytes) -> bytes:
         if len(body) > OFF_THE_LOOP_BYTES:
@@ -50,34 +61,35 @@ class Desk:
         return await self._once(caller, command, [b"delete", command.to_json().encode()], act, command.jobs)
 
     async def node_facts(self, message: NodeFacts) -> bytes:
-        await self._sequencer.write(
-            partial(self._ledger.fleet.take, message.facts, set(message.guarded), message.action)
+        """The answer to a message without facts is the highest version that the ledger has."""
+        await self._commit_loop.write(
+            partial(self._ledger.fleet.apply_facts, message.facts, set(message.guarded), message.action)
         )
-        known = () if message.facts else self._ledger.fleet.known.values()
+        known = () if message.facts else self._ledger.fleet.nodes.values()
         return str(max((each.fact.version for each in known), default="")).encode()
 
-    async def claim(self, caller: Caller, claim: Claim) -> Turn:
-        return Turn(self._grant(caller, claim))
+    async def lease(self, caller: Caller, request: LeaseRequest) -> LeaseReply:
+        return LeaseReply(self._grant(caller, request))
 
-    async def propose(self, caller: Caller, plan: Plan) -> Verdict:
+    async def propose(self, caller: Caller, plan: Plan) -> PlanResult:
         if caller.role == "placement" and any(it.victims or it.rule not in _PLACING for it in plan.decisions):
-            raise caller.refusal("propose to stop jobs or to hold room")
+            raise caller.refusal("propose to stop jobs or to hold resources")
 
         def act() -> int:
-            return self._ledger.shard(plan.claim.shard).commit_plan(plan.decisions) if has_turn else 0
+            return self._ledger.shard(plan.lease.shard).commit_plan(plan.decisions) if has_lease else 0
 
-        has_turn = self._grant(caller, plan.claim)
-        taken = await self._sequencer.write(act)
-        return Verdict(self._feed.head(plan.claim.shard), taken)
+        has_lease = self._grant(caller, plan.lease)
+        committed = await self._commit_loop.write(act)
+        return PlanResult(self._log.head(plan.lease.shard), committed)
 
-    async def fetch(self, request: Fetch) -> Fetched:
-        async def look() -> Fetched:
-            return self._feed.fetch(request)
-
-        return await self._sequencer.read(look)
+    async def fetch(self, request: Fetch) -> Fetched | bytes:
+        if request.after and (entries := await self._commit_loop.read(partial(self._log.entries_after, request))):
+            return entries
+        # It is shared, because placement and preemption both ask for it after a restart.
+        return await self._memory.read(_encoded_snapshot, request.shard, cost=_SNAPSHOT_COST, shared=True)
 
     async def heads(self, _: Query) -> Heads:
-        return self._feed.heads()
+        return self._log.heads()
 
     async def sync(self, caller: Caller, sync: Sync) -> Desired:
         def report() -> None:
@@ -86,17 +98,17 @@ class Desk:
 
         async def look() -> Desired:
             self._ledger.fleet.require_agent(caller, sync.agent)
-            return await desired(self._ledger, self._connection, sync)
+            return await desired(self._ledger, self._store, sync)
 
         if sync.reports:
-            await self._sequencer.write(report)
-        return await self._sequencer.read(look)
+            await self._commit_loop.write(report)
+        return await self._commit_loop.read_with_store(look)
 
-    def _grant(self, caller: Caller, claim: Claim) -> bool:
-        if caller is not OWNER and caller.role != claim.service:
-            raise caller.refusal(f"act as {claim.service}")
-        self._ledger.shard(claim.shard)
-        return self._turns.grant(claim, time.monotonic())
+    def _grant(self, caller: Caller, request: LeaseRequest) -> bool:
+        if caller is not OWNER and caller.role != request.service:
+            raise caller.refusal(f"act as {request.service}")
+        self._ledger.shard(request.shard)
+        return self._leases.grant(request, self._clock.monotonic_s())
 
     def _once(
         self,
@@ -106,6 +118,10 @@ class Desk:
         act: Callable[[], list[Result]],
         jobs: Collection[str],
     ) -> asyncio.Future[bytes]:
-        key = f"{caller.name}{KEY_OF}{command.key}" if command.key and caller is not OWNER else command.key
+        key = f"{caller.name}{KEY_SEPARATOR}{command.key}" if command.key and caller is not OWNER else command.key
         fingerprint = hashlib.sha256(b"\n".join(parts)).hexdigest() if key else ""
-        return self._sequencer.write(partial(self._ledger.commands.once, key, fingerprint, act), jobs, key)
+        return self._commit_loop.write(partial(self._ledger.commands.once, key, fingerprint, act), jobs, key)
+
+
+def _encoded_snapshot(memory: Memory, shard: str) -> bytes:
+    return encode(memory.log.snapshot(shard))

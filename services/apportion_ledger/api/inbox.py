@@ -1,4 +1,4 @@
-"""Submissions that were published, not requested. Each is acknowledged once it is committed, or refused in an event."""
+"""Submissions that are published to the inbox stream. Each is acknowledged once it or its refusal is committed."""
 
 import asyncio
 import logging
@@ -18,18 +18,18 @@ from apportion.callers import OWNER
 from apportion.errors import BadInputError, UnavailableError
 from apportion.model import Name
 from apportion.wire.transport import cancellable
-from apportion_ledger.api.endpoints import Desk
+from apportion_ledger.api.endpoints import Endpoints
 from apportion_ledger.api.submissions import read_command
+from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.streams import ensure_streams
+from apportion_ledger.machine.batch import BatchBuilder, EventData
 from apportion_ledger.machine.commands import FullError
-from apportion_ledger.machine.journal import EventData, Journal
-from apportion_ledger.sequencer import Sequencer
 
 _log = logging.getLogger(__name__)
-_BATCH = 500
+_MESSAGES_PER_FETCH = 500
 _WAIT_S = 2
 _REDELIVER_AFTER_S = 10
-_MOST_JOBS_TOLD = 1000
+_MAX_REJECTED_EVENTS = 1000
 _UNKNOWN = "unknown"
 _name = TypeAdapter[str](Name).validate_python
 
@@ -39,18 +39,20 @@ class _Named(msgspec.Struct):
     queue: object = None
 
 
-class _Sketch(_Named):
-    """As much of a refused message as tells whose it is."""
+class _Refused(_Named):
+    """The names in a refused message, which say where to publish the refusal."""
 
     jobs: list[_Named] = []
 
 
 class Inbox:
-    def __init__(self, jetstream: JetStreamContext, desk: Desk, sequencer: Sequencer, journal: Journal) -> None:
-        self._jetstream, self._desk, self._sequencer, self._journal = jetstream, desk, sequencer, journal
+    def __init__(
+        self, jetstream: JetStreamContext, endpoints: Endpoints, commit_loop: CommitLoop, builder: BatchBuilder
+    ) -> None:
+        self._jetstream, self._endpoints, self._commit_loop, self._builder = jetstream, endpoints, commit_loop, builder
 
     async def run(self) -> NoReturn:
-        """The rest of the ledger works on while JetStream is away, as when a NATS cluster elects a leader."""
+        """The rest of the ledger goes on while JetStream is unavailable, as when a NATS cluster elects a leader."""
         while True:
             try:
                 await self._consume()
@@ -67,12 +69,12 @@ class Inbox:
         try:
             while True:
                 with suppress(TimeoutError), cancellable():
-                    await self._take(await consumer.fetch(_BATCH, _WAIT_S))
+                    await self._submit(await consumer.fetch(_MESSAGES_PER_FETCH, _WAIT_S))
         finally:
             with suppress(nats.errors.Error):
                 await consumer.unsubscribe()
 
-    async def _take(self, messages: list[Msg]) -> None:
+    async def _submit(self, messages: list[Msg]) -> None:
         answers = [self._enqueue(message) for message in messages]
         refusals, done = [], []
         for message, outcome in zip(messages, await asyncio.gather(*answers, return_exceptions=True), strict=True):
@@ -80,7 +82,7 @@ class Inbox:
                 continue
             done.append(message)
             if isinstance(outcome, BadInputError):
-                refusals.append(self._sequencer.write(partial(self._reject, message.data, str(outcome))))
+                refusals.append(self._commit_loop.write(partial(self._reject, message.data, str(outcome))))
             elif isinstance(outcome, BaseException):
                 raise outcome
         await asyncio.gather(*refusals)
@@ -89,19 +91,19 @@ class Inbox:
 
     def _enqueue(self, message: Msg) -> asyncio.Future[bytes]:
         try:
-            return self._desk.enqueue(OWNER, *read_command(subjects.INBOX.body, message.data))
+            return self._endpoints.enqueue(OWNER, *read_command(subjects.INBOX.body, message.data))
         except BadInputError as error:
             refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
             refused.set_exception(error)
             return refused
 
     def _reject(self, body: bytes, cause: str) -> None:
-        sketch = _Sketch()
+        refused = _Refused()
         with suppress(ValueError, RecursionError):
-            sketch = msgspec.json.decode(body, type=_Sketch)
-        for job in sketch.jobs[:_MOST_JOBS_TOLD] or [sketch]:
-            message = f"The submission was refused, and nothing of it was taken: {cause[:1000]}"
-            self._journal.emit("rejected", EventData(_name_or_unknown(job.name), _name_or_unknown(job.queue), message))
+            refused = msgspec.json.decode(body, type=_Refused)
+        for job in refused.jobs[:_MAX_REJECTED_EVENTS] or [refused]:
+            message = f"The submission was refused, and none of its jobs was created: {cause[:1000]}"
+            self._builder.emit("rejected", EventData(_name_or_unknown(job.name), _name_or_unknown(job.queue), message))
 
 
 def _name_or_unknown(given: object) -> str:

@@ -1,8 +1,8 @@
-"""Reading the jobs of a command, outside any batch.
+"""Parsing and checking the jobs of a command, before it joins a batch.
 
-Most jobs of a large submission differ only in name and queue, so what is left of a job is checked once and remembered.
-Anything unusual takes the plain way through the models, which also words every refusal. A huge command is read in
-slices, because no other thread runs during a parse, and a leader without a pulse is deposed.
+Most jobs of a large submission differ only in name and queue, so the rest of a job is checked once and cached. Anything
+unusual goes through the pydantic models instead, which also word every refusal. A huge command is parsed in slices,
+because a parse holds the GIL, and a leader whose heartbeat thread cannot run is deposed.
 """
 
 import re
@@ -20,15 +20,15 @@ from apportion_ledger.machine.commands import Submission
 from apportion_protocol.bodies import decode, require_parsable
 
 _is_name = re.compile(r"[A-Za-z0-9._-]{1,253}").fullmatch
-_MOST_REMEMBERED_BYTES = 4096
-_MOST_UNSLICED_BYTES = 8 << 20
+_MAX_CACHED_BYTES = 4096
+_MAX_UNSLICED_BYTES = 8 << 20
 _HEAD = b'{"name":"%b","queue":"%b"'
 _BLANK = b"-", b"-"
 
 
 def read_command(kind: type[Submit], body: bytes) -> tuple[Submit, list[Submission]]:
-    """The command, whose own list of jobs is of no use, and its jobs. Raises BadInputError."""
-    if len(body) <= _MOST_UNSLICED_BYTES:
+    """The command and its jobs. The command's own `jobs` may be left empty. Raises BadInputError."""
+    if len(body) <= _MAX_UNSLICED_BYTES:
         return _read(kind, body)
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -47,7 +47,7 @@ def read_command(kind: type[Submit], body: bytes) -> tuple[Submit, list[Submissi
 def _slices(jobs: list[msgspec.Raw]) -> Iterator[tuple[int, list[msgspec.Raw]]]:
     first = size = 0
     for number, job in enumerate(jobs, 1):
-        if (size := size + len(job)) > _MOST_UNSLICED_BYTES // 8 or number == len(jobs):
+        if (size := size + len(job)) > _MAX_UNSLICED_BYTES // 8 or number == len(jobs):
             yield first, jobs[first:number]
             first, size = number, 0
 
@@ -76,8 +76,10 @@ def _submission(fields: dict[str, Any]) -> Submission:
     if not (_is_name(name) and _is_name(queue)):
         raise ValueError
     rest = msgspec.json.encode({"name": "-", "queue": "-"} | fields)
-    like = (_remembered if len(rest) <= _MOST_REMEMBERED_BYTES else _checked)(rest)
-    return Submission(_HEAD % (name.encode(), queue.encode()) + like.spec, replace(like.added, name=name, queue=queue))
+    template = (_checked_cached if len(rest) <= _MAX_CACHED_BYTES else _checked)(rest)
+    return Submission(
+        _HEAD % (name.encode(), queue.encode()) + template.spec, replace(template.added, name=name, queue=queue)
+    )
 
 
 def _checked(job: bytes) -> Submission:
@@ -86,4 +88,4 @@ def _checked(job: bytes) -> Submission:
     return Submission(spec.removeprefix(_HEAD % _BLANK), added)
 
 
-_remembered = lru_cache(maxsize=4096)(_checked)
+_checked_cached = lru_cache(maxsize=4096)(_checked)

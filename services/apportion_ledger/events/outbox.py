@@ -16,14 +16,14 @@ from nats.js.api import Header
 from apportion.errors import UnavailableError
 from apportion.wire.transport import cancellable
 from apportion_ledger.events.streams import ensure_streams
-from apportion_ledger.machine.journal import Event
+from apportion_ledger.machine.batch import Event
 from apportion_runtime import database
 from apportion_runtime.waiting import wait_at_most
 
 _log = logging.getLogger(__name__)
 _Encoded = tuple[str, str, msgspec.Raw]
 _decode = msgspec.json.Decoder(list[_Encoded]).decode
-_ROWS_PER_TURN = 16
+_ROWS_PER_READ = 16
 _EVENTS_IN_FLIGHT = 250
 _ACKNOWLEDGED_WITHIN_S = 5
 _RETRY_S = _DELETE_EVERY_S = 1
@@ -31,20 +31,22 @@ _UNSENT = "SELECT id, events FROM outbox WHERE id > $1 ORDER BY id LIMIT $2"
 
 
 class Outbox:
-    """A row has the id of its first event. While it keeps up, small batches come from memory, and are not read back."""
+    """A row holds one batch's events, under the id of the first. While sending keeps up, rows are not read back."""
 
     def __init__(self, connection: NatsConnection) -> None:
         self._connection = connection
-        self._fresh: deque[Sequence[Event]] = deque()
+        self._in_memory: deque[Sequence[Event]] = deque()
         self._arrived = asyncio.Event()
         self._is_behind = True
-        self._sent = 0  # The id of the last row.
+        self._sent = 0  # The id of the last row that JetStream has acknowledged.
 
     def stored(self, events: Sequence[Event]) -> None:
         """Call it once they are committed."""
-        self._is_behind |= len(events) > _EVENTS_IN_FLIGHT or len(self._fresh) >= _ROWS_PER_TURN
+        if not events:
+            return
+        self._is_behind |= len(events) > _EVENTS_IN_FLIGHT or len(self._in_memory) >= _ROWS_PER_READ
         if not self._is_behind:
-            self._fresh.append(events)
+            self._in_memory.append(events)
         self._arrived.set()
 
     async def run(self) -> NoReturn:
@@ -53,17 +55,17 @@ class Outbox:
             deleted, delete_at_s = 0, 0.0
             while True:
                 self._arrived.clear()
-                if self._fresh:
-                    events = self._fresh.popleft()
+                if self._in_memory:
+                    events = self._in_memory.popleft()
                     await self._send(int(events[0][1]), _decode(msgspec.json.encode(events)))
                 elif self._is_behind:
-                    rows = await tables.fetch(_UNSENT, self._sent, _ROWS_PER_TURN)
+                    rows = await tables.fetch(_UNSENT, self._sent, _ROWS_PER_READ)
                     self._is_behind = bool(rows) or self._arrived.is_set()
                     for row, encoded in rows:
                         await self._send(row, _decode(encoded))
                 else:
                     await wait_at_most(self._arrived, _DELETE_EVERY_S)
-                if self._sent > deleted and not self._fresh and time.monotonic() >= delete_at_s:
+                if self._sent > deleted and not self._in_memory and time.monotonic() >= delete_at_s:
                     deleted, delete_at_s = self._sent, time.monotonic() + _DELETE_EVERY_S
                     await tables.execute("DELETE FROM outbox WHERE id <= $1", deleted)
 

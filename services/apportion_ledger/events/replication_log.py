@@ -1,4 +1,4 @@
-"""The shards' logs, for the replicas. The tables are the record, so only the latest entries are kept, in memory."""
+"""The shards' logs, for their followers. Only the tables are durable; just the latest entries are kept, in memory."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
@@ -21,10 +21,9 @@ class _Log:
     position: int = 0
     tail: deque[bytes] = field(default_factory=deque)
     size: int = 0
-    snapshot: Fetched | None = None  # At the present position, since both proposers ask for one after a restart.
 
 
-class Feed:
+class ReplicationLog:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._logs: defaultdict[str, _Log] = defaultdict(_Log)
@@ -33,7 +32,7 @@ class Feed:
         return Head(self._ledger.epoch, self._logs[shard].position)
 
     def heads(self) -> Heads:
-        return Heads({shard: self.head(shard) for shard in self._ledger.catalog.lives})
+        return Heads({shard: self.head(shard) for shard in self._ledger.catalog.appliers})
 
     def append(self, shard: str, changes: list[Change]) -> Entry:
         """Call it once the changes are committed."""
@@ -41,17 +40,19 @@ class Feed:
         while log.tail and (log.size > _TAIL_BYTES or len(log.tail) >= _TAIL_ENTRIES):
             log.size -= len(log.tail.popleft())
         log.tail.append(encoded)
-        log.position, log.size, log.snapshot = log.position + 1, log.size + len(encoded), None
+        log.position, log.size = log.position + 1, log.size + len(encoded)
         return Entry(self.head(shard), encoded if len(encoded) <= PART_BYTES else None)
 
-    def fetch(self, request: Fetch) -> Fetched:
-        state, after = self._ledger.shard(request.shard).state, request.after
-        log, head = self._logs[request.shard], self.head(request.shard)
+    def entries_after(self, request: Fetch) -> Fetched | None:
+        """None if they are not all kept, so that the follower needs a snapshot."""
+        self._ledger.shard(request.shard)  # It raises if there is no such shard.
+        log, head, after = self._logs[request.shard], self.head(request.shard), request.after
         if after and after.epoch == head.epoch and 0 <= (missed := head.position - after.position) <= len(log.tail):
             return Fetched(head, False, list(islice(log.tail, len(log.tail) - missed, None)))
-        if log.snapshot is None:
-            changes, pages = snapshot(state), []
-            while page := list(islice(changes, _CHANGES_PER_PAGE)):
-                pages.append(msgspec.msgpack.encode(page))
-            log.snapshot = Fetched(head, True, pages)
-        return log.snapshot
+        return None
+
+    def snapshot(self, shard: str) -> Fetched:
+        changes, pages = snapshot(self._ledger.shard(shard).state), []
+        while page := list(islice(changes, _CHANGES_PER_PAGE)):
+            pages.append(msgspec.msgpack.encode(page))
+        return Fetched(self.head(shard), True, pages)

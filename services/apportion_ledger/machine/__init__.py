@@ -1,4 +1,4 @@
 """The ledger's state machine: commands, facts, reports and plans in, a batch to commit out. It has no I/O and no clock.
 
-Whatever refuses an input does so before it changes anything, so a bad one fails alone in its batch.
+Every input is checked before it changes anything, so a bad one is refused alone, and the rest of its batch commits.
 """

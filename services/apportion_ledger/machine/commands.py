@@ -1,6 +1,7 @@
 """Apply, submit, cancel and delete. Each is checked whole before it changes anything."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from msgspec import Raw
@@ -12,21 +13,22 @@ from apportion.errors import BadInputError, NotFoundError
 from apportion.messages import Effect, Receipt, Result
 from apportion_engine import changes, translate
 from apportion_ledger.machine import redaction
+from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog
-from apportion_ledger.machine.journal import EventData, Journal, Step
-from apportion_ledger.machine.rows import KeyRow, KnownJob, NewJobRow
+from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
-MOST_JOBS = 2_000_000
-KEY_OF = "\n"  # Between a caller and its key, which can hold none.
+MAX_JOBS = 2_000_000
+MOST_JOBS = MAX_JOBS  # OLD NAME
+KEY_SEPARATOR = "\n"  # Between a caller's name and its key. A key cannot contain it.
 _NOT_STORED = {"running", "succeeded", "arrival"}
 
 
 class FullError(BadInputError):
-    """The same command may be taken once jobs have ended."""
+    """The cluster has too many live jobs. The same command may succeed once some have ended."""
 
 
 class Submission(NamedTuple):
-    """A job made ready outside the batch, since that needs nothing of the ledger's."""
+    """A job that has been checked and translated. That needs no state, so it is done before the batch."""
 
     spec: bytes
     added: changes.JobAdded
@@ -39,25 +41,38 @@ class Submission(NamedTuple):
 
 
 class Commands:
-    """Ended jobs and old answers stay in Postgres. Those that a batch names are put in `jobs` and `keys` before it."""
+    """Job names and the receipts of keyed commands are kept only in Postgres.
 
-    def __init__(self, journal: Journal, catalog: Catalog) -> None:
-        self._journal, self._catalog = journal, catalog
-        self.most_jobs = MOST_JOBS
-        self.jobs: dict[str, KnownJob] = {}
+    Before each batch, the commit loop looks up those that the batch names, and puts them in `jobs` and `keys`.
+    """
+
+    def __init__(self, builder: BatchBuilder, catalog: Catalog) -> None:
+        self._builder, self._catalog = builder, catalog
+        self.max_jobs = MAX_JOBS
+        self.jobs: dict[str, StoredJob] = {}
         self.keys: dict[str, KeyRow] = {}
+        self._deleted_specs: dict[int, bytes] | None = None
+
+    @contextmanager
+    def keeping_deleted_specs(self) -> Iterator[dict[int, bytes]]:
+        """The specs, by id, of the jobs that are deleted inside this block. Only one such block may be open."""
+        self._deleted_specs = {}
+        try:
+            yield self._deleted_specs
+        finally:
+            self._deleted_specs = None
 
     def once(self, key: str | None, fingerprint: str, command: Callable[[], list[Result]]) -> bytes:
-        """The command's receipt: the first one, if its key has been seen before."""
+        """Run the command and return its receipt. If its key has been used before, only return the first receipt."""
         if key and (first := self.keys.get(key)):
             if first.fingerprint != fingerprint:
-                given = key.rpartition(KEY_OF)[2]
+                given = key.rpartition(KEY_SEPARATOR)[2]
                 raise BadInputError(f"the key {given!r} was used for a different command; give each command its own")
             return bytes(first.receipt)
         receipt = Receipt(results=command()).model_dump_json().encode()
         if key:
-            self.keys[key] = KeyRow(key, fingerprint, Raw(receipt), self._journal.now_ms)
-            self._journal.batch.keys.append(self.keys[key])
+            self.keys[key] = KeyRow(key, fingerprint, Raw(receipt), self._builder.now_ms)
+            self._builder.batch.keys.append(self.keys[key])
         return receipt
 
     def apply(
@@ -71,96 +86,102 @@ class Commands:
             raise caller.refusal("change shards or queues; apply a file that has only jobs")
         for queue in dict.fromkeys(job.queue for _, job in submissions):
             caller.require_queue(self._catalog.lineage(queue), f"submit to queue {queue!r}")
-        outline, new = self._catalog.with_edits(shards, queues), 0
+        definitions, new = self._catalog.with_edits(shards, queues), 0
         for spec, job in submissions:
-            known = self.jobs.get(job.name)
-            if known is None:
+            stored = self.jobs.get(job.name)
+            if stored is None:
                 new += 1
-                tree.require_leaf(job.name, job.queue, outline.queues, outline.child_of)
+                tree.require_leaf(job.name, job.queue, definitions.queues, definitions.child_of)
                 if redaction.has_hidden_parts(spec):
                     raise BadInputError(
                         f"job {job.name!r} is from a snapshot that hides its secrets; fill them in, or take the "
                         "snapshot with --show-env"
                     )
-            elif known.spec != spec and (
-                field := "queue" if known.queue != job.queue else _first_difference(known.spec, spec)
+            elif stored.spec != spec and (
+                field := "queue" if stored.queue != job.queue else _first_difference(stored.spec, spec)
             ):
                 raise BadInputError(
                     f"job {job.name!r} already exists, and its {field} differs; choose another name, or first "
                     f"`apportion delete job {job.name}`"
                 )
-        if new and new + (live := sum(len(life.state.jobs) for life in self._catalog.lives.values())) > self.most_jobs:
+        if (
+            new
+            and new + (live := sum(len(applier.state.jobs) for applier in self._catalog.appliers.values()))
+            > self.max_jobs
+        ):
             raise FullError(
-                f"the cluster has {live:,} jobs that have not ended, and {new:,} more would pass its limit of "
-                f"{self.most_jobs:,}; submit them later"
+                f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
+                f"{self.max_jobs:,}; submit them later"
             )
-        edits, by = self._catalog.edit(outline, shards, queues), None if caller is OWNER else caller.name
-        return self._done(caller, edits + [self._submit(each, by) for each in submissions])
+        edits, by = self._catalog.edit(definitions, shards, queues), None if caller is OWNER else caller.name
+        return self._recorded(caller, edits + [self._submit(each, by) for each in submissions])
 
     def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> list[Result]:
         results = []
-        for name, known in self._require(names, caller, "cancel").items():
+        for name, stored in self._require_jobs(names, caller, "cancel").items():
             effect: Effect = "unchanged"
-            if found := self._catalog.find(known.queue, known.id):
-                life, job = found
-                if job not in life.endings:
-                    life.cancel(job)
+            if found := self._catalog.find(stored.queue, stored.id):
+                applier, job = found
+                if job not in applier.endings:
+                    applier.cancel(job)
                     effect = "cancelled"
             results.append(Result(kind="job", name=name, effect=effect))
-        return self._done(caller, results)
+        return self._recorded(caller, results)
 
     def delete(self, job_names: Iterable[str], queue_names: Iterable[str], caller: Caller = OWNER) -> list[Result]:
-        """A job that only waits is cancelled first."""
+        """A pending job is cancelled first."""
         jobs, queues, batch = (
-            self._require(job_names, caller, "delete"),
+            self._require_jobs(job_names, caller, "delete"),
             dict.fromkeys(queue_names),
-            self._journal.batch,
+            self._builder.batch,
         )
         if queues and caller.role != "admin":
             raise caller.refusal("delete queues")
-        live = [found for known in jobs.values() if (found := self._catalog.find(known.queue, known.id))]
-        for life, job in live:
-            if job.active or job in life.state.stopping:
+        live = [found for stored in jobs.values() if (found := self._catalog.find(stored.queue, stored.id))]
+        for applier, job in live:
+            if job.active or job in applier.state.stopping:
                 raise BadInputError(
-                    f"job {job.name!r} runs or has room reserved; cancel it, and delete it once it has ended"
+                    f"job {job.name!r} is running or about to start; cancel it, and delete it once it has ended"
                 )
-        outline = self._catalog.without(queues, {job.id for _, job in live})
-        for life, job in live:
-            life.cancel(job)
-        for name, known in jobs.items():
+        definitions = self._catalog.without(queues, {job.id for _, job in live})
+        for applier, job in live:
+            applier.cancel(job)
+        for name, stored in jobs.items():
             del self.jobs[name]
-            if not batch.new_jobs.pop(known.id, None):
-                batch.deleted_jobs.append(known.id)
-            self._journal.emit("deleted", EventData(name, known.queue, "Deleted; its name is free again."))
-        self._catalog.delete(outline, queues)
+            if self._deleted_specs is not None:
+                self._deleted_specs[stored.id] = stored.spec
+            if not batch.new_jobs.pop(stored.id, None):
+                batch.deleted_jobs.append(stored.id)
+            self._builder.emit("deleted", EventData(name, stored.queue, "Deleted; its name is free again."))
+        self._catalog.delete(definitions, queues)
         gone = [Result(kind="job", name=name, effect="deleted") for name in jobs]
-        return self._done(caller, gone + [Result(kind="queue", name=name, effect="deleted") for name in queues])
+        return self._recorded(caller, gone + [Result(kind="queue", name=name, effect="deleted") for name in queues])
 
-    def _done(self, caller: Caller, results: list[Result]) -> list[Result]:
-        self._journal.record(caller.name, results)
+    def _recorded(self, caller: Caller, results: list[Result]) -> list[Result]:
+        self._builder.record_actions(caller.name, results)
         return results
 
     def _submit(self, submission: Submission, by: str | None) -> Result:
-        (spec, job), journal = submission, self._journal
+        (spec, job), builder = submission, self._builder
         if job.name in self.jobs:
             return Result(kind="job", name=job.name, effect="unchanged")
-        added = replace(job, id=next(journal), waiting_since_ms=journal.now_ms)
-        self._catalog.lives[self._catalog.outline.shard_of[job.queue]].apply(added)
-        self.jobs[job.name] = KnownJob(added.id, job.queue, spec)
-        it = added.record
-        fixed = it.priority, it.preemptible, it.replicas, it.min_replicas, it.request, it.grace_ms
-        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), *fixed, it.retries, journal.now_ms, by)
-        journal.batch.new_jobs[row.id] = row
-        journal.step(Step("submitted", EventData(job.name, job.queue, f"Submitted to queue {job.queue}."), row.id))
+        added = replace(job, id=next(builder), waiting_since_ms=builder.now_ms)
+        self._catalog.appliers[self._catalog.definitions.shard_of[job.queue]].apply(added)
+        self.jobs[job.name] = StoredJob(added.id, job.queue, spec)
+        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), added.record, builder.now_ms, by)
+        builder.batch.new_jobs[row.id] = row
+        builder.emit_traced(
+            TracedEvent("submitted", EventData(job.name, job.queue, f"Submitted to queue {job.queue}."), row.id)
+        )
         return Result(kind="job", name=job.name, effect="created")
 
-    def _require(self, names: Iterable[str], caller: Caller, deed: str) -> dict[str, KnownJob]:
+    def _require_jobs(self, names: Iterable[str], caller: Caller, verb: str) -> dict[str, StoredJob]:
         try:
             jobs = {name: self.jobs[name] for name in names}
         except KeyError as error:
             raise NotFoundError(f"unknown job {error.args[0]!r}") from None
-        for queue in dict.fromkeys(known.queue for known in jobs.values()):
-            caller.require_queue(self._catalog.lineage(queue), f"{deed} the jobs of queue {queue!r}")
+        for queue in dict.fromkeys(stored.queue for stored in jobs.values()):
+            caller.require_queue(self._catalog.lineage(queue), f"{verb} the jobs of queue {queue!r}")
         return jobs
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from apportion.errors import NotFoundError
-from apportion_engine import AllocatedResources, Applier, Ending, changes
+from apportion_engine import AllocatedResources, Applier, Ending, PendingReasons, changes
+from apportion_ledger.machine.batch import Batch, BatchBuilder
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.machine.fleet import Fleet
-from apportion_ledger.machine.journal import Batch, Journal
-from apportion_ledger.machine.node_assignments import Postings
-from apportion_ledger.machine.recorder import Attempts, Recorder
+from apportion_ledger.machine.node_assignments import NodeAssignments
+from apportion_ledger.machine.recorder import LiveAllocations, Recorder
 from apportion_ledger.machine.rows import AllocationRow
 
 
@@ -18,33 +18,51 @@ class Ledger:
 
     def __init__(self, epoch: int, last_id: int) -> None:
         self.epoch = epoch
-        journal = self.journal = Journal(last_id)
-        attempts, postings = Attempts(journal), Postings(journal)
-        self.attempts = attempts
+        builder = self.builder = BatchBuilder(last_id)
+        allocations, assignments = LiveAllocations(builder), NodeAssignments(builder)
+        self.allocations = allocations
         self.catalog: Catalog = Catalog(
-            journal, lambda shard: Recorder(shard, journal, attempts, postings, lambda: self.shard(shard).state)
+            builder, lambda shard: Recorder(shard, builder, allocations, assignments, lambda: self.shard(shard).state)
         )
-        self.commands = Commands(journal, self.catalog)
-        self.fleet = Fleet(epoch, journal, self.catalog, attempts, postings)
+        self.commands = Commands(builder, self.catalog)
+        self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
+        self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
     @property
     def next_due_ms(self) -> int:
-        return min(life.next_due_ms for life in self.catalog.lives.values())
+        return min(applier.next_due_ms for applier in self.catalog.appliers.values())
 
     def shard(self, name: str) -> Applier:
-        if name not in self.catalog.lives:
+        if name not in self.catalog.appliers:
             raise NotFoundError(f"unknown shard {name!r:.300}")
-        return self.catalog.lives[name]
+        return self.catalog.appliers[name]
 
     def begin(self, now_ms: int) -> None:
-        self.journal.begin(now_ms)
-        for life in self.catalog.lives.values():
-            life.now_ms = self.journal.now_ms
+        self.builder.begin(now_ms)
+        self._reasons.clear()
+        for applier in self.catalog.appliers.values():
+            applier.now_ms = self.builder.now_ms
 
     def finish(self) -> Batch:
-        for life in self.catalog.lives.values():
-            life.advance()
-        return self.journal.batch
+        for applier in self.catalog.appliers.values():
+            applier.advance()
+        return self.builder.batch
+
+    def pending_reasons(self, applier: Applier, now_ms: int) -> PendingReasons:
+        """Reused until the next batch or the next second, so that the pages of one listing share their work."""
+        second, reasons = self._reasons.get(applier, (None, None))
+        if reasons is None or second != now_ms // 1000:
+            reasons = PendingReasons(applier.state, max(now_ms, applier.now_ms))
+            self._reasons[applier] = now_ms // 1000, reasons
+        return reasons
+
+    def reindex(self) -> None:
+        """Bring the backlogs' indexes up to date, which the engine puts off until they are read.
+
+        What a forked copy indexes is lost with it, so without this each copy would index every job again.
+        """
+        for applier in self.catalog.appliers.values():
+            _ = applier.state.backlog
 
     def restore_jobs(
         self,
@@ -52,24 +70,24 @@ class Ledger:
         failed: Iterable[tuple[int, str, int]],
         closed: Iterable[tuple[int, str, Ending]],
     ) -> None:
-        """Those that have failed or are closed come with their id and queue.
+        """`failed` and `closed` have a job's id and queue, and then its count of failures or its ending.
 
-        A backoff or a hold that was under way is not restored, and starts afresh if it is still called for.
+        A backoff or a hold that was under way is not restored, and starts again if it is still needed.
         """
-        lives, shard_of = self.catalog.lives, self.catalog.outline.shard_of
+        appliers, shard_of = self.catalog.appliers, self.catalog.definitions.shard_of
         for shard, added in by_shard.items():
-            lives[shard].state.apply(added)
+            appliers[shard].state.apply(added)
         for job, queue, failures in failed:
-            lives[shard_of[queue]].state.apply(changes.Backoff(job, failures, 0, None))
+            appliers[shard_of[queue]].state.apply(changes.Backoff(job, failures, 0, None))
         for job, queue, ending in closed:
-            life = lives[shard_of[queue]]
-            life.state.apply(changes.JobClosed(job))
-            life.endings[life.state.jobs[job]] = ending
+            applier = appliers[shard_of[queue]]
+            applier.state.apply(changes.JobClosed(job))
+            applier.endings[applier.state.jobs[job]] = ending
 
     def restore_allocations(self, rows: Iterable[AllocationRow]) -> None:
         """Oldest first, and after their jobs and nodes."""
         for row in rows:
-            self.attempts.rows[row.id], state = row, self.catalog.lives[row.shard].state
+            self.allocations.rows[row.id], state = row, self.catalog.appliers[row.shard].state
             place = row.node, row.gpus, AllocatedResources(tuple(sorted(row.resources.items())), row.pool_cpu)
             since_ms = row.placed_ms if row.launched_ms is None else row.launched_ms
             state.apply(changes.Placed(row.id, row.job_id, row.replica, *place, since_ms, row.launched_ms is None))

@@ -1,16 +1,16 @@
-"""Which agent runs which node, and which of its nodes have news for it."""
+"""Which agent runs which node, and which of its nodes have changed since it last synced."""
 
 from collections.abc import Collection
 from itertools import takewhile
 
 from apportion_engine import Allocation
-from apportion_ledger.machine.journal import Journal
+from apportion_ledger.machine.batch import BatchBuilder
 from apportion_protocol import internal
 
 
-class Postings:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+class NodeAssignments:
+    def __init__(self, builder: BatchBuilder) -> None:
+        self._builder = builder
         self.agent_of: dict[str, str] = {}
         self.simulators: set[str] = set()
         # By agent: the batch that last changed each of its nodes, with the latest at the end.
@@ -25,19 +25,20 @@ class Postings:
         if agent:
             self.agent_of[node] = agent
             (self.simulators.add if simulated else self.simulators.discard)(agent)
-            self._changed_in.setdefault(agent, {})[node] = self._journal.number
+            self._changed_in.setdefault(agent, {})[node] = self._builder.number
 
     def touch(self, node: str, *, nudge: bool) -> None:
+        """Note that the node has changed. With `nudge`, its agent is told to sync once the batch has committed."""
         if agent := self.agent_of.get(node):
             nodes = self._changed_in[agent]
             del nodes[node]
-            nodes[node] = self._journal.number
+            nodes[node] = self._builder.number
             if nudge:
                 subject = internal.nudge_simulator(agent) if agent in self.simulators else internal.nudge(node)
-                self._journal.batch.nudged.add(subject)
+                self._builder.batch.nudged.add(subject)
 
-    def call_peers(self, allocation: Allocation) -> None:
-        """It has started, or never will. If it is a gang's first, those that waited for its rendezvous may go ahead."""
+    def wake_gang(self, allocation: Allocation) -> None:
+        """Call it once the allocation has started, or has ended without. A gang waits for that of its first replica."""
         if allocation.replica == 0:
             for peer in allocation.job.active.values():
                 if peer is not allocation and not peer.node.spec.simulated:

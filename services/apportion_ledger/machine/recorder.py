@@ -5,106 +5,112 @@ from collections.abc import Callable
 from apportion.events import EventKind
 from apportion.views import AllocationOutcome, Eviction
 from apportion_engine import Allocation, Change, Ending, Job, Observer, State, gpu_seconds
-from apportion_ledger.machine.journal import EventData, Journal, Placement, Step
-from apportion_ledger.machine.node_assignments import Postings
+from apportion_ledger.machine.batch import BatchBuilder, EventData, Placement, TracedEvent
+from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow
 
 _REQUEUED = {
     "evicted": "its eviction",
-    "moved": "its move was given up",
+    "moved": "its move was called off",
     "lost": "an attempt was lost",
     "failed": "a failure, since it has retries left",
-    "released": "its reservation was released",
+    "released": "its planned start was called off",
 }
 
 
-class Attempts:
-    """The allocations that have not ended, in all shards."""
+class LiveAllocations:
+    """The rows of the allocations that have not ended, in all shards."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, builder: BatchBuilder) -> None:
+        self._builder = builder
         self.rows: dict[int, AllocationRow] = {}
         self.stopped_in: dict[int, int] = {}  # The batch in which each was told to stop.
 
     def edit(self, allocation: int) -> AllocationRow:
-        row = self._journal.batch.allocations[allocation] = self.rows[allocation]
+        """The row, which the current batch will write."""
+        row = self._builder.batch.allocations[allocation] = self.rows[allocation]
         return row
 
     def emit(self, kind: EventKind, row: AllocationRow, message: str, since_ms: int | None = None) -> None:
         placement = Placement(row.node, row.gpus, "dedicated" if row.pool_cpu is None else "shared")
         why = row.rule, row.for_job, row.lost_gpu_seconds
         data = EventData(row.job, row.queue, message, row.replica, placement, row.exit_code, *why)
-        self._journal.step(Step(kind, data, row.job_id, since_ms, row.for_job_id))
+        self._builder.emit_traced(TracedEvent(kind, data, row.job_id, since_ms, row.for_job_id))
 
 
 class Recorder(Observer):
     def __init__(
-        self, shard: str, journal: Journal, attempts: Attempts, postings: Postings, state: Callable[[], State]
+        self,
+        shard: str,
+        builder: BatchBuilder,
+        allocations: LiveAllocations,
+        assignments: NodeAssignments,
+        state: Callable[[], State],
     ) -> None:
         self._state = state
-        self._shard, self._journal, self._attempts, self._postings = shard, journal, attempts, postings
+        self._shard, self._builder, self._allocations, self._assignments = shard, builder, allocations, assignments
 
     def changed(self, change: Change) -> None:
-        self._journal.batch.changes[self._shard].append(change)
+        self._builder.batch.changes[self._shard].append(change)
 
     def placed(self, allocation: Allocation) -> None:
-        job, holding, node = allocation.job, allocation.footprint.resources, allocation.node.name
+        job, resources, node = allocation.job, allocation.footprint.resources, allocation.node.name
         whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
-        where = node, allocation.gpus, dict(holding.amounts), holding.pool
-        self._attempts.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, self._journal.now_ms)
-        waits = ", and starts when the replicas that make way have stopped" if allocation.is_nominated else ""
+        where = node, allocation.gpus, dict(resources.amounts), resources.pool
+        self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, self._builder.now_ms)
+        waits = ", and starts when the replicas in its way have stopped" if allocation.is_nominated else ""
         message = f"Replica {allocation.replica} is placed on {node}{waits}."
         waited_since_ms = self._state().waits_since_ms(job) if len(job.active) == 1 and not job.succeeded else None
-        self._attempts.emit("placed", self._attempts.edit(allocation.id), message, waited_since_ms)
+        self._allocations.emit("placed", self._allocations.edit(allocation.id), message, waited_since_ms)
 
     def launched(self, allocation: Allocation) -> None:
-        self._attempts.edit(allocation.id).launched_ms = self._journal.now_ms
-        self._postings.touch(allocation.node.name, nudge=True)
+        self._allocations.edit(allocation.id).launched_ms = self._builder.now_ms
+        self._assignments.touch(allocation.node.name, nudge=True)
 
     def stopping(self, allocation: Allocation, why: Eviction | str) -> None:
-        row, stop = self._attempts.edit(allocation.id), allocation.stop
+        row, stop = self._allocations.edit(allocation.id), allocation.stop
         assert stop
         row.stopping_ms, row.stop_cause, row.for_job_id = stop.at_ms, stop.cause, stop.for_job
         row.reason = why if isinstance(why, str) else why.message
         if stop.cause != "cancelled":
             row.rule, row.for_job = ("brokenGang", None) if isinstance(why, str) else (why.rule, why.for_job)
             row.lost_gpu_seconds = gpu_seconds([allocation], stop.at_ms)
-            self._attempts.emit("evicted", row, row.reason)
-        self._attempts.stopped_in[allocation.id] = self._journal.number
-        self._postings.touch(row.node, nudge=True)
+            self._allocations.emit("evicted", row, row.reason)
+        self._allocations.stopped_in[allocation.id] = self._builder.number
+        self._assignments.touch(row.node, nudge=True)
 
     def ended(
         self, allocation: Allocation, outcome: AllocationOutcome, exit_code: int | None, reason: str | None
     ) -> None:
-        row = self._attempts.edit(allocation.id)
-        del self._attempts.rows[row.id]
-        self._attempts.stopped_in.pop(row.id, None)
-        row.outcome, row.exit_code, row.ended_ms = outcome, exit_code, self._journal.now_ms
+        row = self._allocations.edit(allocation.id)
+        del self._allocations.rows[row.id]
+        self._allocations.stopped_in.pop(row.id, None)
+        row.outcome, row.exit_code, row.ended_ms = outcome, exit_code, self._builder.now_ms
         row.reason = reason or row.reason
         if outcome == "succeeded":  # It may have been a victim that finished first.
             row.rule = row.for_job = row.lost_gpu_seconds = row.reason = None
         if row.launched_ms is not None:
-            self._postings.touch(row.node, nudge=False)
+            self._assignments.touch(row.node, nudge=False)
             if row.started_ms is None:
-                self._postings.call_peers(allocation)
+                self._assignments.wake_gang(allocation)
             how = "was lost" if outcome == "lost" else "has stopped" if row.stop_cause else "exited"
             status = "" if exit_code is None else f" with status {exit_code}"
             message = f"Replica {row.replica} {how}{status}{f': {reason}' if reason else ''}."
-            self._attempts.emit("exited", row, message, row.started_ms)
+            self._allocations.emit("exited", row, message, row.started_ms)
 
     def held(self, job: Job) -> None:
-        message = "Later jobs keep overtaking it, so the room that they leave is now held for it."
-        self._journal.step(Step("held", EventData(job.name, job.queue.name, message), job.id))
+        message = "Later jobs keep overtaking it, so resources are held for it as they become free."
+        self._builder.emit_traced(TracedEvent("held", EventData(job.name, job.queue.name, message), job.id))
 
     def requeued(self, job: Job, cause: AllocationOutcome) -> None:
         message = f"Waits in queue {job.queue.name} again, after {_REQUEUED.get(cause, 'a stop')}."
-        self._journal.step(Step("requeued", EventData(job.name, job.queue.name, message), job.id))
+        self._builder.emit_traced(TracedEvent("requeued", EventData(job.name, job.queue.name, message), job.id))
 
     def closed(self, job: Job, ending: Ending) -> None:
-        self._journal.batch.job_ends[job.id] = JobEndRow(job.id, *ending, None)
+        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, None)
 
     def finished(self, job: Job, ending: Ending) -> None:
-        self._journal.batch.job_ends[job.id] = JobEndRow(job.id, *ending, self._journal.now_ms)
+        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, self._builder.now_ms)
         message = f"{ending.outcome.capitalize()}{f': {ending.reason}' if ending.reason else ''}."
         data = EventData(job.name, job.queue.name, message, exit_code=ending.exit_code)
-        self._journal.step(Step(ending.outcome, data, job.id))
+        self._builder.emit_traced(TracedEvent(ending.outcome, data, job.id))

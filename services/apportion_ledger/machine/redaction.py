@@ -15,7 +15,7 @@ def has_hidden_parts(spec: bytes) -> bool:
 
 
 def filled_in(given: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """So that a snapshot that is applied to its own cluster changes nothing."""
+    """Put the stored values back for the hidden ones, so that applying a cluster's own snapshot changes nothing."""
     env = {name: stored["env"].get(name) if value == HIDDEN else value for name, value in given["env"].items()}
     return given | {
         "env": env,

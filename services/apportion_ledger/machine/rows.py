@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from apportion.messages import Effect, Kind
 from apportion.views import AllocationOutcome, JobOutcome, Rule
-from apportion_engine import Request, changes
+from apportion_engine import JobRecord, changes
 from apportion_protocol.node_messages import Presence
 
 
@@ -42,13 +42,7 @@ class NewJobRow(Row):
     name: str
     queue: str
     spec: Raw
-    priority: int
-    preemptible: bool
-    replicas: int
-    minimum: int
-    request: Request
-    grace_ms: int
-    retries: int
+    record: JobRecord
     submitted_ms: int
     submitted_by: str | None = None
 
@@ -104,7 +98,7 @@ class ActionRow(Row):
     names: list[str]
 
 
-class KnownJob(NamedTuple):
+class StoredJob(NamedTuple):
     """What a command needs to know of a job that it names, live or ended."""
 
     id: int

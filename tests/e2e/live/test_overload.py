@@ -37,7 +37,7 @@ async def test_jobs_over_the_limit_are_refused_whole_and_the_inbox_keeps_them(na
     async with running(serve, "ledger", most_jobs=2), transport.connected(nats_url) as connection:
         client = Client(connection)
         await client.apply(Cluster(queues=[Queue(name="q")], jobs=jobs("a")))
-        with pytest.raises(BadInputError, match="2 more would pass its limit of 2"):
+        with pytest.raises(BadInputError, match="2 more would exceed its limit of 2"):
             await client.submit(jobs("b", "c"))
         assert [it.effect for it in (await client.submit(jobs("a", "c"))).results] == ["unchanged", "created"]
         await connection.jetstream().publish(

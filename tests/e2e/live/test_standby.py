@@ -16,7 +16,7 @@ from apportion.cluster import Cluster, Job, Queue
 from apportion.errors import UnavailableError
 from apportion.home import NATS_URL_VARIABLE
 from apportion.wire import transport
-from apportion_ledger.api.proposer_leases import Turns
+from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.service import serve
 from apportion_protocol.log_messages import PROPOSER_LEASE_S, LeaseRequest
 from apportion_runtime import database, leader_election, service
@@ -151,7 +151,7 @@ async def test_a_service_that_loses_nats_as_it_starts_warns_and_starts_again(nat
 
 
 def test_a_proposer_s_lease_passes_only_once_it_is_no_longer_renewed():
-    turns, (one, two) = Turns(), (LeaseRequest("east", "placement", name) for name in "12")
+    turns, (one, two) = ProposerLeases(), (LeaseRequest("east", "placement", name) for name in "12")
     assert turns.grant(one, 0)
     assert turns.grant(LeaseRequest("west", "placement", "2"), 0)
     assert turns.grant(LeaseRequest("east", "preemption", "2"), 0)

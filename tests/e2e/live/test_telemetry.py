@@ -134,7 +134,7 @@ async def test_the_manual_lists_every_metric_and_no_label_names_a_job(seen):
 
 
 async def test_a_service_that_hangs_stops_saying_that_it_leads(monkeypatch):
-    reader, readings = InMemoryMetricReader(), metrics.Readings()
+    reader, readings = InMemoryMetricReader(), metrics.Observations()
     readings.declare(MeterProvider([reader], shutdown_on_exit=False).get_meter("test"))
 
     def leads():

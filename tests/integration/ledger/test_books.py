@@ -1,23 +1,22 @@
 """Random batches of commands, stale plans and reports: the memory, the replicas and the tables must agree."""
 
+import json
 import os
 from collections import Counter
 from random import Random
 
 import pytest
 
-from apportion import callers
-from apportion.messages import HistoryQuery, JobsQuery, Query, SnapshotQuery
-from apportion_engine import as_added, changes, snapshot
+from apportion.messages import HistoryQuery, JobsQuery, Query
+from apportion.views import AllocationView, LiveJobView, QueueView
+from apportion_engine import JobProgress, as_added, changes, job_state, snapshot, views
 from apportion_engine.model.changes import JobClosed, JobsAdded
-from apportion_ledger.api.queries import Queries
-from apportion_ledger.events.replication_log import Feed
-from tests.support.ledger_rig import copy_of
+from tests.support.ledger_rig import Rig, copy_of
 
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
 JOBS = [f"j{n}" for n in range(25)]
-NOT_STORED = changes.HoldSet, changes.HoldLifted, changes.Overdue, changes.Rebounded, changes.Backoff
+NOT_STORED = changes.HoldSet, changes.HoldLifted, changes.Overdue, changes.DampingRestored, changes.Backoff
 
 
 def random_queue(random):
@@ -53,7 +52,7 @@ def random_node(rig, random):
 
 def random_act(rig, random):
     mode = random.choice(["disabled", "withinQuota", "strictPriority"])
-    attempt, shard = random.choice([*rig.ledger.attempts.rows, 0]), random.choices(SHARDS, [5, 1])[0]
+    attempt, shard = random.choice([*rig.ledger.allocations.rows, 0]), random.choices(SHARDS, [5, 1])[0]
     weighted = [
         (1, lambda: rig.apply(shards=[{"name": shard, "inQuotaReclaim": mode, "holdAfter": 5}])),
         (3, lambda: rig.apply(queues=[random_queue(random)])),
@@ -83,31 +82,53 @@ def durable(rig):
     shards = {
         shard: (
             [change for change in spelled_out(state) if not isinstance(change, NOT_STORED)],
-            {job.id: setback.failures for job, setback in state.backoffs.items() if setback.failures and job.remaining},
+            {job.id: backoff.failures for job, backoff in state.backoffs.items() if backoff.failures and job.remaining},
         )
         for shard, state in rig.states.items()
     }
-    endings = {job.id: ending for life in rig.ledger.catalog.lives.values() for job, ending in life.endings.items()}
+    endings = {
+        job.id: ending for applier in rig.ledger.catalog.appliers.values() for job, ending in applier.endings.items()
+    }
     catalog, fleet = rig.ledger.catalog, rig.ledger.fleet
-    return shards, endings, list(catalog.outline.queues.values()), fleet.known, rig.ledger.attempts.rows
+    return shards, endings, list(catalog.definitions.queues.values()), fleet.nodes, rig.ledger.allocations.rows
 
 
-async def check_books(rig):
-    queries = Queries(rig.ledger, Feed(rig.ledger), rig.connection)
-    queues = {queue.name: queue for queue in (await queries.queues(Query())).items}
-    held = Counter()
-    for attempt in (await queries.history(HistoryQuery(limit=10_000))).items:
+async def check_queries(rig):
+    queues = {queue.name: queue for queue in await rig.query("queues", QueueView, Query())}
+    used = Counter()
+    for attempt in await rig.query("history", AllocationView, HistoryQuery(limit=10_000)):
         name = attempt.queue if attempt.state in ("reserved", "starting", "running") else None
         while name:
-            held[name] += attempt.resources["gpu"]
+            used[name] += attempt.resources["gpu"]
             name = queues[name].parent
-    assert +Counter({name: queue.allocated.get("gpu", 0) for name, queue in queues.items()}) == held
+    assert +Counter({name: queue.allocated.get("gpu", 0) for name, queue in queues.items()}) == used
     parents = {queue.parent for queue in queues.values()}
     assert parents <= {None, *queues}
-    for job in (await queries.jobs(JobsQuery())).items:
+    jobs = await rig.query("jobs", LiveJobView, JobsQuery())
+    for job in jobs:
         assert job.ended_at or (job.queue in queues and job.queue not in parents)
-        assert job.state != "pending" or job.reason
-    assert await queries.snapshot(callers.OWNER, SnapshotQuery())
+        assert job.state != "pending" or job.reason not in (None, "its wait is about to end")
+    assert {it.name: (it.state, it.running) for it in jobs if not it.ended_at} == dict(states_in_memory(rig))
+    is_open = sorted(
+        (job.id, job.name) for state in rig.states.values() for job in state.jobs.values() if job.remaining
+    )
+    assert [it["name"] for it in json.loads(await rig.snapshot())["jobs"]] == [name for _, name in is_open]
+
+
+def states_in_memory(rig):
+    """`get jobs` derives them from the tables."""
+    for state in rig.states.values():
+        for job in state.jobs.values():
+            live = [it for it in job.in_replica_order() if not it.is_nominated]
+            started = sum(rig.ledger.allocations.rows[it.id].started_ms is not None for it in live)
+            progress = JobProgress(len(live), started, job.min_remaining, len(state.stopping.get(job, ())))
+            yield job.name, (job_state(progress), list(map(views.replica_view, live)))
+
+
+@pytest.fixture
+async def rig(database_url, seed):
+    async with Rig.open(forks=seed % 2 == 1) as rig:
+        yield rig
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -121,13 +142,13 @@ async def test_memory_replicas_and_tables_agree(rig, seed):
         for shard, state in rig.states.items():
             assert spelled_out(rig.replicas[shard]) == spelled_out(state)
         if random.random() < 0.15:
-            await check_books(rig)
+            await check_queries(rig)
             before = durable(rig)
             await rig.restart()
             assert durable(rig) == before
 
     await rig.batch(*(rig.cancel(name) for name in JOBS))
-    await rig.batch(*(rig.report(attempt, "exited", 0) for attempt in rig.ledger.attempts.rows))
+    await rig.batch(*(rig.report(attempt, "exited", 0) for attempt in rig.ledger.allocations.rows))
     assert not await rig.connection.fetch("SELECT FROM jobs WHERE ended_ms IS NULL")
     assert not await rig.connection.fetch("SELECT FROM allocations WHERE ended_ms IS NULL")
     for state in rig.states.values():

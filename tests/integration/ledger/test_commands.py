@@ -32,9 +32,9 @@ async def test_of_two_edits_that_conflict_the_second_is_refused_alone(rig, race,
     first, second = (make(rig) for make in RACES[race][::order])
     outcomes = await rig.batch(first, second, rig.apply(queues=[{"name": "bystander"}]))
     assert [isinstance(outcome, BadInputError) for outcome in outcomes] == [False, True, False]
-    outline = rig.ledger.catalog.outline
+    definitions = rig.ledger.catalog.definitions
     await rig.restart()
-    assert rig.ledger.catalog.outline == outline
+    assert rig.ledger.catalog.definitions == definitions
 
 
 async def test_the_same_job_again_is_no_change_however_it_is_written_and_even_after_its_end(rig):
@@ -51,16 +51,16 @@ async def test_a_stale_plan_and_stray_reports_change_nothing(rig):
     await rig.batch(rig.apply(queues=TREE, jobs=[JOB]), rig.node("n", resources={"gpu": 1}))
     plan = rig.plan()
     assert await rig.batch(plan, plan) == [1, 0]
-    [old] = rig.ledger.attempts.rows
+    [old] = rig.ledger.allocations.rows
     await rig.batch(rig.node("n", "lost", resources={"gpu": 1}), rig.node("n", resources={"gpu": 1}))
     await rig.batch(rig.plan())
-    [new] = rig.ledger.attempts.rows
+    [new] = rig.ledger.allocations.rows
     await rig.batch(rig.report(old, "exited", 0), rig.report(new, "exited", 0, agent="stranger"))
-    assert list(rig.ledger.attempts.rows) == [new]
+    assert list(rig.ledger.allocations.rows) == [new]
 
 
 async def test_a_deposed_ledger_commits_nothing(rig):
-    await Store(rig.connection).load(rig.now_ms)
+    await Store(rig.connection).take_over(rig.now_ms)
     with pytest.raises(UnavailableError, match="taken over"):
         await rig.batch(rig.apply(queues=TREE))
     assert not await rig.connection.fetch("SELECT FROM queues")

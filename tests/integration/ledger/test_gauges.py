@@ -1,12 +1,42 @@
+import asyncio
+from itertools import product
+
+from apportion_audit import terms
+from apportion_audit.survey import Account
+from apportion_engine import views
+from apportion_ledger.accounting import queue_figures
 from apportion_ledger.accounting.gauges import Gauges
+from tests.support.ledger_rig import Rig
+from tests.support.waiting import eventually
 
 
-async def test_room_that_is_held_is_neither_free_nor_allocated(rig):
+def test_starved_and_borrowed_mean_what_they_do_in_the_audit():
+    amounts, bounds = range(4), [None, *range(4)]
+    for quota, limit, allocated, requested, fair_share in product(bounds, bounds, amounts, amounts, amounts):
+        ours = views.QueueGpus(None, quota, limit, allocated, requested, fair_share)
+        its = Account("q", quota=quota, limit=limit, allocated=allocated, requested=requested, fair_share=fair_share)
+        assert (queue_figures.starved(ours), queue_figures.borrowed(ours)) == (terms.starved(its), terms.borrowed(its))
+
+
+async def test_an_export_of_a_large_cluster_gets_the_last_reading_and_asks_for_the_next(database_url):
+    def jobs():
+        return [it.value for it in gauges.points() if it.name == "shard_jobs"]
+
+    async with Rig.open(forks=True) as rig:
+        await rig.batch(rig.apply(queues=[{"name": "q"}], jobs=[{"name": "j", "queue": "q"}]))
+        gauges = Gauges(rig, rig.clock)
+        reading = asyncio.create_task(gauges.run())
+        assert jobs() == []
+        await eventually(lambda: jobs() == [1])
+        reading.cancel()
+
+
+async def test_gpus_that_are_held_are_neither_free_nor_allocated(rig):
     def submit(name, gpus):
         return rig.apply(jobs=[{"name": name, "queue": "q", "resources": {"gpu": gpus}}])
 
     def gpus():
-        values = {it.name: it.value for it in Gauges(rig.ledger).look()}
+        values = {it.name: it.value for it in Gauges(rig, rig.clock).points()}
         return [values[f"shard_{kind}_gpus"] for kind in ("allocated", "held", "free")]
 
     await rig.batch(rig.node("n", resources={"gpu": 8}), rig.apply(queues=[{"name": "q"}]), submit("first", 4))

@@ -2,7 +2,12 @@
 
 from importlib.resources import files
 
-from apportion_registry.store import Store as RegistryStore
+import msgspec
+from msgspec.structs import replace
+
+from apportion_engine import JOB_RECORD_VERSION, JobRecord, Request
+from apportion_ledger.storage import loading
+from apportion_registry.store import NodeStore
 from apportion_runtime import database
 from tests.support.ledger_rig import Rig
 
@@ -33,8 +38,39 @@ async def test_a_job_from_before_defaults_runs_on_with_what_it_had(database_url,
         assert await rig.connection.fetchval("SELECT outcome FROM jobs") == "succeeded"
 
 
+async def test_the_columns_of_live_and_ended_jobs_become_records(database_url, tmp_path):
+    ended = """
+        INSERT INTO jobs VALUES (5, 'over', 'q', '{"name": "over", "queue": "q"}',
+            -7, false, 4, 3, '[[], true, [["zone", ["a"]]], [], false]', 9000, 2, 5, 'failed', 1, NULL, 8);
+    """
+    await store_at(5, "ledger", LEDGER_2 + ended, tmp_path)
+    async with Rig.open() as rig:
+        rows = await rig.connection.fetch("SELECT record FROM jobs ORDER BY id")
+    assert [msgspec.json.decode(text, type=JobRecord) for (text,) in rows] == [
+        JobRecord(1, 50, True, 1, 1, Request((("gpu", (1000, False)),), False, (), (), True), 30_000, 0),
+        JobRecord(1, -7, False, 4, 3, Request((), True, (("zone", ("a",)),), (), False), 9000, 2),
+    ]
+
+
+async def test_an_old_record_of_a_live_job_is_rebuilt_from_its_spec_but_keeps_its_request(rig, monkeypatch):
+    async def stored():
+        rows = await rig.connection.fetch("SELECT name, record FROM jobs")
+        return {name: msgspec.json.decode(text, type=JobRecord) for name, text in rows}
+
+    jobs = [{"name": name, "queue": "q", "retries": number} for number, name in enumerate(["a", "b", "c", "ended"], 1)]
+    await rig.batch(rig.apply(queues=[{"name": "q"}], jobs=[*jobs, {"name": "new", "queue": "q"}]), rig.cancel("ended"))
+    fresh, request = await stored(), Request((("cpu", (7, False)),), False, (), (), False)
+    old = replace(fresh["a"], version=JOB_RECORD_VERSION - 1, retries=0, request=request)
+    await rig.connection.execute("UPDATE jobs SET record = $1 WHERE name <> 'new'", msgspec.json.encode(old).decode())
+    monkeypatch.setattr(loading, "_REBUILT_PER_PAGE", 2)
+    await rig.restart()
+    live = {name: replace(fresh[name], request=request) for name in "abc"} | {"new": fresh["new"]}
+    assert {job.name: job.record for job in rig.states["default"].jobs.values()} == live
+    assert await stored() == live | {"ended": old}
+
+
 async def test_a_node_from_before_cordons_has_none(database_url, tmp_path):
     await store_at(2, "registry", f"INSERT INTO nodes VALUES ('n', 1, {NODE}, 'agent', false, 'ready')", tmp_path)
     async with database.lead("registry", files("apportion_registry") / "migrations") as connection:
-        [fact] = await (await RegistryStore.open(connection)).facts()
+        [fact] = await (await NodeStore.open(connection)).facts()
     assert (fact.spec.name, fact.status.order) == ("n", None)

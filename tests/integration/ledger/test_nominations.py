@@ -1,15 +1,11 @@
-"""What becomes of a reservation while its victim is slow to stop."""
+"""What becomes of a nominated job while its victim is slow to stop."""
 
 import json
 
 import pytest
 
-from apportion import callers
 from apportion.cluster import Cluster
-from apportion.messages import SnapshotQuery
 from apportion_engine import plan
-from apportion_ledger.api.queries import Queries
-from apportion_ledger.events.replication_log import Feed
 
 NODE = {"resources": {"gpu": 4}, "labels": {"class": "fast"}}
 OWNER = {"name": "owner", "resources": {"gpu": {"quota": 4}}}
@@ -24,18 +20,18 @@ async def evicting(rig):
     host = {"name": "host", "queue": "owner", "resources": {"gpu": 4}, "require": {"class": "fast"}}
     await rig.batch(rig.apply(jobs=[host | {"preemptible": False}]))
     await rig.batch(rig.plan(evicting=True))
-    assert attempts(rig) == [("slow", "a", "stopping"), ("host", "a", "reserved")]
+    assert attempts(rig) == [("slow", "a", "stopping"), ("host", "a", "nominated")]
     return rig
 
 
 def attempts(rig):
     return [
-        (row.job, row.node, "stopping" if row.stopping_ms else "launched" if row.launched_ms else "reserved")
-        for row in rig.ledger.attempts.rows.values()
+        (row.job, row.node, "stopping" if row.stopping_ms else "launched" if row.launched_ms else "nominated")
+        for row in rig.ledger.allocations.rows.values()
     ]
 
 
-async def test_the_job_starts_in_room_that_comes_free_sooner_and_its_victim_reserves_none(evicting):
+async def test_the_job_starts_on_a_node_that_is_free_sooner_and_its_victim_is_not_nominated(evicting):
     await evicting.batch(evicting.node("b", **NODE), evicting.node("c", **NODE))
     stale = evicting.plan()
     assert await evicting.batch(stale, stale) == [1, 0]
@@ -61,7 +57,7 @@ async def test_an_edit_that_would_not_admit_the_job_releases_it(evicting, edit):
 async def test_another_edit_keeps_it_and_says_what_changed(evicting):
     [[result]] = await evicting.batch(evicting.apply(queues=[{"name": "owner", "priority": 1}]))
     assert result.changed == ["priority", "resources"]
-    assert ("host", "a", "reserved") in attempts(evicting)
+    assert ("host", "a", "nominated") in attempts(evicting)
 
 
 async def test_the_shard_caps_the_grace_period(evicting):
@@ -77,7 +73,5 @@ async def test_the_snapshot_of_a_node_that_shrank_under_its_job_can_be_planned(r
     await rig.batch(rig.apply(queues=[{"name": "q"}], jobs=[job]), node)
     await rig.batch(rig.plan())
     await rig.batch(rig.node("a", **shrunk))
-    cluster = Cluster.model_validate(
-        json.loads(await Queries(rig.ledger, Feed(rig.ledger), rig.connection).snapshot(callers.OWNER, SnapshotQuery()))
-    )
+    cluster = Cluster.model_validate(json.loads(await rig.snapshot()))
     assert plan(cluster, "cpu").jobs[0].state == ("running" if shrunk["resources"]["gpu"] == 4 else "pending")

@@ -23,7 +23,7 @@ def stopping(rig):
 
 
 async def launches(rig):
-    reply = await desired(rig.ledger, rig.connection, Sync(AGENT))
+    reply = await desired(rig.ledger, rig.store, Sync(AGENT))
     return {
         it.launch.replica: it.launch.terms.rendezvous for there in reply.nodes.values() for it in there if it.launch
     }
@@ -74,7 +74,7 @@ async def test_the_others_of_a_gang_wait_for_the_rendezvous_which_outlasts_the_f
 async def test_the_others_of_an_elastic_job_go_ahead_if_the_first_never_starts(rig):
     first, second = await place(rig, job("elastic", replicas=2, minReplicas=1), simulated=False)
     await rig.batch(rig.report(first.id, "lost"))
-    assert rig.ledger.journal.batch.nudged == {internal.nudge(second.node.name)}
+    assert rig.ledger.builder.batch.nudged == {internal.nudge(second.node.name)}
     assert await launches(rig) == {1: None}
 
 

@@ -20,9 +20,9 @@ from apportion import home, subjects
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.wire import transport
-from apportion_ops.local import programs
-from apportion_ops.local.nats_server import NatsServer
-from apportion_ops.local.postgres import Postgres
+from apportion_ops.servers import programs
+from apportion_ops.servers.nats_server import NatsServer
+from apportion_ops.servers.postgres import Postgres
 from tests.integration.stored import opening
 from tests.support.up import Up
 from tests.support.waiting import wait_until

@@ -14,9 +14,9 @@ import pytest
 from apportion.errors import BadInputError
 from apportion.home import DATABASE_URL_VARIABLE
 from apportion_ops import launcher
-from apportion_ops.backup import archive, copying
-from apportion_ops.backup.clients import Clients
-from apportion_ops.local import programs
+from apportion_ops.backup import archive, operations
+from apportion_ops.backup.pg_tools import PgTools
+from apportion_ops.servers import programs
 from apportion_runtime import database
 from tests.support.ledger_rig import Rig
 
@@ -73,7 +73,7 @@ def test_a_restore_drops_a_cluster_only_when_told_to_and_leaves_the_rest_of_the_
 async def test_a_restore_is_refused_under_a_leader(file, schema):
     async with database.lead(schema, files(f"apportion_{schema}") / "migrations"):
         with pytest.raises(BadInputError, match=f"a {schema} is running"):
-            await copying.restore(file, replace=True)
+            await operations.restore(file, replace=True)
 
 
 @pytest.mark.parametrize("culprit", ["pg_restore", "psql"])
@@ -122,14 +122,14 @@ def test_a_backup_needs_a_cluster_and_a_plain_file(database_url, call, tmp_path,
     os.mkfifo(tmp_path / "pipe")
     for place in (tmp_path, tmp_path / "pipe", "-"):
         assert "plain file" in call("backup", place, status=2).err
-    assert "holds no cluster" in call("backup", tmp_path / "x", status=2).err
+    assert "has no cluster" in call("backup", tmp_path / "x", status=2).err
     monkeypatch.delenv(DATABASE_URL_VARIABLE)
     assert "has no database" in call("backup", tmp_path / "x", status=3).err
     assert not list(home.iterdir())
 
 
 def test_what_is_committed_during_a_backup_is_in_neither_schema_of_it(file, call, monkeypatch):
-    running = Clients.running
+    running = PgTools.running
 
     @asynccontextmanager
     async def overtaken(*arguments, **options):
@@ -139,7 +139,7 @@ def test_what_is_committed_during_a_backup_is_in_neither_schema_of_it(file, call
             yield process
 
     with monkeypatch.context() as patch:
-        patch.setattr(Clients, "running", overtaken)
+        patch.setattr(PgTools, "running", overtaken)
         call("backup", file)
     call("restore", file, "--replace")
     assert sql("SELECT serial > 0 AND version = 0 FROM leader, registry.push") == [True]

@@ -50,9 +50,9 @@ async def test_a_release_s_live_jobs_carry_on(folder, database_url):
     async with Rig.open() as rig:
         rig.now_ms = then["atMs"]
         await rig.restart()
-        agents, told = {name: it.fact.agent for name, it in rig.ledger.fleet.known.items()}, {}
+        agents, told = {name: it.fact.agent for name, it in rig.ledger.fleet.nodes.items()}, {}
         for agent in set(agents.values()):
-            nodes = (await desired(rig.ledger, rig.connection, Sync(agent, None, []))).nodes
+            nodes = (await desired(rig.ledger, rig.store, Sync(agent, None, []))).nodes
             told |= {it.allocation: it for assignments in nodes.values() for it in assignments}
         assert {id_: it.state for id_, it in told.items()} == {it["id"]: it["state"] for it in live}
         [launch] = [told[it["id"]].launch for it in live if it["job"] == "half-done"]

@@ -1,35 +1,33 @@
 """What is removed, what must stay, and the settings that say so."""
 
 import asyncio
-from importlib.resources import files
+from functools import partial
 from math import inf
 
 import pytest
 
 from apportion import subjects
-from apportion.errors import BadInputError
 from apportion.messages import JobsQuery
+from apportion.views import LiveJobView
 from apportion.wire import transport
 from apportion_engine import snapshot
-from apportion_ledger.accounting.queue_history import Chronicle
-from apportion_ledger.api.queries import Queries
-from apportion_ledger.events.replication_log import Feed
+from apportion_ledger.accounting.queue_history import QueueHistory
 from apportion_ledger.events.streams import ensure_streams
-from apportion_ops.local import children
-from apportion_registry.usage import UsageBook
+from apportion_ledger.storage.retention import keep_deleting_history
+from apportion_ops import child_process
 from apportion_runtime import database, retention
-from apportion_runtime.retention import EVENT_COUNT, EVENTS, HISTORY, SAMPLES, Past, Retention
+from apportion_runtime.retention import ExpiringRows
+from apportion_runtime.settings import KEEP_EVENT_COUNT, KEEP_EVENTS, KEEP_HISTORY
 from tests.support.ledger_rig import Rig
 from tests.support.waiting import eventually, wait_until
 
 HOUR, DAY = 3_600_000, 86_400_000
-JOBS = Past("jobs", "ended_ms")
+JOBS = ExpiringRows("jobs", "ended_ms")
 
 
 @pytest.fixture
-async def rig(database_url, monkeypatch):
+async def rig(database_url):
     async with Rig.open() as rig:
-        monkeypatch.setattr(retention, "now_ms", lambda: rig.now_ms)
         await rig.batch(rig.apply(queues=[{"name": "q"}]), rig.node("n", resources={"gpu": 4}))
         yield rig
 
@@ -49,7 +47,7 @@ async def column(connection, query):
 
 
 async def exit_replica(rig, name, replica, status):
-    [row] = [it for it in rig.ledger.attempts.rows.values() if (it.job, it.replica) == (name, replica)]
+    [row] = [it for it in rig.ledger.allocations.rows.values() if (it.job, it.replica) == (name, replica)]
     await rig.batch(rig.report(row.id, "exited", status))
 
 
@@ -72,7 +70,7 @@ async def one_sweep(run, monkeypatch, *tables):
 async def test_old_history_goes_but_not_what_a_live_or_a_kept_job_needs(rig, second, monkeypatch):
     async def what_it_knows():
         await rig.restart()
-        page = await Queries(rig.ledger, Feed(rig.ledger), rig.connection).jobs(JobsQuery(names=["live", "recent"]))
+        page = await rig.query("jobs", LiveJobView, JobsQuery(names=["live", "recent"]))
         return list(snapshot(rig.states["default"])), page
 
     await rig.batch(rig.apply(jobs=[job("live", replicas=2, retries=3), job("recent")]))
@@ -92,10 +90,10 @@ async def test_old_history_goes_but_not_what_a_live_or_a_kept_job_needs(rig, sec
     for number, at_ms in enumerate([rig.now_ms - 7 * DAY - 1, rig.now_ms - 7 * DAY]):
         await second.execute("INSERT INTO actions VALUES ($1, $2, 'ada', 'job', 'created', '{}')", number, at_ms)
     before = await what_it_knows()
-    assert [(it.name, it.evicted) for it in before[1].items] == [("live", 0), ("recent", 1)]
+    assert [(it.name, it.evicted) for it in before[1]] == [("live", 0), ("recent", 1)]
 
-    monkeypatch.setenv(HISTORY, "7d")
-    await one_sweep(Chronicle(rig.ledger, Feed(rig.ledger), second).run, monkeypatch, "jobs", "allocations", "actions")
+    run = partial(keep_deleting_history, 7 * 86_400, rig.clock)
+    await one_sweep(run, monkeypatch, "jobs", "allocations", "actions")
     assert await column(second, "SELECT name FROM jobs ORDER BY 1") == ["live", "recent"]
     assert await column(second, "SELECT job FROM allocations ORDER BY 1") == ["live", "live", "recent"]
     assert await column(second, "SELECT id FROM actions") == [1]
@@ -106,7 +104,7 @@ async def test_old_history_goes_but_not_what_a_live_or_a_kept_job_needs(rig, sec
 async def test_nothing_goes_without_a_limit(rig, second, kept):
     await rig.batch(rig.apply(jobs=[job("old")]), rig.cancel("old"))
     rig.now_ms += 30_000 * DAY
-    await retention.keep_removing(second, asyncio.Lock(), [JOBS], kept)
+    await keep_deleting_history(kept, rig.clock)
     assert await column(second, "SELECT name FROM jobs") == ["old"]
 
 
@@ -138,17 +136,10 @@ async def test_a_batch_commits_though_the_jobs_that_it_looked_up_are_removed_mea
 
 async def test_an_hour_of_samples_goes_once_all_of_it_is_too_old(rig, second, monkeypatch):
     rig.now_ms = 100 * DAY + HOUR // 2
-    monkeypatch.setenv(SAMPLES, "1d")
-    async with database.lead("registry", files("apportion_registry") / "migrations") as registry:
-        books = {
-            "levels": (second, Chronicle(rig.ledger, Feed(rig.ledger), second), "1, 1, 1, 1, 1, 1, 1"),
-            "usage": (registry, UsageBook(registry), "1, 1"),
-        }
-        for table, (connection, book, figures) in books.items():
-            for start_ms in (0, 99 * DAY - HOUR, 99 * DAY, 100 * DAY):
-                await connection.execute(f"INSERT INTO {table} VALUES ({HOUR}, {start_ms}, 'q', {figures})")
-            await one_sweep(book.run, monkeypatch, table)
-            assert await column(connection, f"SELECT start_ms FROM {table} ORDER BY 1") == [99 * DAY, 100 * DAY]
+    for start_ms in (0, 99 * DAY - HOUR, 99 * DAY, 100 * DAY):
+        await second.execute(f"INSERT INTO levels VALUES ({HOUR}, {start_ms}, 'q', 1, 1, 1, 1, 1, 1, 1)")
+    await one_sweep(partial(QueueHistory(rig, second, rig.clock).run, 86_400), monkeypatch, "levels")
+    assert await column(second, "SELECT start_ms FROM levels ORDER BY 1") == [99 * DAY, 100 * DAY]
 
 
 async def test_a_stream_keeps_the_admins_settings_but_for_those_that_a_variable_names(nats_url, monkeypatch):
@@ -168,47 +159,23 @@ async def test_a_stream_keeps_the_admins_settings_but_for_those_that_a_variable_
         for subject in [subjects.events("q", "j"), subjects.INBOX] * 5:
             await jetstream.publish(subject, b"{}")
         assert await after() == (1000, 99, 1 << 20, 5)
-        assert await after(**{EVENTS: "60s"}) == (60, 99, 1 << 20, 5)
-        assert await after(**{EVENT_COUNT: "2"}) == (60, 2, 1 << 20, 2)
-        assert await after(**{EVENTS: "unlimited", EVENT_COUNT: "unlimited"}) == (0, -1, 1 << 20, 2)
+        assert await after(**{KEEP_EVENTS: "60s"}) == (60, 99, 1 << 20, 5)
+        assert await after(**{KEEP_EVENT_COUNT: "2"}) == (60, 2, 1 << 20, 2)
+        assert await after(**{KEEP_EVENTS: "unlimited", KEEP_EVENT_COUNT: "unlimited"}) == (0, -1, 1 << 20, 2)
         assert (await jetstream.stream_info(subjects.INBOX_STREAM)).state.messages == 5
         await jetstream.delete_stream(subjects.EVENTS_STREAM)
-        assert await after(**{EVENTS: "90s"}) == (90, 5_000_000, -1, 0)
-
-
-@pytest.mark.parametrize(
-    ("written", "seconds"),
-    [("", None), (" ", None), (" 90D\r", 90 * 86_400), ("1h 30m", 5400), ("Unlimited", inf), ("-1", inf)],
-)
-def test_a_setting_as_people_type_it(written, seconds, monkeypatch):
-    monkeypatch.setenv(HISTORY, written)
-    assert Retention.read() == (seconds, None, None, None)
-
-
-@pytest.mark.parametrize(
-    ("variable", "written", "cause"),
-    [
-        *((HISTORY, it, "easily misread") for it in ("90", "0", "6M", "6 m")),
-        *((SAMPLES, it, "cannot read") for it in ("1y", "6 months", "-5d")),
-        *((EVENTS, it, "too short") for it in ("0d", "59s")),
-        *((EVENT_COUNT, it, "plain digits") for it in ("0", "1,000", "5m", "9" * 5000)),
-    ],
-)
-def test_a_bad_setting_is_refused_by_name(variable, written, cause, monkeypatch):
-    monkeypatch.setenv(variable, written)
-    with pytest.raises(BadInputError, match=f"{variable}: .*{cause}"):
-        Retention.read()
+        assert await after(**{KEEP_EVENTS: "90s"}) == (90, 5_000_000, -1, 0)
 
 
 @pytest.mark.parametrize("service", ["ledger", "registry"])
 def test_a_service_refuses_a_bad_setting_before_it_connects(service, call, monkeypatch):
-    monkeypatch.setenv(HISTORY, "90")
-    assert HISTORY in call("service", service, status=2).err
+    monkeypatch.setenv(KEEP_HISTORY, "90")
+    assert KEEP_HISTORY in call("service", service, status=2).err
 
 
 def test_a_long_log_is_cut_while_its_process_writes_on(home, monkeypatch):
-    monkeypatch.setattr(children, "MOST_LOG_BYTES", 100)
-    child = children.Child(home, "talker")
+    monkeypatch.setattr(child_process, "MAX_LOG_BYTES", 100)
+    child = child_process.Child(home, "talker")
     child.start(["sh", "-c", 'seq 1000; until [ -e "$0" ]; do sleep 0.02; done; echo later', home / "go"])
     try:
         wait_until(lambda: child.output().endswith("1000\n"))

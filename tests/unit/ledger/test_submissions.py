@@ -58,7 +58,7 @@ def test_on_random_commands():
     "change", [{}, {"name": "j3"}, {"name": "bad name"}, {"name": " j77 "}, {"resources": {"gpu": -2}}]
 )
 def test_a_huge_command_is_read_in_slices_to_the_same_end(monkeypatch, change):
-    monkeypatch.setattr(submissions, "_MOST_UNSLICED_BYTES", 800)
+    monkeypatch.setattr(submissions, "_MAX_UNSLICED_BYTES", 800)
     jobs = [{"name": f"j{number}", "queue": "q"} for number in range(50)]
     jobs[41] |= change
     body = json.dumps({"key": "k", "queues": [{"name": "q"}], "jobs": [*jobs, None]}).encode()

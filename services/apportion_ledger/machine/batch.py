@@ -1,4 +1,4 @@
-"""The batch in hand: what one transaction will write, and what is published once it has."""
+"""A batch: the rows that one transaction writes, and what is published once it has committed."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Placement(Struct, rename="camel", gc=False):
 
 
 class EventData(Struct, rename="camel", omit_defaults=True, gc=False):
-    """`apportion.events.EventData`, at a tenth of the cost."""
+    """The same JSON as `apportion.events.EventData`, which is ten times slower to build."""
 
     job: str
     queue: str
@@ -50,8 +50,8 @@ class EventData(Struct, rename="camel", omit_defaults=True, gc=False):
     lost_gpu_seconds: float | None = None
 
 
-class Step(Struct, gc=False):
-    """An event, with what telemetry needs beside it. `since_ms` is the start of whatever the event has ended."""
+class TracedEvent(Struct, gc=False):
+    """An event as telemetry needs it. `since_ms` is when the phase that it ends began, such as the wait for a node."""
 
     kind: EventKind
     data: EventData
@@ -74,7 +74,7 @@ class Batch:
     events: list[Event] = field(default_factory=list)
 
     changes: defaultdict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))  # By shard.
-    steps: list[Step] = field(default_factory=list)
+    traced_events: list[TracedEvent] = field(default_factory=list)
     nudged: set[str] = field(default_factory=set)  # The subjects of agents that have something to start or stop.
 
     @property
@@ -84,8 +84,8 @@ class Batch:
         return bool(self.shards or self.queues or self.nodes or jobs or self.allocations or records)
 
 
-class Journal:
-    """It is also the iterator of ids, of which jobs, allocations, events and positions all take theirs."""
+class BatchBuilder:
+    """Collects the current batch. `next(builder)` gives a new id, for a job, an allocation, an event or a position."""
 
     def __init__(self, last_id: int) -> None:
         self.batch = Batch()
@@ -106,7 +106,7 @@ class Journal:
         self.batch, self.number, self.now_ms = Batch(), self.number + 1, max(now_ms, self.now_ms)
         self._time = moment(self.now_ms).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
-    def record(self, caller: str, results: Iterable[Result]) -> None:
+    def record_actions(self, caller: str, results: Iterable[Result]) -> None:
         changed: defaultdict[tuple[Kind, Effect], list[str]] = defaultdict(list)
         for result in results:
             if result.effect != "unchanged":
@@ -116,9 +116,9 @@ class Journal:
                 some = names[at : at + _NAMES_PER_ACTION]
                 self.batch.actions.append(ActionRow(next(self), self.now_ms, caller, kind, effect, some))
 
-    def step(self, step: Step) -> None:
-        self.batch.steps.append(step)
-        self.emit(step.kind, step.data)
+    def emit_traced(self, event: TracedEvent) -> None:
+        self.batch.traced_events.append(event)
+        self.emit(event.kind, event.data)
 
     def emit(self, kind: EventKind, data: EventData) -> None:
         event_id = str(next(self))

@@ -1,0 +1,127 @@
+"""A job as `get jobs` shows it.
+
+One statement reads a page of jobs with their allocations, so the whole page shows one moment. Only the reasons why jobs
+wait come from the state in memory, a moment later.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from apportion.callers import OWNER
+from apportion.views import AllocationState, JobOutcome, JobState, LiveJobView, ReplicaView, moment
+from apportion_engine import JobProgress, JobRecord, allocation_state, job_state
+from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
+
+SELECT_JOBS = """
+    SELECT id, name, queue, record, coalesce(spec -> 'resources', '{}') AS resources, submitted_ms, submitted_by,
+           outcome, exit_code, reason, ended_ms, evicted, moved, succeeded, coalesce(live, '[]') AS allocations
+    FROM jobs, LATERAL (
+        SELECT count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'evicted') AS evicted,
+               count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'moved') AS moved,
+               count(*) FILTER (WHERE a.outcome = 'succeeded') AS succeeded,
+               json_agg(json_build_array(
+                   a.id, replica, node, gpus, pool_cpu, a.reason, launched_ms, started_ms, stopping_ms
+               )) FILTER (WHERE a.ended_ms IS NULL) AS live
+        FROM allocations a WHERE job = jobs.name AND job_id = jobs.id
+    ) of_allocations
+"""
+# For a job that was pending when its page was read, and has started or ended before its reason was looked up.
+_WAIT_IS_OVER = "its wait is about to end"
+
+
+class _Allocation(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    replica: int
+    node: str
+    gpus: list[int]
+    pool_cpu: int | None
+    reason: str | None
+    launched_ms: int | None
+    started_ms: int | None
+    stopping_ms: int | None
+    ended_ms: int | None = None
+
+
+class ListedJob(msgspec.Struct, gc=False):
+    id: int
+    name: str
+    queue: str
+    record: JobRecord
+    resources: dict[str, int | float | str]
+    submitted_ms: int
+    submitted_by: str | None
+    outcome: JobOutcome | None
+    exit_code: int | None
+    reason: str | None
+    ended_ms: int | None
+    evicted: int
+    moved: int
+    succeeded: int
+    allocations: list[_Allocation]  # Those that have not ended.
+    state: JobState = "pending"  # Set by `decode_job`.
+
+    def allocations_in(self, *states: AllocationState) -> list[_Allocation]:
+        return [each for each in self.allocations if allocation_state(each) in states]
+
+
+_decode = msgspec.json.Decoder(ListedJob).decode
+
+
+def decode_job(row: str) -> ListedJob:
+    job = _decode(row)
+    progress = JobProgress(
+        live=len(job.allocations_in("starting", "running")),
+        started=len(job.allocations_in("running")),
+        min_remaining=max(job.record.min_replicas - job.succeeded, 1),
+        stopping=len(job.allocations_in("stopping")),
+        outcome=job.outcome,
+    )
+    job.state = job_state(progress)
+    return job
+
+
+async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], now_ms: int) -> dict[int, str]:
+    pending = {job.id: job.queue for job in jobs if job.state == "pending"}
+    if not pending:
+        return {}
+    cost = Cost(once=20 * len(pending), queue=30, node=5 * len(pending), pending_group=3, allocation=5)
+    return await memory.read(_pending_reasons, pending, now_ms, cost=cost)
+
+
+def view(job: ListedJob, pending_reasons: Mapping[int, str]) -> LiveJobView:
+    reason = job.reason
+    if job.state == "pending":
+        reason = pending_reasons.get(job.id, _WAIT_IS_OVER)
+    elif job.state == "stopping":
+        first = min(job.allocations_in("stopping"), key=lambda each: (each.stopping_ms, each.id))
+        reason = "The job was cancelled." if job.outcome == "cancelled" else first.reason
+    return LiveJobView(
+        name=job.name,
+        queue=job.queue,
+        state=job.state,
+        replicas=job.record.replicas,
+        running=[
+            ReplicaView(node=each.node, gpus=each.gpus, cpu_mode="dedicated" if each.pool_cpu is None else "shared")
+            for each in sorted(job.allocations_in("starting", "running"), key=lambda each: each.replica)
+        ],
+        evicted=job.evicted,
+        moved=job.moved,
+        reason=reason,
+        priority=job.record.priority,
+        resources=job.resources,
+        exit_code=job.exit_code,
+        submitted_at=moment(job.submitted_ms),
+        ended_at=None if job.ended_ms is None else moment(job.ended_ms),
+        submitted_by=job.submitted_by or OWNER.name,
+    )
+
+
+def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> dict[int, str]:
+    ledger, reasons = memory.ledger, {}
+    for job_id, queue in queue_of.items():
+        if found := ledger.catalog.find(queue, job_id):
+            applier, job = found
+            if job.remaining and all(each.is_nominated for each in job.active.values()):
+                reasons[job_id] = ledger.pending_reasons(applier, now_ms).of(job)
+    return reasons

@@ -1,0 +1,96 @@
+"""Building the ledger's memory from its store, when it becomes the leader.
+
+Jobs are loaded as the arrays of a `JobBatch`, since making a million objects would take most of a restart. Most jobs
+have the same record as many others, so each different record is decoded once.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from apportion import cluster
+from apportion_engine import JOB_RECORD_VERSION, JobBatch, JobRecord, changes
+from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.storage.store import Store
+
+_JOBS_PER_PAGE = 50_000
+_REBUILT_PER_PAGE = 5000
+_decode_record = msgspec.json.Decoder(JobRecord).decode
+
+
+async def load_ledger(store: Store, now_ms: int) -> Ledger:
+    """Starts a new epoch, so that no earlier leader can commit any more."""
+    ledger = Ledger(*await store.take_over(now_ms))
+    ledger.catalog.restore(await store.shards(), await store.queues())
+    ledger.fleet.restore(await store.nodes())
+    await _load_jobs(store, ledger)
+    ledger.restore_allocations(await store.live_allocations())
+    return ledger
+
+
+async def _load_jobs(store: Store, ledger: Ledger) -> None:
+    appliers = ledger.catalog.appliers
+    queues = [name for applier in appliers.values() for name in applier.state.tree.by_name]
+    jobs = await _read_live_jobs(store, queues)
+    if await _rebuild_old_records(store, jobs):
+        jobs = await _read_live_jobs(store, queues)
+
+    failed = []
+    for past in await store.past_attempts():
+        row = jobs.rows[:, jobs.rows[JobBatch.ID].searchsorted(past.job)]
+        row[JobBatch.SINCE_MS] = past.last_ended_ms
+        if past.succeeded:
+            jobs.templates.append(replace(jobs.templates[row[JobBatch.TEMPLATE]], succeeded=tuple(past.succeeded)))
+            row[JobBatch.TEMPLATE] = len(jobs.templates) - 1
+        if past.failures:
+            failed.append((past.job, queues[row[JobBatch.QUEUE]], past.failures))
+
+    # So far the queues are numbered across all shards. Each shard numbers its own from 0.
+    by_shard, first, queue_of = {}, 0, jobs.rows[JobBatch.QUEUE]
+    for shard, applier in appliers.items():
+        end = first + len(applier.state.tree.by_name)
+        rows = jobs.rows[:, (queue_of >= first) & (queue_of < end)]
+        rows[JobBatch.QUEUE] -= first
+        by_shard[shard], first = jobs.with_rows(rows).pack(), end
+    ledger.restore_jobs(by_shard, failed, await store.closed_jobs())
+
+
+async def _read_live_jobs(store: Store, queues: Sequence[str]) -> JobBatch:
+    queue_numbers = {name: number for number, name in enumerate(queues)}
+    record_numbers: defaultdict[str, int] = defaultdict(count().__next__)
+    names, pages, last_id = list[str](), [np.zeros((4, 0), np.int64)], 0
+    while page := await store.live_jobs(last_id, _JOBS_PER_PAGE):
+        names += page.names
+        record_of, queue_of = [record_numbers[it] for it in page.records], [queue_numbers[it] for it in page.queues]
+        pages.append(np.array([page.ids, record_of, queue_of, page.submitted_ms]))
+        last_id = int(page.ids[-1])
+    return JobBatch.of([changes.JobTemplate(_decode_record(text)) for text in record_numbers], names, np.hstack(pages))
+
+
+async def _rebuild_old_records(store: Store, jobs: JobBatch) -> bool:
+    """Store a new record, made from its spec, for each job whose record has an older version. True if there were any.
+
+    The job keeps its stored request. The defaults in a request may have changed since, and its running replicas were
+    given their resources by the old ones.
+    """
+    is_old = np.array([it.record.version < JOB_RECORD_VERSION for it in jobs.templates], np.bool_)
+    old_jobs = np.flatnonzero(is_old[jobs.rows[JobBatch.TEMPLATE]])
+    record_of = lru_cache(maxsize=4096)(_record_of)
+    for start in range(0, len(old_jobs), _REBUILT_PER_PAGE):
+        rows = jobs.rows[:, old_jobs[start : start + _REBUILT_PER_PAGE]]
+        ids, templates = rows[JobBatch.ID].tolist(), rows[JobBatch.TEMPLATE].tolist()
+        specs, records = await store.specs(ids), {}
+        for job, template in zip(ids, templates, strict=True):
+            nameless = msgspec.json.encode(msgspec.json.decode(specs[job].text) | {"name": "-", "queue": "-"})
+            records[job] = replace(record_of(nameless), request=jobs.templates[template].record.request)
+        await store.replace_records(records)
+    return len(old_jobs) > 0
+
+
+def _record_of(spec: bytes) -> JobRecord:
+    return JobRecord.of(cluster.Job.model_validate_json(spec))

@@ -1,0 +1,24 @@
+"""Deleting ended jobs, their allocations and actions, once they are older than the admin wants to keep them."""
+
+import asyncio
+from math import inf
+
+from apportion_runtime import database
+from apportion_runtime.clock import Clock
+from apportion_runtime.retention import ExpiringRows, keep_removing
+
+# This needs no lock against commits. A batch only reads or deletes an ended job, so a batch that has just looked one up
+# behaves as if it had come before the deletion.
+_HISTORY = (
+    ExpiringRows("jobs", "ended_ms"),
+    # A job's progress, its rendezvous and its count of evictions are all read from its allocations.
+    ExpiringRows("allocations", "ended_ms", "NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"),
+    ExpiringRows("actions", "at_ms"),
+)
+
+
+async def keep_deleting_history(kept_s: float | None, clock: Clock) -> None:
+    """It has a connection of its own. Without a limit, it returns at once."""
+    if kept_s is not None and kept_s < inf:
+        async with database.connect("ledger") as connection:
+            await keep_removing(connection, asyncio.Lock(), _HISTORY, kept_s, clock)
