@@ -79,5 +79,4 @@ class Survey:
     unknown: list[str] = field(default_factory=list)  # Notes on what the input lacks, and how to add it.
 
 
-Account = QueueInfo  # OLD NAME
 Survey.accounts = property(lambda survey: survey.queues)  # type: ignore[attr-defined]  # OLD NAME

@@ -68,6 +68,3 @@ def set_mean_utilisation(info: QueueInfo, hours: float, busy_hours: float) -> No
 def _weighted_mean(readings: list[tuple[int, float]]) -> tuple[int, float]:
     total = sum(gpus for gpus, _ in readings)
     return total, sum(gpus * utilisation for gpus, utilisation in readings) / total
-
-
-accounts_of = queue_infos  # OLD NAME
