@@ -80,3 +80,6 @@ class Survey:
 
 
 Survey.accounts = property(lambda survey: survey.queues)  # type: ignore[attr-defined]  # OLD NAME
+
+
+Account = QueueInfo  # OLD NAME
