@@ -77,6 +77,3 @@ class Window(Struct):
     totals: dict[str, Totals]
     step_ms: int
     steps: list[WindowStep]
-
-
-Step = WindowStep  # OLD NAME

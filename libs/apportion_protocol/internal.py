@@ -4,7 +4,6 @@ A subject in lower case ends in a parameter, and is called with its value: `nudg
 """
 
 from types import NoneType
-from typing import Any
 
 from apportion.subjects import Subject
 from apportion_protocol.audit_messages import Evictions, Lookback, Readings, Usage, Window
@@ -39,9 +38,3 @@ class LogAddress:
     ASK_HEADS = f"{PREFIX}.ledger.heads"
     HEADS = f"{PREFIX}.heads"
     ENTRIES = f"{PREFIX}.log"
-
-
-def __getattr__(name: str) -> Any:  # OLD NAME
-    if name not in ("FETCH", "PROPOSE", "CLAIM", "ASK_HEADS", "HEADS", "log"):
-        raise AttributeError(name)
-    return getattr(__import__("apportion_protocol.log_messages").log_messages, name.replace("CLAIM", "LEASE"))

@@ -74,10 +74,6 @@ class Plan(Struct):
     lease: LeaseRequest = field(name="claim")
     decisions: list[Decision]
 
-    @property
-    def claim(self) -> LeaseRequest:  # OLD NAME
-        return self.lease
-
 
 class PlanResult(Struct):
     """How many decisions the ledger committed. The proposer must reach `head` before it plans again."""
@@ -92,8 +88,3 @@ LEASE = Subject(LogAddress.LEASE, LeaseRequest, LeaseReply, "Placement or preemp
 ASK_HEADS = Subject(LogAddress.ASK_HEADS, Query, Heads, "A follower asks where each shard's log ends.")
 HEADS = Subject(LogAddress.HEADS, Heads, NoneType, "The ledger announces where each shard's log ends.")
 log = Subject(f"{LogAddress.ENTRIES}.{{shard}}", Entry, NoneType, "The ledger publishes what it commits in a shard.")
-
-Claim = LeaseRequest  # OLD NAME
-Turn = LeaseReply  # OLD NAME
-Verdict = PlanResult  # OLD NAME
-TURN_LASTS_S = PROPOSER_LEASE_S  # OLD NAME

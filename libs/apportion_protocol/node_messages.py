@@ -172,6 +172,3 @@ class Desired(msgspec.Struct):
     stamp: tuple[int, int]
     full: bool
     nodes: dict[str, list[Assignment]]
-
-
-Terms = ProcessSpec  # OLD NAME

@@ -65,7 +65,7 @@ class Buckets:
         old = f"DELETE FROM {self._table} WHERE step_ms = {MINUTE_MS} AND start_ms < $1"
         await self.connection.execute(old, now_ms - _MINUTES_KEPT_MS - MINUTE_MS)
 
-    async def keep_only(self, kept_s: float | None, clock: Clock | None = None) -> None:
+    async def keep_only(self, kept_s: float | None, clock: Clock) -> None:
         """Keep deleting the hours that ended more than `kept_s` ago."""
         hours = ExpiringRows(self._table, "start_ms", f"step_ms = {HOUR_MS}")
         await keep_removing(self.connection, self.lock, [hours], kept_s and kept_s + HOUR_MS / 1000, clock)

@@ -243,6 +243,3 @@ async def _ask_ledger(
             return await bus.ask(subject, message, timeout_s=timeout_s)
         timeout_s = min(max(timeout_s, 1.5 * (clock.monotonic_s() - asked_s)), _MAX_TIMEOUT_S)
         await asyncio.sleep(timers.ask_again_after_s)
-
-
-Replica = Follower  # OLD NAME

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from apportion_runtime.clock import Clock, now_ms
+from apportion_runtime.clock import Clock
 from apportion_runtime.database import Connection
 
 _REMOVE_EVERY_S = 60
@@ -26,11 +26,11 @@ async def keep_removing(
     lock: asyncio.Lock,
     tables: Sequence[ExpiringRows],
     kept_s: float | None,
-    clock: Clock | None = None,
+    clock: Clock,
 ) -> None:
     """Every minute, delete what is older than `kept_s`. Returns at once without a limit. `lock` guards `connection`."""
     while kept_s is not None and kept_s < inf:
-        before_ms = (clock.now_ms if clock else now_ms)() - round(kept_s * 1000)  # OLD NAME
+        before_ms = clock.now_ms() - round(kept_s * 1000)
         for rows in tables:
             await remove(connection, lock, rows, before_ms)
         await asyncio.sleep(_REMOVE_EVERY_S)
@@ -53,21 +53,3 @@ async def remove(connection: Connection, lock: asyncio.Lock, rows: ExpiringRows,
             started_s = loop.time()
             reached_ms = await connection.fetchval(batch, reached_ms, before_ms)
         await asyncio.sleep(_PAUSE_PER_BATCH_SECOND * (loop.time() - started_s))
-
-
-Past = ExpiringRows  # OLD NAME
-HISTORY, SAMPLES = "APPORTION_KEEP_HISTORY", "APPORTION_KEEP_SAMPLES"  # OLD NAME
-EVENTS, EVENT_COUNT = "APPORTION_KEEP_EVENTS", "APPORTION_KEEP_EVENT_COUNT"  # OLD NAME
-
-
-class Retention(NamedTuple):  # OLD NAME
-    history_s: float | None
-    samples_s: float | None
-    events_s: float | None
-    event_count: float | None
-
-    @classmethod
-    def read(cls) -> Self:
-        from apportion_runtime.settings import RetentionSettings
-
-        return cls(**RetentionSettings.read().model_dump())

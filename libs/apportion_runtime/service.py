@@ -14,7 +14,6 @@ import uvloop
 from apportion.errors import ApportionError, UnavailableError
 from apportion_runtime import database
 from apportion_runtime.bus import Bus
-from apportion_runtime.clock import now_ms as now_ms  # OLD NAME
 from apportion_runtime.telemetry import logs, metrics
 from apportion_runtime.telemetry.export import exporting
 from apportion_runtime.telemetry.metrics import Point

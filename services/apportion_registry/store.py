@@ -112,6 +112,3 @@ async def lead(is_healthy: Callable[[], bool]) -> AsyncIterator[Stores]:
     ):
         utilisation = UtilisationStore(second_connection, RetentionSettings.read().samples_s)
         yield Stores(await NodeStore.open(connection), utilisation)
-
-
-Store = NodeStore  # OLD NAME

@@ -14,11 +14,9 @@ from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_ledger import service as ledger
 from apportion_placement import service as placement
 from apportion_preemption import service as preemption
-from apportion_registry import leases
 from apportion_registry import service as registry
 from apportion_registry.store import NodeStore, Stores
 from apportion_registry.timers import Timers as RegistryTimers
-from apportion_runtime import follower
 from tests.fault_simulation.clock import UNIX_START_S, Process
 from tests.fault_simulation.machines import Runner
 from tests.fault_simulation.network import Bus
@@ -34,14 +32,6 @@ _SERVICES = {
     ),
     "preemption": partial(preemption.serve, shards=(), timers=preemption.Timers(**_FOLLOWING, tick_s=15)),
 }
-for _module, _names in (  # OLD NAME: delete this once wiring.py does not patch them.
-    (leases, "SILENT_AFTER_S"),
-    (registry, "_TICK_S UsageBook"),
-    (follower, "_RETRY_S _RENEW_EVERY_S _CLAIM_EVERY_S"),
-    (placement, "_RETRY_S"),
-    (preemption, "_TICK_S"),
-):
-    vars(_module).update(dict.fromkeys(_names.split()))
 
 
 class _VirtualClock:

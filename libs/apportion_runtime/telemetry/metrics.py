@@ -143,6 +143,3 @@ class Observations:
 
     def _observe(self, name: str, _: CallbackOptions) -> list[Observation]:
         return self._by_name.get(name, [])
-
-
-Readings = Observations  # OLD NAME

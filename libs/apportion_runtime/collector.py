@@ -1,2 +1,0 @@
-# OLD NAME: delete this module.
-from apportion_runtime.gc_control import paused as paused

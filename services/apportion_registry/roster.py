@@ -1,4 +1,0 @@
-# OLD NAME: delete this module.
-from apportion_registry.directory import NodeDirectory
-
-Roster = NodeDirectory
