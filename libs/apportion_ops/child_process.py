@@ -22,7 +22,7 @@ POLL_S = 0.02
 _PR_SET_PDEATHSIG = 1
 _LEFTOVER_TIMEOUT_S = 5
 _LOG_LINES_IN_ERROR = 12
-MOST_LOG_BYTES = 8 << 20
+MAX_LOG_BYTES = 8 << 20
 
 
 class Child:
@@ -87,9 +87,9 @@ class Child:
     def rotate_log(self) -> None:
         """Move the end of a long log to `NAME.log.1`. The log is truncated in place, as the process has it open."""
         with suppress(OSError):  # Such as a full disk, or a log that somebody has removed.
-            if self.log.stat().st_size > MOST_LOG_BYTES:
+            if self.log.stat().st_size > MAX_LOG_BYTES:
                 with self.log.open("r+b") as log:
-                    log.seek(-MOST_LOG_BYTES, os.SEEK_END)
+                    log.seek(-MAX_LOG_BYTES, os.SEEK_END)
                     latest = log.read()
                     self._log_start = log.truncate(0)
                 self.log.with_suffix(".log.1").write_bytes(latest)

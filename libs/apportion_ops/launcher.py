@@ -19,12 +19,11 @@ def schema_versions() -> dict[str, int]:
 
 
 def ledger() -> None:
-    from apportion_ledger.machine.commands import MOST_JOBS
     from apportion_ledger.service import serve
     from apportion_runtime.settings import LedgerSettings
 
-    settings = LedgerSettings.read()  # Read here, or a standby would find a bad value only when it has to lead.
-    _run("ledger", partial(serve, most_jobs=settings.max_jobs or MOST_JOBS))
+    LedgerSettings.read()  # Check them here, or a standby would find a bad value only when it has to lead.
+    _run("ledger", serve)
 
 
 def registry() -> None:

@@ -1,6 +1,0 @@
-# OLD NAME: delete this module.
-import sys
-
-import apportion_ops.servers.nats_server
-
-sys.modules[__name__] = apportion_ops.servers.nats_server
