@@ -1,6 +1,10 @@
-"""The short cuts for a deep backlog change no decision, and a bounded round loses no job its turn."""
+"""The short cuts for a deep backlog lose no decision, and under the search budget every job still has its turn."""
 
-from itertools import count
+from collections import Counter
+from functools import partial
+from itertools import count, zip_longest
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
@@ -13,9 +17,14 @@ from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model import backlog
 from apportion_engine.model.changes import JobRemoved
 from tests.support.engine.clusters import cluster_of
+from tests.support.engine.regimes import NO_CHAINS, PREFILTERED
+from tests.support.engine.runs import state_of
 from tests.support.engine.states import contents, rebuilt
+from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds
+from tests.support.timed import properties as timed
+from tests.support.timed.replays import CheckedReplay
 
-SEEDS = range(150)
+pytestmark = UNTIMED_IF_CHOSEN
 
 
 def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
@@ -27,8 +36,8 @@ def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):
     assert plan(cluster, "cpu") == expected
 
 
-def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
-    for seed in SEEDS:
+def test_the_cached_demand_equals_the_demand_worked_out_afresh():
+    for seed in range(150):
         ids = count(1)
         for state in load(Cluster.model_validate(cluster_of(seed)), ids).values():
             settle(Scheduler(state, Mode.INSTANT), ids)
@@ -37,25 +46,76 @@ def test_demand_that_was_kept_up_equals_demand_worked_out_afresh():
             assert kept == {leaf: state.backlog.demand(leaf, state.layout) for leaf in state.tree.top_down}, seed
 
 
-def test_sifting_for_bounds_and_for_hope_leaves_out_nothing_that_could_start(monkeypatch):
-    def first_steps(state, **limits):
-        scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(**limits))
-        return bool(scheduler.placement_round(0)), bool(scheduler.preemption_round(0))
+class Comparing(Scheduler):
+    """Decides every round with and without the filters, and compares the decisions."""
 
-    found = set()
-    for seed in SEEDS:
-        for state in load(Cluster.model_validate(cluster_of(seed)), count(1)).values():
-            sifted = first_steps(state, unfiltered_groups=0)
-            with monkeypatch.context() as patch:
-                patch.setattr(allocate, "admissible_groups", lambda it, leaf: it.backlog.by_leaf[leaf].values())
-                assert first_steps(state) == sifted, seed
-            found.add(sifted)
-    assert len(found) == 4
+    def __init__(self, state, mode, tally):
+        super().__init__(state, mode, limits=NO_CHAINS.limits)
+        self._filtering, self._tally = Scheduler(state, mode, limits=PREFILTERED.limits), tally
+
+    def placement_round(self, now_ms):
+        with patch.object(allocate, "admissible_groups", lambda session, leaf: session.backlog.by_leaf[leaf].values()):
+            plan = super().placement_round(now_ms)
+        assert self._filtering.placement_round(now_ms) == plan
+        self._tally["placements"] += len(plan)
+        return plan
+
+    def preemption_round(self, now_ms):
+        """The plans may part only at a job whose queue has lost a victim earlier in the round."""
+        plan, filtered = super().preemption_round(now_ms), self._filtering.preemption_round(now_ms)
+        jobs, queues_with_victims = self.state.jobs, set()
+        for decision, with_prefilter in zip_longest(plan, filtered):
+            if decision != with_prefilter:
+                assert decision, f"only the prefilter leads to {with_prefilter}"
+                assert jobs[decision.job].queue in queues_with_victims, f"the prefilter loses {decision}"
+                self._tally["put off"] += 1
+                break
+            queues_with_victims.update(jobs[victim.job].queue for victim in decision.victims)
+            self._tally[decision.rule] += 1
+        return plan
+
+
+def test_the_filters_change_no_decision_of_a_plan_but_as_the_prefilter_says():
+    tally = Counter()
+    for seed in seeds(500):
+        ids = count(1)
+        settle(Comparing(state_of(cluster_of(seed), ids), Mode.INSTANT, tally), ids)
+    assert min(tally[what] for what in ("placements", "consolidate", "reclaim", "inQuotaReclaim", "preempt")) >= 5
+    assert tally["put off"] < 0.02 * tally.total()
+
+
+def test_the_filters_change_no_decision_of_a_replay_with_holds_but_as_the_prefilter_says():
+    tally = Counter()
+    regime = SimpleNamespace(scheduler=partial(Comparing, tally=tally), is_live=False)
+    for seed in seeds(30):
+        CheckedReplay(timed.Case.of_seed(seed).timeline, regime).play()
+    assert tally["hold"]
+
+
+def test_a_job_that_becomes_eligible_in_mid_round_waits_for_the_next():
+    """Once `owner` has reclaimed the gang, its queue is below its fair share, and `next` may reclaim in turn."""
+    nodes = [{"name": name, "resources": {"gpu": 2}, "labels": {"name": name}} for name in "ab"]
+    queues = [{"name": name, "resources": {"gpu": {"quota": n}}} for name, n in [("owner", 2), ("b", 1), ("c", 1)]]
+    jobs = [
+        {"name": "gang", "queue": "b", "resources": {"gpu": 2}, "running": [{"node": "a"}]},
+        *({"name": f"c{n}", "queue": "c", "resources": {"gpu": 1}, "running": [{"node": "b"}]} for n in range(2)),
+        {"name": "first", "queue": "owner", "resources": {"gpu": 2}, "require": {"name": ["a"]}},
+        {"name": "next", "queue": "b", "resources": {"gpu": 1}},
+    ]
+    file = {"queues": queues, "nodes": nodes, "jobs": jobs}
+
+    def rounds(regime):
+        plans, ids = [], count(1)
+        settle(regime.scheduler(state_of(file, ids), Mode.INSTANT), ids, plans.append)
+        return [[jobs[decision.job]["name"] for decision in plan] for plan in plans]
+
+    assert rounds(NO_CHAINS) == [["first", "next"]]
+    assert rounds(PREFILTERED) == [["first"], ["next"]]
 
 
 @pytest.fixture
 def behind_hopeless_jobs(monkeypatch):
-    """Each of those is tried and refused. Returns the round in which `last` starts, by what rule, and its victim."""
+    """Every search fails but that for `last`. Gives the round in which that starts, its rule and its victim."""
 
     def fails_after_a_try(session, scorer, limits, preemptor):
         if preemptor.job.name == "last":
@@ -100,6 +160,24 @@ def test_a_job_that_reclaim_has_not_reached_does_not_preempt_its_own_queue(behin
 
     monkeypatch.setattr(evict, "may_try", only_the_last_preempts)
     assert behind_hopeless_jobs(9, 1) == (0, "reclaim", "guest")
+
+
+@pytest.mark.parametrize(("preemptible", "outcome"), [(True, "reclaim"), (False, "brokenGang")])
+def test_a_broken_gang_is_repaired_if_it_can_be_even_when_the_budget_is_spent(preemptible, outcome):
+    """The hopeless jobs are ahead of the gang, and each costs a failed search for a node that cannot be freed."""
+    nodes = [{"name": name, "resources": {"gpu": n}, "labels": {"name": name}} for name, n in [("a", 2), ("b", 1)]]
+    queues = [{"name": "owner"}, {"name": "guest", "resources": {"gpu": {"quota": 0}}}]
+    one, only_b = {"resources": {"gpu": 1}}, {"require": {"name": ["b"]}}
+    jobs = [
+        {"name": "gang", "queue": "owner", "priority": 25, "replicas": 2, "running": [{"node": "a"}], **one},
+        {"name": "guest", "queue": "guest", "preemptible": preemptible, "running": [{"node": "a"}], **one},
+        {"name": "fixed", "queue": "guest", "preemptible": False, "running": [{"node": "b"}], **one},
+        *({"name": f"j{n}", "queue": "owner", "resources": {"gpu": (n + 1) / 100}, **only_b} for n in range(9)),
+    ]
+    state = state_of({"queues": queues, "nodes": nodes, "jobs": jobs})
+    scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0, visits_per_round=0))
+    assert [(it.rule, it.job) for it in scheduler.preemption_round(0)] == [(outcome, 0)]
+    assert scheduler.has_unsearched_jobs
 
 
 def test_jobs_that_are_still_rows_are_placed_and_passed_on_like_any_other():

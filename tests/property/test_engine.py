@@ -1,51 +1,56 @@
-"""The untimed invariants on generated clusters. A failure names its seeds."""
+"""The untimed properties on small generated clusters, in every regime. A failure prints a cluster file to freeze."""
 
-from collections import Counter
+from functools import cache, partial
 
 import pytest
+from hypothesis import given, note
+from hypothesis import strategies as st
 
-from tests.support.engine.clusters import cluster_of
-from tests.support.engine.properties import PROPERTIES, Case, a_protected_queue_on_another_node_blocks_nobody
-from tests.support.engine.runs import Run
+from tests.support.engine.cluster_files import as_yaml, explain_failure
+from tests.support.engine.clusters import cluster_of, small_cluster
+from tests.support.engine.properties import PROPERTIES, Case
+from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
+from tests.support.strategies import examples, generated
 from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 
-SEEDS = seeds(default=700)
 pytestmark = UNTIMED_IF_CHOSEN
-needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 500, reason="too few seeds for a rate")
+in_every_regime = pytest.mark.parametrize("regime", REGIMES, ids=str)
+needs_many_seeds = pytest.mark.skipif(len(seeds(700)) < 500, reason="too few seeds to see everything")
 
 
-@pytest.fixture(scope="module")
-def swept():
-    return sweep(Case, PROPERTIES, SEEDS)
+@in_every_regime
+@examples(40)
+@given(generated(small_cluster), st.integers(0, 99))
+def test_the_properties_hold_on_drawn_clusters(regime, cluster, seed):
+    note(as_yaml(cluster))
+    case = Case(cluster, regime, seed)
+    for check in PROPERTIES:
+        check(case)
 
 
-@pytest.mark.parametrize("check", PROPERTIES)
-def test_it_holds_for_every_seed(swept, check):
-    _, failures = swept
-    assert failures[check] == {}
+@cache
+def swept(regime):
+    print(f"\n{regime}", end="")
+    return sweep(partial(Case.of_seed, regime=regime), PROPERTIES, seeds(700 if regime is EXHAUSTIVE else 150))
+
+
+@in_every_regime
+def test_the_properties_hold_on_seeds(regime):
+    _, failures = swept(regime)
+    for check, by_seed in failures.items():
+        pytest.fail(explain_failure(check, by_seed, cluster_of, lambda cluster, seed: Case(cluster, regime, seed)))
 
 
 @needs_many_seeds
-def test_under_one_in_a_hundred_jobs_that_an_eviction_could_start_is_missed(swept):
-    tally, _ = swept
-    assert tally["missed"] < 0.01 * (tally["missed"] + tally["served"])
-
-
-@needs_many_seeds
-def test_the_clusters_reach_every_mode_action_and_reason(swept):
-    tally, _ = swept
+def test_the_seeds_reach_every_mode_rule_and_reason():
+    tally, _ = swept(EXHAUSTIVE)
     modes = ["disabled", "withinQuota", "strictPriority"]
-    actions = ["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "lost units", "moved units"]
+    rules = ["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "evicted groups", "moved groups"]
     reasons = [f"reason: {kind}" for kind in ("no room", "limit", "quota", "labels", "gang too large")]
-    assert [what for what in (*modes, *actions, *reasons, "beside a protected queue") if tally[what] < 5] == []
+    assert [what for what in (*modes, *rules, *reasons, "beside a protected queue") if tally[what] < 5] == []
 
 
-@pytest.mark.parametrize("seed", [6177, 13103])
-def test_work_that_cannot_move_does_not_crowd_a_chain_of_moves_out_of_the_search(seed):
-    case = Case(seed, Counter())
-    a_protected_queue_on_another_node_blocks_nobody(case)
-    assert case.tally["beside a protected queue"] == 1
-
-
-def test_a_step_that_fits_in_room_just_freed_moves_nobody():
-    assert Run(cluster_of(43952)).as_services().plans[0][-1].victims == ()
+@needs_many_seeds
+def test_the_seeds_spend_the_live_search_budget():
+    tally, _ = swept(LIVE)
+    assert tally["rounds cut short"] > 100

@@ -3,18 +3,26 @@
 from collections import Counter
 
 import pytest
+import yaml
+from hypothesis import given, note
 
-from apportion_engine import fairshare, snapshot
+from apportion_engine import fairshare, scheduler, snapshot
 from apportion_engine.actions import allocate, exhaustive_search, place, reprieve
 from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.actions.victim_search import _VictimSearch
-from apportion_engine.applier import recheck
+from apportion_engine.applier import backoff, recheck
 from apportion_engine.model.columns import Columns
+from apportion_engine.model.entities import Node
 from apportion_engine.model.layout import Fit
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.session import Session
 from tests.support.checker.judge import ViolationError
 from tests.support.engine import properties, states
+from tests.support.engine.cluster_files import as_yaml, explain_failure
+from tests.support.engine.clusters import cluster_of, small_cluster
+from tests.support.strategies import examples, generated
+from tests.support.sweep import sweep
+from tests.support.timed import properties as timed
 
 SEEDS = range(700)
 
@@ -26,12 +34,18 @@ def caught(check=properties.every_decision_of_a_plan_is_sound):
     return raised.value
 
 
+def caught_in_a_replay(check=timed.every_moment_is_sound_and_evictions_end):
+    with pytest.raises(ViolationError) as raised:
+        list(map(check, map(timed.Case.of_seed, range(100))))
+    return raised.value
+
+
 def _run(check, tally, seeds):
     for seed in seeds:
-        check(properties.Case(seed, tally))
+        check(properties.Case.of_seed(seed, tally))
 
 
-def test_taking_from_a_branch_that_owes_nothing(monkeypatch):
+def test_reclaiming_from_a_subtree_that_does_not_borrow(monkeypatch):
     monkeypatch.setattr(Preemptor, "_borrows_above", lambda *_: "quota")
     assert caught().invariant == "entitlement"
 
@@ -51,7 +65,7 @@ def test_moving_without_bound(monkeypatch):
     assert "a move is not allowed" in str(caught())
 
 
-def test_admitting_past_limits_and_quotas(monkeypatch):
+def test_admitting_above_limits_and_quotas(monkeypatch):
     for module in (allocate, place, recheck, exhaustive_search, reprieve):
         monkeypatch.setattr(module, "exceeded_bound", lambda *_: None)
     assert caught().invariant == "quota"
@@ -79,7 +93,7 @@ def test_giving_up_after_the_first_set_of_victims(monkeypatch):
     monkeypatch.setattr(_VictimSearch, "run", lambda search, units: search._pass(list(units)[:1]))
     monkeypatch.setattr(exhaustive_search.ExhaustiveSearch, "search", lambda *_: None)
     tally = Counter()
-    _run(properties.exhaustive_search_counts_what_was_missed, tally, SEEDS[:100])
+    _run(properties.count_missed_jobs, tally, SEEDS[:100])
     assert tally["missed"] > 0.1 * (tally["missed"] + tally["served"])
 
 
@@ -99,3 +113,46 @@ def test_a_reason_with_a_wrong_figure(monkeypatch):
     show = Columns.show
     monkeypatch.setattr(Columns, "show", lambda columns, column, amount: show(columns, column, 2 * amount))
     assert caught(properties.every_pending_job_has_a_true_reason).invariant == "explanation"
+
+
+def test_launching_before_the_victims_have_exited(monkeypatch):
+    monkeypatch.setattr(Node, "can_launch", lambda *_: True)
+    assert caught_in_a_replay().invariant == "capacity"
+
+
+def test_retrying_at_once(monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_BACKOFF_MS", 0)
+    assert caught_in_a_replay().invariant == "poison job"
+
+
+def test_never_making_a_hold(monkeypatch):
+    monkeypatch.setattr(scheduler, "new_holds", lambda *_, **__: iter(()))
+    assert caught_in_a_replay(timed.a_stream_of_small_jobs_starves_no_entitled_job).invariant == "starvation"
+
+
+def test_a_failure_that_hypothesis_finds_is_shrunk_and_printed_as_a_cluster_file(monkeypatch):
+    monkeypatch.setattr(FitCheck, "put_back_if_spare", lambda *_: False)
+
+    @examples(500)
+    @given(generated(small_cluster))
+    def check(cluster):
+        note(as_yaml(cluster))
+        properties.every_decision_of_a_plan_is_sound(properties.Case(cluster))
+
+    with pytest.raises(ViolationError, match="over-eviction") as raised:
+        check()
+    printed = yaml.safe_load(next(it for it in raised.value.__notes__ if it.startswith("shards:")))
+    assert len(printed["jobs"]) <= 6
+    with pytest.raises(ViolationError, match="over-eviction"):
+        properties.every_decision_of_a_plan_is_sound(properties.Case(printed))
+
+
+def test_a_seed_that_fails_is_shrunk_and_printed_as_a_cluster_file(monkeypatch):
+    monkeypatch.setattr(Preemptor, "may_stop", lambda *_: True)
+    check = properties.every_decision_of_a_plan_is_sound
+    _, failures = sweep(properties.Case.of_seed, [check], range(100))
+    message = explain_failure(check, failures[check], cluster_of, lambda cluster, _: properties.Case(cluster))
+    printed = yaml.safe_load(message.split("shrunk:")[1])
+    assert len(printed["jobs"]) <= 3
+    with pytest.raises(ViolationError, match="entitlement"):
+        check(properties.Case(printed))

@@ -1,64 +1,71 @@
-"""The timed invariants on generated replays. A failure names its seeds."""
+"""The timed properties on small generated timelines, in every regime. A failure prints a file to freeze."""
 
-from collections import Counter
+from functools import cache, partial
 
 import pytest
+from hypothesis import given, note
+from hypothesis import strategies as st
 
-from apportion_engine import scheduler
-from apportion_engine.applier import backoff
-from apportion_engine.model.entities import Node
-from tests.support.checker.judge import ViolationError
+from tests.support.engine.cluster_files import as_yaml, explain_failure
+from tests.support.engine.clusters import small_cluster
+from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
+from tests.support.strategies import examples, generated
 from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
-from tests.support.timed import properties
-from tests.support.timed.properties import PROPERTIES, Case
+from tests.support.timed.properties import PROPERTIES, Case, a_stream_of_small_jobs_starves_no_entitled_job
+from tests.support.timed.scenarios import Timeline, eventful
 
-SEEDS = seeds(default=100)
 pytestmark = UNTIMED_IF_CHOSEN
+in_every_regime = pytest.mark.parametrize("regime", REGIMES, ids=str)
+needs_many_seeds = pytest.mark.skipif(len(seeds(100)) < 100, reason="too few seeds to see everything")
 
 
-@pytest.fixture(scope="module")
-def swept():
-    return sweep(Case, PROPERTIES, SEEDS)
+@in_every_regime
+@examples(8)
+@given(generated(lambda random: eventful(small_cluster(random), random)), st.integers(0, 99))
+def test_the_properties_hold_on_drawn_timelines(regime, timeline, seed):
+    note(as_yaml(*timeline.as_documents()))
+    case = Case(timeline, regime, seed)
+    for check in PROPERTIES:
+        check(case)
 
 
+@cache
+def swept(regime):
+    print(f"\n{regime}", end="")
+    checks = [*PROPERTIES, a_stream_of_small_jobs_starves_no_entitled_job]
+    return sweep(partial(Case.of_seed, regime=regime), checks, seeds(100 if regime is EXHAUSTIVE else 15))
+
+
+@in_every_regime
 @pytest.mark.parametrize("check", PROPERTIES)
-def test_it_holds_for_every_seed(swept, check):
-    _, failures = swept
-    assert failures[check] == {}
+def test_the_property_holds_on_seeds(regime, check):
+    _, failures = swept(regime)
+    assert not failures[check], explain_failure(
+        check,
+        failures[check],
+        lambda seed: Case.of_seed(seed).timeline.as_documents(),
+        lambda documents, seed: Case(Timeline.from_documents(*documents), regime, seed),
+        as_documents=list,
+    )
 
 
-@pytest.mark.skipif(len(SEEDS) < 100, reason="too few seeds to see everything")
-def test_the_replays_reach_every_rule_and_outcome(swept):
-    tally, _ = swept
+@in_every_regime
+def test_a_stream_of_small_jobs_starves_no_entitled_job(regime):
+    tally, failures = swept(regime)
+    assert failures[a_stream_of_small_jobs_starves_no_entitled_job] == {}
+    assert tally["large jobs that started after a hold"]
+
+
+@needs_many_seeds
+def test_the_seeds_reach_every_rule_and_outcome():
+    tally, _ = swept(EXHAUSTIVE)
     rules = ["consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang"]
     outcomes = ["succeeded", "failed", "lost", "evicted", "moved", "cancelled", "released"]
-    waits = ["holds", "lapsed holds", "moments with overdue victims", "starts after a wait for victims"]
+    waits = ["holds", "expired holds", "moments with overdue victims", "starts after a wait for victims"]
     assert [what for what in (*rules, *outcomes, *waits) if not tally[what]] == []
 
 
-class TestPlantedFaults:
-    def caught(self, check=properties.every_moment_is_sound_and_evictions_end):
-        with pytest.raises(ViolationError) as raised:
-            list(map(check, (Case(seed, Counter()) for seed in range(100))))
-        return raised.value.invariant
-
-    def test_starting_before_the_room_is_clear(self, monkeypatch):
-        monkeypatch.setattr(Node, "can_launch", lambda *_: True)
-        assert self.caught() == "capacity"
-
-    def test_retrying_at_once(self, monkeypatch):
-        monkeypatch.setattr(backoff, "FIRST_BACKOFF_MS", 0)
-        assert self.caught() == "poison job"
-
-    def test_never_holding_room(self, monkeypatch):
-        monkeypatch.setattr(scheduler, "new_holds", lambda *_, **__: iter(()))
-        assert self.caught(properties.a_stream_of_small_jobs_starves_no_entitled_job) == "starvation"
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [395, 577, 745, 827],
-    ids=["failing as a backoff ends", "always overdue", "two overdue", "reserved before a failure"],
-)
-def test_a_rare_case(seed):
-    assert Case(seed, Counter()).played.referee.trace
+@needs_many_seeds
+def test_the_seeds_spend_the_live_search_budget():
+    tally, _ = swept(LIVE)
+    assert tally["rounds cut short"] > 100

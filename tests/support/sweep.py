@@ -1,8 +1,12 @@
-"""Running property checks over a range of seeds.
+"""Running properties over a fixed range of seeds.
 
-    PROPERTY_SEEDS=0:100000 pytest -s tests/engine/test_properties.py
+Hypothesis (`strategies.py`) is better at finding and shrinking a failure. But it favours simple and similar examples,
+and stops at the first failure, so it cannot measure a rate. A sweep draws every seed independently, counts what it
+sees, and can be split among processes:
 
-runs any range, the last seed excluded, and prints what it saw. Give each process a range of its own.
+    PROPERTY_SEEDS=0:100000 pytest -s tests/property/test_engine.py
+
+The last seed is excluded. Give each process a range of its own.
 """
 
 import os
@@ -11,15 +15,17 @@ from collections import Counter, defaultdict
 import pytest
 
 _CHOSEN = os.environ.get("PROPERTY_SEEDS")
-UNTIMED_IF_CHOSEN = [pytest.mark.timeout(0)] if _CHOSEN else []
+IS_LONG_RUN = bool(_CHOSEN)
+UNTIMED_IF_CHOSEN = [pytest.mark.timeout(0)] if IS_LONG_RUN else []
 
 
 def seeds(default):
+    """The range that PROPERTY_SEEDS names, or else the first `default` seeds."""
     return range(*map(int, _CHOSEN.split(":"))) if _CHOSEN else range(default)
 
 
 def sweep(case_of, checks, seeds):
-    """What was seen, and each check's failures by seed."""
+    """Returns what the checks counted, and each check's failures by seed."""
     tally, failures = Counter(), defaultdict(dict)
     for seed in seeds:
         case = case_of(seed, tally)

@@ -1,1 +1,31 @@
-"""A second reading of the scheduling rules, in plain and slow Python. It imports nothing from Apportion."""
+"""The checker: a second implementation of the scheduling rules, in plain and slow Python.
+
+It imports nothing from Apportion, so that a mistake in the engine cannot hide by being made on both sides. It reads the
+same cluster file, follows the engine's decisions one by one, and raises `ViolationError` at the first that breaks a
+rule. It never chooses among legal decisions.
+
+    world.py     the cluster file as nodes, queues, jobs and running replicas
+    room.py      what those replicas leave free, and every way to place more
+    shares.py    fair shares
+    rules.py     who may evict or move whom
+    search.py    exhaustive searches: for a victim that was not needed, and for a legal scenario that was missed
+    judge.py     follows the plans with all of the above. Start reading here.
+    reasons.py   whether a pending reason is true
+
+A violation names its invariant:
+
+    capacity          no node or GPU is overbooked
+    quota             no limit is exceeded, and non-preemptible jobs stay within the quota
+    gang              a job starts and stops in whole increments and victim groups
+    entitlement       the rules allow every eviction and every move
+    over-eviction     no victim could have been spared
+    futile eviction   the job that victims stop for does start
+    starvation        no job waits while it fits
+    loop              evictions come to an end, and a nomination is kept
+    shares, books     the engine's fair shares and usage equal the checker's
+    arithmetic        a total never falls when something is added to it
+    explanation       pending reasons are true, and equal states give equal decisions
+    poison job        a job that never fits, or always fails, harms no other
+
+The checker follows the same policy as the engine. So it finds mistakes in the code, and not a bad policy.
+"""

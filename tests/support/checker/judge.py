@@ -1,4 +1,4 @@
-"""Follows a run decision by decision, and raises ViolationError at the first broken invariant."""
+"""Follows the engine's plans decision by decision, and raises ViolationError at the first broken invariant."""
 
 from collections import Counter
 
@@ -21,8 +21,13 @@ def require(condition, invariant, what):
 
 
 class Judge:
-    def __init__(self, cluster):
-        self.world = World(cluster)
+    """`possible` are the jobs whose minimum would fit the empty shard. `counts` says what the checker has seen."""
+
+    tolerated = frozenset()
+    """The keys of `counts` that stand for a flaw which is only counted, so that a test can bound its rate."""
+
+    def __init__(self, cluster, tolerated=frozenset()):
+        self.world, self.tolerated = World(cluster), tolerated
         self.possible = could_ever_run(self.world)
         self.counts = Counter()
 
@@ -30,97 +35,107 @@ class Judge:
         return Shares(self.world, self.possible)
 
     def follow(self, decisions):
-        """One plan. The shares of its start hold for all of it."""
+        """Check one plan, and apply it to the model. The shares from before the plan apply to all of it."""
         shares = self.shares() if any(decision.victims for decision in decisions) else None
         for decision in decisions:
             job = self.world.jobs[decision.job]
             if decision.rule == "brokenGang":
-                self._release(job)
+                self._stop_broken_gang(job)
             else:
-                self._step(job, decision, shares)
+                self._start_increment(job, decision, shares)
             self.counts[decision.rule] += 1
 
-    def _release(self, job):
+    def check_at_rest(self, placements, queues):
+        """Compare the engine's final state with the model, and check that nothing waits in vain.
+
+        `placements` has each job's (node, devices) by replica, and `queues` has each queue's usage and fair share.
+        """
+        model, shares, occupancy = self.world, self.shares(), Room(self.world, self.world.running)
+        for job in model.jobs:
+            runs = {each.number: (each.node.name, each.gpus) for each in model.replicas_of(job)}
+            require(runs == placements[job.name], "books", f"{job.name} does not run where it was placed")
+            require(not 0 < len(runs) < job.minimum, "gang", f"{job.name} is left below its minimum")
+            increment = model.step_of(job) if job in self.possible else 0
+            fits = increment and occupancy.count(job, increment) == increment and occupancy.can_seat([job] * increment)
+            self.expect(not fits, "waits though it fits", "starvation", f"{job.name} waits, though it fits")
+        for queue in model.queues.values():
+            usage, fair = ([each.get(name, 0) for name in RESOURCES] for each in queues[queue.name])
+            require(usage == occupancy.held[queue], "books", f"{queue.name} is charged {usage}")
+            require(fair == shares.fair[queue], "shares", f"{queue.name} has {fair}, not {shares.fair[queue]}")
+            require(min(fair) >= 0 and within(fair, shares.want[queue]), "shares", f"{queue.name} is out of bounds")
+        families = [(model.roots, shares.total), *((q.children, shares.fair[q]) for q in model.queues.values())]
+        for siblings, of_parent in families:
+            for r, total in enumerate(of_parent):
+                fits = sum(shares.fair[queue][r] for queue in siblings) <= total
+                require(fits or shares.is_oversold(siblings, r, total), "shares", "siblings get more than their parent")
+
+    def missed(self, node_by_node=False):
+        """The pending jobs that some legal scenario would start, each with that scenario."""
+        model, shares = self.world, self.shares()
+        pending = (job for job in model.jobs if job in self.possible and model.step_of(job))
+        return {job.name: it for job in pending if (it := search.legal_scenario(model, shares, job, node_by_node))}
+
+    def expect(self, condition, flaw, invariant, what):
+        """As `require`, except that a flaw which is tolerated is only counted."""
+        if not condition:
+            require(flaw in self.tolerated, invariant, what)
+            self.counts[flaw] += 1
+
+    def _stop_broken_gang(self, job):
         require(0 < len(self.world.replicas_of(job)) < job.minimum, "gang", f"{job.name} was not broken")
         self.world.running = [each for each in self.world.running if each.job is not job]
 
-    def _step(self, job, decision, shares):
-        world = self.world
-        require(len(decision.placements) == world.step_of(job) > 0, "gang", f"{job.name} did not take one whole step")
-        units = [self._unit(victim) for victim in decision.victims]
-        gone = {each for unit in units for each in unit}
-        stays = [each for each in world.running if each not in gone]
-        room, taken = Room(world, stays), {each.number for each in world.replicas_of(job)}
+    def _start_increment(self, job, decision, shares):
+        model = self.world
+        require(len(decision.placements) == model.step_of(job) > 0, "gang", f"{job.name} starts no whole increment")
+        groups = [self._victim_group(victim) for victim in decision.victims]
+        gone = {each for group in groups for each in group}
+        stays = [each for each in model.running if each not in gone]
+        occupancy, taken = Room(model, stays), {each.number for each in model.replicas_of(job)}
         numbers = [number for number in range(job.replicas) if number not in taken]
-        started = [self._start(room, job, *pair) for pair in zip(numbers, decision.placements, strict=False)]
-        step, lost, moved = charge_of(started), [], []
-        for unit, victim in zip(units, decision.victims, strict=True):
-            (moved if victim.moves_to else lost).append(unit)
-            require(len(victim.moves_to) in (0, len(unit)), "gang", "part of a unit moved")
-            started += [
-                self._start(room, e.job, e.number, seat) for e, seat in zip(unit, victim.moves_to, strict=False)
-            ]
-        if units:
-            self._judge_victims(Rules(world, shares, job, decision.rule), step, lost, moved)
-        world.running = stays + started
+        started = [self._start(occupancy, job, *pair) for pair in zip(numbers, decision.placements, strict=False)]
+        charge, evicted, moved = charge_of(started), [], []
+        for group, victim in zip(groups, decision.victims, strict=True):
+            (moved if victim.moves_to else evicted).append(group)
+            require(len(victim.moves_to) in (0, len(group)), "gang", "only part of a victim group is moved")
+            for each, placement in zip(group, victim.moves_to, strict=False):
+                started.append(self._start(occupancy, each.job, each.number, placement))
+        if groups:
+            self._check_victims(Rules(model, shares, job, decision.rule), charge, evicted, moved)
+        model.running = stays + started
 
-    def _unit(self, victim):
+    def _victim_group(self, victim):
         job = self.world.jobs[victim.job]
         running = {(each.number, each.node.name): each for each in self.world.replicas_of(job)}
         require(running.keys() >= set(victim.replicas), "futile eviction", f"{job.name} does not run there")
         whole = min(job.minimum, len(running))
         sizes = (1, whole) if len(running) > job.minimum else (whole,)
-        require(len(victim.replicas) in sizes, "gang", f"that is no unit of {job.name}")
+        require(len(victim.replicas) in sizes, "gang", f"those replicas are no victim group of {job.name}")
         return tuple(running[pair] for pair in victim.replicas)
 
-    def _start(self, room, job, number, seat):
-        node = self.world.nodes[seat.node]
-        cost = job.cost_on(node, seat.pooled)
-        require((node, cost) in job.options, "futile eviction", f"{job.name} may not run on {node.name}")
-        has_room = room.has_amounts(node, cost) and room.has_devices(node, cost, seat.gpus)
-        require(has_room, "capacity", f"{job.name} overbooks {node.name}")
-        require(room.admits(job, cost.charge), "quota", f"{job.name} passes a bound of its queues")
-        replica = self.world.replica(job, number, node, seat.gpus, cost)
-        room.enter(replica)
+    def _start(self, occupancy, job, number, placement):
+        node = self.world.nodes[placement.node]
+        footprint = job.cost_on(node, placement.pooled)
+        require((node, footprint) in job.options, "futile eviction", f"{job.name} may not run on {node.name}")
+        fits = occupancy.has_amounts(node, footprint) and occupancy.has_devices(node, footprint, placement.gpus)
+        require(fits, "capacity", f"{job.name} overbooks {node.name}")
+        require(occupancy.admits(job, footprint.charge), "quota", f"{job.name} exceeds a limit or quota of its queues")
+        replica = self.world.replica(job, number, node, placement.gpus, footprint)
+        occupancy.add(replica)
         return replica
 
-    def _judge_victims(self, rules, step, lost, moved):
+    def _check_victims(self, rules, charge, evicted, moved):
         name = rules.job.name
-        require(not search.breaks_a_gang(self.world, lost), "gang", f"{name} leaves a gang below its minimum")
-        objection = rules.objection(step, lost, moved)
+        require(not search.breaks_a_gang(self.world, evicted), "gang", f"{name} leaves a gang below its minimum")
+        objection = rules.objection(charge, evicted, moved)
         require(not objection, "entitlement", f"{rules.rule} for {name}: {objection}")
-        for unit in lost if self.world.mode == "disabled" else ():
-            # Above its limit, a branch is above its entitlement whatever its quota, so the rules make it liable.
-            if pair := rules.branches(unit[0].job):
-                safe = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
-                require(not safe, "entitlement", f"{pair[1].name} lost work within its quota")
-        spare = search.needless_victim(rules, lost, moved)
-        require(not spare, "over-eviction", f"{name} could do without {spare and spare[0].job.name}")
-        self.counts.update({"lost units": len(lost), "moved units": len(moved)})
-
-    def conclude(self, places, queues):
-        """`places` has each job's (node, devices) by replica, and `queues` each one's allocation and fair share."""
-        world, shares, room = self.world, self.shares(), Room(self.world, self.world.running)
-        for job in world.jobs:
-            runs = {each.number: (each.node.name, each.gpus) for each in world.replicas_of(job)}
-            require(runs == places[job.name], "books", f"{job.name} does not run where it was put")
-            require(not 0 < len(runs) < job.minimum, "gang", f"{job.name} is left below its minimum")
-            step = world.step_of(job) if job in self.possible else 0
-            waits_in_vain = step and room.count(job, step) == step and room.can_seat([job] * step)
-            require(not waits_in_vain, "starvation", f"{job.name} waits, though it fits")
-        for queue in world.queues.values():
-            allocated, fair = ([each.get(name, 0) for name in RESOURCES] for each in queues[queue.name])
-            require(allocated == room.held[queue], "books", f"{queue.name} is booked at {allocated}")
-            require(fair == shares.fair[queue], "shares", f"{queue.name} has {fair}, not {shares.fair[queue]}")
-            require(min(fair) >= 0 and within(fair, shares.want[queue]), "shares", f"{queue.name} is out of bounds")
-        families = [(world.tops, shares.pot), *((q.children, shares.fair[q]) for q in world.queues.values())]
-        for siblings, pot in families:
-            for r, most in enumerate(pot):
-                fits = sum(shares.fair[queue][r] for queue in siblings) <= most
-                require(fits or shares.is_oversold(siblings, r, most), "shares", "siblings get more than their parent")
-
-    def missed(self):
-        """The waiting jobs that some legal eviction would start, each with that eviction."""
-        shares = self.shares()
-        waiting = (job for job in self.world.jobs if job in self.possible and self.world.step_of(job))
-        return {job.name: way for job in waiting if (way := search.legal_way(self.world, shares, job))}
+        for group in evicted if self.world.mode == "disabled" else ():
+            if pair := rules.branches(group[0].job):
+                # A subtree above its limit is above its entitlement whatever its quota, so it may be reclaimed from.
+                is_protected = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
+                require(not is_protected, "entitlement", f"{pair[1].name} loses a job within its quota")
+        spare = search.needless_victim(rules, evicted, moved)
+        self.expect(
+            not spare, "needless victim", "over-eviction", f"{name} does not need {spare and spare[0].job.name}"
+        )
+        self.counts.update({"decisions with victims": 1, "evicted groups": len(evicted), "moved groups": len(moved)})

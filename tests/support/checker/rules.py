@@ -1,4 +1,7 @@
-"""Who may take or move whose work. A unit is a tuple of replicas of one job."""
+"""Who may evict or move whom.
+
+A `group` is a victim group: a tuple of replicas of one job. `charge` is what the preemptor's increment is charged.
+"""
 
 from math import inf
 
@@ -7,27 +10,29 @@ from tests.support.checker.world import GPU, charge_of, minus, plus, within
 
 
 class Rules:
-    """The rights of one job under one rule, in the world as it is now."""
+    """What one pending job may do under one rule, in the present state of the model."""
 
-    def __init__(self, world, shares, job, rule):
-        self.world, self.shares, self.job, self.rule = world, shares, job, rule
-        self.held, self.strict = Room(world, world.running).held, world.mode == "strictPriority"
-        self.price = tuple(asked * world.step_of(job) for asked in job.price)
+    def __init__(self, model, shares, job, rule):
+        self.world, self.shares, self.job, self.rule = model, shares, job, rule
+        self.occupancy = Room(model, model.running)  # The searches change it, and restore it.
+        self.held = {queue: tuple(usage) for queue, usage in self.occupancy.held.items()}
+        self.strict, self.increment = model.mode == "strictPriority", model.step_of(job)
+        self.estimate = tuple(amount * self.increment for amount in job.estimate)
 
     def branches(self, job):
-        """Ours and theirs, or None for a job of our own leaf."""
+        """Our subtree and the job's, where the paths of the two leaves part. None for a job of our own leaf."""
         for ours, theirs in zip(self.job.queue.path[::-1], job.queue.path[::-1], strict=False):
             if ours is not theirs:
                 return ours, theirs
         return None
 
-    def may_ask(self, step):
+    def may_try(self, charge):
         leaf = self.job.queue
         if self.rule in ("consolidate", "preempt"):
             return self.rule == "preempt" or self.job.preemptible
         if self.rule == "inQuotaReclaim" and self.world.mode == "disabled":
             return False
-        return within(plus(self.held[leaf], step), map(max, self.shares.fair[leaf], self.shares.deserved[leaf]))
+        return within(plus(self.held[leaf], charge), map(max, self.shares.fair[leaf], self.shares.deserved[leaf]))
 
     def is_candidate(self, replica):
         job = replica.job
@@ -37,91 +42,93 @@ class Rules:
             return job.queue is self.job.queue and job.priority < self.job.priority
         if self.rule == "reclaim":
             pair = self.branches(job)
-            return pair is not None and self._is_liable(*pair, self.held[pair[1]], self.price)
+            return pair is not None and self._borrows(*pair, self.held[pair[1]], self.estimate)
         return True
 
-    def objection(self, step, lost, moved):
-        """Why the step may not have these victims, or None. `lost` is in the order taken."""
-        if not self.may_ask(step):
-            return "the job may not ask"
-        if not all(self.is_candidate(each) for unit in (*lost, *moved) for each in unit):
+    def objection(self, charge, evicted, moved):
+        """Why the increment may not have these victims, or None. `evicted` is in the order chosen."""
+        if not self.may_try(charge):
+            return "the job may not try this rule"
+        if not all(self.is_candidate(each) for group in (*evicted, *moved) for each in group):
             return "a victim is not a candidate"
-        if not self.may_move(step, moved):
+        if not self.may_move(charge, moved):
             return "a move is not allowed"
-        if not all(self.may_lose(unit, step, lost[:index], lost) for index, unit in enumerate(lost)):
-            return "a loss is not allowed"
+        if not all(self.may_evict(group, charge, evicted[:index], evicted) for index, group in enumerate(evicted)):
+            return "an eviction is not allowed"
         return None
 
-    def may_move(self, step, moved):
+    def may_move(self, charge, moved):
+        """A borrower may restart at most as many GPUs of subtrees within their quota as it starts itself."""
         restarted = 0
-        for unit in moved:
-            if pair := self.branches(unit[0].job):
+        for group in moved:
+            if pair := self.branches(group[0].job):
                 ours, theirs = pair
                 in_quota = within(self.held[theirs], theirs.quota)
                 if self.world.mode != "disabled" and theirs.priority > ours.priority and (in_quota or self.strict):
                     return False
-                borrows = not within(plus(self.held[ours], step), ours.quota)
+                borrows = not within(plus(self.held[ours], charge), ours.quota)
                 if borrows and in_quota and not (self.strict and theirs.priority < ours.priority):
-                    restarted += charge_of(unit)[GPU]
-        return restarted <= step[GPU]
+                    restarted += charge_of(group)[GPU]
+        return restarted <= charge[GPU]
 
-    def may_lose(self, unit, step, earlier, lost):
+    def may_evict(self, group, charge, earlier, evicted):
         if self.rule in ("consolidate", "preempt"):
             return self.rule == "preempt"
-        if not (pair := self.branches(unit[0].job)):
+        if not (pair := self.branches(group[0].job)):
             return False
-        return self._is_owed(*pair, unit, step, earlier, lost) or (
-            self.outranks(unit[0].job, step) and self._keeps_floors(pair[1], unit, earlier)
+        return self._may_reclaim(*pair, group, charge, earlier, evicted) or (
+            self.outranks(group[0].job, charge) and self._keeps_floors(pair[1], group, earlier)
         )
 
-    def outranks(self, job, step):
+    def outranks(self, job, charge):
         pair = self.branches(job)
         if self.rule != "inQuotaReclaim" or not pair or pair[0].priority <= pair[1].priority:
             return False
         ours = [queue for queue in self.job.queue.path if pair[0] in queue.path]
-        return self.strict or all(within(plus(self.held[queue], step), queue.quota) for queue in ours)
+        return self.strict or all(within(plus(self.held[queue], charge), queue.quota) for queue in ours)
 
-    def _left(self, queue, gone):
+    def _usage_without(self, queue, gone):
         return minus(
-            self.held[queue], charge_of(each for unit in gone for each in unit if queue in each.job.queue.path)
+            self.held[queue], charge_of(each for group in gone for each in group if queue in each.job.queue.path)
         )
 
-    def _is_liable(self, ours, theirs, they_hold, step):
-        return not within(they_hold, self.shares.entitlement[theirs]) or (
-            not within(they_hold, theirs.quota) and within(plus(self.held[ours], step), ours.quota)
+    def _borrows(self, ours, theirs, their_usage, charge):
+        return not within(their_usage, self.shares.entitlement[theirs]) or (
+            not within(their_usage, theirs.quota) and within(plus(self.held[ours], charge), ours.quota)
         )
 
-    def _is_owed(self, ours, theirs, unit, step, earlier, lost):
-        before, charge = self._left(theirs, earlier), charge_of(unit)
-        if not self._is_liable(ours, theirs, before, step):
+    def _may_reclaim(self, ours, theirs, group, charge, earlier, evicted):
+        """Their subtree must still borrow, sort after ours, and not end with a lower ratio of usage to share."""
+        before, freed = self._usage_without(theirs, earlier), charge_of(group)
+        if not self._borrows(ours, theirs, before, charge):
             return False
-        if self._place(theirs, minus(before, charge), before) < self._place(
-            ours, self.held[ours], plus(self.held[ours], step)
+        if self._sort_key(theirs, minus(before, freed), before) < self._sort_key(
+            ours, self.held[ours], plus(self.held[ours], charge)
         ):
             return False
-        we_end, they_end = plus(self._left(ours, lost), step), self._left(theirs, lost)
+        we_end, they_end = plus(self._usage_without(ours, evicted), charge), self._usage_without(theirs, evicted)
         for r, (our_share, their_share) in enumerate(
             zip(self.shares.fair[ours], self.shares.fair[theirs], strict=True)
         ):
-            if (step[r] or charge[r]) and their_share and we_end[r] > our_share:
-                saturation = we_end[r] / our_share if our_share else inf
-                if saturation >= they_end[r] / their_share:
+            if (charge[r] or freed[r]) and their_share and we_end[r] > our_share:
+                ratio = we_end[r] / our_share if our_share else inf
+                if ratio >= they_end[r] / their_share:
                     return False
         return True
 
-    def _place(self, queue, now, then):
-        """Its place among its siblings. The lowest is served first."""
+    def _sort_key(self, queue, now, then):
+        """Its key among its siblings, with its usage now and after a start. The lowest is served first."""
         entitlement = self.shares.entitlement[queue]
-        full = [(pot if own == inf else own) or 1 for own, pot in zip(entitlement, self.shares.pot, strict=True)]
-        loads = [max(held / most for held, most in zip(each, full, strict=True)) for each in (then, now)]
+        full = [(total if own == inf else own) or 1 for own, total in zip(entitlement, self.shares.total, strict=True)]
+        loads = [max(used / whole for used, whole in zip(each, full, strict=True)) for each in (then, now)]
         borrows = not (within(now, queue.quota) and within(then, queue.quota))
         return -queue.priority * self.strict, borrows, -queue.priority, loads, entitlement[:3], queue.position
 
-    def _keeps_floors(self, theirs, unit, earlier):
-        charge = charge_of(unit)
+    def _keeps_floors(self, theirs, group, earlier):
+        freed = charge_of(group)
         return not any(
-            charge[r] and left < queue.floor[r]
-            for queue in unit[0].job.queue.path
+            freed[r] and left < queue.floor[r]
+            for queue in group[0].job.queue.path
             if theirs in queue.path
-            for r, left in enumerate(self._left(queue, [*earlier, unit]))
+            for r, left in enumerate(self._usage_without(queue, [*earlier, group]))
         )

@@ -1,112 +1,144 @@
-"""Exhaustive searches: for a victim that a plan could have spared, and for a legal plan that was missed."""
+"""Exhaustive searches: for a victim that a decision could have spared, and for a legal scenario that was missed.
+
+To find a scenario, every subset of the candidate victim groups is evicted, every few of the rest are moved, and every
+placement is tried. That is exponential, so on a large shard the candidates are those of one node at a time, and the
+backtracking over placements has a budget. Whatever is found that way is legal, but some legal scenarios are not found.
+"""
 
 from collections import Counter
+from contextlib import contextmanager
 from itertools import combinations
 
-from tests.support.checker.room import Room
 from tests.support.checker.rules import Rules
 from tests.support.checker.world import charge_of
 
-MOST_UNITS = 8
-MOST_MOVES = 2
+MAX_VICTIM_GROUPS = 8
+MAX_MOVES = 2
+_MAX_NODES_WITHOUT_A_BUDGET = 16
+_MAX_TRIES_ON_A_LARGE_SHARD = 100
 
 
-def breaks_a_gang(world, lost):
-    gone = Counter(each.job for unit in lost for each in unit)
-    return any(0 < len(world.replicas_of(job)) - count < job.minimum for job, count in gone.items())
+def breaks_a_gang(model, evicted):
+    gone = Counter(each.job for group in evicted for each in group)
+    return any(0 < len(model.replicas_of(job)) - count < job.minimum for job, count in gone.items())
 
 
-def _can_seat(rules, lost, moved, is_legal):
-    """Whether, with these units gone, there are any seats for the step and for the moved ones."""
-    world, gone = rules.world, {each for unit in (*lost, *moved) for each in unit}
-    room, verdicts = Room(world, [each for each in world.running if each not in gone]), {}
-
-    def accept(seated):
-        step = charge_of(seated)
-        if step not in verdicts:
-            verdicts[step] = is_legal(step)
-        return verdicts[step] and room.can_seat([each.job for unit in moved for each in unit])
-
-    return room.can_seat([rules.job] * world.step_of(rules.job), accept)
-
-
-def needless_victim(rules, lost, moved):
-    """A unit without which the step, and the other moves, could still be seated legally."""
-    for spared in (*lost, *moved):
-        fewer = [[unit for unit in units if unit is not spared] for units in (lost, moved)]
-        if not breaks_a_gang(rules.world, fewer[0]) and _can_seat(
-            rules, *fewer, lambda step, fewer=fewer: not any(fewer) or not rules.objection(step, *fewer)
+def needless_victim(rules, evicted, moved):
+    """A victim group without which the increment, and the other moves, could still be placed legally."""
+    for spared in (*evicted, *moved):
+        fewer = [[group for group in groups if group is not spared] for groups in (evicted, moved)]
+        if not breaks_a_gang(rules.world, fewer[0]) and _fits_without(
+            rules, *fewer, lambda charge, fewer=fewer: not any(fewer) or not rules.objection(charge, *fewer)
         ):
             return spared
     return None
 
 
-def units_of(world, job):
-    """Each replica above the minimum, and then the oldest as one."""
-    replicas = sorted(world.replicas_of(job), key=lambda each: (each.since, each.serial))
+def victim_groups(model, job):
+    """Each elastic replica by itself, and then the oldest replicas, which make up the minimum, as one."""
+    replicas = sorted(model.replicas_of(job), key=lambda each: (each.since, each.serial))
     return [*((each,) for each in replicas[job.minimum :]), tuple(replicas[: job.minimum])] if replicas else []
 
 
-def is_small(world):
-    return sum(len(units_of(world, job)) for job in world.jobs if job.preemptible) <= MOST_UNITS
+def is_small(model):
+    """Whether all its victim groups can be searched together."""
+    return sum(len(victim_groups(model, job)) for job in model.jobs if job.preemptible) <= MAX_VICTIM_GROUPS
 
 
-def legal_way(world, shares, job):
-    """Some (rule, lost, moved) that starts the job's step: any losses in any order, with up to MOST_MOVES moves."""
+def legal_scenario(model, shares, job, node_by_node=False):
+    """Some (rule, evicted, moved) that starts the job's increment, with up to MAX_MOVES moves. Or None."""
+    running_jobs = dict.fromkeys(each.job for each in model.running)
     for rule in ("consolidate", "reclaim", "inQuotaReclaim", "preempt"):
-        rules = Rules(world, shares, job, rule)
-        if not rules.may_ask(rules.price):
+        rules = Rules(model, shares, job, rule)
+        if not rules.may_try(rules.estimate):
             continue
-        outranked = (other.preemptible and rules.outranks(other, rules.price) for other, *_ in world.running)
+        outranked = (other.preemptible and rules.outranks(other, rules.estimate) for other in running_jobs)
         if rule == "inQuotaReclaim" and not any(outranked):
             continue
-        units = [unit for other in world.jobs for unit in _candidates(rules, other)]
-        if units and _can_seat(rules, units, (), lambda step: True) and (found := _search(rules, units)):
-            return rule, *found
+        candidates = [group for other in model.jobs if other in running_jobs for group in _candidates(rules, other)]
+        for groups in _by_node(model, candidates) if node_by_node else [candidates]:
+            if groups and _fits_without(rules, groups, (), lambda charge: True) and (found := _search(rules, groups)):
+                return rule, *found
     return None
 
 
 def _candidates(rules, job):
-    units = units_of(rules.world, job)
-    allowed = [unit for unit in units if all(map(rules.is_candidate, unit))]
-    return allowed if allowed == units else [unit for unit in allowed if unit != units[-1]]
+    """A job's minimum is a candidate only if all its elastic replicas are."""
+    groups = victim_groups(rules.world, job)
+    allowed = [group for group in groups if all(map(rules.is_candidate, group))]
+    return allowed if allowed == groups else [group for group in allowed if group != groups[-1]]
 
 
-def _subsets(units, most):
-    return (subset for size in range(most + 1) for subset in combinations(units, size))
+def _by_node(model, groups):
+    for node in model.nodes.values():
+        yield [group for group in groups if any(each.node is node for each in group)][:MAX_VICTIM_GROUPS]
 
 
-def _search(rules, units):
-    steps = {rules.price}
-    _can_seat(rules, units, (), steps.add)
-    losable = [unit for unit in units if any(rules.may_lose(unit, step, [], [unit]) for step in steps)]
-    for lost in _subsets(losable, len(losable)):
-        orderly = {step for step in steps if _has_legal_order(rules, step, lost)}
-        if not orderly or not _shrinks_first(rules.world, lost):
+def _search(rules, groups):
+    # What the increment is charged depends on its nodes, and what it may evict depends on that charge.
+    charges = {rules.estimate}
+    if len({footprint.charge for _, footprint in rules.job.options}) > 1:
+        _fits_without(rules, groups, (), charges.add)
+    else:
+        charges.add(tuple(rules.increment * amount for amount in rules.job.options[0][1].charge))
+    evictable = [group for group in groups if any(rules.may_evict(group, it, [], [group]) for it in charges)]
+    for evicted in _subsets(evictable, len(evictable)):
+        allowed = {charge for charge in charges if _has_legal_order(rules, charge, evicted)}
+        if not allowed or not _loses_elastic_replicas_first(rules.world, evicted):
             continue
-        for moved in _subsets([unit for unit in units if unit not in lost], MOST_MOVES):
+        for moved in _subsets([group for group in groups if group not in evicted], MAX_MOVES):
 
-            def is_legal(step, orderly=orderly, moved=moved):
-                return step in orderly and rules.may_ask(step) and rules.may_move(step, moved)
+            def is_legal(charge, allowed=allowed, moved=moved):
+                return charge in allowed and rules.may_try(charge) and rules.may_move(charge, moved)
 
-            if (lost or moved) and _can_seat(rules, lost, moved, is_legal):
-                return lost, moved
+            if (evicted or moved) and _fits_without(rules, evicted, moved, is_legal):
+                return evicted, moved
     return None
 
 
-def _shrinks_first(world, lost):
-    owned = [units_of(world, unit[0].job) for unit in lost]
-    return all(set(units) <= set(lost) for units in owned if units[-1] in lost)
+def _subsets(groups, max_size):
+    return (subset for size in range(max_size + 1) for subset in combinations(groups, size))
 
 
-def _has_legal_order(rules, step, lost):
-    """A loss only gets harder with more before it, so any unit that may be the last can be made the last."""
-    left = list(lost)
+def _fits_without(rules, evicted, moved, is_legal):
+    """Whether, with these groups stopped, the increment fits at a charge that `is_legal`, and so do the moved."""
+    occupancy, verdicts = rules.occupancy, {}
+    if len(rules.world.nodes) > _MAX_NODES_WITHOUT_A_BUDGET:
+        occupancy.tries_left = _MAX_TRIES_ON_A_LARGE_SHARD
+    hardest_first = sorted(moved, key=lambda group: group[0].footprint.charge, reverse=True)
+
+    def accept(placed):
+        charge = charge_of(placed)
+        if charge not in verdicts:
+            verdicts[charge] = is_legal(charge)
+        return verdicts[charge] and occupancy.can_seat([each.job for group in hardest_first for each in group])
+
+    with _stopped(occupancy, [each for group in (*evicted, *moved) for each in group]):
+        return occupancy.can_seat([rules.job] * rules.increment, accept)
+
+
+@contextmanager
+def _stopped(occupancy, replicas):
+    for replica in replicas:
+        occupancy.remove(replica)
+    yield
+    for replica in replicas:
+        occupancy.add(replica)
+
+
+def _loses_elastic_replicas_first(model, evicted):
+    of_each_job = [victim_groups(model, group[0].job) for group in evicted]
+    return all(set(groups) <= set(evicted) for groups in of_each_job if groups[-1] in evicted)
+
+
+def _has_legal_order(rules, charge, evicted):
+    """An eviction only gets harder to justify with more before it, so any group that may be last can be made last."""
+    left = list(evicted)
     while left:
-        last_of_each_job = {unit[0].job: unit for unit in left}.values()
-        for unit in last_of_each_job:
-            if rules.may_lose(unit, step, [other for other in left if other is not unit], lost):
-                left.remove(unit)
+        last_of_each_job = {group[0].job: group for group in left}.values()
+        for group in last_of_each_job:
+            if rules.may_evict(group, charge, [other for other in left if other is not group], evicted):
+                left.remove(group)
                 break
         else:
             return False

@@ -1,4 +1,4 @@
-"""Fair shares, one resource and one family of siblings at a time."""
+"""Fair shares, worked out for one resource and one set of sibling queues at a time."""
 
 from collections import Counter
 from fractions import Fraction
@@ -10,45 +10,46 @@ from tests.support.checker.world import GPU, RESOURCES, charge_of, plus
 class Shares:
     """`possible` are the jobs whose minimum would fit the empty shard."""
 
-    def __init__(self, world, possible):
-        self.mode, queues = world.mode, world.queues.values()
-        self.pot = plus(world.capacity, charge_of(each for each in world.running if not each.node.usable))
-        runs = Counter(each.job for each in world.running)
-        demands = [(each.job, each.cost.charge) for each in world.running]
-        demands += [(job, [asked * (job.replicas - runs[job]) for asked in job.price]) for job in possible]
-        asked = dict.fromkeys(queues, (0, 0, 0, 0))
+    def __init__(self, model, possible):
+        self.mode, queues = model.mode, model.queues.values()
+        self.total = plus(model.capacity, charge_of(each for each in model.running if not each.node.usable))
+        runs = Counter(each.job for each in model.running)
+        demands = [(each.job, each.footprint.charge) for each in model.running]
+        demands += [(job, [requested * (job.replicas - runs[job]) for requested in job.estimate]) for job in possible]
+        requested = dict.fromkeys(queues, (0, 0, 0, 0))
         for job, demand in demands:
             for queue in job.queue.path:
-                asked[queue] = plus(asked[queue], demand)
-        self.want = {queue: tuple(map(min, asked[queue], queue.limit)) for queue in queues}
+                requested[queue] = plus(requested[queue], demand)
+        self.want = {queue: tuple(map(min, requested[queue], queue.limit)) for queue in queues}
         self.deserved = {queue: [0] * len(RESOURCES) for queue in queues}
         self.fair = {queue: [0] * len(RESOURCES) for queue in queues}
-        for resource, pot in enumerate(self.pot):
-            self._divide(world.tops, resource, pot)
+        for resource, total in enumerate(self.total):
+            self._divide(model.roots, resource, total)
         self.entitlement = {q: tuple(map(min, q.limit, map(max, q.quota, self.fair[q]))) for q in queues}
 
-    def is_oversold(self, siblings, r, pot):
+    def is_oversold(self, siblings, r, total):
         """In strictPriority, a higher priority's surplus also comes before what the lower ones deserve."""
         tiers = {queue.priority for queue in siblings} if self.mode == "strictPriority" else ()
         return any(
-            sum((self.fair if queue.priority > tier else self.deserved)[queue][r] for queue in siblings) > pot
+            sum((self.fair if queue.priority > tier else self.deserved)[queue][r] for queue in siblings) > total
             for tier in (inf, *tiers)
         )
 
-    def _divide(self, siblings, r, pot):
+    def _divide(self, siblings, r, total):
+        """Give each what it deserves, from the highest priority down, and then offer the surplus."""
         if not any(self.want[queue][r] for queue in siblings) and not any(queue.children for queue in siblings):
             return
         priorities = sorted({queue.priority for queue in siblings}, reverse=True)
         mode = self.mode if len(priorities) > 1 else "disabled"
 
         def left():
-            return pot - sum(self.fair[queue][r] for queue in siblings)
+            return total - sum(self.fair[queue][r] for queue in siblings)
 
         for priority in priorities:
             tier = [queue for queue in siblings if queue.priority == priority]
             cap = inf if mode == "disabled" or priority == priorities[0] else left()
             for queue in tier:
-                self.deserved[queue][r] = min(self.want[queue][r], pot if queue.quota[r] == inf else queue.quota[r])
+                self.deserved[queue][r] = min(self.want[queue][r], total if queue.quota[r] == inf else queue.quota[r])
                 self.fair[queue][r] = min(self.deserved[queue][r], max(cap, queue.floor[r]))
             if mode == "strictPriority":
                 floors = sum(min(q.floor[r], self.want[q][r]) for q in siblings if q.priority < priority)
@@ -61,18 +62,21 @@ class Shares:
                 self._divide(queue.children, r, self.fair[queue][r])
 
     def _offer(self, weights, r, surplus):
+        """Divide by weight, in whole GPUs where possible. What a queue has no demand for is offered to the rest."""
         grain = 1000 if r == GPU else 1
         while surplus > 0:
-            lack = {q: self.want[q][r] - self.fair[q][r] for q in weights if self.want[q][r] > self.fair[q][r]}
-            hungry = [queue for queue in lack if weights[queue] > 0]
-            if not hungry:
+            unmet = {q: self.want[q][r] - self.fair[q][r] for q in weights if self.want[q][r] > self.fair[q][r]}
+            unsatisfied = [queue for queue in unmet if weights[queue] > 0]
+            if not unsatisfied:
                 return
-            offers = {queue: Fraction(surplus * weights[queue], sum(weights[q] for q in hungry)) for queue in hungry}
-            gifts = {queue: lack[queue] for queue in hungry if offers[queue] >= lack[queue]}
-            if not gifts:
-                gifts = {queue: offers[queue] // grain * grain for queue in hungry}
-                for queue in sorted(hungry, key=lambda queue: (gifts[queue] - offers[queue], queue.position)):
-                    gifts[queue] += min(grain, surplus - sum(gifts.values()), lack[queue] - gifts[queue])
-            for queue, gift in gifts.items():
-                self.fair[queue][r] += gift
-                surplus -= gift
+            offers = {
+                queue: Fraction(surplus * weights[queue], sum(weights[q] for q in unsatisfied)) for queue in unsatisfied
+            }
+            grants = {queue: unmet[queue] for queue in unsatisfied if offers[queue] >= unmet[queue]}
+            if not grants:
+                grants = {queue: offers[queue] // grain * grain for queue in unsatisfied}
+                for queue in sorted(unsatisfied, key=lambda queue: (grants[queue] - offers[queue], queue.position)):
+                    grants[queue] += min(grain, surplus - sum(grants.values()), unmet[queue] - grants[queue])
+            for queue, grant in grants.items():
+                self.fair[queue][r] += grant
+                surplus -= grant

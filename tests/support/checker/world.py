@@ -1,4 +1,7 @@
-"""A cluster file with one shard, and what runs in it. An amount is a tuple with one integer for each resource."""
+"""The checker's model of a cluster file with one shard, and of what runs in it.
+
+An amount is a tuple with one integer for each of RESOURCES. GPUs and CPUs are in thousandths, and times in seconds.
+"""
 
 from collections import namedtuple
 from functools import cache
@@ -10,9 +13,10 @@ GPU, CPU = 0, 1
 SCALES = (1000, 1000, 1, 1)
 NOTHING = (0, 0, 0, 0)
 
-# `pool` is what a replica books of a shared pool, or None on dedicated cores. `memory` is its bytes of a device.
+# `pool` is what a replica takes of a shared CPU pool, or None on dedicated cores. `memory` is its bytes of a GPU.
 Cost = namedtuple("Cost", "charge pool memory")
-Replica = namedtuple("Replica", "job number node gpus cost since serial")
+# `since` is when it started, with the present as 0. `serial` orders the replicas that started at the same time.
+Replica = namedtuple("Replica", "job number node gpus footprint since serial")
 
 
 def plus(a, b):
@@ -28,7 +32,7 @@ def within(amount, bound):
 
 
 def charge_of(replicas):
-    return tuple(map(sum, zip(NOTHING, *(each.cost.charge for each in replicas), strict=True)))
+    return tuple(map(sum, zip(NOTHING, *(each.footprint.charge for each in replicas), strict=True)))
 
 
 def percent(written):
@@ -52,6 +56,8 @@ class Node:
 
 
 class Queue:
+    """`path` leads from the queue up to its root. `position` is its index in the file, which breaks ties."""
+
     def __init__(self, spec, position, parent, capacity, min_runtime):
         self.name, self.position, self.priority = spec["name"], position, spec.get("priority", 100)
         self.children, self.path = [], [self, *(parent.path if parent else ())]
@@ -65,59 +71,65 @@ class Queue:
 
 
 class Job:
+    """`options` are the (node, footprint) pairs that a replica could have on the empty shard."""
+
     def __init__(self, spec, queue, nodes):
-        self.name, self.queue, self.asks = spec["name"], queue, spec.get("resources", {})
+        self.name, self.queue, self.request = spec["name"], queue, spec.get("resources", {})
         self.priority, self.preemptible = spec.get("priority", 50), spec.get("preemptible", True)
         self.replicas = spec.get("replicas", 1)
         self.minimum = spec.get("minReplicas", self.replicas)
         self.shared, self.require = spec.get("cpuMode") == "shared", spec.get("require", {})
         usable = [node for node in nodes if node.usable]
-        self.price = self._price(usable)
-        self.options = [(node, cost) for node in usable if self.matches(node) for cost in self.costs_on(node)]
+        self.estimate = self._estimate(usable)
+        self.options = [
+            (node, footprint) for node in usable if self.matches(node) for footprint in self.footprints_on(node)
+        ]
 
     def matches(self, node):
         return all(node.labels.get(key) in values for key, values in self.require.items())
 
-    def costs_on(self, node):
+    def footprints_on(self, node):
         modes = (True, False) if self.shared and node.pool_cores else (False,)
-        return [cost for pooled in modes if (cost := self.cost_on(node, pooled))]
+        return [footprint for pooled in modes if (footprint := self.cost_on(node, pooled))]
 
     def cost_on(self, node, pooled):
         whole = (node.size[GPU], node.pool_cores, *node.size[2:]) if pooled else node.dedicated
-        return _cost(tuple(self.asks.items()), whole, node.device_memory, node.overcommit if pooled else None)
+        return _footprint(tuple(self.request.items()), whole, node.device_memory, node.overcommit if pooled else None)
 
-    def _price(self, nodes):
-        price = [0, 0, 0, 0]
-        for name, written in self.asks.items():
+    def _estimate(self, nodes):
+        """What a pending replica counts as. A relative request is taken of the smallest node."""
+        estimate = [0, 0, 0, 0]
+        for name, written in self.request.items():
             if name == "gpuMemory":
                 smallest = min((n.device_memory for n in nodes if n.device_memory and n.size[GPU]), default=0)
-                price[GPU] = -(-1000 * written // smallest) if smallest else 0
+                estimate[GPU] = -(-1000 * written // smallest) if smallest else 0
             else:
                 r = RESOURCES.index(name)
                 sizes = [size for node in nodes if (size := node.dedicated[r] or node.size[r])]
-                price[r] = _asked(written, r, min(sizes, default=0))
-        return tuple(price)
+                estimate[r] = _requested(written, r, min(sizes, default=0))
+        return tuple(estimate)
 
 
-def _asked(written, resource, whole):
-    asked = amount(written, resource, whole)
-    return asked // 1000 * 1000 if resource == GPU and asked > 1000 else asked
+def _requested(written, resource, whole):
+    requested = amount(written, resource, whole)
+    return requested // 1000 * 1000 if resource == GPU and requested > 1000 else requested
 
 
 @cache
-def _cost(asks, whole, device_memory, overcommit):
-    asks = dict(asks)
-    if any(percent(asks.get(name)) and not whole[r] for r, name in enumerate(RESOURCES)):
+def _footprint(request, whole, device_memory, overcommit):
+    """None if a node of this size cannot take the request at all. `overcommit` is None on dedicated cores."""
+    request = dict(request)
+    if any(percent(request.get(name)) and not whole[r] for r, name in enumerate(RESOURCES)):
         return None
-    charge = [_asked(asks.get(name, 0), r, whole[r]) for r, name in enumerate(RESOURCES)]
-    if memory := asks.get("gpuMemory", 0):
+    charge = [_requested(request.get(name, 0), r, whole[r]) for r, name in enumerate(RESOURCES)]
+    if memory := request.get("gpuMemory", 0):
         if memory > device_memory or not whole[GPU]:
             return None
         charge[GPU] = -(-1000 * memory // device_memory)
     if overcommit is None:
         return Cost(tuple(charge), None, memory)
-    booked, charge[CPU] = charge[CPU], charge[CPU] // overcommit
-    return Cost(tuple(charge), booked, memory) if booked <= whole[CPU] else None
+    of_pool, charge[CPU] = charge[CPU], charge[CPU] // overcommit
+    return Cost(tuple(charge), of_pool, memory) if of_pool <= whole[CPU] else None
 
 
 class World:
@@ -127,30 +139,31 @@ class World:
         self.nodes = {spec["name"]: Node(spec) for spec in cluster["nodes"]}
         usable = [node.size for node in self.nodes.values() if node.usable]
         self.capacity = tuple(map(sum, zip(NOTHING, *usable, strict=True)))
-        self.queues, self.tops = {}, []
+        self.queues, self.roots = {}, []
         for position, spec in enumerate(cluster["queues"]):
             parent = self.queues.get(spec.get("parent"))
             queue = self.queues[spec["name"]] = Queue(spec, position, parent, self.capacity, shard.get("minRuntime", 0))
-            (parent.children if parent else self.tops).append(queue)
+            (parent.children if parent else self.roots).append(queue)
         self.jobs, self.running, self._serial = [], [], 0
         for spec in cluster["jobs"]:
             job = self.add_job(spec)
             for number, given in enumerate(spec.get("running", ())):
                 node = self.nodes[given["node"]]
-                cost = job.cost_on(node, given["cpuMode"] == "shared")
-                self.running.append(self.replica(job, number, node, given["gpus"], cost, -given.get("age", inf)))
+                footprint = job.cost_on(node, given.get("cpuMode") == "shared")
+                self.running.append(self.replica(job, number, node, given["gpus"], footprint, -given.get("age", inf)))
 
     def add_job(self, spec):
         self.jobs.append(Job(spec, self.queues[spec["queue"]], self.nodes.values()))
         return self.jobs[-1]
 
-    def replica(self, job, number, node, gpus, cost, since=0):
+    def replica(self, job, number, node, gpus, footprint, since=0):
         self._serial += 1
-        return Replica(job, number, node, tuple(gpus), cost, since, self._serial)
+        return Replica(job, number, node, tuple(gpus), footprint, since, self._serial)
 
     def replicas_of(self, job):
         return [each for each in self.running if each.job is job]
 
     def step_of(self, job):
+        """How many replicas the job starts next, all or none."""
         runs = len(self.replicas_of(job))
         return 0 if runs == job.replicas else max(job.minimum - runs, 1)

@@ -1,4 +1,8 @@
-"""Random cluster files. Most are nearly full with work waiting, so that the scheduler has something to fight over."""
+"""Random cluster files. Most are nearly full and have pending jobs, so that the scheduler has victims to look for.
+
+A small cluster has up to 4 nodes, which the checker can search exhaustively. A large one is as large as it is asked to
+be. Only seeds depend on the order of the draws, so add a field wherever it fits, and freeze a regression as a file.
+"""
 
 from math import inf
 from random import Random
@@ -6,7 +10,10 @@ from random import Random
 from tests.support.checker.room import Room
 from tests.support.checker.world import World
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
+_GPUS_OF_RUNNING = [0, 1, 1, 1, 1, 1, 2, 2, 4]
+_GPUS_OF_PENDING = [0, 1, 1, 1, 2, 2, 2, 2, 4]
+# Jobs that no generated cluster could ever run.
 POISONS = [
     {"resources": {"gpu": 16}},
     {"resources": {"gpu": 1}, "replicas": 64},
@@ -18,7 +25,16 @@ POISONS = [
 
 
 def cluster_of(seed):
-    return _Generator(Random(seed)).cluster()
+    return small_cluster(Random(seed))
+
+
+def small_cluster(random):
+    return _Generator(random).small_cluster()
+
+
+def large_cluster(random, nodes, pending):
+    """Unlike nodes with about 4 GPUs each, filled with running jobs, and `pending` jobs of nearly as many keys."""
+    return _Generator(random).large_cluster(nodes, pending)
 
 
 class _Generator:
@@ -32,27 +48,44 @@ class _Generator:
     def chance(self, probability, feature=None):
         return (feature is None or feature in self.has) and self.random.random() < probability
 
-    def cluster(self):
-        shard = {
+    def shard(self):
+        return {
             "name": "default",
             "inQuotaReclaim": self.pick(["disabled", "withinQuota", "strictPriority"]),
             "placement": self.pick(["binpack", "binpack", "defrag", "spread"]),
             "minRuntime": 60 if self.chance(0.4, "ages") else 0,
         }
+
+    def small_cluster(self):
+        shard = self.shard()
         nodes = [self.node(f"n{n}") for n in range(0 if self.chance(0.005) else self.pick([1, 2, 2, 3, 3, 4]))]
         queues = self.queues(sum(node["resources"]["gpu"] for node in nodes))
-        leaves = [q["name"] for q in queues if all(other.get("parent") != q["name"] for other in queues)]
+        leaves = _leaves(queues)
         cluster = {"shards": [shard], "queues": queues, "nodes": nodes, "jobs": []}
-        world = World(cluster)
-        room, holders = Room(world, ()), [*leaves, *[self.pick(leaves)] * 3]
-        jobs = [
-            self.job(f"r{n}", self.pick(holders))
-            for n in range(self.random.randint(1 + len(nodes), 3 + 2 * len(nodes)))
-        ]
-        jobs = [job for job in jobs if self.start(world, room, job) or self.chance(0.15)]
-        jobs += [self.job(f"w{n}", self.pick(leaves)) for n in range(self.random.randint(1, 3))]
+        model = World(cluster)
+        occupancy, owners = Room(model, ()), [*leaves, *[self.pick(leaves)] * 3]
+        count = self.random.randint(1 + len(nodes), 3 + 2 * len(nodes))
+        jobs = [self.job(f"r{n}", self.pick(owners), _GPUS_OF_RUNNING) for n in range(count)]
+        jobs = [job for job in jobs if self.start(model, occupancy, job) or self.chance(0.15)]
+        jobs += [self.job(f"w{n}", self.pick(leaves), _GPUS_OF_PENDING) for n in range(self.random.randint(1, 3))]
         if self.chance(0.1):
             jobs.append({"name": "never", "queue": self.pick(leaves), **self.pick(POISONS)})
+        self.random.shuffle(jobs)
+        return cluster | {"jobs": jobs}
+
+    def large_cluster(self, node_count, pending):
+        nodes, queues = [self.node(f"n{n}") for n in range(node_count)], []
+        gpus = sum(node["resources"]["gpu"] for node in nodes)
+        while len(leaves := _leaves(queues)) < 3:
+            queues = self.queues(gpus)
+        cluster = {"shards": [self.shard()], "queues": queues, "nodes": nodes, "jobs": []}
+        model = World(cluster)
+        occupancy, owners = Room(model, ()), [*leaves, *[self.pick(leaves)] * 3]
+        jobs = [self.job(f"r{n}", self.pick(owners), _GPUS_OF_RUNNING) for n in range(3 * gpus // 2)]
+        jobs = [job for job in jobs if self.start(model, occupancy, job)]
+        for n in range(pending):
+            jobs.append(job := self.job(f"w{n}", self.pick(leaves), _GPUS_OF_PENDING[1:]))
+            job["resources"].setdefault("memory", (1 + n) * MIB)  # This gives it a scheduling key of its own.
         self.random.shuffle(jobs)
         return cluster | {"jobs": jobs}
 
@@ -98,21 +131,21 @@ class _Generator:
             terms["limit"] = self.pick([*amounts[2:], "75%"])
         return terms
 
-    def job(self, name, queue):
-        asks = {"gpu": self.pick([0, 1, 1, 1, 1, 1, 2, 2, 4] if name[0] == "r" else [0, 1, 1, 1, 2, 2, 2, 2, 4])}
-        job = {"name": name, "queue": queue, "priority": self.pick([25, 50, 50, 75]), "resources": asks}
+    def job(self, name, queue, gpus):
+        request = {"gpu": self.pick(gpus)}
+        job = {"name": name, "queue": queue, "priority": self.pick([25, 50, 50, 75]), "resources": request}
         if self.chance(0.5, "fractions"):
-            asks["gpu"] = self.pick([0.25, 0.3, 0.5, 0.5, 0.7])
-        if self.chance(0.9, "cpu") or self.chance(0.7, "pools") or not asks["gpu"]:
-            asks["cpu"] = self.pick([0.5, 1, 2, 4, 4, 8])
+            request["gpu"] = self.pick([0.25, 0.3, 0.5, 0.5, 0.7])
+        if self.chance(0.9, "cpu") or self.chance(0.7, "pools") or not request["gpu"]:
+            request["cpu"] = self.pick([0.5, 1, 2, 4, 4, 8])
         if self.chance(0.2, "relative"):
-            asks[self.pick(["gpu", "cpu", "memory"])] = self.pick(["10%", "25%", "50%", "100%"])
+            request[self.pick(["gpu", "cpu", "memory"])] = self.pick(["10%", "25%", "50%", "100%"])
         elif self.chance(0.25, "relative"):
-            asks |= {"gpu": 0, "gpuMemory": self.pick([5, 8, 10, 20]) * GIB}
+            request |= {"gpu": 0, "gpuMemory": self.pick([5, 8, 10, 20]) * GIB}
         elif self.chance(0.15):
-            asks["memory"] = self.pick([8, 16, 32]) * GIB
+            request["memory"] = self.pick([8, 16, 32]) * GIB
         if self.chance(0.2, "custom"):
-            asks["fpga"] = 1
+            request["fpga"] = 1
         if self.chance(0.5, "gangs") or self.chance(0.1):
             job["replicas"] = self.pick([2, 2, 3, 4])
             job["minReplicas"] = self.pick([1, 2, job["replicas"]])
@@ -122,33 +155,39 @@ class _Generator:
             job[self.pick(["require", "prefer"])] = {"class": [self.pick("ab")]}
         return job | {"preemptible": not self.chance(0.3, "protected")}
 
-    def start(self, world, room, spec):
-        """Runs some of the job on any nodes with room: now and then only part of a gang, or past a limit."""
-        job, started, bounded = world.add_job(spec), [], self.chance(0.9)
+    def start(self, model, occupancy, spec):
+        """Start some of the job wherever it fits. Now and then that is only part of a gang, or exceeds a limit."""
+        job, started, bounded = model.add_job(spec), [], self.chance(0.9)
         for number in range(self.pick([job.minimum, job.replicas, job.replicas])):
             places = [
-                (node, gpus, cost)
-                for node in world.nodes.values()
-                for cost in job.costs_on(node)
-                if job.matches(node) and room.has_amounts(node, cost) and (not bounded or room.admits(job, cost.charge))
-                for gpus in room.device_choices(node, cost)
+                (node, gpus, footprint)
+                for node in model.nodes.values()
+                for footprint in job.footprints_on(node)
+                if job.matches(node)
+                and occupancy.has_amounts(node, footprint)
+                and (not bounded or occupancy.admits(job, footprint.charge))
+                for gpus in occupancy.device_choices(node, footprint)
             ]
             if places:
-                started.append(world.replica(job, number, *self.pick(places)))
-                room.enter(started[-1])
+                started.append(model.replica(job, number, *self.pick(places)))
+                occupancy.add(started[-1])
         if len(started) < job.minimum and self.chance(0.9):
             while started:
-                room.enter(started.pop(), -1)
+                occupancy.remove(started.pop())
         spec["running"] = [
-            written(each._replace(since=-inf))
+            running_entry(each._replace(since=-inf))
             | ({"age": self.pick([10, 60, 3600])} if self.chance(0.6, "ages") else {})
             for each in started
         ]
         return bool(started)
 
 
-def written(replica):
-    """As an entry of a job's `running`."""
-    mode = "dedicated" if replica.cost.pool is None else "shared"
+def _leaves(queues):
+    return [q["name"] for q in queues if all(other.get("parent") != q["name"] for other in queues)]
+
+
+def running_entry(replica):
+    """The replica as an entry of a job's `running`."""
+    mode = "dedicated" if replica.footprint.pool is None else "shared"
     age = {} if replica.since == -inf else {"age": -replica.since}
     return {"node": replica.node.name, "gpus": list(replica.gpus), "cpuMode": mode} | age

@@ -1,79 +1,95 @@
-"""The invariants that need no clock, each as a check of one generated cluster.
+"""The properties that need no clock, each as a check of one cluster in one regime.
 
-The judge follows every run, and checks capacity, quota, books, shares, futile eviction, over-eviction, entitlement,
-gangs and that nothing waits in free room. The checks here add what takes a second run, or a look at the engine's state.
+The checker follows every run, and checks each decision and the final state. The properties here add what takes a second
+run, or a look inside the engine's state.
 """
 
+from collections import Counter
 from copy import deepcopy
 from functools import cached_property
 from random import Random
 
-from apportion_engine import Applier, Mode, Observer, Scheduler, views
+from apportion_engine import Applier, Mode, Observer, views
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker import search
 from tests.support.checker.judge import require
 from tests.support.engine.clusters import POISONS, cluster_of
+from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
 
 
 class Case:
-    def __init__(self, seed, tally):
-        self.cluster, self.random, self.tally = cluster_of(seed), Random(seed), tally
+    """`seed` is for the choices that the properties make themselves. `tally` counts what they see."""
+
+    def __init__(self, cluster, regime=EXHAUSTIVE, seed=0, tally=None):
+        self.cluster, self.regime, self.seed = cluster, regime, seed
+        self.tally = Counter() if tally is None else tally
+
+    @classmethod
+    def of_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(cluster_of(seed), regime, seed, tally)
 
     @cached_property
     def planned(self):
-        return Run(self.cluster).as_plan()
+        return self.run(self.cluster).as_plan()
 
-    def with_job(self, job):
-        jobs = self.cluster["jobs"].copy()
-        jobs.insert(
-            self.random.randint(0, len(jobs)), job | {"name": "extra", "queue": self.random.choice(jobs)["queue"]}
-        )
+    def run(self, cluster):
+        return Run(cluster, self.regime)
+
+    def with_job(self, choices):
+        """The cluster with one of these jobs added, as `extra`, in any queue and at any place in the file."""
+        random, jobs = Random(self.seed), self.cluster["jobs"].copy()
+        extra = random.choice(choices) | {"name": "extra", "queue": random.choice(jobs)["queue"], "running": []}
+        jobs.insert(random.randint(0, len(jobs)), extra)
         return self.cluster | {"jobs": jobs}
 
 
 def every_decision_of_a_plan_is_sound(case):
     run = case.planned
-    case.tally.update(run.judge.counts)
-    case.tally.update([run.judge.world.mode, *["circles"] * run.went_round])
+    case.tally.update(run.checker.counts)
+    case.tally.update([run.checker.world.mode, *["circles"] * run.went_in_a_circle])
+    if case.regime.is_live:
+        case.tally["rounds cut short"] += run.scheduler.rounds_cut_short
 
 
 def every_pending_job_has_a_true_reason(case):
     case.tally.update(f"reason: {kind}" for kind in case.planned.check_reasons())
 
 
-def exhaustive_search_counts_what_was_missed(case):
-    """A job is served if an eviction started a step of it, and missed if one still could. The test bounds the rate."""
+def count_missed_jobs(case):
+    """A job is served if an eviction or a move started an increment of it, and missed if one still could."""
     run = case.planned
-    if search.is_small(run.judge.world) and not run.went_round:
-        served = {decision.job for plan in run.plans for decision in plan if decision.placements and decision.victims}
-        case.tally.update({"searched": 1, "served": len(served), "missed": len(run.judge.missed())})
+    if search.is_small(run.checker.world) and not run.went_in_a_circle:
+        case.tally.update(searched=1, served=len(run.started_by_eviction), missed=len(run.checker.missed()))
 
 
 def planning_the_result_changes_nothing(case):
     if case.planned.plans:
         result = case.planned.as_file()
-        again = Run(result).as_plan()
+        again = case.run(result).as_plan()
         require(again.as_file() == result and not again.evictions, "loop", "the result is not settled")
 
 
 def a_job_that_can_never_fit_changes_nothing(case):
-    places = Run(case.with_job(case.random.choice(POISONS))).as_plan().places
-    require(not places.pop("extra") and places == case.planned.places, "poison job", "another job's outcome changed")
+    scale = 1 if len(case.cluster["nodes"]) <= 4 else 100  # A large cluster has room for the gangs as they are.
+    too_large = [it | {key: scale * it[key] for key in ("replicas", "minReplicas") if key in it} for it in POISONS]
+    placements = case.run(case.with_job(too_large)).as_plan().placements
+    is_harmless = not placements.pop("extra") and placements == case.planned.placements
+    require(is_harmless, "poison job", "another job's outcome changed")
 
 
 def the_services_decide_soundly_and_a_rebuilt_state_decides_alike(case):
-    run = Run(case.cluster).as_services()
+    run = case.run(case.cluster).as_services()
     case.tally["plans of the services"] += len(run.plans)
     _end_every_job(run)
 
 
 def _end_every_job(run):
-    state, life = run.state, Applier(run.state, run.ids, Observer())
+    state, applier = run.state, Applier(run.state, run.ids, Observer())
     for job in list(state.jobs.values()):
-        life.cancel(job)
+        applier.cancel(job)
     for allocation in list(state.allocations.values()):
-        life.exited(allocation, None)
+        applier.exited(allocation, None)
     shares = views.current_shares(state)
     vectors = [(q.allocated, q.non_preemptible, shares[q].demand, shares[q].fair_share) for q in state.tree.top_down]
     totals = [amount for of_queue in vectors for vector in of_queue for amount in vector]
@@ -85,12 +101,13 @@ def _end_every_job(run):
 
 def more_weight_or_demand_lowers_nothing(case):
     before, heavier = _views(case.cluster), case.cluster | {"queues": deepcopy(case.cluster["queues"])}
-    queue = case.random.choice(heavier["queues"])
+    random = Random(case.seed)
+    queue = random.choice(heavier["queues"])
     for terms in queue["resources"].values():
-        terms["weight"] += case.random.choice([1, 3])
+        terms["weight"] += random.choice([1, 3])
     old, new = before[queue["name"]].fair_share, _views(heavier)[queue["name"]].fair_share
     require(all(new[name] >= share for name, share in old.items()), "shares", "more weight lowered a share")
-    for queue, view in _views(case.with_job(case.random.choice(case.cluster["jobs"]) | {"running": []})).items():
+    for queue, view in _views(case.with_job(case.cluster["jobs"])).items():
         totals = before[queue].requested.items()
         require(all(view.requested[name] >= total for name, total in totals), "arithmetic", "a total fell")
 
@@ -100,7 +117,7 @@ def _views(cluster):
 
 
 def a_protected_queue_on_another_node_blocks_nobody(case):
-    """The newcomer fills a node of its own and is within its quota. It counts only if every share stays as it was."""
+    """The added queue fills a node of its own, within its quota. It counts only if every share stays as it was."""
     if not (before := case.planned.before_first_eviction):
         return
     node = {"name": "far", "resources": {"gpu": 8}, "labels": {"zone": "far"}, "gpuMemory": 1 << 40}
@@ -121,14 +138,16 @@ def a_protected_queue_on_another_node_blocks_nobody(case):
     }
     more = {"nodes": [node], "queues": [queue], "jobs": jobs}
     state = state_of(before | {section: before[section] + added for section, added in more.items()})
-    if _terms(state_of(before)).items() <= _terms(state).items():
-        served = any(decision.placements for decision in Scheduler(state, Mode.INSTANT).preemption_round(0))
-        require(served, "missed reclaim", "a protected queue turned a success into a failure")
+    if _shares_and_estimates(state_of(before)).items() <= _shares_and_estimates(state).items():
+        served = any(decision.placements for decision in case.regime.scheduler(state, Mode.INSTANT).preemption_round(0))
+        may_fail = "blocked by a protected queue" in case.regime.tolerated
+        require(served or may_fail, "missed reclaim", "a protected queue turned a success into a failure")
+        case.tally["blocked by a protected queue"] += not served
         case.tally["beside a protected queue"] += 1
 
 
-def _terms(state):
-    """Each queue's bounds and shares, and each job's price."""
+def _shares_and_estimates(state):
+    """Each queue's bounds and shares, and each job's estimate."""
     shares = views.current_shares(state)
     queues = {
         q.name: (q.quota, q.limit, q.floor, shares[q].deserved, shares[q].fair_share, shares[q].full_load)
@@ -140,7 +159,7 @@ def _terms(state):
 PROPERTIES = [
     every_decision_of_a_plan_is_sound,
     every_pending_job_has_a_true_reason,
-    exhaustive_search_counts_what_was_missed,
+    count_missed_jobs,
     planning_the_result_changes_nothing,
     a_job_that_can_never_fit_changes_nothing,
     the_services_decide_soundly_and_a_rebuilt_state_decides_alike,

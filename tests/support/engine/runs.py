@@ -1,16 +1,17 @@
-"""Running the engine on a cluster file with the checker following."""
+"""Running the engine on a cluster file until it is at rest, while the checker follows every plan."""
 
 from itertools import count
 
 from apportion.cluster import Cluster
 from apportion.model import build
-from apportion_engine import Applier, Mode, Observer, PendingReasons, Scheduler, load, settle, views
+from apportion_engine import Applier, Mode, Observer, PendingReasons, load, settle, views
 from tests.support.checker.judge import Judge, require
 from tests.support.checker.reasons import check_reason
-from tests.support.engine.clusters import written
+from tests.support.engine.clusters import running_entry
+from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.states import contents, rebuilt
 
-MOST_PLANS = 200
+MAX_PLANS = 200
 
 
 def state_of(cluster, ids=None):
@@ -18,82 +19,89 @@ def state_of(cluster, ids=None):
 
 
 class Run:
-    def __init__(self, cluster):
-        self.cluster, self.ids, self.plans, self.before_first_eviction = cluster, count(1), [], None
-        self.state = state_of(cluster, self.ids)
-        self.scheduler, self.judge = Scheduler(self.state, Mode.SIMULATED), Judge(cluster)
+    def __init__(self, cluster, regime=EXHAUSTIVE):
+        self.cluster, self.regime, self.ids = cluster, regime, count(1)
+        self.state, self.checker = state_of(cluster, self.ids), Judge(cluster, regime.tolerated)
+        self.plans, self.before_first_eviction = [], None
 
     def as_plan(self):
-        self.evictions = settle(Scheduler(self.state, Mode.INSTANT), self.ids, self._follow)
-        return self._conclude()
+        """As `apportion plan` does it: victims stop at once."""
+        self.scheduler = self.regime.scheduler(self.state, Mode.INSTANT)
+        self.evictions = settle(self.scheduler, self.ids, self._follow)
+        return self._check_at_rest()
 
-    def as_services(self):
-        """Each proposer's plan is committed whole, and only then do its victims stop."""
-        state, life = self.state, Applier(self.state, self.ids, Observer())
+    def as_services(self, max_plans=None):
+        """Each proposer's plan is committed whole, and only then do its victims stop. `max_plans` ends it early."""
+        state, applier = self.state, Applier(self.state, self.ids, Observer())
+        self.scheduler = self.regime.scheduler(state, Mode.SIMULATED)
         while decisions := self._propose():
             self._follow(decisions)
-            require(life.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan was refused")
+            require(applier.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan is refused")
             if state.stopping:
-                require(
-                    contents(rebuilt(state)) == contents(state), "books", "a snapshot taken in mid-eviction differs"
-                )
+                require(contents(rebuilt(state)) == contents(state), "books", "a snapshot in mid-eviction differs")
             for victim in [each for stopping in state.stopping.values() for each in stopping]:
-                life.exited(victim, None)
-            life.advance()
-        return self._conclude()
+                applier.exited(victim, None)
+            applier.advance()
+            if len(self.plans) == max_plans:
+                return self
+        return self._check_at_rest()
 
     def as_file(self):
-        """The cluster file of the present state, as the judge knows it."""
-        world = self.judge.world
-        jobs = [
-            spec
-            | {"running": [written(each) for each in sorted(world.replicas_of(job), key=lambda e: (e.since, e.serial))]}
-            for spec, job in zip(self.cluster["jobs"], world.jobs, strict=True)
-        ]
+        """The cluster file of the present state, as the checker knows it."""
+        model, running = self.checker.world, {job: [] for job in self.checker.world.jobs}
+        for replica in sorted(model.running, key=lambda each: (each.since, each.serial)):
+            running[replica.job].append(running_entry(replica))
+        jobs = [spec | {"running": running[job]} for spec, job in zip(self.cluster["jobs"], model.jobs, strict=True)]
         return self.cluster | {"jobs": jobs}
 
-    def _propose(self):
-        before, copy = contents(self.state), rebuilt(self.state)
-        require(contents(copy) == before, "books", "the state differs from the one that its snapshot builds")
-        decisions = _round(self.scheduler)
-        require(contents(self.state) == before, "books", "a round did not leave the state as it was")
-        alike = decisions == _round(Scheduler(copy, Mode.SIMULATED))
-        require(alike, "explanation", "the same state gave another answer")
-        return decisions
-
     @property
-    def went_round(self):
-        """Whether the last plan had victims that `settle` left out, as a lap of a circle."""
+    def went_in_a_circle(self):
+        """Whether `settle` left out some evictions, because together they changed nothing."""
         return len(self.evictions) < sum(len(decision.victims) for plan in self.plans for decision in plan)
 
     @property
-    def places(self):
+    def started_by_eviction(self):
+        return {decision.job for plan in self.plans for decision in plan if decision.placements and decision.victims}
+
+    @property
+    def placements(self):
         jobs = self.state.jobs.values()
         return {job.name: {n: (each.node.name, each.gpus) for n, each in job.active.items()} for job in jobs}
 
     def check_reasons(self):
+        """Returns the kind of each pending job's reason."""
         reasons = PendingReasons(self.state)
-        waiting = [job for job in self.state.jobs.values() if not job.active]
-        return [check_reason(self.judge, self.judge.world.jobs[job.id], reasons.of(job)) for job in waiting]
+        pending = [job for job in self.state.jobs.values() if not job.active]
+        return [check_reason(self.checker, self.checker.world.jobs[job.id], reasons.of(job)) for job in pending]
+
+    def _propose(self):
+        before, copy = contents(self.state), rebuilt(self.state)
+        require(contents(copy) == before, "books", "the state differs from the one that its snapshot builds")
+        is_in_mid_sweep = self.scheduler.has_unsearched_jobs  # A new scheduler would begin with other jobs.
+        decisions = _round(self.scheduler)
+        require(contents(self.state) == before, "books", "a round did not leave the state as it was")
+        alike = is_in_mid_sweep or decisions == _round(self.regime.scheduler(copy, Mode.SIMULATED))
+        require(alike, "explanation", "the same state gives other decisions")
+        return decisions
 
     def _follow(self, decisions):
         self.plans.append(decisions)
-        require(len(self.plans) < MOST_PLANS, "loop", "evictions do not end")
+        require(len(self.plans) < MAX_PLANS, "loop", "evictions do not end")
         if not self.before_first_eviction and any(each.placements and each.victims for each in decisions):
             self.before_first_eviction = self.as_file()
-        self.judge.follow(decisions)
+        self.checker.follow(decisions)
 
-    def _conclude(self):
+    def _check_at_rest(self):
         state = self.state
-        require(not state.nominated and not state.stopping, "futile eviction", "a job never got the room made for it")
+        require(not state.nominated and not state.stopping, "futile eviction", "a nominated job never starts")
         shares = views.current_shares(state)
-        books = {
+        queues = {
             queue.name: [
                 dict(zip(state.columns.names, v, strict=True)) for v in (queue.allocated, shares[queue].fair_share)
             ]
             for queue in state.tree.top_down
         }
-        self.judge.conclude(self.places, books)
+        self.checker.check_at_rest(self.placements, queues)
         return self
 
 

@@ -8,7 +8,7 @@ _DECODER = msgpack.Decoder(list[Change])
 
 
 def rebuilt(state):
-    """From its snapshot, as that travels."""
+    """A copy that is built from its snapshot, after that has been encoded and decoded."""
     copy = State()
     for change in _DECODER.decode(msgpack.encode(list(snapshot(state)))):
         copy.apply(change)
@@ -16,7 +16,7 @@ def rebuilt(state):
 
 
 def contents(state):
-    """Plain values of all that a state holds, its books and indexes included. It does not use `snapshot`."""
+    """Plain values of all that is in a state, its totals and indexes included. It does not use `snapshot`."""
     backlog, names = state.backlog, state.columns.names
 
     def named(vector):
@@ -43,27 +43,29 @@ def contents(state):
             for a in state.allocations.values()
         },
         "shapes": {request: (shape.jobs, shape.gangs.copy()) for request, shape in state.jobs.shapes.items()},
-        "reserved": {job.id: _ids(them) for job, them in state.nominated.items()},
+        "nominated": {job.id: _ids(them) for job, them in state.nominated.items()},
         "stopping": {job.id: _ids(them) for job, them in state.stopping.items()},
-        "setbacks": {job.id: setback for job, setback in state.backoffs.items()},
+        "backoffs": {job.id: backoff for job, backoff in state.backoffs.items()},
         "holds": {
             job.id: (hold.until_ms, [(n.name, f.resources, g) for n, f, g in hold.bindings])
             for job, hold in state.holds.items()
         },
-        "lapsed": {job.id: at_ms for job, at_ms in state.hold_expired_ms.items()},
+        "expired holds": {job.id: at_ms for job, at_ms in state.hold_expired_ms.items()},
         "damping": state.damping.as_change(),
-        "waiting": sorted((list(g.ranks), g.replicas) for needs in backlog.by_leaf.values() for g in needs.values()),
+        "waiting": sorted(
+            (list(g.ranks), g.replicas) for of_leaf in backlog.by_leaf.values() for g in of_leaf.values()
+        ),
         "running": {leaf.name: list(ranks) for leaf, ranks in backlog.running.items()},
         "broken": _ids(backlog.broken),
     }
 
 
 def _job(job):
-    held = {replica: allocation.id for replica, allocation in job.active.items()}
+    active = {replica: allocation.id for replica, allocation in job.active.items()}
     fixed = job.id, job.name, job.queue.name, job.record, job.shape.request
     return (
         *fixed,
-        held,
+        active,
         list(job.idle_replicas()),
         job.remaining,
         job.min_remaining,

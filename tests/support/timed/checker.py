@@ -1,6 +1,7 @@
-"""Follows a replay through an observer's eyes, with books of its own, and raises at the first broken invariant.
+"""Checks a replay as it runs, and raises ViolationError at the first broken invariant.
 
-Of the engine's objects it reads names, places and causes. Amounts and bounds come from the checker.
+It is the applier's observer, and keeps its own record of every attempt. From the engine's objects it reads only names,
+placements and causes. Amounts and bounds come from tests/support/checker.
 """
 
 from collections import Counter, defaultdict
@@ -18,19 +19,22 @@ LONGEST_BACKOFF_MS = 600_000
 
 @dataclass
 class Attempt:
+    """Its phase is nominated, live or stopping. In a hold it stands for a placement, and has no number."""
+
     job: str
     number: int | None
     node: str
     gpus: tuple
     pooled: bool
-    phase: str = "reserved"
+    phase: str = "nominated"
     since_ms: float = 0
     stopped_ms: int | None = None
 
 
-class Referee(Observer):
+class ReplayChecker(Observer):
     def __init__(self, cluster, state, clock):
         self.clock, self.counts, self.trace = clock, Counter(), []
+        self.change_count, self.hold_log = 0, []
         self.specs = {job["name"]: job for job in cluster["jobs"]}
         self.reconfigure(cluster)
         self.names = {job.id: job.name for job in state.jobs.values()}
@@ -40,68 +44,81 @@ class Referee(Observer):
             attempt.phase = "live"
             attempt.since_ms = -1000 * self.specs[attempt.job]["running"][attempt.number].get("age", inf)
         self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
-        self.backoffs = {}  # By job: when it last went down, and how often in a row.
-        self.excused_at = None  # The last time that something happened which may cost a job its reservation.
-        self.evacuating = None  # The node whose loss is being reported. That is no setback for its jobs.
-        self.launching, self.losing = set(), None
-        self.overdue, self.patience = set(), {}
-        self.rebinding = set()  # Replicas that have given up a reservation, and so must start at once.
+        self.backoffs = {}  # For each job: when it last failed, and how many times in a row.
+        self.excused_at = None  # The last time that something happened which may cost a job its nomination.
+        self.lost_node = None  # The node whose loss is being reported. Its jobs do not back off.
+        self.launching = set()  # The jobs that have been launched since the last check of gangs.
+        self.evicting = None  # Within one decision: each queue's usage less the victims so far, and the last eviction.
+        self.overdue = set()
+        self.time_to_stop_ms = {}  # For the jobs that have been overdue before.
+        self.rebinding = set()  # Replicas that have given up a nomination, and so must start at once.
 
     def reconfigure(self, cluster):
         """A node or a setting has changed."""
         self.world = World(cluster | {"jobs": [job | {"running": []} for job in cluster["jobs"]]})
         self.jobs = {job.name: job for job in self.world.jobs}
-        self.answers = Counter()
+        # By (preemptor, victim). It is cleared whenever demand changes, since an eviction in return may then be right.
+        self.evictions = Counter()
 
     def excuse(self):
+        """A fault is being injected that may cost a job its nomination."""
         self.excused_at = self.clock()
 
     def changed(self, change):
+        self.change_count += 1
         match change:
             case changes.JobAdded():
                 self.names[change.id] = change.name
                 self.open.add(change.name)
-                self.answers.clear()
+                self.evictions.clear()
             case changes.Overdue():
                 is_due = self.clock() == self._overdue_at(self.attempts[change.allocation])
                 require(is_due, "loop", "a victim is given up on at the wrong time")
                 self.overdue.add(change.allocation)
-                self.answers.clear()
+                self.trace.append((self.clock(), "overdue", self.attempts[change.allocation].job))
+                self.evictions.clear()
             case changes.Backoff():  # The job's demand goes, or comes back.
-                self.answers.clear()
+                self.evictions.clear()
             case changes.HoldSet():
                 job = self.names[change.job]
-                require(not self._of(job), "starvation", f"room is held for {job}, which has some")
+                require(not self._of(job), "starvation", f"{job} gets a hold, though it has allocations")
                 self.holds[job] = [
                     Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.placements
                 ]
                 self.counts["holds"] += 1
+                self.hold_log.append((self.clock(), "set", job))
             case changes.HoldLifted():
                 self.holds.pop(self.names[change.job], None)
-                self.counts["lapsed holds"] += change.expired_at_ms is not None
+                self.counts["expired holds"] += change.expired_at_ms is not None
+                how = "lifted" if change.expired_at_ms is None else "expired"
+                self.hold_log.append((self.clock(), how, self.names[change.job]))
 
     def placed(self, allocation):
-        attempt, self.losing = _attempt(allocation), None
+        attempt, self.evicting = _attempt(allocation), None
         job, replica = self.jobs[attempt.job], self._replica(attempt)
         require(job.name in self.open, "gang", f"{job.name} is placed though it is closed")
         require(replica.node.usable and job.matches(replica.node), "capacity", f"{job.name} may not go there")
         require(attempt.number not in self.done[job.name], "gang", f"{job.name} repeats a replica that succeeded")
-        room = self._room("reserved", "live")
-        require(_fits(room, replica), "capacity", f"{job.name} is promised room that is taken")
-        require(room.admits(job, replica.cost.charge), "quota", f"{job.name} passes a bound of its queues")
+        occupancy = self._occupancy("nominated", "live")
+        require(_fits(occupancy, replica), "capacity", f"{job.name} is nominated for resources that are taken")
+        require(occupancy.admits(job, replica.footprint.charge), "quota", f"{job.name} exceeds a limit or quota")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
-        had_room = moves or (job.name, attempt.number) in self.rebinding
-        require(had_room or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off")
+        is_restart = moves or (job.name, attempt.number) in self.rebinding
+        require(
+            is_restart or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off"
+        )
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
 
     def launched(self, allocation):
         attempt = self.attempts[allocation.id]
         replica = self._replica(attempt)
-        require(_fits(self._room("live", "stopping"), replica), "capacity", f"{attempt.job} starts in occupied room")
+        require(
+            _fits(self._occupancy("live", "stopping"), replica), "capacity", f"{attempt.job} starts on resources in use"
+        )
         require(replica.node.usable, "capacity", f"{attempt.job} starts on an unusable node")
-        twins = [each for each in self._of(attempt.job, "live", "stopping") if each.number == attempt.number]
-        require(not twins, "gang", f"a replica of {attempt.job} runs twice")
+        duplicates = [each for each in self._of(attempt.job, "live", "stopping") if each.number == attempt.number]
+        require(not duplicates, "gang", f"a replica of {attempt.job} runs twice")
         self.counts["starts after a wait for victims"] += attempt.since_ms < self.clock()
         attempt.phase, attempt.since_ms = "live", self.clock()
         self.launching.add(attempt.job)
@@ -110,13 +127,13 @@ class Referee(Observer):
 
     def stopping(self, allocation, why):
         attempt = self.attempts[allocation.id]
-        require(attempt.phase == "live", "loop", f"{attempt.job} loses room that it was promised")
+        require(attempt.phase == "live", "loop", f"{attempt.job} is stopped while it is nominated")
         rule = "brokenGang" if isinstance(why, str) else why.rule
         if attempt.job not in self.open:
             rule = "closed"
         elif rule == "brokenGang":
             self._check_broken(attempt.job)
-            self.answers.clear()  # Its queue was charged for it until now.
+            self.evictions.clear()  # Its queue was charged for it until now.
         else:
             self._check_victim(attempt, why)
         attempt.phase, attempt.stopped_ms = "stopping", self.clock()
@@ -130,16 +147,18 @@ class Referee(Observer):
             overdue = any(self._overdue_at(each) == now for each in self._all("stopping"))
             if not overdue and self.excused_at != now:
                 self.rebinding.add((attempt.job, attempt.number))
-                self.counts["reservations given up for a start"] += 1
+                self.counts["nominations given up for a start"] += 1
         del self.attempts[allocation.id]
         if allocation.id in self.overdue:
-            self.patience[attempt.job] = max(self.patience.get(attempt.job, 0), 2 * (now - attempt.stopped_ms))
+            self.time_to_stop_ms[attempt.job] = max(
+                self.time_to_stop_ms.get(attempt.job, 0), 2 * (now - attempt.stopped_ms)
+            )
         if outcome == "succeeded" or allocation.id in self.overdue:
-            self.answers.clear()
+            self.evictions.clear()
         if outcome == "succeeded":
             self.done[attempt.job].add(attempt.number)
-        if outcome in ("failed", "lost") and attempt.node != self.evacuating:
-            self._note_setback(attempt)
+        if outcome in ("failed", "lost") and attempt.node != self.lost_node:
+            self._start_backoff(attempt)
         self.failures[attempt.job] += outcome == "failed"
         self.counts[outcome] += 1
 
@@ -148,28 +167,28 @@ class Referee(Observer):
 
     def finished(self, job, ending):
         name, spec = job.name, self.specs[job.name]
-        require(not self._of(name) and name not in self.holds, "books", f"{name} ends while it holds room")
+        require(not self._of(name) and name not in self.holds, "books", f"{name} ends with allocations or a hold")
         if ending.outcome == "succeeded":
             require(len(self.done[name]) == self.jobs[name].replicas, "gang", f"{name} succeeds with work left")
         if ending.outcome != "cancelled":
             spent = self.failures[name] - spec.get("retries", 0)
             require(spent == 1 if ending.outcome == "failed" else spent < 1, "poison job", f"{name} miscounts retries")
         self.open.discard(name)
-        self.answers.clear()
+        self.evictions.clear()
 
-    def at_rest(self, books):
-        """Everything at this moment has been done. `books` has what the engine charges to each queue."""
+    def at_rest(self, usage):
+        """Everything at this moment has been done. `usage` has what the engine charges to each queue."""
         self._check_launches()
-        require(not self.rebinding, "loop", f"{self.rebinding} lose their reservations")
-        room, now = self._room("reserved", "live"), self.clock()
+        require(not self.rebinding, "loop", f"{self.rebinding} lose their nominations")
+        occupancy, now = self._occupancy("nominated", "live"), self.clock()
         for queue in self.world.queues.values():
-            booked = [books[queue.name].get(name, 0) for name in RESOURCES]
-            require(booked == room.held[queue], "books", f"{queue.name} is booked at {booked}")
+            charged = [usage[queue.name].get(name, 0) for name in RESOURCES]
+            require(charged == occupancy.held[queue], "books", f"{queue.name} is charged {charged}")
         awaited = [each for each in self._all("stopping") if now < self._overdue_at(each)]
-        for name in self.open:  # A repair may wait for room that is about to come free.
-            require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor released")
-        for attempt in self._all("reserved"):
-            require(awaited, "loop", f"{attempt.job} keeps a reservation, and nothing that it could wait for is due")
+        for name in {each.job for each in self._all()} & self.open:  # A repair may wait for victims to exit.
+            require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor stopped")
+        for attempt in self._all("nominated"):
+            require(awaited, "loop", f"{attempt.job} is nominated, but has no victim to wait for")
         self._check_nothing_fits()
         self.counts["moments with overdue victims"] += len(awaited) < len(self._all("stopping"))
 
@@ -180,13 +199,15 @@ class Referee(Observer):
             require(runs >= self.jobs[name].minimum, "gang", f"{name} starts with less than its minimum")
 
     def _check_nothing_fits(self):
-        held = [self._replica(place) for places in self.holds.values() for place in places]
-        room = Room(self.world, held + [self._replica(each) for each in self.attempts.values()])
+        held = [self._replica(place) for placements in self.holds.values() for place in placements]
+        occupancy = Room(self.world, held + [self._replica(each) for each in self.attempts.values()])
+        active = Counter(each.job for each in self._all("nominated", "live"))
+        stopping = {each.job for each in self._all("stopping")}
         for name in self.open:
-            job, has = self.jobs[name], len(self._of(name, "reserved", "live")) + len(self.done[name])
-            if has < job.replicas and self.clock() >= self._backoff_ends(name) and not self._of(name, "stopping"):
-                step = max(job.minimum - has, 1)
-                fits = room.count(job, step) == step and room.can_seat([job] * step)
+            job, has = self.jobs[name], active[name] + len(self.done[name])
+            if has < job.replicas and self.clock() >= self._backoff_ends(name) and name not in stopping:
+                increment = max(job.minimum - has, 1)
+                fits = occupancy.count(job, increment) == increment and occupancy.can_seat([job] * increment)
                 require(not fits, "starvation", f"{name} waits, though it fits")
 
     def _check_broken(self, name):
@@ -194,59 +215,60 @@ class Referee(Observer):
         require(already or self._is_broken(name), "gang", f"{name} is stopped as broken, and is whole")
 
     def _check_victim(self, attempt, why):
-        victim, taker = self.jobs[attempt.job], self.jobs[why.for_job]
+        victim, preemptor = self.jobs[attempt.job], self.jobs[why.for_job]
         require(victim.preemptible, "entitlement", f"{victim.name} is not preemptible")
         has_run = self.clock() - attempt.since_ms >= 1000 * victim.queue.min_runtime
         require(has_run, "entitlement", f"{victim.name} has not had its minRuntime")
-        # What each queue held before the decision, less the units that it has cost so far.
-        held, last = self.losing or (self._room("reserved", "live").held, None)
+        usage, last = self.evicting or (self._occupancy("nominated", "live").held, None)
         if not why.moved:
             if why is not last:
-                self._check_loss(victim, taker, held)
-                self.answers[taker.name, victim.name] += last is None or last.job != why.job
-                rounds = min(self.answers[taker.name, victim.name], self.answers[victim.name, taker.name])
-                require(not rounds, "loop", f"{taker.name} and {victim.name} evict each other")
-            charge = self._replica(attempt).cost.charge
-            held = held | {queue: minus(held[queue], charge) for queue in victim.queue.path}
-        self.losing = held, why
+                self._check_eviction(victim, preemptor, usage)
+                self.evictions[preemptor.name, victim.name] += last is None or last.job != why.job
+                rounds = min(self.evictions[preemptor.name, victim.name], self.evictions[victim.name, preemptor.name])
+                require(not rounds, "loop", f"{preemptor.name} and {victim.name} evict each other")
+            charge = self._replica(attempt).footprint.charge
+            usage = usage | {queue: minus(usage[queue], charge) for queue in victim.queue.path}
+        self.evicting = usage, why
 
-    def _check_loss(self, victim, taker, held):
-        if victim.queue is taker.queue:
-            require(victim.priority < taker.priority, "entitlement", f"{taker.name} does not outrank {victim.name}")
+    def _check_eviction(self, victim, preemptor, usage):
+        if victim.queue is preemptor.queue:
+            require(
+                victim.priority < preemptor.priority, "entitlement", f"{preemptor.name} does not outrank {victim.name}"
+            )
             return
-        paths = zip(reversed(taker.queue.path), reversed(victim.queue.path), strict=False)
+        paths = zip(reversed(preemptor.queue.path), reversed(victim.queue.path), strict=False)
         ours, theirs = next(pair for pair in paths if pair[0] is not pair[1])
         if self.world.mode == "strictPriority":
             require(ours.priority >= theirs.priority, "entitlement", f"{ours.name} takes from a higher priority")
-        if within(held[theirs], map(min, theirs.quota, theirs.limit)):
+        if within(usage[theirs], map(min, theirs.quota, theirs.limit)):
             outranks = self.world.mode != "disabled" and ours.priority > theirs.priority
-            require(outranks, "entitlement", f"{theirs.name} loses work within its quota")
+            require(outranks, "entitlement", f"{theirs.name} loses a job within its quota")
 
-    def _note_setback(self, attempt):
+    def _start_backoff(self, attempt):
         now = self.clock()
-        strikes = self.backoffs.get(attempt.job, (0, 0))[1]
+        in_a_row = self.backoffs.get(attempt.job, (0, 0))[1]
         if now >= self._backoff_ends(attempt.job):
-            self.backoffs[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else strikes + 1
+            self.backoffs[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else in_a_row + 1
 
     def _backoff_ends(self, name):
-        since_ms, strikes = self.backoffs.get(name, (-inf, 1))
-        return since_ms + min(1000 * 2 ** (strikes - 1), LONGEST_BACKOFF_MS)
+        since_ms, in_a_row = self.backoffs.get(name, (-inf, 1))
+        return since_ms + min(1000 * 2 ** (in_a_row - 1), LONGEST_BACKOFF_MS)
 
     def _is_broken(self, name):
-        has = len(self._of(name, "reserved", "live"))
+        has = len(self._of(name, "nominated", "live"))
         return has > 0 and has + len(self.done[name]) < self.jobs[name].minimum
 
     def _overdue_at(self, attempt):
         at_first = 1000 * self.specs[attempt.job].get("gracePeriod", 30) + OVERDUE_AFTER_GRACE_MS
-        return attempt.stopped_ms + self.patience.get(attempt.job, at_first)
+        return attempt.stopped_ms + self.time_to_stop_ms.get(attempt.job, at_first)
 
     def _all(self, *phases):
         return [each for each in self.attempts.values() if each.phase in phases or not phases]
 
     def _of(self, name, *phases):
-        return [each for each in self._all(*phases) if each.job == name]
+        return [it for it in self.attempts.values() if it.job == name and (it.phase in phases or not phases)]
 
-    def _room(self, *phases):
+    def _occupancy(self, *phases):
         return Room(self.world, map(self._replica, self._all(*phases)))
 
     def _replica(self, attempt):
@@ -259,5 +281,7 @@ def _attempt(allocation):
     return Attempt(allocation.job.name, allocation.replica, allocation.node.name, allocation.gpus, pooled)
 
 
-def _fits(room, replica):
-    return room.has_amounts(replica.node, replica.cost) and room.has_devices(replica.node, replica.cost, replica.gpus)
+def _fits(occupancy, replica):
+    return occupancy.has_amounts(replica.node, replica.footprint) and occupancy.has_devices(
+        replica.node, replica.footprint, replica.gpus
+    )

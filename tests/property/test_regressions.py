@@ -1,0 +1,49 @@
+"""Bugs that the properties have found, each frozen as a file in regressions/. The checker follows every run."""
+
+import pytest
+
+from tests.support.engine.cluster_files import read
+from tests.support.engine.runs import Run
+from tests.support.timed.replays import CheckedReplay
+from tests.support.timed.scenarios import Timeline
+
+
+def replayed(name):
+    return CheckedReplay(Timeline.from_documents(*read(name))).play()
+
+
+@pytest.mark.parametrize(
+    ("name", "job"), [("swap-beside-pinned-jobs", "wide"), ("chain-of-moves-beside-pinned-jobs", "gang")]
+)
+def test_jobs_that_cannot_move_do_not_crowd_the_others_out_of_the_exhaustive_search(name, job):
+    run = Run(*read(name)).as_plan()
+    assert run.placements[job]
+    assert [eviction.moved for eviction in run.evictions] == [True, True]
+
+
+def test_an_increment_that_fits_in_what_was_just_freed_has_no_victims():
+    run = Run(*read("second-replica-fits-after-reclaim")).as_services()
+    assert [(it.rule, it.job, len(it.victims)) for it in run.plans[0]] == [("reclaim", 0, 1), ("allocate", 0, 0)]
+
+
+def test_a_failure_just_as_a_backoff_ends_starts_a_longer_one():
+    assert replayed("failure-as-a-backoff-ends").seconds("launched", "flaky") == [102, 102]
+
+
+def test_a_victim_that_was_overdue_gets_longer_the_next_time():
+    replay = replayed("victim-that-is-always-slow")
+    assert replay.seconds("stopping", "slow") == [0, 500]
+    assert replay.seconds("overdue", "slow") == [90]
+    assert replay.seconds("launched", "second") == [900]
+
+
+def test_two_victims_that_are_overdue_at_once_cost_one_nomination():
+    replay = replayed("two-victims-overdue-at-once")
+    assert replay.seconds("overdue", "slow") == replay.seconds("overdue", "slower") == [90]
+    assert replay.checker.counts["released"] == 1
+    assert len(replay.seconds("launched", "wide")) == 1
+
+
+def test_a_replica_that_was_nominated_before_a_failure_starts_during_the_backoff():
+    replay = replayed("nominated-before-a-failure")
+    assert (50_000, "launched", "flaky", 1, "a", (0,)) in replay.checker.trace
