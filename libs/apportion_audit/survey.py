@@ -79,7 +79,4 @@ class Survey:
     unknown: list[str] = field(default_factory=list)  # Notes on what the input lacks, and how to add it.
 
 
-Survey.accounts = property(lambda survey: survey.queues)  # type: ignore[attr-defined]  # OLD NAME
-
-
 Account = QueueInfo  # OLD NAME

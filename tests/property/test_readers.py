@@ -1,16 +1,18 @@
-"""Whatever a reader is given, it answers with a result or a refusal. tests/support/sweep.py says how to run more."""
+"""Whatever a reader is given, it returns a result or refuses the input. It never fails in any other way."""
 
 import io
 import json
-import random
 import re
 import zipfile
+from collections import Counter
 from datetime import timedelta
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from apportion import clusterfile
 from apportion.amounts import KNOWN_RESOURCES, MAX_AMOUNT, UNLIMITED, parse_amount, show, write_amount
@@ -19,15 +21,16 @@ from apportion.errors import BadInputError
 from apportion_agent.settings import read_settings
 from apportion_audit.audit import audit
 from apportion_audit.explain.queue import explain_queue
-from apportion_audit.kai import series
-from apportion_audit.kai.server import Server
 from apportion_audit.sources.files import Prometheus, read_survey
+from apportion_audit.sources.kai import series
+from apportion_audit.sources.kai.prometheus import PrometheusClient
 from apportion_engine import plan
 from apportion_reports.audit import page, text
 from tests.support.audit.kai_exports import gauge, group, line, listed, node, pod, queue, reading, snapshot
-from tests.support.mutations import ODD_NUMBERS, ODD_TEXTS, changed, scratched
+from tests.support.malformed import corrupted, edited, odd_scalars
 from tests.support.paths import ROOT
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.strategies import examples
+from tests.support.sweep import UNTIMED_IF_CHOSEN
 
 pytestmark = UNTIMED_IF_CHOSEN
 
@@ -63,19 +66,19 @@ def example(name):
 
 
 def fuzz(attempt, count, refusal=BadInputError):
-    def case_of(seed, tally):
-        return random.Random(seed), tally
+    """`attempt` is given Hypothesis's `draw`. Some inputs must be read and some refused, or the test shows little."""
+    tally = Counter()
 
-    def check(case):
-        dice, tally = case
+    @examples(count)
+    @given(st.data())
+    def check(data):
         try:
-            attempt(dice)
+            attempt(data.draw)
             tally["read"] += 1
         except refusal:
             tally["refused"] += 1
 
-    tally, failures = sweep(case_of, [check], seeds(count))
-    assert not failures[check]
+    check()
     assert min(tally["read"], tally["refused"]) > tally.total() / 20
 
 
@@ -88,37 +91,45 @@ def save(tmp_path):
     return save
 
 
-def damaged(dice, document):
+def one_in(count):
+    return st.integers(1, count).map(lambda drawn: drawn == count)
+
+
+@st.composite
+def damaged(draw, document):
     """The content of a file, and its name."""
-    in_bytes = dice.random() < 0.3
-    content, name = json.dumps(document if in_bytes else changed(dice, document)), "input.json"
-    if dice.random() < 0.4:
-        name, style = "input.yaml", dice.choice((None, False))
+    in_bytes = draw(one_in(3))
+    content, name = json.dumps(document if in_bytes else draw(edited(document))), "input.json"
+    if draw(st.booleans()):
+        name, style = "input.yaml", draw(st.sampled_from((None, False)))
         if "\\ud800" not in content:  # YAML's writer cannot write half a character, so its reader gets the JSON.
             content = yaml.dump(json.loads(content), Dumper=yaml.CSafeDumper, default_flow_style=style)
-    return scratched(dice, content.encode()) if in_bytes else content.encode(), name
+    return draw(corrupted(content.encode())) if in_bytes else content.encode(), name
 
 
-def number_and_unit(dice, units):
-    number = dice.choice([dice.randint(0, 2000), dice.getrandbits(dice.randint(1, 60)), round(dice.random() * 9, 3)])
-    written = f"{number}{dice.choice(('', ' '))}{dice.choice(units)}"
-    odd = dice.choice([*ODD_TEXTS, *ODD_NUMBERS])
-    return dice.choice([written, written, number, odd, scratched(dice, written.encode()).decode("latin-1")])
+def quantities(*units):
+    numbers = st.integers(0, 2000) | st.integers(0, 1 << 60) | st.integers(0, 9000).map(lambda it: it / 1000)
+    written = st.builds("{}{}{}".format, numbers, st.sampled_from(("", " ")), st.sampled_from(units))
+    garbled = written.flatmap(lambda it: corrupted(it.encode())).map(lambda it: it.decode("latin-1"))
+    return st.one_of(written, numbers, odd_scalars, garbled)
 
 
 def report_on(survey):
     report = audit(survey)
-    for account in survey.accounts[:3]:
-        text.queue_explanation(explain_queue(survey, account.name))
+    for each in survey.queues[:3]:
+        text.queue_explanation(explain_queue(survey, each.name))
     json.loads(report.model_dump_json())
     text.audit(report, everything=True)
     page.page(report)
 
 
 def test_an_amount_that_is_read_is_written_back_exactly():
-    def attempt(dice):
-        resource = dice.choice([*KNOWN_RESOURCES, "fpga"])
-        amount = parse_amount(resource, number_and_unit(dice, ("", "m", "%", "k", "Gi", "PiB", "Mbit", "e3", "e-3")))
+    resources = st.sampled_from([*KNOWN_RESOURCES, "fpga"])
+    amounts = quantities("", "m", "%", "k", "Gi", "PiB", "Mbit", "e3", "e-3")
+
+    def attempt(draw):
+        resource = draw(resources)
+        amount = parse_amount(resource, draw(amounts))
         assert amount == UNLIMITED or 0 <= amount.value <= MAX_AMOUNT
         written = write_amount(resource, amount)
         assert show(resource, amount.value)
@@ -130,17 +141,20 @@ def test_an_amount_that_is_read_is_written_back_exactly():
         except ValueError:
             return None
 
-    fuzz(attempt, 5000, ValueError)
+    fuzz(attempt, 2000, ValueError)
 
 
 def test_a_duration_that_is_read_is_written_back_exactly():
-    read = set()
+    durations = quantities("", "ms", "s", "M", "h30m", "d 1s", "y")
 
-    def attempt(dice):
-        read.add(parse_duration(number_and_unit(dice, ("", "ms", "s", "M", "h30m", "d 1s", "y"))))
+    def attempt(draw):
+        duration = parse_duration(draw(durations))
+        try:
+            assert parse_duration(write_duration(duration)) == duration >= timedelta(0)
+        except ValueError as error:
+            raise AssertionError(f"what was written cannot be read: {error}") from None
 
-    fuzz(attempt, 3000, ValueError)
-    assert all(parse_duration(write_duration(each)) == each >= timedelta(0) for each in read)
+    fuzz(attempt, 1500, ValueError)
 
 
 def test_cluster_files(save):
@@ -148,8 +162,8 @@ def test_cluster_files(save):
     good["jobs"][0] |= {"env": {"A": "b"}, "priority": 1, "succeeded": 1, "gpuUsage": 0.5, "retries": 1, "duration": 5}
     good["nodes"][0] |= {"failedGpus": [1], "cordoned": False}
 
-    def attempt(dice):
-        path = save(*damaged(dice, good))
+    def attempt(draw):
+        path = save(*draw(damaged(good)))
         cluster = clusterfile.load(path)
         try:
             assert clusterfile.load(save(clusterfile.dump(cluster).encode())) == cluster
@@ -163,23 +177,23 @@ def test_cluster_files(save):
 
 def test_agents_files(save):
     good = example("nodes.md")
-    fuzz(lambda dice: read_settings(save(*damaged(dice, good)), {}), 300)
+    fuzz(lambda draw: read_settings(save(*draw(damaged(good))), {}), 300)
 
 
 @pytest.mark.parametrize("form", [listed, snapshot])
 def test_kai_objects(save, form):
     good, metrics = json.loads(form(*OBJECTS)), save(METRICS.encode(), "metrics")
-    fuzz(lambda dice: report_on(read_survey([save(*damaged(dice, good)), metrics])), 80)
+    fuzz(lambda draw: report_on(read_survey([save(*draw(damaged(good))), metrics])), 80)
 
 
 def test_kai_archives(save):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(zipfile.ZipInfo("snapshot.json"), snapshot(QUEUES[0]), zipfile.ZIP_DEFLATED)
 
-    def attempt(dice):
+    def attempt(draw):
         content = bytearray(buffer.getvalue())
-        content[dice.randrange(len(content))] = dice.choice((0, 1, 255, dice.randrange(256)))
-        read_survey([save(scratched(dice, bytes(content)) if dice.random() < 0.3 else content)])
+        content[draw(st.integers(0, len(content) - 1))] = draw(st.sampled_from((0, 1, 255)) | st.integers(0, 255))
+        read_survey([save(draw(corrupted(bytes(content))) if draw(one_in(3)) else content)])
 
     fuzz(attempt, 300)
 
@@ -187,11 +201,11 @@ def test_kai_archives(save):
 def test_metrics(save):
     objects, words = save(listed(*OBJECTS).encode(), "objects"), re.split(r'([ "\n])', METRICS)
 
-    def attempt(dice):
-        odd = {dice.randrange(len(words)): str(dice.choice(ODD_TEXTS + ODD_NUMBERS)) for _ in range(dice.randint(0, 4))}
+    def attempt(draw):
+        odd = draw(st.dictionaries(st.integers(0, len(words) - 1), odd_scalars.map(str), max_size=4))
         content = "".join(odd.get(at, word) for at, word in enumerate(words)).encode(errors="surrogatepass")
-        path = save(scratched(dice, content) if dice.random() < 0.5 else content)
-        report_on(read_survey(dice.choice(([path], [objects, path]))))
+        path = save(draw(corrupted(content)) if draw(st.booleans()) else content)
+        report_on(read_survey([objects, path] if draw(st.booleans()) else [path]))
 
     fuzz(attempt, 120)
 
@@ -209,14 +223,14 @@ def test_answers_of_prometheus(save, monkeypatch):
         points = {"values": [[NOW - 60, "2"], [NOW, "3"]]} if "step" in asked else {"value": [NOW, "1"]}
         return {"result": [{"metric": labels, **points}]}
 
-    def attempt(dice):
+    def attempt(draw):
         def fetch(_server, url):
             answer = {"data": good_answer(url), "warnings": ["slow"]}
             return SimpleNamespace(status=200), json.dumps(
-                changed(dice, answer) if dice.random() < 0.1 else answer
+                draw(edited(answer)) if draw(one_in(10)) else answer
             ).encode()
 
-        monkeypatch.setattr(Server, "_fetch", fetch)
+        monkeypatch.setattr(PrometheusClient, "_fetch", fetch)
         report_on(read_survey([objects], Prometheus("http://127.0.0.1", None, 1), timedelta(minutes=10)))
 
     fuzz(attempt, 100)

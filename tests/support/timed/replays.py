@@ -21,9 +21,7 @@ class CheckedReplay:
         self.cluster, delays, self._regime = timeline.cluster, timeline.stop_delays, regime
         self.replay = replays(build(Cluster, **self.cluster), lambda it: 1000 * delays.get(it.job.name, 0))["default"]
         self.state = self.replay.state
-        self.scheduler = regime.scheduler(self.state, Mode.SIMULATED)
-        (name,) = {"scheduler", "_scheduler"} & vars(self.replay).keys()
-        setattr(self.replay, name, self.scheduler)
+        self.scheduler = self.replay.scheduler = regime.scheduler(self.state, Mode.SIMULATED)
         self.checker = ReplayChecker(self.cluster, self.state, lambda: self.replay.now_ms)
         for second, kind, number in timeline.faults:
             self.replay.at(1000 * second, partial(self._inject, kind, number))

@@ -1,5 +1,0 @@
-"""OLD NAME of `sources.kai`."""
-
-from apportion_audit.sources.kai import series
-
-__all__ = ["series"]
