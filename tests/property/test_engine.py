@@ -3,10 +3,10 @@
 from functools import cache, partial
 
 import pytest
-from hypothesis import given, note
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.engine.cluster_files import as_yaml, explain_failure
+from tests.support.engine.cluster_files import check_drawn, shrunk_file
 from tests.support.engine.clusters import cluster_of, small_cluster
 from tests.support.engine.properties import PROPERTIES, Case
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
@@ -22,10 +22,7 @@ needs_many_seeds = pytest.mark.skipif(len(seeds(700)) < 500, reason="too few see
 @examples(40)
 @given(generated(small_cluster), st.integers(0, 99))
 def test_the_properties_hold_on_drawn_clusters(regime, cluster, seed):
-    note(as_yaml(cluster))
-    case = Case(cluster, regime, seed)
-    for check in PROPERTIES:
-        check(case)
+    check_drawn(PROPERTIES, [cluster], lambda documents: Case(documents[0], regime, seed))
 
 
 @cache
@@ -35,10 +32,13 @@ def swept(regime):
 
 
 @in_every_regime
-def test_the_properties_hold_on_seeds(regime):
+@pytest.mark.parametrize("check", PROPERTIES)
+def test_the_property_holds_on_seeds(regime, check):
     _, failures = swept(regime)
-    for check, by_seed in failures.items():
-        pytest.fail(explain_failure(check, by_seed, cluster_of, lambda cluster, seed: Case(cluster, regime, seed)))
+    if failures[check]:
+        seed = min(failures[check])
+        file = shrunk_file(check, [cluster_of(seed)], lambda documents: Case(documents[0], regime, seed))
+        pytest.fail(f"{failures[check]}\n\nSeed {seed}, shrunk:\n{file}")
 
 
 @needs_many_seeds

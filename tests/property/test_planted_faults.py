@@ -1,10 +1,11 @@
 """The properties are only worth something if they fail on a wrong engine, so each test here breaks one rule."""
 
 from collections import Counter
+from random import Random
 
 import pytest
 import yaml
-from hypothesis import given, note
+from hypothesis import given
 
 from apportion_engine import fairshare, scheduler, snapshot
 from apportion_engine.actions import allocate, exhaustive_search, place, reprieve
@@ -16,12 +17,12 @@ from apportion_engine.model.entities import Node
 from apportion_engine.model.layout import Fit
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.session import Session
+from tests.support import strategies
 from tests.support.checker.judge import ViolationError
 from tests.support.engine import properties, states
-from tests.support.engine.cluster_files import as_yaml, explain_failure
-from tests.support.engine.clusters import cluster_of, small_cluster
-from tests.support.strategies import examples, generated
-from tests.support.sweep import sweep
+from tests.support.engine.cluster_files import check_drawn
+from tests.support.engine.clusters import large_cluster, small_cluster
+from tests.support.engine.regimes import AS_SHIPPED
 from tests.support.timed import properties as timed
 
 SEEDS = range(700)
@@ -90,11 +91,18 @@ def test_counting_the_demand_of_a_job_that_can_never_fit(monkeypatch):
 
 
 def test_giving_up_after_the_first_set_of_victims(monkeypatch):
-    monkeypatch.setattr(_VictimSearch, "run", lambda search, units: search._pass(list(units)[:1]))
+    monkeypatch.setattr(_VictimSearch, "run", lambda search, groups: search._pass(list(groups)[:1]))
     monkeypatch.setattr(exhaustive_search.ExhaustiveSearch, "search", lambda *_: None)
     tally = Counter()
     _run(properties.count_missed_jobs, tally, SEEDS[:100])
     assert tally["missed"] > 0.1 * (tally["missed"] + tally["served"])
+
+
+def test_giving_up_after_the_first_set_of_victims_on_a_large_cluster(monkeypatch):
+    monkeypatch.setattr(_VictimSearch, "run", lambda search, groups: search._pass(list(groups)[:1]))
+    case = properties.Case(large_cluster(Random(0), nodes=24, pending=10), AS_SHIPPED)
+    properties.count_missed_jobs_node_by_node(case)
+    assert case.tally["missed"] > 0.3 * (case.tally["missed"] + case.tally["served"])
 
 
 def test_a_round_that_is_not_rolled_back(monkeypatch):
@@ -130,29 +138,19 @@ def test_never_making_a_hold(monkeypatch):
     assert caught_in_a_replay(timed.a_stream_of_small_jobs_starves_no_entitled_job).invariant == "starvation"
 
 
-def test_a_failure_that_hypothesis_finds_is_shrunk_and_printed_as_a_cluster_file(monkeypatch):
+def test_a_failure_that_hypothesis_finds_is_printed_as_a_small_cluster_file(monkeypatch):
     monkeypatch.setattr(FitCheck, "put_back_if_spare", lambda *_: False)
+    monkeypatch.setattr(strategies.engine, "MAX_SHRINKING_SECONDS", 0)
+    is_sound = properties.every_decision_of_a_plan_is_sound
 
-    @examples(500)
-    @given(generated(small_cluster))
+    @strategies.examples(500)
+    @given(strategies.generated(small_cluster))
     def check(cluster):
-        note(as_yaml(cluster))
-        properties.every_decision_of_a_plan_is_sound(properties.Case(cluster))
+        check_drawn([is_sound], [cluster], lambda documents: properties.Case(documents[0]))
 
     with pytest.raises(ViolationError, match="over-eviction") as raised:
         check()
     printed = yaml.safe_load(next(it for it in raised.value.__notes__ if it.startswith("shards:")))
-    assert len(printed["jobs"]) <= 6
+    assert len(printed["jobs"]) <= 7
     with pytest.raises(ViolationError, match="over-eviction"):
-        properties.every_decision_of_a_plan_is_sound(properties.Case(printed))
-
-
-def test_a_seed_that_fails_is_shrunk_and_printed_as_a_cluster_file(monkeypatch):
-    monkeypatch.setattr(Preemptor, "may_stop", lambda *_: True)
-    check = properties.every_decision_of_a_plan_is_sound
-    _, failures = sweep(properties.Case.of_seed, [check], range(100))
-    message = explain_failure(check, failures[check], cluster_of, lambda cluster, _: properties.Case(cluster))
-    printed = yaml.safe_load(message.split("shrunk:")[1])
-    assert len(printed["jobs"]) <= 3
-    with pytest.raises(ViolationError, match="entitlement"):
-        check(properties.Case(printed))
+        is_sound(properties.Case(printed))

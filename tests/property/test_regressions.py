@@ -44,6 +44,7 @@ def test_two_victims_that_are_overdue_at_once_cost_one_nomination():
     assert len(replay.seconds("launched", "wide")) == 1
 
 
-def test_a_replica_that_was_nominated_before_a_failure_starts_during_the_backoff():
-    replay = replayed("nominated-before-a-failure")
+@pytest.mark.parametrize("faults", [[], [(50, "ready", 0)]], ids=["alone", "at the moment of a fault"])
+def test_a_replica_that_was_nominated_before_a_failure_starts_during_the_backoff(faults):
+    replay = CheckedReplay(Timeline.from_documents(*read("nominated-before-a-failure"))._replace(faults=faults)).play()
     assert (50_000, "launched", "flaky", 1, "a", (0,)) in replay.checker.trace

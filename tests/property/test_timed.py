@@ -3,10 +3,10 @@
 from functools import cache, partial
 
 import pytest
-from hypothesis import given, note
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.engine.cluster_files import as_yaml, explain_failure
+from tests.support.engine.cluster_files import check_drawn, shrunk_file
 from tests.support.engine.clusters import small_cluster
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
 from tests.support.strategies import examples, generated
@@ -19,14 +19,15 @@ in_every_regime = pytest.mark.parametrize("regime", REGIMES, ids=str)
 needs_many_seeds = pytest.mark.skipif(len(seeds(100)) < 100, reason="too few seeds to see everything")
 
 
+def case_of(regime, seed, documents):
+    return Case(Timeline.from_documents(*documents), regime, seed)
+
+
 @in_every_regime
 @examples(8)
 @given(generated(lambda random: eventful(small_cluster(random), random)), st.integers(0, 99))
 def test_the_properties_hold_on_drawn_timelines(regime, timeline, seed):
-    note(as_yaml(*timeline.as_documents()))
-    case = Case(timeline, regime, seed)
-    for check in PROPERTIES:
-        check(case)
+    check_drawn(PROPERTIES, timeline.as_documents(), partial(case_of, regime, seed))
 
 
 @cache
@@ -40,13 +41,10 @@ def swept(regime):
 @pytest.mark.parametrize("check", PROPERTIES)
 def test_the_property_holds_on_seeds(regime, check):
     _, failures = swept(regime)
-    assert not failures[check], explain_failure(
-        check,
-        failures[check],
-        lambda seed: Case.of_seed(seed).timeline.as_documents(),
-        lambda documents, seed: Case(Timeline.from_documents(*documents), regime, seed),
-        as_documents=list,
-    )
+    if failures[check]:
+        seed = min(failures[check])
+        file = shrunk_file(check, Case.of_seed(seed).timeline.as_documents(), partial(case_of, regime, seed))
+        pytest.fail(f"{failures[check]}\n\nSeed {seed}, shrunk:\n{file}")
 
 
 @in_every_regime

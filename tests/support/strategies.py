@@ -4,12 +4,15 @@ import tempfile
 from pathlib import Path
 
 import hypothesis
+from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.internal.conjecture import engine
 
 from tests.support.sweep import IS_LONG_RUN, seeds
 
 set_hypothesis_home_dir(Path(tempfile.gettempdir()) / "apportion-hypothesis")  # Its caches stay out of the tree.
+engine.MAX_SHRINKING_SECONDS = 20  # The default is longer than pytest's time-out, which would hide the failure.
 
 
 def examples(default):
@@ -23,6 +26,7 @@ def examples(default):
         derandomize=not IS_LONG_RUN,
         database=None,
         deadline=None,
+        phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )

@@ -8,6 +8,8 @@ shows, and add a test of that behaviour to test_regressions.py. A timed file has
 from copy import deepcopy
 
 import yaml
+from hypothesis import note
+from hypothesis.control import current_build_context
 
 from tests.support.paths import ROOT
 
@@ -32,12 +34,32 @@ def as_yaml(*documents):
     return "---\n".join("".join(section(*item) for item in document.items()) for document in documents)
 
 
-def shrink(document, still_shows_it):
-    """Drop entries and fields for as long as `still_shows_it`. This serves a failed seed, which Hypothesis cannot."""
-    for smaller in _with_one_part_less(document):
-        if still_shows_it(smaller):
-            return shrink(smaller, still_shows_it)
-    return document
+def check_drawn(checks, documents, case_of):
+    """For the body of a `@given` test. `case_of` makes a case from a list of documents."""
+    case = case_of(documents)
+    for check in checks:
+        try:
+            check(case)
+        except Exception:
+            if current_build_context().is_final:  # Hypothesis has simplified the values, but seldom drops a whole job.
+                note(shrunk_file(check, documents, case_of))
+            raise
+
+
+def shrunk_file(check, documents, case_of):
+    """The documents as YAML, less every entry and field without which the check still fails in the same way."""
+
+    def failure(documents):
+        try:
+            check(case_of(documents))
+        except Exception as error:
+            return type(error), getattr(error, "invariant", None)
+        return None
+
+    original = failure(documents)
+    while smaller := next((it for it in _with_one_part_less(documents) if failure(it) == original), None):
+        documents = smaller
+    return as_yaml(*documents)
 
 
 def _with_one_part_less(value):
@@ -48,18 +70,3 @@ def _with_one_part_less(value):
         yield from (value[:n] + value[n + 1 :] for n in range(len(value)))
         for n, it in enumerate(value):
             yield from ([*value[:n], smaller, *value[n + 1 :]] for smaller in _with_one_part_less(it))
-
-
-def explain_failure(check, failures, document_of, case_of, as_documents=lambda it: [it]):
-    """For a check that failed in a sweep: the seeds, and the first of them shrunk to a file."""
-    seed, error = next(iter(failures.items()))
-
-    def fails_alike(document):
-        try:
-            check(case_of(document, seed))
-        except Exception as other:
-            return repr(other).split(":")[0] == error.split(":")[0]
-        return False
-
-    file = as_yaml(*as_documents(shrink(document_of(seed), fails_alike)))
-    return f"{check.__name__} fails on {failures}. Seed {seed}, shrunk:\n{file}"

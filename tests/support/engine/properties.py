@@ -63,6 +63,15 @@ def count_missed_jobs(case):
         case.tally.update(searched=1, served=len(run.started_by_eviction), missed=len(run.checker.missed()))
 
 
+def count_missed_jobs_node_by_node(case):
+    """For a large cluster, in place of `count_missed_jobs`."""
+    run = case.planned
+    if not run.went_in_a_circle:
+        missed = run.checker.missed(node_by_node=True)
+        case.tally.update(searched=1, served=len(run.started_by_eviction), missed=len(missed))
+        case.tally.update(f"missed: {rule}" for rule, _, _ in missed.values())
+
+
 def planning_the_result_changes_nothing(case):
     if case.planned.plans:
         result = case.planned.as_file()

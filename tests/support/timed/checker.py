@@ -52,6 +52,7 @@ class ReplayChecker(Observer):
         self.overdue = set()
         self.time_to_stop_ms = {}  # For the jobs that have been overdue before.
         self.rebinding = set()  # Replicas that have given up a nomination, and so must start at once.
+        self.just_withdrawn = set()  # Replicas whose nominations were the last thing to end, for whatever cause.
 
     def reconfigure(self, cluster):
         """A node or a setting has changed."""
@@ -66,6 +67,8 @@ class ReplayChecker(Observer):
 
     def changed(self, change):
         self.change_count += 1
+        if not isinstance(change, changes.Released | changes.Placed):
+            self.just_withdrawn.clear()
         match change:
             case changes.JobAdded():
                 self.names[change.id] = change.name
@@ -103,7 +106,9 @@ class ReplayChecker(Observer):
         require(_fits(occupancy, replica), "capacity", f"{job.name} is nominated for resources that are taken")
         require(occupancy.admits(job, replica.footprint.charge), "quota", f"{job.name} exceeds a limit or quota")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
-        is_restart = moves or (job.name, attempt.number) in self.rebinding
+        # At the moment of a fault `rebinding` is not kept, so a rebind is known only by its changes.
+        rebinds = (job.name, attempt.number) in self.just_withdrawn and not allocation.is_nominated
+        is_restart = moves or rebinds or (job.name, attempt.number) in self.rebinding
         require(
             is_restart or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off"
         )
@@ -148,6 +153,10 @@ class ReplayChecker(Observer):
             if not overdue and self.excused_at != now:
                 self.rebinding.add((attempt.job, attempt.number))
                 self.counts["nominations given up for a start"] += 1
+        if outcome == "released":
+            self.just_withdrawn.add((attempt.job, attempt.number))
+        else:
+            self.just_withdrawn.clear()
         del self.attempts[allocation.id]
         if allocation.id in self.overdue:
             self.time_to_stop_ms[attempt.job] = max(
@@ -179,6 +188,7 @@ class ReplayChecker(Observer):
     def at_rest(self, usage):
         """Everything at this moment has been done. `usage` has what the engine charges to each queue."""
         self._check_launches()
+        self.just_withdrawn.clear()
         require(not self.rebinding, "loop", f"{self.rebinding} lose their nominations")
         occupancy, now = self._occupancy("nominated", "live"), self.clock()
         for queue in self.world.queues.values():

@@ -1,0 +1,51 @@
+"""The start of a replay on really large generated clusters, live and with the search limits as shipped.
+
+The checker follows every moment. Each test checks that its replay was past the limit that it is named for.
+"""
+
+from random import Random
+from unittest.mock import patch
+
+from apportion_engine.actions import evict, hold
+from tests.support.engine.clusters import large_cluster
+from tests.support.engine.regimes import AS_SHIPPED_LIVE
+from tests.support.timed.replays import CheckedReplay
+from tests.support.timed.scenarios import eventful
+
+LIMITS = AS_SHIPPED_LIVE.limits
+
+
+def replay_of(seed, nodes, pending):
+    random = Random(seed)
+    timeline = eventful(large_cluster(random, nodes, pending), random)
+    timeline.cluster["shards"][0]["holdAfter"] = 10
+    return CheckedReplay(timeline, AS_SHIPPED_LIVE)
+
+
+def test_too_large_for_the_exhaustive_search():
+    replay = replay_of(0, nodes=24, pending=10)
+    assert len(replay.state.nodes) > LIMITS.exhaustive_nodes
+    assert LIMITS.exhaustive_allocations < len(replay.state.allocations) <= LIMITS.chain_allocations
+    assert replay.play(until_ms=300_000).checker.counts["starts after a wait for victims"]
+
+
+def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold_window():
+    replay, due, candidates = replay_of(1, nodes=130, pending=100), [], hold._candidates
+
+    def count_due_jobs(session, victims, bounded):
+        due.append(len(candidates(session, victims, bounded=False)))
+        return candidates(session, victims, bounded)
+
+    with patch.object(hold, "_candidates", count_due_jobs):
+        counts = replay.play(until_ms=12_000).checker.counts
+    assert len(replay.state.allocations) > LIMITS.chain_allocations
+    assert max(due) > hold._MAX_SEARCHES_PER_ROUND
+    assert counts["holds"]
+    assert counts["starts after a wait for victims"]
+
+
+def test_so_many_pending_groups_that_they_are_prefiltered():
+    with patch.object(evict, "prefilter", wraps=evict.prefilter) as prefilter:
+        counts = replay_of(3, nodes=130, pending=600).play(until_ms=1000).checker.counts
+    assert prefilter.called
+    assert counts["starts after a wait for victims"]
