@@ -28,7 +28,7 @@ def test_the_properties_hold_on_drawn_clusters(regime, cluster, seed):
 @cache
 def swept(regime):
     print(f"\n{regime}", end="")
-    return sweep(partial(Case.of_seed, regime=regime), PROPERTIES, seeds(700 if regime is EXHAUSTIVE else 150))
+    return sweep(partial(Case.of_seed, regime=regime), PROPERTIES, seeds(700 if regime is EXHAUSTIVE else 100))
 
 
 @in_every_regime

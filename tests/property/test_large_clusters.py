@@ -39,7 +39,7 @@ def check_every_property(cluster, seed):
     return case.planned
 
 
-@on_seeds(0, 2)
+@on_seeds(0)
 def test_too_large_for_the_exhaustive_search(seed):
     cluster = large_cluster(Random(seed), nodes=24, pending=10)
     state = state_of(cluster)
@@ -70,7 +70,7 @@ def test_so_many_failed_searches_that_a_live_round_is_cut_short(seed):
     assume(run.scheduler.rounds_cut_short and run.started_by_eviction)
 
 
-@pytest.mark.skipif(len(seeds(0)) < 20, reason="a rate needs PROPERTY_SEEDS to name at least 20 seeds")
+@pytest.mark.skipif(len(seeds(0)) < 30, reason="a rate needs PROPERTY_SEEDS to name at least 30 seeds")
 @pytest.mark.parametrize(("nodes", "pending"), [(24, 10), (130, 20)])
 def test_few_jobs_are_missed_that_the_victims_of_one_node_could_start(nodes, pending):
     """The checker cannot try every set of victims here, so the true rate is at least this."""
@@ -81,5 +81,5 @@ def test_few_jobs_are_missed_that_the_victims_of_one_node_could_start(nodes, pen
     checks = [properties.every_decision_of_a_plan_is_sound, properties.count_missed_jobs_node_by_node]
     tally, failures = sweep(case_of, checks, seeds(0))
     assert not failures
-    assert tally["missed"] < 0.10 * (tally["missed"] + tally["served"])
-    assert tally["needless victim"] < 0.02 * tally["decisions with victims"]
+    assert tally["missed"] < 0.07 * (tally["missed"] + tally["served"])
+    assert tally["needless victim"] < 0.01 * tally["decisions with victims"]

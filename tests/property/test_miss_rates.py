@@ -16,11 +16,7 @@ from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
 SEEDS = seeds(default=700)
 pytestmark = [*UNTIMED_IF_CHOSEN, pytest.mark.skipif(len(SEEDS) < 500, reason="too few seeds for a rate")]
 
-COUNTING = [
-    properties.every_decision_of_a_plan_is_sound,
-    properties.count_missed_jobs,
-    properties.a_protected_queue_on_another_node_blocks_nobody,
-]
+COUNTING = [properties.every_decision_of_a_plan_is_sound, properties.count_missed_jobs]
 
 
 @pytest.fixture(scope="module", params=REGIMES, ids=str)
@@ -43,7 +39,3 @@ def test_few_jobs_are_missed(regime, tally):
 
 def test_few_decisions_have_a_victim_that_could_have_been_spared(tally):
     assert tally["needless victim"] < 0.01 * tally["decisions with victims"]
-
-
-def test_a_protected_queue_on_another_node_seldom_blocks_a_job(tally):
-    assert tally["blocked by a protected queue"] < 0.01 * tally["beside a protected queue"]

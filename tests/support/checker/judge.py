@@ -23,11 +23,11 @@ def require(condition, invariant, what):
 class Judge:
     """`possible` are the jobs whose minimum would fit the empty shard. `counts` says what the checker has seen."""
 
-    tolerated = frozenset()
-    """The keys of `counts` that stand for a flaw which is only counted, so that a test can bound its rate."""
+    allows_needless_victims = False
+    """If so they are only counted, so that a test can bound their rate."""
 
-    def __init__(self, cluster, tolerated=frozenset()):
-        self.world, self.tolerated = World(cluster), tolerated
+    def __init__(self, cluster, allows_needless_victims=False):
+        self.world, self.allows_needless_victims = World(cluster), allows_needless_victims
         self.possible = could_ever_run(self.world)
         self.counts = Counter()
 
@@ -57,7 +57,7 @@ class Judge:
             require(not 0 < len(runs) < job.minimum, "gang", f"{job.name} is left below its minimum")
             increment = model.step_of(job) if job in self.possible else 0
             fits = increment and occupancy.count(job, increment) == increment and occupancy.can_seat([job] * increment)
-            self.expect(not fits, "waits though it fits", "starvation", f"{job.name} waits, though it fits")
+            require(not fits, "starvation", f"{job.name} waits, though it fits")
         for queue in model.queues.values():
             usage, fair = ([each.get(name, 0) for name in RESOURCES] for each in queues[queue.name])
             require(usage == occupancy.held[queue], "books", f"{queue.name} is charged {usage}")
@@ -74,12 +74,6 @@ class Judge:
         model, shares = self.world, self.shares()
         pending = (job for job in model.jobs if job in self.possible and model.step_of(job))
         return {job.name: it for job in pending if (it := search.legal_scenario(model, shares, job, node_by_node))}
-
-    def expect(self, condition, flaw, invariant, what):
-        """As `require`, except that a flaw which is tolerated is only counted."""
-        if not condition:
-            require(flaw in self.tolerated, invariant, what)
-            self.counts[flaw] += 1
 
     def _stop_broken_gang(self, job):
         require(0 < len(self.world.replicas_of(job)) < job.minimum, "gang", f"{job.name} was not broken")
@@ -134,8 +128,7 @@ class Judge:
                 # A subtree above its limit is above its entitlement whatever its quota, so it may be reclaimed from.
                 is_protected = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
                 require(not is_protected, "entitlement", f"{pair[1].name} loses a job within its quota")
-        spare = search.needless_victim(rules, evicted, moved)
-        self.expect(
-            not spare, "needless victim", "over-eviction", f"{name} does not need {spare and spare[0].job.name}"
-        )
+        if spare := search.needless_victim(rules, evicted, moved):
+            require(self.allows_needless_victims, "over-eviction", f"{name} does not need {spare[0].job.name}")
+            self.counts["needless victim"] += 1
         self.counts.update({"decisions with victims": 1, "evicted groups": len(evicted), "moved groups": len(moved)})

@@ -149,9 +149,7 @@ def a_protected_queue_on_another_node_blocks_nobody(case):
     state = state_of(before | {section: before[section] + added for section, added in more.items()})
     if _shares_and_estimates(state_of(before)).items() <= _shares_and_estimates(state).items():
         served = any(decision.placements for decision in case.regime.scheduler(state, Mode.INSTANT).preemption_round(0))
-        may_fail = "blocked by a protected queue" in case.regime.tolerated
-        require(served or may_fail, "missed reclaim", "a protected queue turned a success into a failure")
-        case.tally["blocked by a protected queue"] += not served
+        require(served, "missed reclaim", "a protected queue turned a success into a failure")
         case.tally["beside a protected queue"] += 1
 
 

@@ -19,14 +19,13 @@ from apportion_engine import Mode, Scheduler
 from apportion_engine.actions import hold, search_budget
 from apportion_engine.actions.search_limits import SearchLimits
 
-FLAWS_OF_A_GREEDY_SEARCH = frozenset({"needless victim", "blocked by a protected queue"})
-"""Only the exhaustive search rules these out. Elsewhere they are counted, and tests bound their rates."""
-
 
 class Regime(NamedTuple):
+    """Only the exhaustive search rules out a needless victim. Elsewhere they are counted, and tests bound the rate."""
+
     name: str
     limits: SearchLimits = SearchLimits()
-    tolerated: frozenset = FLAWS_OF_A_GREEDY_SEARCH
+    allows_needless_victims: bool = True
     is_live: bool = False
 
     def __str__(self):
@@ -37,7 +36,7 @@ class Regime(NamedTuple):
         return LiveScheduler(state, self.limits) if self.is_live else Scheduler(state, mode, limits=self.limits)
 
 
-EXHAUSTIVE = Regime("exhaustive", tolerated=frozenset())
+EXHAUSTIVE = Regime("exhaustive", allows_needless_victims=False)
 GREEDY = Regime("greedy", EXHAUSTIVE.limits._replace(exhaustive_nodes=-1, exhaustive_allocations=-1))
 NO_CHAINS = Regime("no-chains", GREEDY.limits._replace(chain_allocations=-1))
 PREFILTERED = Regime("prefiltered", NO_CHAINS.limits._replace(unfiltered_groups=0))
@@ -52,7 +51,7 @@ AS_SHIPPED_LIVE = Regime("as shipped, live", is_live=True)
 class LiveScheduler(Scheduler):
     """Runs rounds of preemption until one decides something or every job has had its turn, as the service would.
 
-    With no visits allowed, a rule ends at its first failed search, and a hold window has room for one job.
+    With no visits allowed, a rule ends at its first failed search, and a round looks for a hold for only one job.
     """
 
     def __init__(self, state, limits):

@@ -21,7 +21,7 @@ def state_of(cluster, ids=None):
 class Run:
     def __init__(self, cluster, regime=EXHAUSTIVE):
         self.cluster, self.regime, self.ids = cluster, regime, count(1)
-        self.state, self.checker = state_of(cluster, self.ids), Judge(cluster, regime.tolerated)
+        self.state, self.checker = state_of(cluster, self.ids), Judge(cluster, regime.allows_needless_victims)
         self.plans, self.before_first_eviction = [], None
 
     def as_plan(self):
