@@ -25,7 +25,7 @@ class Bookkeeper:
         self._shares, self._decision, self._evictions = None, None, Counter()
 
     def restart(self, epoch):
-        """What docs/architecture.md says that a new ledger forgets."""
+        """Drop what a new ledger does not restore, as docs/architecture.md lists it."""
         books = self.books
         books.head, books.holds = (epoch, 0), {}
         for entry in books.entries.values():
@@ -161,7 +161,7 @@ class Bookkeeper:
         self._launched.pop(entry, None)
 
     def _take(self, decision):
-        """Its seats are judged as they are placed. Only a plan that is up to date need have no victim to spare."""
+        """Its placements are judged one by one. Only a plan that is up to date must have no needless victim."""
         books, entry, self._decision = self.books, self.books.entries[decision.job], decision
         if decision.rule in ("rebind", "brokenGang"):
             self._excused.add(entry)
@@ -200,7 +200,7 @@ class Bookkeeper:
         queues |= {it["name"]: it for it in edit.queues}
         busy = [*edit.busy, *(it.spec["queue"] for it in books.entries.values() if it.name not in edit.gone)]
         is_legal = books.queues.keys() >= set(edit.deleted) and is_sound(queues, busy)
-        if not edit.gone:  # Those may be refused for a job's sake.
+        if not edit.gone:  # A delete of jobs may be refused because of one of them.
             self._hold_to(is_legal != edit.is_refused, "tree", f"{edit} is answered wrongly")
         if not edit.is_refused and (edit.shards or edit.queues or edit.deleted):
             books.shard, books.queues = (edit.shards or [books.shard])[0], queues

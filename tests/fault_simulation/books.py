@@ -1,4 +1,4 @@
-"""The checker's own books of the shard. Amounts and bounds come from the workload, through tests/engine/checker."""
+"""The checker's own books of the shard. Amounts and bounds come from the workload, through tests/support/checker."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from tests.support.checker.world import GPU, Cost, Replica, World
 
 @dataclass(eq=False)
 class Entry:
-    """A job that has not ended. It last went down at `down_ms`, which was its strike number `strikes`."""
+    """A job that has not ended. An attempt last failed or was lost at `down_ms`, and `strikes` did so in a row."""
 
     spec: dict
     done: set = field(default_factory=set)
@@ -32,7 +32,7 @@ class Entry:
 
 @dataclass(eq=False)
 class Attempt:
-    """Its phase is reserved, live, stopping or overdue. In a hold, it is only a place."""
+    """Its phase is reserved, live, stopping or overdue. In a hold, it stands only for the resources."""
 
     id: int
     entry: Entry
@@ -74,7 +74,7 @@ class Books:
         return job
 
     def replica(self, attempt):
-        """A device that its node has lost is no longer one to compete for."""
+        """A GPU that its node has lost is left out, since no other job can be given it."""
         node = self.world.nodes[attempt.node]
         gpus = tuple(device for device in attempt.gpus if device < node.size[GPU] // 1000)
         since = inf if attempt.phase == "reserved" else (attempt.since_ms - self.now_ms) / 1000
@@ -104,14 +104,14 @@ class Books:
         return judge
 
     def fitting(self):
-        """The jobs whose next step fits in room that is free now, within its bounds and held for nobody."""
+        """The jobs whose next increment is admitted, and fits in resources that are free and in no hold."""
         held = [place for places in self.holds.values() for place in places]
         room = Room(self.world, map(self.replica, [*self.attempts.values(), *held]))
         waiting = (it for it in self.entries.values() if not self.among("stopping", of=it))
         return [it.name for it in waiting if has_room(room, self.job(it), self.step_of(it))]
 
     def could_start(self):
-        """The jobs that could take a step if nothing ran."""
+        """The jobs that could start an increment if nothing ran."""
         empty, jobs = Room(self.world, ()), (self.job(it) for it in self.entries.values() if not it.is_closed)
         return [job.name for job in jobs if has_room(empty, job, job.minimum)]
 

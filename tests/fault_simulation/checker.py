@@ -11,7 +11,7 @@ from tests.fault_simulation.inspector import Inspector
 from tests.fault_simulation.witness import Witness
 from tests.support.checker.judge import require
 
-_CLOSE_LOOKS = 0.03  # The share of commits after which the costly checks run.
+_COSTLY_CHECKS = 0.03  # The share of commits after which the costly checks run.
 _ANSWERS_WITHIN_S = 90
 
 
@@ -46,7 +46,7 @@ class Checker:
             self._clock.guarded(self._inspector.compare, ledger.shard("default").state, "a loaded ledger")
 
     def batch_made(self, ledger, batch):
-        """One without rows changes only what a ledger may forget, and takes effect without a commit."""
+        """A batch without rows changes only what is not stored, so it takes effect without a commit."""
         if batch.has_rows:
             self._made[asyncio.get_running_loop()] = ledger, batch, ledger.builder.notes, ledger.builder.now_ms
         elif ledger.builder.notes and ledger.epoch == self._tables.epoch:
@@ -63,11 +63,11 @@ class Checker:
             self._changed_s, state, drawn = self._clock.now, ledger.shard("default").state, self._random.random()
             if drawn < 0.25:
                 self._inspector.compare(state, "the ledger")
-            if drawn < _CLOSE_LOOKS:
+            if drawn < _COSTLY_CHECKS:
                 self._inspector.look_closely(state)
 
     def planned(self, role, state, decisions):
-        """A plan is held to the present only if its replica has reached it. An empty one is judged once."""
+        """A plan is judged only if its follower is up to date. An empty one is judged once."""
         if state.head == self.books.head and (decisions or self._judged.get(role) != state.head):
             self._judged[role] = state.head
             self._clock.guarded(self._judge_plan, role, state, decisions)
@@ -82,7 +82,7 @@ class Checker:
             self._inspector.after_preemption(state, decisions)
 
     def check_progress(self, calm_since_s):
-        """Once the faults have stopped, nothing that the services could mend stays as it is for long."""
+        """Once the faults have stopped, the services must soon repair whatever they can."""
         books = self.books
         if self._clock.now - max(self._changed_s, calm_since_s) > _ANSWERS_WITHIN_S:
             self.hold_to(not (fitting := books.fitting()), "starvation", f"{fitting} wait, though they fit")
@@ -92,7 +92,7 @@ class Checker:
                 self.hold_to(not books.among("reserved"), "loop", "a reservation waits for nothing")
 
     def wrong_nodes(self):
-        """Those of which the ledger's picture is not the truth."""
+        """The nodes that the ledger is wrong about."""
         wrong = []
         for machine in self._cluster.machines:
             known = self.books.nodes.get(machine.name, {"state": "lost"})

@@ -1,4 +1,4 @@
-"""What a seed does to the cluster while the storm lasts. Each seed has only some kinds, so that those go deep."""
+"""The faults that a seed injects. Each seed uses only some kinds, so that each of those strikes many times."""
 
 from functools import partial
 from random import Random
@@ -37,7 +37,7 @@ class Faults:
         self._cluster.trace("fault", kind)
 
     def _while(self, length_s=None):
-        """Some outlast a lease, and some a node's place in the cluster."""
+        """Some are longer than a lease, and some long enough for a node to be lost."""
         length_s = length_s or self._pick([2, 2, 15, 15, 50, 50, 130, 200]) * self._random.uniform(1, 1.2)
         self.end_s = max(self.end_s, self._clock.now + length_s)
         return length_s

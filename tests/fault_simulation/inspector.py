@@ -75,7 +75,7 @@ class Inspector:
             self._tally.update({"judged: missed reclaim": 1, "missed": len(missed)})
 
     def look_closely(self, state):
-        """It works on copies, so that looking changes nothing."""
+        """It works on copies, so that the check changes nothing."""
         copy, judge = rebuilt(state), self._books.judge()
         self._check_shares(copy, judge)
         self._check_reasons(copy, judge)
@@ -131,7 +131,7 @@ class Inspector:
         )
         has_grown = all(after[queue][name] >= total for queue in before for name, total in before[queue].items())
         self._hold_to(has_grown, "arithmetic", "more demand lowers a total")
-        if state.settings.placement != "defrag":  # That packs for the shapes that it sees.
+        if state.settings.placement != "defrag":  # Where `defrag` places a job depends on the other jobs.
             is_alike = self._plans(plain) == self._plans(poisoned)
             self._hold_to(is_alike, "poison job", "a job that can never fit changes the plans")
 

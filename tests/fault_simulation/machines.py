@@ -54,7 +54,7 @@ class Folder:
         self.watch_lease()
 
     def watch_lease(self):
-        """A shim looks once a second."""
+        """A shim checks its lease once a second."""
         if self._look:
             self._look.cancel()
         clock = self.machine.clock
@@ -110,7 +110,7 @@ class Run:
 
 
 class Runner:
-    """Stands for `apportion_agent.processes.ProcessRunner`."""
+    """Stands for `apportion_agent.drivers.processes.ProcessDriver`."""
 
     def __init__(self, folder, process):
         self._folder, self._process = folder, process

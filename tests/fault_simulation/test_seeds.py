@@ -1,6 +1,6 @@
 """The services under faults, on a virtual clock. A failure names its seeds.
 
-PROPERTY_SEEDS=0:10000 pytest -s tests/simulation/test_seeds.py
+PROPERTY_SEEDS=0:10000 pytest -s tests/fault_simulation/test_seeds.py
 """
 
 import os
@@ -17,7 +17,7 @@ SEEDS = seeds(default=60)
 pytestmark = UNTIMED_IF_CHOSEN
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 60, reason="too few seeds to reach everything")
 
-RARE = {786: "a victim answers its taker", 945: "an old offer arrives last", 3433: "a fetch is lost"}
+RARE = {786: "a victim evicts its preemptor", 945: "an old offer arrives last", 3433: "a fetch is lost"}
 INVARIANTS = [
     *("capacity", "quota", "books", "arithmetic", "shares", "loop", "futile eviction", "over-eviction", "entitlement"),
     *("missed reclaim", "starvation", "gang", "poison job", "tree", "node", "duplicate run", "explanation", "liveness"),

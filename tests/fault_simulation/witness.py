@@ -12,7 +12,7 @@ class Witness:
         self._workload, self._tables, self._books, self._hold_to = workload, tables, books, hold_to
         self._runs, self._acknowledged, self._deleted = {}, set(), set()
         self._cordoned, self._uncordoned = set(), set()
-        # Nodes only ever shrink from how they were built, and that stops nothing that runs.
+        # A node can shrink under a running job, so the job is checked against the node's first size.
         self._built = World({"shards": [{}], "queues": [{"name": "any"}], "nodes": workload.nodes, "jobs": ()})
         self._any_job = self._built.add_job({"name": "any", "queue": "any"})
 

@@ -73,7 +73,7 @@ class Rig:
         if self.query_reader:
             self.query_reader.close()
         self.query_reader = MemoryReader(self.commit_loop, Memory(self.ledger, self.log), -1 if self._forks else inf)
-        self.replicas = {shard: copy_of(state) for shard, state in self.states.items()}
+        self.followers = {shard: copy_of(state) for shard, state in self.states.items()}
 
     @property
     def states(self):
@@ -95,7 +95,7 @@ class Rig:
         self.commit_loop.version += 1
         for shard, changes in batch.changes.items():
             for change in changes:
-                self.replicas.setdefault(shard, State()).apply(change)
+                self.followers.setdefault(shard, State()).apply(change)
         return outcomes
 
     async def query(self, name, view, query):
@@ -130,7 +130,7 @@ class Rig:
         return lambda: self.ledger.fleet.report(Sync(agent, None, [Report(allocation, event, exit_code)]))
 
     def plan(self, shard="default", *, evicting=False):
-        """Decided now, on the replica, so it is stale by the time that other acts have gone before it."""
-        scheduler = Scheduler(self.replicas[shard], Mode.LIVE)
+        """Decided now, on the follower's copy, so it is stale by the time that other acts have gone before it."""
+        scheduler = Scheduler(self.followers[shard], Mode.LIVE)
         decisions = (scheduler.preemption_round if evicting else scheduler.placement_round)(self.now_ms)
         return lambda: self.ledger.shard(shard).commit_plan(decisions)

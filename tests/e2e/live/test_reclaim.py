@@ -121,7 +121,7 @@ async def test_consolidation_moves_a_job_and_its_new_attempt_waits_for_the_old(c
     assert (await client.job(old.job)).moved == 1
 
 
-async def test_freed_room_is_held_while_a_slow_victim_stops(cluster, client):
+async def test_no_other_job_takes_nominated_gpus_while_a_slow_victim_stops(cluster, client):
     cluster.simulate([{"name": "slow", "shard": "slow", "resources": {"gpu": 4}}], "--stop-delay", "2s")
     await apply(client, queues=[queue("mixed", "slow", 4)], jobs=jobs("mixed", 1, 3, priority=10))
     await until_running(client, mixed=1)

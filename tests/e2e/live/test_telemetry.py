@@ -148,7 +148,7 @@ async def test_a_service_that_hangs_stops_saying_that_it_leads(monkeypatch):
         await eventually(lambda: asyncio.to_thread(leads))
 
 
-def test_a_collector_that_never_answers_holds_nothing_up(up):
+def test_a_collector_that_never_answers_delays_nothing(up):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         up.environment |= {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
@@ -174,7 +174,7 @@ def test_a_collector_that_never_answers_holds_nothing_up(up):
         ("OTEL_BSP_MAX_QUEUE_SIZE", "256"),
     ],
 )
-def test_a_setting_that_cannot_be_kept_is_refused(monkeypatch, variable, value):
+def test_an_unsupported_setting_is_refused(monkeypatch, variable, value):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
     monkeypatch.setenv(variable, value)
     with pytest.raises(BadInputError, match=f"{variable}|max_queue_size") as refused, exporting("registry"):

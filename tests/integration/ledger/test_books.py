@@ -1,4 +1,4 @@
-"""Random batches of commands, stale plans and reports: the memory, the replicas and the tables must agree."""
+"""Random batches of commands, stale plans and reports: the memory, the followers and the tables must agree."""
 
 import json
 import os
@@ -132,7 +132,7 @@ async def rig(database_url, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_memory_replicas_and_tables_agree(rig, seed):
+async def test_memory_followers_and_tables_agree(rig, seed):
     random = Random(seed)
     start = rig.apply(shards=[{"name": "other"}], queues=[{"name": name} for name in QUEUES[:3]])
     await rig.batch(start, *(random_node(rig, random) for _ in range(6)))
@@ -140,7 +140,7 @@ async def test_memory_replicas_and_tables_agree(rig, seed):
         rig.now_ms += random.choices([0, 700, 100_000], [5, 20, 1])[0]
         await rig.batch(*(random_act(rig, random) for _ in range(random.randint(1, 6))))
         for shard, state in rig.states.items():
-            assert spelled_out(rig.replicas[shard]) == spelled_out(state)
+            assert spelled_out(rig.followers[shard]) == spelled_out(state)
         if random.random() < 0.15:
             await check_queries(rig)
             before = durable(rig)

@@ -36,7 +36,7 @@ def queues():
 
 
 def rewrite(file, member, change):
-    """With sums that are right."""
+    """Its checksums are correct."""
     with zipfile.ZipFile(file) as old:
         members = {name: old.read(name) for name in old.namelist()}
     with zipfile.ZipFile(file, "w") as new:

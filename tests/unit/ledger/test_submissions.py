@@ -57,7 +57,7 @@ def test_on_random_commands():
 @pytest.mark.parametrize(
     "change", [{}, {"name": "j3"}, {"name": "bad name"}, {"name": " j77 "}, {"resources": {"gpu": -2}}]
 )
-def test_a_huge_command_is_read_in_slices_to_the_same_end(monkeypatch, change):
+def test_a_huge_command_is_read_in_slices_with_the_same_result(monkeypatch, change):
     monkeypatch.setattr(submissions, "_MAX_UNSLICED_BYTES", 800)
     jobs = [{"name": f"j{number}", "queue": "q"} for number in range(50)]
     jobs[41] |= change
@@ -65,7 +65,7 @@ def test_a_huge_command_is_read_in_slices_to_the_same_end(monkeypatch, change):
     assert outcome(lambda: read_command(Apply, body)) == outcome(lambda: plainly(body))
 
 
-def test_what_cannot_be_sliced_is_refused_past_a_size():
+def test_what_cannot_be_sliced_is_refused_above_a_size():
     with pytest.raises(BadInputError, match="more than 32 MiB"):
         read_command(Apply, b'{"queues": [%b0]}' % (b"0," * (17 << 20)))
 
@@ -73,5 +73,5 @@ def test_what_cannot_be_sliced_is_refused_past_a_size():
 @pytest.mark.parametrize(
     "body", [b"", b"[]", b"{", b'{"jobs": {"a": 1}}', b'{"jobs": "ab"}', b'{"jobs": [[]]}', b"\xff"]
 )
-def test_on_what_is_no_command(body):
+def test_on_bodies_that_are_not_commands(body):
     assert outcome(lambda: read_command(Apply, body)) == outcome(lambda: plainly(body))
