@@ -174,7 +174,7 @@ def test_a_service_refuses_a_bad_setting_before_it_connects(service, call, monke
 
 
 def test_a_long_log_is_cut_while_its_process_writes_on(home, monkeypatch):
-    monkeypatch.setattr(child_process, "MOST_LOG_BYTES", 100)
+    monkeypatch.setattr(child_process, "MAX_LOG_BYTES", 100)
     child = child_process.Child(home, "talker")
     child.start(["sh", "-c", 'seq 1000; until [ -e "$0" ]; do sleep 0.02; done; echo later', home / "go"])
     try:
