@@ -46,7 +46,7 @@ from apportion.model import In, build
 from apportion.subjects import Subject
 from apportion.views import AllocationView, JobState, LiveJobView, NodeView, QueueView
 from apportion.wire import transport
-from apportion.wire.connection import Link
+from apportion.wire.connection import NatsConnection
 
 T = TypeVar("T")
 Paged = TypeVar("Paged", JobsQuery, HistoryQuery, ActionsQuery)
@@ -148,7 +148,7 @@ class Client:
     ) -> AsyncGenerator[JobEvent, None]:
         """The stored events, oldest first, and with `follow` those to come."""
         query = build(EventsQuery, job=job, queue=queue)
-        is_issued = isinstance(self._connection, Link) and self._connection.caller is not OWNER
+        is_issued = isinstance(self._connection, NatsConnection) and self._connection.caller is not OWNER
         async with aclosing((self._polled_events if is_issued else self._streamed_events)(query, follow)) as events:
             async for event in events:
                 yield event

@@ -27,14 +27,14 @@ def parse_duration(written: object) -> timedelta:
     return timedelta(milliseconds=total_ms)
 
 
-def write_duration(duration: timedelta, most_parts: int = len(_UNITS_MS)) -> str:
-    """Exact unless `most_parts` cuts off the smaller units."""
+def write_duration(duration: timedelta, max_parts: int = len(_UNITS_MS)) -> str:
+    """Exact unless `max_parts` cuts off the smaller units."""
     left_ms, parts = milliseconds(duration), []
     for unit, size_ms in _UNITS_MS.items():
         count, left_ms = divmod(left_ms, size_ms)
         if count:
             parts.append(f"{count}{unit}")
-    return "".join(parts[:most_parts]) or "0s"
+    return "".join(parts[:max_parts]) or "0s"
 
 
 def milliseconds(duration: timedelta) -> int:

@@ -77,6 +77,3 @@ class Survey:
     evictions_period: str = ""  # Such as "in the last 24 hours".
     history: list[Series] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)  # Notes on what the input lacks, and how to add it.
-
-
-Account = QueueInfo  # OLD NAME

@@ -34,7 +34,7 @@ def gpu_hours(hours: float) -> str:
 
 
 def span(length: timedelta) -> str:
-    return write_duration(timedelta(seconds=max(round(length.total_seconds()), 1)), most_parts=2)
+    return write_duration(timedelta(seconds=max(round(length.total_seconds()), 1)), max_parts=2)
 
 
 def the_last(length: timedelta) -> str:

@@ -224,7 +224,7 @@ def _submitter(by: str | None) -> str | None:
 
 
 def _duration(length: timedelta) -> str:
-    return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), most_parts=2)
+    return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), max_parts=2)
 
 
 def _local_time(moment: datetime) -> str:

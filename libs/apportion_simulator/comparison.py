@@ -25,7 +25,7 @@ class Comparison:
 
     def status(self) -> str:
         index, now_ms = self._progress
-        clock = write_duration(timedelta(seconds=now_ms // 1000), most_parts=2)
+        clock = write_duration(timedelta(seconds=now_ms // 1000), max_parts=2)
         return f"replaying {self._variants[index].label} ({index + 1} of {len(self._variants)}), now at {clock}"
 
     def run(self) -> Simulation:

@@ -28,14 +28,14 @@ from apportion_runtime.settings import LedgerSettings
 from apportion_runtime.telemetry import metrics
 
 
-async def serve(bus: Bus, *, most_jobs: int | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
+async def serve(bus: Bus, *, max_jobs: int | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
     settings = LedgerSettings.read()
     async with (
         database.lead("ledger", files("apportion_ledger") / "migrations", bus.is_connected) as leader_connection,
         database.connect("ledger") as history_connection,
     ):
         await ensure_streams(bus.connection.jetstream())
-        options = Options(max_jobs=most_jobs or settings.max_jobs or MAX_JOBS)
+        options = Options(max_jobs=max_jobs or settings.max_jobs or MAX_JOBS)
         core = await Core.start(bus, Store(leader_connection), clock, options)
         async with aclosing(TableReader(core.ledger.epoch)) as tables:
             await _serve_queries(bus, core, tables, clock)

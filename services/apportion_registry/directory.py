@@ -56,7 +56,7 @@ class NodeDirectory:
         """The real nodes whose jobs these facts would requeue, although the machines may still be running them."""
         return [node for node, agent in self._nodes_losing_jobs(facts) if self._leases.may_run_jobs(agent, now_s)]
 
-    def losers(self, change: NodeFacts | None) -> set[str]:
+    def agents_losing_jobs(self, change: NodeFacts | None) -> set[str]:
         """The agents whose jobs this change may requeue. The ledger never requeues the jobs of a guarded node."""
         guarded = set(change.guarded if change else ())
         return {agent for node, agent in self._nodes_losing_jobs(change.facts if change else ()) if node not in guarded}

@@ -45,7 +45,7 @@ class NodeEndpoints:
         self._directory = directory
         self._changing = asyncio.Lock()
         self._ledger_has_all = False
-        self._agents_losing_jobs = directory.losers(store.unanswered)
+        self._agents_losing_jobs = directory.agents_losing_jobs(store.unanswered)
         self._confirmed_s = self._now_s()
         # Nodes whose deletion went through after its caller was told to try again. That retry must succeed.
         self._deleted_late: set[str] = set()
@@ -118,7 +118,7 @@ class NodeEndpoints:
             if facts := make_facts(self._store.version + 1, self._now_s()):
                 guarded = [] if force else self._directory.guarded(facts, self._now_s())
                 change = NodeFacts(facts=facts, guarded=guarded, action=action)
-                self._agents_losing_jobs = self._directory.losers(change)
+                self._agents_losing_jobs = self._directory.agents_losing_jobs(change)
                 await self._store.begin(change)
                 await self._push_and_record(change)
         finally:

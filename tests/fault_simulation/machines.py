@@ -135,7 +135,7 @@ class Runner:
         for run in self._folder.attempts.values():
             run.stop("lost", "its node's agent was stopped", ABANDON_GRACE_S)
 
-    def forget(self, allocation):
+    def delete(self, allocation):
         self._process.require_life()
         self._folder.attempts.pop(allocation, None)
 

@@ -46,7 +46,7 @@ def a_lease_that_never_ends(patch):
 
 
 def renewing_the_lease_of_a_node_that_is_being_lost(patch):
-    patch.setattr(NodeDirectory, "losers", lambda *_: set())
+    patch.setattr(NodeDirectory, "agents_losing_jobs", lambda *_: set())
 
 
 def acting_on_an_answer_from_before_a_freeze(patch):

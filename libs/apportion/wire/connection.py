@@ -164,6 +164,3 @@ def _cause(error: BaseException | None) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"({error.verify_message}). Use the tls:// address that was issued, or name the CA in SSL_CERT_FILE."
     return f"({text}). Is `apportion up` running?"
-
-
-Link = NatsConnection  # OLD NAME

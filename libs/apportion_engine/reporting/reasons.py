@@ -201,7 +201,7 @@ class PendingReasons:
         return ", ".join(_amount(request, *each) for each in amounts) or "nothing"
 
     def _time_until(self, then_ms: int) -> str:
-        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), most_parts=2)
+        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), max_parts=2)
 
     def _unusable_nodes(self) -> str:
         nodes = [f"{node.name} is {node.spec.state}" for node in self._state.layout.unusable]

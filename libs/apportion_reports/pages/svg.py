@@ -51,7 +51,7 @@ class Frame:
         return [(x, label) for label, x in first_with_label.items()]
 
     def time_label(self, seconds: float) -> str:
-        return write_duration(timedelta(seconds=seconds), most_parts=2) if seconds else "0"
+        return write_duration(timedelta(seconds=seconds), max_parts=2) if seconds else "0"
 
     def value_ticks(self) -> list[tuple[float, str]]:
         steps = (digit * 10**power for power in count() for digit in (1, 2, 4, 5))

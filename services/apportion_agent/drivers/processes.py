@@ -106,7 +106,7 @@ class ProcessDriver:
         for attempt, _ in self._running.values():
             attempt.send(ABANDON)
 
-    def forget(self, allocation: int) -> None:
+    def delete(self, allocation: int) -> None:
         self._data_dir.archive(allocation)
 
     def renew(self, until_s: float) -> None:

@@ -64,7 +64,7 @@ class SimulatedDriver:
             await wait_at_most(self._changed, None if next_ms is None else (next_ms - now_ms()) / 1000)
         return reports
 
-    def forget(self, allocation: int) -> None:
+    def delete(self, allocation: int) -> None:
         pass
 
     def renew(self, until_s: float) -> None:

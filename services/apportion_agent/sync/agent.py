@@ -54,7 +54,7 @@ class Driver(Protocol):
 
     def stop(self, allocation: int) -> None: ...
 
-    def forget(self, allocation: int) -> None:
+    def delete(self, allocation: int) -> None:
         """Delete the record of an attempt whose end the ledger has acknowledged."""
 
     async def next_ends(self) -> list[Report]:
@@ -212,7 +212,7 @@ class Agent:
                 case Stop(allocation):
                     self._driver.stop(allocation)
                 case Delete(allocation):
-                    self._driver.forget(allocation)
+                    self._driver.delete(allocation)
                     self._sampler.remove(allocation)
         return True
 

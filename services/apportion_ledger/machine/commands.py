@@ -18,7 +18,6 @@ from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
 MAX_JOBS = 2_000_000
-MOST_JOBS = MAX_JOBS  # OLD NAME
 KEY_SEPARATOR = "\n"  # Between a caller's name and its key. A key cannot contain it.
 _NOT_STORED = {"running", "succeeded", "arrival"}
 

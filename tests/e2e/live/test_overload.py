@@ -34,7 +34,7 @@ async def echo(body):
 
 async def test_jobs_over_the_limit_are_refused_whole_and_the_inbox_keeps_them(nats_url, database_url, monkeypatch):
     monkeypatch.setattr(inbox, "_REDELIVER_AFTER_S", 0.2)
-    async with running(serve, "ledger", most_jobs=2), transport.connected(nats_url) as connection:
+    async with running(serve, "ledger", max_jobs=2), transport.connected(nats_url) as connection:
         client = Client(connection)
         await client.apply(Cluster(queues=[Queue(name="q")], jobs=jobs("a")))
         with pytest.raises(BadInputError, match="2 more would exceed its limit of 2"):

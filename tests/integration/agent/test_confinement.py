@@ -159,7 +159,7 @@ async def test_a_pool_that_is_added_later_avoids_the_threads_that_jobs_own(node_
     [dedicated] = await node.shell(IDLE, number=2, cpu=1000)
     node.driver.stop(1)
     await node.end()
-    node.driver.forget(1)
+    node.driver.delete(1)
     node.settings = settings(resources={"cpu": 2}, shared_cpu={"cores": 1}, work_dir=node.machine.scratch_root)
     node.restart()
     [shared] = await node.shell(IDLE, number=3, pooled=True)

@@ -15,7 +15,7 @@ from apportion_agent.drivers import rendezvous
 from apportion_agent.drivers.data_dir import LOG_CHUNK_BYTES, DataDir
 from apportion_agent.shim.process_tree import identity
 from apportion_agent.shim.spec import MAIN_PROCESS_FILE
-from apportion_ops.local.access import spare_port
+from apportion_ops.servers.ports import spare_port
 from apportion_protocol.node_messages import Report
 from tests.support.agent_rig import alive
 from tests.support.registry_rig import launch, until
@@ -192,7 +192,7 @@ async def test_output_comes_in_chunks_and_is_complete_only_at_its_end(node):
     assert not node.log(offset=LOG_CHUNK_BYTES).complete
     node.driver.stop(1)
     await node.driver.next_ends()
-    node.driver.forget(1)
+    node.driver.delete(1)
     chunks = [node.log(offset=offset) for offset in (0, LOG_CHUNK_BYTES, 2**63 - 1)]
     assert [(len(chunk.data), chunk.complete) for chunk in chunks] == [(LOG_CHUNK_BYTES, False), (3, True), (0, True)]
     assert node.driver.recover() == {}
@@ -208,7 +208,7 @@ async def test_the_newest_output_is_kept_and_the_logs_of_the_oldest_attempts_are
     node = node_with(log_size="64Ki", kept_logs="200Ki")
     for number in range(1, 6):
         await node.run("sh", "-c", "yes | head -c 1m; echo end", number=number)
-        node.driver.forget(number)
+        node.driver.delete(number)
     assert node.log(number=5).skipped >= (1 << 20) - (64 << 10)
     assert node.log(number=5, offset=1 << 20).data == b"end\n"
     assert [bool(node.log(number=number).data) for number in range(1, 6)] == [False, False, True, True, True]

@@ -1,8 +1,8 @@
 import asyncio
 from itertools import product
 
-from apportion_audit import terms
-from apportion_audit.survey import Account
+from apportion_audit import fairness
+from apportion_audit.survey import QueueInfo
 from apportion_engine import views
 from apportion_ledger.accounting import queue_figures
 from apportion_ledger.accounting.gauges import Gauges
@@ -14,8 +14,11 @@ def test_starved_and_borrowed_mean_what_they_do_in_the_audit():
     amounts, bounds = range(4), [None, *range(4)]
     for quota, limit, allocated, requested, fair_share in product(bounds, bounds, amounts, amounts, amounts):
         ours = views.QueueGpus(None, quota, limit, allocated, requested, fair_share)
-        its = Account("q", quota=quota, limit=limit, allocated=allocated, requested=requested, fair_share=fair_share)
-        assert (queue_figures.starved(ours), queue_figures.borrowed(ours)) == (terms.starved(its), terms.borrowed(its))
+        its = QueueInfo("q", quota=quota, limit=limit, allocated=allocated, requested=requested, fair_share=fair_share)
+        assert (queue_figures.starved(ours), queue_figures.borrowed(ours)) == (
+            fairness.starved(its),
+            fairness.borrowed(its),
+        )
 
 
 async def test_an_export_of_a_large_cluster_gets_the_last_reading_and_asks_for_the_next(database_url):

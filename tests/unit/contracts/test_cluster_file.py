@@ -123,7 +123,7 @@ def test_a_named_resource_starts_with_no_quota_and_no_limit(load):
         ("queues: *nothing", "has no complete anchor"),
         ("queues: &loop [*loop]", "has no complete anchor"),
         ("queues: [{name: caf\xe9}]".encode("latin-1"), "not UTF-8"),
-        ("\x1b[36mqueues\x1b[0m: []", "byte 0: it holds a terminal's colour codes"),
+        ("\x1b[36mqueues\x1b[0m: []", "byte 0: it contains a terminal's colour codes"),
         ("queues: []\n\x1a", "byte 11: not plain text: it contains the control character U+001A"),
     ],
 )

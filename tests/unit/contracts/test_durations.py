@@ -33,5 +33,5 @@ def test_what_is_written_reads_back_the_same():
 
 
 def test_the_short_form_keeps_the_largest_units():
-    assert write_duration(timedelta(days=2, hours=3, minutes=4), most_parts=2) == "2d3h"
+    assert write_duration(timedelta(days=2, hours=3, minutes=4), max_parts=2) == "2d3h"
     assert write_duration(timedelta(0)) == "0s"

@@ -102,7 +102,7 @@ def test_kais_files_import_no_http_library():
         ([listed(queue("a", True))], "quota: expected a number"),
         ([YAML, reading(0, "50 NaN")], "line 1: not Prometheus text"),
         ([listed(*QUEUES)[:-9]], "not valid JSON"),
-        ([YAML, "\x1b[32m" + METRICS], "input-1: byte 0: it holds a terminal's colour codes"),
+        ([YAML, "\x1b[32m" + METRICS], "input-1: byte 0: it contains a terminal's colour codes"),
         ([YAML, METRICS + reading(0, 50).replace("GPU", "\x1b[31mGPU\x1b[m", 1)], "input-1: line 5: .* colour codes"),
         ([YAML, METRICS[:-9]], "input-1: line 4: not Prometheus text"),
         ([YAML, gauge("queue_gpu_usage", {"a" * 40_000: 1})], "line 1: longer than 65,536"),

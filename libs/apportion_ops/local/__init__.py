@@ -1,1 +1,0 @@
-# OLD NAME: delete this module.
