@@ -67,3 +67,9 @@ def test_the_seeds_reach_every_rule_and_outcome():
 def test_the_seeds_spend_the_live_search_budget():
     tally, _ = swept(LIVE)
     assert tally["rounds cut short"] > 100
+
+
+@needs_many_seeds
+def test_live_a_job_that_can_never_fit_seldom_shifts_the_turn_of_another():
+    tally, _ = swept(LIVE)
+    assert tally["turns shifted by a poison job"] < 0.08 * tally["beside a poison job"]

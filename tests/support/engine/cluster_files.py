@@ -5,7 +5,9 @@ shows, and add a test of that behaviour to test_regressions.py. A timed file has
 `stopDelays` and `faults` of its `Timeline`.
 """
 
+import time
 from copy import deepcopy
+from itertools import islice
 
 import yaml
 from hypothesis import note
@@ -14,6 +16,7 @@ from hypothesis.control import current_build_context
 from tests.support.paths import ROOT
 
 _FOLDER = ROOT / "tests" / "property" / "regressions"
+_MAX_SHRINKING_S = 60
 
 
 def read(name):
@@ -56,9 +59,18 @@ def shrunk_file(check, documents, case_of):
             return type(error), getattr(error, "invariant", None)
         return None
 
-    original = failure(documents)
-    while smaller := next((it for it in _with_one_part_less(documents) if failure(it) == original), None):
-        documents = smaller
+    original, deadline, at = failure(documents), time.monotonic() + _MAX_SHRINKING_S, 0
+    has_shrunk = False
+    while time.monotonic() < deadline:
+        smaller = next(islice(_with_one_part_less(documents), at, None), None)
+        if smaller is None and not has_shrunk:
+            break
+        if smaller is None:  # What was dropped late in this pass may have been the only use of an earlier part.
+            at, has_shrunk = 0, False
+        elif failure(smaller) == original:
+            documents, has_shrunk = smaller, True
+        else:
+            at += 1
     return as_yaml(*documents)
 
 

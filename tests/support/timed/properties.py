@@ -74,7 +74,10 @@ def a_job_that_can_never_fit_changes_nothing(case):
     poison = random.choice(POISONS) | {"name": "poison", "queue": random.choice(cluster["jobs"])["queue"]}
     jobs = [poison | {"arrival": random.choice([0, 50]), "priority": 100}, *cluster["jobs"]]
     trace = CheckedReplay(case.timeline._replace(cluster=cluster | {"jobs": jobs}), case.regime).play().checker.trace
-    require(trace == case.played.checker.trace, "poison job", "another job's course changed")
+    # Live, one more pending group can shift the round in which another job has its turn. A test bounds how often.
+    is_alike = trace == case.played.checker.trace
+    require(is_alike or case.regime.is_live, "poison job", "another job's course changed")
+    case.tally["turns shifted by a poison job"] += not is_alike
     case.tally["beside a poison job"] += 1
 
 
