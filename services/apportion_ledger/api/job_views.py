@@ -4,7 +4,10 @@ One statement reads a page of jobs with their allocations, so the whole page sho
 wait come from the state in memory, a moment later.
 """
 
+import time
 from collections.abc import Iterable, Mapping
+from math import inf
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,6 +31,15 @@ SELECT_JOBS = """
 """
 # For a job that was pending when its page was read, and has started or ended before its reason was looked up.
 _WAIT_IS_OVER = "its wait is about to end"
+# A reason can take a look at every node, and the other queries wait for it. The page ends where this time runs out.
+_MAX_REASONS_S = 0.25
+
+
+class Reasons(NamedTuple):
+    """Why the pending jobs of a page wait, by id. If time ran out, the page must end with the job `cut_after`."""
+
+    by_job: dict[int, str]
+    cut_after: int | None = None
 
 
 class _Allocation(msgspec.Struct, array_like=True, gc=False):
@@ -81,10 +93,10 @@ def decode_job(row: str) -> ListedJob:
     return job
 
 
-async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], now_ms: int) -> dict[int, str]:
+async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], now_ms: int) -> Reasons:
     pending = {job.id: job.queue for job in jobs if job.state == "pending"}
     if not pending:
-        return {}
+        return Reasons({})
     cost = Cost(once=20 * len(pending), queue=30, node=5 * len(pending), pending_group=3, allocation=5)
     return await memory.read(_pending_reasons, pending, now_ms, cost=cost)
 
@@ -117,11 +129,15 @@ def view(job: ListedJob, pending_reasons: Mapping[int, str]) -> LiveJobView:
     )
 
 
-def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> dict[int, str]:
-    ledger, reasons = memory.ledger, {}
+def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> Reasons:
+    ledger, reasons, until_s = memory.ledger, dict[int, str](), inf
     for job_id, queue in queue_of.items():
+        if time.perf_counter() >= until_s:
+            return Reasons(reasons, cut_after=max(reasons))
         if found := ledger.catalog.find(queue, job_id):
             applier, job = found
             if job.remaining and all(each.is_nominated for each in job.active.values()):
                 reasons[job_id] = ledger.pending_reasons(applier, now_ms).of(job)
-    return reasons
+                # The first one is not timed, since it does the work that all of them share.
+                until_s = min(until_s, time.perf_counter() + _MAX_REASONS_S)
+    return Reasons(reasons)

@@ -48,16 +48,18 @@ class Queries:
         self._tables, self._memory, self._slicer, self._clock = tables, memory, slicer, clock
 
     async def jobs(self, query: JobsQuery) -> bytes:
-        """A live job's state is derived after the page is read, so a page that is filtered by one may come up short."""
+        """A page may be short: if it is filtered by a live state, which SQL cannot do, or if its reasons take long."""
         has_ended = query.state in ("succeeded", "failed", "cancelled")
         filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
         fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
         rows = await self._tables.fetch(*_page_query(job_views.SELECT_JOBS, query, filters, fixed))
         jobs = await self._slicer.map(lambda row: job_views.decode_job(row[0]), rows)
         wanted = [job for job in jobs if query.state in (None, job.state)]
-        reasons = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
+        reasons, cut_after = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
+        if cut_after:
+            wanted = [job for job in wanted if job.id <= cut_after]
         items = await self._slicer.map(lambda job: _json(job_views.view(job, reasons)), wanted)
-        return _page(items, jobs[-1].id if len(jobs) == query.limit else None)
+        return _page(items, cut_after or (jobs[-1].id if len(jobs) == query.limit else None))
 
     async def history(self, query: HistoryQuery) -> bytes:
         filters, fixed = {"job = {}": query.job, "node = {}": query.node}, [_JOB_IS_CURRENT] * query.current

@@ -7,22 +7,31 @@
 
 A fork copies only the page tables, and the two processes share each page of memory until one of them writes to it.
 Functions, arguments and results travel as pickles, over a socket that only these two processes have.
+
+A lock that another thread had at the moment of the fork stays locked in the copy for ever. Python and the C library
+renew their own, but other libraries may not, so a copy that makes no progress is killed.
 """
 
 import asyncio
 import gc
+import logging
 import os
 import pickle
 import signal
 import socket
-import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from apportion.errors import ApportionError, UnavailableError
+
+_log = logging.getLogger(__name__)
+_HUNG_AFTER_S = 5
 
 
 class ForkedCopy:
@@ -35,15 +44,19 @@ class ForkedCopy:
             if not self.pid:
                 _serve(value, theirs)
             self._stream = ours.makefile("rwb")  # It keeps the socket open.
+        self._thread = ThreadPoolExecutor(1)  # The default pool may be full of large submissions that are being parsed.
         self.is_closed = False
 
     async def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """What `function(value, *arguments)` returns or raises."""
+        answer = asyncio.wrap_future(self._thread.submit(self._exchange, function, arguments))
         try:
-            has_failed, outcome = await asyncio.to_thread(self._exchange, function, arguments)
+            await self._wait_while_it_works(answer)
+            has_failed, outcome = answer.result()
         except BaseException as error:
+            answer.cancel()
             self.close()  # The next call would get the rest of this one's answer.
-            if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
+            if isinstance(error, EOFError | OSError | pickle.UnpicklingError | psutil.Error):
                 raise UnavailableError("the ledger's process for large reads has ended; try again") from None
             raise
         if has_failed:
@@ -54,7 +67,18 @@ class ForkedCopy:
         if not self.is_closed:
             self.is_closed = True
             os.kill(self.pid, signal.SIGKILL)
-            threading.Thread(target=self._reap, daemon=True).start()  # A large process takes a while to exit.
+            self._thread.submit(self._reap)  # A large process takes a while to exit.
+            self._thread.shutdown(wait=False)
+
+    async def _wait_while_it_works(self, answer: asyncio.Future[Any]) -> None:
+        """Raises TimeoutError if the process stops using the CPU. There is no limit on a read that is only long."""
+        used_before = None
+        while not (await asyncio.wait([answer], timeout=_HUNG_AFTER_S))[0]:
+            used = psutil.Process(self.pid).cpu_times()
+            if used == used_before:
+                _log.warning("the process for large reads hangs, and is killed")
+                raise TimeoutError
+            used_before = used
 
     def _exchange(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
         """A pickle is read in frames of 64 KiB, and the GIL is released for each, so a large one blocks no commit."""

@@ -4,6 +4,10 @@ import asyncio
 import json
 import os
 import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -16,8 +20,9 @@ from apportion.errors import NotFoundError, UnavailableError
 from apportion.wire import transport
 from apportion_engine import State
 from apportion_ledger import service
+from apportion_ledger.api import job_views
 from apportion_ledger.core import Options
-from apportion_ledger.reads import memory
+from apportion_ledger.reads import fork, memory, tables
 from apportion_ledger.reads.fork import ForkedCopy
 from apportion_ledger.reads.tables import MAX_CONNECTIONS
 from apportion_ledger.storage.store import Store
@@ -55,6 +60,7 @@ def copies(monkeypatch):
     copies = Copies()
     monkeypatch.setattr(memory, "ForkedCopy", copies.fork)
     monkeypatch.setattr(memory, "_CLOSE_IDLE_COPY_AFTER_S", 600)
+    monkeypatch.setattr(fork, "_HUNG_AFTER_S", 600)
     monkeypatch.setattr(service, "Options", partial(Options, max_quick_read_us=-1))
     monkeypatch.setattr(service.QueueHistory, "run", lambda *_: asyncio.sleep(0))
     return copies
@@ -195,6 +201,72 @@ async def test_a_copy_that_is_killed_fails_only_its_read(bus, copies):
     with pytest.raises(UnavailableError, match="large reads has ended"):
         await reading
     assert await in_snapshot(bus) == ["first"]
+
+
+async def test_a_copy_that_hangs_is_killed_and_the_reads_behind_it_go_on(bus, copies, monkeypatch):
+    monkeypatch.setattr(fork, "_HUNG_AFTER_S", 0.5)
+    hanging = await start_and_stop(in_snapshot(bus), copies)
+    assert await fetched(bus) == ["first"]
+    with pytest.raises(UnavailableError, match="large reads has ended"):
+        await hanging
+    await eventually(lambda: not psutil.pid_exists(copies[0].pid))
+
+
+def compute_for(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+    return "done"
+
+
+async def test_a_read_that_is_only_long_is_not_killed(monkeypatch):
+    monkeypatch.setattr(fork, "_HUNG_AFTER_S", 0.5)
+    with closing(ForkedCopy(1.6)) as copy:
+        assert await copy.call(compute_for) == "done"
+
+
+async def test_a_copy_answers_while_the_default_thread_pool_is_full():
+    asyncio.get_running_loop().set_default_executor(pool := ThreadPoolExecutor(1))
+    pool.submit((release := threading.Event()).wait)
+    try:
+        with closing(ForkedCopy("abc")) as copy:
+            assert await asyncio.wait_for(copy.call(len), 30) == 3
+    finally:
+        release.set()
+
+
+async def test_a_page_of_jobs_ends_where_its_reasons_take_too_long(bus, monkeypatch):
+    monkeypatch.setattr(job_views, "_MAX_REASONS_S", 0)
+    await submit("cancelled", "second", "last")
+    await ask(bus, subjects.CANCEL, jobs=["cancelled", "last"])
+    page = await ask(bus, subjects.JOBS)
+    assert [job["name"] for job in page["items"]] == ["first"]
+    rest = await ask(bus, subjects.JOBS, after=page["next"])
+    assert ([job["name"] for job in rest["items"]], rest["next"]) == (["cancelled", "second", "last"], None)
+    assert page["items"][0]["reason"] == rest["items"][1]["reason"] == "its shard has no nodes"
+
+
+async def test_a_statement_that_takes_too_long_is_stopped_in_postgres_too(bus, monkeypatch):
+    async def none_is_blocked():
+        return not await blocker.fetchval(WAITING_FOR_A_LOCK)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "_TIMEOUT_S", 1)
+        async with database.connect("ledger") as blocker, blocker.transaction():
+            await blocker.execute("LOCK TABLE allocations")
+            with pytest.raises(UnavailableError, match="has not answered a read"):
+                await listed(bus)
+            await eventually(none_is_blocked)
+    assert await listed(bus) == ["first"]
+
+
+async def test_reading_connections_that_have_gone_silent_are_replaced(bus, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "_TIMEOUT_S", 0.2)
+        patch.setattr(tables, "require_epoch", lambda *_: asyncio.Event().wait())
+        outcomes = await asyncio.gather(*(listed(bus) for _ in range(MAX_CONNECTIONS + 1)), return_exceptions=True)
+    assert all(isinstance(it, UnavailableError) for it in outcomes)
+    assert await listed(bus) == ["first"]
 
 
 async def test_a_refusal_in_a_copy_reaches_the_caller(bus):
