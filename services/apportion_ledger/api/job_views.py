@@ -29,7 +29,8 @@ SELECT_JOBS = """
         FROM allocations a WHERE job = jobs.name AND job_id = jobs.id
     ) of_allocations
 """
-# For a job that was pending when its page was read, and has started or ended before its reason was looked up.
+# For a job that was pending when its page was read, and has started or ended before its reason was looked up. A small
+# page is read again instead.
 _WAIT_IS_OVER = "its wait is about to end"
 # A reason can take a look at every node, and the other queries wait for it. The page ends where this time runs out.
 _MAX_REASONS_S = 0.25
@@ -97,7 +98,7 @@ async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], 
     pending = {job.id: job.queue for job in jobs if job.state == "pending"}
     if not pending:
         return Reasons({})
-    cost = Cost(once=20 * len(pending), queue=30, node=5 * len(pending), pending_group=3, allocation=5)
+    cost = Cost(once=20 * len(pending), queue=30, node=5 * len(pending), pending_group=3, allocation=1)
     return await memory.read(_pending_reasons, pending, now_ms, cost=cost)
 
 

@@ -26,6 +26,7 @@ _HISTORY = f"""
     SELECT *, (SELECT coalesce(submitted_by, '{OWNER.name}') FROM jobs WHERE jobs.id = job_id) AS submitted_by
     FROM allocations
 """
+_MAX_REREAD_ROWS = 100
 _JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"
 # The page is cut before it is filtered, so that a search for a rare name does not read the whole table at once.
 _ACTIONS = """
@@ -52,12 +53,16 @@ class Queries:
         has_ended = query.state in ("succeeded", "failed", "cancelled")
         filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
         fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
-        rows = await self._tables.fetch(*_page_query(job_views.SELECT_JOBS, query, filters, fixed))
-        jobs = await self._slicer.map(lambda row: job_views.decode_job(row[0]), rows)
-        wanted = [job for job in jobs if query.state in (None, job.state)]
-        reasons, cut_after = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
-        if cut_after:
-            wanted = [job for job in wanted if job.id <= cut_after]
+        for _ in range(2):
+            rows = await self._tables.fetch(*_page_query(job_views.SELECT_JOBS, query, filters, fixed))
+            jobs = await self._slicer.map(lambda row: job_views.decode_job(row[0]), rows)
+            wanted = [job for job in jobs if query.state in (None, job.state)]
+            reasons, cut_after = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
+            if cut_after:
+                wanted = [job for job in wanted if job.id <= cut_after]
+            # A job that is looked up right after its submission often starts between the two reads.
+            if len(rows) > _MAX_REREAD_ROWS or all(job.id in reasons for job in wanted if job.state == "pending"):
+                break
         items = await self._slicer.map(lambda job: _json(job_views.view(job, reasons)), wanted)
         return _page(items, cut_after or (jobs[-1].id if len(jobs) == query.limit else None))
 

@@ -20,7 +20,7 @@ from apportion.errors import NotFoundError, UnavailableError
 from apportion.wire import transport
 from apportion_engine import State
 from apportion_ledger import service
-from apportion_ledger.api import job_views
+from apportion_ledger.api import job_views, queries
 from apportion_ledger.core import Options
 from apportion_ledger.reads import fork, memory, tables
 from apportion_ledger.reads.fork import ForkedCopy
@@ -244,6 +244,21 @@ async def test_a_page_of_jobs_ends_where_its_reasons_take_too_long(bus, monkeypa
     rest = await ask(bus, subjects.JOBS, after=page["next"])
     assert ([job["name"] for job in rest["items"]], rest["next"]) == (["cancelled", "second", "last"], None)
     assert page["items"][0]["reason"] == rest["items"][1]["reason"] == "its shard has no nodes"
+
+
+@pytest.mark.parametrize(
+    ("max_reread_rows", "shown"), [(1, ("cancelled", None)), (0, ("pending", "its wait is about to end"))]
+)
+async def test_only_a_small_page_is_read_again_if_a_wait_ends_meanwhile(bus, monkeypatch, max_reread_rows, shown):
+    async def after_cancelling(*arguments):
+        await ask(bus, subjects.CANCEL, jobs=["first"])
+        return await read_reasons(*arguments)
+
+    read_reasons = job_views.read_pending_reasons
+    monkeypatch.setattr(job_views, "read_pending_reasons", after_cancelling)
+    monkeypatch.setattr(queries, "_MAX_REREAD_ROWS", max_reread_rows)
+    [job] = (await ask(bus, subjects.JOBS))["items"]
+    assert (job["state"], job["reason"]) == shown
 
 
 async def test_a_statement_that_takes_too_long_is_stopped_in_postgres_too(bus, monkeypatch):
