@@ -12,7 +12,7 @@ class Clock(Protocol):
         """Wall time since the Unix epoch, for what is stored or sent to another process. It may jump."""
 
     def monotonic_s(self) -> float:
-        """For leases and durations. It never goes back, and means nothing to another process."""
+        """For leases and durations. It never goes back, and means nothing on another machine."""
 
 
 def now_ms() -> int:
@@ -27,4 +27,11 @@ class _SystemClock:
         return time.monotonic()
 
 
+class _BootClock(_SystemClock):
+    def monotonic_s(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 SYSTEM_CLOCK: Clock = _SystemClock()
+BOOT_CLOCK: Clock = _BootClock()
+"""For a node's lease. Its monotonic time keeps running while the machine is suspended, and the shims read it too."""

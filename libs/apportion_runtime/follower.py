@@ -38,6 +38,10 @@ _log = logging.getLogger(__name__)
 _WAIT_FOR_ENTRY_S = 0.05
 _MAX_BUFFERED_ENTRIES = 10_000
 _FETCH_TIMEOUT_S, _MAX_TIMEOUT_S = 20, 120
+_LARGE_STATE = 1000  # Jobs and nodes. A smaller state is not worth a full garbage collection.
+
+OnRound = Callable[["Follower", list[Decision]], None]
+"""Sees each round's decisions, in the round's thread, with the follower still at the head that they were made for."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,13 @@ class Follower:
     """Only `catch_up` changes `state`, and may replace it. In between, a thread may plan on it."""
 
     def __init__(
-        self, bus: Bus, shard: str, service: ProposerRole, clock: Clock = SYSTEM_CLOCK, timers: FollowerTimers = _TIMERS
+        self,
+        bus: Bus,
+        shard: str,
+        service: ProposerRole,
+        clock: Clock = SYSTEM_CLOCK,
+        timers: FollowerTimers = _TIMERS,
+        on_round: OnRound | None = None,
     ) -> None:
         self.shard = shard
         self.labels = {"service": service, "shard": shard}
@@ -63,7 +73,7 @@ class Follower:
         self._lease_request = LeaseRequest(shard, service, secrets.token_hex(8))
         self.state = State()
         self.head: Head | None = None
-        self._bus, self._clock, self._timers = bus, clock, timers
+        self._bus, self._clock, self._timers, self._on_round = bus, clock, timers, on_round
         self._entries: deque[Entry] = deque(maxlen=_MAX_BUFFERED_ENTRIES)  # Any overflow is fetched later.
         self._latest: Head | None = None  # The furthest head that the ledger has told of.
         self._changed = asyncio.Event()
@@ -95,8 +105,15 @@ class Follower:
 
     async def run_round(self, one_round: Callable[[], list[Decision]]) -> list[Decision]:
         """The round runs in a thread, so that messages are still received."""
+
+        def run() -> list[Decision]:
+            decisions = one_round()
+            if self._on_round:
+                self._on_round(self, decisions)
+            return decisions
+
         started_ms, started_s = self._clock.now_ms(), self._clock.monotonic_s()
-        decisions = await asyncio.to_thread(one_round)
+        decisions = await asyncio.to_thread(run)
         metrics.ROUND.record(self._clock.monotonic_s() - started_s, **self.labels)
         if traces.sampler:
             for decision in decisions:
@@ -160,9 +177,11 @@ class Follower:
         fetch = Fetch(self.shard, self.head)
         fetched = await _ask_ledger(self._bus, self._clock, self._timers, log_messages.FETCH, fetch, _FETCH_TIMEOUT_S)
         if fetched.snapshot:
+            was_large = len(self.state.jobs) + len(self.state.nodes) >= _LARGE_STATE
             vars(self.state).clear()  # The caller still refers to it, and two large states may not fit in memory.
             self.state = State()
-            gc.collect()
+            if was_large:
+                gc.collect()
         with gc_control.paused() if fetched.snapshot else nullcontext():
             for changes in fetched.entries:
                 self._apply(changes)
@@ -185,6 +204,7 @@ async def follow(
     ready: Callable[[int], Coroutine[None, None, None]],
     clock: Clock,
     timers: FollowerTimers,
+    on_round: OnRound | None = None,
 ) -> None:
     """Run `work` on a follower of each of these shards, or of every one, as they come to exist.
 
@@ -196,7 +216,7 @@ async def follow(
     def receive_heads(heads: Heads) -> None:
         for shard, head in heads.shards.items():
             if shard not in followers and (shard in shards or not shards):
-                found.put_nowait(followers.setdefault(shard, Follower(bus, shard, service, clock, timers)))
+                found.put_nowait(followers.setdefault(shard, Follower(bus, shard, service, clock, timers, on_round)))
             if shard in followers:
                 followers[shard].receive_head(head)
 

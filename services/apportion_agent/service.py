@@ -17,14 +17,14 @@ from apportion_agent.fingerprint.health import HealthMonitor
 from apportion_agent.fingerprint.machine import Machine
 from apportion_agent.settings import Settings
 from apportion_agent.shim import scratch
-from apportion_agent.sync.agent import Agent
+from apportion_agent.sync.agent import TIMERS, Agent, Timers
 from apportion_agent.sync.reconciler import Reconciler
 from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol.node_messages import Offer
 from apportion_runtime.bus import Bus
 
 
-async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool) -> None:
+async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool, timers: Timers = TIMERS) -> None:
     """Offer this machine until cancelled. Without `stop_jobs_on_exit`, its jobs keep running for the next agent."""
     name = settings.node_name
     with DataDir.lock(name, settings.kept_logs.value) as data_dir, Gpus.open() as gpus, ExitStack() as stack:
@@ -40,7 +40,7 @@ async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool
             return data_dir.read_log(query)
 
         offer = health.offer()
-        agent = Agent(bus, offer, reconciler, driver, UtilisationSampler(gpus.utilisation))
+        agent = Agent(bus, offer, reconciler, driver, UtilisationSampler(gpus.utilisation), timers=timers)
         amounts = ", ".join(f"{it} {show(it, size.value)}" for it, size in machine.node.resources.items())
         detail = f"jobs run as {driver.accounts.default.name}, with limits on {enforcement(driver.enforces)}"
         try:
@@ -54,12 +54,13 @@ async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool
             raise
 
 
-async def serve_simulated(bus: Bus, *, nodes: list[Node], stop_delay_ms: int) -> None:
+async def serve_simulated(bus: Bus, *, nodes: list[Node], stop_delay_ms: int, timers: Timers = TIMERS) -> None:
     """Simulate `nodes` until cancelled. Their jobs then stay where they are, for the next agent to adopt."""
     names = " ".join(sorted(node.name for node in nodes))
     identity = f"simulated-{hashlib.sha256(names.encode()).hexdigest()[:16]}"
     offer = Offer(agent=identity, simulated=True, nodes=nodes)
-    agent = Agent(bus, offer, Reconciler(identity, adopts=True), SimulatedDriver(stop_delay_ms), UtilisationSampler())
+    reconciler, driver = Reconciler(identity, adopts=True), SimulatedDriver(stop_delay_ms)
+    agent = Agent(bus, offer, reconciler, driver, UtilisationSampler(), timers=timers)
     try:
         await agent.join()
         print(f"simulating {len(nodes)} {'node' if len(nodes) == 1 else 'nodes'}", flush=True)

@@ -1,7 +1,7 @@
 """The part of the ledger that scheduling depends on: commands, node facts, plans, agents' sync and the log.
 
-Its store and its clock are passed in, so the fault simulation runs it as it is. `service.py` adds queries, events and
-accounting.
+Its store, its clock and its hooks are passed in, so the fault simulation runs it as it is. `service.py` adds queries,
+events and accounting.
 """
 
 from contextlib import closing
@@ -14,6 +14,7 @@ from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.replication_log import ReplicationLog
 from apportion_ledger.machine.commands import MAX_JOBS
+from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.reads.memory import MAX_QUICK_US, Memory, MemoryReader
 from apportion_ledger.storage.loading import load_ledger
@@ -43,10 +44,17 @@ class Core:
         self.endpoints = Endpoints(self.commit_loop, ledger, self.log, store, self.bulk_reader, leases, clock)
 
     @classmethod
-    async def start(cls, bus: Bus, store: Store, clock: Clock = SYSTEM_CLOCK, options: Options | None = None) -> Self:
+    async def start(
+        cls,
+        bus: Bus,
+        store: Store,
+        clock: Clock = SYSTEM_CLOCK,
+        options: Options | None = None,
+        hooks: Hooks = NO_HOOKS,
+    ) -> Self:
         """Take over the store, load it, and subscribe. Requests wait until `run` is called."""
         with gc_control.paused():
-            ledger = await load_ledger(store, clock.now_ms())
+            ledger = await load_ledger(store, clock.now_ms(), hooks)
         core = cls(bus, store, ledger, clock, options or Options())
         await core._subscribe()
         return core

@@ -17,8 +17,8 @@ from apportion_ledger.events.streams import ensure_streams
 from apportion_ledger.machine.commands import MAX_JOBS
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
+from apportion_ledger.storage.postgres import PostgresStore
 from apportion_ledger.storage.retention import keep_deleting_history
-from apportion_ledger.storage.store import Store
 from apportion_protocol import internal
 from apportion_runtime import database
 from apportion_runtime.bus import Bus
@@ -36,7 +36,7 @@ async def serve(bus: Bus, *, max_jobs: int | None = None, clock: Clock = SYSTEM_
     ):
         await ensure_streams(bus.connection.jetstream())
         options = Options(max_jobs=max_jobs or settings.max_jobs or MAX_JOBS)
-        core = await Core.start(bus, Store(leader_connection), clock, options)
+        core = await Core.start(bus, PostgresStore(leader_connection), clock, options)
         async with aclosing(TableReader(core.ledger.epoch)) as tables:
             await _serve_queries(bus, core, tables, clock)
             await _run(bus, core, history_connection, settings, clock)

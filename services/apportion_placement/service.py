@@ -12,7 +12,7 @@ from apportion_engine import Decision, Mode, Scheduler, Scoring, describe_backen
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.clock import SYSTEM_CLOCK, Clock
-from apportion_runtime.follower import Follower, FollowerTimers, follow
+from apportion_runtime.follower import Follower, FollowerTimers, OnRound, follow
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,13 @@ TIMERS = Timers()
 
 
 async def serve(
-    bus: Bus, *, shards: Collection[str], scoring: Scoring, clock: Clock = SYSTEM_CLOCK, timers: Timers = TIMERS
+    bus: Bus,
+    *,
+    shards: Collection[str],
+    scoring: Scoring,
+    clock: Clock = SYSTEM_CLOCK,
+    timers: Timers = TIMERS,
+    on_round: OnRound | None = None,
 ) -> None:
     """Place the jobs of these shards, or of all if none is named."""
     await asyncio.to_thread(warm_up, scoring)
@@ -53,7 +59,7 @@ async def serve(
     async def announce_ready(nodes: int) -> None:
         await bus.announce_ready("placement", describe_backend(scoring, nodes))
 
-    await follow(bus, "placement", shards, place, announce_ready, clock, timers)
+    await follow(bus, "placement", shards, place, announce_ready, clock, timers, on_round)
 
 
 def _round(shard: str, scheduler: Scheduler, clock: Clock = SYSTEM_CLOCK) -> list[Decision]:

@@ -18,7 +18,7 @@ from apportion_engine import Mode, Scheduler, warm_up
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.clock import SYSTEM_CLOCK, Clock
-from apportion_runtime.follower import Follower, FollowerTimers, follow
+from apportion_runtime.follower import Follower, FollowerTimers, OnRound, follow
 from apportion_runtime.waiting import wait_at_most
 
 # With this many new allocations in one tick, placement is still working through the backlog. A round would spend its
@@ -36,7 +36,14 @@ class Timers(FollowerTimers):
 TIMERS = Timers()
 
 
-async def serve(bus: Bus, *, shards: Collection[str], clock: Clock = SYSTEM_CLOCK, timers: Timers = TIMERS) -> None:
+async def serve(
+    bus: Bus,
+    *,
+    shards: Collection[str],
+    clock: Clock = SYSTEM_CLOCK,
+    timers: Timers = TIMERS,
+    on_round: OnRound | None = None,
+) -> None:
     """Make room in these shards, or in all if none is named."""
     await asyncio.to_thread(warm_up, "cpu")
 
@@ -65,4 +72,6 @@ async def serve(bus: Bus, *, shards: Collection[str], clock: Clock = SYSTEM_CLOC
                 await asyncio.sleep(_SHORT_PAUSE * took_s)
             await wait_at_most(wake, timers.tick_s)
 
-    await follow(bus, "preemption", shards, make_room, lambda _: bus.announce_ready("preemption"), clock, timers)
+    await follow(
+        bus, "preemption", shards, make_room, lambda _: bus.announce_ready("preemption"), clock, timers, on_round
+    )

@@ -2,5 +2,5 @@
 
 `service` connects the parts. `endpoints` handles the requests about nodes, and passes each change to the ledger.
 `directory` and `leases` decide, without I/O or a clock. `utilisation` adds up how busy the GPUs are.
-`store` has all the SQL.
+`store` says what they need of a database, and `postgres` has all the SQL.
 """

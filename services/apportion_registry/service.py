@@ -12,7 +12,8 @@ from apportion_protocol import internal
 from apportion_protocol.audit_messages import Readings
 from apportion_registry.directory import NodeDirectory
 from apportion_registry.endpoints import NodeEndpoints
-from apportion_registry.store import Stores, lead
+from apportion_registry.postgres import lead
+from apportion_registry.store import Stores
 from apportion_registry.timers import TIMERS, Timers
 from apportion_registry.utilisation import UtilisationRecorder
 from apportion_runtime.bus import Bus

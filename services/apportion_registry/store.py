@@ -1,114 +1,54 @@
-"""The registry's tables, and all its SQL."""
+"""What the registry needs of a database. `postgres.py` implements it, and the fault simulation does so in memory."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from importlib.resources import files
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 from apportion_protocol.node_messages import NodeFact, NodeFacts
-from apportion_runtime import database
-from apportion_runtime.buckets import GPU_HOUR, Buckets, Level, span
+from apportion_runtime.buckets import Level
 from apportion_runtime.clock import Clock
-from apportion_runtime.database import Connection
-from apportion_runtime.settings import RetentionSettings
-
-_ALL_FACTS = "SELECT json_build_object('facts', coalesce(json_agg(nodes ORDER BY name), '[]')) FROM nodes"
-_ACCEPT = """
-    WITH pushed AS (
-        SELECT fact.* FROM push, jsonb_populate_recordset(NULL::nodes, push.facts -> 'facts') AS fact
-    ), deleted AS (
-        DELETE FROM nodes WHERE name IN (SELECT name FROM pushed WHERE spec IS NULL)
-    ), answered AS (
-        UPDATE push SET facts = NULL
-    )
-    INSERT INTO nodes SELECT * FROM pushed WHERE spec IS NOT NULL
-    ON CONFLICT (name) DO UPDATE SET (version, spec, agent, simulated, presence, status) =
-        (excluded.version, excluded.spec, excluded.agent, excluded.simulated, excluded.presence, excluded.status)
-"""
-_GPU_HOURS = f"""
-    SELECT queue, sum(measured) / {GPU_HOUR}, sum(busy) / {GPU_HOUR} FROM usage
-    WHERE step_ms = $1 AND start_ms >= $2 GROUP BY queue
-"""
 
 
-@dataclass
-class NodeStore:
+class NodeStore(Protocol):
     """The nodes that the ledger has accepted, and the one change that it has not answered yet.
 
     A change is stored before the ledger hears of it. Otherwise a crash could leave the ledger with a ready node that no
     lease watches. `version` is the last one given out, even to a change that was refused or a node that is deleted.
     """
 
-    _connection: Connection
     version: int
     unanswered: NodeFacts | None
 
-    @classmethod
-    async def open(cls, connection: Connection) -> Self:
-        [(version, facts)] = await connection.fetch("SELECT version, facts FROM push")
-        return cls(connection, version, NodeFacts.model_validate_json(facts) if facts else None)
-
-    def is_closed(self) -> bool:
-        return self._connection.is_closed()
+    def is_closed(self) -> bool: ...
 
     async def facts(self) -> list[NodeFact]:
-        return NodeFacts.model_validate_json(await self._connection.fetchval(_ALL_FACTS)).facts
+        """In the order of their names."""
 
     async def confirm_leadership(self) -> None:
-        """The leader's lock belongs to the connection, so any statement fails once the lock is lost."""
-        await self._connection.execute("SELECT")
+        """Raises if another registry has taken over."""
 
     async def begin(self, change: NodeFacts) -> None:
         """Store a change as unanswered. Its facts carry the next version."""
-        await self._connection.execute("UPDATE push SET version = version + 1, facts = $1", change.model_dump_json())
-        self.version += 1
-        self.unanswered = change
 
     async def accept(self) -> None:
-        await self._connection.execute(_ACCEPT)
-        self.unanswered = None
+        """Apply the unanswered change to the nodes."""
 
     async def discard(self) -> None:
-        await self._connection.execute("UPDATE push SET facts = NULL")
-        self.unanswered = None
+        """Drop the unanswered change."""
 
 
-class UtilisationStore:
+class UtilisationStore(Protocol):
     """Each queue's measured GPU time, and the busy part of it. What is added stays in memory until it is written."""
 
-    def __init__(self, connection: Connection, kept_s: float | None) -> None:
-        self._buckets = Buckets(connection, "usage", ["measured", "busy"])
-        self._kept_s = kept_s
+    def add(self, levels: Mapping[str, Level], from_ms: int, until_ms: int) -> None: ...
 
-    def add(self, levels: Mapping[str, Level], from_ms: int, until_ms: int) -> None:
-        self._buckets.add(levels, from_ms, until_ms)
-
-    async def write(self, now_ms: int) -> None:
-        async with self._buckets.lock:
-            await self._buckets.write(now_ms)
+    async def write(self, now_ms: int) -> None: ...
 
     async def gpu_hours(self, length_ms: int, now_ms: int) -> dict[str, tuple[float, float]]:
         """By queue, the measured and the busy GPU hours that are written for the last `length_ms`."""
-        async with self._buckets.lock:
-            rows = await self._buckets.connection.fetch(_GPU_HOURS, *span(length_ms, now_ms))
-        return {queue: (measured, busy) for queue, measured, busy in rows}
 
-    async def keep_deleting_old_hours(self, clock: Clock) -> None:
-        await self._buckets.keep_only(self._kept_s, clock)
+    async def keep_deleting_old_hours(self, clock: Clock) -> None: ...
 
 
 class Stores(NamedTuple):
     nodes: NodeStore
     utilisation: UtilisationStore
-
-
-@asynccontextmanager
-async def lead(is_healthy: Callable[[], bool]) -> AsyncIterator[Stores]:
-    """Wait to become the leader. Utilisation has its own connection, so that its queries delay no change of a node."""
-    async with (
-        database.lead("registry", files("apportion_registry") / "migrations", is_healthy) as connection,
-        database.connect("registry") as second_connection,
-    ):
-        utilisation = UtilisationStore(second_connection, RetentionSettings.read().samples_s)
-        yield Stores(await NodeStore.open(connection), utilisation)

@@ -6,7 +6,7 @@ from collections import deque
 from heapq import heappop, heappush
 from itertools import count
 
-UNIX_START_S = 1_800_000_000
+_UNIX_START_S = 1_800_000_000
 
 
 class Call:
@@ -20,13 +20,21 @@ class Call:
 
 
 class Clock:
+    """It is also the services' `apportion_runtime.clock.Clock`. A run ends at the first `failure`."""
+
     def __init__(self):
         self.now = 0.0
         self.ready, self._timers, self._order = deque(), [], count()
         self.failure = None
 
+    def now_ms(self):
+        return _UNIX_START_S * 1000 + int(self.now * 1e9) // 10**6
+
+    def monotonic_s(self):
+        return self.now
+
     def after(self, delay_s, function, *arguments):
-        """Outside every process, so nothing can stop it."""
+        """The function runs outside every process, so no crash or freeze can stop it."""
         return self.schedule(self.now + delay_s, Call(None, function, arguments, None))
 
     def schedule(self, time_s, call):
@@ -35,7 +43,7 @@ class Clock:
         return call
 
     def guarded(self, function, *arguments):
-        """For a check that runs inside a service, which would take its failure for one to recover from."""
+        """Run a check inside a service. Its failure ends the run, where an exception would only restart the service."""
         try:
             return function(*arguments)
         except Exception as error:
@@ -70,7 +78,7 @@ class Clock:
 
 
 class Process(asyncio.AbstractEventLoop):
-    """A killed one still unwinds its tasks, but nothing that it does then reaches the world."""
+    """A killed process still unwinds its tasks. `require_alive` keeps them from sending or writing anything."""
 
     def __init__(self, clock, name, random):
         self.clock, self.name, self.random = clock, name, random
@@ -89,7 +97,7 @@ class Process(asyncio.AbstractEventLoop):
         for task in list(self.tasks):
             task.cancel()
 
-    def require_life(self):
+    def require_alive(self):
         if self.is_dead:
             raise asyncio.CancelledError
 
@@ -117,7 +125,7 @@ class Process(asyncio.AbstractEventLoop):
         return task
 
     def run_in_executor(self, _, function, *arguments):
-        """The work is done at once, and its result is a while in coming."""
+        """The function runs at once, and its result arrives after a random delay."""
         future, result = self.create_future(), function(*arguments)
         self.call_later(self.random.choice([0.002, 0.05, 0.5]), settle, future, result)
         return future
@@ -129,7 +137,7 @@ class Process(asyncio.AbstractEventLoop):
         return False
 
     def call_exception_handler(self, context):
-        """Only the garbage collector calls it, at no set time. What a service fails of is seen where it ends."""
+        """Only the garbage collector calls this, at no set time. `Host` sees the errors that end a service."""
 
 
 def settle(future, outcome):

@@ -1,48 +1,55 @@
-"""The faults that a seed injects. Each seed uses only some kinds, so that each of those strikes many times."""
+"""The faults that a seed injects. Each seed uses only some kinds, so that each of those happens many times."""
 
 from functools import partial
 from random import Random
 
 from apportion_runtime import leader_election
-from tests.fault_simulation.network import Weather
-from tests.fault_simulation.workload import STORM_S
+from tests.fault_simulation.network import FaultRates
+from tests.fault_simulation.workload import FAULTY_S
 
-_COMMON = "crash", "freeze", "partition", "trap_a_commit", "ambush"
+_COMMON = "crash", "freeze", "partition", "interrupt_a_write", "lose_node_at_launch"
 _OF_SERVERS = "stop_nats", "restart_postgres", "lose_lock"
-_OF_NODES = "lose_power", "lose_machine", "restart_agent", "reinstall", "shrink", "press"
+_OF_NODES = "lose_power", "lose_machine", "restart_agent", "reinstall", "shrink", "add_pressure"
 
 
 class Faults:
-    def __init__(self, cluster, seed, only=()):
+    """There are none until `schedule` is called. All have ended by `end_s`."""
+
+    def __init__(self, cluster, seed):
         self._cluster, self._clock, self._tally = cluster, cluster.clock, cluster.tally
-        self._random = random = Random(f"faults {seed}")
-        self._pick = random.choice
-        cluster.network.weather = Weather(*(self._pick([0, 0, 0.02, 0.1]) for _ in Weather._fields))
-        cluster.postgres.slowness = self._pick([0, 0, 0.1])
+        self._random = Random(f"faults {seed}")
+        self._pick = self._random.choice
+        self.end_s, self._waits_for_launch = 0, False
+
+    def schedule(self, only=()):
+        """`only` names the kinds to pick from. Each kind is the method of that name."""
+        cluster, random = self._cluster, self._random
+        cluster.network.rates = FaultRates(*(self._pick([0, 0, 0.02, 0.1]) for _ in FaultRates._fields))
+        cluster.postgres.slow_share = self._pick([0, 0, 0.1])
         kinds = only or random.sample([*_COMMON * 2, *_OF_SERVERS, *_OF_NODES], random.randint(1, 6))
         for _ in range(random.randint(1, 10)):
-            self._clock.after(random.uniform(0, STORM_S), getattr(self, f"_{self._pick(kinds)}"))
-        self._clock.after(STORM_S, self._calm)
-        self.end_s, self._lies_in_wait = STORM_S, False
-        self._depose_unfit_leaders()
+            self._clock.after(random.uniform(0, FAULTY_S), getattr(self, f"_{self._pick(kinds)}"))
+        self._clock.after(FAULTY_S, self._stop)
+        self.end_s = FAULTY_S
+        self._depose_unhealthy_leaders()
 
-    def _calm(self):
+    def _stop(self):
         cluster = self._cluster
-        cluster.network.weather, cluster.postgres.slowness = Weather(), 0
-        cluster.postgres.traps.clear()
-        self._lies_in_wait = False
+        cluster.network.rates, cluster.postgres.slow_share = FaultRates(), 0
+        cluster.postgres.write_faults.clear()
+        self._waits_for_launch = False
 
-    def _note(self, kind):
+    def _record(self, kind):
         self._tally[f"fault: {kind}"] += 1
         self._cluster.trace("fault", kind)
 
-    def _while(self, length_s=None):
-        """Some are longer than a lease, and some long enough for a node to be lost."""
+    def _duration(self, length_s=None):
+        """How long a fault lasts. Some are longer than a lease, and some long enough for a node to be lost."""
         length_s = length_s or self._pick([2, 2, 15, 15, 50, 50, 130, 200]) * self._random.uniform(1, 1.2)
         self.end_s = max(self.end_s, self._clock.now + length_s)
         return length_s
 
-    def _a_host(self, role=None):
+    def _pick_host(self, role=None):
         hosts = self._cluster.hosts
         role = role or self._pick(["ledger", "ledger", "registry", "placement", "preemption", "agent", "agent"])
         leader = self._cluster.postgres.leaders.get(role)
@@ -51,30 +58,30 @@ class Faults:
         return self._pick([host for host in hosts.values() if host.role == role])
 
     def _crash(self, host=None, length_s=None):
-        host = host or self._a_host()
-        if host.kill(self._while(length_s)):
-            self._note(f"{host.role} crashed")
+        host = host or self._pick_host()
+        if host.kill(self._duration(length_s)):
+            self._record(f"{host.role} crashed")
 
     def _freeze(self, host=None, length_s=None):
-        host = host or self._a_host()
+        host = host or self._pick_host()
         if (process := host.process).is_dead or process.is_frozen:
             return
-        self._note(f"{host.role} frozen")
+        self._record(f"{host.role} frozen")
         process.is_frozen = True
-        self._clock.after(self._while(length_s), process.thaw)
+        self._clock.after(self._duration(length_s), process.thaw)
 
-    def _depose_unfit_leaders(self, unfit_before=()):
+    def _depose_unhealthy_leaders(self, unhealthy_before=()):
         """As in `leader_election`: a standby closes the connection of a leader that stays frozen or cut off."""
         postgres = self._cluster.postgres
-        unfit = [it for it in postgres.leaders.values() if not self._is_fit(it.process)]
-        for leader in unfit:
-            if leader in unfit_before and any(map(self._is_fit, postgres.standbys(leader.schema))):
-                self._note(f"{leader.schema} deposed")
+        unhealthy = [it for it in postgres.leaders.values() if not self._is_healthy(it.process)]
+        for leader in unhealthy:
+            if leader in unhealthy_before and any(map(self._is_healthy, postgres.standbys(leader.schema))):
+                self._record(f"{leader.schema} deposed")
                 leader.close(unnoticed_s=self._pick([0, 1, leader_election.ANSWER_WITHIN_S]))
         if self._clock.now < self.end_s:
-            self._clock.after(leader_election.DEPOSE_AFTER_S, self._depose_unfit_leaders, unfit)
+            self._clock.after(leader_election.DEPOSE_AFTER_S, self._depose_unhealthy_leaders, unhealthy)
 
-    def _is_fit(self, process):
+    def _is_healthy(self, process):
         return not process.is_frozen and not self._cluster.network.is_cut(process)
 
     def _lose_lock(self):
@@ -83,19 +90,19 @@ class Faults:
 
         def unlock(_=None):
             if (leader := postgres.leaders.get("ledger")) and postgres.standbys("ledger"):
-                self._note("ledger lost its lock")
+                self._record("ledger lost its lock")
                 postgres.unlock(leader)
             return self._random.uniform(0.1, 8)
 
-        return unlock() if self._pick([True, False]) else postgres.traps["ledger"].append((True, unlock))
+        return unlock() if self._pick([True, False]) else postgres.write_faults["ledger"].append((True, unlock))
 
     def _partition(self, host=None, length_s=None):
-        self._cut((host or self._a_host()).name, self._while(length_s))
-        self._note("partition")
+        self._cut((host or self._pick_host()).name, self._duration(length_s))
+        self._record("partition")
 
     def _stop_nats(self):
-        self._cut("nats", self._while())
-        self._note("NATS down")
+        self._cut("nats", self._duration())
+        self._record("NATS down")
 
     def _cut(self, name, length_s):
         cut_until = self._cluster.network.cut_until
@@ -103,77 +110,77 @@ class Faults:
 
     def _restart_postgres(self):
         postgres = self._cluster.postgres
-        postgres.down_until_s = max(postgres.down_until_s, self._clock.now + self._while())
+        postgres.down_until_s = max(postgres.down_until_s, self._clock.now + self._duration())
         for connection in postgres.connections.copy():
             connection.close()
-        self._note("Postgres down")
+        self._record("Postgres down")
 
-    def _ambush(self):
-        self._lies_in_wait = True
+    def _lose_node_at_launch(self):
+        self._waits_for_launch = True
 
     def launch_is_read(self, node):
-        """An ambush: with a launch on its way, the node is away for about as long as it takes to be lost.
+        """After `_lose_node_at_launch`: with a launch on its way, take the node away until about when it is lost.
 
         Around then, the ledger or the registry may be away too, and a deposed registry may wake.
         """
-        if self._lies_in_wait:
-            self._lies_in_wait, uniform = False, self._random.uniform
+        if self._waits_for_launch:
+            self._waits_for_launch, uniform = False, self._random.uniform
             faults = [self._partition, self._crash, self._freeze]
             self._pick(faults)(self._cluster.hosts[node], uniform(175, 205))
             role, fault = self._pick(["ledger", "ledger", "registry"]), self._pick([*faults, None])
             for host in self._cluster.hosts.values():
                 if fault and host.role == role:
-                    self._clock.after(self._while(uniform(150, 190)), fault, host, uniform(30, 70))
+                    self._clock.after(self._duration(uniform(150, 190)), fault, host, uniform(30, 70))
             if self._pick([False, False, True]):
-                self._freeze(self._a_host("registry"), uniform(180, 220))
-            self._note("node away with a launch on its way")
+                self._freeze(self._pick_host("registry"), uniform(180, 220))
+            self._record("node away with a launch on its way")
 
-    def _trap_a_commit(self):
+    def _interrupt_a_write(self):
         schema, is_before = self._pick(["ledger", "ledger", "registry"]), self._pick([True, False])
-        trap = partial(self._spring, self._pick(["cut", "crash", "freeze"]), is_before)
-        self._cluster.postgres.traps[schema].append((is_before, trap))
+        fault = partial(self._interrupt, self._pick(["cut", "crash", "freeze"]), is_before)
+        self._cluster.postgres.write_faults[schema].append((is_before, fault))
 
-    def _spring(self, how, is_before, connection):
+    def _interrupt(self, how, is_before, connection):
         host = self._cluster.hosts[connection.process.name]
         if how == "freeze":
             return self._freeze(host)
-        self._note(f"unclear commit, {'not ' * is_before}made")
+        self._record(f"unclear commit, {'not ' * is_before}made")
         return connection.close() if how == "cut" else self._crash(host)
 
     def _lose_power(self):
-        host = self._a_host("agent")
-        host.kill(self._while())
+        host = self._pick_host("agent")
+        host.kill(self._duration())
         host.machine.lose_power()
-        self._note("machine restarted")
+        self._record("machine restarted")
 
     def _lose_machine(self):
         if not any(it.is_gone for it in self._cluster.machines):
-            host = self._a_host("agent")
+            host = self._pick_host("agent")
             host.machine.is_gone = True
             host.kill(None)
-            self._note("machine gone for good")
+            self._record("machine gone for good")
 
     def _restart_agent(self):
-        self._a_host("agent").stop(hands_back=self._pick([True, False]), away_s=self._while())
-        self._note("agent stopped in order")
+        self._pick_host("agent").stop(hands_back=self._pick([True, False]), away_s=self._duration())
+        self._record("agent stopped cleanly")
 
     def _reinstall(self):
-        host = self._a_host("agent")
-        if host.kill(self._while()):
+        host = self._pick_host("agent")
+        if host.kill(self._duration()):
             host.machine.reinstall()
-            self._note("agent lost its folder")
+            self._record("agent lost its folder")
 
     def _shrink(self):
         machine = self._pick(self._cluster.machines)
-        built, name = machine.built_as, self._pick(["gpu", "gpu", "cpu", "memory"])
-        least = built.get("sharedCpu", {}).get("cores", 0) * (name == "cpu")
-        machine.become(built | {"resources": built["resources"] | {name: max(built["resources"][name] // 2, least)}})
+        first, name = machine.first_spec, self._pick(["gpu", "gpu", "cpu", "memory"])
+        least = first.get("sharedCpu", {}).get("cores", 0) * (name == "cpu")
+        machine.change_to(first | {"resources": first["resources"] | {name: max(first["resources"][name] // 2, least)}})
         if self._random.random() < 0.5:
-            self._clock.after(self._while(), machine.become, built)
-        self._note("node shrank")
+            self._clock.after(self._duration(), machine.change_to, first)
+        self._record("node shrank")
 
-    def _press(self):
+    def _add_pressure(self):
         machine = self._pick(self._cluster.machines)
-        machine.become(machine.spec, ("its memory is nearly used up",))
-        self._clock.after(self._while(), lambda: machine.become(machine.spec))
-        self._note("node under pressure")
+        machine.change_to(machine.spec, ("its memory is nearly used up",))
+        self._clock.after(self._duration(), lambda: machine.change_to(machine.spec))
+        self._record("node under pressure")

@@ -1,63 +1,44 @@
-"""Where a service runs, and what starts it again."""
+"""Runs each real service on the simulated clock, network and stores, and restarts it as a supervisor would."""
 
 import asyncio
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import count
+from math import inf
 from random import Random
 
 from apportion.callers import Caller
 from apportion.errors import ApportionError
 from apportion_agent.sync.agent import Agent
+from apportion_agent.sync.agent import Timers as AgentTimers
 from apportion_agent.sync.reconciler import Reconciler
 from apportion_agent.sync.utilisation import UtilisationSampler
-from apportion_ledger import service as ledger
+from apportion_ledger.core import Core, Options
 from apportion_placement import service as placement
 from apportion_preemption import service as preemption
 from apportion_registry import service as registry
-from apportion_registry.store import NodeStore, Stores
+from apportion_registry.store import Stores
 from apportion_registry.timers import Timers as RegistryTimers
-from tests.fault_simulation.clock import UNIX_START_S, Process
-from tests.fault_simulation.machines import Runner
+from tests.fault_simulation.checkers.hooks import LedgerHooks
+from tests.fault_simulation.clock import Process
+from tests.fault_simulation.machines import Driver
 from tests.fault_simulation.network import Bus
+from tests.fault_simulation.stores import MemoryLedgerStore, MemoryNodeStore, NoUtilisation
 
 _RESTART_DELAY_S = 5
-# Polling is slower than in the product, or it would take nearly all of a run.
+# Polling is slower than in the product, or it would take nearly all of a run. The timers that a guarantee depends on
+# (a node's lease, the loss of a node, grace periods, backoffs and timeouts) are the product's.
+_LEDGER_OPTIONS = Options(heads_every_s=15, proposer_lease_s=35, max_quick_read_us=inf)
+_REGISTRY_TIMERS = RegistryTimers(tick_s=5, silent_after_s=40)
 _FOLLOWING = {"ask_again_after_s": 5, "renew_lease_every_s": 15, "request_lease_every_s": 15}
-_SERVICES = {
-    "ledger": ledger.serve,
-    "registry": partial(registry.serve, timers=RegistryTimers(tick_s=5, silent_after_s=40)),
-    "placement": partial(
-        placement.serve, shards=(), scoring="cpu", timers=placement.Timers(**_FOLLOWING, replan_after_s=5)
-    ),
-    "preemption": partial(preemption.serve, shards=(), timers=preemption.Timers(**_FOLLOWING, tick_s=15)),
-}
-
-
-class _VirtualClock:
-    """The simulation's time, as an `apportion_runtime.clock.Clock`."""
-
-    def __init__(self, clock):
-        self._clock = clock
-
-    def now_ms(self):
-        return UNIX_START_S * 1000 + int(self._clock.now * 1e9) // 10**6
-
-    def monotonic_s(self):
-        return self._clock.now
-
-
-class _NoUtilisation:
-    """The simulated agents measure nothing."""
-
-    async def write(self, now_ms):
-        pass
-
-    async def keep_deleting_old_hours(self, clock):
-        pass
+_PLACEMENT_TIMERS = placement.Timers(**_FOLLOWING, replan_after_s=5)
+_PREEMPTION_TIMERS = preemption.Timers(**_FOLLOWING, tick_s=15)
+_AGENT_TIMERS = AgentTimers(heartbeat_s=10, sync_s=20, retry_s=4, sampler_tick_s=60)
 
 
 class Host:
+    """One service or agent. `process` is its latest process, and an agent has a `machine`."""
+
     def __init__(self, cluster, role, name, machine=None):
         self._cluster, self.role, self.name, self.machine = cluster, role, name, machine
         self._starts, self._hands_back = count(), False
@@ -93,35 +74,51 @@ class Host:
         while True:
             bus = Bus(self._cluster.network, self.process, Caller(self.role, self.name))
             try:
-                await (self._serve_machine(bus) if self.machine else self._serve(bus))
+                await getattr(self, f"_serve_{self.role}")(bus)
             except* (ApportionError, ConnectionError):
                 self._cluster.tally[f"{self.role} started again"] += not self.process.is_dead
             except* Exception as errors:
                 self._cluster.clock.fail(errors.exceptions[0])
             finally:
                 bus.close()
-            self.process.require_life()
+            self.process.require_alive()
             await asyncio.sleep(_RESTART_DELAY_S)
 
-    async def _serve(self, bus):
-        injected = {} if self.role == "ledger" else {"clock": _VirtualClock(self._cluster.clock)}
-        if self.role == "registry":
-            injected["open_stores"] = self._registry_stores
-        await _SERVICES[self.role](bus, **injected)
+    async def _serve_ledger(self, bus):
+        """Its core alone, without queries, events, the inbox or accounting."""
+        cluster = self._cluster
+        async with cluster.postgres.lead("ledger") as connection:
+            store = MemoryLedgerStore(connection, cluster.ledger_tables)
+            hooks = LedgerHooks(cluster.checker, cluster.commands_by_key)
+            core = await Core.start(bus, store, cluster.clock, _LEDGER_OPTIONS, hooks)
+            hooks.loaded(core.ledger)
+            await core.run()
 
-    @asynccontextmanager
-    async def _registry_stores(self, _is_healthy):
-        postgres = self._cluster.postgres
-        async with postgres.lead("registry") as connection, postgres.connect("registry"):
-            yield Stores(await NodeStore.open(connection), _NoUtilisation())
+    async def _serve_registry(self, bus):
+        cluster = self._cluster
 
-    async def _serve_machine(self, bus):
+        @asynccontextmanager
+        async def open_stores(_is_healthy):
+            async with cluster.postgres.lead("registry") as connection:
+                yield Stores(await MemoryNodeStore.open(connection, cluster.registry_tables), NoUtilisation())
+
+        await registry.serve(bus, clock=cluster.clock, timers=_REGISTRY_TIMERS, open_stores=open_stores)
+
+    async def _serve_placement(self, bus):
+        clock, on_round = self._cluster.clock, partial(self._cluster.checker.planned, self.role)
+        await placement.serve(bus, shards=(), scoring="cpu", clock=clock, timers=_PLACEMENT_TIMERS, on_round=on_round)
+
+    async def _serve_preemption(self, bus):
+        clock, on_round = self._cluster.clock, partial(self._cluster.checker.planned, self.role)
+        await preemption.serve(bus, shards=(), clock=clock, timers=_PREEMPTION_TIMERS, on_round=on_round)
+
+    async def _serve_agent(self, bus):
         """As `apportion_agent.service.serve_machine`."""
-        machine, folder = self.machine, self.machine.folder
-        runner, reconciler = Runner(folder, self.process), Reconciler(folder.agent, adopts=False)
-        for allocation, rendezvous in runner.recover().items():
+        machine, data_dir, clock = self.machine, self.machine.data_dir, self._cluster.clock
+        driver, reconciler = Driver(data_dir, self.process), Reconciler(data_dir.agent, adopts=False)
+        for allocation, rendezvous in driver.recover().items():
             reconciler.started(machine.name, allocation, rendezvous)
-        agent = Agent(bus, machine.offer(), reconciler, runner, UtilisationSampler())
+        agent = Agent(bus, machine.offer(), reconciler, driver, UtilisationSampler(), clock, _AGENT_TIMERS)
         try:
             await agent.join()
             await agent.run(f"agent.{machine.name}", current_offer=machine.offer)

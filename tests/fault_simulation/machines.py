@@ -1,4 +1,4 @@
-"""The nodes, and the processes that really run on them. A `Run` behaves as the shim and its job do together."""
+"""The machines, and the jobs' processes on them. A `Run` stands for one attempt's shim and process together."""
 
 import asyncio
 import signal
@@ -11,29 +11,30 @@ _TERMINATED, _KILLED = 128 + signal.SIGTERM, 128 + signal.SIGKILL
 
 
 class Machine:
-    """`witness` hears when a job's process starts and when it is gone."""
+    """`runs` has the processes that are alive, by allocation. `checker` is told of each that starts."""
 
-    def __init__(self, clock, spec, habits, witness, tally):
-        self.clock, self.name, self.habits, self.witness, self.tally = clock, spec["name"], habits, witness, tally
-        self.built_as = spec
+    def __init__(self, clock, spec, behaviours, checker, tally):
+        self.clock, self.name, self.behaviours = clock, spec["name"], behaviours
+        self.checker, self.tally = checker, tally
+        self.first_spec = spec
         self.runs, self.pressure, self._installs = {}, (), 0
         self.is_gone = False
         self.reinstall()
-        self.become(spec)
+        self.change_to(spec)
 
     def reinstall(self):
         """The next agent has a new identity, and knows nothing of what runs."""
         self._installs += 1
-        self.folder = Folder(self, f"{self.name}-{self._installs}")
+        self.data_dir = DataDir(self, f"{self.name}-{self._installs}")
         self._offer = None
 
-    def become(self, spec, pressure=()):
+    def change_to(self, spec, pressure=()):
         self.spec, self.pressure, self._offer = spec, pressure, None
 
     def offer(self):
         if not self._offer:
             condition = Condition(pressure=self.pressure)
-            self._offer = Offer(agent=self.folder.agent, nodes=[Node.model_validate(self.spec)], condition=condition)
+            self._offer = Offer(agent=self.data_dir.agent, nodes=[Node.model_validate(self.spec)], condition=condition)
         return self._offer
 
     def lose_power(self):
@@ -41,13 +42,13 @@ class Machine:
             run.vanish()
 
 
-class Folder:
+class DataDir:
     """What outlives an agent: the lease, and the attempts whose ends the ledger has not acknowledged."""
 
     def __init__(self, machine, agent):
         self.machine, self.agent, self.attempts = machine, agent, {}
         self.on_end = lambda run: None
-        self._lease_until_s, self._look = 0, None
+        self._lease_until_s, self._lease_timer = 0, None
 
     def renew(self, until_s):
         self._lease_until_s = until_s
@@ -55,10 +56,10 @@ class Folder:
 
     def watch_lease(self):
         """A shim checks its lease once a second."""
-        if self._look:
-            self._look.cancel()
+        if self._lease_timer:
+            self._lease_timer.cancel()
         clock = self.machine.clock
-        self._look = clock.after(max(self._lease_until_s - clock.now, 0) + 0.9, self.fence)
+        self._lease_timer = clock.after(max(self._lease_until_s - clock.now, 0) + 0.9, self.fence)
 
     def fence(self):
         grace_s = max(self._lease_until_s + FENCE_GRACE_S - self.machine.clock.now, 0)
@@ -69,21 +70,21 @@ class Folder:
 
 
 class Run:
-    def __init__(self, folder, allocation, launch):
-        self.folder, self.machine, self.allocation, self.launch = folder, folder.machine, allocation, launch
+    def __init__(self, data_dir, allocation, launch):
+        self.data_dir, self.machine, self.allocation, self.launch = data_dir, data_dir.machine, allocation, launch
         self.is_alive, self.has_finished, self.report = True, False, None
-        self._habits, self._ending, clock = self.machine.habits[launch.job], None, self.machine.clock
-        clock.guarded(self.machine.witness.process_starts, self)
+        self._behaviour, self._ending, clock = self.machine.behaviours[launch.job], None, self.machine.clock
+        clock.guarded(self.machine.checker.process_starts, self)
         self.machine.runs[allocation] = self
-        clock.after(self._habits.duration_s, self._exit, self._habits.exit_code)
+        clock.after(self._behaviour.duration_s, self._exit, self._behaviour.exit_code)
 
-    def stop(self, event="exited", message=None, longest_grace_s=float("inf")):
-        clock, habits = self.machine.clock, self._habits
+    def stop(self, event="exited", message=None, max_grace_s=float("inf")):
+        clock, behaviour = self.machine.clock, self._behaviour
         if self.is_alive and not self._ending:
             self._ending = event, message
-            self.machine.tally["fault: slow exit"] += habits.stops_after_s > 1
-            clock.after(habits.stops_after_s, self._exit, 0 if habits.stops_cleanly else _TERMINATED)
-        clock.after(min(self.launch.grace_ms / 1000, longest_grace_s), self._exit, _KILLED)
+            self.machine.tally["fault: slow exit"] += behaviour.stops_after_s > 1
+            clock.after(behaviour.stops_after_s, self._exit, 0 if behaviour.stops_cleanly else _TERMINATED)
+        clock.after(min(self.launch.grace_ms / 1000, max_grace_s), self._exit, _KILLED)
 
     def vanish(self):
         if self.is_alive:
@@ -98,7 +99,7 @@ class Run:
         self.has_finished = not self._ending and exit_code == 0
         report = Report(self.allocation, event, None if event == "lost" else exit_code, message)
         report.by_itself = self.has_finished
-        self.machine.clock.after(self._habits.lingers_s if self._ending else 0, self._record, report)
+        self.machine.clock.after(self._behaviour.reports_after_s if self._ending else 0, self._record, report)
 
     def _die(self):
         self.is_alive = False
@@ -106,42 +107,42 @@ class Run:
 
     def _record(self, report):
         self.report = report
-        self.folder.on_end(self)
+        self.data_dir.on_end(self)
 
 
-class Runner:
+class Driver:
     """Stands for `apportion_agent.drivers.processes.ProcessDriver`."""
 
-    def __init__(self, folder, process):
-        self._folder, self._process = folder, process
-        self._ended, self._some_ended = [run for run in folder.attempts.values() if run.report], asyncio.Event()
-        folder.on_end = self._note_end
+    def __init__(self, data_dir, process):
+        self._data_dir, self._process = data_dir, process
+        self._ended, self._some_ended = [run for run in data_dir.attempts.values() if run.report], asyncio.Event()
+        data_dir.on_end = self._on_end
 
     def recover(self):
-        return {allocation: _rendezvous(run) for allocation, run in self._folder.attempts.items()}
+        return {allocation: _rendezvous(run) for allocation, run in self._data_dir.attempts.items()}
 
     def start(self, allocation, launch):
-        self._process.require_life()
-        run = self._folder.attempts[allocation] = Run(self._folder, allocation, launch)
-        self._folder.watch_lease()
+        self._process.require_alive()
+        run = self._data_dir.attempts[allocation] = Run(self._data_dir, allocation, launch)
+        self._data_dir.watch_lease()
         return _rendezvous(run)
 
     def stop(self, allocation):
-        self._process.require_life()
-        self._folder.attempts[allocation].stop()
+        self._process.require_alive()
+        self._data_dir.attempts[allocation].stop()
 
     def abandon(self):
-        self._process.require_life()
-        for run in self._folder.attempts.values():
+        self._process.require_alive()
+        for run in self._data_dir.attempts.values():
             run.stop("lost", "its node's agent was stopped", ABANDON_GRACE_S)
 
     def delete(self, allocation):
-        self._process.require_life()
-        self._folder.attempts.pop(allocation, None)
+        self._process.require_alive()
+        self._data_dir.attempts.pop(allocation, None)
 
     def renew(self, until_s):
-        self._process.require_life()
-        self._folder.renew(until_s)
+        self._process.require_alive()
+        self._data_dir.renew(until_s)
 
     async def next_ends(self):
         while not self._ended:
@@ -150,7 +151,7 @@ class Runner:
         ended, self._ended = self._ended, []
         return [run.report for run in ended]
 
-    def _note_end(self, run):
+    def _on_end(self, run):
         self._ended.append(run)
         self._some_ended.set()
 

@@ -8,10 +8,10 @@ from apportion.errors import ApportionError, BadInputError, UnavailableError, fr
 from apportion_protocol.bodies import decode, encode
 from tests.fault_simulation.clock import settle
 
-LONGEST_DELAY_S = 30
+MAX_DELAY_S = 30
 
 
-class Weather(NamedTuple):
+class FaultRates(NamedTuple):
     """The probability of each fault, for each message."""
 
     loss: float = 0
@@ -20,10 +20,13 @@ class Weather(NamedTuple):
 
 
 class Network:
+    """A test may set `scripted_delays` to choose the delays of some requests. It returns None for the others."""
+
     def __init__(self, clock, seed, tally):
-        self.clock, self.weather, self.tally = clock, Weather(), tally
+        self.clock, self.rates, self.tally = clock, FaultRates(), tally
         self.subscribers = defaultdict(list)
         self.cut_until = defaultdict(float)  # By host. The server's own is "nats".
+        self.scripted_delays = lambda sender, subject, message: None
         self._seed, self._links = seed, {}
 
     def link(self, *ends):
@@ -34,17 +37,17 @@ class Network:
 
     def draw_delays(self, link):
         """The delay of each copy of a message: none if it is lost, and two if it is repeated."""
-        chance, weather = link.random.random, self.weather
+        chance, rates = link.random.random, self.rates
         delays = [0.001 + chance() * 0.02]
-        if (drawn := chance()) < weather.loss:
+        if (drawn := chance()) < rates.loss:
             self.tally["fault: message lost"] += 1
             return []
-        if drawn < weather.loss + weather.repeat:
+        if drawn < rates.loss + rates.repeat:
             self.tally["fault: message repeated"] += 1
-            delays.append(chance() ** 3 * LONGEST_DELAY_S)
-        elif drawn < weather.loss + weather.repeat + weather.delay:
+            delays.append(chance() ** 3 * MAX_DELAY_S)
+        elif drawn < rates.loss + rates.repeat + rates.delay:
             self.tally["fault: message delayed"] += 1
-            delays[0] += chance() ** 2 * LONGEST_DELAY_S
+            delays[0] += chance() ** 2 * MAX_DELAY_S
         return delays
 
     def send(self, link, delays, sender, receiver, function, *arguments):
@@ -74,7 +77,6 @@ class Bus:
 
     def __init__(self, network, process, caller):
         self._network, self.process, self._caller = network, process, caller
-        self.connection = self
         self._subscriptions, self._answering, self._is_closed = [], {}, False
 
     @property
@@ -126,12 +128,14 @@ class Bus:
         self._subscribe(subject, receive)
 
     async def ask(self, subject, message, *, timeout_s=10):
-        self.process.require_life()
+        self.process.require_alive()
         network, answer, body = self._network, self.process.create_future(), encode(message)
         servers = [each for each in network.subscribers[subject] if each[0].is_open]
         for server, receive in servers:
             link = network.link(self.process.name, subject, server.process.name)
             there, back = network.draw_delays(link), network.draw_delays(link)
+            if (scripted := network.scripted_delays(self.process.name, subject, message)) is not None:
+                there = scripted
 
             def respond(outcome, server=server, back=back):
                 network.send(_Link(None), back, server, self, settle, answer, outcome)
@@ -144,7 +148,7 @@ class Bus:
             timer.cancel()
 
     async def publish(self, subject, message=None):
-        self.process.require_life()
+        self.process.require_alive()
         network, body = self._network, encode(message)
         for listener, receive in network.subscribers[subject]:
             link = network.link(self.process.name, subject, listener.process.name)
@@ -155,9 +159,6 @@ class Bus:
 
     async def announce_ready(self, service, detail="ready"):
         pass
-
-    def jetstream(self):
-        return None
 
     def _subscribe(self, subject, receive):
         self._subscriptions.append((subject, (self, receive)))

@@ -1,34 +1,44 @@
-"""Connections to the simulated tables, and the leaders' locks. It stands for `apportion_runtime.database`."""
+"""What can fail in Postgres: connections, slow statements, and the leaders' locks. `stores.py` has the data."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import asynccontextmanager
 from random import Random
-
-import asyncpg
+from typing import NamedTuple
 
 from apportion.errors import UnavailableError
 from tests.fault_simulation.clock import settle
-from tests.fault_simulation.tables import LedgerTables, RegistryTables
 
-_WRITES = "SELECT write(", "UPDATE push", "WITH pushed"
+_WRITES = "commit", "begin", "accept", "discard"
+
+
+class Statement(NamedTuple):
+    """A call of a store's method. `run(*arguments)` is what happens on the server."""
+
+    name: str
+    arguments: tuple
+    run: Callable
 
 
 class Postgres:
-    """`on_statement` hears of each one that has run. A trap in `traps` springs at the next write, and may delay it."""
+    """Each of `listeners` is called with the connection, the statement and its outcome, once that has run.
 
-    def __init__(self, clock, seed, on_statement):
-        self.clock, self.on_statement = clock, on_statement
+    `write_faults` has, by schema, the faults that wait for a write. Each is a pair: whether it comes before the write
+    or after it, and a function of the connection. One that comes before may return a time to delay the write by.
+    """
+
+    def __init__(self, clock, seed):
+        self.clock, self.listeners = clock, []
         self.random = Random(f"postgres {seed}")
-        self.tables = {"ledger": LedgerTables(), "registry": RegistryTables()}
-        self.connections, self.leaders, self.traps = [], {}, defaultdict(list)
-        self.slowness, self.down_until_s = 0, 0
+        self.connections, self.leaders, self.write_faults = [], {}, defaultdict(list)
+        self.slow_share, self.down_until_s = 0, 0
         self._standbys = defaultdict(list)
 
     @asynccontextmanager
     async def connect(self, schema):
         process = asyncio.get_running_loop()
-        process.require_life()
+        process.require_alive()
         if self.clock.now < self.down_until_s:
             raise UnavailableError("no connection to Postgres")
         self.connections.append(connection := Connection(self, schema, process))
@@ -38,12 +48,13 @@ class Postgres:
             connection.close()
 
     @asynccontextmanager
-    async def lead(self, schema, *_):
+    async def lead(self, schema):
+        """Wait for the schema's lock, as `apportion_runtime.database.lead` does."""
         async with self.connect(schema) as connection:
             self._standbys[schema].append((connection, connection.expect()))
-            turn = self._standbys[schema][-1][1]
-            self._pass_on(schema)
-            await turn
+            granted = self._standbys[schema][-1][1]
+            self._grant_lock(schema)
+            await granted
             yield connection
 
     def standbys(self, schema):
@@ -52,15 +63,15 @@ class Postgres:
     def unlock(self, connection):
         if self.leaders.get(connection.schema) is connection:
             del self.leaders[connection.schema]
-            self.clock.after(0.01, self._pass_on, connection.schema)
+            self.clock.after(0.01, self._grant_lock, connection.schema)
 
-    def _pass_on(self, schema):
+    def _grant_lock(self, schema):
         standbys = self._standbys[schema]
         while standbys and schema not in self.leaders:
-            connection, turn = standbys.pop(0)
+            connection, granted = standbys.pop(0)
             if connection.is_open:
                 self.leaders[schema] = connection
-                settle(turn, None)
+                settle(granted, None)
 
 
 class Connection:
@@ -80,43 +91,33 @@ class Connection:
         self.process.call_soon(self.process.call_later, unnoticed_s, self._notice)
 
     def expect(self):
-        self.process.require_life()
+        self.process.require_alive()
         assert not self._answer or self._answer.done(), "another statement is in progress on the connection"
         self._answer = self.process.create_future()
         return self._answer
 
-    async def fetch(self, statement, *arguments):
+    async def execute(self, statement):
         postgres = self._postgres
-        delay_s = postgres.random.random() * (3 if postgres.random.random() < postgres.slowness else 0.005)
-        postgres.clock.after(delay_s, self._run, statement, arguments, answer := self.expect())
+        delay_s = postgres.random.random() * (3 if postgres.random.random() < postgres.slow_share else 0.005)
+        postgres.clock.after(delay_s, self._run, statement, answer := self.expect())
         return await answer
 
-    execute = fetch
-
-    async def fetchrow(self, statement, *arguments):
-        return next(iter(await self.fetch(statement, *arguments)), None)
-
-    async def fetchval(self, statement, *arguments):
-        return (await self.fetchrow(statement, *arguments) or [None])[0]
-
-    async def executemany(self, statement, rows):
-        await self.fetch(statement, list(rows))
-
-    def _run(self, statement, arguments, answer):
+    def _run(self, statement, answer):
         postgres = self._postgres
-        traps = postgres.traps[self.schema] if self.is_open and statement.lstrip().startswith(_WRITES) else ()
-        is_before, spring = traps.pop() if traps else (False, None)
-        if is_before and (delay_s := spring(self)):
-            return postgres.clock.after(delay_s, self._run, statement, arguments, answer)
+        faults = postgres.write_faults[self.schema] if self.is_open and statement.name in _WRITES else ()
+        is_before, fault = faults.pop() if faults else (False, None)
+        if is_before and (delay_s := fault(self)):
+            return postgres.clock.after(delay_s, self._run, statement, answer)
         if not self.is_open:
             return self.close()
         try:
-            outcome = postgres.tables[self.schema].statements[statement](*arguments)
-        except asyncpg.PostgresError as error:
+            outcome = statement.run(*statement.arguments)
+        except UnavailableError as error:
             outcome = error
-        postgres.on_statement(self, statement, arguments, outcome)
-        if spring and not is_before:
-            spring(self)
+        for listener in postgres.listeners:
+            listener(self, statement, outcome)
+        if fault and not is_before:
+            fault(self)
         return settle(answer, outcome) if self.is_open else self.close()
 
     def _notice(self):

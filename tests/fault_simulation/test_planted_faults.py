@@ -11,23 +11,27 @@ from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.storage import store
 from apportion_registry.directory import NodeDirectory
 from tests.fault_simulation.cluster import Cluster
-from tests.fault_simulation.wiring import around
+from tests.fault_simulation.stores import MemoryLedgerStore
 from tests.support.checker.judge import ViolationError
 
 MAX_SEEDS = 200
 
 
-def no_fencing(patch):
-    @around(patch, store, "_in_parts")
-    def _(in_parts, steps):
-        return in_parts({step: rows for step, rows in steps.items() if step != "fence"})
+def around(patch, owner, name):
+    """The decorated function replaces one of the product's, which it gets as its first argument."""
 
-    @around(patch, store.Store, "confirm")
-    async def _(*_):
-        pass
+    def install(function):
+        real = getattr(owner, name)
+        patch.setattr(owner, name, lambda *arguments, **options: function(real, *arguments, **options))
+
+    return install
+
+
+def no_fencing(patch):
+    """The fence is the store's. test_stores.py shows that the real one refuses the same commits."""
+    patch.setattr(MemoryLedgerStore, "_require_lead", lambda *_, **__: None)
 
 
 def acknowledging_before_the_commit(patch):
@@ -90,10 +94,10 @@ def editing_a_busy_queue(patch):
     ("plant", "faults", "invariants"),
     [
         (no_fencing, ["lose_lock"], {"duplicate run", "books", "capacity"}),
-        (acknowledging_before_the_commit, ["trap_a_commit"], {"duplicate run"}),
-        (a_lease_that_never_ends, ["ambush"], {"duplicate run"}),
-        (renewing_the_lease_of_a_node_that_is_being_lost, ["ambush"], {"duplicate run"}),
-        (acting_on_an_answer_from_before_a_freeze, ["ambush"], {"duplicate run"}),
+        (acknowledging_before_the_commit, ["interrupt_a_write"], {"duplicate run"}),
+        (a_lease_that_never_ends, ["lose_node_at_launch"], {"duplicate run"}),
+        (renewing_the_lease_of_a_node_that_is_being_lost, ["lose_node_at_launch"], {"duplicate run"}),
+        (acting_on_an_answer_from_before_a_freeze, ["lose_node_at_launch"], {"duplicate run"}),
         (handing_over_a_busy_node, ["reinstall"], {"duplicate run"}),
         (starting_before_the_victims_have_gone, ["crash"], {"capacity"}),
         (losing_failures_in_a_restart, ["restart_postgres"], {"books"}),

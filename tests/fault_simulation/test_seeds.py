@@ -17,7 +17,6 @@ SEEDS = seeds(default=60)
 pytestmark = UNTIMED_IF_CHOSEN
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 60, reason="too few seeds to reach everything")
 
-RARE = {786: "a victim evicts its preemptor", 945: "an old offer arrives last", 3433: "a fetch is lost"}
 INVARIANTS = [
     *("capacity", "quota", "books", "arithmetic", "shares", "loop", "futile eviction", "over-eviction", "entitlement"),
     *("missed reclaim", "starvation", "gang", "poison job", "tree", "node", "duplicate run", "explanation", "liveness"),
@@ -27,7 +26,7 @@ FAULTS = [
     *(f"{role} {how}" for role in ("ledger", "registry", "agent") for how in ("crashed", "frozen")),
     *("NATS down", "Postgres down", "ledger deposed", "registry deposed", "ledger lost its lock", "commit fenced off"),
     *("unclear commit, made", "unclear commit, not made", "slow exit", "node fenced itself", "node shrank"),
-    *("machine restarted", "machine gone for good", "agent stopped in order", "agent lost its folder"),
+    *("machine restarted", "machine gone for good", "agent stopped cleanly", "agent lost its folder"),
     *("node under pressure", "node away with a launch on its way"),
     *(f"{role} {how}" for role in ("placement", "preemption") for how in ("crashed", "frozen")),
 ]
@@ -43,13 +42,8 @@ def test_every_invariant_holds_and_all_work_that_can_finish_does(swept):
     assert failures == {}
 
 
-@pytest.mark.parametrize("seed", RARE, ids=RARE.values())
-def test_a_rare_seed(seed):
-    assert Cluster(seed).run().tally["judged: liveness"]
-
-
 @needs_many_seeds
-def test_every_invariant_is_judged_and_every_fault_strikes(swept):
+def test_every_invariant_is_judged_and_every_fault_happens(swept):
     tally, _ = swept
     expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
     assert [what for what in expected if not tally[what]] == []

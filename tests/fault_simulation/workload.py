@@ -1,21 +1,63 @@
-"""What a seed asks of the cluster: its first file, and the commands of its users and its admin over time."""
+"""What is asked of the cluster: its nodes, its first file, and the commands of its users and its admin over time."""
 
 from collections import namedtuple
 from random import Random
+from typing import NamedTuple
+
+import yaml
 
 from apportion import subjects
 from tests.support.engine.clusters import GIB, POISONS, cluster_of
 from tests.support.timed.scenarios import MODES
 
-STORM_S = 300
+FAULTY_S = 300  # Commands are sent, and faults begin, within this time from the start.
+_DEFAULTS = {"command": ["work"], "gracePeriod": 30, "retries": 0}
 BAD_AMOUNTS = [{"gpu": "NaN"}, {"cpu": "inf"}, {"gpu": -2}, {"memory": 0.5}, {"memory": 10**30}]
 
-# How a job's processes behave. After being stopped, one `lingers` before its end is recorded.
-Habits = namedtuple("Habits", "duration_s exit_code stops_after_s stops_cleanly lingers_s")
 Command = namedtuple("Command", "at_s subject body")
 
 
-class Workload:
+class Behaviour(NamedTuple):
+    """How a job's processes behave."""
+
+    duration_s: float
+    exit_code: int = 0
+    stops_after_s: float = 0.1  # From SIGTERM.
+    stops_cleanly: bool = False  # Whether it then exits with 0.
+    reports_after_s: float = 0  # From the exit of a process that was stopped, until its agent can see that.
+
+
+class Workload(NamedTuple):
+    """Specs are written as in a cluster file. `jobs` and `behaviours` are by name, and `bad_jobs` must be refused."""
+
+    nodes: list
+    first_file: dict
+    commands: list
+    jobs: dict
+    behaviours: dict
+    bad_jobs: set
+
+    @classmethod
+    def random(cls, seed):
+        drawn = _Generator(seed)
+        return cls(drawn.nodes, drawn.first_file, drawn.commands, drawn.jobs, drawn.behaviours, drawn.bad_jobs)
+
+    @classmethod
+    def from_file(cls, path):
+        """A cluster file, in which each job has an `arrival` and a `duration` in seconds.
+
+        The services take some seconds to start, and a job that arrives before its queue exists is refused.
+        """
+        file = yaml.safe_load(path.read_text())
+        jobs = {job["name"]: _DEFAULTS | job for job in file["jobs"]}
+        behaviours = {name: Behaviour(job.pop("duration")) for name, job in jobs.items()}
+        commands = [Command(job.pop("arrival"), subjects.SUBMIT, {"jobs": [job]}) for job in jobs.values()]
+        return cls(
+            file["nodes"], {"shards": file["shards"], "queues": file["queues"]}, commands, jobs, behaviours, set()
+        )
+
+
+class _Generator:
     def __init__(self, seed):
         self._random = random = Random(f"workload {seed}")
         self._pick = pick = random.choice
@@ -24,42 +66,42 @@ class Workload:
         self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
         self.nodes = [node | {"cordoned": False} for node in self.nodes]
         self._has = {kind for kind in ("slow", "stuck", "failing", "admin", "edits") if random.random() < 0.5}
-        self.jobs, self.habits, self.commands, self.bad_jobs = {}, {}, [], set()
-        self._like = cluster["jobs"]
-        first = [self._job(job) for job in self._like if "running" in job]
+        self.jobs, self.behaviours, self.commands, self.bad_jobs = {}, {}, [], set()
+        self._templates = cluster["jobs"]
+        first = [self._job(job) for job in self._templates if "running" in job]
         self.first_file = {"shards": [self.shard], "queues": self.queues, "jobs": first}
-        later = [job for job in self._like if "running" not in job]
-        later += [pick(self._like) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
+        later = [job for job in self._templates if "running" not in job]
+        later += [pick(self._templates) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
         for job in later:
-            self._add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, STORM_S])))
+            self._add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, FAULTY_S])))
         self._add_extras()
         for _ in range(random.randint(1, 3) * ("admin" in self._has)):
-            self._add_order()
+            self._add_node_command()
         for _ in range(random.randint(1, 3) * ("edits" in self._has)):
-            at_s = random.uniform(0, STORM_S)
+            at_s = random.uniform(0, FAULTY_S)
             for subject, body in self._racing_edits():
                 self._add(subject, body, at_s + random.uniform(0, 0.01))
 
     def _add(self, subject, body, at_s=None):
-        self.commands.append(Command(self._random.uniform(0, STORM_S) if at_s is None else at_s, subject, body))
+        self.commands.append(Command(self._random.uniform(0, FAULTY_S) if at_s is None else at_s, subject, body))
 
     def _leaf(self):
-        return self._pick(self._like)["queue"]
+        return self._pick(self._templates)["queue"]
 
-    def _job(self, like):
-        """It names what a command would otherwise get by default, which the checker does not know of."""
+    def _job(self, template):
+        """Its CPU and memory are always given, since the checkers do not know the defaults for a job with a command."""
         pick, has = self._pick, self._has
-        job = {field: value for field, value in like.items() if field != "running"}
+        job = {field: value for field, value in template.items() if field != "running"}
         job |= {"command": ["work"], "gracePeriod": pick([0, 30, 30, 60]), "retries": pick([0, 1, 3])}
         job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
         fails = "failing" in has and self._random.random() < 0.25
         self.jobs[job["name"]] = job
-        self.habits[job["name"]] = Habits(
+        self.behaviours[job["name"]] = Behaviour(
             duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]),
             exit_code=int(fails),
             stops_after_s=pick([0, 10, 45, 1000]) if "slow" in has else 0.1,
             stops_cleanly=pick([True, False]),
-            lingers_s=pick([0, 0, 150]) if "stuck" in has else 0,
+            reports_after_s=pick([0, 0, 150]) if "stuck" in has else 0,
         )
         return job
 
@@ -74,12 +116,12 @@ class Workload:
         for _ in range(pick([0, 0, 1, 2])):
             self._add(pick([subjects.CANCEL, subjects.CANCEL, subjects.DELETE]), {"jobs": [pick(list(self.jobs))]})
 
-    def _add_order(self):
-        nodes, at_s = {"nodes": [self._pick(self.nodes)["name"]]}, self._random.uniform(0, STORM_S)
+    def _add_node_command(self):
+        nodes, at_s = {"nodes": [self._pick(self.nodes)["name"]]}, self._random.uniform(0, FAULTY_S)
         subject = self._pick([subjects.CORDON, subjects.DRAIN, subjects.DRAIN, subjects.DELETE_NODES])
         self._add(subject, nodes, at_s)
         if subject != subjects.DELETE_NODES:
-            self._add(subjects.UNCORDON, nodes, min(at_s + self._pick([5, 60, 120]), STORM_S))
+            self._add(subjects.UNCORDON, nodes, min(at_s + self._pick([5, 60, 120]), FAULTY_S))
 
     def _racing_edits(self):
         pick = self._pick
@@ -89,7 +131,7 @@ class Workload:
             return subjects.APPLY, {"queues": list(queues)}
 
         def submit(queue):
-            return subjects.SUBMIT, {"jobs": [self._job(pick(self._like) | {"name": f"{new}j", "queue": queue})]}
+            return subjects.SUBMIT, {"jobs": [self._job(pick(self._templates) | {"name": f"{new}j", "queue": queue})]}
 
         match pick(["cycle", "child", "delete", "terms", "mode"]):
             case "cycle":

@@ -18,7 +18,7 @@ from apportion_ledger.machine.commands import Submission
 from apportion_ledger.reads.memory import Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.storage.loading import load_ledger
-from apportion_ledger.storage.store import Store
+from apportion_ledger.storage.postgres import PostgresStore
 from apportion_protocol.node_messages import NodeFact, Report, Sync
 from apportion_runtime import database
 
@@ -67,7 +67,7 @@ class Rig:
                 rig.query_reader.close()
 
     async def restart(self):
-        self.store = Store(self.connection)
+        self.store = PostgresStore(self.connection)
         self.ledger = await load_ledger(self.store, self.now_ms)
         self.log = ReplicationLog(self.ledger)
         if self.query_reader:

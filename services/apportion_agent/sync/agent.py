@@ -16,9 +16,9 @@ have killed the jobs by 150 s, and only at 180 s are the jobs requeued.
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from typing import Protocol, TypeVar
 
@@ -30,20 +30,31 @@ from apportion_protocol import internal
 from apportion_protocol.audit_messages import Readings
 from apportion_protocol.node_messages import HEARTBEAT_S, SELF_FENCE_AFTER_S, Heartbeat, Launch, Offer, Report
 from apportion_runtime.bus import Bus
-from apportion_runtime.clock import now_ms
+from apportion_runtime.clock import BOOT_CLOCK, Clock
 from apportion_runtime.telemetry import traces
 from apportion_runtime.waiting import wait_at_most
 
 T = TypeVar("T")
 R = TypeVar("R")
 _log = logging.getLogger(__name__)
-_SYNC_S = 2
 _CHECKS_BETWEEN_OFFERS = 30
-_RETRY_S = 0.25
 _STOP_TIMEOUT_S = 7
 _LEAVE_TIMEOUT_S = 2
 _MEASURE_EVERY_S = 10
 _MAX_READINGS_PER_S = 10_000
+
+
+@dataclass(frozen=True)
+class Timers:
+    """How often the agent polls. The length of its lease is not here, since the registry relies on that."""
+
+    heartbeat_s: float = HEARTBEAT_S  # The node's health is checked as often.
+    sync_s: float = 2
+    retry_s: float = 0.25
+    sampler_tick_s: float = 1
+
+
+TIMERS = Timers()
 
 
 class Driver(Protocol):
@@ -68,14 +79,25 @@ class Driver(Protocol):
 
 
 class Agent:
+    """The monotonic time of `clock` must be the one on which the driver enforces the lease."""
+
     def __init__(
-        self, bus: Bus, offer: Offer, reconciler: Reconciler, driver: Driver, sampler: UtilisationSampler
+        self,
+        bus: Bus,
+        offer: Offer,
+        reconciler: Reconciler,
+        driver: Driver,
+        sampler: UtilisationSampler,
+        clock: Clock = BOOT_CLOCK,
+        timers: Timers = TIMERS,
     ) -> None:
         self._bus = bus
         self._offer = offer
         self._reconciler = reconciler
         self._driver = driver
         self._sampler = sampler
+        self._clock = clock
+        self._timers = timers
         self._sync_due = asyncio.Event()
         self._leased_nodes = 0
         self._lease_until_s = 0.0
@@ -123,10 +145,10 @@ class Agent:
 
     async def _make_offer(self, *, again: bool = False) -> None:
         while True:
-            asked_s, offer = _now_s(), self._offer.model_copy(update={"again": again})
+            asked_s, offer = self._clock.monotonic_s(), self._offer.model_copy(update={"again": again})
             if lease := await self._ask(internal.OFFER, offer):
                 break
-            await asyncio.sleep(_RETRY_S)
+            await asyncio.sleep(self._timers.retry_s)
         if not lease.nodes:
             raise ApportionError("another agent has taken over all the nodes of this one")
         self._leased_nodes = lease.nodes
@@ -135,9 +157,9 @@ class Agent:
 
     async def _keep_lease(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            asked_s = _now_s()
-            lease = await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent), HEARTBEAT_S)
+            await asyncio.sleep(self._timers.heartbeat_s)
+            asked_s = self._clock.monotonic_s()
+            lease = await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent), self._timers.heartbeat_s)
             if lease and lease.nodes >= self._leased_nodes:
                 self._renew(asked_s)
             elif lease:
@@ -158,7 +180,7 @@ class Agent:
     async def _keep_checking_health(self, current_offer: Callable[[], Offer]) -> None:
         """An unchanged offer is also repeated at times, since a delayed older one may have replaced it."""
         for checks in count(1):
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(self._timers.heartbeat_s)
             before, self._offer = self._offer, await asyncio.to_thread(current_offer)
             if self._offer != before:
                 _log.warning("node health changed: %s", "; ".join(self._offer.condition.troubles) or "healthy again")
@@ -169,9 +191,9 @@ class Agent:
     async def _keep_measuring(self) -> None:
         sampler, due_s = self._sampler, 0.0
         while True:
-            await asyncio.sleep(1 + len(sampler.launches) / _MAX_READINGS_PER_S)
-            if sampler.has_changed or (sampler.launches and _now_s() >= due_s):
-                sampler.has_changed, due_s = False, _now_s() + _MEASURE_EVERY_S
+            await asyncio.sleep(self._timers.sampler_tick_s + len(sampler.launches) / _MAX_READINGS_PER_S)
+            if sampler.has_changed or (sampler.launches and self._clock.monotonic_s() >= due_s):
+                sampler.has_changed, due_s = False, self._clock.monotonic_s() + _MEASURE_EVERY_S
                 readings = await asyncio.to_thread(sampler.read, list(sampler.launches.values()))
                 await self._ask(internal.READINGS, Readings(self._offer.agent, readings))
 
@@ -189,20 +211,20 @@ class Agent:
         await self._bus.announce_ready(service, detail)
         while True:
             if not self._reconciler.needs_sync:
-                await wait_at_most(self._sync_due, _SYNC_S)
+                await wait_at_most(self._sync_due, self._timers.sync_s)
             await self._sync_until_answered()
 
     async def _sync_until_answered(self) -> None:
         # Without a lease there is no sync: each new attempt would be stopped at once, and be placed here again.
-        while _now_s() >= self._lease_until_s or not await self._sync():
-            await asyncio.sleep(_RETRY_S)
+        while self._clock.monotonic_s() >= self._lease_until_s or not await self._sync():
+            await asyncio.sleep(self._timers.retry_s)
 
     async def _sync(self) -> bool:
         self._sync_due.clear()
         request, lease_until_s = self._reconciler.request(), self._lease_until_s
         desired = await self._ask(internal.SYNC, request)
         # If the agent was frozen until its lease expired, the attempts in this reply may have been requeued since.
-        if desired is None or _now_s() >= lease_until_s:
+        if desired is None or self._clock.monotonic_s() >= lease_until_s:
             return False
         self._sampler.track(desired)
         for instruction in self._reconciler.synced(request, desired):
@@ -217,12 +239,12 @@ class Agent:
         return True
 
     def _start(self, allocation: int, launch: Launch) -> None:
-        began_ms = now_ms()
+        began_ms = self._clock.now_ms()
         if rendezvous := self._driver.start(allocation, launch):
             self._reconciler.set_rendezvous(allocation, rendezvous)
         if launch.started_ms is None and traces.is_traced(launch.job_id):
             job = launch.job_id, launch.job, launch.queue
-            traces.record("launch", job, began_ms, now_ms(), {"replica": launch.replica})
+            traces.record("launch", job, began_ms, self._clock.now_ms(), {"replica": launch.replica})
 
     async def _ask(self, subject: Subject[T, R], message: T, timeout_s: float = 10) -> R | None:
         """Returns None after a failure that is worth a retry. A failure that repeats is logged only once."""
@@ -237,8 +259,3 @@ class Agent:
             return None
         self._last_errors.pop(subject, None)
         return answer
-
-
-def _now_s() -> float:
-    """A clock that processes share, and that keeps running while the machine is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)

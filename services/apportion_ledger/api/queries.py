@@ -19,7 +19,7 @@ from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
-from apportion_ledger.storage.store import as_json
+from apportion_ledger.storage.postgres import as_json
 from apportion_runtime.clock import Clock
 
 _HISTORY = f"""

@@ -10,7 +10,7 @@ from apportion import tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Kind, Result
-from apportion_engine import Applier, Job, Observer, State, require_few_resources, translate
+from apportion_engine import Applier, Job, State, require_few_resources, translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.rows import QueueRow, ShardRow
 
@@ -33,8 +33,8 @@ def _definitions(shards: dict[str, Shard], queues: dict[str, Queue]) -> Definiti
 
 
 class Catalog:
-    def __init__(self, builder: BatchBuilder, observer_of: Callable[[str], Observer]) -> None:
-        self._builder, self._observer_of = builder, observer_of
+    def __init__(self, builder: BatchBuilder, new_applier: Callable[[str], Applier]) -> None:
+        self._builder, self._new_applier = builder, new_applier
         self.definitions = _definitions({}, {})
         self.appliers: dict[str, Applier] = {}
         self._positions: dict[str, int] = {}
@@ -127,7 +127,7 @@ class Catalog:
         self.definitions = definitions
         for name, queues in _by_shard(definitions).items():
             if name not in self.appliers:
-                self.appliers[name] = Applier(State(), self._builder, self._observer_of(name))
+                self.appliers[name] = self._new_applier(name)
                 self.appliers[name].now_ms = self._builder.now_ms
             settings = translate.configured(definitions.shards[name], queues)
             if settings != self.appliers[name].state.settings:

@@ -15,6 +15,7 @@ from apportion_engine import changes, translate
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog
+from apportion_ledger.machine.hooks import Hooks
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
 MAX_JOBS = 2_000_000
@@ -45,8 +46,8 @@ class Commands:
     Before each batch, the commit loop looks up those that the batch names, and puts them in `jobs` and `keys`.
     """
 
-    def __init__(self, builder: BatchBuilder, catalog: Catalog) -> None:
-        self._builder, self._catalog = builder, catalog
+    def __init__(self, builder: BatchBuilder, catalog: Catalog, hooks: Hooks) -> None:
+        self._builder, self._catalog, self._hooks = builder, catalog, hooks
         self.max_jobs = MAX_JOBS
         self.jobs: dict[str, StoredJob] = {}
         self.keys: dict[str, KeyRow] = {}
@@ -68,7 +69,9 @@ class Commands:
                 given = key.rpartition(KEY_SEPARATOR)[2]
                 raise BadInputError(f"the key {given!r} was used for a different command; give each command its own")
             return bytes(first.receipt)
+        self._hooks.command_begins(key)
         receipt = Receipt(results=command()).model_dump_json().encode()
+        self._hooks.command_accepted()
         if key:
             self.keys[key] = KeyRow(key, fingerprint, Raw(receipt), self._builder.now_ms)
             self._builder.batch.keys.append(self.keys[key])

@@ -8,6 +8,7 @@ from apportion_ledger.machine.batch import Batch, BatchBuilder
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.machine.fleet import Fleet
+from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.recorder import LiveAllocations, Recorder
 from apportion_ledger.machine.rows import AllocationRow
@@ -16,15 +17,18 @@ from apportion_ledger.machine.rows import AllocationRow
 class Ledger:
     """Every change happens between `begin` and `finish`."""
 
-    def __init__(self, epoch: int, last_id: int) -> None:
-        self.epoch = epoch
+    def __init__(self, epoch: int, last_id: int, hooks: Hooks = NO_HOOKS) -> None:
+        self.epoch, self._hooks = epoch, hooks
         builder = self.builder = BatchBuilder(last_id)
         allocations, assignments = LiveAllocations(builder), NodeAssignments(builder)
         self.allocations = allocations
-        self.catalog: Catalog = Catalog(
-            builder, lambda shard: Recorder(shard, builder, allocations, assignments, lambda: self.shard(shard).state)
-        )
-        self.commands = Commands(builder, self.catalog)
+
+        def new_applier(shard: str) -> Applier:
+            recorder = Recorder(shard, builder, allocations, assignments, lambda: self.shard(shard).state)
+            return hooks.new_applier(builder, recorder)
+
+        self.catalog: Catalog = Catalog(builder, new_applier)
+        self.commands = Commands(builder, self.catalog, hooks)
         self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
         self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
@@ -46,6 +50,7 @@ class Ledger:
     def finish(self) -> Batch:
         for applier in self.catalog.appliers.values():
             applier.advance()
+        self._hooks.batch_finished(self.builder.batch)
         return self.builder.batch
 
     def pending_reasons(self, applier: Applier, now_ms: int) -> PendingReasons:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import asyncpg
 
 from apportion.errors import UnavailableError
-from apportion_ledger.storage.store import require_epoch
+from apportion_ledger.storage.postgres import require_epoch
 from apportion_runtime import database
 from apportion_runtime.database import Connection
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from apportion import cluster
 from apportion_engine import JOB_RECORD_VERSION, JobBatch, JobRecord, changes
+from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.storage.store import Store
 
@@ -23,9 +24,9 @@ _REBUILT_PER_PAGE = 5000
 _decode_record = msgspec.json.Decoder(JobRecord).decode
 
 
-async def load_ledger(store: Store, now_ms: int) -> Ledger:
+async def load_ledger(store: Store, now_ms: int, hooks: Hooks = NO_HOOKS) -> Ledger:
     """Starts a new epoch, so that no earlier leader can commit any more."""
-    ledger = Ledger(*await store.take_over(now_ms))
+    ledger = Ledger(*await store.take_over(now_ms), hooks)
     ledger.catalog.restore(await store.shards(), await store.queues())
     ledger.fleet.restore(await store.nodes())
     await _load_jobs(store, ledger)

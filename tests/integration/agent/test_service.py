@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,9 +15,9 @@ from apportion.messages import LogsQuery, LogsReply
 from apportion_agent.fingerprint import health
 from apportion_agent.fingerprint.gpus import Gpus
 from apportion_agent.service import serve_machine, serve_simulated
-from apportion_agent.sync import agent
+from apportion_agent.sync.agent import Timers
 from apportion_protocol import internal
-from apportion_protocol.node_messages import Heartbeat, Offer, Report
+from apportion_protocol.node_messages import HEARTBEAT_S, Heartbeat, Offer, Report
 from apportion_registry.service import serve as serve_registry
 from tests.support.agent_rig import settings
 from tests.support.registry_rig import Ledger, launch, running, until
@@ -28,18 +29,19 @@ NODE = "gpu-01.example.org"
 async def ledger(nats_url, database_url, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(agent, "_RETRY_S", 0.02)
     async with Ledger.serving() as ledger, running(serve_registry, "registry"):
         yield ledger
 
 
-def machine(status=f"agent.{NODE}", stop_jobs_on_exit=False, **more):
+def machine(status=f"agent.{NODE}", stop_jobs_on_exit=False, heartbeat_s=HEARTBEAT_S, **more):
     chosen = settings(name=NODE, resources={"gpu": 2}, labels={"rack": "r1"}, work_dir=str(Path.cwd()), **more)
-    return running(serve_machine, status, stop_jobs_on_exit=stop_jobs_on_exit, settings=chosen)
+    timers = Timers(heartbeat_s=heartbeat_s, retry_s=0.02)
+    return running(serve_machine, status, stop_jobs_on_exit=stop_jobs_on_exit, settings=chosen, timers=timers)
 
 
-def simulator(*names, status="agent.simulated"):
-    return running(serve_simulated, status, nodes=[Node(name=name) for name in names], stop_delay_ms=20)
+def simulator(*names, status="agent.simulated", heartbeat_s=HEARTBEAT_S):
+    nodes, timers = [Node(name=name) for name in names], Timers(heartbeat_s=heartbeat_s, retry_s=0.02)
+    return running(serve_simulated, status, nodes=nodes, stop_delay_ms=20, timers=timers)
 
 
 async def waiting_job(ledger, tmp_path, name="job"):
@@ -95,9 +97,8 @@ async def test_an_agent_that_stops_its_jobs_hands_them_back_after_closing_its_no
     assert (ledger.ends[job].event, ledger.presence_at_end[job]) == ("lost", "silent")
 
 
-async def test_a_machine_whose_name_was_taken_stops_its_jobs_and_ends(ledger, tmp_path, home, monkeypatch):
-    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.2)
-    async with machine() as task:
+async def test_a_machine_whose_name_was_taken_stops_its_jobs_and_ends(ledger, tmp_path, home):
+    async with machine(heartbeat_s=0.2) as task:
         job = await waiting_job(ledger, tmp_path)
         while ledger.facts[NODE].agent != "other":
             await ledger.bus.ask(internal.HEARTBEAT, Heartbeat(agent=ledger.facts[NODE].agent, leaving=True))
@@ -109,9 +110,8 @@ async def test_a_machine_whose_name_was_taken_stops_its_jobs_and_ends(ledger, tm
 
 
 async def test_a_machine_that_runs_short_says_so_until_it_has_recovered(ledger, monkeypatch):
-    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.05)
     real = psutil.virtual_memory()
-    async with machine():
+    async with machine(heartbeat_s=0.05):
         assert not ledger.facts[NODE].status.condition.pressure
         monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=1 << 20))
         [cause] = await until(lambda: ledger.facts[NODE].status.condition.pressure)
@@ -122,11 +122,10 @@ async def test_a_machine_that_runs_short_says_so_until_it_has_recovered(ledger, 
 
 
 async def test_a_gpu_that_fails_leaves_the_offer_and_returns_when_it_works(ledger, monkeypatch):
-    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.05)
     monkeypatch.setattr(health, "_GPU_CHECK_INTERVAL_S", 0)
     faults = {}
     monkeypatch.setattr(Gpus, "faults", lambda _: dict(faults))
-    async with machine():
+    async with machine(heartbeat_s=0.05):
         faults |= {1: "it is lost", 2: "this one was never offered"}
         await until(lambda: ledger.facts[NODE].spec.failed_gpus == [1])
         assert ledger.facts[NODE].status.condition.faults == ("GPU 1 failed: it is lost",)
@@ -147,11 +146,11 @@ async def test_simulated_jobs_end_stop_and_survive_their_agent(ledger):
         assert await ledger.end_of(endless) == Report(endless, "exited", 143)
 
 
-async def test_an_older_simulator_gives_way_to_newer_ones(ledger, monkeypatch, caplog):
-    monkeypatch.setattr(agent, "HEARTBEAT_S", 0.1)
-    async with simulator("a", "b") as older, simulator("b", "c", status=None):
+async def test_an_older_simulator_gives_way_to_newer_ones(ledger, caplog):
+    quick = partial(simulator, heartbeat_s=0.1)
+    async with quick("a", "b") as older, quick("b", "c", status=None):
         await until(lambda: "covers only 1 of 2 nodes" in caplog.text)
-        async with simulator("a", status=None):
+        async with quick("a", status=None):
             with pytest.RaisesGroup(pytest.RaisesExc(match="taken over")):
                 await older
             assert ledger.facts["b"].agent == ledger.facts["c"].agent != ledger.facts["a"].agent

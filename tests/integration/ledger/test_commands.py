@@ -3,7 +3,7 @@
 import pytest
 
 from apportion.errors import BadInputError, UnavailableError
-from apportion_ledger.storage.store import Store
+from apportion_ledger.storage.postgres import PostgresStore
 
 JOB = {"name": "j", "queue": "leaf", "resources": {"gpu": 1}}
 TREE = [{"name": "top"}, {"name": "leaf", "parent": "top"}, {"name": "a"}, {"name": "b"}]
@@ -60,7 +60,7 @@ async def test_a_stale_plan_and_stray_reports_change_nothing(rig):
 
 
 async def test_a_deposed_ledger_commits_nothing(rig):
-    await Store(rig.connection).take_over(rig.now_ms)
+    await PostgresStore(rig.connection).take_over(rig.now_ms)
     with pytest.raises(UnavailableError, match="taken over"):
         await rig.batch(rig.apply(queues=TREE))
     assert not await rig.connection.fetch("SELECT FROM queues")

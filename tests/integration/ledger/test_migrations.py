@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from apportion_engine import JOB_RECORD_VERSION, JobRecord, Request
 from apportion_ledger.storage import loading
-from apportion_registry.store import NodeStore
+from apportion_registry.postgres import PostgresNodeStore
 from apportion_runtime import database
 from tests.support.ledger_rig import Rig
 
@@ -72,5 +72,5 @@ async def test_an_old_record_of_a_live_job_is_rebuilt_from_its_spec_but_keeps_it
 async def test_a_node_from_before_cordons_has_none(database_url, tmp_path):
     await store_at(2, "registry", f"INSERT INTO nodes VALUES ('n', 1, {NODE}, 'agent', false, 'ready')", tmp_path)
     async with database.lead("registry", files("apportion_registry") / "migrations") as connection:
-        [fact] = await (await NodeStore.open(connection)).facts()
+        [fact] = await (await PostgresNodeStore.open(connection)).facts()
     assert (fact.spec.name, fact.status.order) == ("n", None)

@@ -25,7 +25,7 @@ from apportion_ledger.core import Options
 from apportion_ledger.reads import fork, memory, tables
 from apportion_ledger.reads.fork import ForkedCopy
 from apportion_ledger.reads.tables import MAX_CONNECTIONS
-from apportion_ledger.storage.store import Store
+from apportion_ledger.storage.postgres import PostgresStore
 from apportion_protocol import log_messages
 from apportion_protocol.log_messages import Fetch, decode_changes
 from apportion_runtime import database
@@ -148,19 +148,19 @@ async def test_commits_go_on_while_every_reading_connection_is_blocked(bus):
 
 
 async def test_no_read_shows_a_batch_before_it_is_committed(bus, monkeypatch):
-    commit, has_begun, may_commit = Store.commit, asyncio.Event(), asyncio.Event()
+    commit, has_begun, may_commit = PostgresStore.commit, asyncio.Event(), asyncio.Event()
 
     async def failing_commit(*_):
         has_begun.set()
         await may_commit.wait()
         raise UnavailableError("the commit has failed")
 
-    monkeypatch.setattr(Store, "commit", failing_commit)
+    monkeypatch.setattr(PostgresStore, "commit", failing_commit)
     writing = asyncio.create_task(ask(bus, subjects.SUBMIT, jobs=[{"name": "second", "queue": "q"}]))
     await has_begun.wait()
     reads = asyncio.gather(listed(bus), in_snapshot(bus), fetched(bus), return_exceptions=True)
     assert (await ask(bus, subjects.JOBS, names=["second"]))["items"] == []  # The others have arrived before it.
-    monkeypatch.setattr(Store, "commit", commit)
+    monkeypatch.setattr(PostgresStore, "commit", commit)
     may_commit.set()
     for outcome in [*await reads, *await asyncio.gather(writing, return_exceptions=True)]:
         assert isinstance(outcome, UnavailableError)
@@ -172,7 +172,7 @@ async def test_no_read_shows_a_batch_before_it_is_committed(bus, monkeypatch):
 async def test_a_deposed_ledger_does_not_answer_even_from_a_copy_that_it_has(bus, subject):
     await ask(bus, subject)
     async with database.connect("ledger") as connection:
-        await Store(connection).take_over(0)
+        await PostgresStore(connection).take_over(0)
     with pytest.raises(UnavailableError):
         await ask(bus, subject)
 

@@ -9,8 +9,8 @@ from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.messages import DeleteNodes
 from apportion_protocol import internal
 from apportion_protocol.node_messages import Heartbeat, Offer
+from apportion_registry.postgres import PostgresNodeStore
 from apportion_registry.service import serve
-from apportion_registry.store import NodeStore
 from apportion_registry.timers import TIMERS
 from tests.support.clocks import SkippingClock
 from tests.support.registry_rig import Ledger, running, until
@@ -112,7 +112,7 @@ async def test_it_renews_no_lease_while_postgres_has_not_confirmed_that_it_leads
     answers, clock = asyncio.Event(), SkippingClock()
     async with registry(clock=clock):
         await offer(ledger, RICH)
-        monkeypatch.setattr(NodeStore, "confirm_leadership", lambda _: answers.wait())
+        monkeypatch.setattr(PostgresNodeStore, "confirm_leadership", lambda _: answers.wait())
         clock.skip(TIMERS.leadership_trusted_s + 1)
         with pytest.raises(UnavailableError, match="not sure that it still leads"):
             await beat(ledger)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from apportion_protocol.audit_messages import Lookback, Reading, Readings
-from apportion_registry import store
+from apportion_registry import postgres
 from apportion_registry.utilisation import UtilisationRecorder
 from apportion_runtime import database
 from apportion_runtime.settings import KEEP_SAMPLES
@@ -14,7 +14,7 @@ HOUR, DAY = 3_600_000, 86_400_000
 
 
 async def test_utilisation_is_weighted_by_gpu_time_and_ends_when_the_agent_falls_silent(database_url):
-    async with store.lead(lambda: True) as stores:
+    async with postgres.lead(lambda: True) as stores:
         recorder = UtilisationRecorder(stores.utilisation, clock := ManualClock(100 * DAY))
         for number in range(360):
             reading = Reading("q", "j", 1000, 1) if number < 180 else Reading("q", "j", 4000, 0)
@@ -35,7 +35,7 @@ async def test_an_hour_is_deleted_once_all_of_it_is_too_old(database_url, monkey
         return len(await hours()) < 4
 
     monkeypatch.setenv(KEEP_SAMPLES, "1d")
-    async with store.lead(lambda: True) as stores, database.connect("registry") as tables:
+    async with postgres.lead(lambda: True) as stores, database.connect("registry") as tables:
         for start_ms in (0, 99 * DAY - HOUR, 99 * DAY, 100 * DAY):
             await tables.execute(f"INSERT INTO usage VALUES ({HOUR}, {start_ms}, 'q', 1, 1)")
         task = asyncio.create_task(UtilisationRecorder(stores.utilisation, ManualClock(100 * DAY + HOUR // 2)).run(60))

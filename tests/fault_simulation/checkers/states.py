@@ -1,4 +1,4 @@
-"""Compares the services' memories with the checker's books, and judges the plans of proposers that are up to date."""
+"""Compares the services' states with the model, and checks the plans of proposers that are up to date."""
 
 import re
 
@@ -8,7 +8,7 @@ from apportion.cluster import Job
 from apportion_audit.audit import audit
 from apportion_audit.sources.engine_states import survey_states
 from apportion_engine import Mode, PendingReasons, Scheduler, translate, views
-from tests.fault_simulation.books import has_room
+from tests.fault_simulation.checkers.model import can_start
 from tests.support.checker import search
 from tests.support.checker.reasons import check_reason
 from tests.support.checker.world import RESOURCES, SCALES, within
@@ -18,65 +18,69 @@ from tests.support.engine.states import rebuilt
 _NEVER_FITS = POISONS[0]
 
 
-class Inspector:
-    def __init__(self, books, hold_to, tally):
-        self._books, self._hold_to, self._tally, self._missed = books, hold_to, tally, set()
+class StateChecker:
+    def __init__(self, model, check, tally):
+        self._model, self._check, self._tally, self._missed = model, check, tally, set()
 
     def compare(self, state, whose):
-        books, names = self._books, state.columns.names
+        model, names = self._model, state.columns.names
         theirs = {
             it.id: (it.job.name, it.replica, it.node.name, it.gpus, it.is_nominated, bool(it.stop))
             for it in state.allocations.values()
         }
         ours = {
-            it.id: (it.entry.name, it.number, it.node, it.gpus, it.phase == "reserved", it.phase in _STOPPING)
-            for it in books.attempts.values()
+            it.id: (it.job.name, it.number, it.node, it.gpus, it.phase == "nominated", it.phase in _STOPPING)
+            for it in model.attempts.values()
         }
-        self._hold_to(theirs == ours, "books", f"{whose} has the attempts {theirs}, not {ours}")
+        self._check(theirs == ours, "books", f"{whose} has the attempts {theirs}, not {ours}")
         failures = {job.id: it.failures for job, it in state.backoffs.items()}
         theirs = {
             job.id: (set(job.succeeded), not job.remaining, failures.get(job.id, 0)) for job in state.jobs.values()
         }
         ours = {
             job: (it.done, it.is_closed, it.failures - (it.failures > it.spec["retries"]))
-            for job, it in books.entries.items()
+            for job, it in model.jobs.items()
         }
-        for job, entry in books.entries.items():  # Failures no longer matter, and a loaded ledger counts the last too.
-            if entry.is_closed and job in theirs:
+        for job, tracked in model.jobs.items():  # A loaded ledger also counts the failure that closed a job.
+            if tracked.is_closed and job in theirs:
                 theirs[job], ours[job] = theirs[job][:2], ours[job][:2]
-        self._hold_to(theirs == ours, "books", f"{whose} has the jobs {theirs}, not {ours}")
+        self._check(theirs == ours, "books", f"{whose} has the jobs {theirs}, not {ours}")
         theirs = {it.name: _vector(dict(zip(names, it.allocated, strict=True))) for it in state.tree.top_down}
-        ours = {queue.name: held for queue, held in books.room("reserved", "live").held.items()}
-        self._hold_to(theirs == ours, "books", f"{whose} books {theirs}, not {ours}")
+        ours = {queue.name: usage for queue, usage in model.room("nominated", "live").held.items()}
+        self._check(theirs == ours, "books", f"{whose} charges {theirs}, not {ours}")
         theirs = {name: node.spec.state for name, node in state.nodes.items()}
-        self._hold_to(theirs == {name: it["state"] for name, it in books.nodes.items()}, "books", f"{whose}'s nodes")
+        self._check(theirs == {name: it["state"] for name, it in model.nodes.items()}, "books", f"{whose}'s nodes")
 
     def after_placement(self, decisions):
-        if not decisions and self._books.entries:
-            self._hold_to(not (fitting := self._books.fitting()), "starvation", f"{fitting} fit, and are passed over")
+        if not decisions and self._model.jobs:
+            self._check(not (fitting := self._model.fitting()), "starvation", f"{fitting} fit, and are not placed")
 
     def after_preemption(self, state, decisions):
         """A round assumes that what fits is placed, and the checker of plans knows of no holds or stuck victims."""
-        books, evicting = self._books, [it for it in decisions if it.victims]
-        if books.holds or books.among("overdue") or not (evicting or any(map(books.step_of, books.entries.values()))):
+        model, evicting = self._model, [it for it in decisions if it.victims]
+        if (
+            model.holds
+            or model.attempts_in("overdue")
+            or not (evicting or any(map(model.increment_of, model.jobs.values())))
+        ):
             return
-        room = books.room("reserved", "live")
-        if any(has_room(room, books.job(it), books.step_of(it)) for it in books.entries.values()):
+        room = model.room("nominated", "live")
+        if any(can_start(room, model.remaining(it), model.increment_of(it)) for it in model.jobs.values()):
             return
-        judge, index = books.judge(), {job: number for number, job in enumerate(books.entries)}
+        judge, index = model.judge(), {job: number for number, job in enumerate(model.jobs)}
         if evicting:
             judge.follow([_renumbered(it, index) for it in decisions if it.rule not in ("hold", "lift")])
             served = sum(bool(it.placements) for it in evicting)
             self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
         elif search.is_small(judge.world) and not state.damping.counter_evictions:
             # A job whose own replica is still stopping waits for that. One that is missed counts once.
-            missed = judge.missed().keys() - {it.entry.name for it in books.among("stopping")} - self._missed
+            missed = judge.missed().keys() - {it.job.name for it in model.attempts_in("stopping")} - self._missed
             self._missed |= missed
             self._tally.update({"judged: missed reclaim": 1, "missed": len(missed)})
 
-    def look_closely(self, state):
+    def check_thoroughly(self, state):
         """It works on copies, so that the check changes nothing."""
-        copy, judge = rebuilt(state), self._books.judge()
+        copy, judge = rebuilt(state), self._model.judge()
         self._check_shares(copy, judge)
         self._check_reasons(copy, judge)
         self._check_audit(copy)
@@ -89,54 +93,56 @@ class Inspector:
             fair = [round(view.fair_share.get(name, 0) * scale) for name, scale in zip(RESOURCES, SCALES, strict=True)]
             queue = queues[view.name]
             is_right = fair == shares.fair[queue] and min(fair) >= 0 and within(fair, shares.want[queue])
-            self._hold_to(is_right, "shares", f"{view.name} has {fair}, not {shares.fair[queue]}")
+            self._check(is_right, "shares", f"{view.name} has {fair}, not {shares.fair[queue]}")
 
     def _check_reasons(self, state, judge):
-        books, reasons = self._books, PendingReasons(state, self._books.now_ms)
-        for job, entry in books.entries.items():
-            if entry.is_closed or books.among("live", *_STOPPING, of=entry):
+        model, reasons = self._model, PendingReasons(state, self._model.now_ms)
+        for job, tracked in model.jobs.items():
+            if tracked.is_closed or model.attempts_in("live", *_STOPPING, of=tracked):
                 continue
             reason = reasons.of(state.jobs[job])
             timed = {
-                "^waiting for other jobs to stop": books.among("reserved", of=entry),
-                "^backing off": entry.is_paused,
-                "^resources are held for it": entry in books.holds,
-                "^it fits": books.room("reserved", "live").count(books.job(entry), books.job(entry).minimum),
+                "^waiting for other jobs to stop": model.attempts_in("nominated", of=tracked),
+                "^backing off": tracked.in_backoff,
+                "^resources are held for it": tracked in model.holds,
+                "^it fits": model.room("nominated", "live").count(
+                    model.remaining(tracked), model.remaining(tracked).minimum
+                ),
                 "^every node of its shard is": not any(node.usable for node in judge.world.nodes.values()),
             }
             if facts := [is_so for pattern, is_so in timed.items() if re.search(pattern, reason)]:
-                self._hold_to(facts[0], "explanation", f"{entry.name}: {reason}")
-            elif not books.holds and not books.among("reserved", "overdue"):
-                check_reason(judge, books.job(entry), reason)
+                self._check(facts[0], "explanation", f"{tracked.name}: {reason}")
+            elif not model.holds and not model.attempts_in("nominated", "overdue"):
+                check_reason(judge, model.remaining(tracked), reason)
                 self._tally["judged: explanation"] += 1
 
     def _check_audit(self, state):
-        report = audit(survey_states({"default": state}, "the simulation", self._books.now_ms))
+        report = audit(survey_states({"default": state}, "the simulation", self._model.now_ms))
         for line in report.queues:
             owed = sum(it.gpus for it in report.pairs if it.starved == line.name)
             taken = sum(it.gpus for it in report.pairs if it.borrower == line.name)
             if owed or taken:
-                is_modest = taken <= line.borrowed + 1e-9 and owed <= line.requested - line.allocated + 1e-9
-                self._hold_to(is_modest, "explanation", f"the audit offers too much of, or to, {line.name}")
-        self._hold_to(not report.idle, "explanation", "jobs without readings are shown as idle")
+                is_within_bounds = taken <= line.borrowed + 1e-9 and owed <= line.requested - line.allocated + 1e-9
+                self._check(is_within_bounds, "explanation", f"the audit offers too much of, or to, {line.name}")
+        self._check(not report.idle, "explanation", "jobs without readings are shown as idle")
 
     def _check_poison(self, state):
         plain, poisoned = rebuilt(state), rebuilt(state)
         plain.damping.clear()
         leaf = next(queue for queue in state.tree.top_down if not queue.children)
         poison = Job.model_validate({"name": "poison", "queue": leaf.name, "command": ["work"], **_NEVER_FITS})
-        poisoned.apply(translate.job_added(poison, 1 << 62, self._books.now_ms))
+        poisoned.apply(translate.job_added(poison, 1 << 62, self._model.now_ms))
         before, after = (
             {it.name: it.requested for it in views.queue_views("default", each)} for each in (plain, poisoned)
         )
         has_grown = all(after[queue][name] >= total for queue in before for name, total in before[queue].items())
-        self._hold_to(has_grown, "arithmetic", "more demand lowers a total")
+        self._check(has_grown, "arithmetic", "more demand lowers a total")
         if state.settings.placement != "defrag":  # Where `defrag` places a job depends on the other jobs.
             is_alike = self._plans(plain) == self._plans(poisoned)
-            self._hold_to(is_alike, "poison job", "a job that can never fit changes the plans")
+            self._check(is_alike, "poison job", "a job that can never fit changes the plans")
 
     def _plans(self, state):
-        scheduler, now_ms = Scheduler(state, Mode.LIVE), self._books.now_ms
+        scheduler, now_ms = Scheduler(state, Mode.LIVE), self._model.now_ms
         return scheduler.placement_round(now_ms), scheduler.preemption_round(now_ms)
 
 

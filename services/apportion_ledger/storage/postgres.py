@@ -1,0 +1,222 @@
+"""All the SQL that loading, committing and the agents' sync need. It runs on the connection with the leader's lock.
+
+Rows travel as one JSON list for each table.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+import asyncpg
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from apportion.errors import UnavailableError
+from apportion_engine import Ending, JobRecord
+from apportion_ledger.machine.batch import Batch
+from apportion_ledger.machine.rows import AllocationRow, KeyRow, NodeRow, QueueRow, Row, ShardRow, StoredJob
+from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, StoredSpec
+from apportion_runtime.database import Connection
+
+R = TypeVar("R", bound=Row)
+_ROWS_PER_PART = 1000
+_DEPOSED = "another ledger has taken over"
+
+# Epochs and ids start from the clock, so that none is used twice even after the database is restored from a backup.
+_TAKE_OVER = """
+    UPDATE leader SET epoch = greatest(epoch + 1, $1), last_id = greatest(last_id, $1::bigint * 1000)
+    RETURNING epoch, serial, last_id
+"""
+# A commit must directly follow the last one of its own epoch, so a deposed leader can commit nothing.
+_FENCE = """
+    UPDATE leader SET serial = serial + 1, last_id = ($1 ->> 2)::bigint
+    WHERE epoch = ($1 ->> 0)::bigint AND serial = ($1 ->> 1)::bigint;
+    IF NOT FOUND THEN RAISE serialization_failure; END IF
+"""
+# Each column of the page comes as one text, which is far faster to read than a row for each job.
+_LIVE_JOBS = """
+    SELECT string_agg(id::text, ' '), string_agg(submitted_ms::text, ' '), string_agg(name, ' '),
+           string_agg(queue, ' '), string_agg(record::text, E'\\n')
+    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2) page HAVING count(*) > 0
+"""
+_REPLACE_RECORDS = """
+    UPDATE jobs SET record = new.record::json FROM unnest($1::bigint[], $2::text[]) new (id, record)
+    WHERE jobs.id = new.id
+"""
+_LOOK_UP = """
+    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec FROM jobs WHERE name = ANY($1)
+    UNION ALL SELECT false, key, at_ms, fingerprint, receipt FROM command_keys WHERE key = ANY($2)
+"""
+_CLOSED_JOBS = "SELECT id, queue, outcome, exit_code, reason FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL"
+_PAST_ATTEMPTS = """
+    SELECT job_id, array_agg(replica ORDER BY replica) FILTER (WHERE a.outcome = 'succeeded'),
+           count(*) FILTER (WHERE a.outcome = 'failed'), max(a.ended_ms)
+    FROM jobs JOIN allocations a ON a.job = jobs.name AND a.job_id = jobs.id
+    WHERE jobs.ended_ms IS NULL AND a.ended_ms IS NOT NULL AND a.launched_ms IS NOT NULL GROUP BY job_id
+"""
+_SPECS = "SELECT id, spec, submitted_by IS NOT NULL FROM jobs WHERE id = ANY($1)"
+_RENDEZVOUS = """
+    SELECT jobs.id, rendezvous, is_awaited FROM jobs, LATERAL (
+        SELECT rendezvous, started_ms IS NULL AND ended_ms IS NULL AS is_awaited FROM allocations
+        WHERE job = jobs.name AND job_id = jobs.id AND replica = 0 AND launched_ms IS NOT NULL ORDER BY id DESC LIMIT 1
+    ) first WHERE jobs.id = ANY($1)
+"""
+# They are stored as bytes, because an event may quote a NUL character, which Postgres cannot parse in JSON.
+_STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, convert_to($1::text, 'UTF8'))"
+_END_JOBS = """
+    UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
+    FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
+"""
+
+
+def _insert(table: str) -> str:
+    return f"INSERT INTO {table} SELECT * FROM json_populate_recordset(NULL::{table}, $1)"
+
+
+def _upsert(table: str, row: type[Row]) -> str:
+    """The first field is the key."""
+    key, *columns = row.__struct_fields__
+    return f"{_insert(table)} ON CONFLICT ({key}) DO UPDATE SET " + ", ".join(f"{it} = excluded.{it}" for it in columns)
+
+
+def _delete(table: str, key: str, kind: str) -> str:
+    return f"DELETE FROM {table} WHERE {key} = ANY(ARRAY(SELECT json_array_elements_text($1)::{kind}))"
+
+
+_STEPS = {
+    "fence": _FENCE,
+    "shards": _upsert("shards", ShardRow),
+    "queues": _upsert("queues", QueueRow),
+    "deleted queues": _delete("queues", "name", "text"),
+    "nodes": _upsert("nodes", NodeRow),
+    "deleted jobs": _delete("jobs", "id", "bigint"),
+    "new jobs": _insert("jobs"),
+    "job ends": _END_JOBS,
+    "allocations": _upsert("allocations", AllocationRow),
+    "keys": _insert("command_keys"),
+    "actions": _insert("actions"),
+    "events": _STORE_EVENTS,
+}
+# Every step of a commit is a call of this one function, so that `executemany` sends them all in one round trip.
+_DEFINE_WRITE = f"""
+    CREATE OR REPLACE FUNCTION write(json, step text, first_event bigint) RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN CASE step
+    {" ".join(f"WHEN '{step}' THEN {statement};" for step, statement in _STEPS.items())}
+    END CASE; END $$
+"""
+
+
+class PostgresStore:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._epoch = self._serial = 0
+
+    def is_closed(self) -> bool:
+        return self._connection.is_closed()
+
+    async def take_over(self, now_ms: int) -> tuple[int, int]:
+        [(self._epoch, self._serial, last_id)] = await self._connection.fetch(_TAKE_OVER, now_ms)
+        await self._connection.execute(_DEFINE_WRITE)
+        return self._epoch, last_id
+
+    async def shards(self) -> list[ShardRow]:
+        return await self._select(ShardRow, "SELECT * FROM shards ORDER BY name")
+
+    async def queues(self) -> list[QueueRow]:
+        return await self._select(QueueRow, "SELECT * FROM queues ORDER BY position")
+
+    async def nodes(self) -> list[NodeRow]:
+        return await self._select(NodeRow, "SELECT * FROM nodes ORDER BY position")
+
+    async def live_allocations(self) -> list[AllocationRow]:
+        return await self._select(AllocationRow, "SELECT * FROM allocations WHERE ended_ms IS NULL ORDER BY id")
+
+    async def live_jobs(self, after: int, limit: int) -> JobColumns | None:
+        page = await self._connection.fetchrow(_LIVE_JOBS, after, limit)
+        if page is None:
+            return None
+        ids, submitted_ms, names, queues, records = page
+        return JobColumns(_numbers(ids), _numbers(submitted_ms), names.split(), queues.split(), records.split("\n"))
+
+    async def past_attempts(self) -> list[PastAttempts]:
+        return [PastAttempts(*row) for row in await self._connection.fetch(_PAST_ATTEMPTS)]
+
+    async def closed_jobs(self) -> list[tuple[int, str, Ending]]:
+        return [(job, queue, Ending(*ending)) for job, queue, *ending in await self._connection.fetch(_CLOSED_JOBS)]
+
+    async def replace_records(self, records: Mapping[int, JobRecord]) -> None:
+        texts = [msgspec.json.encode(record).decode() for record in records.values()]
+        await self._connection.execute(_REPLACE_RECORDS, list(records), texts)
+
+    async def specs(self, jobs: Collection[int]) -> dict[int, StoredSpec]:
+        rows = await self._connection.fetch(_SPECS, list(jobs)) if jobs else []
+        return {job: StoredSpec(text, is_issued) for job, text, is_issued in rows}
+
+    async def rendezvous(self, jobs: Collection[int]) -> dict[int, Rendezvous]:
+        rows = await self._connection.fetch(_RENDEZVOUS, list(jobs)) if jobs else []
+        return {job: Rendezvous(address, is_awaited) for job, address, is_awaited in rows}
+
+    async def look_up(
+        self, names: Collection[str], keys: Collection[str]
+    ) -> tuple[dict[str, StoredJob], dict[str, KeyRow]]:
+        rows = await self._connection.fetch(_LOOK_UP, list(names), list(keys)) if names or keys else []
+        jobs = {name: StoredJob(job, queue, spec.encode()) for is_job, name, job, queue, spec in rows if is_job}
+        answered = (row[1:] for row in rows if not row[0])
+        return jobs, {
+            key: KeyRow(key, command, msgspec.Raw(receipt), at_ms) for key, at_ms, command, receipt in answered
+        }
+
+    async def delete_keys(self, before_ms: int) -> None:
+        await self._connection.execute("DELETE FROM command_keys WHERE at_ms < $1", before_ms)
+
+    async def confirm(self) -> None:
+        await require_epoch(self._connection, self._epoch)
+
+    async def commit(self, batch: Batch, last_id: int) -> None:
+        steps: dict[str, Iterable[object]] = {
+            "fence": (self._epoch, self._serial, last_id),
+            "shards": batch.shards.values(),
+            "queues": filter(None, batch.queues.values()),
+            "deleted queues": (name for name, row in batch.queues.items() if row is None),
+            "nodes": batch.nodes.values(),
+            "deleted jobs": batch.deleted_jobs,
+            "new jobs": batch.new_jobs.values(),
+            "job ends": batch.job_ends.values(),
+            # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
+            "allocations": (batch.allocations[each] for each in sorted(batch.allocations)),
+            "keys": batch.keys,
+            "actions": batch.actions,
+            "events": batch.events,
+        }
+        try:
+            await self._connection.executemany("SELECT write($1, $2, $3)", _in_parts(steps))
+        except asyncpg.SerializationError:
+            raise UnavailableError(_DEPOSED) from None
+        self._serial += 1
+
+    async def _select(self, kind: type[R], query: str) -> list[R]:
+        decode = msgspec.json.Decoder(kind).decode
+        return [decode(row) for (row,) in await self._connection.fetch(as_json(query))]
+
+
+def as_json(query: str) -> str:
+    """The same query, with each row as one JSON text."""
+    return f"SELECT to_json(r) FROM ({query}) r"
+
+
+async def require_epoch(connection: Connection, epoch: int) -> None:
+    if await connection.fetchval("SELECT epoch FROM leader") != epoch:
+        raise UnavailableError(_DEPOSED)
+
+
+def _numbers(text: str) -> NDArray[np.int64]:
+    return np.fromstring(text, np.int64, sep=" ")
+
+
+def _in_parts(steps: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, str, int | None]]:
+    """A generator, so that Postgres writes one part while the next is encoded."""
+    for step, rows in steps.items():
+        rest = iter(rows)
+        while part := list(islice(rest, _ROWS_PER_PART)):
+            yield msgspec.json.encode(part).decode(), step, int(part[0][1]) if step == "events" else None

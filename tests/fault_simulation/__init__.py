@@ -1,0 +1,34 @@
+"""The fault simulation: the real services and agents in one thread, on a virtual clock, under random faults.
+
+A seed picks a small cluster, its commands and its faults, and always gives the same run:
+
+    cluster = Cluster(seed=7).run()  # Raises ViolationError at the first broken invariant.
+    cluster.history                  # Every fault, takeover and commit, with its time.
+
+Nothing is patched. The services are passed these stand-ins:
+
+    clock.py      virtual time, and an event loop for each process, which can be frozen or killed
+    network.py    NATS, whose messages can be lost, repeated and delayed
+    postgres.py   connections and leaders' locks, which can be lost
+    stores.py     the ledger's and the registry's tables
+    machines.py   the nodes, and the jobs' processes
+
+These drive a run:
+
+    workload.py   the nodes, queues, jobs and commands, from a seed or a file
+    faults.py     what goes wrong, and when
+    hosts.py      starting and restarting each service
+    cluster.py    all of it together, with the user who sends the commands
+
+And checkers/ judges it, with a model of its own:
+
+    model.py      the shard, as of the last commit
+    hooks.py      which command or decision caused each change
+    commits.py    checks each change that reaches the store
+    states.py     checks the services' states, and the proposers' plans
+    outside.py    checks the jobs' processes, and the answers to commands
+    checker.py    calls those three, and checks that all work finishes once the faults stop
+
+What a seed does changes with the services' timing and with the generators, so do not keep a seed as a regression test.
+Write its cluster to regressions/, and script its fault in test_regressions.py.
+"""

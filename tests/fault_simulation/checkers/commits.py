@@ -1,0 +1,249 @@
+"""Applies each committed batch to the model, change by change, and checks each change against the model before it.
+
+From a change it takes only the job, the node and the time. What an attempt is charged and how it ended come from the
+stored rows.
+"""
+
+from collections import Counter
+
+from msgspec import json
+
+from apportion import subjects
+from apportion_engine import changes
+from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins, PlanBegins
+from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
+from tests.support.checker import search
+from tests.support.checker.rules import Rules
+from tests.support.checker.world import RESOURCES, SCALES, charge_of, within
+
+
+class CommitChecker:
+    def __init__(self, workload, tables, check):
+        self.model, self._workload, self._tables, self._check = Model(), workload, tables, check
+        self.on_placed = lambda attempt: None
+        self._first_specs = {node["name"]: node for node in workload.nodes}
+        self._shares, self._decision, self._evictions = None, None, Counter()
+
+    def restart(self, epoch):
+        """Drop what a new ledger does not restore, as docs/architecture.md lists it."""
+        model = self.model
+        model.head, model.holds = (epoch, 0), {}
+        for tracked in model.jobs.values():
+            tracked.in_backoff, tracked.failed_ms, tracked.failed_in_a_row = False, float("-inf"), 0
+        for attempt in model.attempts_in("overdue"):
+            attempt.phase = "stopping"
+        self._evictions.clear()
+
+    def check_batch(self, batch, log, now_ms):
+        """`log` has the batch's changes, each after the command, plan or decision that caused it."""
+        model = self.model
+        model.now_ms, model.head = now_ms, (model.head[0], model.head[1] + bool(batch.changes))
+        # A job may lose its nomination, or start below its minimum, only if something else in the batch excuses it.
+        self._launched, self._withdrawn, self._excused = {}, {}, set()
+        self._cluster_changed = bool(batch.nodes or batch.queues or batch.shards)
+        for item in log:
+            self._apply(item)
+        for tracked in self._withdrawn:
+            is_excused = self._cluster_changed or tracked in self._excused or tracked.is_closed
+            self._check(is_excused, "loop", f"{tracked.name} loses the resources that were freed for it")
+        for tracked in self._launched:
+            runs = len(model.attempts_in("live", "stopping", "overdue", of=tracked))
+            is_whole = tracked in self._excused or self._cluster_changed or runs >= model.remaining(tracked).minimum
+            self._check(is_whole, "gang", f"{tracked.name} starts with less than its minimum")
+        if batch.queues or batch.new_jobs:
+            self._check_stored_tree()
+
+    def _apply(self, item):
+        model = self.model
+        match item:
+            case PlanBegins():
+                self._shares = model.judge().shares() if any(it.victims for it in item.decisions) else None
+            case DecisionBegins():
+                self._check_decision(item.decision)
+            case CommandBegins():
+                self._check_command(item.command, item.is_accepted)
+            case changes.JobAdded():
+                model.jobs[item.id] = TrackedJob(self._workload.jobs[item.name])
+            case changes.JobClosed():
+                model.jobs[item.job].is_closed = True
+            case changes.JobRemoved():
+                self._finish(item.job)
+            case changes.Backoff():
+                model.jobs[item.job].in_backoff = item.until_ms is not None
+            case changes.Placed():
+                self._place(item)
+            case changes.Launched():
+                self._launch(model.attempts[item.allocation])
+            case changes.Stopping():
+                attempt = model.attempts[item.allocation]
+                self._check(attempt.phase == "live", "loop", f"{attempt.job.name} is stopped, but is not live")
+                attempt.phase = "stopping"
+                self._excused.add(attempt.job)
+            case changes.Overdue():
+                model.attempts[item.allocation].phase, self._cluster_changed = "overdue", True
+            case changes.Released():
+                self._release(model.attempts.pop(item.allocation))
+            case changes.HoldSet():
+                tracked = model.jobs[item.job]
+                model.holds[tracked] = [self._attempt(0, tracked, None, *place) for place in item.placements]
+            case changes.HoldLifted():
+                model.holds.pop(model.jobs[item.job], None)
+            case changes.NodeSet():
+                sizes = {name: size // SCALES[RESOURCES.index(name)] for name, size in item.hardware.resources}
+                found = {"resources": sizes, "cordoned": item.state != "ready", "state": item.state}
+                model.nodes[item.name] = self._first_specs[item.name] | found
+                model.invalidate()
+            case changes.NodeRemoved():
+                del model.nodes[item.name]
+                model.invalidate()
+        if isinstance(item, _OUTSIDE_CHANGES):
+            self._evictions.clear()
+
+    def _attempt(self, id, tracked, number, node, gpus, resources):
+        cost = self.model.remaining(tracked).cost_on(self.model.world.nodes[node], resources.pool is not None)
+        return Attempt(id, tracked, number, node, gpus, cost, "nominated", self.model.now_ms)
+
+    def _place(self, placed):
+        model, check, tracked = self.model, self._check, self.model.jobs[placed.job]
+        attempt = self._attempt(placed.id, tracked, placed.replica, placed.node, placed.gpus, placed.resources)
+        job, node, cost, name = model.remaining(tracked), model.world.nodes[placed.node], attempt.cost, tracked.name
+        check(node.usable, "node", f"{name} is placed on {node.name}, which takes no work")
+        check((node, cost) in job.options, "futile eviction", f"{name} may not run on {node.name}")
+        charged = tuple(self._tables.allocations[placed.id].resources.get(it, 0) for it in RESOURCES)
+        check(charged == cost.charge, "arithmetic", f"{name} is charged {charged}, not {cost.charge}")
+        room = model.room("nominated", "live")
+        check(room.admits(job, cost.charge), "quota", f"{name} exceeds a bound of its queues")
+        room = model.room("nominated", "live", "overdue") if model.attempts_in("overdue") else room
+        check(_fits(room, node, attempt), "capacity", f"{name} is placed on resources that are taken")
+        others = [it.number for it in model.attempts_in("nominated", "live", of=tracked)]
+        is_new = not tracked.is_closed and placed.replica not in (*others, *tracked.done)
+        check(is_new, "duplicate run", f"replica {placed.replica} of {name} is placed again")
+        if tracked.failed_in_a_row and self._decision.job == placed.job and self._decision.rule != "rebind":
+            check(model.now_ms >= tracked.backs_off_until_ms, "poison job", f"{name} does not back off")
+        model.attempts[placed.id] = attempt
+        self.on_placed(attempt)
+        if not placed.nominated:
+            self._launch(attempt)
+
+    def _launch(self, attempt):
+        model, name, occupying = self.model, attempt.job.name, ("live", "stopping", "overdue")
+        fits = _fits(model.room(*occupying), model.world.nodes[attempt.node], attempt)
+        self._check(fits, "capacity", f"{name} is launched on resources that are in use")
+        duplicates = [it for it in model.attempts_in(*occupying, of=attempt.job) if it.number == attempt.number]
+        self._check(not duplicates, "duplicate run", f"a replica of {name} has two current attempts")
+        attempt.phase, attempt.since_ms = "live", model.now_ms
+        self._launched[attempt.job] = None
+
+    def _release(self, attempt):
+        tracked, row, now_ms = attempt.job, self._tables.allocations[attempt.id], self.model.now_ms
+        if attempt.phase == "nominated":
+            self._withdrawn[tracked] = None
+            return
+        self._excused.add(tracked)
+        if row.outcome == "succeeded":
+            tracked.done.add(attempt.number)
+        if row.outcome == "failed":
+            tracked.failures += 1
+            if now_ms >= tracked.backs_off_until_ms:
+                tracked.failed_ms, tracked.failed_in_a_row = now_ms, tracked.failed_in_a_row + 1
+        if attempt.phase != "stopping" or row.outcome == "succeeded":
+            self._evictions.clear()
+
+    def _finish(self, job):
+        model = self.model
+        tracked, row = model.jobs.pop(job), self._tables.jobs.get(job)
+        outcome = row.outcome if row else "cancelled"  # A job that is deleted is cancelled first.
+        has_resources = tracked in model.holds or any(it.job is tracked for it in model.attempts.values())
+        self._check(not has_resources, "books", f"{tracked.name} ends while it has resources")
+        if outcome == "succeeded":
+            self._check(not model.remaining(tracked).replicas, "gang", f"{tracked.name} succeeds with work left")
+        if tracked.failures and outcome != "cancelled":
+            spent = tracked.failures - tracked.spec["retries"]
+            self._check(spent == 1 if outcome == "failed" else spent < 1, "poison job", f"{tracked.name}'s retries")
+        self._launched.pop(tracked, None)
+
+    def _check_decision(self, decision):
+        """Its placements are judged one by one. Only a plan that is up to date must have no needless victim."""
+        model, tracked, self._decision = self.model, self.model.jobs[decision.job], decision
+        if decision.rule in ("rebind", "brokenGang"):
+            self._excused.add(tracked)
+        if decision.rule == "brokenGang":
+            self._check(model.is_broken(tracked), "gang", f"{tracked.name} is stopped as broken, and is whole")
+            self._evictions.clear()
+        elif decision.victims:
+            is_whole = len(decision.placements) == model.increment_of(tracked) > 0
+            self._check(is_whole, "futile eviction", f"{tracked.name} evicts for less than a whole increment")
+            self._check_victims(model.remaining(tracked), decision)
+
+    def _check_victims(self, job, decision):
+        model, world, lost, moved = self.model, self.model.world, [], []
+        world.running = list(map(model.replica, model.attempts_in("nominated", "live")))
+        for victim in decision.victims:
+            own = world.replicas_of(model.remaining(model.jobs[victim.job]))
+            unit = tuple(it for it in own if (it.number, it.node.name) in victim.replicas)
+            (moved if victim.moves_to else lost).append(unit)
+        self._check(not search.breaks_a_gang(world, lost), "gang", f"{job.name} leaves a gang below its minimum")
+        costs = (job.cost_on(world.nodes[placement.node], placement.pooled) for placement in decision.placements)
+        increment = charge_of(world.replica(job, None, None, (), cost) for cost in costs)
+        rules = Rules(world, self._shares, job, decision.rule)
+        objection = rules.objection(increment, lost, moved)
+        self._check(not objection, "entitlement", f"{decision.rule} for {job.name}: {objection}")
+        for victim in dict.fromkeys(unit[0].job for unit in lost):
+            if world.mode == "disabled" and (pair := rules.branches(victim)):
+                is_safe = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
+                self._check(not is_safe, "entitlement", f"{pair[1].name} loses work within its quota")
+            self._evictions[job.name, victim.name] += 1
+            is_mutual = self._evictions[victim.name, job.name]
+            self._check(not is_mutual, "loop", f"{job.name} and {victim.name} evict each other")
+
+    def _check_command(self, command, is_accepted):
+        """A command must be accepted exactly if it leaves a valid tree."""
+        model, body = self.model, command.body
+        if command.subject == subjects.CANCEL:
+            return
+        if command.subject == subjects.DELETE:
+            edited, deleted, submitted, deleted_jobs = (), body.get("queues", ()), (), body.get("jobs", ())
+        else:
+            edited, deleted, submitted, deleted_jobs = body.get("queues", ()), (), body.get("jobs", ()), ()
+        queues = {name: it for name, it in model.queues.items() if name not in deleted}
+        queues |= {it["name"]: it for it in edited}
+        jobs = [*submitted, *(it.spec for it in model.jobs.values() if it.name not in deleted_jobs)]
+        is_legal = model.queues.keys() >= set(deleted) and is_valid_tree(queues, [it["queue"] for it in jobs])
+        if not deleted_jobs:  # A delete of jobs may be refused because of one of them.
+            self._check(is_legal == is_accepted, "tree", f"{command} is answered wrongly")
+        if is_accepted and (body.get("shards") or edited or deleted):
+            model.shard, model.queues = (body.get("shards") or [model.shard])[0], queues
+            model.invalidate()
+
+    def _check_stored_tree(self):
+        tables = self._tables
+        stored = {name: json.decode(row.spec) for name, row in tables.queues.items()}
+        busy = [job.queue for job in tables.live_jobs()]
+        parents = [{name: it.get("parent") for name, it in tree.items()} for tree in (stored, self.model.queues)]
+        self._check(is_valid_tree(stored, busy) and parents[0] == parents[1], "tree", f"the tables have {stored}")
+
+
+# After one of these, two jobs may have a new reason to evict each other.
+_OUTSIDE_CHANGES = (
+    changes.JobAdded
+    | changes.JobClosed
+    | changes.JobRemoved
+    | changes.Backoff
+    | changes.Overdue
+    | changes.NodeSet
+    | changes.NodeRemoved
+    | changes.Configured
+)
+
+
+def is_valid_tree(queues, busy):
+    """Whether they form a forest, in which the busy ones are leaves."""
+    rooted = {None}
+    for _ in queues:
+        rooted |= {name for name, it in queues.items() if it.get("parent") in rooted}
+    leaves = queues.keys() - {it.get("parent") for it in queues.values()}
+    return rooted >= queues.keys() and leaves >= set(busy)
+
+
+def _fits(room, node, attempt):
+    return room.has_amounts(node, attempt.cost) and room.has_devices(node, attempt.cost, attempt.gpus)

@@ -1,0 +1,257 @@
+"""The ledger's `Store` and the registry's `NodeStore`, in memory. test_stores.py compares them with the real ones.
+
+The tables outlive every process. A store belongs to one leader, and reaches them through a connection that can fail.
+"""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import partial, wraps
+
+import numpy as np
+from msgspec import Raw, json
+from msgspec.structs import asdict
+
+from apportion.errors import UnavailableError
+from apportion_engine import Ending, JobRecord
+from apportion_ledger.machine.rows import StoredJob
+from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, Store, StoredSpec
+from apportion_registry.store import NodeStore, UtilisationStore
+from tests.fault_simulation.postgres import Statement
+from tests.support.checker.judge import require
+
+
+@dataclass
+class JobRow:
+    id: int
+    name: str
+    queue: str
+    spec: Raw
+    record: JobRecord
+    submitted_ms: int
+    submitted_by: str | None
+    outcome: str | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    ended_ms: int | None = None
+
+
+class LedgerTables:
+    """Ids only grow, so `jobs` and `allocations` are in their order."""
+
+    def __init__(self):
+        self.epoch = self.serial = self.last_id = 0
+        self.shards, self.queues, self.nodes, self.jobs, self.allocations, self.keys = {}, {}, {}, {}, {}, {}
+
+    def live_jobs(self):
+        return [it for it in self.jobs.values() if it.ended_ms is None]
+
+    def live_allocations(self):
+        return [it for it in self.allocations.values() if it.ended_ms is None]
+
+    def launched(self, job):
+        return [it for it in self.allocations.values() if it.job_id == job and it.launched_ms is not None]
+
+    def write(self, batch):
+        """What Postgres's constraints would refuse ends the run, so nothing is ever rolled back."""
+        self.shards |= batch.shards
+        self.queues = {name: row for name, row in (self.queues | batch.queues).items() if row}
+        self.nodes |= batch.nodes
+        for job in batch.deleted_jobs:
+            self.jobs.pop(job, None)
+        for row in batch.new_jobs.values():
+            is_new = all(it.name != row.name for it in self.jobs.values())
+            require(is_new, "duplicate run", f"{row.name} is stored twice")
+            self.jobs[row.id] = JobRow(**asdict(row))
+        for end in batch.job_ends.values():
+            if end.id in self.jobs:
+                vars(self.jobs[end.id]).update(asdict(end))
+        for allocation, row in sorted(batch.allocations.items()):
+            has_ended = allocation in self.allocations and self.allocations[allocation].ended_ms is not None
+            require(not has_ended, "duplicate run", f"an ended attempt of {row.job} is changed")
+            self.allocations[allocation] = copy(row)  # The ledger goes on editing its own.
+        for row in batch.keys:
+            require(row.key not in self.keys, "duplicate run", "a command ran twice")
+            self.keys[row.key] = row
+
+
+def _on_server(method):
+    """Makes the method async. Its body runs when the call reaches the server, if it ever does."""
+
+    @wraps(method)
+    async def call(store, *arguments):
+        return await store._connection.execute(Statement(method.__name__, arguments, partial(method, store)))
+
+    return call
+
+
+def _on_server_unless_empty(method):
+    """Like the real store, it makes no round trip to look up nothing."""
+    on_server = _on_server(method)
+
+    @wraps(method)
+    async def call(store, *wanted):
+        return await on_server(store, *wanted) if any(wanted) else method(store, *wanted)
+
+    return call
+
+
+class MemoryLedgerStore(Store):
+    def __init__(self, connection, tables):
+        self._connection, self._tables = connection, tables
+        self._epoch = self._serial = 0
+
+    def is_closed(self):
+        return self._connection.is_closed()
+
+    async def take_over(self, now_ms):
+        """The real one takes two round trips, so a ledger may stall between starting its epoch and loading."""
+        answer = await self._connection.execute(Statement("take_over", (now_ms,), self._start_epoch))
+        await self._connection.execute(Statement(None, (), lambda: None))
+        return answer
+
+    @_on_server
+    def shards(self):
+        return sorted(self._tables.shards.values(), key=lambda row: row.name)
+
+    @_on_server
+    def queues(self):
+        return sorted(self._tables.queues.values(), key=lambda row: row.position)
+
+    @_on_server
+    def nodes(self):
+        return sorted(self._tables.nodes.values(), key=lambda row: row.position)
+
+    @_on_server
+    def live_allocations(self):
+        return list(map(copy, self._tables.live_allocations()))
+
+    @_on_server
+    def live_jobs(self, after, limit):
+        if not (jobs := [it for it in self._tables.live_jobs() if it.id > after][:limit]):
+            return None
+        ids, submitted_ms = np.array([(it.id, it.submitted_ms) for it in jobs], np.int64).T
+        records = [json.encode(it.record).decode() for it in jobs]
+        return JobColumns(ids, submitted_ms, [it.name for it in jobs], [it.queue for it in jobs], records)
+
+    @_on_server
+    def past_attempts(self):
+        found = []
+        for job in self._tables.live_jobs():
+            if ended := [it for it in self._tables.launched(job.id) if it.ended_ms is not None]:
+                succeeded = sorted(it.replica for it in ended if it.outcome == "succeeded")
+                failures = sum(it.outcome == "failed" for it in ended)
+                found.append(PastAttempts(job.id, succeeded or None, failures, max(it.ended_ms for it in ended)))
+        return found
+
+    @_on_server
+    def closed_jobs(self):
+        closed = (it for it in self._tables.live_jobs() if it.outcome)
+        return [(it.id, it.queue, Ending(it.outcome, it.exit_code, it.reason)) for it in closed]
+
+    @_on_server
+    def replace_records(self, records):
+        for job in records.keys() & self._tables.jobs.keys():
+            self._tables.jobs[job].record = records[job]
+
+    @_on_server_unless_empty
+    def specs(self, jobs):
+        rows = (self._tables.jobs[job] for job in jobs if job in self._tables.jobs)
+        return {it.id: StoredSpec(bytes(it.spec).decode(), it.submitted_by is not None) for it in rows}
+
+    @_on_server_unless_empty
+    def rendezvous(self, jobs):
+        latest = {job: it for job in jobs for it in self._tables.launched(job) if it.replica == 0}
+        return {
+            job: Rendezvous(it.rendezvous, it.started_ms is None and it.ended_ms is None) for job, it in latest.items()
+        }
+
+    @_on_server_unless_empty
+    def look_up(self, names, keys):
+        tables = self._tables
+        jobs = {it.name: StoredJob(it.id, it.queue, bytes(it.spec)) for it in tables.jobs.values() if it.name in names}
+        return jobs, {key: tables.keys[key] for key in keys if key in tables.keys}
+
+    @_on_server
+    def delete_keys(self, before_ms):
+        self._tables.keys = {key: row for key, row in self._tables.keys.items() if row.at_ms >= before_ms}
+
+    @_on_server
+    def confirm(self):
+        self._require_lead()
+
+    @_on_server
+    def commit(self, batch, last_id):
+        self._require_lead(is_commit=True)
+        self._serial += 1
+        self._tables.serial, self._tables.last_id = self._serial, last_id
+        self._tables.write(batch)
+
+    def _start_epoch(self, now_ms):
+        tables = self._tables
+        tables.epoch, tables.last_id = max(tables.epoch + 1, now_ms), max(tables.last_id, now_ms * 1000)
+        self._epoch, self._serial = tables.epoch, tables.serial
+        return tables.epoch, tables.last_id
+
+    def _require_lead(self, is_commit=False):
+        if self._epoch != self._tables.epoch or (is_commit and self._serial != self._tables.serial):
+            raise UnavailableError("another ledger has taken over")
+
+
+class RegistryTables:
+    def __init__(self):
+        self.version, self.unanswered, self.nodes = 0, None, {}
+
+    def read_push(self):
+        return self.version, self.unanswered
+
+    def facts(self):
+        return [self.nodes[name] for name in sorted(self.nodes)]
+
+    def begin(self, change):
+        self.version, self.unanswered = self.version + 1, change
+
+    def accept(self):
+        pushed = {it.name: it for it in self.unanswered.facts} if self.unanswered else {}
+        self.nodes = {name: it for name, it in (self.nodes | pushed).items() if it.spec}
+        self.unanswered = None
+
+    def discard(self):
+        self.unanswered = None
+
+
+class MemoryNodeStore(NodeStore):
+    """`version` and `unanswered` change only once the server's answer has arrived, as in the real one."""
+
+    def __init__(self, connection, tables, version, unanswered):
+        self._connection, self._tables, self.version, self.unanswered = connection, tables, version, unanswered
+
+    @classmethod
+    async def open(cls, connection, tables):
+        return cls(connection, tables, *await connection.execute(Statement("open", (), tables.read_push)))
+
+    def is_closed(self):
+        return self._connection.is_closed()
+
+    @_on_server
+    def facts(self):
+        return self._tables.facts()
+
+    @_on_server
+    def confirm_leadership(self):
+        pass
+
+    async def begin(self, change):
+        await self._connection.execute(Statement("begin", (change,), self._tables.begin))
+        self.version, self.unanswered = self.version + 1, change
+
+    async def accept(self):
+        await self._connection.execute(Statement("accept", (), self._tables.accept))
+        self.unanswered = None
+
+    async def discard(self):
+        await self._connection.execute(Statement("discard", (), self._tables.discard))
+        self.unanswered = None
+
+
+class NoUtilisation(UtilisationStore):
+    """The simulated agents measure nothing, so the interface's empty methods are enough."""

@@ -1,0 +1,92 @@
+"""Bugs that the simulation has found, each as a cluster file and a scripted fault.
+
+Each scenario also runs with its fix taken out, and must then fail. So it cannot stop testing its bug unnoticed.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from apportion_agent.sync import agent
+from apportion_engine.model.damping import Damping
+from apportion_protocol import internal, log_messages
+from apportion_runtime import follower
+from tests.fault_simulation.cluster import Cluster
+from tests.fault_simulation.workload import Workload
+from tests.support.checker.judge import ViolationError
+
+LOST = []
+
+
+def cluster_from(name):
+    """Its seed decides only the latencies and the order in which the services start."""
+    return Cluster(seed=0, workload=Workload.from_file(Path(__file__).parent / "regressions" / f"{name}.yaml"))
+
+
+def run_every_job(cluster):
+    assert cluster.run_scripted().tally["job succeeded"] == len(cluster.workload.jobs)
+
+
+def a_victim_does_not_evict_its_preemptor():
+    cluster = cluster_from("victim-that-costs-less-on-another-node")
+    run_every_job(cluster)
+    assert cluster.tally["attempt evicted"]
+
+
+def let_a_victim_evict_its_preemptor(patch):
+    record = Damping.record
+
+    def record_without_the_pair(damping, victim, stop):
+        record(damping, victim, stop)
+        damping.evicted_for.clear()
+
+    patch.setattr(Damping, "record", record_without_the_pair)
+
+
+def a_node_recovers_from_an_old_offer_that_arrives_last():
+    """The node is under pressure from 20 s to 40 s. Its offer that says so is repeated, and the copy takes 30 s."""
+    cluster = cluster_from("one-job")
+    [machine] = cluster.machines
+    cluster.clock.after(20, machine.change_to, machine.spec, ("its memory is nearly used up",))
+    cluster.clock.after(40, machine.change_to, machine.spec)
+
+    def delays(_sender, subject, message):
+        return [0.01, 30] if subject == internal.OFFER and message.condition.pressure else None
+
+    cluster.network.scripted_delays = delays
+    run_every_job(cluster)
+
+
+def never_repeat_an_offer(patch):
+    patch.setattr(agent, "_CHECKS_BETWEEN_OFFERS", 10**9)
+
+
+def placement_soon_repeats_a_fetch_that_is_lost():
+    """Its first two requests for a snapshot are lost, and the job waits until it has one."""
+    cluster, to_lose = cluster_from("one-job"), [LOST, LOST]
+
+    def delays(sender, subject, _message):
+        return to_lose.pop() if to_lose and (sender, subject) == ("placement", log_messages.FETCH) else None
+
+    cluster.network.scripted_delays = delays
+    run_every_job(cluster)
+
+
+def give_every_fetch_the_longest_timeout(patch):
+    patch.setattr(follower, "_FETCH_TIMEOUT_S", follower._MAX_TIMEOUT_S)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "take_out_the_fix", "violation"),
+    [
+        (a_victim_does_not_evict_its_preemptor, let_a_victim_evict_its_preemptor, "loop: .* evict each other"),
+        (a_node_recovers_from_an_old_offer_that_arrives_last, never_repeat_an_offer, "node: the ledger is wrong"),
+        (placement_soon_repeats_a_fetch_that_is_lost, give_every_fetch_the_longest_timeout, "starvation"),
+    ],
+    ids=["a victim evicts its preemptor", "an old offer arrives last", "a fetch is lost"],
+)
+def test_it_passes_only_with_its_fix(scenario, take_out_the_fix, violation, monkeypatch):
+    scenario()
+    take_out_the_fix(monkeypatch)
+    with pytest.raises(ViolationError, match=violation):
+        scenario()
