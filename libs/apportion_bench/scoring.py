@@ -12,9 +12,9 @@ from apportion.errors import BadInputError
 from apportion.model import Output
 from apportion_bench.timings import machine
 from apportion_engine import JOB_RECORD_VERSION, JobRecord, QueueSpec, Request, State, warm_up
-from apportion_engine.model.changes import Configured, JobAdded, NodeSet, Placed
-from apportion_engine.model.records import Hardware
 from apportion_engine.model.shapes import Shape
+from apportion_engine.records.changes import Configured, JobAdded, NodeSet, Placed
+from apportion_engine.records.values import Hardware
 from apportion_engine.scoring.backends import Backend, gpu_problem
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.scoring.table import MAX_ASKS, Ask

@@ -8,7 +8,8 @@ This module is its front door. Other packages import from here, and from none of
 
 Its parts, each of which uses only those above it:
 
-    model/         what a shard consists of, and the changes of its log
+    records/       what is sent and stored: the job record, the changes of the log, decisions
+    model/         what a shard consists of
     scoring/       ranking nodes for a replica, on the CPU or a GPU
     fairshare.py   dividing the shard among the queues
     session.py     the shares, the backlog and undo, for one round
@@ -26,27 +27,27 @@ docs/glossary.md defines the words.
 from apportion_engine.applier.applier import NEVER, Applier
 from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.fairshare import Grant, divide_gpus, trace_division
-from apportion_engine.model import changes, translate
-from apportion_engine.model.changes import Change
 from apportion_engine.model.columns import GPU as GPU_COLUMN
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.decisions import Decision
 from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
-from apportion_engine.model.job_batch import JobBatch
-from apportion_engine.model.job_record import JOB_RECORD_VERSION, JobRecord
 from apportion_engine.model.job_table import as_added
 from apportion_engine.model.life_cycle import JobProgress, allocation_state, job_state
-from apportion_engine.model.queues import WEIGHT_ONE, Queue, Shares, Tree
-from apportion_engine.model.records import AllocatedResources, Hardware, QueueBounds, QueueSpec, Request
+from apportion_engine.model.queues import Queue, Shares, Tree
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
 from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
 from apportion_engine.offline.planning import plan, settle
+from apportion_engine.records import changes, translate
+from apportion_engine.records.changes import Change
+from apportion_engine.records.decisions import Decision, Placement, Victim
+from apportion_engine.records.job_batch import JobBatch
+from apportion_engine.records.job_record import JOB_RECORD_VERSION, JobRecord
+from apportion_engine.records.values import WEIGHT_ONE, AllocatedResources, Hardware, QueueBounds, QueueSpec, Request
 from apportion_engine.reporting import views
 from apportion_engine.reporting.evictions import gpu_seconds
 from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.scheduler import Mode, Scheduler
-from apportion_engine.scoring.backends import Scoring, describe_backend
+from apportion_engine.scoring.backends import Scoring, describe_backend, gpu_problem
 from apportion_engine.scoring.warm_up import warm_up
 from apportion_engine.what_if import WhatIf
 
@@ -72,6 +73,7 @@ __all__ = [
     "Mode",
     "Observer",
     "PendingReasons",
+    "Placement",
     "Queue",
     "QueueBounds",
     "QueueSpec",
@@ -81,12 +83,14 @@ __all__ = [
     "Shares",
     "State",
     "Tree",
+    "Victim",
     "WhatIf",
     "allocation_state",
     "as_added",
     "changes",
     "describe_backend",
     "divide_gpus",
+    "gpu_problem",
     "gpu_seconds",
     "job_state",
     "load",

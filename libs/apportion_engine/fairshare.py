@@ -22,8 +22,8 @@ from apportion.amounts import MILLI
 from apportion.cluster import InQuotaReclaim
 from apportion_engine.model.columns import GPU, UNBOUNDED, Columns, plus
 from apportion_engine.model.queues import Queue, Share, Shares, Tree
-from apportion_engine.model.records import QueueSpec
 from apportion_engine.model.state import State
+from apportion_engine.records.values import QueueSpec
 
 GrantKind = Literal["quota", "covered", "weighted", "remainder"]
 """Its quota; all that it still lacks; its part by weight; or one of the GPUs that rounding left over."""

@@ -19,8 +19,8 @@ from apportion_engine.actions.evict import evict
 from apportion_engine.actions.hold import lift_stale_holds, new_holds
 from apportion_engine.actions.search_budget import SearchBudget
 from apportion_engine.actions.search_limits import SearchLimits
-from apportion_engine.model.decisions import Decision, Victim
 from apportion_engine.model.state import State
+from apportion_engine.records.decisions import Decision, Victim
 from apportion_engine.scoring.backends import Scoring
 from apportion_engine.scoring.crossover import Clock
 from apportion_engine.scoring.scorer import Scorer
@@ -58,7 +58,7 @@ class Scheduler:
         limits: SearchLimits = _DEFAULT_LIMITS,
     ) -> None:
         self.state, self.limits, self._mode = state, limits, mode
-        self._budget = SearchBudget(limits.visits_per_round) if mode is Mode.LIVE else None
+        self._budget = SearchBudget(limits) if mode is Mode.LIVE else None
         # Placement can use only what is free now. Preemption also counts on what stopping replicas are about to free.
         is_instant = mode is Mode.INSTANT
         self.scorer = Scorer(state, scoring, counts_stopping_as_free=is_instant, clock=clock)
@@ -106,7 +106,7 @@ class Scheduler:
             victims.update(victim.job for victim in decision.victims)
             yield decision
         if manages_holds:
-            yield from new_holds(session, victims, bounded=self._mode is Mode.LIVE)
+            yield from new_holds(session, victims, self.limits if self._mode is Mode.LIVE else None)
 
     def _really_runs(self, victim: Victim) -> bool:
         active = self.state.jobs[victim.job].active

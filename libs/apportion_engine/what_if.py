@@ -12,7 +12,6 @@ from typing import Literal, Self
 from apportion_engine.actions.evict import decide_for, reclaim_between
 from apportion_engine.actions.hold import lift_stale_holds
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.decisions import Decision
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
@@ -20,6 +19,7 @@ from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.eligibility import stays_in_fair_share
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.subtrees import outranks
+from apportion_engine.records.decisions import Decision
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.session import Session
 

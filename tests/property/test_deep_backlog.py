@@ -15,7 +15,7 @@ from apportion_engine.actions import allocate, evict
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model import backlog
-from apportion_engine.model.changes import JobRemoved
+from apportion_engine.records.changes import JobRemoved
 from tests.support.engine.clusters import cluster_of
 from tests.support.engine.regimes import NO_CHAINS, PREFILTERED
 from tests.support.engine.runs import state_of

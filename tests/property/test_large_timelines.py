@@ -7,6 +7,7 @@ from random import Random
 from unittest.mock import patch
 
 from apportion_engine.actions import evict, hold
+from apportion_engine.actions.search_limits import SearchLimits
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED_LIVE
 from tests.support.timed.replays import CheckedReplay
@@ -39,7 +40,7 @@ def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold
     with patch.object(hold, "_candidates", count_due_jobs):
         counts = replay.play(until_ms=12_000).checker.counts
     assert len(replay.state.allocations) > LIMITS.chain_allocations
-    assert max(due) > hold._MAX_SEARCHES_PER_ROUND
+    assert max(due) > SearchLimits().hold_searches_per_round
     assert counts["holds"]
     assert counts["starts after a wait for victims"]
 

@@ -8,11 +8,11 @@ fit, the first four stand, and the rest are rolled back. Batches grow while they
 from collections.abc import Iterator
 
 from apportion_engine.actions.place import place_increment, place_replicas
-from apportion_engine.model.decisions import Decision
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.shapes import Shape
 from apportion_engine.policy.admission import admissible_groups, exceeded_bound
 from apportion_engine.policy.job_order import JobOrder
+from apportion_engine.records.decisions import Decision
 from apportion_engine.scoring.scorer import MAX_ASKS, Ask, Scorer
 from apportion_engine.session import Session
 

@@ -30,7 +30,6 @@ from apportion_engine.actions.search_budget import SearchBudget
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.decisions import Decision, Victim
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.eligibility import may_try, prefilter
@@ -38,6 +37,7 @@ from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.job_order import JobOrder
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario
+from apportion_engine.records.decisions import Decision, Victim
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.session import Session
 

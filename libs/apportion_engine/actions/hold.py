@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.model.columns import GPU, total
-from apportion_engine.model.decisions import Decision, Placement
 from apportion_engine.model.devices import least_busy_devices
 from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node
 from apportion_engine.model.free_resources import shift
@@ -13,10 +13,8 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.holds import fits_fair_share_but_for_overtakers, hold_gives_way, is_due_a_hold, overtook
+from apportion_engine.records.decisions import Decision, Placement
 from apportion_engine.session import Session
-
-_MAX_SEARCHES_PER_ROUND = 16
-_MAX_GROUPS_PER_ROUND = 5000
 
 
 def lift_stale_holds(session: Session) -> Iterator[Decision]:
@@ -29,10 +27,10 @@ def lift_stale_holds(session: Session) -> Iterator[Decision]:
             yield Decision("lift", job.id, ())
 
 
-def new_holds(session: Session, victims: Collection[int], bounded: bool) -> Iterator[Decision]:
+def new_holds(session: Session, victims: Collection[int], limits: SearchLimits | None) -> Iterator[Decision]:
     """Holds for the jobs that still wait, apart from this round's `victims`, which have not waited yet."""
     state = session.state
-    jobs = _candidates(session, victims, bounded)
+    jobs = _candidates(session, victims, limits)
     running = _running_by_leaf(state) if jobs else {}
     for job in jobs:
         holder_in_leaf = next((holder for holder in state.holds if holder.queue is job.queue), None)
@@ -42,14 +40,16 @@ def new_holds(session: Session, victims: Collection[int], bounded: bool) -> Iter
             yield from _hold(session, job, must_replace=holder_in_leaf is not None)
 
 
-def _candidates(session: Session, victims: Collection[int], bounded: bool) -> list[Job]:
-    """The first job of each group that is due a hold. If `bounded`, only some, and other ones each second."""
-    state, second = session.state, session.now_ms // 1000
+def _candidates(session: Session, victims: Collection[int], limits: SearchLimits | None) -> list[Job]:
+    """The first job of each group that is due a hold. With `limits`, only some, and other ones each second."""
+    state, turn = session.state, session.now_ms // 1000
     ranks = sorted(group.first_rank for group in session.backlog.groups())
-    if bounded and len(ranks) > _MAX_GROUPS_PER_ROUND:
-        # Even seconds look at the first page of groups, and odd seconds at each page in turn.
-        page = second % 2 * (second // 2 % -(-len(ranks) // _MAX_GROUPS_PER_ROUND))
-        ranks = ranks[page * _MAX_GROUPS_PER_ROUND :][:_MAX_GROUPS_PER_ROUND]
+    if limits and len(ranks) > (page_size := limits.hold_groups_per_round):
+        # Even seconds look at the first page of groups, and odd seconds at each page in turn. `turn` then counts the
+        # visits to this page, since seconds would skip the same jobs of it every time.
+        turn, is_odd = divmod(turn, 2)
+        turn, page = divmod(turn, -(-len(ranks) // page_size)) if is_odd else (turn, 0)
+        ranks = ranks[page * page_size :][:page_size]
     jobs = [
         job
         for job in map(state.jobs.by_rank, ranks)
@@ -58,9 +58,9 @@ def _candidates(session: Session, victims: Collection[int], bounded: bool) -> li
         and job not in state.holds
         and session.layout.fit(job.shape).could_ever_fit(job.increment)
     ]
-    if bounded and len(jobs) > _MAX_SEARCHES_PER_ROUND:
-        first = second * _MAX_SEARCHES_PER_ROUND % len(jobs)
-        jobs = (jobs[first:] + jobs[:first])[:_MAX_SEARCHES_PER_ROUND]
+    if limits and len(jobs) > (searches := limits.hold_searches_per_round):
+        first = turn * searches % len(jobs)
+        jobs = (jobs[first:] + jobs[:first])[:searches]
     return jobs
 
 

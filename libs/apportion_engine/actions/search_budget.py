@@ -11,20 +11,19 @@ priority than the one that failed, does not sit out.
 from collections import defaultdict
 
 from apportion.views import Rule
+from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.entities import Job
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
 
-_MIN_FAILURES_PER_ROUND = 4
-
 
 class SearchBudget:
     """It belongs to one state, and lasts from round to round."""
 
-    def __init__(self, visits_per_round: int) -> None:
+    def __init__(self, limits: SearchLimits) -> None:
         self.rules_cut_short: list[Rule] = []  # The rules that have left some jobs out in this round.
-        self._visits_per_round = visits_per_round
+        self._limits = limits
         self._failed: defaultdict[Rule, dict[SchedulingKey, int]] = defaultdict(dict)  # With the job's priority.
         self._failures_left = 0
         self._unfinished: set[Rule] = set()
@@ -39,7 +38,8 @@ class SearchBudget:
 
     def begin_rule(self, state: State, rule: Rule, groups: list[PendingGroup]) -> list[PendingGroup]:
         """Returns those of the groups whose turn it is."""
-        self._failures_left = max(self._visits_per_round // (len(state.allocations) + 1), _MIN_FAILURES_PER_ROUND)
+        affordable = self._limits.visits_per_round // (len(state.allocations) + 1)
+        self._failures_left = max(affordable, self._limits.min_failures_per_round)
         failed = self._failed[rule]
         if rule not in self._unfinished:
             failed.clear()

@@ -1,4 +1,4 @@
-"""The sizes at which the search for victims takes a short cut, so that a large shard stays fast.
+"""The sizes at which the searches for victims and for holds take short cuts, to keep a large shard fast.
 
 They are values, not constants, so that tests can take each short cut on a cluster that is small enough to check.
 """
@@ -21,6 +21,13 @@ class SearchLimits(NamedTuple):
 
     visits_per_round: int = 200_000
     """Live, how many allocations the failed searches of one rule may look at in a round. See `SearchBudget`."""
+
+    min_failures_per_round: int = 4
+    """Live, how many searches one rule may fail in a round, however many allocations there are."""
+
+    hold_groups_per_round: int = 5000
+    hold_searches_per_round: int = 16
+    """Live, a round looks for jobs that are due a hold among so many groups, and for nodes for so many of those."""
 
     def is_small(self, state: State) -> bool:
         return len(state.nodes) <= self.exhaustive_nodes and len(state.allocations) <= self.exhaustive_allocations

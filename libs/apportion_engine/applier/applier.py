@@ -20,14 +20,14 @@ from apportion.views import Eviction
 from apportion_engine.applier.backoff import next_backoff
 from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.applier.recheck import RefusedError, can_launch, recheck
-from apportion_engine.model import changes
-from apportion_engine.model.changes import Change
-from apportion_engine.model.decisions import Decision
 from apportion_engine.model.entities import BY_ID, Allocation, Job, Node
 from apportion_engine.model.life_cycle import OUTCOME, End
 from apportion_engine.model.queues import Shares
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.records import changes
+from apportion_engine.records.changes import Change
+from apportion_engine.records.decisions import Decision
 from apportion_engine.reporting.evictions import describe_drain
 from apportion_engine.session import Session
 

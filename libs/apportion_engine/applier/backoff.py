@@ -1,7 +1,7 @@
 """How long a job pauses after a replica fails or its process is lost: 1 s, 2 s, 4 s and so on, up to 10 minutes."""
 
-from apportion_engine.model.changes import Backoff
 from apportion_engine.model.entities import Allocation
+from apportion_engine.records.changes import Backoff
 
 FIRST_BACKOFF_MS = 1000
 LONGEST_BACKOFF_MS = 600_000

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from apportion.views import AllocationOutcome, Eviction, JobOutcome
-from apportion_engine.model.changes import Change
 from apportion_engine.model.entities import Allocation, Job
+from apportion_engine.records.changes import Change
 
 
 class Ending(NamedTuple):

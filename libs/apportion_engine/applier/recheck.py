@@ -11,14 +11,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from apportion.views import Eviction
-from apportion_engine.model import changes
-from apportion_engine.model.changes import Change
-from apportion_engine.model.decisions import Decision, Placement, Victim
 from apportion_engine.model.entities import Allocation, Binding, Job
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.holds import expires_at_ms, holders_yielding_to, is_due_a_hold
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup, victim_group
+from apportion_engine.records import changes
+from apportion_engine.records.changes import Change
+from apportion_engine.records.decisions import Decision, Placement, Victim
 from apportion_engine.reporting.evictions import describe_broken_gang, describe_evictions
 from apportion_engine.session import Session
 

@@ -1,4 +1,4 @@
-"""What a shard consists of: queues, nodes, jobs and allocations, and the changes that its log is made of.
+"""What a shard consists of: queues, nodes, jobs and allocations.
 
 Nothing here decides anything. Start with `state.py`.
 """

@@ -10,7 +10,7 @@ from operator import le
 from weakref import WeakValueDictionary
 
 from apportion import amounts
-from apportion_engine.model.records import AllocatedResources
+from apportion_engine.records.values import AllocatedResources
 
 GPU, CPU, MEMORY, POOL = range(4)
 UNBOUNDED = 1 << 120

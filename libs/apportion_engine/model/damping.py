@@ -9,7 +9,7 @@ such circle some job is a victim and then a preemptor, so that is what is limite
 Both are forgotten when a job is added or removed, or a node or a setting changes.
 """
 
-from apportion_engine.model.changes import DampingRestored, Stopping
+from apportion_engine.records.changes import DampingRestored, Stopping
 
 _MAX_COUNTER_EVICTIONS = 3
 

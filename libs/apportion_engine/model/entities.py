@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from apportion_engine.model.changes import NodeSet, Stopping
 from apportion_engine.model.columns import Charge, Columns, Footprint, total
-from apportion_engine.model.decisions import Placement
 from apportion_engine.model.free_resources import FreeResources, is_overbooked, shift, when_empty
-from apportion_engine.model.job_record import JobRecord
 from apportion_engine.model.life_cycle import Phase
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey, Shape
+from apportion_engine.records.changes import NodeSet, Stopping
+from apportion_engine.records.decisions import Placement
+from apportion_engine.records.job_record import JobRecord
 
 # A rank is one integer that sorts the jobs of a queue, the lowest first. From the top bits down, it holds the negated
 # priority, then whether the job is below (0), at or above its minimum of replicas, and then the id.

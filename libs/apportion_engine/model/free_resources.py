@@ -2,7 +2,7 @@
 
 from apportion.amounts import MILLI
 from apportion_engine.model.columns import CPU, GPU, POOL, Columns, Footprint
-from apportion_engine.model.records import Hardware
+from apportion_engine.records.values import Hardware
 
 FreeResources = tuple[list[int], list[int]]
 """(`free`, `devices`): what is free in each column, and on each GPU."""

@@ -10,13 +10,13 @@ from itertools import pairwise
 import numpy as np
 
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.changes import JobAdded, JobsAdded, JobTemplate
 from apportion_engine.model.entities import ID_MASK, Job
-from apportion_engine.model.job_batch import JobBatch
-from apportion_engine.model.job_record import JobRecord
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.records import Request
 from apportion_engine.model.shapes import Shape
+from apportion_engine.records.changes import JobAdded, JobsAdded, JobTemplate
+from apportion_engine.records.job_batch import JobBatch
+from apportion_engine.records.job_record import JobRecord
+from apportion_engine.records.values import Request
 
 _NO_BATCH = JobBatch.of([], [], [[]] * 4)
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from apportion_engine.model.columns import Charge, Columns, Footprint
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, when_empty
-from apportion_engine.model.records import Hardware, Request, Selector
 from apportion_engine.model.requests import depends_on_node, estimate_request, resolve_request
 from apportion_engine.model.shapes import Shape
+from apportion_engine.records.values import Hardware, Request, Selector
 
 EXCLUDED = -1
 _MAX_CACHED_MATCHES = 4096

@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from apportion.amounts import UNLIMITED, Amount
-from apportion_engine.model import records
 from apportion_engine.model.columns import UNBOUNDED, Charge, Columns
-from apportion_engine.model.records import QueueSpec
-
-WEIGHT_ONE = 10**9
-"""A weight of 1. Weights are integers, so that every machine computes the same shares."""
+from apportion_engine.records import values
+from apportion_engine.records.values import WEIGHT_ONE, QueueSpec
 
 
 class Queue:
@@ -120,5 +117,5 @@ def _sum(vectors: list[list[int]]) -> list[int]:
     return [sum(column) for column in zip(*vectors, strict=True)]
 
 
-def _resolve(amount: records.Amount, whole: int) -> int:
+def _resolve(amount: values.Amount, whole: int) -> int:
     return UNBOUNDED if amount == UNLIMITED else Amount(*amount).of(whole)

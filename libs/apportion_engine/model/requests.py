@@ -6,7 +6,7 @@
 from collections.abc import Collection
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI
-from apportion_engine.model.records import AllocatedResources, Amount, Hardware, Request
+from apportion_engine.records.values import AllocatedResources, Amount, Hardware, Request
 
 
 def amounts_with_defaults(kinds: Collection[Hardware], request: Request) -> tuple[tuple[str, Amount], ...]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.records import Request
+from apportion_engine.records.values import Request
 
 
 class Shape:

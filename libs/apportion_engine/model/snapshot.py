@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from apportion_engine.model import changes
-from apportion_engine.model.changes import Change
 from apportion_engine.model.entities import BY_ID
 from apportion_engine.model.state import State
+from apportion_engine.records import changes
+from apportion_engine.records.changes import Change
 
 
 def snapshot(state: State) -> Iterator[Change]:

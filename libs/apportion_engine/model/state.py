@@ -14,9 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import assert_never
 from weakref import WeakKeyDictionary
 
-from apportion_engine.model import changes
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.changes import Change
 from apportion_engine.model.columns import Columns, Footprint
 from apportion_engine.model.damping import Damping
 from apportion_engine.model.entities import Allocation, Hold, Job, Node
@@ -25,7 +23,9 @@ from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.life_cycle import NEXT_PHASE
 from apportion_engine.model.queues import Queue, Shares, Tree
-from apportion_engine.model.records import AllocatedResources
+from apportion_engine.records import changes
+from apportion_engine.records.changes import Change
+from apportion_engine.records.values import AllocatedResources
 
 _ByJob = dict[Job, dict[Allocation, None]]  # The inner dicts are sets that keep their order.
 

@@ -9,14 +9,14 @@ from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
 from apportion.durations import milliseconds
 from apportion.errors import BadInputError, did_you_mean
 from apportion.resources import MAX_RESOURCES
-from apportion_engine.model import translate
-from apportion_engine.model.changes import Placed
 from apportion_engine.model.columns import POOL
 from apportion_engine.model.devices import device_choices
 from apportion_engine.model.entities import LONG_AGO_MS, Node
-from apportion_engine.model.records import AllocatedResources
 from apportion_engine.model.requests import resolve_request
 from apportion_engine.model.state import State
+from apportion_engine.records import translate
+from apportion_engine.records.changes import Placed
+from apportion_engine.records.values import AllocatedResources
 
 MAX_UNBOUNDED_REPLICAS, MORE_FOR_EACH_JOB = 2_000_000, 10
 

@@ -8,11 +8,11 @@ from apportion.cluster import Cluster
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
 from apportion_engine.applier.applier import Applier
 from apportion_engine.applier.observer import Observer
-from apportion_engine.model.decisions import Decision
 from apportion_engine.model.entities import Job
 from apportion_engine.model.life_cycle import JobProgress, job_state
 from apportion_engine.model.state import State
 from apportion_engine.offline.loading import load
+from apportion_engine.records.decisions import Decision
 from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.reporting.views import current_shares, node_view, queue_views, replica_view
 from apportion_engine.scheduler import Mode, Scheduler

@@ -17,11 +17,11 @@ from apportion_engine.model.columns import CPU, GPU, Charge, Footprint, plus, to
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, shift
 from apportion_engine.model.layout import Fit
-from apportion_engine.model.records import Request
 from apportion_engine.model.requests import amounts_with_defaults
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import cheapest_first, exceeded_bound, usage_with_holds
+from apportion_engine.records.values import Request
 from apportion_engine.reporting.borrowers import Borrowers
 from apportion_engine.reporting.shortages import ShortageFinder, Shortages
 from apportion_engine.session import Session

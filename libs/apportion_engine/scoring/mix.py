@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from apportion.amounts import MILLI
 from apportion_engine.model.columns import CPU, GPU, MEMORY
 from apportion_engine.model.layout import EXCLUDED, Layout
-from apportion_engine.model.records import Selector
 from apportion_engine.model.shapes import Shape
+from apportion_engine.records.values import Selector
 from apportion_engine.scoring.arrays import LOSS_SHIFT, MIX_FIELDS, RATE_SHIFT
 
 MAX_SHAPES = 63

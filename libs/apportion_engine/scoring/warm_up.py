@@ -1,10 +1,10 @@
 """Compiling or loading the kernels when a service starts, so that no round has to wait for that."""
 
 from apportion.amounts import GPU, MILLI
-from apportion_engine.model.changes import Configured, JobAdded, NodeSet
-from apportion_engine.model.job_record import JOB_RECORD_VERSION, JobRecord
-from apportion_engine.model.records import Hardware, QueueSpec, Request
 from apportion_engine.model.state import State
+from apportion_engine.records.changes import Configured, JobAdded, NodeSet
+from apportion_engine.records.job_record import JOB_RECORD_VERSION, JobRecord
+from apportion_engine.records.values import Hardware, QueueSpec, Request
 from apportion_engine.scoring.backends import Backend, Scoring, choose_backend
 from apportion_engine.scoring.scorer import Ask, Scorer
 

@@ -14,8 +14,7 @@ from apportion.cluster import Cluster, Job, Node, Queue
 from apportion.errors import BadInputError, ForbiddenError
 from apportion.wire import transport
 from apportion.wire.connection import NatsConnection
-from apportion_engine import Decision
-from apportion_engine.model.decisions import Victim
+from apportion_engine import Decision, Victim
 from apportion_protocol import internal, log_messages, roles
 from apportion_protocol.audit_messages import Reading, Readings
 from apportion_protocol.bodies import encode

@@ -9,7 +9,7 @@ import pytest
 
 from apportion.errors import UnavailableError
 from apportion.wire import transport
-from apportion_engine.scoring.backends import gpu_problem
+from apportion_engine import gpu_problem
 from tests.e2e.deploy.stack import ImageStack, Stack
 from tests.support.compose_file import OURS, SERVICES, mounts
 from tests.support.paths import ROOT

@@ -7,9 +7,7 @@ import msgspec
 import nats
 
 from apportion import subjects
-from apportion_engine import Decision, State
-from apportion_engine.model.changes import JobRemoved
-from apportion_engine.model.decisions import Placement, Victim
+from apportion_engine import Decision, Placement, State, Victim, changes
 from apportion_protocol import internal, log_messages
 from apportion_protocol.log_messages import (
     Entry,
@@ -109,7 +107,7 @@ async def test_malformed_messages(up):
     processes["preemption"].resume()
     await ask(internal.SYNC, pack(Sync("stranger", (1, 2), [Report(404, "exited", 0)])))
     following = Head(fetched.head.epoch, fetched.head.position + 1)
-    await connection.publish(log_messages.log("default"), pack(Entry(following, pack([JobRemoved(404)]))))
+    await connection.publish(log_messages.log("default"), pack(Entry(following, pack([changes.JobRemoved(404)]))))
     await connection.publish(log_messages.HEADS, pack(Heads({"default": Head(1, 2**62), "no such *": Head(1, 1)})))
     await connection.close()
 

@@ -11,12 +11,9 @@ short cuts of those above it:
     live            in the services, with a deep backlog      the search budget and the hold windows cut a round short
 """
 
-from contextlib import ExitStack
 from typing import NamedTuple
-from unittest.mock import patch
 
 from apportion_engine import Mode, Scheduler
-from apportion_engine.actions import hold, search_budget
 from apportion_engine.actions.search_limits import SearchLimits
 
 
@@ -40,7 +37,8 @@ EXHAUSTIVE = Regime("exhaustive", allows_needless_victims=False)
 GREEDY = Regime("greedy", EXHAUSTIVE.limits._replace(exhaustive_nodes=-1, exhaustive_allocations=-1))
 NO_CHAINS = Regime("no-chains", GREEDY.limits._replace(chain_allocations=-1))
 PREFILTERED = Regime("prefiltered", NO_CHAINS.limits._replace(unfiltered_groups=0))
-LIVE = Regime("live", PREFILTERED.limits._replace(visits_per_round=0), is_live=True)
+_TINY = {"visits_per_round": 0, "min_failures_per_round": 1, "hold_searches_per_round": 1, "hold_groups_per_round": 3}
+LIVE = Regime("live", PREFILTERED.limits._replace(**_TINY), is_live=True)
 REGIMES = [EXHAUSTIVE, GREEDY, NO_CHAINS, PREFILTERED, LIVE]
 
 # For really large clusters, which get into each regime by their size.
@@ -51,7 +49,7 @@ AS_SHIPPED_LIVE = Regime("as shipped, live", is_live=True)
 class LiveScheduler(Scheduler):
     """Runs rounds of preemption until one decides something or every job has had its turn, as the service would.
 
-    With no visits allowed, a rule ends at its first failed search, and a round looks for a hold for only one job.
+    In the regime `LIVE`, a rule ends at its first failed search, and a round looks for a hold for only one job.
     """
 
     def __init__(self, state, limits):
@@ -70,10 +68,6 @@ class LiveScheduler(Scheduler):
         return []
 
     def one_round(self, now_ms):
-        with ExitStack() as stack:
-            if not self.limits.visits_per_round:
-                stack.enter_context(patch.object(search_budget, "_MIN_FAILURES_PER_ROUND", 1))
-                stack.enter_context(patch.multiple(hold, _MAX_SEARCHES_PER_ROUND=1, _MAX_GROUPS_PER_ROUND=3))
-            decisions = super().preemption_round(now_ms)
+        decisions = super().preemption_round(now_ms)
         self.rounds_cut_short += self.has_unsearched_jobs
         return decisions

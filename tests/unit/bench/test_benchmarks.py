@@ -6,7 +6,7 @@ import pytest
 
 from apportion.errors import BadInputError
 from apportion_bench.peer import run_peer
-from apportion_engine.scoring.backends import gpu_problem
+from apportion_engine import gpu_problem
 
 
 def test_reclaim_reports_the_time_of_each_case(call, monkeypatch):

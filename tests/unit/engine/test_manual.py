@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from apportion_engine.model import life_cycle
-from apportion_engine.model.changes import StopCause
+from apportion_engine.records.changes import StopCause
 from tests.support.paths import ROOT
 
 SCHEDULING, IN_QUOTA, LIFE_CYCLE = (

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from apportion_engine import Applier, Mode, Observer, Scheduler, as_added, changes
-from apportion_engine.model.changes import DampingRestored
+from apportion_engine.records.changes import DampingRestored
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import rebuilt
 

@@ -7,7 +7,7 @@ import pytest
 
 from apportion.cluster import Cluster
 from apportion_engine import load
-from apportion_engine.model.changes import Placed, Released
+from apportion_engine.records.changes import Placed, Released
 from apportion_engine.scoring.backends import gpu_problem
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.scoring.table import Ask

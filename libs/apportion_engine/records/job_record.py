@@ -10,7 +10,7 @@ from typing import Self
 from apportion import cluster
 from apportion.durations import milliseconds
 from apportion.resources import CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES, DEFAULT_REQUESTS
-from apportion_engine.model.records import Record, Request, Selector
+from apportion_engine.records.values import Record, Request, Selector
 
 JOB_RECORD_VERSION = 1
 """Raise it when a new field's default would be wrong for jobs that are already stored.

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from apportion_engine.model.changes import JobsAdded, JobTemplate
+from apportion_engine.records.changes import JobsAdded, JobTemplate
 
 Rows = NDArray[np.int64]
 

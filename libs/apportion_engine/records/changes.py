@@ -7,8 +7,8 @@ from typing import Literal
 
 from apportion.cluster import InQuotaReclaim, Placement
 from apportion.views import NodeState
-from apportion_engine.model.job_record import JobRecord
-from apportion_engine.model.records import AllocatedResources, Hardware, QueueSpec, Record
+from apportion_engine.records.job_record import JobRecord
+from apportion_engine.records.values import AllocatedResources, Hardware, QueueSpec, Record
 
 StopCause = Literal["evicted", "moved", "cancelled"]
 
@@ -57,7 +57,7 @@ class JobTemplate(Record, frozen=True):
 
 
 class JobsAdded(Record, frozen=True, tag="JobsAdded"):
-    """Many jobs at once, as `job_table.JobBatch` packs them."""
+    """Many jobs at once, as `JobBatch` packs them."""
 
     templates: list[JobTemplate]
     names: bytes

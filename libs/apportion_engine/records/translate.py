@@ -7,10 +7,9 @@ from apportion import cluster
 from apportion.amounts import GPU, MILLI
 from apportion.durations import milliseconds
 from apportion.views import NodeState
-from apportion_engine.model.changes import Configured, JobAdded, NodeSet
-from apportion_engine.model.job_record import JobRecord
-from apportion_engine.model.queues import WEIGHT_ONE
-from apportion_engine.model.records import Hardware, QueueBounds, QueueSpec
+from apportion_engine.records.changes import Configured, JobAdded, NodeSet
+from apportion_engine.records.job_record import JobRecord
+from apportion_engine.records.values import WEIGHT_ONE, Hardware, QueueBounds, QueueSpec
 
 _TIMED_OUT = 124  # The exit status of timeout(1).
 

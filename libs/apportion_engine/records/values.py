@@ -8,6 +8,9 @@ Selector = tuple[tuple[str, tuple[str, ...]], ...]
 Amount = tuple[int, bool]
 """As `apportion.amounts.Amount`: the value, and whether it is a percentage."""
 
+WEIGHT_ONE = 10**9
+"""A queue's weight of 1. Weights are integers, so that every machine computes the same shares."""
+
 
 class Record(Struct, array_like=True, frozen=True, gc=False):
     """Encoded as an array, so a field may be renamed freely. A new field goes last, and has a default."""

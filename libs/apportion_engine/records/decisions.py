@@ -3,7 +3,7 @@
 from typing import Literal
 
 from apportion.views import Rule
-from apportion_engine.model.records import Record
+from apportion_engine.records.values import Record
 
 
 class Placement(Record, frozen=True):
