@@ -75,7 +75,9 @@ class Shard(Input):
     placement: Annotated[Placement, any_case(Placement)] = Field(
         default="defrag", description="How a node is chosen for a replica."
     )
-    min_runtime: Duration = Field(default=timedelta(0), description="How long a replica runs before it may be evicted.")
+    min_runtime: Duration = Field(
+        default=timedelta(0), description="How long a replica runs before it may be evicted or moved."
+    )
     hold_after: Duration = Field(
         default=timedelta(minutes=1),
         description="How long later jobs may overtake a waiting job before resources are held for it.",

@@ -17,7 +17,7 @@ Its parts, each of which uses only those above it:
     actions/       the searches: allocate, evict and hold. `actions/evict.py` follows one eviction through.
     reporting/     pending reasons, eviction messages, and views
     applier/       rechecking decisions, and the life cycles
-    scheduler.py   the one driver of the actions
+    scheduler.py   runs the actions, for the services, `plan` and `simulate` alike
     what_if.py     dry runs, for the audit
     offline/       loading a cluster file, and `plan`
 

@@ -1,11 +1,11 @@
-"""The one driver of the actions. The services, `simulate`, `plan` and the audit differ only in their `Mode`.
+"""Runs the actions, in rounds. The services, `simulate`, `plan` and the audit differ only in their `Mode`.
 
 A round reads the state, leaves it as it was, and returns decisions for the `Applier`:
 
     scheduler = Scheduler(state, Mode.LIVE)
     applier.commit_plan(scheduler.placement_round(now_ms) or scheduler.preemption_round(now_ms))
 
-A new action goes into `place` or `preempt`, and is then part of all four.
+A new action goes into `place` or `make_room`, and is then part of all four.
 """
 
 from collections.abc import Iterator
@@ -83,13 +83,13 @@ class Scheduler:
         """Evict, move and hold for the jobs that do not fit."""
         with Session(self.state, now_ms) as session:
             if self._mode is Mode.INSTANT:  # Its callers have let placement finish.
-                return list(self.preempt(session))
+                return list(self.make_room(session))
             # Placement runs at the same time. Assume its work done, so that nothing stops for a job that fits anyway.
             assumed = allocate(session, self._preemption_scorer, MAX_REPLICAS_PER_ROUND)
             if sum(len(decision.placements) for decision in assumed) >= MAX_REPLICAS_PER_ROUND:
                 return []
             session.nominates = True
-            decisions = list(islice(self.preempt(session), MAX_PREEMPTION_DECISIONS_PER_ROUND))
+            decisions = list(islice(self.make_room(session), MAX_PREEMPTION_DECISIONS_PER_ROUND))
         # A victim that was only assumed to run need not be stopped. The nomination on its node keeps it from starting.
         return [replace(each, victims=tuple(filter(self._really_runs, each.victims))) for each in decisions]
 
@@ -97,7 +97,7 @@ class Scheduler:
         """The actions of placement. Their decisions stay in effect in the session."""
         return allocate(session, self.scorer, max_replicas)
 
-    def preempt(self, session: Session) -> Iterator[Decision]:
+    def make_room(self, session: Session) -> Iterator[Decision]:
         """The actions of preemption, in order. Their decisions stay in effect in the session."""
         manages_holds, victims = self._mode is not Mode.INSTANT, set[int]()
         if manages_holds:

@@ -51,7 +51,7 @@ class WhatIf:
         list(lift_stale_holds(self._session))
         for _ in range(_MAX_CYCLES):
             self._scheduler.place(self._session, UNBOUNDED)
-            if not list(self._scheduler.preempt(self._session)):
+            if not list(self._scheduler.make_room(self._session)):
                 break
 
     def reclaim_between(self, waiting: Collection[Queue], running: Collection[Queue]) -> Iterator[Decision]:

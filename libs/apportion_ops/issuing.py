@@ -1,7 +1,7 @@
 """Issuing, revoking and listing the credentials of the home, and making NATS load each change.
 
 How NATS learns of a change depends on who runs it. The private server of `up`, and a provisioned one on this machine,
-are told to reload. Any other must include the home's file of users, and its admin reloads it.
+are told to reload. An outside server must include the users' file in APPORTION_HOME, and its admin reloads it.
 """
 
 import os

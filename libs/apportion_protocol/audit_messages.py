@@ -71,7 +71,7 @@ class WindowStep(Struct, array_like=True):
 
 
 class Window(Struct):
-    """The ledger's reply to a `Lookback`. It starts no earlier than the records. `steps` are of the busiest leaves."""
+    """The ledger's reply to a `Lookback`, clipped to the stored history. `steps` are of the busiest leaves."""
 
     since_ms: int
     totals: dict[str, Totals]

@@ -15,8 +15,8 @@ Say `vision` is 4 GPUs below its quota, its job `train` needs 4, and `batch` has
 5. `victim_search.py` takes from that list until `train` fits, and `reprieve.py` puts back or moves all that it can.
 6. The preemptor checks the whole scenario, which then becomes a `Decision`.
 
-The ledger checks that decision again with the same preemptor (`applier/recheck.py`). It then tells the victims to stop,
-nominates `train` for their GPUs, and launches it when they have exited (`applier/applier.py`).
+The ledger makes a `Preemptor` of its own and checks that decision again (`applier/recheck.py`). It then tells the
+victims to stop, nominates `train` for their GPUs, and launches it when they have exited (`applier/applier.py`).
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -54,14 +54,16 @@ def evict(session: Session, scorer: Scorer, limits: SearchLimits, budget: Search
     if budget:
         budget.begin_round()
     if session.state.holds:
-        # Placement sees held resources as taken, so the jobs that may use them are placed here.
+        # Placement sees held resources as taken, so the jobs that may use them are placed here. "allocate"
+        # is the rule of a start that has no victims.
         yield from evictor.serve("allocate")
     for rule in _RULES:
         yield from evictor.serve(rule, budget)
     if budget:
         yield from evictor.repair_broken_gangs(budget.rules_cut_short)
     yield from _stop_broken_gangs(session)
-    if session.savepoint() == savepoint and limits.is_small(session.state):
+    has_decided_nothing = session.savepoint() == savepoint
+    if has_decided_nothing and limits.is_small(session.state):
         # A last resort, for one decision only: after any change, the ordinary search comes first again.
         yield from islice(chain.from_iterable(map(_Evictor.exhaustive(session, scorer, limits).serve, _RULES)), 1)
 
@@ -126,9 +128,10 @@ class _Evictor:
                 for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
                     order.update_queue(leaf)
                 continue
-            # Jobs with one key fail alike, except that damping is for one job, and a job cannot move its own replicas.
-            is_special = state.damping.forbids_evicting(job.id) or (bool(job.active) and self._limits.is_small(state))
-            order.skip(job, alone=is_special)
+            # Skip all jobs with this key, unless the failure may be this job's own: it is damped, or it has running
+            # replicas, which it cannot move but the next job can.
+            is_damped = state.damping.denies_victims(job.id)
+            order.skip(job, alone=is_damped or (bool(job.active) and self._limits.is_small(state)))
             if budget and self._searches > searches_before and not budget.count_failure(rule, job):
                 return
 

@@ -150,16 +150,16 @@ class _VictimSearch:
 
     def _evictable(self, candidates: list[VictimGroup]) -> Iterator[VictimGroup]:
         """Those that could be evicted as the only victim. For a job's minimum, so must its elastic replicas."""
-        protected: set[Job] = set()
+        unevictable: set[Job] = set()
         for victim in candidates:
             if not self._preemptor.may_evict_alone(victim):
-                protected.add(victim.job)
-            elif not (victim.is_minimum and victim.job in protected):
+                unevictable.add(victim.job)
+            elif not (victim.is_minimum and victim.job in unevictable):
                 yield victim
 
 
 def _has_minimum_and_elastic(victims: list[VictimGroup]) -> bool:
-    """Trimming never parts those two. But the minimum might be moved, or the elastic replicas be enough alone."""
+    """Trimming keeps a job's minimum and its elastic replicas together, so only shrinking can spare one of them."""
     with_elastic = {victim.job for victim in victims if not victim.is_minimum}
     return bool(with_elastic) and any(victim.is_minimum and victim.job in with_elastic for victim in victims)
 

@@ -85,7 +85,7 @@ def _start_increment(
         cause: changes.StopCause = "moved" if moved_to else "evicted"
         made += [changes.Stopping(each.id, now_ms, cause, job.id) for each in group.allocations]
     for started in (scenario.started, *scenario.victims.values()):
-        # Replicas start at once unless a process may be in their way. The applier launches the others when it is not.
+        # Nominate them if a stopping process may still use their resources. They are launched once it has exited.
         nominated = preemptor is not None or any(
             each.job in state.stopping or each.job in state.nominated or each.node.stopping for each in started
         )

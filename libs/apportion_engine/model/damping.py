@@ -22,7 +22,7 @@ class Damping:
         self.counter_evictions: dict[int, int] = {}  # How often each job has had victims after being evicted.
         self.evicted_for: set[tuple[int, int]] = set()  # (victim, preemptor) pairs.
 
-    def forbids_evicting(self, job: int) -> bool:
+    def denies_victims(self, job: int) -> bool:
         """Whether the job may have no victims at all."""
         return job in self.evicted and self.counter_evictions.get(job, 0) >= _MAX_COUNTER_EVICTIONS
 

@@ -54,7 +54,7 @@ class Share:
 
     @property
     def reclaim_ceiling(self) -> list[int]:
-        """How far the queue may grow by reclaiming."""
+        """How far it may grow by reclaiming. Only under `inQuotaReclaim` can it deserve more than its fair share."""
         return list(map(max, self.fair_share, self.deserved))
 
 

@@ -2,7 +2,7 @@
 
     rule          the job may try if
     consolidate   it is preemptible, and the shard has enough free in total
-    reclaim       its queue would stay within its fair share
+    reclaim       its queue would stay within its fair share, or within what it deserves if that is more
     preempt       its own queue runs a preemptible job of a lower priority
 
 A job that the damping has stopped may try none of them.
@@ -20,7 +20,7 @@ from apportion_engine.session import Session
 
 
 def may_try(session: Session, job: Job, rule: Rule) -> bool:
-    if session.state.damping.forbids_evicting(job.id):
+    if session.state.damping.denies_victims(job.id):
         return False
     if rule == "consolidate":
         return job.record.preemptible and _fits_in(_free_in_total(session), session.layout.estimate(job))
@@ -70,6 +70,7 @@ def _left_of_fair_share(session: Session, leaf: Queue) -> list[int]:
 
 
 def _outranks_a_running_job(session: Session, job: Job) -> bool:
+    """The last rank is that of the lowest priority."""
     ranks = session.backlog.running.get(job.queue)
     return ranks is not None and session.state.jobs.by_rank(ranks[-1]).record.priority < job.record.priority
 

@@ -1,6 +1,7 @@
 """Who may evict or move whom. The search for victims and the ledger's recheck both ask a `Preemptor`.
 
-A preemptor is one waiting job, under one rule. It answers at three levels, from coarse to fine:
+A preemptor is a waiting job that wants victims, and this class holds its rights under one rule. It answers
+at three levels, from coarse to fine:
 
 1. `may_take_from(leaf)`: may this queue's jobs be victims at all?
 2. `may_disturb(job)` and `may_stop(allocation)`: is this job preemptible, and past its minimum runtime?
@@ -81,10 +82,11 @@ class Preemptor:
         return self.rule != "preempt" or job.record.priority < self.job.record.priority
 
     def may_stop(self, allocation: Allocation) -> bool:
-        """Whether it has been launched, and has run for its queue's minimum runtime."""
+        """Whether it may be evicted or moved: it has been launched, and its minimum runtime is over."""
         if allocation.phase == "nominated":
             return False
-        return not allocation.job.queue.min_runtime_ms or allocation.protected_until_ms <= self._now_ms
+        until_ms = allocation.protected_until_ms
+        return until_ms <= self._now_ms or until_ms == allocation.since_ms  # The ledger's clock may be ahead of ours.
 
     def outranks(self, leaf: Queue, charge: Charge) -> bool:
         if self.rule != "inQuotaReclaim":
@@ -93,7 +95,7 @@ class Preemptor:
         return subtrees.outranks(self._mode, self.job.queue, *self.subtrees(leaf), stays_in_quota)
 
     def allows(self, scenario: Scenario) -> bool:
-        """For a scenario that is in effect in the session: it breaks no gang, and `allows_victims`."""
+        """True if it breaks no gang and `allows_victims` accepts it. It must be in effect in the session."""
         evicted = scenario.evicted
         if any(victim.job.is_broken for victim in evicted):
             return False

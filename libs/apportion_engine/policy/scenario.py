@@ -11,7 +11,7 @@ class VictimGroup(NamedTuple):
     """Replicas of one job that can only be stopped together.
 
     That is either one elastic replica, which the job runs above its minimum, or (`is_minimum`) all the rest. A job with
-    `minReplicas: 2` that runs 4 is three groups: its newest replica, the next, and then the last two.
+    `minReplicas: 2` that runs 4 is three groups: its newest replica, the next, and then its two oldest.
     """
 
     job: Job

@@ -1,6 +1,6 @@
 """What one part of the queue tree may take from another.
 
-Two leaves are compared by their *subtrees*: the two siblings at which their paths from the top part. For the leaves
+Two leaves are compared by their *subtrees*: the siblings where their paths from the root diverge. For the leaves
 `research/vision` and `batch/sweeps`, those are `research` and `batch`. So a department that is within its quota loses
 nothing to another department, whatever its teams use.
 

@@ -28,8 +28,9 @@ class Victim(Record, frozen=True):
 class Decision(Record, frozen=True):
     """One increment of a job: where its replicas go, and the victims that must stop first, in the order chosen.
 
-    `rule` is "allocate" if there are no victims, or else the eviction rule. Three more values start nothing new:
+    `rule` is "allocate" if there are no victims, or else the eviction rule. Four values start nothing new:
 
+    - "brokenGang" stops what is left of a gang, whose job is then its own victim;
     - "hold" keeps the placements for the job, and "lift" ends its hold;
     - "rebind" trades the job's nominations for placements where it can start at once.
 
