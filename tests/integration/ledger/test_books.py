@@ -10,7 +10,6 @@ import pytest
 from apportion.messages import HistoryQuery, JobsQuery, Query
 from apportion.views import AllocationView, LiveJobView, QueueView
 from apportion_engine import JobProgress, as_added, changes, job_state, snapshot, views
-from apportion_engine.model.changes import JobClosed, JobsAdded
 from tests.support.ledger_rig import Rig, copy_of
 
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
@@ -73,7 +72,7 @@ def random_act(rig, random):
 
 def spelled_out(state):
     """Its snapshot, with a change for each job, since equal jobs can be packed in different ways."""
-    rest = [change for change in snapshot(state) if not isinstance(change, JobsAdded | JobClosed)]
+    rest = [change for change in snapshot(state) if not isinstance(change, changes.JobsAdded | changes.JobClosed)]
     return [*rest, *((as_added(job), job.remaining) for job in copy_of(state).jobs.values())]
 
 
