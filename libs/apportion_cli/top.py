@@ -68,12 +68,12 @@ def _bar(scale: float, it: QueueRow) -> str:
 
 async def _fetch(connection: Connection) -> Report:
     client = Client(connection)
-    queues, nodes, usage = await asyncio.gather(client.queues(), client.nodes(), ask_utilisation(connection, None))
+    queues, nodes, measured = await asyncio.gather(client.queues(), client.nodes(), ask_utilisation(connection, None))
     survey = Survey("the live cluster", list(map(_queue_info, queues)), gpus={queue.shard: 0 for queue in queues})
     for node in nodes:
         if node.state == "ready" and node.shard in survey.gpus:
             survey.gpus[node.shard] += from_plain(GPU, node.resources.get(GPU, 0))
-    add_readings(survey, ((it.queue, it.job, it.gpus, it.usage) for it in (usage.now if usage else ())))
+    add_readings(survey, ((it.queue, it.job, it.gpus, it.utilisation) for it in (measured.now if measured else ())))
     return overview(survey)
 
 

@@ -13,7 +13,7 @@ class Reading(Struct, array_like=True, gc=False):
     queue: _Name
     job: str
     gpus: Annotated[int, Meta(ge=1, le=1 << 30)]
-    usage: Annotated[float, Meta(ge=0, le=1)]
+    utilisation: Annotated[float, Meta(ge=0, le=1)]
 
 
 class Readings(Struct):
@@ -29,7 +29,7 @@ class Lookback(Struct):
     length_ms: Annotated[int, Meta(ge=1, le=1 << 50)]
 
 
-class Usage(Struct):
+class UtilisationReport(Struct):
     """The registry's reply to a `Lookback`. `hours` has each queue's measured GPU hours, and the busy part."""
 
     now: list[Reading]

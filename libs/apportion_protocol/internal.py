@@ -6,7 +6,7 @@ A subject in lower case ends in a parameter, and is called with its value: `nudg
 from types import NoneType
 
 from apportion.subjects import Subject
-from apportion_protocol.audit_messages import Evictions, Lookback, Readings, Usage, Window
+from apportion_protocol.audit_messages import Evictions, Lookback, Readings, UtilisationReport, Window
 from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, Sync
 
 PREFIX = "apportion.internal.v1"
@@ -14,7 +14,9 @@ PREFIX = "apportion.internal.v1"
 OFFER = Subject(f"{PREFIX}.registry.offer", Offer, Lease, "An agent offers its nodes.")
 HEARTBEAT = Subject(f"{PREFIX}.registry.heartbeat", Heartbeat, Lease, "An agent renews the lease of its nodes.")
 READINGS = Subject(f"{PREFIX}.registry.readings", Readings, bytes, "An agent reports how busy its GPUs are.")
-USAGE = Subject(f"{PREFIX}.registry.usage", Lookback, Usage, "The audit asks how busy each queue's GPUs were.")
+UTILISATION = Subject(
+    f"{PREFIX}.registry.usage", Lookback, UtilisationReport, "The audit asks how busy each queue's GPUs were."
+)
 
 NODE_FACTS = Subject(f"{PREFIX}.ledger.nodes", NodeFacts, bytes, "The registry tells the ledger of changed nodes.")
 SYNC = Subject(f"{PREFIX}.ledger.sync", Sync, Desired, "An agent reports starts and exits, and learns what to run.")

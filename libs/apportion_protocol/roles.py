@@ -16,7 +16,7 @@ REFUSALS = "refused"  # A request with someone else's reply subject is refused a
 _QUERIES = (
     *(subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT),
     *(subjects.EVENTS, subjects.ACTIONS),
-    *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.USAGE),
+    *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION),
 )
 _JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.logs("*")
 _NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
@@ -34,7 +34,7 @@ _REQUESTS: dict[Role, tuple[str, ...]] = {
     "placement": _PROPOSER_REQUESTS,
     "preemption": _PROPOSER_REQUESTS,
 }
-_REGISTRY_SERVES = *_NODE_COMMANDS, internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.USAGE
+_REGISTRY_SERVES = *_NODE_COMMANDS, internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.UTILISATION
 _LEDGER_SERVES = tuple(sorted({it for each in _REQUESTS.values() for it in each}.difference(_REGISTRY_SERVES)))
 _STREAM_CALLS = (
     *("$JS.API.STREAM.INFO.{}", "$JS.API.STREAM.CREATE.{}", "$JS.API.STREAM.UPDATE.{}", "$JS.API.STREAM.MSG.GET.{}"),

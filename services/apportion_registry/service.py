@@ -47,7 +47,7 @@ async def serve(
                 utilisation.record(message)
 
         await bus.serve_as(internal.READINGS, record_readings)
-        await bus.serve(internal.USAGE, utilisation.look_back)
+        await bus.serve(internal.UTILISATION, utilisation.look_back)
         await bus.announce_ready("registry")
         with metrics.reporting(lambda: [metrics.leading("registry", bus.is_connected()), *utilisation.points()]):
             while not stores.nodes.is_closed():

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from apportion.amounts import MILLI
-from apportion_protocol.audit_messages import Lookback, Reading, Readings, Usage
+from apportion_protocol.audit_messages import Lookback, Reading, Readings, UtilisationReport
 from apportion_registry.store import UtilisationStore
 from apportion_runtime.clock import Clock
 from apportion_runtime.telemetry.metrics import Point
@@ -42,10 +42,10 @@ class UtilisationRecorder:
                 await asyncio.sleep(write_every_s)
                 await self._write(self._clock.now_ms())
 
-    async def look_back(self, query: Lookback) -> Usage:
+    async def look_back(self, query: Lookback) -> UtilisationReport:
         await self._write(now_ms := self._clock.now_ms())
         hours = await self._store.gpu_hours(query.length_ms, now_ms)
-        return Usage(self._current_readings(now_ms), hours)
+        return UtilisationReport(self._current_readings(now_ms), hours)
 
     def points(self) -> Iterator[Point]:
         for queue, (measured, busy) in _levels(self._current_readings(self._clock.now_ms())).items():
@@ -73,5 +73,5 @@ def _levels(readings: Iterable[Reading]) -> dict[str, tuple[float, float]]:
     levels = defaultdict[str, tuple[float, float]](lambda: (0, 0))
     for it in readings:
         measured, busy = levels[it.queue]
-        levels[it.queue] = measured + it.gpus, busy + it.gpus * it.usage
+        levels[it.queue] = measured + it.gpus, busy + it.gpus * it.utilisation
     return levels

@@ -17,7 +17,7 @@ from apportion_ledger.machine.rows import StoredJob
 from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, Store, StoredSpec
 from apportion_registry.store import NodeStore, UtilisationStore
 from tests.fault_simulation.postgres import Statement
-from tests.support.checker.judge import require
+from tests.support.checker.plan_checker import require
 
 
 @dataclass

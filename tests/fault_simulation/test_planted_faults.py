@@ -14,7 +14,7 @@ from apportion_ledger.machine.ledger import Ledger
 from apportion_registry.directory import NodeDirectory
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.stores import MemoryLedgerStore
-from tests.support.checker.judge import ViolationError
+from tests.support.checker.plan_checker import ViolationError
 
 MAX_SEEDS = 200
 

@@ -13,7 +13,7 @@ from apportion_protocol import internal, log_messages
 from apportion_runtime import follower
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.workload import Workload
-from tests.support.checker.judge import ViolationError
+from tests.support.checker.plan_checker import ViolationError
 
 LOST = []
 

@@ -11,10 +11,10 @@ import pytest
 
 from tests.fault_simulation.cluster import Cluster
 from tests.support.paths import ROOT
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 
 SEEDS = seeds(default=60)
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 60, reason="too few seeds to reach everything")
 
 INVARIANTS = [

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import yaml
 
 from apportion import subjects
-from tests.support.engine.clusters import GIB, POISONS, cluster_of
-from tests.support.timed.scenarios import MODES
+from tests.support.engine.clusters import GIB, JOBS_THAT_NEVER_FIT, cluster_of
+from tests.support.timed.timelines import MODES
 
 FAULTY_S = 300  # Commands are sent, and faults begin, within this time from the start.
 _DEFAULTS = {"command": ["work"], "gracePeriod": 30, "retries": 0}
@@ -108,7 +108,10 @@ class _Generator:
     def _add_extras(self):
         pick, random = self._pick, self._random
         if random.random() < 0.3:
-            self._add(subjects.SUBMIT, {"jobs": [self._job({"name": "huge", "queue": self._leaf(), **pick(POISONS)})]})
+            self._add(
+                subjects.SUBMIT,
+                {"jobs": [self._job({"name": "huge", "queue": self._leaf(), **pick(JOBS_THAT_NEVER_FIT)})]},
+            )
         if random.random() < 0.3:
             self.bad_jobs.add("bad")
             job = {"name": "bad", "queue": self._leaf(), "command": ["work"], "resources": pick(BAD_AMOUNTS)}

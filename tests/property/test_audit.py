@@ -17,9 +17,9 @@ from apportion_engine import plan
 from tests.support.audit.clusters import surveyed
 from tests.support.engine.clusters import cluster_of
 from tests.support.engine.states import contents
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 EPSILON = 1e-9
 
 

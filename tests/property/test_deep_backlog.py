@@ -20,11 +20,11 @@ from tests.support.engine.clusters import cluster_of
 from tests.support.engine.regimes import NO_CHAINS, PREFILTERED
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import contents, rebuilt
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds
 from tests.support.timed import properties as timed
 from tests.support.timed.replays import CheckedReplay
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 
 
 def test_reading_a_group_one_rank_at_a_time_starts_the_same_jobs(monkeypatch):

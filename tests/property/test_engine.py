@@ -11,9 +11,9 @@ from tests.support.engine.clusters import cluster_of, small_cluster
 from tests.support.engine.properties import PROPERTIES, Case
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
 from tests.support.strategies import examples, generated
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 in_every_regime = pytest.mark.parametrize("regime", REGIMES, ids=str)
 needs_many_seeds = pytest.mark.skipif(len(seeds(700)) < 500, reason="too few seeds to see everything")
 

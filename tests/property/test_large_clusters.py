@@ -14,9 +14,9 @@ from tests.support.engine import properties
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED, AS_SHIPPED_LIVE
 from tests.support.engine.runs import Run, state_of
-from tests.support.sweep import IS_LONG_RUN, UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import IS_LONG_RUN, NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 LIMITS = AS_SHIPPED.limits
 
 

@@ -11,7 +11,7 @@ from apportion_engine.actions.search_limits import SearchLimits
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED_LIVE
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.scenarios import eventful
+from tests.support.timed.timelines import eventful
 
 LIMITS = AS_SHIPPED_LIVE.limits
 

@@ -11,10 +11,10 @@ import pytest
 
 from tests.support.engine import properties
 from tests.support.engine.regimes import EXHAUSTIVE, REGIMES
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 
 SEEDS = seeds(default=700)
-pytestmark = [*UNTIMED_IF_CHOSEN, pytest.mark.skipif(len(SEEDS) < 500, reason="too few seeds for a rate")]
+pytestmark = [*NO_TIMEOUT_IN_A_LONG_RUN, pytest.mark.skipif(len(SEEDS) < 500, reason="too few seeds for a rate")]
 
 COUNTING = [properties.every_decision_of_a_plan_is_sound, properties.count_missed_jobs]
 

@@ -18,7 +18,7 @@ from apportion_engine.model.layout import Fit
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.session import Session
 from tests.support import strategies
-from tests.support.checker.judge import ViolationError
+from tests.support.checker.plan_checker import ViolationError
 from tests.support.engine import properties, states
 from tests.support.engine.cluster_files import check_drawn
 from tests.support.engine.clusters import large_cluster, small_cluster

@@ -30,9 +30,9 @@ from tests.support.audit.kai_exports import gauge, group, line, listed, node, po
 from tests.support.malformed import corrupted, edited, odd_scalars
 from tests.support.paths import ROOT
 from tests.support.strategies import examples
-from tests.support.sweep import UNTIMED_IF_CHOSEN
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 
 NOW = 1_700_000_000
 QUEUES = [

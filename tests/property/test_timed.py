@@ -10,11 +10,11 @@ from tests.support.engine.cluster_files import check_drawn, shrunk_file
 from tests.support.engine.clusters import small_cluster
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, REGIMES
 from tests.support.strategies import examples, generated
-from tests.support.sweep import UNTIMED_IF_CHOSEN, seeds, sweep
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 from tests.support.timed.properties import PROPERTIES, Case, a_stream_of_small_jobs_starves_no_entitled_job
-from tests.support.timed.scenarios import Timeline, eventful
+from tests.support.timed.timelines import Timeline, eventful
 
-pytestmark = UNTIMED_IF_CHOSEN
+pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 in_every_regime = pytest.mark.parametrize("regime", REGIMES, ids=str)
 needs_many_seeds = pytest.mark.skipif(len(seeds(100)) < 100, reason="too few seeds to see everything")
 

@@ -16,7 +16,7 @@ import pytest
 
 _CHOSEN = os.environ.get("PROPERTY_SEEDS")
 IS_LONG_RUN = bool(_CHOSEN)
-UNTIMED_IF_CHOSEN = [pytest.mark.timeout(0)] if IS_LONG_RUN else []
+NO_TIMEOUT_IN_A_LONG_RUN = [pytest.mark.timeout(0)] if IS_LONG_RUN else []
 
 
 def seeds(default):

@@ -20,7 +20,7 @@ from apportion_audit.survey import Evictions, Survey, WindowTotals
 from apportion_audit.wording import span, the_last
 from apportion_engine import State
 from apportion_protocol import internal
-from apportion_protocol.audit_messages import Lookback, Usage, Window, WindowStep
+from apportion_protocol.audit_messages import Lookback, UtilisationReport, Window, WindowStep
 from apportion_protocol.bodies import decode, encode
 from apportion_protocol.log_messages import ASK_HEADS, FETCH, Fetch, decode_changes
 
@@ -34,7 +34,7 @@ async def survey_live(window: timedelta | None = None) -> Survey:
     async with transport.connected(home.nats_url()) as connection:
         heads = await _ask(connection, ASK_HEADS, Query())
         lookback = Lookback(milliseconds(window or _EVICTIONS_PERIOD))
-        evictions, usage, fetched, records = await asyncio.gather(
+        evictions, measured, fetched, records = await asyncio.gather(
             _ask(connection, internal.EVICTIONS, lookback),
             ask_utilisation(connection, window),
             asyncio.gather(*(_ask(connection, FETCH, Fetch(shard, None)) for shard in heads.shards)),
@@ -45,27 +45,27 @@ async def survey_live(window: timedelta | None = None) -> Survey:
     survey.at = moment(evictions.now_ms)
     survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
     survey.evictions_period = f"in {the_last(window or _EVICTIONS_PERIOD)}"
-    _add_utilisation(survey, usage, window)
+    _add_utilisation(survey, measured, window)
     if records and window:
         _add_window(survey, records, window)
     return survey
 
 
-async def ask_utilisation(connection: Connection, window: timedelta | None) -> Usage | None:
+async def ask_utilisation(connection: Connection, window: timedelta | None) -> UtilisationReport | None:
     try:
-        return await _ask(connection, internal.USAGE, Lookback(milliseconds(window or _UTILISATION_PERIOD)))
+        return await _ask(connection, internal.UTILISATION, Lookback(milliseconds(window or _UTILISATION_PERIOD)))
     except UnavailableError:
         return None
 
 
-def _add_utilisation(survey: Survey, usage: Usage | None, window: timedelta | None) -> None:
-    if usage is None:
+def _add_utilisation(survey: Survey, measured: UtilisationReport | None, window: timedelta | None) -> None:
+    if measured is None:
         survey.unknown.append("Utilisation is unknown, because the registry did not answer.")
         return
     survey.utilisation_period = f"over {the_last(window)}" if window else f"within {the_last(_UTILISATION_PERIOD)}"
-    add_readings(survey, ((it.queue, it.job, it.gpus, it.usage) for it in usage.now))
+    add_readings(survey, ((it.queue, it.job, it.gpus, it.utilisation) for it in measured.now))
     for info in survey.queues:
-        set_mean_utilisation(info, *usage.hours.get(info.name, (0, 0)))
+        set_mean_utilisation(info, *measured.hours.get(info.name, (0, 0)))
 
 
 def _add_window(survey: Survey, records: Window, window: timedelta) -> None:

@@ -26,7 +26,9 @@ from tests.support.waiting import eventually
 PEOPLE, PROPOSERS = {"admin", "submitter", "viewer"}, {"placement", "preemption"}
 MAY_ASK = {
     **dict.fromkeys((subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT), PEOPLE),
-    **dict.fromkeys((subjects.EVENTS, subjects.ACTIONS, internal.EVICTIONS, internal.WINDOW, internal.USAGE), PEOPLE),
+    **dict.fromkeys(
+        (subjects.EVENTS, subjects.ACTIONS, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION), PEOPLE
+    ),
     **dict.fromkeys((subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE), PEOPLE - {"viewer"}),
     **dict.fromkeys((subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES), frozenset(["admin"])),
     **dict.fromkeys((internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC), ("agent", "simulator")),

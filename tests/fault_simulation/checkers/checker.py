@@ -5,7 +5,7 @@ from random import Random
 from tests.fault_simulation.checkers.commits import CommitChecker
 from tests.fault_simulation.checkers.outside import OutsideChecker
 from tests.fault_simulation.checkers.states import StateChecker
-from tests.support.checker.judge import require
+from tests.support.checker.plan_checker import require
 from tests.support.engine.states import rebuilt
 
 # How often the slow checks run: the first two as shares of the commits, and the third of the rounds.

@@ -14,7 +14,7 @@ from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins,
 from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
 from tests.support.checker import search
 from tests.support.checker.rules import Rules
-from tests.support.checker.world import RESOURCES, SCALES, charge_of, within
+from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of, within
 
 
 class CommitChecker:
@@ -100,13 +100,13 @@ class CommitChecker:
             self._evictions.clear()
 
     def _attempt(self, id, tracked, number, node, gpus, resources):
-        cost = self.model.remaining(tracked).cost_on(self.model.world.nodes[node], resources.pool is not None)
+        cost = self.model.remaining(tracked).footprint_on(self.model.model.nodes[node], resources.pool is not None)
         return Attempt(id, tracked, number, node, gpus, cost, "nominated", self.model.now_ms)
 
     def _place(self, placed):
         model, check, tracked = self.model, self._check, self.model.jobs[placed.job]
         attempt = self._attempt(placed.id, tracked, placed.replica, placed.node, placed.gpus, placed.resources)
-        job, node, cost, name = model.remaining(tracked), model.world.nodes[placed.node], attempt.cost, tracked.name
+        job, node, cost, name = model.remaining(tracked), model.model.nodes[placed.node], attempt.cost, tracked.name
         check(node.usable, "node", f"{name} is placed on {node.name}, which takes no work")
         check((node, cost) in job.options, "futile eviction", f"{name} may not run on {node.name}")
         charged = tuple(self._tables.allocations[placed.id].resources.get(it, 0) for it in RESOURCES)
@@ -127,7 +127,7 @@ class CommitChecker:
 
     def _launch(self, attempt):
         model, name, occupying = self.model, attempt.job.name, ("live", "stopping", "overdue")
-        fits = _fits(model.room(*occupying), model.world.nodes[attempt.node], attempt)
+        fits = _fits(model.room(*occupying), model.model.nodes[attempt.node], attempt)
         self._check(fits, "capacity", f"{name} is launched on resources that are in use")
         duplicates = [it for it in model.attempts_in(*occupying, of=attempt.job) if it.number == attempt.number]
         self._check(not duplicates, "duplicate run", f"a replica of {name} has two current attempts")
@@ -176,21 +176,21 @@ class CommitChecker:
             self._check_victims(model.remaining(tracked), decision)
 
     def _check_victims(self, job, decision):
-        model, world, lost, moved = self.model, self.model.world, [], []
+        model, world, lost, moved = self.model, self.model.model, [], []
         world.running = list(map(model.replica, model.attempts_in("nominated", "live")))
         for victim in decision.victims:
             own = world.replicas_of(model.remaining(model.jobs[victim.job]))
             unit = tuple(it for it in own if (it.number, it.node.name) in victim.replicas)
             (moved if victim.moves_to else lost).append(unit)
         self._check(not search.breaks_a_gang(world, lost), "gang", f"{job.name} leaves a gang below its minimum")
-        costs = (job.cost_on(world.nodes[placement.node], placement.pooled) for placement in decision.placements)
+        costs = (job.footprint_on(world.nodes[placement.node], placement.pooled) for placement in decision.placements)
         increment = charge_of(world.replica(job, None, None, (), cost) for cost in costs)
         rules = Rules(world, self._shares, job, decision.rule)
         objection = rules.objection(increment, lost, moved)
         self._check(not objection, "entitlement", f"{decision.rule} for {job.name}: {objection}")
         for victim in dict.fromkeys(unit[0].job for unit in lost):
-            if world.mode == "disabled" and (pair := rules.branches(victim)):
-                is_safe = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
+            if world.mode == "disabled" and (pair := rules.subtrees(victim)):
+                is_safe = within(rules.usage[pair[1]], map(min, pair[1].quota, pair[1].limit))
                 self._check(not is_safe, "entitlement", f"{pair[1].name} loses work within its quota")
             self._evictions[job.name, victim.name] += 1
             is_mutual = self._evictions[victim.name, job.name]

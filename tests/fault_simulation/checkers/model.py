@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import inf
 
-from tests.support.checker.judge import Judge
-from tests.support.checker.room import Room, could_ever_run
-from tests.support.checker.world import GPU, Cost, Replica, World
+from tests.support.checker.occupancy import Occupancy, could_ever_run
+from tests.support.checker.plan_checker import PlanChecker
+from tests.support.checker.shard_model import GPU, Footprint, Replica, ShardModel
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Attempt:
     number: int
     node: str
     gpus: tuple
-    cost: Cost
+    cost: Footprint
     phase: str
     since_ms: int
 
@@ -56,25 +56,27 @@ class Model:
         self.shard, self.queues, self.nodes = {"name": "default"}, {}, {}
         self.jobs, self.attempts, self.holds = {}, {}, {}
         self.now_ms, self.head = 0, None
-        self._world, self._world_jobs = None, {}
+        self._model, self._world_jobs = None, {}
 
     def invalidate(self):
         """Call it when a node or a setting has changed."""
-        self._world, self._world_jobs = None, {}
+        self._model, self._world_jobs = None, {}
 
     @property
-    def world(self):
-        if not self._world:
+    def model(self):
+        if not self._model:
             top_down = sorted(self.queues.values(), key=self._depth)
-            self._world = World({"shards": [self.shard], "queues": top_down, "nodes": self.nodes.values(), "jobs": ()})
+            self._model = ShardModel(
+                {"shards": [self.shard], "queues": top_down, "nodes": self.nodes.values(), "jobs": ()}
+            )
             for position, name in enumerate(self.queues):
-                self._world.queues[name].position = position
-        return self._world
+                self._model.queues[name].position = position
+        return self._model
 
     def remaining(self, tracked):
         """The replicas that the job has yet to run, as a job of `world`."""
         if tracked not in self._world_jobs:
-            self._world_jobs[tracked] = self.world.add_job(tracked.spec)
+            self._world_jobs[tracked] = self.model.add_job(tracked.spec)
         job, replicas = self._world_jobs[tracked], tracked.spec.get("replicas", 1)
         job.replicas = replicas - len(tracked.done)
         job.minimum = max(tracked.spec.get("minReplicas", replicas) - len(tracked.done), 1)
@@ -82,7 +84,7 @@ class Model:
 
     def replica(self, attempt):
         """A GPU that its node has lost is left out, since no other job can be given it."""
-        node = self.world.nodes[attempt.node]
+        node = self.model.nodes[attempt.node]
         gpus = tuple(device for device in attempt.gpus if device < node.size[GPU] // 1000)
         since = inf if attempt.phase == "nominated" else (attempt.since_ms - self.now_ms) / 1000
         return Replica(self.remaining(attempt.job), attempt.number, node, gpus, attempt.cost, since, attempt.id)
@@ -92,7 +94,7 @@ class Model:
 
     def room(self, *phases):
         """The nodes and queues, as the attempts in these phases occupy them."""
-        return Room(self.world, map(self.replica, self.attempts_in(*phases)))
+        return Occupancy(self.model, map(self.replica, self.attempts_in(*phases)))
 
     def increment_of(self, tracked):
         """How many replicas the job would start next, or 0 if it is not waiting."""
@@ -108,23 +110,23 @@ class Model:
 
     def judge(self):
         """A judge of plans that start from the present. Its jobs are in the order of `jobs`."""
-        judge, world = Judge.__new__(Judge), self.world
+        judge, world = PlanChecker.__new__(PlanChecker), self.model
         world.jobs = list(map(self.remaining, self.jobs.values()))
         world.running = list(map(self.replica, self.attempts_in("nominated", "live")))
         waiting = {self.remaining(tracked) for tracked in self.jobs.values() if self.increment_of(tracked)}
-        judge.world, judge.possible, judge.counts = world, could_ever_run(world) & waiting, Counter()
+        judge.model, judge.possible, judge.counts = world, could_ever_run(world) & waiting, Counter()
         return judge
 
     def fitting(self):
         """The jobs whose next increment is admitted, and fits in resources that are free and in no hold."""
         held = [place for places in self.holds.values() for place in places]
-        room = Room(self.world, map(self.replica, [*self.attempts.values(), *held]))
+        room = Occupancy(self.model, map(self.replica, [*self.attempts.values(), *held]))
         waiting = (it for it in self.jobs.values() if not self.attempts_in("stopping", of=it))
         return [it.name for it in waiting if can_start(room, self.remaining(it), self.increment_of(it))]
 
     def could_start(self):
         """The jobs that could start an increment if nothing ran."""
-        empty, jobs = Room(self.world, ()), (self.remaining(it) for it in self.jobs.values() if not it.is_closed)
+        empty, jobs = Occupancy(self.model, ()), (self.remaining(it) for it in self.jobs.values() if not it.is_closed)
         return [job.name for job in jobs if can_start(empty, job, job.minimum)]
 
     def _depth(self, queue):
@@ -132,4 +134,4 @@ class Model:
 
 
 def can_start(room, job, increment):
-    return increment and room.count(job, increment) == increment and room.can_seat([job] * increment)
+    return increment and room.count(job, increment) == increment and room.can_place([job] * increment)

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from apportion import subjects
-from tests.support.checker.room import Room
-from tests.support.checker.world import Replica, World
+from tests.support.checker.occupancy import Occupancy
+from tests.support.checker.shard_model import Replica, ShardModel
 
 
 class OutsideChecker:
@@ -13,7 +13,9 @@ class OutsideChecker:
         self._runs, self._acknowledged, self._deleted = {}, set(), set()
         self._cordoned, self._uncordoned = set(), set()
         # A node can shrink under a running job, so the job is checked against the node's first size.
-        self._first_sizes = World({"shards": [{}], "queues": [{"name": "any"}], "nodes": workload.nodes, "jobs": ()})
+        self._first_sizes = ShardModel(
+            {"shards": [{}], "queues": [{"name": "any"}], "nodes": workload.nodes, "jobs": ()}
+        )
         self._any_job = self._first_sizes.add_job({"name": "any", "queue": "any"})
 
     def process_starts(self, run):
@@ -27,7 +29,7 @@ class OutsideChecker:
         check(not duplicates, "duplicate run", f"{who} runs twice")
         run.cost, node = self._model.attempts[run.allocation].cost, self._first_sizes.nodes[machine.name]
         there = (Replica(self._any_job, 0, node, it.launch.gpus, it.cost, 0, 0) for it in machine.runs.values())
-        room = Room(self._first_sizes, there)
+        room = Occupancy(self._first_sizes, there)
         fits = room.has_amounts(node, run.cost) and room.has_devices(node, run.cost, launch.gpus)
         check(fits, "capacity", f"{who} overbooks the machine {machine.name}")
         self._runs[run.allocation] = run

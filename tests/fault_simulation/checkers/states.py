@@ -11,11 +11,11 @@ from apportion_engine import Mode, PendingReasons, Scheduler, translate, views
 from tests.fault_simulation.checkers.model import can_start
 from tests.support.checker import search
 from tests.support.checker.reasons import check_reason
-from tests.support.checker.world import RESOURCES, SCALES, within
-from tests.support.engine.clusters import POISONS
+from tests.support.checker.shard_model import RESOURCES, SCALES, within
+from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT
 from tests.support.engine.states import rebuilt
 
-_NEVER_FITS = POISONS[0]
+_NEVER_FITS = JOBS_THAT_NEVER_FIT[0]
 
 
 class StateChecker:
@@ -46,7 +46,7 @@ class StateChecker:
                 theirs[job], ours[job] = theirs[job][:2], ours[job][:2]
         self._check(theirs == ours, "books", f"{whose} has the jobs {theirs}, not {ours}")
         theirs = {it.name: _vector(dict(zip(names, it.allocated, strict=True))) for it in state.tree.top_down}
-        ours = {queue.name: usage for queue, usage in model.room("nominated", "live").held.items()}
+        ours = {queue.name: usage for queue, usage in model.room("nominated", "live").usage.items()}
         self._check(theirs == ours, "books", f"{whose} charges {theirs}, not {ours}")
         theirs = {name: node.spec.state for name, node in state.nodes.items()}
         self._check(theirs == {name: it["state"] for name, it in model.nodes.items()}, "books", f"{whose}'s nodes")
@@ -72,7 +72,7 @@ class StateChecker:
             judge.follow([_renumbered(it, index) for it in decisions if it.rule not in ("hold", "lift")])
             served = sum(bool(it.placements) for it in evicting)
             self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
-        elif search.is_small(judge.world) and not state.damping.counter_evictions:
+        elif search.is_small(judge.model) and not state.damping.counter_evictions:
             # A job whose own replica is still stopping waits for that. One that is missed counts once.
             missed = judge.missed().keys() - {it.job.name for it in model.attempts_in("stopping")} - self._missed
             self._missed |= missed
@@ -88,11 +88,11 @@ class StateChecker:
             self._check_poison(state)
 
     def _check_shares(self, state, judge):
-        shares, queues = judge.shares(), judge.world.queues
+        shares, queues = judge.shares(), judge.model.queues
         for view in views.queue_views("default", state):
             fair = [round(view.fair_share.get(name, 0) * scale) for name, scale in zip(RESOURCES, SCALES, strict=True)]
             queue = queues[view.name]
-            is_right = fair == shares.fair[queue] and min(fair) >= 0 and within(fair, shares.want[queue])
+            is_right = fair == shares.fair[queue] and min(fair) >= 0 and within(fair, shares.demand[queue])
             self._check(is_right, "shares", f"{view.name} has {fair}, not {shares.fair[queue]}")
 
     def _check_reasons(self, state, judge):
@@ -108,7 +108,7 @@ class StateChecker:
                 "^it fits": model.room("nominated", "live").count(
                     model.remaining(tracked), model.remaining(tracked).minimum
                 ),
-                "^every node of its shard is": not any(node.usable for node in judge.world.nodes.values()),
+                "^every node of its shard is": not any(node.usable for node in judge.model.nodes.values()),
             }
             if facts := [is_so for pattern, is_so in timed.items() if re.search(pattern, reason)]:
                 self._check(facts[0], "explanation", f"{tracked.name}: {reason}")

@@ -4,13 +4,13 @@ It imports nothing from Apportion, so that a mistake in the engine cannot hide b
 same cluster file, follows the engine's decisions one by one, and raises `ViolationError` at the first that breaks a
 rule. It never chooses among legal decisions.
 
-    world.py     the cluster file as nodes, queues, jobs and running replicas
-    room.py      what those replicas leave free, and every way to place more
-    shares.py    fair shares
-    rules.py     who may evict or move whom
-    search.py    exhaustive searches: for a victim that was not needed, and for a legal scenario that was missed
-    judge.py     follows the plans with all of the above. Start reading here.
-    reasons.py   whether a pending reason is true
+    shard_model.py    the cluster file as nodes, queues, jobs and running replicas
+    occupancy.py      what those replicas leave free, and every way to place more
+    shares.py         fair shares
+    rules.py          who may evict or move whom
+    search.py         exhaustive searches, for a needless victim and for a legal scenario that was missed
+    plan_checker.py   follows the plans with all of the above. Start reading here.
+    reasons.py        whether a pending reason is true
 
 A violation names its invariant:
 

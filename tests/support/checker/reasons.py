@@ -3,9 +3,9 @@
 import re
 from math import isclose
 
-from tests.support.checker.judge import require
-from tests.support.checker.room import Room
-from tests.support.checker.world import RESOURCES, SCALES, plus, within
+from tests.support.checker.occupancy import Occupancy
+from tests.support.checker.plan_checker import require
+from tests.support.checker.shard_model import RESOURCES, SCALES, plus, within
 
 _FIGURE = r"([\d.]+(?: ?[KMGT]iB?)?)"
 
@@ -28,29 +28,33 @@ def _shows(text, resource, amount):
 
 
 def _all_gpus_are_busy(checker, job):
-    nodes = {node for node in checker.world.nodes.values() if node.usable and job.matches(node)}
-    used = sum(each.footprint.charge[0] for each in checker.world.running if each.node in nodes)
+    nodes = {node for node in checker.model.nodes.values() if node.usable and job.matches(node)}
+    used = sum(each.footprint.charge[0] for each in checker.model.running if each.node in nodes)
     return used >= sum(node.size[0] for node in nodes)
 
 
 def _has_no_nodes(checker, job):
-    return not any(node.usable for node in checker.world.nodes.values())
+    return not any(node.usable for node in checker.model.nodes.values())
 
 
 def _matches_nothing(checker, job):
-    return not any(node.usable and job.matches(node) for node in checker.world.nodes.values())
+    return not any(node.usable and job.matches(node) for node in checker.model.nodes.values())
 
 
 def _is_too_large(checker, job, fitting="0"):
-    return Room(checker.world, ()).count(job, job.minimum) == int(fitting) < job.minimum
+    return Occupancy(checker.model, ()).count(job, job.minimum) == int(fitting) < job.minimum
 
 
 def _exceeds_bound(checker, job, more, name, queue, shown_usage, shown_bound, by_quota=False):
-    occupancy, r, queue = Room(checker.world, checker.world.running), RESOURCES.index(name), checker.world.queues[queue]
+    occupancy, r, queue = (
+        Occupancy(checker.model, checker.model.running),
+        RESOURCES.index(name),
+        checker.model.queues[queue],
+    )
     usage, bound = (
         (occupancy.non_preemptible[queue][r], queue.quota[r])
         if by_quota
-        else (occupancy.held[queue][r], queue.limit[r])
+        else (occupancy.usage[queue][r], queue.limit[r])
     )
     needs = [footprint.charge[r] * job.minimum for _, footprint in job.options]
     return (
@@ -67,14 +71,14 @@ def _exceeds_quota(*facts):
 
 
 def _lacks_room(checker, job, count, rest):
-    occupancy, shares, count = Room(checker.world, checker.world.running), checker.shares(), int(count or 0)
+    occupancy, shares, count = Occupancy(checker.model, checker.model.running), checker.shares(), int(count or 0)
     if job not in checker.possible or count >= job.minimum:
         return False
     if occupancy.count(job, count + 1) != count and (
-        occupancy.can_seat([job] * (count + 1)) or occupancy.count(job, count) < count
+        occupancy.can_place([job] * (count + 1)) or occupancy.count(job, count) < count
     ):
         return False
-    then = plus(occupancy.held[job.queue], [amount * job.minimum for amount in job.estimate])
+    then = plus(occupancy.usage[job.queue], [amount * job.minimum for amount in job.estimate])
     bound = list(map(max, shares.fair[job.queue], shares.deserved[job.queue]))
     if found := re.search(rf"would use {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
         r = RESOURCES.index(found[2])
@@ -95,11 +99,11 @@ def _counts_borrowers(checker, job, occupancy, shares, text):
         ours, theirs = next((pair for pair in paths if pair[0] is not pair[1]), (None, None))
         if not ours:
             return False
-        in_quota = within(plus(occupancy.held[ours], [amount * job.minimum for amount in job.estimate]), ours.quota)
-        usage = occupancy.held[theirs]
+        in_quota = within(plus(occupancy.usage[ours], [amount * job.minimum for amount in job.estimate]), ours.quota)
+        usage = occupancy.usage[theirs]
         return not within(usage, shares.entitlement[theirs]) or (in_quota and not within(usage, theirs.quota))
 
-    borrowed = [each for each in checker.world.running if borrows(each.job.queue)]
+    borrowed = [each for each in checker.model.running if borrows(each.job.queue)]
     non_preemptible = sum(not each.job.preemptible for each in borrowed)
     within_min_runtime = sum(each.job.preemptible and -each.since < each.job.queue.min_runtime for each in borrowed)
     found = (re.search(rf"(\d+) {what}", text) for what in ("replica(?!s of)", "not preemptible", "inside minRuntime"))

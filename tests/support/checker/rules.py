@@ -5,21 +5,21 @@ A `group` is a victim group: a tuple of replicas of one job. `charge` is what th
 
 from math import inf
 
-from tests.support.checker.room import Room
-from tests.support.checker.world import GPU, charge_of, minus, plus, within
+from tests.support.checker.occupancy import Occupancy
+from tests.support.checker.shard_model import GPU, charge_of, minus, plus, within
 
 
 class Rules:
     """What one pending job may do under one rule, in the present state of the model."""
 
     def __init__(self, model, shares, job, rule):
-        self.world, self.shares, self.job, self.rule = model, shares, job, rule
-        self.occupancy = Room(model, model.running)  # The searches change it, and restore it.
-        self.held = {queue: tuple(usage) for queue, usage in self.occupancy.held.items()}
-        self.strict, self.increment = model.mode == "strictPriority", model.step_of(job)
+        self.model, self.shares, self.job, self.rule = model, shares, job, rule
+        self.occupancy = Occupancy(model, model.running)  # The searches change it, and restore it.
+        self.usage = {queue: tuple(usage) for queue, usage in self.occupancy.usage.items()}
+        self.strict, self.increment = model.mode == "strictPriority", model.increment_of(job)
         self.estimate = tuple(amount * self.increment for amount in job.estimate)
 
-    def branches(self, job):
+    def subtrees(self, job):
         """Our subtree and the job's, where the paths of the two leaves part. None for a job of our own leaf."""
         for ours, theirs in zip(self.job.queue.path[::-1], job.queue.path[::-1], strict=False):
             if ours is not theirs:
@@ -30,9 +30,9 @@ class Rules:
         leaf = self.job.queue
         if self.rule in ("consolidate", "preempt"):
             return self.rule == "preempt" or self.job.preemptible
-        if self.rule == "inQuotaReclaim" and self.world.mode == "disabled":
+        if self.rule == "inQuotaReclaim" and self.model.mode == "disabled":
             return False
-        return within(plus(self.held[leaf], charge), map(max, self.shares.fair[leaf], self.shares.deserved[leaf]))
+        return within(plus(self.usage[leaf], charge), map(max, self.shares.fair[leaf], self.shares.deserved[leaf]))
 
     def is_candidate(self, replica):
         job = replica.job
@@ -41,8 +41,8 @@ class Rules:
         if self.rule == "preempt":
             return job.queue is self.job.queue and job.priority < self.job.priority
         if self.rule == "reclaim":
-            pair = self.branches(job)
-            return pair is not None and self._borrows(*pair, self.held[pair[1]], self.estimate)
+            pair = self.subtrees(job)
+            return pair is not None and self._borrows(*pair, self.usage[pair[1]], self.estimate)
         return True
 
     def objection(self, charge, evicted, moved):
@@ -61,12 +61,12 @@ class Rules:
         """A borrower may restart at most as many GPUs of subtrees within their quota as it starts itself."""
         restarted = 0
         for group in moved:
-            if pair := self.branches(group[0].job):
+            if pair := self.subtrees(group[0].job):
                 ours, theirs = pair
-                in_quota = within(self.held[theirs], theirs.quota)
-                if self.world.mode != "disabled" and theirs.priority > ours.priority and (in_quota or self.strict):
+                in_quota = within(self.usage[theirs], theirs.quota)
+                if self.model.mode != "disabled" and theirs.priority > ours.priority and (in_quota or self.strict):
                     return False
-                borrows = not within(plus(self.held[ours], charge), ours.quota)
+                borrows = not within(plus(self.usage[ours], charge), ours.quota)
                 if borrows and in_quota and not (self.strict and theirs.priority < ours.priority):
                     restarted += charge_of(group)[GPU]
         return restarted <= charge[GPU]
@@ -74,27 +74,27 @@ class Rules:
     def may_evict(self, group, charge, earlier, evicted):
         if self.rule in ("consolidate", "preempt"):
             return self.rule == "preempt"
-        if not (pair := self.branches(group[0].job)):
+        if not (pair := self.subtrees(group[0].job)):
             return False
         return self._may_reclaim(*pair, group, charge, earlier, evicted) or (
             self.outranks(group[0].job, charge) and self._keeps_floors(pair[1], group, earlier)
         )
 
     def outranks(self, job, charge):
-        pair = self.branches(job)
+        pair = self.subtrees(job)
         if self.rule != "inQuotaReclaim" or not pair or pair[0].priority <= pair[1].priority:
             return False
         ours = [queue for queue in self.job.queue.path if pair[0] in queue.path]
-        return self.strict or all(within(plus(self.held[queue], charge), queue.quota) for queue in ours)
+        return self.strict or all(within(plus(self.usage[queue], charge), queue.quota) for queue in ours)
 
     def _usage_without(self, queue, gone):
         return minus(
-            self.held[queue], charge_of(each for group in gone for each in group if queue in each.job.queue.path)
+            self.usage[queue], charge_of(each for group in gone for each in group if queue in each.job.queue.path)
         )
 
     def _borrows(self, ours, theirs, their_usage, charge):
         return not within(their_usage, self.shares.entitlement[theirs]) or (
-            not within(their_usage, theirs.quota) and within(plus(self.held[ours], charge), ours.quota)
+            not within(their_usage, theirs.quota) and within(plus(self.usage[ours], charge), ours.quota)
         )
 
     def _may_reclaim(self, ours, theirs, group, charge, earlier, evicted):
@@ -103,7 +103,7 @@ class Rules:
         if not self._borrows(ours, theirs, before, charge):
             return False
         if self._sort_key(theirs, minus(before, freed), before) < self._sort_key(
-            ours, self.held[ours], plus(self.held[ours], charge)
+            ours, self.usage[ours], plus(self.usage[ours], charge)
         ):
             return False
         we_end, they_end = plus(self._usage_without(ours, evicted), charge), self._usage_without(theirs, evicted)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import combinations
 
 from tests.support.checker.rules import Rules
-from tests.support.checker.world import charge_of
+from tests.support.checker.shard_model import charge_of
 
 MAX_VICTIM_GROUPS = 8
 MAX_MOVES = 2
@@ -27,7 +27,7 @@ def needless_victim(rules, evicted, moved):
     """A victim group without which the increment, and the other moves, could still be placed legally."""
     for spared in (*evicted, *moved):
         fewer = [[group for group in groups if group is not spared] for groups in (evicted, moved)]
-        if not breaks_a_gang(rules.world, fewer[0]) and _fits_without(
+        if not breaks_a_gang(rules.model, fewer[0]) and _fits_without(
             rules, *fewer, lambda charge, fewer=fewer: not any(fewer) or not rules.objection(charge, *fewer)
         ):
             return spared
@@ -64,7 +64,7 @@ def legal_scenario(model, shares, job, node_by_node=False):
 
 def _candidates(rules, job):
     """A job's minimum is a candidate only if all its elastic replicas are."""
-    groups = victim_groups(rules.world, job)
+    groups = victim_groups(rules.model, job)
     allowed = [group for group in groups if all(map(rules.is_candidate, group))]
     return allowed if allowed == groups else [group for group in allowed if group != groups[-1]]
 
@@ -84,7 +84,7 @@ def _search(rules, groups):
     evictable = [group for group in groups if any(rules.may_evict(group, it, [], [group]) for it in charges)]
     for evicted in _subsets(evictable, len(evictable)):
         allowed = {charge for charge in charges if _has_legal_order(rules, charge, evicted)}
-        if not allowed or not _loses_elastic_replicas_first(rules.world, evicted):
+        if not allowed or not _loses_elastic_replicas_first(rules.model, evicted):
             continue
         for moved in _subsets([group for group in groups if group not in evicted], MAX_MOVES):
 
@@ -103,7 +103,7 @@ def _subsets(groups, max_size):
 def _fits_without(rules, evicted, moved, is_legal):
     """Whether, with these groups stopped, the increment fits at a charge that `is_legal`, and so do the moved."""
     occupancy, verdicts = rules.occupancy, {}
-    if len(rules.world.nodes) > _MAX_NODES_WITHOUT_A_BUDGET:
+    if len(rules.model.nodes) > _MAX_NODES_WITHOUT_A_BUDGET:
         occupancy.tries_left = _MAX_TRIES_ON_A_LARGE_SHARD
     hardest_first = sorted(moved, key=lambda group: group[0].footprint.charge, reverse=True)
 
@@ -111,10 +111,10 @@ def _fits_without(rules, evicted, moved, is_legal):
         charge = charge_of(placed)
         if charge not in verdicts:
             verdicts[charge] = is_legal(charge)
-        return verdicts[charge] and occupancy.can_seat([each.job for group in hardest_first for each in group])
+        return verdicts[charge] and occupancy.can_place([each.job for group in hardest_first for each in group])
 
     with _stopped(occupancy, [each for group in (*evicted, *moved) for each in group]):
-        return occupancy.can_seat([rules.job] * rules.increment, accept)
+        return occupancy.can_place([rules.job] * rules.increment, accept)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections import Counter
 from fractions import Fraction
 from math import inf
 
-from tests.support.checker.world import GPU, RESOURCES, charge_of, plus
+from tests.support.checker.shard_model import GPU, RESOURCES, charge_of, plus
 
 
 class Shares:
@@ -20,7 +20,7 @@ class Shares:
         for job, demand in demands:
             for queue in job.queue.path:
                 requested[queue] = plus(requested[queue], demand)
-        self.want = {queue: tuple(map(min, requested[queue], queue.limit)) for queue in queues}
+        self.demand = {queue: tuple(map(min, requested[queue], queue.limit)) for queue in queues}
         self.deserved = {queue: [0] * len(RESOURCES) for queue in queues}
         self.fair = {queue: [0] * len(RESOURCES) for queue in queues}
         for resource, total in enumerate(self.total):
@@ -37,7 +37,7 @@ class Shares:
 
     def _divide(self, siblings, r, total):
         """Give each what it deserves, from the highest priority down, and then offer the surplus."""
-        if not any(self.want[queue][r] for queue in siblings) and not any(queue.children for queue in siblings):
+        if not any(self.demand[queue][r] for queue in siblings) and not any(queue.children for queue in siblings):
             return
         priorities = sorted({queue.priority for queue in siblings}, reverse=True)
         mode = self.mode if len(priorities) > 1 else "disabled"
@@ -49,10 +49,10 @@ class Shares:
             tier = [queue for queue in siblings if queue.priority == priority]
             cap = inf if mode == "disabled" or priority == priorities[0] else left()
             for queue in tier:
-                self.deserved[queue][r] = min(self.want[queue][r], total if queue.quota[r] == inf else queue.quota[r])
+                self.deserved[queue][r] = min(self.demand[queue][r], total if queue.quota[r] == inf else queue.quota[r])
                 self.fair[queue][r] = min(self.deserved[queue][r], max(cap, queue.floor[r]))
             if mode == "strictPriority":
-                floors = sum(min(q.floor[r], self.want[q][r]) for q in siblings if q.priority < priority)
+                floors = sum(min(q.floor[r], self.demand[q][r]) for q in siblings if q.priority < priority)
                 self._offer({queue: queue.weight[r] for queue in tier}, r, left() - floors)
                 self._offer({queue: 1 for queue in tier if queue.weight[r] == 0}, r, left() - floors)
         for priority in priorities if mode != "strictPriority" else ():
@@ -65,7 +65,7 @@ class Shares:
         """Divide by weight, in whole GPUs where possible. What a queue has no demand for is offered to the rest."""
         grain = 1000 if r == GPU else 1
         while surplus > 0:
-            unmet = {q: self.want[q][r] - self.fair[q][r] for q in weights if self.want[q][r] > self.fair[q][r]}
+            unmet = {q: self.demand[q][r] - self.fair[q][r] for q in weights if self.demand[q][r] > self.fair[q][r]}
             unsatisfied = [queue for queue in unmet if weights[queue] > 0]
             if not unsatisfied:
                 return

@@ -7,14 +7,14 @@ be. Only seeds depend on the order of the draws, so add a field wherever it fits
 from math import inf
 from random import Random
 
-from tests.support.checker.room import Room
-from tests.support.checker.world import World
+from tests.support.checker.occupancy import Occupancy
+from tests.support.checker.shard_model import ShardModel
 
 MIB, GIB = 1 << 20, 1 << 30
 _GPUS_OF_RUNNING = [0, 1, 1, 1, 1, 1, 2, 2, 4]
 _GPUS_OF_PENDING = [0, 1, 1, 1, 2, 2, 2, 2, 4]
 # Jobs that no generated cluster could ever run.
-POISONS = [
+JOBS_THAT_NEVER_FIT = [
     {"resources": {"gpu": 16}},
     {"resources": {"gpu": 1}, "replicas": 64},
     {"resources": {"gpu": 0.3, "cpu": 1}, "replicas": 500, "minReplicas": 400},
@@ -62,14 +62,14 @@ class _Generator:
         queues = self.queues(sum(node["resources"]["gpu"] for node in nodes))
         leaves = _leaves(queues)
         cluster = {"shards": [shard], "queues": queues, "nodes": nodes, "jobs": []}
-        model = World(cluster)
-        occupancy, owners = Room(model, ()), [*leaves, *[self.pick(leaves)] * 3]
+        model = ShardModel(cluster)
+        occupancy, owners = Occupancy(model, ()), [*leaves, *[self.pick(leaves)] * 3]
         count = self.random.randint(1 + len(nodes), 3 + 2 * len(nodes))
         jobs = [self.job(f"r{n}", self.pick(owners), _GPUS_OF_RUNNING) for n in range(count)]
         jobs = [job for job in jobs if self.start(model, occupancy, job) or self.chance(0.15)]
         jobs += [self.job(f"w{n}", self.pick(leaves), _GPUS_OF_PENDING) for n in range(self.random.randint(1, 3))]
         if self.chance(0.1):
-            jobs.append({"name": "never", "queue": self.pick(leaves), **self.pick(POISONS)})
+            jobs.append({"name": "never", "queue": self.pick(leaves), **self.pick(JOBS_THAT_NEVER_FIT)})
         self.random.shuffle(jobs)
         return cluster | {"jobs": jobs}
 
@@ -79,8 +79,8 @@ class _Generator:
         while len(leaves := _leaves(queues)) < 3:
             queues = self.queues(gpus)
         cluster = {"shards": [self.shard()], "queues": queues, "nodes": nodes, "jobs": []}
-        model = World(cluster)
-        occupancy, owners = Room(model, ()), [*leaves, *[self.pick(leaves)] * 3]
+        model = ShardModel(cluster)
+        occupancy, owners = Occupancy(model, ()), [*leaves, *[self.pick(leaves)] * 3]
         jobs = [self.job(f"r{n}", self.pick(owners), _GPUS_OF_RUNNING) for n in range(3 * gpus // 2)]
         jobs = [job for job in jobs if self.start(model, occupancy, job)]
         for n in range(pending):

@@ -12,8 +12,8 @@ from random import Random
 from apportion_engine import Applier, Mode, Observer, views
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker import search
-from tests.support.checker.judge import require
-from tests.support.engine.clusters import POISONS, cluster_of
+from tests.support.checker.plan_checker import require
+from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
 
@@ -47,7 +47,7 @@ class Case:
 def every_decision_of_a_plan_is_sound(case):
     run = case.planned
     case.tally.update(run.checker.counts)
-    case.tally.update([run.checker.world.mode, *["circles"] * run.went_in_a_circle])
+    case.tally.update([run.checker.model.mode, *["circles"] * run.went_in_a_circle])
     if case.regime.is_live:
         case.tally["rounds cut short"] += run.scheduler.rounds_cut_short
 
@@ -59,7 +59,7 @@ def every_pending_job_has_a_true_reason(case):
 def count_missed_jobs(case):
     """A job is served if an eviction or a move started an increment of it, and missed if one still could."""
     run = case.planned
-    if search.is_small(run.checker.world) and not run.went_in_a_circle:
+    if search.is_small(run.checker.model) and not run.went_in_a_circle:
         case.tally.update(searched=1, served=len(run.started_by_eviction), missed=len(run.checker.missed()))
 
 
@@ -81,7 +81,9 @@ def planning_the_result_changes_nothing(case):
 
 def a_job_that_can_never_fit_changes_nothing(case):
     scale = 1 if len(case.cluster["nodes"]) <= 4 else 100  # A large cluster has room for the gangs as they are.
-    too_large = [it | {key: scale * it[key] for key in ("replicas", "minReplicas") if key in it} for it in POISONS]
+    too_large = [
+        it | {key: scale * it[key] for key in ("replicas", "minReplicas") if key in it} for it in JOBS_THAT_NEVER_FIT
+    ]
     placements = case.run(case.with_job(too_large)).as_plan().placements
     is_harmless = not placements.pop("extra") and placements == case.planned.placements
     require(is_harmless, "poison job", "another job's outcome changed")

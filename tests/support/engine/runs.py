@@ -5,7 +5,7 @@ from itertools import count
 from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_engine import Applier, Mode, Observer, PendingReasons, load, settle, views
-from tests.support.checker.judge import Judge, require
+from tests.support.checker.plan_checker import PlanChecker, require
 from tests.support.checker.reasons import check_reason
 from tests.support.engine.clusters import running_entry
 from tests.support.engine.regimes import EXHAUSTIVE
@@ -21,7 +21,7 @@ def state_of(cluster, ids=None):
 class Run:
     def __init__(self, cluster, regime=EXHAUSTIVE):
         self.cluster, self.regime, self.ids = cluster, regime, count(1)
-        self.state, self.checker = state_of(cluster, self.ids), Judge(cluster, regime.allows_needless_victims)
+        self.state, self.checker = state_of(cluster, self.ids), PlanChecker(cluster, regime.allows_needless_victims)
         self.plans, self.before_first_eviction = [], None
 
     def as_plan(self):
@@ -48,7 +48,7 @@ class Run:
 
     def as_file(self):
         """The cluster file of the present state, as the checker knows it."""
-        model, running = self.checker.world, {job: [] for job in self.checker.world.jobs}
+        model, running = self.checker.model, {job: [] for job in self.checker.model.jobs}
         for replica in sorted(model.running, key=lambda each: (each.since, each.serial)):
             running[replica.job].append(running_entry(replica))
         jobs = [spec | {"running": running[job]} for spec, job in zip(self.cluster["jobs"], model.jobs, strict=True)]
@@ -72,7 +72,7 @@ class Run:
         """Returns the kind of each pending job's reason."""
         reasons = PendingReasons(self.state)
         pending = [job for job in self.state.jobs.values() if not job.active]
-        return [check_reason(self.checker, self.checker.world.jobs[job.id], reasons.of(job)) for job in pending]
+        return [check_reason(self.checker, self.checker.model.jobs[job.id], reasons.of(job)) for job in pending]
 
     def _propose(self):
         before, copy = contents(self.state), rebuilt(self.state)

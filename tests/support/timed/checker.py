@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from math import inf
 
 from apportion_engine import Observer, changes
-from tests.support.checker.judge import require
-from tests.support.checker.room import Room
-from tests.support.checker.world import RESOURCES, Replica, World, minus, within
+from tests.support.checker.occupancy import Occupancy
+from tests.support.checker.plan_checker import require
+from tests.support.checker.shard_model import RESOURCES, Replica, ShardModel, minus, within
 
 OVERDUE_AFTER_GRACE_MS = 60_000
 LONGEST_BACKOFF_MS = 600_000
@@ -56,8 +56,8 @@ class ReplayChecker(Observer):
 
     def reconfigure(self, cluster):
         """A node or a setting has changed."""
-        self.world = World(cluster | {"jobs": [job | {"running": []} for job in cluster["jobs"]]})
-        self.jobs = {job.name: job for job in self.world.jobs}
+        self.model = ShardModel(cluster | {"jobs": [job | {"running": []} for job in cluster["jobs"]]})
+        self.jobs = {job.name: job for job in self.model.jobs}
         # By (preemptor, victim). It is cleared whenever demand changes, since an eviction in return may then be right.
         self.evictions = Counter()
 
@@ -191,9 +191,9 @@ class ReplayChecker(Observer):
         self.just_withdrawn.clear()
         require(not self.rebinding, "loop", f"{self.rebinding} lose their nominations")
         occupancy, now = self._occupancy("nominated", "live"), self.clock()
-        for queue in self.world.queues.values():
+        for queue in self.model.queues.values():
             charged = [usage[queue.name].get(name, 0) for name in RESOURCES]
-            require(charged == occupancy.held[queue], "books", f"{queue.name} is charged {charged}")
+            require(charged == occupancy.usage[queue], "books", f"{queue.name} is charged {charged}")
         awaited = [each for each in self._all("stopping") if now < self._overdue_at(each)]
         for name in {each.job for each in self._all()} & self.open:  # A repair may wait for victims to exit.
             require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor stopped")
@@ -210,14 +210,14 @@ class ReplayChecker(Observer):
 
     def _check_nothing_fits(self):
         held = [self._replica(place) for placements in self.holds.values() for place in placements]
-        occupancy = Room(self.world, held + [self._replica(each) for each in self.attempts.values()])
+        occupancy = Occupancy(self.model, held + [self._replica(each) for each in self.attempts.values()])
         active = Counter(each.job for each in self._all("nominated", "live"))
         stopping = {each.job for each in self._all("stopping")}
         for name in self.open:
             job, has = self.jobs[name], active[name] + len(self.done[name])
             if has < job.replicas and self.clock() >= self._backoff_ends(name) and name not in stopping:
                 increment = max(job.minimum - has, 1)
-                fits = occupancy.count(job, increment) == increment and occupancy.can_seat([job] * increment)
+                fits = occupancy.count(job, increment) == increment and occupancy.can_place([job] * increment)
                 require(not fits, "starvation", f"{name} waits, though it fits")
 
     def _check_broken(self, name):
@@ -229,7 +229,7 @@ class ReplayChecker(Observer):
         require(victim.preemptible, "entitlement", f"{victim.name} is not preemptible")
         has_run = self.clock() - attempt.since_ms >= 1000 * victim.queue.min_runtime
         require(has_run, "entitlement", f"{victim.name} has not had its minRuntime")
-        usage, last = self.evicting or (self._occupancy("nominated", "live").held, None)
+        usage, last = self.evicting or (self._occupancy("nominated", "live").usage, None)
         if not why.moved:
             if why is not last:
                 self._check_eviction(victim, preemptor, usage)
@@ -248,10 +248,10 @@ class ReplayChecker(Observer):
             return
         paths = zip(reversed(preemptor.queue.path), reversed(victim.queue.path), strict=False)
         ours, theirs = next(pair for pair in paths if pair[0] is not pair[1])
-        if self.world.mode == "strictPriority":
+        if self.model.mode == "strictPriority":
             require(ours.priority >= theirs.priority, "entitlement", f"{ours.name} takes from a higher priority")
         if within(usage[theirs], map(min, theirs.quota, theirs.limit)):
-            outranks = self.world.mode != "disabled" and ours.priority > theirs.priority
+            outranks = self.model.mode != "disabled" and ours.priority > theirs.priority
             require(outranks, "entitlement", f"{theirs.name} loses a job within its quota")
 
     def _start_backoff(self, attempt):
@@ -279,11 +279,11 @@ class ReplayChecker(Observer):
         return [it for it in self.attempts.values() if it.job == name and (it.phase in phases or not phases)]
 
     def _occupancy(self, *phases):
-        return Room(self.world, map(self._replica, self._all(*phases)))
+        return Occupancy(self.model, map(self._replica, self._all(*phases)))
 
     def _replica(self, attempt):
-        job, node = self.jobs[attempt.job], self.world.nodes[attempt.node]
-        return Replica(job, attempt.number, node, attempt.gpus, job.cost_on(node, attempt.pooled), 0, None)
+        job, node = self.jobs[attempt.job], self.model.nodes[attempt.node]
+        return Replica(job, attempt.number, node, attempt.gpus, job.footprint_on(node, attempt.pooled), 0, None)
 
 
 def _attempt(allocation):

@@ -9,12 +9,12 @@ from functools import cached_property
 from random import Random
 
 from apportion_engine.model.free_resources import when_empty
-from tests.support.checker.judge import require
-from tests.support.engine.clusters import POISONS, cluster_of
+from tests.support.checker.plan_checker import require
+from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.states import contents, rebuilt
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.scenarios import eventful, stream
+from tests.support.timed.timelines import eventful, stream
 
 
 class Case:
@@ -71,7 +71,7 @@ def a_job_that_can_never_fit_changes_nothing(case):
     # `cancel` picks among all jobs. `defrag` packs for the shapes that it sees, a hopeless gang's among them.
     if cluster["shards"][0]["placement"] == "defrag" or any(kind == "cancel" for _, kind, _ in case.timeline.faults):
         return
-    poison = random.choice(POISONS) | {"name": "poison", "queue": random.choice(cluster["jobs"])["queue"]}
+    poison = random.choice(JOBS_THAT_NEVER_FIT) | {"name": "poison", "queue": random.choice(cluster["jobs"])["queue"]}
     jobs = [poison | {"arrival": random.choice([0, 50]), "priority": 100}, *cluster["jobs"]]
     trace = CheckedReplay(case.timeline._replace(cluster=cluster | {"jobs": jobs}), case.regime).play().checker.trace
     # Live, one more pending group can shift the round in which another job has its turn. A test bounds how often.

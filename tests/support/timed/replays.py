@@ -8,10 +8,10 @@ from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_engine import NEVER, Mode
 from apportion_simulator.replay import replays
-from tests.support.checker.judge import require
+from tests.support.checker.plan_checker import require
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.timed.checker import ReplayChecker
-from tests.support.timed.scenarios import MODES
+from tests.support.timed.timelines import MODES
 
 MAX_MOMENTS = 5000
 

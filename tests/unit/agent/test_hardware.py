@@ -98,7 +98,7 @@ def test_utilisation_follows_the_visible_gpus_and_is_unknown_where_nvml_has_none
     }
     launches = [Launch(job, "q", 0, 1, [], gpus, 0, None, None, 0, share, 0.5) for job, (gpus, share) in places.items()]
     with Gpus.open() as gpus:
-        readings = {it.job: (it.gpus, it.usage) for it in UtilisationSampler(gpus.utilisation).read(launches)}
+        readings = {it.job: (it.gpus, it.utilisation) for it in UtilisationSampler(gpus.utilisation).read(launches)}
     assert readings == {"two": (2000, pytest.approx(0.45)), "half": (500, 0.2), "busy half": (500, 1)}
 
 

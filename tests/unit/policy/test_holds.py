@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engine.runs import Run
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.scenarios import Timeline
+from tests.support.timed.timelines import Timeline
 
 
 def job(name, gpus, arrival=0, **more):

@@ -26,7 +26,7 @@ MAPS = {
     node.Desired: "stamp full nodes",
     audit.Readings: "agent readings",
     audit.Lookback: "length_ms",
-    audit.Usage: "now hours",
+    audit.UtilisationReport: "now hours",
     audit.Evictions: "now_ms counts",
     audit.Window: "since_ms totals step_ms steps",
     log.Heads: "shards",
@@ -44,7 +44,7 @@ ARRAYS = {  # Only the order of these is encoded.
     node.Launch: "job queue replica replicas command gpus grace_ms duration_ms started_ms exit_code share gpu_usage"
     " terms job_id",
     node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart",
-    audit.Reading: "queue job gpus usage",
+    audit.Reading: "queue job gpus utilisation",
     audit.Evicted: "rule replicas queue lost_gpu_hours",
     audit.Totals: "hours allocated starved borrowed peak_requested",
     audit.WindowStep: "queue number allocated requested quota",

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from math import inf
 
-from tests.support.checker.world import CPU, GPU, NOTHING, Replica
+from tests.support.checker.shard_model import CPU, GPU, NOTHING, Replica
 
 
-class Room:
+class Occupancy:
     """`free`, `pool` and `devices` are what each node has left. The rest is what each queue is charged."""
 
     def __init__(self, model, replicas):
@@ -15,9 +15,9 @@ class Room:
         self.pool = {node: node.pool_cores * node.overcommit for node in nodes}
         self.devices = {node: [1000] * (node.size[GPU] // 1000) for node in nodes}
         self.device_bytes = defaultdict(int)
-        self.held = {queue: list(NOTHING) for queue in model.queues.values()}
+        self.usage = {queue: list(NOTHING) for queue in model.queues.values()}
         self.non_preemptible = {queue: list(NOTHING) for queue in model.queues.values()}
-        self.tries_left = inf  # When it is spent, `can_seat` gives up and answers no.
+        self.tries_left = inf  # When it is spent, `can_place` gives up and answers no.
         for replica in replicas:
             self.add(replica)
 
@@ -34,7 +34,7 @@ class Room:
                 if resource != CPU or pool is None:
                     self.free[node][resource] -= sign * amount
                 for queue in job.queue.path:
-                    self.held[queue][resource] += sign * amount
+                    self.usage[queue][resource] += sign * amount
                     if not job.preemptible:
                         self.non_preemptible[queue][resource] += sign * amount
         self.pool[node] -= sign * (pool or 0)
@@ -60,7 +60,7 @@ class Room:
     def admits(self, job, charge):
         for resource, amount in enumerate(charge):
             for queue in job.queue.path if amount else ():
-                if self.held[queue][resource] + amount > queue.limit[resource]:
+                if self.usage[queue][resource] + amount > queue.limit[resource]:
                     return False
                 if not job.preemptible and self.non_preemptible[queue][resource] + amount > queue.quota[resource]:
                     return False
@@ -76,7 +76,7 @@ class Room:
         idle = [device for device, left in enumerate(self.devices[node]) if left == 1000]
         return [tuple(idle[: gpu // 1000])] if len(idle) * 1000 >= gpu else []
 
-    def can_seat(self, jobs, accept=None, placed=(), first=0):
+    def can_place(self, jobs, accept=None, placed=(), first=0):
         """Whether one replica for each entry of `jobs` fits at once, in some way that `accept` returns true for.
 
         Replicas of one job are interchangeable, so each starts from the option, `first`, that the one before it took.
@@ -91,7 +91,7 @@ class Room:
             for gpus in self.device_choices(node, footprint):
                 replica = Replica(job, None, node, gpus, footprint, 0, None)
                 self.add(replica)
-                found = self.can_seat(rest, accept, (*placed, replica), index if rest[:1] == [job] else 0)
+                found = self.can_place(rest, accept, (*placed, replica), index if rest[:1] == [job] else 0)
                 self.remove(replica)
                 if found or self.tries_left < 0:
                     return bool(found)
@@ -114,5 +114,5 @@ class Room:
 
 
 def could_ever_run(model):
-    empty = Room(model, ())
+    empty = Occupancy(model, ())
     return {job for job in model.jobs if empty.count(job, job.minimum) == job.minimum}

@@ -14,7 +14,7 @@ SCALES = (1000, 1000, 1, 1)
 NOTHING = (0, 0, 0, 0)
 
 # `pool` is what a replica takes of a shared CPU pool, or None on dedicated cores. `memory` is its bytes of a GPU.
-Cost = namedtuple("Cost", "charge pool memory")
+Footprint = namedtuple("Footprint", "charge pool memory")
 # `since` is when it started, with the present as 0. `serial` orders the replicas that started at the same time.
 Replica = namedtuple("Replica", "job number node gpus footprint since serial")
 
@@ -90,9 +90,9 @@ class Job:
 
     def footprints_on(self, node):
         modes = (True, False) if self.shared and node.pool_cores else (False,)
-        return [footprint for pooled in modes if (footprint := self.cost_on(node, pooled))]
+        return [footprint for pooled in modes if (footprint := self.footprint_on(node, pooled))]
 
-    def cost_on(self, node, pooled):
+    def footprint_on(self, node, pooled):
         whole = (node.size[GPU], node.pool_cores, *node.size[2:]) if pooled else node.dedicated
         return _footprint(tuple(self.request.items()), whole, node.device_memory, node.overcommit if pooled else None)
 
@@ -127,12 +127,12 @@ def _footprint(request, whole, device_memory, overcommit):
             return None
         charge[GPU] = -(-1000 * memory // device_memory)
     if overcommit is None:
-        return Cost(tuple(charge), None, memory)
+        return Footprint(tuple(charge), None, memory)
     of_pool, charge[CPU] = charge[CPU], charge[CPU] // overcommit
-    return Cost(tuple(charge), of_pool, memory) if of_pool <= whole[CPU] else None
+    return Footprint(tuple(charge), of_pool, memory) if of_pool <= whole[CPU] else None
 
 
-class World:
+class ShardModel:
     def __init__(self, cluster):
         (shard,) = cluster["shards"]
         self.mode = shard.get("inQuotaReclaim", "disabled")
@@ -149,7 +149,7 @@ class World:
             job = self.add_job(spec)
             for number, given in enumerate(spec.get("running", ())):
                 node = self.nodes[given["node"]]
-                footprint = job.cost_on(node, given.get("cpuMode") == "shared")
+                footprint = job.footprint_on(node, given.get("cpuMode") == "shared")
                 self.running.append(self.replica(job, number, node, given["gpus"], footprint, -given.get("age", inf)))
 
     def add_job(self, spec):
@@ -163,7 +163,7 @@ class World:
     def replicas_of(self, job):
         return [each for each in self.running if each.job is job]
 
-    def step_of(self, job):
+    def increment_of(self, job):
         """How many replicas the job starts next, all or none."""
         runs = len(self.replicas_of(job))
         return 0 if runs == job.replicas else max(job.minimum - runs, 1)

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from tests.support.checker import search
-from tests.support.checker.room import Room, could_ever_run
+from tests.support.checker.occupancy import Occupancy, could_ever_run
 from tests.support.checker.rules import Rules
+from tests.support.checker.shard_model import RESOURCES, ShardModel, charge_of, within
 from tests.support.checker.shares import Shares
-from tests.support.checker.world import RESOURCES, World, charge_of, within
 
 
 class ViolationError(AssertionError):
@@ -20,25 +20,25 @@ def require(condition, invariant, what):
         raise ViolationError(invariant, what)
 
 
-class Judge:
+class PlanChecker:
     """`possible` are the jobs whose minimum would fit the empty shard. `counts` says what the checker has seen."""
 
     allows_needless_victims = False
     """If so they are only counted, so that a test can bound their rate."""
 
     def __init__(self, cluster, allows_needless_victims=False):
-        self.world, self.allows_needless_victims = World(cluster), allows_needless_victims
-        self.possible = could_ever_run(self.world)
+        self.model, self.allows_needless_victims = ShardModel(cluster), allows_needless_victims
+        self.possible = could_ever_run(self.model)
         self.counts = Counter()
 
     def shares(self):
-        return Shares(self.world, self.possible)
+        return Shares(self.model, self.possible)
 
     def follow(self, decisions):
         """Check one plan, and apply it to the model. The shares from before the plan apply to all of it."""
         shares = self.shares() if any(decision.victims for decision in decisions) else None
         for decision in decisions:
-            job = self.world.jobs[decision.job]
+            job = self.model.jobs[decision.job]
             if decision.rule == "brokenGang":
                 self._stop_broken_gang(job)
             else:
@@ -50,19 +50,19 @@ class Judge:
 
         `placements` has each job's (node, devices) by replica, and `queues` has each queue's usage and fair share.
         """
-        model, shares, occupancy = self.world, self.shares(), Room(self.world, self.world.running)
+        model, shares, occupancy = self.model, self.shares(), Occupancy(self.model, self.model.running)
         for job in model.jobs:
             runs = {each.number: (each.node.name, each.gpus) for each in model.replicas_of(job)}
             require(runs == placements[job.name], "books", f"{job.name} does not run where it was placed")
             require(not 0 < len(runs) < job.minimum, "gang", f"{job.name} is left below its minimum")
-            increment = model.step_of(job) if job in self.possible else 0
-            fits = increment and occupancy.count(job, increment) == increment and occupancy.can_seat([job] * increment)
+            increment = model.increment_of(job) if job in self.possible else 0
+            fits = increment and occupancy.count(job, increment) == increment and occupancy.can_place([job] * increment)
             require(not fits, "starvation", f"{job.name} waits, though it fits")
         for queue in model.queues.values():
             usage, fair = ([each.get(name, 0) for name in RESOURCES] for each in queues[queue.name])
-            require(usage == occupancy.held[queue], "books", f"{queue.name} is charged {usage}")
+            require(usage == occupancy.usage[queue], "books", f"{queue.name} is charged {usage}")
             require(fair == shares.fair[queue], "shares", f"{queue.name} has {fair}, not {shares.fair[queue]}")
-            require(min(fair) >= 0 and within(fair, shares.want[queue]), "shares", f"{queue.name} is out of bounds")
+            require(min(fair) >= 0 and within(fair, shares.demand[queue]), "shares", f"{queue.name} is out of bounds")
         families = [(model.roots, shares.total), *((q.children, shares.fair[q]) for q in model.queues.values())]
         for siblings, of_parent in families:
             for r, total in enumerate(of_parent):
@@ -71,21 +71,23 @@ class Judge:
 
     def missed(self, node_by_node=False):
         """The pending jobs that some legal scenario would start, each with that scenario."""
-        model, shares = self.world, self.shares()
-        pending = (job for job in model.jobs if job in self.possible and model.step_of(job))
+        model, shares = self.model, self.shares()
+        pending = (job for job in model.jobs if job in self.possible and model.increment_of(job))
         return {job.name: it for job in pending if (it := search.legal_scenario(model, shares, job, node_by_node))}
 
     def _stop_broken_gang(self, job):
-        require(0 < len(self.world.replicas_of(job)) < job.minimum, "gang", f"{job.name} was not broken")
-        self.world.running = [each for each in self.world.running if each.job is not job]
+        require(0 < len(self.model.replicas_of(job)) < job.minimum, "gang", f"{job.name} was not broken")
+        self.model.running = [each for each in self.model.running if each.job is not job]
 
     def _start_increment(self, job, decision, shares):
-        model = self.world
-        require(len(decision.placements) == model.step_of(job) > 0, "gang", f"{job.name} starts no whole increment")
+        model = self.model
+        require(
+            len(decision.placements) == model.increment_of(job) > 0, "gang", f"{job.name} starts no whole increment"
+        )
         groups = [self._victim_group(victim) for victim in decision.victims]
         gone = {each for group in groups for each in group}
         stays = [each for each in model.running if each not in gone]
-        occupancy, taken = Room(model, stays), {each.number for each in model.replicas_of(job)}
+        occupancy, taken = Occupancy(model, stays), {each.number for each in model.replicas_of(job)}
         numbers = [number for number in range(job.replicas) if number not in taken]
         started = [self._start(occupancy, job, *pair) for pair in zip(numbers, decision.placements, strict=False)]
         charge, evicted, moved = charge_of(started), [], []
@@ -99,8 +101,8 @@ class Judge:
         model.running = stays + started
 
     def _victim_group(self, victim):
-        job = self.world.jobs[victim.job]
-        running = {(each.number, each.node.name): each for each in self.world.replicas_of(job)}
+        job = self.model.jobs[victim.job]
+        running = {(each.number, each.node.name): each for each in self.model.replicas_of(job)}
         require(running.keys() >= set(victim.replicas), "futile eviction", f"{job.name} does not run there")
         whole = min(job.minimum, len(running))
         sizes = (1, whole) if len(running) > job.minimum else (whole,)
@@ -108,25 +110,25 @@ class Judge:
         return tuple(running[pair] for pair in victim.replicas)
 
     def _start(self, occupancy, job, number, placement):
-        node = self.world.nodes[placement.node]
-        footprint = job.cost_on(node, placement.pooled)
+        node = self.model.nodes[placement.node]
+        footprint = job.footprint_on(node, placement.pooled)
         require((node, footprint) in job.options, "futile eviction", f"{job.name} may not run on {node.name}")
         fits = occupancy.has_amounts(node, footprint) and occupancy.has_devices(node, footprint, placement.gpus)
         require(fits, "capacity", f"{job.name} overbooks {node.name}")
         require(occupancy.admits(job, footprint.charge), "quota", f"{job.name} exceeds a limit or quota of its queues")
-        replica = self.world.replica(job, number, node, placement.gpus, footprint)
+        replica = self.model.replica(job, number, node, placement.gpus, footprint)
         occupancy.add(replica)
         return replica
 
     def _check_victims(self, rules, charge, evicted, moved):
         name = rules.job.name
-        require(not search.breaks_a_gang(self.world, evicted), "gang", f"{name} leaves a gang below its minimum")
+        require(not search.breaks_a_gang(self.model, evicted), "gang", f"{name} leaves a gang below its minimum")
         objection = rules.objection(charge, evicted, moved)
         require(not objection, "entitlement", f"{rules.rule} for {name}: {objection}")
-        for group in evicted if self.world.mode == "disabled" else ():
-            if pair := rules.branches(group[0].job):
+        for group in evicted if self.model.mode == "disabled" else ():
+            if pair := rules.subtrees(group[0].job):
                 # A subtree above its limit is above its entitlement whatever its quota, so it may be reclaimed from.
-                is_protected = within(rules.held[pair[1]], map(min, pair[1].quota, pair[1].limit))
+                is_protected = within(rules.usage[pair[1]], map(min, pair[1].quota, pair[1].limit))
                 require(not is_protected, "entitlement", f"{pair[1].name} loses a job within its quota")
         if spare := search.needless_victim(rules, evicted, moved):
             require(self.allows_needless_victims, "over-eviction", f"{name} does not need {spare[0].job.name}")
