@@ -3,9 +3,11 @@
 Most of a deep backlog is not looked at for hours, and making a million objects would take most of a restart.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -73,7 +75,7 @@ class JobTable(Mapping[int, Job]):
         self._backlog.dirty.add(job)
 
     def add_batch(self, added: JobsAdded, queues: Sequence[Queue]) -> None:
-        """The jobs of each template and queue are indexed together, with one of them as the example."""
+        """The jobs of each template and queue are indexed together, with one example for each template."""
         self._make_all_objects()
         self._batch, self._batch_queues = JobBatch.unpack(added), queues
         self._batch_records = [self._shared(template.record) for template in added.templates]
@@ -82,9 +84,15 @@ class JobTable(Mapping[int, Job]):
         cells = rows[JobBatch.QUEUE] * len(added.templates) + rows[JobBatch.TEMPLATE]
         order = cells.argsort(kind="stable")
         ids = rows[JobBatch.ID][order].tolist()
-        for start, end in pairwise([*np.flatnonzero(np.diff(cells[order], prepend=-1)).tolist(), len(ids)]):
-            example = self._job_at(order[start])
-            self._count(self._records[example.record], end - start)
+        starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
+        examples: dict[int, Job] = {}
+        for (start, end), cell in zip(
+            pairwise([*starts.tolist(), len(ids)]), cells[order[starts]].tolist(), strict=True
+        ):
+            queue, template = divmod(cell, len(added.templates))
+            example = examples.get(template) or examples.setdefault(template, self._job_at(order[start]))
+            example.queue = queues[queue]
+            self._count(self._batch_records[template], end - start)
             self._backlog.add_rows(example, ids[start:end])
 
     def remove(self, job: Job) -> None:
@@ -99,18 +107,18 @@ class JobTable(Mapping[int, Job]):
         return of_objects | {self._batch_queues[index] for index in of_rows}
 
     def as_batch(self) -> JobsAdded:
-        indexes: dict[tuple[object, ...], int] = {}
-        templates, template_of, jobs = list[JobTemplate](), [], self.objects.values()
-        for job in jobs:
-            key = job.record, *job.succeeded
-            if key not in indexes:
-                indexes[key] = len(templates)
-                templates.append(JobTemplate(job.record, tuple(sorted(job.succeeded))))
-            template_of.append(indexes[key])
-        queue_of, since_ms = [job.queue.index for job in jobs], [job.waiting_since_ms for job in jobs]
-        objects = JobBatch.of(
-            templates, [it.name for it in jobs], (list(self.objects), template_of, queue_of, since_ms)
+        jobs, indexes = self.objects.values(), defaultdict[JobRecord | JobTemplate, int](count().__next__)
+        # Nearly every job has no replica that has succeeded, and its record is much quicker to look up than a template.
+        keys = (JobTemplate(it.record, tuple(sorted(it.succeeded))) if it.succeeded else it.record for it in jobs)
+        columns = (
+            self.objects,
+            map(indexes.__getitem__, keys),
+            map(attrgetter("queue.index"), jobs),
+            map(attrgetter("waiting_since_ms"), jobs),
         )
+        arrays = [np.fromiter(column, np.int64, len(jobs)) for column in columns]
+        templates = [key if isinstance(key, JobTemplate) else JobTemplate(key) for key in indexes]
+        objects = JobBatch.of(templates, [it.name for it in jobs], arrays)
         rows = self._batch.rows[:, self._is_row]
         rows[JobBatch.QUEUE] = np.array([queue.index for queue in self._batch_queues], np.int64)[rows[JobBatch.QUEUE]]
         return self._batch.with_rows(rows).followed_by(objects).pack()
