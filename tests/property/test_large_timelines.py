@@ -34,7 +34,7 @@ def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold
     replay, due, candidates = replay_of(1, nodes=130, pending=100), [], hold._candidates
 
     def count_due_jobs(session, victims, bounded):
-        due.append(len(candidates(session, victims, bounded=False)))
+        due.append(len(candidates(session, victims, limits=None)))
         return candidates(session, victims, bounded)
 
     with patch.object(hold, "_candidates", count_due_jobs):
