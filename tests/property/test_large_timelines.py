@@ -33,9 +33,9 @@ def test_too_large_for_the_exhaustive_search():
 def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold_window():
     replay, due, candidates = replay_of(1, nodes=130, pending=100), [], hold._candidates
 
-    def count_due_jobs(session, victims, bounded):
+    def count_due_jobs(session, victims, limits):
         due.append(len(candidates(session, victims, limits=None)))
-        return candidates(session, victims, bounded)
+        return candidates(session, victims, limits)
 
     with patch.object(hold, "_candidates", count_due_jobs):
         counts = replay.play(until_ms=12_000).checker.counts
