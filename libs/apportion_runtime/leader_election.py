@@ -3,14 +3,17 @@
 The leader is the process whose connection has the lock, and it writes only through that connection. If it dies,
 Postgres releases the lock and a standby gets it. But a frozen process keeps its connections, so:
 
-1. A thread of the leader has a second connection. Every second it sets that connection's `application_name` to
+1. A thread of the leader has a second connection. Twice a second it sets that connection's `application_name` to
    `pulse PID COUNT`, where PID is the backend that has the lock. The count rises only while the leader is healthy.
 2. A standby reads that name from `pg_stat_activity`. If it stays the same for `DEPOSE_AFTER_S`, the standby terminates
    the backend that has the lock. Without a standby, nobody is deposed.
+3. The thread needs the GIL, and the longest calls that keep the GIL, such as a garbage collection, take time in
+   proportion to the process's memory. So a leader that has little adds the word `small` to the name, and is deposed
+   after `DEPOSE_SMALL_AFTER_S`. Earlier releases neither say that word nor heed it.
 
 The heartbeat is a name and not a row in a table, because it has to work before and during migrations, must not wait for
 a slow disk or a synchronous replica, and has no place in a backup. During an upgrade, the leader and the standby are of
-different releases, so the words `pulse` and `contender` in the connections' names must not change.
+different releases, so the words `pulse`, `small` and `contender` in the connections' names must not change.
 """
 
 import asyncio
@@ -19,14 +22,17 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 
+import psutil
 from asyncpg import Connection, Record
 
 from apportion.errors import UnavailableError
 
-DEPOSE_AFTER_S = 6
+DEPOSE_AFTER_S, DEPOSE_SMALL_AFTER_S = 6, 3.5
+_SMALL, _MAX_SMALL_BYTES = " small", 256 << 20
 _log = logging.getLogger(__name__)
-_HEARTBEAT_S = 1
+_HEARTBEAT_S = 0.5
 _POLL_S = 0.25
 ANSWER_WITHIN_S = 15
 _LOOP_STUCK_AFTER_S = 300
@@ -63,11 +69,15 @@ async def _poll_for_lock(connection: "Connection[Record]", key: str, is_healthy:
         heartbeat = await connection.fetchrow(_READ_HEARTBEAT, key, timeout=ANSWER_WITHIN_S)
         unchanged_polls = unchanged_polls + 1 if heartbeat == last_heartbeat and is_healthy() else 0
         last_heartbeat, has_logged = heartbeat, True
-        if heartbeat and unchanged_polls * _POLL_S >= DEPOSE_AFTER_S:
-            _log.warning("the leader of %s has sent no heartbeat for %d s; deposing it", key, DEPOSE_AFTER_S)
+        if heartbeat and (silent_s := unchanged_polls * _POLL_S) >= _patience_s(heartbeat[1]):
+            _log.warning("the leader of %s has sent no heartbeat for %g s; deposing it", key, silent_s)
             await connection.execute("SELECT pg_terminate_backend($1)", heartbeat[0], timeout=ANSWER_WITHIN_S)
             unchanged_polls = 0
         await asyncio.sleep(_POLL_S)
+
+
+def _patience_s(name: str | None) -> float:
+    return DEPOSE_SMALL_AFTER_S if name and name.endswith(_SMALL) else DEPOSE_AFTER_S
 
 
 @contextmanager
@@ -84,21 +94,22 @@ def sending_heartbeats(
     cannot confirm that the `leader` connection has the lock, it closes that connection.
     """
     loop, done, healthy_until_s = asyncio.get_running_loop(), threading.Event(), time.monotonic() + _LOOP_STUCK_AFTER_S
+    process, is_small = psutil.Process(), False
 
     def check_health() -> None:
-        nonlocal healthy_until_s
+        nonlocal healthy_until_s, is_small
+        is_small = process.memory_info().rss <= _MAX_SMALL_BYTES
         healthy_until_s = time.monotonic() + _LOOP_STUCK_AFTER_S if is_healthy() else 0
 
     async def send() -> None:
-        connection, count = await connect(), 0
+        connection, counts, name = await connect(), count(1), f"pulse {pid} 0"
         try:
-            while (
-                await connection.fetchval(_SEND_HEARTBEAT, key, f"pulse {pid} {count}", timeout=ANSWER_WITHIN_S) == pid
-            ):
+            while await connection.fetchval(_SEND_HEARTBEAT, key, name, timeout=ANSWER_WITHIN_S) == pid:
                 loop.call_soon_threadsafe(check_health)
                 if done.wait(_HEARTBEAT_S):
                     return
-                count += time.monotonic() < healthy_until_s
+                if time.monotonic() < healthy_until_s:
+                    name = f"pulse {pid} {next(counts)}{_SMALL * is_small}"
         finally:
             connection.terminate()
 

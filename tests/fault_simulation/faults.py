@@ -79,7 +79,7 @@ class Faults:
                 self._record(f"{leader.schema} deposed")
                 leader.close(unnoticed_s=self._pick([0, 1, leader_election.ANSWER_WITHIN_S]))
         if self._clock.now < self.end_s:
-            self._clock.after(leader_election.DEPOSE_AFTER_S, self._depose_unhealthy_leaders, unhealthy)
+            self._clock.after(leader_election.DEPOSE_SMALL_AFTER_S, self._depose_unhealthy_leaders, unhealthy)
 
     def _is_healthy(self, process):
         return not process.is_frozen and not self._cluster.network.is_cut(process)

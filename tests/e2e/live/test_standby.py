@@ -39,6 +39,11 @@ async def ledger_process(log):
             process.kill()
 
 
+def depose_after(monkeypatch, seconds):
+    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", seconds)
+    monkeypatch.setattr(leader_election, "DEPOSE_SMALL_AFTER_S", seconds)
+
+
 async def becomes_leader_within(wait_s):
     try:
         async with asyncio.timeout(wait_s), database.lead("registry", MIGRATIONS):
@@ -50,7 +55,7 @@ async def becomes_leader_within(wait_s):
 async def test_a_frozen_ledger_is_deposed_and_commits_nothing_when_it_wakes(
     nats_url, database_url, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 0.5)
+    depose_after(monkeypatch, 1)
     async with ledger_process(log := tmp_path / "log") as old, transport.connected(nats_url) as connection:
         client = Client(connection, retry_s=0)
         await client.apply(Cluster(queues=[Queue(name="q")]))
@@ -60,7 +65,7 @@ async def test_a_frozen_ledger_is_deposed_and_commits_nothing_when_it_wakes(
         await connection.flush()
         async with running(serve):
             assert (await waiting).results[0].effect == "created"
-            monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 60)
+            depose_after(monkeypatch, 60)
             old.send_signal(signal.SIGCONT)
             await eventually(lambda: "standing by" in log.read_text())
             assert [job.name for job in await client.jobs()] == ["sent-meanwhile"]
@@ -81,7 +86,7 @@ async def test_a_ledger_that_is_no_longer_the_leader_answers_no_query(nats_url, 
 
 async def test_a_busy_leader_is_not_deposed_and_one_without_nats_is(database_url, monkeypatch):
     monkeypatch.setattr(leader_election, "_HEARTBEAT_S", 0.02)
-    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 1)
+    depose_after(monkeypatch, 1)
     is_healthy = True
     async with (
         database.lead("registry", MIGRATIONS, lambda: is_healthy) as leader,
@@ -97,13 +102,32 @@ async def test_a_busy_leader_is_not_deposed_and_one_without_nats_is(database_url
                 await connection.execute("UPDATE push SET version = 7")
 
 
-async def test_the_heartbeat_is_where_a_standby_of_an_earlier_release_looks_for_it(database_url):
+@pytest.mark.parametrize(("ending", "limit"), [(" small", "DEPOSE_SMALL_AFTER_S"), ("", "DEPOSE_AFTER_S")])
+async def test_only_a_leader_that_says_it_is_small_has_the_shorter_limit(database_url, monkeypatch, ending, limit):
+    """Without the word, this is also a leader of an earlier release."""
+    async with database.connect("registry", "contender") as leader, database.connect("registry", "pulse") as pulse:
+        await leader.execute("SELECT pg_advisory_lock(hashtextextended('apportion.registry', 0))")
+        await pulse.execute(f"SET application_name = 'pulse {leader.get_server_pid()} 7{ending}'")
+        depose_after(monkeypatch, 0.25)
+        monkeypatch.setattr(leader_election, limit, 3600)
+        assert not await becomes_leader_within(1)
+        depose_after(monkeypatch, 3600)
+        monkeypatch.setattr(leader_election, limit, 0.25)
+        assert await becomes_leader_within(30)
+
+
+@pytest.mark.parametrize(("max_small_bytes", "ending"), [(1 << 50, " small"), (1, "")])
+async def test_the_heartbeat_is_where_a_standby_of_an_earlier_release_looks_for_it(
+    database_url, monkeypatch, max_small_bytes, ending
+):
+    monkeypatch.setattr(leader_election, "_MAX_SMALL_BYTES", max_small_bytes)
+
     async def names():
         rows = await leader.fetch("SELECT application_name FROM pg_stat_activity WHERE datname = current_database()")
         return {name for (name,) in rows}
 
     async def has_counted():
-        return any(re.fullmatch(rf"pulse {leader.get_server_pid()} [1-9]\d*", it) for it in await names())
+        return any(re.fullmatch(rf"pulse {leader.get_server_pid()} [1-9]\d*{ending}", it) for it in await names())
 
     async with database.lead("registry", MIGRATIONS) as leader, database.connect("registry"):
         await eventually(has_counted)
@@ -111,7 +135,7 @@ async def test_the_heartbeat_is_where_a_standby_of_an_earlier_release_looks_for_
 
 
 async def test_a_restore_that_has_the_lock_is_not_deposed(database_url, monkeypatch):
-    monkeypatch.setattr(leader_election, "DEPOSE_AFTER_S", 0.25)
+    depose_after(monkeypatch, 0.25)
     async with database.connect("registry", "restore") as restore:
         await restore.execute("SELECT pg_advisory_lock(hashtextextended('apportion.registry', 0))")
         assert not await becomes_leader_within(1)
