@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from apportion.views import Eviction
-from apportion_engine.model.entities import Allocation, Binding, Job
+from apportion_engine.model.entities import Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.holds import expires_at_ms, holders_yielding_to, is_due_a_hold
 from apportion_engine.policy.preemptor import Preemptor
@@ -48,6 +48,8 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
         raise RefusedError("the job now needs another number of replicas")
     if decision.rule == "hold":
         return _hold(session, job, decision.placements)
+    if len(decision.placements) == 1 and not (decision.victims or decision.lifted_holds or job in state.holds):
+        return _start_one_replica(session, job, decision.placements[0], ids)
     preemptor = None
     if decision.victims:
         leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
@@ -60,6 +62,14 @@ def can_launch(nominated: Iterable[Allocation]) -> bool:
     for allocation in nominated:
         by_node[allocation.node].append(allocation)
     return all(node.can_launch(there) for node, there in by_node.items())
+
+
+def _start_one_replica(session: Session, job: Job, placement: Placement, ids: Iterator[int]) -> Accepted:
+    """Most decisions are of this kind. Nothing has to make way, so there is nothing to try out and undo."""
+    node, footprint, gpus = _admitted_binding(session, job, placement)
+    where, nominated = (node.name, gpus, footprint.resources), _must_wait(session, job, node)
+    placed = changes.Placed(next(ids), job.id, next(job.idle_replicas()), *where, session.now_ms, nominated)
+    return Accepted([placed], [])
 
 
 def _start_increment(
@@ -85,12 +95,14 @@ def _start_increment(
         cause: changes.StopCause = "moved" if moved_to else "evicted"
         made += [changes.Stopping(each.id, now_ms, cause, job.id) for each in group.allocations]
     for started in (scenario.started, *scenario.victims.values()):
-        # Nominate them if a stopping process may still use their resources. They are launched once it has exited.
-        nominated = preemptor is not None or any(
-            each.job in state.stopping or each.job in state.nominated or each.node.stopping for each in started
-        )
+        nominated = preemptor is not None or any(_must_wait(session, each.job, each.node) for each in started)
         made += [_placed(each, next(ids), now_ms, nominated) for each in started]
     return Accepted(made, describe_evictions(session, preemptor, scenario) if preemptor else [])
+
+
+def _must_wait(session: Session, job: Job, node: Node) -> bool:
+    """Whether a stopping process may still use a new replica's resources. It is then nominated, and launched later."""
+    return job in session.state.stopping or job in session.state.nominated or bool(node.stopping)
 
 
 def _stop(session: Session, preemptor: Preemptor, victim: Victim) -> VictimGroup:
@@ -111,27 +123,30 @@ def _start(session: Session, job: Job, replicas: list[int], placements: tuple[Pl
     if len(placements) != len(replicas):
         raise RefusedError("a group of victims must move whole")
     started = []
-    for replica, (node, footprint, gpus) in zip(replicas, _bindings(session, job, placements), strict=True):
-        if not node.fits(footprint, gpus):
-            raise RefusedError("a node has too little free")
-        if exceeded_bound(job, footprint.charge, 1, footprint.extra_parts):
-            raise RefusedError("a queue would exceed its limit or quota")
+    for replica, placement in zip(replicas, placements, strict=True):
+        node, footprint, gpus = _admitted_binding(session, job, placement)
         started.append(session.bind(session.charge(job, footprint, replica), node, gpus))
     return started
 
 
-def _bindings(session: Session, job: Job, placements: tuple[Placement, ...]) -> Iterator[Binding]:
-    fit = session.layout.fit(job.shape)
-    for placement in placements:
-        node = session.state.nodes.get(placement.node)
-        options = fit.options_on(node) if node else ()
-        footprint = next((each for each in options if each.is_pooled == placement.pooled), None)
-        if node is None or footprint is None:
-            raise RefusedError("a node cannot take the job")
-        gpus = tuple(sorted({device for device in placement.gpus if 0 <= device < len(node.devices)}))
-        if len(gpus) != footprint.devices:
-            raise RefusedError("a node lacks those GPUs")
-        yield node, footprint, gpus
+def _admitted_binding(session: Session, job: Job, placement: Placement) -> Binding:
+    node, footprint, gpus = _binding(session, job, placement)
+    if not node.fits(footprint, gpus):
+        raise RefusedError("a node has too little free")
+    if exceeded_bound(job, footprint.charge, 1, footprint.extra_parts):
+        raise RefusedError("a queue would exceed its limit or quota")
+    return node, footprint, gpus
+
+
+def _binding(session: Session, job: Job, placement: Placement) -> Binding:
+    if node := session.state.nodes.get(placement.node):
+        for footprint in session.layout.fit(job.shape).options_on(node):
+            if footprint.is_pooled == placement.pooled:
+                gpus = tuple(sorted({device for device in placement.gpus if 0 <= device < len(node.devices)}))
+                if len(gpus) != footprint.devices:
+                    raise RefusedError("a node lacks those GPUs")
+                return node, footprint, gpus
+    raise RefusedError("a node cannot take the job")
 
 
 def _stop_broken_gang(job: Job, now_ms: int) -> Accepted:
@@ -162,7 +177,8 @@ def _rebind(session: Session, job: Job, placements: tuple[Placement, ...], ids: 
 def _hold(session: Session, job: Job, placements: tuple[Placement, ...]) -> Accepted:
     if not is_due_a_hold(session, job) or any(holder.queue is job.queue for holder in session.state.holds):
         raise RefusedError("the job is not due a hold")
-    held = tuple((node.name, gpus, it.resources) for node, it, gpus in _bindings(session, job, placements))
+    bindings = (_binding(session, job, placement) for placement in placements)
+    held = tuple((node.name, gpus, footprint.resources) for node, footprint, gpus in bindings)
     return Accepted([changes.HoldSet(job.id, held, expires_at_ms(job, session.now_ms))], [])
 
 
