@@ -9,15 +9,13 @@ from typing import NoReturn
 
 import msgspec
 import nats
-from nats.aio.client import Client as NatsConnection
-from nats.aio.msg import Msg
-from nats.js.api import Header
 
 from apportion.errors import UnavailableError
 from apportion.wire.transport import cancellable
 from apportion_ledger.events.streams import ensure_streams
 from apportion_ledger.machine.batch import Event
 from apportion_runtime import database
+from apportion_runtime.connection import ServiceConnection
 from apportion_runtime.waiting import wait_at_most
 
 _log = logging.getLogger(__name__)
@@ -27,15 +25,15 @@ _ROWS_PER_READ = 16
 _EVENTS_IN_FLIGHT = 250
 _ACKNOWLEDGED_WITHIN_S = 5
 _RETRY_S = _DELETE_EVERY_S = 1
-# Without this header, CloudEvents' NATS binding takes the body for the event's data alone.
-_STRUCTURED = {"Content-Type": "application/cloudevents+json"}
+# Without the content type, CloudEvents' NATS binding takes the body for the event's data alone.
+_HEADERS = b"Nats-Msg-Id: %b\r\nContent-Type: application/cloudevents+json\r\n"
 _UNSENT = "SELECT id, events FROM outbox WHERE id > $1 ORDER BY id LIMIT $2"
 
 
 class Outbox:
     """A row holds one batch's events, under the id of the first. While sending keeps up, rows are not read back."""
 
-    def __init__(self, connection: NatsConnection) -> None:
+    def __init__(self, connection: ServiceConnection) -> None:
         self._connection = connection
         self._in_memory: deque[Sequence[Event]] = deque()
         self._arrived = asyncio.Event()
@@ -59,7 +57,7 @@ class Outbox:
                 self._arrived.clear()
                 if self._in_memory:
                     events = self._in_memory.popleft()
-                    await self._send(int(events[0][1]), _decode(msgspec.json.encode(events)))
+                    await self._send(int(events[0].id), _decode(msgspec.json.encode(events)))
                 elif self._is_behind:
                     rows = await tables.fetch(_UNSENT, self._sent, _ROWS_PER_READ)
                     self._is_behind = bool(rows) or self._arrived.is_set()
@@ -78,7 +76,7 @@ class Outbox:
             self._sent = row
 
 
-async def _send_until_stored(connection: NatsConnection, events: list[_Encoded]) -> None:
+async def _send_until_stored(connection: ServiceConnection, events: list[_Encoded]) -> None:
     failed_before = False
     while True:
         try:
@@ -93,26 +91,8 @@ async def _send_until_stored(connection: NatsConnection, events: list[_Encoded])
         await asyncio.sleep(_RETRY_S)
 
 
-async def _send(connection: NatsConnection, events: list[_Encoded]) -> None:
-    """The acknowledgements share one subject, which costs far less than a request for each."""
-    answered: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
-    missing = len(events)
-
-    async def count(reply: Msg) -> None:
-        nonlocal missing
-        missing -= 1
-        refused = not reply.data or b'"error"' in reply.data
-        if (refused or not missing) and not answered.done():
-            answered.set_result(reply.data if refused else None)
-
-    inbox = connection.new_inbox()
-    subscription = await connection.subscribe(inbox, cb=count)
-    try:
-        for subject, event_id, event in events:
-            await connection.publish(subject, bytes(event), inbox, {Header.MSG_ID.value: event_id} | _STRUCTURED)
-        async with asyncio.timeout(_ACKNOWLEDGED_WITHIN_S):
-            if (refusal := await answered) is not None:
-                raise UnavailableError(refusal.decode(errors="replace") or "no stream takes them")
-    finally:
-        if not connection.is_closed:
-            await subscription.unsubscribe()
+async def _send(connection: ServiceConnection, events: list[_Encoded]) -> None:
+    messages = [(subject, _HEADERS % event_id.encode(), bytes(event)) for subject, event_id, event in events]
+    for reply in await connection.request_all(messages, _ACKNOWLEDGED_WITHIN_S):
+        if not reply or b'"error"' in reply:
+            raise UnavailableError(reply.decode(errors="replace") or "no stream takes them")

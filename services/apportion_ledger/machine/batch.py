@@ -26,9 +26,6 @@ from apportion_ledger.machine.rows import (
 
 _NAMES_PER_ACTION = 100
 
-Event = tuple[str, str, dict[str, object]]
-"""Its subject, its id, and the CloudEvent."""
-
 
 class Placement(Struct, rename="camel", gc=False):
     node: str
@@ -48,6 +45,27 @@ class EventData(Struct, rename="camel", omit_defaults=True, gc=False):
     rule: Rule | None = None
     for_job: str | None = None
     lost_gpu_seconds: float | None = None
+
+
+class CloudEvent(Struct, gc=False):
+    """The same JSON as `apportion.events.JobEvent`."""
+
+    specversion: str
+    id: str
+    source: str
+    type: str
+    subject: str
+    time: str
+    datacontenttype: str
+    data: EventData
+
+
+class Event(Struct, array_like=True, gc=False):
+    """A message for JetStream, as the outbox stores it."""
+
+    subject: str
+    id: str
+    body: CloudEvent
 
 
 class TracedEvent(Struct, gc=False):
@@ -122,14 +140,5 @@ class BatchBuilder:
 
     def emit(self, kind: EventKind, data: EventData) -> None:
         event_id = str(next(self))
-        event = {
-            "specversion": "1.0",
-            "id": event_id,
-            "source": SOURCE,
-            "type": TYPE_PREFIX + kind,
-            "subject": data.job,
-            "time": self._time,
-            "datacontenttype": "application/json",
-            "data": data,
-        }
-        self.batch.events.append((subjects.events(data.queue, data.job), event_id, event))
+        body = CloudEvent("1.0", event_id, SOURCE, TYPE_PREFIX + kind, data.job, self._time, "application/json", data)
+        self.batch.events.append(Event(subjects.events(data.queue, data.job), event_id, body))

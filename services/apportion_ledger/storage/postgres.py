@@ -28,6 +28,11 @@ _TAKE_OVER = """
     UPDATE leader SET epoch = greatest(epoch + 1, $1), last_id = greatest(last_id, $1::bigint * 1000)
     RETURNING epoch, serial, last_id
 """
+# LZ4 compresses events many times faster than the default. Postgres has it from version 14, if it is built with it.
+_PREFER_LZ4 = """
+    SELECT set_config(name, 'lz4', false) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
+"""
 # A commit must directly follow the last one of its own epoch, so a deposed leader can commit nothing.
 _FENCE = """
     UPDATE leader SET serial = serial + 1, last_id = ($1 ->> 2)::bigint
@@ -63,7 +68,7 @@ _RENDEZVOUS = """
     ) first WHERE jobs.id = ANY($1)
 """
 # They are stored as bytes, because an event may quote a NUL character, which Postgres cannot parse in JSON.
-_STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, convert_to($1::text, 'UTF8'))"
+_STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, events)"
 _END_JOBS = """
     UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
@@ -94,14 +99,15 @@ _STEPS = {
     "new jobs": _insert("jobs"),
     "job ends": _END_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
+    "new allocations": _insert("allocations"),
     "keys": _insert("command_keys"),
     "actions": _insert("actions"),
     "events": _STORE_EVENTS,
 }
 # Every step of a commit is a call of this one function, so that `executemany` sends them all in one round trip.
 _DEFINE_WRITE = f"""
-    CREATE OR REPLACE FUNCTION write(json, step text, first_event bigint) RETURNS void LANGUAGE plpgsql AS $$
-    BEGIN CASE step
+    CREATE OR REPLACE FUNCTION write(json, step text, first_event bigint, events bytea)
+    RETURNS void LANGUAGE plpgsql AS $$ BEGIN CASE step
     {" ".join(f"WHEN '{step}' THEN {statement};" for step, statement in _STEPS.items())}
     END CASE; END $$
 """
@@ -110,15 +116,16 @@ _DEFINE_WRITE = f"""
 class PostgresStore:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._epoch = self._serial = 0
+        self._epoch = self._serial = self._last_id = 0
 
     def is_closed(self) -> bool:
         return self._connection.is_closed()
 
     async def take_over(self, now_ms: int) -> tuple[int, int]:
-        [(self._epoch, self._serial, last_id)] = await self._connection.fetch(_TAKE_OVER, now_ms)
+        [(self._epoch, self._serial, self._last_id)] = await self._connection.fetch(_TAKE_OVER, now_ms)
         await self._connection.execute(_DEFINE_WRITE)
-        return self._epoch, last_id
+        await self._connection.execute(_PREFER_LZ4)
+        return self._epoch, self._last_id
 
     async def shards(self) -> list[ShardRow]:
         return await self._select(ShardRow, "SELECT * FROM shards ORDER BY name")
@@ -174,6 +181,7 @@ class PostgresStore:
         await require_epoch(self._connection, self._epoch)
 
     async def commit(self, batch: Batch, last_id: int) -> None:
+        allocations = sorted(batch.allocations)
         steps: dict[str, Iterable[object]] = {
             "fence": (self._epoch, self._serial, last_id),
             "shards": batch.shards.values(),
@@ -184,16 +192,17 @@ class PostgresStore:
             "new jobs": batch.new_jobs.values(),
             "job ends": batch.job_ends.values(),
             # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
-            "allocations": (batch.allocations[each] for each in sorted(batch.allocations)),
+            "allocations": (batch.allocations[each] for each in allocations if each <= self._last_id),
+            "new allocations": (batch.allocations[each] for each in allocations if each > self._last_id),
             "keys": batch.keys,
             "actions": batch.actions,
             "events": batch.events,
         }
         try:
-            await self._connection.executemany("SELECT write($1, $2, $3)", _in_parts(steps))
+            await self._connection.executemany("SELECT write($1, $2, $3, $4)", _in_parts(steps))
         except asyncpg.SerializationError:
             raise UnavailableError(_DEPOSED) from None
-        self._serial += 1
+        self._serial, self._last_id = self._serial + 1, last_id
 
     async def _select(self, kind: type[R], query: str) -> list[R]:
         decode = msgspec.json.Decoder(kind).decode
@@ -210,13 +219,14 @@ async def require_epoch(connection: Connection, epoch: int) -> None:
         raise UnavailableError(_DEPOSED)
 
 
-def _numbers(text: str) -> NDArray[np.int64]:
-    return np.fromstring(text, np.int64, sep=" ")
+def _numbers(pieces: Iterable[bytes]) -> NDArray[np.int64]:
+    return np.frombuffer(b"".join(pieces), ">i8").astype(np.int64)
 
 
-def _in_parts(steps: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, str, int | None]]:
+def _in_parts(steps: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str | None, str, int | None, bytes | None]]:
     """A generator, so that Postgres writes one part while the next is encoded."""
     for step, rows in steps.items():
         rest = iter(rows)
         while part := list(islice(rest, _ROWS_PER_PART)):
-            yield msgspec.json.encode(part).decode(), step, int(part[0][1]) if step == "events" else None
+            encoded = msgspec.json.encode(part)
+            yield (None, step, int(part[0].id), encoded) if step == "events" else (encoded.decode(), step, None, None)
