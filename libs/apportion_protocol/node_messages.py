@@ -160,7 +160,7 @@ class Launch(msgspec.Struct, array_like=True):
 
 
 class Assignment(msgspec.Struct, array_like=True):
-    """`launch` comes with every assignment that is starting, and with all of them in a full reply."""
+    """`launch` comes with every assignment that is starting, and with those that run if the sync had no `since`."""
 
     allocation: int
     state: Literal["starting", "running", "stopping"]

@@ -1,14 +1,14 @@
 """What an agent is told to run. Commands and environments are not kept in memory, so they come from the store."""
 
 from datetime import timedelta
-from typing import Literal, cast
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from apportion.amounts import CPU, DISK, MEMORY, MILLI, parse_amount
 from apportion.durations import milliseconds, parse_duration
-from apportion_engine import Allocation, allocation_state, translate
+from apportion_engine import Allocation, translate
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.storage.store import Rendezvous, Store
@@ -41,12 +41,9 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
     A real replica of a gang is left out until the first one has started, and has said where the gang meets.
     """
     stamp, full, nodes = ledger.fleet.updates_for(sync)
-
-    def needs_launch(state: str) -> bool:
-        return state == "starting" or (full and state == "running")
-
-    states = {row.id: _state(row) for launched in nodes.values() for _, row in launched}
-    launching = [each for launched in nodes.values() for each, _ in launched if needs_launch(states[each.id])]
+    # An agent that has synced before, even with an earlier leader, knows how its running attempts were launched.
+    needs_launch = ("starting",) if sync.since else ("starting", "running")
+    launching = [each for launched in nodes.values() for each, row in launched if _state(row) in needs_launch]
     programs = {
         job: replace(_decode_program(spec.text), is_kept_apart=spec.is_from_issued_credential)
         for job, spec in (await store.specs({each.job.id for each in launching})).items()
@@ -55,8 +52,8 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
     assignments: dict[str, list[Assignment]] = {name: [] for name in nodes}
     for name, launched in nodes.items():
         for allocation, row in launched:
-            assignment = Assignment(row.id, states[row.id])
-            if needs_launch(assignment.state):
+            assignment = Assignment(row.id, _state(row))
+            if assignment.state in needs_launch:
                 rendezvous = gangs.get(row.job_id, _NO_RENDEZVOUS) if _needs_rendezvous(allocation) else _NO_RENDEZVOUS
                 if rendezvous.is_awaited and assignment.state == "starting":
                     continue
@@ -68,7 +65,9 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
 
 def _state(row: AllocationRow) -> Literal["starting", "running", "stopping"]:
     """The allocation is launched and has not ended, so it has no other state."""
-    return cast('Literal["starting", "running", "stopping"]', allocation_state(row))
+    if row.stopping_ms is not None:
+        return "stopping"
+    return "starting" if row.started_ms is None else "running"
 
 
 def _needs_rendezvous(allocation: Allocation) -> bool:

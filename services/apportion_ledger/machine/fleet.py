@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -22,6 +23,7 @@ from apportion_ledger.machine.rows import AllocationRow, NodeRow
 from apportion_protocol.node_messages import LOST_AFTER_S, NodeFact, Status, Sync
 
 _NULL = Raw(b"null")
+_BY_ID = attrgetter("id")
 
 
 class StoredNode(NamedTuple):
@@ -129,10 +131,8 @@ class Fleet:
             spec = self.nodes[name].fact.spec
             assert spec
             node = self._catalog.appliers[spec.shard].state.nodes[name]
-            launched = sorted(
-                (each for each in node.allocations | node.stopping if not each.is_nominated), key=lambda each: each.id
-            )
-            nodes[name] = [(each, self._allocations.rows[each.id]) for each in launched]
+            there = sorted([*node.allocations, *node.stopping], key=_BY_ID)
+            nodes[name] = [(each, self._allocations.rows[each.id]) for each in there if not each.is_nominated]
         return NodeUpdates((self._epoch, self._builder.number), seen is None, nodes)
 
     def views(self) -> Iterator[NodeView]:
