@@ -15,7 +15,7 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from apportion.errors import NotFoundError, UnavailableError
 from apportion.messages import Query
 from apportion.subjects import Subject
-from apportion_engine import Decision, State
+from apportion_engine import Decision, State, changes
 from apportion_protocol import log_messages
 from apportion_protocol.checkup_messages import RELEASE
 from apportion_protocol.log_messages import Entry, Fetch, Head, Heads, LeaseRequest, Plan, ProposerRole, decode_changes
@@ -49,7 +49,7 @@ OnRound = Callable[["Follower", list[Decision]], None]
 
 @dataclass(frozen=True)
 class FollowerTimers:
-    ask_again_after_s: float = 0.25  # When the ledger has not answered.
+    ask_again_after_s: float = 0.1  # When the ledger has not answered.
     renew_lease_every_s: float = 1
     request_lease_every_s: float = 0.5  # While another process has it.
 
@@ -189,14 +189,22 @@ class Follower:
             self.state = State()
             if was_large:
                 gc.collect()
-        with gc_control.paused() if fetched.snapshot else nullcontext():
-            for changes in fetched.entries:
-                self._apply(changes)
+            with gc_control.paused():
+                self._load(fetched.entries)
+        else:
+            for entry in fetched.entries:
+                self._apply(entry)
         self.head = fetched.head
         self._apply_received()
 
-    def _apply(self, changes: bytes) -> None:
-        for change in decode_changes(changes):
+    def _load(self, pages: list[bytes]) -> None:
+        snapshot = [change for page in pages for change in decode_changes(page)]
+        self.state.jobs.expect_changes([change.job for change in snapshot if isinstance(change, changes.Placed)])
+        for change in snapshot:
+            self.state.apply(change)
+
+    def _apply(self, entry: bytes) -> None:
+        for change in decode_changes(entry):
             self.state.apply(change)
 
 

@@ -131,7 +131,8 @@ class MemoryLedgerStore(Store):
             return None
         ids, submitted_ms = np.array([(it.id, it.submitted_ms) for it in jobs], np.int64).T
         records = [json.encode(it.record).decode() for it in jobs]
-        return JobColumns(ids, submitted_ms, [it.name for it in jobs], [it.queue for it in jobs], records)
+        names, queues = " ".join(it.name for it in jobs), [it.queue for it in jobs]
+        return JobColumns(records, [1] * len(jobs), ids, submitted_ms, names, queues)
 
     @_on_server
     def past_attempts(self):

@@ -113,6 +113,9 @@ async def _answer(store, name, arguments):
         answer = await getattr(store, name)(*arguments)
     except UnavailableError:
         return REFUSED
+    if name == "live_jobs" and answer:
+        records = np.repeat(answer.records, answer.counts).tolist()
+        answer = sorted(zip(answer.ids, answer.submitted_ms, answer.names.split(), answer.queues, records, strict=True))
     return _plain(sorted(answer) if name in UNORDERED else answer)
 
 

@@ -45,6 +45,7 @@ class JobTable(Mapping[int, Job]):
         self._rows_left = 0
         self._batch_records: Sequence[_SharedRecord] = ()  # For each template of the batch.
         self._batch_queues: Sequence[Queue] = ()
+        self._expected: Sequence[int] = ()
 
     def __getitem__(self, id: int) -> Job:
         try:
@@ -74,26 +75,41 @@ class JobTable(Mapping[int, Job]):
         self.objects[job.id] = job
         self._backlog.dirty.add(job)
 
+    def expect_changes(self, ids: Sequence[int]) -> None:
+        """These jobs of the next batch are about to change, so it makes them objects at once. That only saves time."""
+        self._expected = ids
+
     def add_batch(self, added: JobsAdded, queues: Sequence[Queue]) -> None:
-        """The jobs of each template and queue are indexed together, with one example for each template."""
         self._make_all_objects()
         self._batch, self._batch_queues = JobBatch.unpack(added), queues
         self._batch_records = [self._shared(template.record) for template in added.templates]
         rows = self._batch.rows
-        self._is_row, self._rows_left = np.ones(rows.shape[1], np.bool_), rows.shape[1]
-        cells = rows[JobBatch.QUEUE] * len(added.templates) + rows[JobBatch.TEMPLATE]
-        order = cells.argsort(kind="stable")
-        ids = rows[JobBatch.ID][order].tolist()
+        for template, jobs in enumerate(np.bincount(rows[JobBatch.TEMPLATE]).tolist()):
+            if jobs:
+                self._count(self._batch_records[template], jobs)
+        self._is_row, self._expected = ~np.isin(rows[JobBatch.ID], self._expected), ()
+        for job in map(self._job_of, *rows.compress(~self._is_row, axis=1).tolist()):
+            self.objects[job.id] = job
+            self._backlog.dirty.add(job)
+        self._rows_left = int(self._is_row.sum())
+        self._index_rows()
+
+    def _index_rows(self) -> None:
+        """The jobs of each template and queue are indexed together, with one example for each template."""
+        rows, templates, queues = self._batch.rows, len(self._batch.templates), self._batch_queues
+        cells = rows[JobBatch.QUEUE] * templates + rows[JobBatch.TEMPLATE]
+        at = np.flatnonzero(self._is_row)
+        order = np.sort(cells[at] * len(cells) + at) % len(cells)  # As a stable `argsort`, which is far slower.
+        ids = rows[JobBatch.ID][order]
         starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
         examples: dict[int, Job] = {}
         for (start, end), cell in zip(
             pairwise([*starts.tolist(), len(ids)]), cells[order[starts]].tolist(), strict=True
         ):
-            queue, template = divmod(cell, len(added.templates))
+            queue, template = divmod(cell, templates)
             example = examples.get(template) or examples.setdefault(template, self._job_at(order[start]))
             example.queue = queues[queue]
-            self._count(self._batch_records[template], end - start)
-            self._backlog.add_rows(example, ids[start:end])
+            self._backlog.add_rows(example, ids[start:end].tolist())
 
     def remove(self, job: Job) -> None:
         del self.objects[job.id]
@@ -119,7 +135,7 @@ class JobTable(Mapping[int, Job]):
         arrays = [np.fromiter(column, np.int64, len(jobs)) for column in columns]
         templates = [key if isinstance(key, JobTemplate) else JobTemplate(key) for key in indexes]
         objects = JobBatch.of(templates, [it.name for it in jobs], arrays)
-        rows = self._batch.rows[:, self._is_row]
+        rows = self._batch.rows.compress(self._is_row, axis=1)
         rows[JobBatch.QUEUE] = np.array([queue.index for queue in self._batch_queues], np.int64)[rows[JobBatch.QUEUE]]
         return self._batch.with_rows(rows).followed_by(objects).pack()
 
@@ -139,7 +155,9 @@ class JobTable(Mapping[int, Job]):
                 del self.shapes[shared.shape.request]
 
     def _job_at(self, at: int) -> Job:
-        id, template, queue, since_ms, name_at, length = self._batch.rows[:, at].tolist()
+        return self._job_of(*self._batch.rows[:, at].tolist())
+
+    def _job_of(self, id: int, template: int, queue: int, since_ms: int, name_at: int, length: int) -> Job:
         name, shared = self._batch.names[name_at : name_at + length].decode(), self._batch_records[template]
         succeeded = self._batch.templates[template].succeeded
         return Job(id, name, self._batch_queues[queue], shared.record, shared.shape, since_ms, succeeded)

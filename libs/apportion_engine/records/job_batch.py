@@ -34,15 +34,38 @@ class JobBatch:
         return cls(templates, "".join(names).encode(), np.array([*rows, lengths.cumsum() - lengths, lengths], np.int64))
 
     @classmethod
+    def of_words(cls, names: str, rows: Iterable[Rows]) -> Self:
+        """As `of`, for at least one job, with a space between two names. `joined` gives it its templates."""
+        text = f"{names} ".encode()
+        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(" "))
+        lengths = np.diff(ends, prepend=-1) - 1
+        return cls([], text, np.array([*rows, ends - lengths, lengths], np.int64))
+
+    @classmethod
     def unpack(cls, added: JobsAdded) -> Self:
         return cls(added.templates, added.names, np.frombuffer(added.rows, "<i8").reshape(cls.NAME_LENGTH + 1, -1))
 
+    @classmethod
+    def joined(cls, templates: list[JobTemplate], parts: Sequence["JobBatch"]) -> Self:
+        """The rows of each part must already refer to these templates."""
+        rows = np.hstack([np.zeros((cls.NAME_LENGTH + 1, 0), np.int64), *(part.rows for part in parts)])
+        first_job = first_byte = 0
+        for part in parts:
+            rows[cls.NAME_AT, first_job : first_job + part.rows.shape[1]] += first_byte
+            first_job, first_byte = first_job + part.rows.shape[1], first_byte + len(part.names)
+        return cls(templates, b"".join(part.names for part in parts), rows)
+
     def pack(self) -> JobsAdded:
         """Sorted by id, and without the templates that no job uses."""
-        rows = self.rows[:, self.rows[self.ID].argsort(kind="stable")].astype("<i8", copy=False)
+        rows = list(self.sorted().rows)
         is_used = np.bincount(rows[self.TEMPLATE], minlength=len(self.templates)) > 0
         rows[self.TEMPLATE] = (is_used.cumsum() - 1)[rows[self.TEMPLATE]]
-        return JobsAdded(list(compress(self.templates, is_used)), self.names, rows.tobytes())
+        packed = b"".join(np.ascontiguousarray(row, "<i8").data for row in rows)
+        return JobsAdded(list(compress(self.templates, is_used)), self.names, packed)
+
+    def sorted(self) -> "JobBatch":
+        ids = self.rows[self.ID]
+        return self if (ids[:-1] < ids[1:]).all() else self.with_rows(self.rows.take(ids.argsort(kind="stable"), 1))
 
     def with_rows(self, rows: Rows) -> "JobBatch":
         return JobBatch(self.templates, self.names, rows)
@@ -50,5 +73,4 @@ class JobBatch:
     def followed_by(self, other: "JobBatch") -> "JobBatch":
         rows = other.rows.copy()
         rows[self.TEMPLATE] += len(self.templates)
-        rows[self.NAME_AT] += len(self.names)
-        return JobBatch(self.templates + other.templates, self.names + other.names, np.hstack((self.rows, rows)))
+        return JobBatch.joined(self.templates + other.templates, [self, other.with_rows(rows)])

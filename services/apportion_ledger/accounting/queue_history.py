@@ -22,6 +22,7 @@ from apportion_runtime.database import Connection
 
 _SAMPLE_EVERY_S, _MAX_PAUSE_S = 1, 30
 _PAUSE_PER_SAMPLE_SECOND = 50  # So a large cluster is sampled less often.
+_FIRST_SLOW_SAMPLE_AFTER_S = 10  # After a start, placement and preemption need the cores to load their copies.
 _LONGEST_GAP_MS = 2 * MINUTE_MS  # If the process was frozen for longer, that time counts as not observed.
 _MAX_PLOTTED = 12
 _MAX_STEPS = 170
@@ -65,6 +66,8 @@ class QueueHistory:
 
     async def _keep_sampling(self) -> NoReturn:
         clock, written_ms, sampled_version = self._clock, self._clock.now_ms(), None
+        if not self._core.query_reader.is_quick(queue_figures.COST):
+            await asyncio.sleep(_FIRST_SLOW_SAMPLE_AFTER_S)
         while True:
             started_s, version = clock.monotonic_s(), self._core.commit_loop.version
             if version != sampled_version:

@@ -1,6 +1,7 @@
 """The parts of the state machine, put together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 
 from apportion.errors import NotFoundError
 from apportion_engine import AllocatedResources, Applier, Ending, PendingReasons, changes, with_exact_share
@@ -70,6 +71,11 @@ class Ledger:
         for applier in self.catalog.appliers.values():
             _ = applier.state.backlog
 
+    def expect_allocations(self, rows: Collection[AllocationRow]) -> None:
+        """Call it before `restore_jobs`. It only saves time."""
+        for shard, applier in self.catalog.appliers.items():
+            applier.state.jobs.expect_changes([row.job_id for row in rows if row.shard == shard])
+
     def restore_jobs(
         self,
         by_shard: Mapping[str, changes.JobsAdded],
@@ -92,9 +98,10 @@ class Ledger:
 
     def restore_allocations(self, rows: Iterable[AllocationRow]) -> None:
         """Oldest first, and after their jobs and nodes."""
+        as_resources = cache(lambda amounts, pool: AllocatedResources(tuple(sorted(amounts)), pool))
         for row in rows:
             self.allocations.rows[row.id], state = row, self.catalog.appliers[row.shard].state
-            stored = AllocatedResources(tuple(sorted(row.resources.items())), row.pool_cpu)
+            stored = as_resources(tuple(row.resources.items()), row.pool_cpu)
             hardware, request = state.nodes[row.node].spec.hardware, state.jobs[row.job_id].record.request
             place = row.node, row.gpus, with_exact_share(stored, hardware, request)
             since_ms = row.placed_ms if row.launched_ms is None else row.launched_ms

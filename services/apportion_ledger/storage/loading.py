@@ -1,9 +1,11 @@
 """Building the ledger's memory from its store, when it becomes the leader.
 
 Jobs are loaded as the arrays of a `JobBatch`, since making a million objects would take most of a restart. Most jobs
-have the same record as many others, so each different record is decoded once.
+have the same record as many others, so each different record is decoded once. While Postgres reads the jobs,
+threads work on what it has sent so far.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,9 +19,9 @@ from apportion import cluster
 from apportion_engine import JOB_RECORD_VERSION, JobBatch, JobRecord, changes
 from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.storage.store import Store
+from apportion_ledger.storage.store import JobColumns, Store
 
-_JOBS_PER_PAGE = 50_000
+_JOBS_PER_PAGE = 20_000  # Postgres groups so many within its default `work_mem`.
 _REBUILT_PER_PAGE = 5000
 _decode_record = msgspec.json.Decoder(JobRecord).decode
 
@@ -28,20 +30,20 @@ async def load_ledger(store: Store, now_ms: int, hooks: Hooks = NO_HOOKS) -> Led
     """Starts a new epoch, so that no earlier leader can commit any more."""
     ledger = Ledger(*await store.take_over(now_ms), hooks)
     ledger.catalog.restore(await store.shards(), await store.queues())
-    ledger.fleet.restore(await store.nodes())
-    await _load_jobs(store, ledger)
-    ledger.restore_allocations(await store.live_allocations())
+    queues = [name for applier in ledger.catalog.appliers.values() for name in applier.state.tree.by_name]
+    restore_nodes = asyncio.to_thread(ledger.fleet.restore, await store.nodes())
+    jobs, _ = await asyncio.gather(_read_live_jobs(store, queues), restore_nodes)
+    if await _rebuild_old_records(store, jobs):
+        jobs = await _read_live_jobs(store, queues)
+    allocations = await store.live_allocations()
+    ledger.expect_allocations(allocations)
+    await _restore_jobs(store, ledger, jobs, queues)
+    ledger.restore_allocations(allocations)
     return ledger
 
 
-async def _load_jobs(store: Store, ledger: Ledger) -> None:
-    appliers = ledger.catalog.appliers
-    queues = [name for applier in appliers.values() for name in applier.state.tree.by_name]
-    jobs = await _read_live_jobs(store, queues)
-    if await _rebuild_old_records(store, jobs):
-        jobs = await _read_live_jobs(store, queues)
-
-    failed = []
+async def _restore_jobs(store: Store, ledger: Ledger, jobs: JobBatch, queues: Sequence[str]) -> None:
+    appliers, failed = ledger.catalog.appliers, []
     for past in await store.past_attempts():
         row = jobs.rows[:, jobs.rows[JobBatch.ID].searchsorted(past.job)]
         row[JobBatch.SINCE_MS] = past.last_ended_ms
@@ -55,7 +57,7 @@ async def _load_jobs(store: Store, ledger: Ledger) -> None:
     by_shard, first, queue_of = {}, 0, jobs.rows[JobBatch.QUEUE]
     for shard, applier in appliers.items():
         end = first + len(applier.state.tree.by_name)
-        rows = jobs.rows[:, (queue_of >= first) & (queue_of < end)]
+        rows = jobs.rows if len(appliers) == 1 else jobs.rows.compress((queue_of >= first) & (queue_of < end), axis=1)
         rows[JobBatch.QUEUE] -= first
         by_shard[shard], first = jobs.with_rows(rows).pack(), end
     ledger.restore_jobs(by_shard, failed, await store.closed_jobs())
@@ -64,13 +66,18 @@ async def _load_jobs(store: Store, ledger: Ledger) -> None:
 async def _read_live_jobs(store: Store, queues: Sequence[str]) -> JobBatch:
     queue_numbers = {name: number for number, name in enumerate(queues)}
     record_numbers: defaultdict[str, int] = defaultdict(count().__next__)
-    names, pages, last_id = list[str](), [np.zeros((4, 0), np.int64)], 0
-    while page := await store.live_jobs(last_id, _JOBS_PER_PAGE):
-        names += page.names
-        record_of, queue_of = [record_numbers[it] for it in page.records], [queue_numbers[it] for it in page.queues]
-        pages.append(np.array([page.ids, record_of, queue_of, page.submitted_ms]))
-        last_id = int(page.ids[-1])
-    return JobBatch.of([changes.JobTemplate(_decode_record(text)) for text in record_numbers], names, np.hstack(pages))
+
+    def as_batch(page: JobColumns) -> JobBatch:
+        record_of = np.repeat([record_numbers[it] for it in page.records], page.counts)
+        queue_of = np.fromiter(map(queue_numbers.__getitem__, page.queues), np.int64)
+        return JobBatch.of_words(page.names, [page.ids, record_of, queue_of, page.submitted_ms]).sorted()
+
+    pages, page = [], await store.live_jobs(0, _JOBS_PER_PAGE)
+    while page:
+        next_page = store.live_jobs(int(page.ids.max()), _JOBS_PER_PAGE)
+        page, batch = await asyncio.gather(next_page, asyncio.to_thread(as_batch, page))
+        pages.append(batch)
+    return JobBatch.joined([changes.JobTemplate(_decode_record(text)) for text in record_numbers], pages)
 
 
 async def _rebuild_old_records(store: Store, jobs: JobBatch) -> bool:

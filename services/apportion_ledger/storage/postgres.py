@@ -4,6 +4,7 @@ Rows travel as one JSON list for each table.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -39,11 +40,14 @@ _FENCE = """
     WHERE epoch = ($1 ->> 0)::bigint AND serial = ($1 ->> 1)::bigint;
     IF NOT FOUND THEN RAISE serialization_failure; END IF
 """
-# Each column of the page comes as one text, which is far faster to read than a row for each job.
+# The jobs that have one record come as one row, with each column in one piece. That is far faster than a row each.
 _LIVE_JOBS = """
-    SELECT string_agg(id::text, ' '), string_agg(submitted_ms::text, ' '), string_agg(name, ' '),
-           string_agg(queue, ' '), string_agg(record::text, E'\\n')
-    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2) page HAVING count(*) > 0
+    SELECT record::text COLLATE "C", count(*), string_agg(int8send(id), ''), string_agg(int8send(submitted_ms), ''),
+           string_agg(name, ' '), string_agg(queue, ' ')
+    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2) page GROUP BY 1
+"""
+_LIVE_ALLOCATIONS = f"""
+    SELECT {", ".join(AllocationRow.__struct_fields__)} FROM allocations WHERE ended_ms IS NULL ORDER BY id
 """
 _REPLACE_RECORDS = """
     UPDATE jobs SET record = new.record::json FROM unnest($1::bigint[], $2::text[]) new (id, record)
@@ -137,14 +141,20 @@ class PostgresStore:
         return await self._select(NodeRow, "SELECT * FROM nodes ORDER BY position")
 
     async def live_allocations(self) -> list[AllocationRow]:
-        return await self._select(AllocationRow, "SELECT * FROM allocations WHERE ended_ms IS NULL ORDER BY id")
+        rows, read_resources = [], cache(msgspec.json.decode)
+        for columns in await self._connection.fetch(_LIVE_ALLOCATIONS):
+            row = AllocationRow(*columns)
+            row.gpus, row.resources = tuple(row.gpus), read_resources(columns["resources"])
+            rows.append(row)
+        return rows
 
     async def live_jobs(self, after: int, limit: int) -> JobColumns | None:
-        page = await self._connection.fetchrow(_LIVE_JOBS, after, limit)
-        if page is None:
+        groups = await self._connection.fetch(_LIVE_JOBS, after, limit)
+        if not groups:
             return None
-        ids, submitted_ms, names, queues, records = page
-        return JobColumns(_numbers(ids), _numbers(submitted_ms), names.split(), queues.split(), records.split("\n"))
+        records, counts, ids, submitted_ms, names, queues = zip(*groups, strict=True)
+        words = " ".join(names), " ".join(queues).split()
+        return JobColumns(records, counts, _numbers(ids), _numbers(submitted_ms), *words)
 
     async def past_attempts(self) -> list[PastAttempts]:
         return [PastAttempts(*row) for row in await self._connection.fetch(_PAST_ATTEMPTS)]

@@ -3,7 +3,7 @@
 `postgres.py` implements it for the service. The fault simulation passes `Core.start` a store that is in memory.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,13 +15,14 @@ from apportion_ledger.machine.rows import AllocationRow, KeyRow, NodeRow, QueueR
 
 
 class JobColumns(NamedTuple):
-    """Some jobs, column by column, in the order of their ids. Each of `records` is a `JobRecord` as JSON."""
+    """Some jobs, column by column. The first `counts[0]` have `records[0]`, a `JobRecord` as JSON, and so on."""
 
+    records: Sequence[str]
+    counts: Sequence[int]
     ids: NDArray[np.int64]
     submitted_ms: NDArray[np.int64]
-    names: list[str]
+    names: str  # With a space between two.
     queues: list[str]
-    records: list[str]
 
 
 class PastAttempts(NamedTuple):
@@ -66,7 +67,7 @@ class Store(Protocol):
         """Oldest first."""
 
     async def live_jobs(self, after: int, limit: int) -> JobColumns | None:
-        """None if no live job has a higher id than `after`."""
+        """The `limit` live jobs with the lowest ids above `after`, in any order. None if there is none."""
 
     async def past_attempts(self) -> list[PastAttempts]: ...
 
