@@ -101,8 +101,9 @@ class Follower:
     async def catch_up(self) -> None:
         """Reach the furthest head that has been received so far."""
         goal = self._latest
+        must_fetch = any(entry.changes is None for entry in self._entries)
         self._apply_received()
-        if self.head and not self._has_reached(goal):
+        if self.head and not self._has_reached(goal) and not must_fetch:
             await self.wait_for_change(_WAIT_FOR_ENTRY_S)  # A head may arrive just before its entry.
             self._apply_received()
         if not self._has_reached(goal):

@@ -61,11 +61,14 @@ async def test_a_follower_loads_a_snapshot_when_far_behind_and_in_a_new_epoch(bu
         assert await catch_up(bus, follower) == ["a", "b", "c", "d"]
 
 
-async def test_an_entry_too_large_for_a_message_is_fetched(bus):
+async def test_an_entry_too_large_for_a_message_is_fetched_without_waiting_for_it(bus, monkeypatch):
     names = [f"{n:0250}" for n in range(5000)]
     async with running(serve, "ledger"):
         follower = Follower(bus, "default", "placement")
         await follower.catch_up()
         await bus.listen(log_messages.log("default"), follower.receive_entry)
         await submit(*names)
-        assert await catch_up(bus, follower) == names
+        await follower.wait_for_change()
+        monkeypatch.delattr(Follower, "wait_for_change")
+        await follower.catch_up()
+        assert [job.name for job in follower.state.jobs.values()] == names
