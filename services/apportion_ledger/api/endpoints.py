@@ -7,7 +7,7 @@ from functools import partial
 
 from apportion.callers import OWNER, Caller
 from apportion.cluster import Queue, Shard
-from apportion.messages import Apply, Cancel, Command, Delete, Query, Receipt, Submit
+from apportion.messages import Apply, Cancel, Command, Delete, Query, Submit
 from apportion_ledger.api.assignments import desired
 from apportion_ledger.api.checkups import Checkups
 from apportion_ledger.api.proposer_leases import ProposerLeases
@@ -16,6 +16,7 @@ from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.replication_log import ReplicationLog
 from apportion_ledger.machine.commands import KEY_SEPARATOR, Submission
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.machine.receipts import receipt
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.storage.store import Store
 from apportion_protocol.bodies import OFF_THE_LOOP_BYTES, encode
@@ -53,24 +54,24 @@ class Endpoints:
         commands, names = self._ledger.commands, [each.added.name for each in submissions]
         is_dry_run = isinstance(command, Apply) and command.dry_run
 
-        def act() -> Receipt:
+        def act() -> bytes:
             results = (commands.preview if is_dry_run else commands.apply)(shards, queues, submissions, caller)
-            return Receipt(results=results, warnings=commands.warnings(queues, submissions))
+            return receipt(results, commands.warnings(queues, submissions))
 
         if is_dry_run:  # It does not use up its key.
-            return self._commit_loop.write(lambda: act().model_dump_json().encode(), names)
+            return self._commit_loop.write(act, names)
         parts = [each.to_json().encode() for each in (*shards, *queues)] + [each.spec for each in submissions]
         return self._once(caller, command, parts, act, names)
 
     async def cancel(self, caller: Caller, command: Cancel) -> bytes:
-        def act() -> Receipt:
-            return Receipt(results=self._ledger.commands.cancel(command.jobs, caller))
+        def act() -> bytes:
+            return receipt(self._ledger.commands.cancel(command.jobs, caller))
 
         return await self._once(caller, command, [b"cancel", command.to_json().encode()], act, command.jobs)
 
     async def delete(self, caller: Caller, command: Delete) -> bytes:
-        def act() -> Receipt:
-            return Receipt(results=self._ledger.commands.delete(command.jobs, command.queues, caller))
+        def act() -> bytes:
+            return receipt(self._ledger.commands.delete(command.jobs, command.queues, caller))
 
         return await self._once(caller, command, [b"delete", command.to_json().encode()], act, command.jobs)
 
@@ -131,7 +132,7 @@ class Endpoints:
         caller: Caller,
         command: Command,
         parts: Iterable[bytes],
-        act: Callable[[], Receipt],
+        act: Callable[[], bytes],
         jobs: Collection[str],
     ) -> asyncio.Future[bytes]:
         key = f"{caller.name}{KEY_SEPARATOR}{command.key}" if command.key and caller is not OWNER else command.key

@@ -10,9 +10,10 @@ from msgspec import Struct
 from apportion import subjects
 from apportion.cluster import CpuMode
 from apportion.events import SOURCE, TYPE_PREFIX, EventKind
-from apportion.messages import Effect, Kind, Result
+from apportion.messages import Effect, Kind
 from apportion.views import Rule, moment
 from apportion_engine import Change
+from apportion_ledger.machine.receipts import AnyResult
 from apportion_ledger.machine.rows import (
     ActionRow,
     AllocationRow,
@@ -124,7 +125,7 @@ class BatchBuilder:
         self.batch, self.number, self.now_ms = Batch(), self.number + 1, max(now_ms, self.now_ms)
         self._time = moment(self.now_ms).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
-    def record_actions(self, caller: str, results: Iterable[Result]) -> None:
+    def record_actions(self, caller: str, results: Iterable[AnyResult]) -> None:
         changed: defaultdict[tuple[Kind, Effect], list[str]] = defaultdict(list)
         for result in results:
             if result.effect != "unchanged":

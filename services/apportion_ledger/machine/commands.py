@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from apportion import cluster, mistakes, tree
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, NotFoundError
-from apportion.messages import Effect, Receipt, Result
+from apportion.messages import Effect
 from apportion_engine import Request, changes, translate
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog, Definitions
 from apportion_ledger.machine.hooks import Hooks
+from apportion_ledger.machine.receipts import AnyResult, PlainResult
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
 MAX_JOBS = 2_000_000
@@ -63,7 +64,7 @@ class Commands:
         finally:
             self._deleted_specs = None
 
-    def once(self, key: str | None, fingerprint: str, command: Callable[[], Receipt]) -> bytes:
+    def once(self, key: str | None, fingerprint: str, command: Callable[[], bytes]) -> bytes:
         """Run the command and return its receipt. If its key has been used before, only return the first receipt."""
         if key and (first := self.keys.get(key)):
             if first.fingerprint != fingerprint:
@@ -71,7 +72,7 @@ class Commands:
                 raise BadInputError(f"the key {given!r} was used for a different command; give each command its own")
             return bytes(first.receipt)
         self._hooks.command_begins(key)
-        receipt = command().model_dump_json().encode()
+        receipt = command()
         self._hooks.command_accepted()
         if key:
             self.keys[key] = KeyRow(key, fingerprint, Raw(receipt), self._builder.now_ms)
@@ -84,10 +85,10 @@ class Commands:
         queues: Sequence[cluster.Queue],
         submissions: Sequence[Submission],
         caller: Caller = OWNER,
-    ) -> list[Result]:
+    ) -> Sequence[AnyResult]:
         definitions = self._check(shards, queues, submissions, caller)
         edits, by = self._catalog.edit(definitions, shards, queues), None if caller is OWNER else caller.name
-        return self._recorded(caller, edits + [self._submit(each, by) for each in submissions])
+        return self._recorded(caller, [*edits, *(self._submit(each, by) for each in submissions)])
 
     def preview(
         self,
@@ -95,12 +96,12 @@ class Commands:
         queues: Sequence[cluster.Queue],
         submissions: Sequence[Submission],
         caller: Caller = OWNER,
-    ) -> list[Result]:
+    ) -> Sequence[AnyResult]:
         """What `apply` would return or raise. Changes nothing."""
         self._check(shards, queues, submissions, caller)
         names = (each.added.name for each in submissions)
-        jobs = [Result(kind="job", name=it, effect="unchanged" if it in self.jobs else "created") for it in names]
-        return self._catalog.results_of(shards, queues) + jobs
+        jobs = [PlainResult("job", it, "unchanged" if it in self.jobs else "created") for it in names]
+        return [*self._catalog.results_of(shards, queues), *jobs]
 
     def warnings(self, queues: Sequence[cluster.Queue], submissions: Sequence[Submission]) -> list[str]:
         """For a command that `apply` or `preview` has accepted."""
@@ -159,7 +160,7 @@ class Commands:
             )
         return definitions
 
-    def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> list[Result]:
+    def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> Sequence[AnyResult]:
         results = []
         for name, stored in self._require_jobs(names, caller, "cancel").items():
             effect: Effect = "unchanged"
@@ -168,10 +169,12 @@ class Commands:
                 if job not in applier.endings:
                     applier.cancel(job)
                     effect = "cancelled"
-            results.append(Result(kind="job", name=name, effect=effect))
+            results.append(PlainResult("job", name, effect))
         return self._recorded(caller, results)
 
-    def delete(self, job_names: Iterable[str], queue_names: Iterable[str], caller: Caller = OWNER) -> list[Result]:
+    def delete(
+        self, job_names: Iterable[str], queue_names: Iterable[str], caller: Caller = OWNER
+    ) -> Sequence[AnyResult]:
         """A pending job is cancelled first."""
         jobs, queues, batch = (
             self._require_jobs(job_names, caller, "delete"),
@@ -197,17 +200,17 @@ class Commands:
                 batch.deleted_jobs.append(stored.id)
             self._builder.emit("deleted", EventData(name, stored.queue, "Deleted; its name is free again."))
         self._catalog.delete(definitions, queues)
-        gone = [Result(kind="job", name=name, effect="deleted") for name in jobs]
-        return self._recorded(caller, gone + [Result(kind="queue", name=name, effect="deleted") for name in queues])
+        gone = [PlainResult("job", name, "deleted") for name in jobs]
+        return self._recorded(caller, gone + [PlainResult("queue", name, "deleted") for name in queues])
 
-    def _recorded(self, caller: Caller, results: list[Result]) -> list[Result]:
+    def _recorded(self, caller: Caller, results: Sequence[AnyResult]) -> Sequence[AnyResult]:
         self._builder.record_actions(caller.name, results)
         return results
 
-    def _submit(self, submission: Submission, by: str | None) -> Result:
+    def _submit(self, submission: Submission, by: str | None) -> PlainResult:
         (spec, job, _), builder = submission, self._builder
         if job.name in self.jobs:
-            return Result(kind="job", name=job.name, effect="unchanged")
+            return PlainResult("job", job.name, "unchanged")
         added = replace(job, id=next(builder), waiting_since_ms=builder.now_ms)
         self._catalog.appliers[self._catalog.definitions.shard_of[job.queue]].apply(added)
         self.jobs[job.name] = StoredJob(added.id, job.queue, spec)
@@ -216,7 +219,7 @@ class Commands:
         builder.emit_traced(
             TracedEvent("submitted", EventData(job.name, job.queue, f"Submitted to queue {job.queue}."), row.id)
         )
-        return Result(kind="job", name=job.name, effect="created")
+        return PlainResult("job", job.name, "created")
 
     def _require_jobs(self, names: Iterable[str], caller: Caller, verb: str) -> dict[str, StoredJob]:
         try:

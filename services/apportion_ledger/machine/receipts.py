@@ -1,0 +1,23 @@
+"""The answer to a command, as the JSON of `apportion.messages.Receipt`."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, json
+
+from apportion.messages import Effect, Kind, Result
+
+
+class PlainResult(Struct, gc=False):
+    """A `Result` without differences, which is ten times faster to build. A large command has one for each job."""
+
+    kind: Kind
+    name: str
+    effect: Effect
+
+
+AnyResult = Result | PlainResult
+
+
+def receipt(results: Sequence[AnyResult], warnings: Sequence[str] = ()) -> bytes:
+    fields = {"results": results, "warnings": warnings} if warnings else {"results": results}
+    return json.encode(fields, enc_hook=lambda result: result.model_dump(mode="json"))
