@@ -88,6 +88,7 @@ class Batch:
     job_ends: dict[int, JobEndRow] = field(default_factory=dict)
     deleted_jobs: list[int] = field(default_factory=list)
     allocations: dict[int, AllocationRow] = field(default_factory=dict)
+    only_started: set[int] = field(default_factory=set)  # Allocations of which nothing but `started_ms` has changed.
     keys: list[KeyRow] = field(default_factory=list)
     actions: list[ActionRow] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)

@@ -119,7 +119,7 @@ class Fleet:
             elif report.event == "lost":
                 applier.lost(allocation, report.message or "its agent lost it")
             elif row.started_ms is None:
-                self._allocations.edit(row.id).started_ms, row.rendezvous = self._builder.now_ms, report.rendezvous
+                self._allocations.start(row.id, report.rendezvous)
                 self._allocations.emit(
                     "started", row, f"Replica {row.replica} has started on {row.node}.", row.launched_ms
                 )

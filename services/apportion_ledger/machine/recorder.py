@@ -29,7 +29,16 @@ class LiveAllocations:
     def edit(self, allocation: int) -> AllocationRow:
         """The row, which the current batch will write."""
         row = self._builder.batch.allocations[allocation] = self.rows[allocation]
+        self._builder.batch.only_started.discard(allocation)
         return row
+
+    def start(self, allocation: int, rendezvous: str | None) -> None:
+        batch = self._builder.batch
+        is_only_change = rendezvous is None and allocation not in batch.allocations
+        row = self.edit(allocation)
+        row.started_ms, row.rendezvous = self._builder.now_ms, rendezvous
+        if is_only_change:
+            batch.only_started.add(allocation)
 
     def emit(self, kind: EventKind, row: AllocationRow, message: str, since_ms: int | None = None) -> None:
         placement = Placement(row.node, row.gpus, "dedicated" if row.pool_cpu is None else "shared")

@@ -77,6 +77,11 @@ _END_JOBS = """
     UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
 """
+# EXECUTE plans it each time. A plan that was kept from when the table was small would read the whole table.
+_START = """
+    EXECUTE 'UPDATE allocations SET started_ms = new.started_ms
+             FROM json_to_recordset($1) new (id bigint, started_ms bigint) WHERE allocations.id = new.id' USING $1
+"""
 
 
 def _insert(table: str) -> str:
@@ -103,6 +108,7 @@ _STEPS = {
     "new jobs": _insert("jobs"),
     "job ends": _END_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
+    "starts": _START,
     "new allocations": _insert("allocations"),
     "keys": _insert("command_keys"),
     "actions": _insert("actions"),
@@ -191,7 +197,7 @@ class PostgresStore:
         await require_epoch(self._connection, self._epoch)
 
     async def commit(self, batch: Batch, last_id: int) -> None:
-        allocations = sorted(batch.allocations)
+        allocations = sorted(batch.allocations.keys() - batch.only_started)
         steps: dict[str, Iterable[object]] = {
             "fence": (self._epoch, self._serial, last_id),
             "shards": batch.shards.values(),
@@ -204,6 +210,7 @@ class PostgresStore:
             # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
             "allocations": (batch.allocations[each] for each in allocations if each <= self._last_id),
             "new allocations": (batch.allocations[each] for each in allocations if each > self._last_id),
+            "starts": ({"id": it, "started_ms": batch.allocations[it].started_ms} for it in sorted(batch.only_started)),
             "keys": batch.keys,
             "actions": batch.actions,
             "events": batch.events,

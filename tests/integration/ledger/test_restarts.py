@@ -65,3 +65,13 @@ async def test_only_a_slow_first_sample_of_the_queues_is_put_off(database_url, m
     async with Rig.open(forks=is_slow) as rig:
         with pytest.RaisesGroup(pytest.RaisesExc(LookupError, match=first_step)):
             await queue_history.QueueHistory(rig, rig.connection, rig.clock).run(None)
+
+
+async def test_a_start_is_stored_alone_and_together_with_other_changes_of_its_row(rig):
+    alone, stopped_before, stopped_after, _ = (await fill(rig)).allocations.values()
+    starts = [rig.report(it.id, "started") for it in (alone, stopped_before, stopped_after)]
+    await rig.batch(rig.cancel(stopped_before.job.name), *starts, rig.cancel(stopped_after.job.name))
+    assert rig.ledger.builder.batch.only_started == {alone.id}
+    await rig.restart()
+    times = [(row.started_ms, row.stopping_ms) for row in rig.ledger.allocations.rows.values()]
+    assert times == [(rig.now_ms, None), (rig.now_ms, rig.now_ms), (rig.now_ms, rig.now_ms), (None, None)]
