@@ -8,6 +8,7 @@ from apportion_agent.sync import agent
 from apportion_engine import views
 from apportion_engine.applier import backoff
 from apportion_engine.model.entities import Node
+from apportion_ledger.api.endpoints import Endpoints
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
@@ -36,14 +37,21 @@ def no_fencing(patch):
 
 
 def acknowledging_before_the_commit(patch):
-    @around(patch, CommitLoop, "write")
-    def _(write, commit_loop, act, *rest):
+    """Only submissions. An early answer to a run's closing `cancel` would show at once, without any lost job."""
+
+    def answer_early(write, commit_loop, act, *rest):
         def act_and_answer():
             answer.set_result(outcome := act())
             return outcome
 
         answer = write(commit_loop, act_and_answer, *rest)
         return answer
+
+    @around(patch, Endpoints, "enqueue")
+    def _(enqueue, *arguments):
+        with pytest.MonkeyPatch.context() as meanwhile:
+            around(meanwhile, CommitLoop, "write")(answer_early)
+            return enqueue(*arguments)
 
 
 def a_lease_that_never_ends(patch):
