@@ -1,15 +1,19 @@
-"""What a new leader loads, and what it spares itself."""
+"""What a leader stores, what the next one loads, and what it spares itself."""
 
 import asyncio
+import json
 from types import SimpleNamespace
 
 import pytest
 
+from apportion.events import JobEvent
 from apportion_engine import as_added
 from apportion_ledger.accounting import queue_history
 from apportion_ledger.api.assignments import desired
 from apportion_ledger.storage import loading
 from apportion_protocol.node_messages import Sync
+from apportion_runtime import database
+from apportion_runtime.follower import Follower
 from tests.support.ledger_rig import AGENT, Rig
 
 
@@ -37,6 +41,20 @@ async def test_jobs_are_loaded_and_indexed_as_they_were(rig, monkeypatch, jobs_p
     assert set(after.jobs.objects) == {it.job.id for it in before.allocations.values()}
     assert indexes(after) == indexes(before)
     assert list(map(as_added, after.jobs.values())) == list(map(as_added, before.jobs.values()))
+
+
+async def test_a_follower_loads_the_same_jobs_and_indexes(rig):
+    before = await fill(rig)
+    await rig.restart()
+
+    async def ask(*_, **__):
+        return rig.log.snapshot("default")
+
+    follower = Follower(SimpleNamespace(ask=ask), "default", "placement")
+    await follower.catch_up()
+    assert set(follower.state.jobs.objects) == {it.job.id for it in before.allocations.values()}
+    assert indexes(follower.state) == indexes(before)
+    assert list(map(as_added, follower.state.jobs.values())) == list(map(as_added, before.jobs.values()))
 
 
 async def test_an_agent_is_told_again_how_its_attempts_were_launched_only_if_it_asks(rig):
@@ -75,3 +93,13 @@ async def test_a_start_is_stored_alone_and_together_with_other_changes_of_its_ro
     await rig.restart()
     times = [(row.started_ms, row.stopping_ms) for row in rig.ledger.allocations.rows.values()]
     assert times == [(rig.now_ms, None), (rig.now_ms, rig.now_ms), (rig.now_ms, rig.now_ms), (None, None)]
+
+
+async def test_events_are_compressed_with_lz4_and_read_by_any_session(rig):
+    if not await rig.connection.fetchval("SELECT 1 FROM pg_settings WHERE 'lz4' = ANY(enumvals)"):
+        pytest.skip("this Postgres has no LZ4")
+    await fill(rig)
+    async with database.connect("ledger") as other:
+        method, events = await other.fetchrow("SELECT pg_column_compression(events), events FROM outbox ORDER BY id")
+    assert method == "lz4"
+    assert [JobEvent.model_validate(body).subject for _, _, body in json.loads(events)][:2] == ["j", "jx"]
