@@ -147,6 +147,7 @@ def write_amount(resource: str, amount: Amount) -> int | float | str:
     return f"{amount.value // factor}{unit}"
 
 
+@lru_cache(maxsize=8192)
 def show(resource: str, value: int) -> str:
     """An amount for people to read. Large ones are rounded to two decimals."""
     written = str(write_amount(resource, Amount(value)))

@@ -2,13 +2,14 @@
 
 import re
 from datetime import timedelta
-from fractions import Fraction
+from decimal import Decimal
 
 from apportion.amounts import short_text
 
 _UNITS_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _MAX_DAYS = 36_500
 _NUMBER = r"\d{1,20}(?:\.\d{1,20})?"
+_BARE_NUMBER, _UNITLESS = re.compile(_NUMBER), re.compile(rf"{_NUMBER}|\d+:\d+")
 _PART = re.compile(rf"({_NUMBER})\s*(ms|[dhms])\s*", re.ASCII)
 _SLURM_FORMS = [
     re.compile(form.replace("N", r"\d{1,20}"), re.ASCII)
@@ -35,10 +36,10 @@ def parse_duration(written: object) -> timedelta:
             return timedelta(milliseconds=milliseconds(written))
         written = f"{milliseconds(written)}ms"
     text = short_text(written).lower()
-    total_ms = round(sum(Fraction(number) * _UNITS_MS[unit] for number, unit in _parts(text)))
+    total_ms = round(sum(Decimal(number) * _UNITS_MS[unit] for number, unit in _parts(text)))
     if total_ms > _MAX_DAYS * _UNITS_MS["d"]:
         raise ValueError(f"{text!r} is too long; the maximum is {_MAX_DAYS}d")
-    if not re.fullmatch(rf"{_NUMBER}|\d+:\d+", text):
+    if not _UNITLESS.fullmatch(text):
         return timedelta(milliseconds=total_ms)
     duration = Unitless(milliseconds=total_ms)
     duration.written = text
@@ -47,7 +48,7 @@ def parse_duration(written: object) -> timedelta:
 
 def _parts(text: str) -> list[tuple[str, str]]:
     """Each number with its unit."""
-    if re.fullmatch(_NUMBER, text):
+    if _BARE_NUMBER.fullmatch(text):
         return [(text, "s")]
     if text and not _PART.sub("", text):
         return _PART.findall(text)

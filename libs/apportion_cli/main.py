@@ -1,6 +1,8 @@
 """The `apportion` command: its subcommands, and how a failure becomes a message and an exit status."""
 
 import asyncio
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -30,6 +32,7 @@ from apportion_cli.cupy_cache import provide_cupy_cache
 from apportion_cli.repeated_options import overridden
 from apportion_ops.child_process import ChildFailedError
 from apportion_reports.terminal import note, warn
+from apportion_runtime import gc_control
 
 
 class _Commands(click.Group):
@@ -109,3 +112,5 @@ def main() -> None:
       apportion run --queue research -- echo hello
     """
     provide_cupy_cache()
+    gc_control.collect_seldom()
+    atexit.register(gc.freeze)  # Otherwise Python would spend a while collecting what it is about to give up.

@@ -12,7 +12,7 @@ import psutil
 import uvloop
 
 from apportion.errors import ApportionError, UnavailableError
-from apportion_runtime import database
+from apportion_runtime import database, gc_control
 from apportion_runtime.bus import Bus
 from apportion_runtime.telemetry import logs, metrics
 from apportion_runtime.telemetry.export import exporting
@@ -20,7 +20,6 @@ from apportion_runtime.telemetry.metrics import Point
 
 _log = logging.getLogger(__name__)
 _RESTART_DELAY_S = 1
-_GC_THRESHOLDS = 50_000, 20, 100  # A batch makes thousands of objects, few of them in cycles.
 
 
 def run(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
@@ -30,7 +29,7 @@ def run(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
     again with empty memory. An `ApportionError` other than `UnavailableError` would only recur, and ends the process.
     """
     logs.configure(service)
-    gc.set_threshold(*_GC_THRESHOLDS)
+    gc_control.collect_seldom()
     with exporting(service):
         uvloop.run(_until_signalled(service, main))
 
