@@ -15,6 +15,7 @@ import pytest
 
 from apportion.home import DATABASE_URL_VARIABLE, NATS_URL_VARIABLE
 from apportion_cli.main import main
+from apportion_engine import warm_up_preemption
 from apportion_ops.servers.nats_server import NatsServer
 from apportion_ops.servers.postgres import Postgres
 from tests.support.paths import ROOT
@@ -27,6 +28,12 @@ _database_numbers = itertools.count()
 def pytest_configure():
     """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart():
+    """Fill Numba's cache once, so that the first services of all the workers do not compile at the same time."""
+    warm_up_preemption()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -33,7 +33,7 @@ from apportion_engine import (
     QueueSpec,
     Request,
     changes,
-    warm_up,
+    warm_up_preemption,
 )
 from apportion_ops import signals
 from apportion_ops.temporary_cluster import temporary_cluster
@@ -65,7 +65,7 @@ _FILL_HOURS = f"""
 
 
 def measure(queues: int, jobs: int, allocations: int, runs: int, seed: int) -> list[Row]:
-    warm_up("cpu")
+    warm_up_preemption()
     specs = _tree(queues, jobs, Random(seed))
     snapshot = msgspec.msgpack.encode(_shard(specs, jobs, Random(seed)))
     now = [_time_audit(snapshot) for _ in range(runs)]

@@ -8,18 +8,22 @@ This module is its front door. Other packages import from here, and from none of
 
 Its parts, each of which uses only those above it:
 
+    arrays.py      tables that grow
+    compiling.py   how Numba compiles the kernels
     records/       what is sent and stored: the job record, the changes of the log, decisions
     model/         what a shard consists of
     scoring/       ranking nodes for a replica, on the CPU or a GPU
     fairshare.py   dividing the shard among the queues
     session.py     the shares, the backlog and undo, for one round
     policy/        the rules: order, admission, who may evict whom
+    sieve/         which of all the waiting jobs are worth a search, and on which nodes
     actions/       the searches: allocate, evict and hold. `actions/evict.py` follows one eviction through.
     reporting/     pending reasons, eviction messages, and views
     applier/       rechecking decisions, and the life cycles
     scheduler.py   runs the actions, for the services, `plan` and `simulate` alike
     what_if.py     dry runs, for the audit
     offline/       loading a cluster file, and `plan`
+    warming.py     compiling the kernels before the first round
 
 docs/glossary.md defines the words.
 """
@@ -49,7 +53,7 @@ from apportion_engine.reporting.evictions import gpu_seconds
 from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.scoring.backends import Scoring, describe_backend, gpu_problem
-from apportion_engine.scoring.warm_up import warm_up
+from apportion_engine.warming import warm_up, warm_up_preemption
 from apportion_engine.what_if import WhatIf
 
 __all__ = [
@@ -105,6 +109,7 @@ __all__ = [
     "translate",
     "views",
     "warm_up",
+    "warm_up_preemption",
     "with_exact_share",
     "within",
 ]

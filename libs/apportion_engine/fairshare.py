@@ -15,13 +15,13 @@ With `strictPriority`, a higher priority even gets its surplus before a lower on
 
 from collections.abc import Mapping
 from itertools import groupby
-from operator import add
+from operator import add, sub
 from typing import Literal, NamedTuple
 
 from apportion.amounts import MILLI
 from apportion.cluster import InQuotaReclaim
 from apportion_engine.model.columns import GPU, UNBOUNDED, Columns, plus
-from apportion_engine.model.queues import Queue, Share, Shares, Tree
+from apportion_engine.model.queues import Division, Queue, Share, Shares, Tree
 from apportion_engine.model.state import State
 from apportion_engine.records.values import QueueSpec
 
@@ -47,9 +47,13 @@ def compute_shares(state: State) -> Shares:
     for node in layout.unusable:  # What still runs on a cordoned node counts as usage, so it counts as capacity too.
         for allocation in node.allocations:
             capacity = plus(capacity, allocation.footprint.charge)
-    leaves = (queue for queue in state.tree.top_down if not queue.children)
+    division = state.last_division or Division({}, {})
+    changed = state.changed_leaves.take(division)
+    leaves = (it for it in (state.tree.top_down if changed is None else changed) if not it.children)
     requested = {leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).feasible)) for leaf in leaves}
-    return _divide_tree(state.tree, capacity, requested, state.settings.in_quota_reclaim)
+    _divide_tree(division, state.tree, capacity, requested, state.settings.in_quota_reclaim)
+    state.last_division = division
+    return division.shares
 
 
 def divide_gpus(queues: list[QueueSpec], gpus: int, requested: Mapping[str, int]) -> tuple[Tree, Shares]:
@@ -59,38 +63,62 @@ def divide_gpus(queues: list[QueueSpec], gpus: int, requested: Mapping[str, int]
     tree.configure(queues, 0)
     tree.resolve(capacity := plus(nothing, ((GPU, gpus),)))
     by_leaf = {tree.by_name[name]: plus(nothing, ((GPU, amount),)) for name, amount in requested.items()}
-    return tree, _divide_tree(tree, capacity, by_leaf, "disabled")
+    _divide_tree(division := Division({}, {}), tree, capacity, by_leaf, "disabled")
+    return tree, division.shares
 
 
 def trace_division(shares: Shares, parent: Queue, column: int, mode: InQuotaReclaim) -> list[Grant]:
     """Divide one resource of the parent's share again, with the same result, and return every step."""
     grants: list[Grant] = []
-    _Division(shares, column, grants).divide(shares[parent].fair_share[column], _priority_tiers(parent), mode)
+    _Divider(shares, column, grants).divide(shares[parent].fair_share[column], _priority_tiers(parent), mode)
     return grants
 
 
-def _divide_tree(tree: Tree, capacity: list[int], by_leaf: Mapping[Queue, list[int]], mode: InQuotaReclaim) -> Shares:
-    width = len(capacity)
-    requested = dict.fromkeys((tree.root, *tree.top_down), [0] * width) | dict(by_leaf)
-    shares = {tree.root: Share([], [], capacity, [], [])}
-    for queue in reversed(tree.top_down):
-        requested[queue.parent] = list(map(add, requested[queue.parent], requested[queue]))
+def _divide_tree(
+    division: Division, tree: Tree, capacity: list[int], by_leaf: Mapping[Queue, list[int]], mode: InQuotaReclaim
+) -> None:
+    """Update the division for what these leaves now request.
+
+    A parent's share is divided again only if it has changed, or what is requested below it has.
+    """
+    requested, nothing, stale = division.requested, [0] * len(capacity), set[Queue]()
+    if not requested:
+        requested.update(dict.fromkeys((tree.root, *tree.top_down), nothing))
+    for leaf, amounts in by_leaf.items():
+        if any(more := list(map(sub, amounts, requested[leaf]))):
+            for queue in (*leaf.path, tree.root):
+                requested[queue] = list(map(add, requested[queue], more))
+                stale.add(queue.parent)
+    old = division.shares
+    if not old or old[tree.root].fair_share != capacity:
+        old, stale = {}, {tree.root}
+    if not stale:
+        return
+    shares = division.shares = old.copy() or {tree.root: Share([], [], capacity, [], [])}
+    parents = [tree.root]
+    for parent in parents:
+        _divide_among_children(shares, parent, requested, capacity, mode)
+        for queue in parent.children:
+            before, share = old.get(queue), shares[queue]
+            if queue.children and (queue in stale or before is None or before.fair_share != share.fair_share):
+                parents.append(queue)
+            if before == share:
+                shares[queue] = old[queue]
+
+
+def _divide_among_children(
+    shares: Shares, parent: Queue, requested: Mapping[Queue, list[int]], capacity: list[int], mode: InQuotaReclaim
+) -> None:
+    width, tiers = len(capacity), _priority_tiers(parent)
+    for queue in parent.children:
         shares[queue] = Share(list(map(min, requested[queue], queue.limit)), [0] * width, [0] * width, [], [])
-
-    divisions = [_Division(shares, column, None) for column in range(width)]
-    for parent in (tree.root, *tree.top_down):
-        if parent.children:
-            tiers = _priority_tiers(parent)
-            for column, division in enumerate(divisions):
-                if requested[parent][column]:
-                    division.divide(shares[parent].fair_share[column], tiers, mode)
-
-    for queue in tree.top_down:
+    for column, amount in enumerate(requested[parent]):
+        if amount:
+            _Divider(shares, column, None).divide(shares[parent].fair_share[column], tiers, mode)
+    for queue in parent.children:
         share = shares[queue]
         share.entitlement = list(map(min, queue.limit, map(max, queue.quota, share.fair_share)))
-        bounded = (whole if own == UNBOUNDED else own for own, whole in zip(share.entitlement, capacity, strict=True))
-        share.full_load = [amount or 1 for amount in bounded]
-    return shares
+        share.full_load = [(capacity[at] if own == UNBOUNDED else own) or 1 for at, own in enumerate(share.entitlement)]
 
 
 def _priority_tiers(parent: Queue) -> list[list[Queue]]:
@@ -102,7 +130,7 @@ def _negated_priority(queue: Queue) -> int:
     return -queue.spec.priority
 
 
-class _Division(NamedTuple):
+class _Divider(NamedTuple):
     """Divides one resource among siblings, and writes the result into their shares."""
 
     shares: Shares

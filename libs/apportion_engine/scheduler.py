@@ -10,41 +10,40 @@ A new action goes into `place` or `make_room`, and is then part of all four.
 
 from collections.abc import Iterator
 from enum import Enum, auto
-from itertools import islice
 
 from msgspec.structs import replace
 
-from apportion_engine.actions.allocate import allocate, rebind
-from apportion_engine.actions.evict import evict
-from apportion_engine.actions.hold import lift_stale_holds, new_holds
+from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, rebind
+from apportion_engine.actions.evict import RULES, evict
+from apportion_engine.actions.hold import StaleHolds, new_holds
 from apportion_engine.actions.search_budget import SearchBudget
 from apportion_engine.actions.search_limits import SearchLimits
+from apportion_engine.actions.tools import Tools
 from apportion_engine.model.state import State
 from apportion_engine.records.decisions import Decision, Victim
 from apportion_engine.scoring.backends import Scoring
 from apportion_engine.scoring.crossover import Clock
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.session import Session
+from apportion_engine.sieve import Sieve
 
-MAX_REPLICAS_PER_ROUND = 1000
-MAX_PREEMPTION_DECISIONS_PER_ROUND = 200
-_GROUPS_PER_EXTRA_ROUND, _MAX_ROUND_FACTOR = 5000, 5
+_WORK_PER_PLACEMENT_ROUND = 1000 * STEPS_PER_REPLICA
 _DEFAULT_LIMITS = SearchLimits()
 
 
 class Mode(Enum):
     LIVE = auto()
-    """The services. A round comes at least every second, so a long search is spread over several rounds."""
+    """The services. A round comes at least every second, so the search for holds is spread over the seconds."""
 
     SIMULATED = auto()
-    """`simulate`. A round takes no time, and none comes until something changes, so each looks at every job."""
+    """`simulate`. A round takes no time, and none comes until something changes, so each looks for every hold."""
 
     INSTANT = auto()
     """`plan` and the audit. Victims stop at once and no job ever ends, so nothing is nominated and no hold is made."""
 
 
 class Scheduler:
-    """It belongs to one state, and keeps that state's score tables and search budget from round to round.
+    """It belongs to one state, and keeps that state's score tables, sieve and search budget from round to round.
 
     `scoring` says where placement scores nodes. Under "auto" it needs a `clock` to find out that a GPU is faster.
     """
@@ -57,56 +56,54 @@ class Scheduler:
         clock: Clock | None = None,
         limits: SearchLimits = _DEFAULT_LIMITS,
     ) -> None:
-        self.state, self.limits, self._mode = state, limits, mode
-        self._budget = SearchBudget(limits) if mode is Mode.LIVE else None
+        self.state, self._mode = state, mode
+        self._budget, self.stale_holds = SearchBudget(RULES), StaleHolds()
         # Placement can use only what is free now. Preemption also counts on what stopping replicas are about to free.
         is_instant = mode is Mode.INSTANT
         self.scorer = Scorer(state, scoring, counts_stopping_as_free=is_instant, clock=clock)
-        self._preemption_scorer = self.scorer if is_instant else Scorer(state, "cpu", counts_stopping_as_free=True)
+        preemption_scorer = self.scorer if is_instant else Scorer(state, "cpu", counts_stopping_as_free=True)
+        self.tools = Tools(preemption_scorer, Sieve(state, limits.runs_per_sifting), limits)
 
     @property
     def has_unsearched_jobs(self) -> bool:
         """Whether the next round of preemption could find something even though nothing has changed."""
-        return self._budget is not None and self._budget.is_unfinished
+        return self._budget.is_unfinished
 
     def placement_round(self, now_ms: int) -> list[Decision]:
         """Start what fits in free resources."""
         with Session(self.state, now_ms, lazy_shares=True) as session:
-            if decisions := list(rebind(session, self.scorer)):
-                return decisions
-            # Ordering many groups costs as much as a small round, so a deep backlog gets larger rounds.
-            groups = sum(map(len, session.backlog.by_shape.values()))
-            factor = min(1 + groups // _GROUPS_PER_EXTRA_ROUND, _MAX_ROUND_FACTOR)
-            return self.place(session, MAX_REPLICAS_PER_ROUND * factor)
+            rebound = list(rebind(session, self.scorer, self.tools.sieve))
+            return rebound or self.place(session, _WORK_PER_PLACEMENT_ROUND)
 
     def preemption_round(self, now_ms: int) -> list[Decision]:
-        """Evict, move and hold for the jobs that do not fit."""
+        """Evict, move and hold for the jobs that do not fit. While `has_unsearched_jobs`, the next round goes on."""
         with Session(self.state, now_ms) as session:
             if self._mode is Mode.INSTANT:  # Its callers have let placement finish.
-                return list(self.make_room(session))
+                return list(self.make_room(session, self._budget))
             # Placement runs at the same time. Assume its work done, so that nothing stops for a job that fits anyway.
-            assumed = allocate(session, self._preemption_scorer, MAX_REPLICAS_PER_ROUND)
-            if sum(len(decision.placements) for decision in assumed) >= MAX_REPLICAS_PER_ROUND:
+            allocate(session, self.tools.scorer, self.tools.sieve, _WORK_PER_PLACEMENT_ROUND)
+            if session.work >= _WORK_PER_PLACEMENT_ROUND:
                 return []
             session.nominates = True
-            decisions = list(islice(self.make_room(session), MAX_PREEMPTION_DECISIONS_PER_ROUND))
+            decisions = list(self.make_room(session, self._budget))
         # A victim that was only assumed to run need not be stopped. The nomination on its node keeps it from starting.
         return [replace(each, victims=tuple(filter(self._really_runs, each.victims))) for each in decisions]
 
-    def place(self, session: Session, max_replicas: int) -> list[Decision]:
+    def place(self, session: Session, max_work: int) -> list[Decision]:
         """The actions of placement. Their decisions stay in effect in the session."""
-        return allocate(session, self.scorer, max_replicas)
+        return allocate(session, self.scorer, self.tools.sieve, max_work)
 
-    def make_room(self, session: Session) -> Iterator[Decision]:
+    def make_room(self, session: Session, budget: SearchBudget | None = None) -> Iterator[Decision]:
         """The actions of preemption, in order. Their decisions stay in effect in the session."""
         manages_holds, victims = self._mode is not Mode.INSTANT, set[int]()
         if manages_holds:
-            yield from lift_stale_holds(session)
-        for decision in evict(session, self._preemption_scorer, self.limits, self._budget):
+            yield from self.stale_holds.lift(session)
+        for decision in evict(session, self.tools, budget):
             victims.update(victim.job for victim in decision.victims)
             yield decision
-        if manages_holds:
-            yield from new_holds(session, victims, self.limits if self._mode is Mode.LIVE else None)
+        # While there is more to evict, a job may start without a hold.
+        if manages_holds and not (victims and self.has_unsearched_jobs):
+            yield from new_holds(session, self.tools, victims, is_live=self._mode is Mode.LIVE)
 
     def _really_runs(self, victim: Victim) -> bool:
         active = self.state.jobs[victim.job].active

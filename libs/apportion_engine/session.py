@@ -47,6 +47,8 @@ class Session:
     def __init__(self, state: State, now_ms: int, *, lazy_shares: bool = False, shares: Shares | None = None) -> None:
         self.state, self.layout, self.now_ms = state, state.layout, now_ms
         self.nominates = False
+        self.work = 0  # In steps of a few microseconds. Each tentative change is one, and the searches add theirs.
+        self.evicted_for: set[tuple[int, int]] = set()  # What `Damping` will note of the evictions decided so far.
         self._ids = count(_FIRST_TENTATIVE_ID)
         self._undo_log: list[tuple[Allocation, int] | _HoldBefore] = []
         self._shares = shares or (state.cached_shares if lazy_shares else self._current_shares())
@@ -87,6 +89,7 @@ class Session:
         replica = next(job.idle_replicas()) if replica is None else replica
         allocation = Allocation(next(self._ids), job, replica, footprint, self.now_ms, self.nominates)
         self._undo_log.append((allocation, 1))
+        self.work += 1
         self.state.charge(allocation, 1)
         return allocation
 
@@ -116,6 +119,7 @@ class Session:
 
     def _count(self, allocation: Allocation, sign: int) -> None:
         self._undo_log.append((allocation, sign))
+        self.work += 1
         self.state.charge(allocation, sign)
         self.state.bind(allocation, sign)
 

@@ -10,12 +10,11 @@ from collections.abc import Collection, Iterator
 from typing import Literal, Self
 
 from apportion_engine.actions.evict import decide_for, reclaim_between
-from apportion_engine.actions.hold import lift_stale_holds
 from apportion_engine.model.columns import UNBOUNDED, plus, within
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import exceeded_at_least
 from apportion_engine.policy.eligibility import stays_in_fair_share
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.subtrees import outranks
@@ -48,7 +47,7 @@ class WhatIf:
 
     def run_shard(self) -> None:
         """Run placement and preemption in turns, until nothing more happens or a few cycles have passed."""
-        list(lift_stale_holds(self._session))
+        list(self._scheduler.stale_holds.lift(self._session))
         for _ in range(_MAX_CYCLES):
             self._scheduler.place(self._session, UNBOUNDED)
             if not list(self._scheduler.make_room(self._session)):
@@ -57,20 +56,19 @@ class WhatIf:
     def reclaim_between(self, waiting: Collection[Queue], running: Collection[Queue]) -> Iterator[Decision]:
         """Reclaim only for the jobs of some leaves, and only from others, one decision at a time."""
         self._session.nominates = True
-        return reclaim_between(self._session, self._scheduler.scorer, self._scheduler.limits, waiting, running)
+        return reclaim_between(self._session, self._scheduler.tools, waiting, running)
 
     def start_first(self, job: Job) -> Decision | None:
         """How the job would start its next increment, if it came before all others."""
         if not self._could_ever_fit(job):
             return None
-        return decide_for(self._session, self._scheduler.scorer, self._scheduler.limits, job)
+        return decide_for(self._session, self._scheduler.tools, job)
 
     def obstacle(self, job: Job) -> Obstacle | None:
         """What keeps the job from reclaiming, whatever other queues run."""
         if not self._could_ever_fit(job):
             return "tooLarge"
-        fit = self._session.layout.fit(job.shape)
-        if exceeded_bound(job, fit.min_charge, job.increment, fit.min_extra_parts):
+        if exceeded_at_least(job, self._session.layout.fit(job.shape)):
             return "bounds"
         return None if stays_in_fair_share(self._session, job) else "fairShare"
 

@@ -156,8 +156,11 @@ class Replay(Applier):
         self.advance()
         while self._has_work() and self.commit_plan(self.scheduler.placement_round(self.now_ms)):
             self.advance()
-        if self._has_work() and self.commit_plan(self.scheduler.preemption_round(self.now_ms)):
-            return True
+        while self._has_work():
+            if self.commit_plan(decisions := self.scheduler.preemption_round(self.now_ms)):
+                return True
+            if decisions or not self.scheduler.has_unsearched_jobs:  # A plan that was refused would only come again.
+                break
         return self.next_moment_ms() <= self.now_ms
 
     def _has_work(self) -> bool:

@@ -4,8 +4,8 @@ A round starts as soon as placement reports a job that does not fit. Rounds also
 may be lost, and because time alone can make a victim or a hold legal.
 
 A round that achieves nothing is followed by a pause in proportion to its length, so a backlog that cannot be helped
-costs a small part of a core. After a fruitless round of 0.1 s, the next starts no sooner than 0.3 s later. If the shard
-has not changed and every job has been searched, it starts 5 s later.
+costs a small part of a core. After a fruitless round of 0.1 s, the next starts 0.3 s later. A change to the shard ends
+that pause after 0.25 s at most. If the shard has not changed and every job has been searched, the pause is 5 s.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
-from apportion_engine import Mode, Scheduler, warm_up
+from apportion_engine import Mode, Scheduler, warm_up_preemption
 from apportion_protocol import internal
 from apportion_runtime.bus import Bus
 from apportion_runtime.clock import SYSTEM_CLOCK, Clock
@@ -25,6 +25,7 @@ from apportion_runtime.waiting import wait_at_most
 # time on the jobs that placement is about to start.
 _PLACEMENT_IS_BUSY_FROM = 500
 _SHORT_PAUSE, _LONG_PAUSE = 3, 50  # Multiples of a round's length.
+_MAX_DEAF_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ async def serve(
     on_round: OnRound | None = None,
 ) -> None:
     """Make room in these shards, or in all if none is named."""
-    await asyncio.to_thread(warm_up, "cpu")
+    await asyncio.to_thread(warm_up_preemption)
 
     async def make_room(follower: Follower) -> NoReturn:
         wake = asyncio.Event()
@@ -69,7 +70,11 @@ async def serve(
                     continue
                 pause = _SHORT_PAUSE if scheduler.has_unsearched_jobs else _LONG_PAUSE
                 retry_at_s = clock.monotonic_s() + pause * took_s
-                await asyncio.sleep(_SHORT_PAUSE * took_s)
+                await asyncio.sleep(min(_SHORT_PAUSE * took_s, _MAX_DEAF_S))
+                if scheduler.has_unsearched_jobs:
+                    await wait_at_most(wake, max(retry_at_s - clock.monotonic_s(), 0))
+                    retry_at_s = 0
+                    continue
             await wait_at_most(wake, timers.tick_s)
 
     await follow(

@@ -1,28 +1,22 @@
 """The short cuts for a deep backlog lose no decision, and under the search budget every job still has its turn."""
 
-from collections import Counter
-from functools import partial
-from itertools import count, zip_longest
-from types import SimpleNamespace
-from unittest.mock import patch
+from itertools import count
 
 import pytest
 from msgspec.structs import replace
 
 from apportion.cluster import Cluster
 from apportion_engine import Applier, Mode, Observer, Scheduler, load, plan, settle
-from apportion_engine.actions import allocate, evict
+from apportion_engine.actions import evict
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model import backlog
 from apportion_engine.records.changes import JobRemoved
 from tests.support.engine.clusters import cluster_of
-from tests.support.engine.regimes import NO_CHAINS, PREFILTERED
+from tests.support.engine.regimes import GREEDY, SIEVED
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import contents, rebuilt
-from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds
-from tests.support.timed import properties as timed
-from tests.support.timed.replays import CheckedReplay
+from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN
 
 pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 
@@ -46,52 +40,6 @@ def test_the_cached_demand_equals_the_demand_worked_out_afresh():
             assert kept == {leaf: state.backlog.demand(leaf, state.layout) for leaf in state.tree.top_down}, seed
 
 
-class Comparing(Scheduler):
-    """Decides every round with and without the filters, and compares the decisions."""
-
-    def __init__(self, state, mode, tally):
-        super().__init__(state, mode, limits=NO_CHAINS.limits)
-        self._filtering, self._tally = Scheduler(state, mode, limits=PREFILTERED.limits), tally
-
-    def placement_round(self, now_ms):
-        with patch.object(allocate, "admissible_groups", lambda session, leaf: session.backlog.by_leaf[leaf].values()):
-            plan = super().placement_round(now_ms)
-        assert self._filtering.placement_round(now_ms) == plan
-        self._tally["placements"] += len(plan)
-        return plan
-
-    def preemption_round(self, now_ms):
-        """The plans may part only at a job whose queue has lost a victim earlier in the round."""
-        plan, filtered = super().preemption_round(now_ms), self._filtering.preemption_round(now_ms)
-        jobs, queues_with_victims = self.state.jobs, set()
-        for decision, with_prefilter in zip_longest(plan, filtered):
-            if decision != with_prefilter:
-                assert decision, f"only the prefilter leads to {with_prefilter}"
-                assert jobs[decision.job].queue in queues_with_victims, f"the prefilter loses {decision}"
-                self._tally["put off"] += 1
-                break
-            queues_with_victims.update(jobs[victim.job].queue for victim in decision.victims)
-            self._tally[decision.rule] += 1
-        return plan
-
-
-def test_the_filters_change_no_decision_of_a_plan_but_as_the_prefilter_says():
-    tally = Counter()
-    for seed in seeds(500):
-        ids = count(1)
-        settle(Comparing(state_of(cluster_of(seed), ids), Mode.INSTANT, tally), ids)
-    assert min(tally[what] for what in ("placements", "consolidate", "reclaim", "inQuotaReclaim", "preempt")) >= 5
-    assert tally["put off"] < 0.02 * tally.total()
-
-
-def test_the_filters_change_no_decision_of_a_replay_with_holds_but_as_the_prefilter_says():
-    tally = Counter()
-    regime = SimpleNamespace(scheduler=partial(Comparing, tally=tally), is_live=False)
-    for seed in seeds(30):
-        CheckedReplay(timed.Case.of_seed(seed).timeline, regime).play()
-    assert tally["hold"]
-
-
 def test_a_job_that_becomes_eligible_in_mid_round_waits_for_the_next():
     """Once `owner` has reclaimed the gang, its queue is below its fair share, and `next` may reclaim in turn."""
     nodes = [{"name": name, "resources": {"gpu": 2}, "labels": {"name": name}} for name in "ab"]
@@ -109,20 +57,19 @@ def test_a_job_that_becomes_eligible_in_mid_round_waits_for_the_next():
         settle(regime.scheduler(state_of(file, ids), Mode.INSTANT), ids, plans.append)
         return [[jobs[decision.job]["name"] for decision in plan] for plan in plans]
 
-    assert rounds(NO_CHAINS) == [["first", "next"]]
-    assert rounds(PREFILTERED) == [["first"], ["next"]]
+    assert rounds(GREEDY) == [["first", "next"]]
+    assert rounds(SIEVED) == [["first"], ["next"]]
 
 
 @pytest.fixture
 def behind_hopeless_jobs(monkeypatch):
     """Every search fails but that for `last`. Gives the round in which that starts, its rule and its victim."""
 
-    def fails_after_a_try(session, scorer, limits, preemptor):
+    def fails_after_a_try(session, tools, preemptor, leaves):
         if preemptor.job.name == "last":
-            return find_victims(session, scorer, limits, preemptor)
-        mark = session.savepoint()
-        session.charge(preemptor.job, session.state.layout.fit(preemptor.job.shape).uniform)
-        return session.roll_back(mark)
+            return find_victims(session, tools, preemptor, leaves)
+        session.work += SearchLimits().work_per_rule // 4
+        return None
 
     monkeypatch.setattr(evict, "find_victims", fails_after_a_try)
 
@@ -137,7 +84,7 @@ def behind_hopeless_jobs(monkeypatch):
         queues = [{"name": "owner"}, {"name": "guest", "resources": {"gpu": {"quota": 0}}}]
         file = {"queues": queues, "nodes": [{"name": "n", "resources": {"gpu": 2}}], "jobs": jobs}
         state = load(Cluster.model_validate(file), count(1))["default"]
-        scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0, visits_per_round=0))
+        scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0))
         for number in range(10):
             for decision in scheduler.preemption_round(0):
                 return number, decision.rule, state.jobs[decision.victims[0].job].name
@@ -175,7 +122,7 @@ def test_a_broken_gang_is_repaired_if_it_can_be_even_when_the_budget_is_spent(pr
         *({"name": f"j{n}", "queue": "owner", "resources": {"gpu": (n + 1) / 100}, **only_b} for n in range(9)),
     ]
     state = state_of({"queues": queues, "nodes": nodes, "jobs": jobs})
-    scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0, visits_per_round=0))
+    scheduler = Scheduler(state, Mode.LIVE, limits=SearchLimits(exhaustive_nodes=0, work_per_rule=1))
     assert [(it.rule, it.job) for it in scheduler.preemption_round(0)] == [(outcome, 0)]
     assert scheduler.has_unsearched_jobs
 

@@ -5,11 +5,9 @@ PROPERTY_SEEDS (see tests/support/sweep.py) expect several seconds for each seed
 """
 
 from random import Random
-from unittest.mock import patch
 
 import pytest
 
-from apportion_engine.actions import evict
 from tests.support.engine import properties
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED, AS_SHIPPED_LIVE
@@ -56,15 +54,21 @@ def test_too_many_allocations_for_chains_of_moves(seed):
 
 
 @on_seeds(3)
-def test_so_many_pending_groups_that_they_are_prefiltered(seed):
-    with patch.object(evict, "prefilter", wraps=evict.prefilter) as prefilter:
-        run = Run(large_cluster(Random(seed), nodes=130, pending=600), AS_SHIPPED).as_plan()
+def test_hundreds_of_pending_groups(seed):
+    run = Run(large_cluster(Random(seed), nodes=130, pending=600), AS_SHIPPED).as_plan()
     run.check_reasons()
-    assume(prefilter.called and run.started_by_eviction)
+    assume(run.started_by_eviction)
+
+
+@on_seeds(0)
+def test_so_many_pending_groups_that_they_are_sieved_on_a_small_shard(seed):
+    state = state_of(cluster := large_cluster(Random(seed), nodes=24, pending=60))
+    assume(LIMITS.allows_chains(state) and LIMITS.needs_the_sieve(state))
+    check_every_property(cluster, seed)
 
 
 @on_seeds(1)
-def test_so_many_failed_searches_that_a_live_round_is_cut_short(seed):
+def test_so_much_work_that_a_live_round_is_cut_short(seed):
     run = Run(large_cluster(Random(seed), nodes=130, pending=600), AS_SHIPPED_LIVE)
     run.as_services(max_plans=None if IS_LONG_RUN else 2)
     assume(run.scheduler.rounds_cut_short and run.started_by_eviction)

@@ -6,7 +6,7 @@ The checker follows every moment. Each test checks that its replay was past the 
 from random import Random
 from unittest.mock import patch
 
-from apportion_engine.actions import evict, hold
+from apportion_engine.actions import hold
 from apportion_engine.actions.search_limits import SearchLimits
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED_LIVE
@@ -33,9 +33,9 @@ def test_too_large_for_the_exhaustive_search():
 def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold_window():
     replay, due, candidates = replay_of(1, nodes=130, pending=100), [], hold._candidates
 
-    def count_due_jobs(session, victims, limits):
-        due.append(len(candidates(session, victims, limits=None)))
-        return candidates(session, victims, limits)
+    def count_due_jobs(session, tools, victims, is_live):
+        due.append(len(candidates(session, tools, victims, is_live=False)))
+        return candidates(session, tools, victims, is_live)
 
     with patch.object(hold, "_candidates", count_due_jobs):
         counts = replay.play(until_ms=12_000).checker.counts
@@ -45,8 +45,6 @@ def test_too_many_allocations_for_chains_of_moves_and_too_many_jobs_for_one_hold
     assert counts["starts after a wait for victims"]
 
 
-def test_so_many_pending_groups_that_they_are_prefiltered():
-    with patch.object(evict, "prefilter", wraps=evict.prefilter) as prefilter:
-        counts = replay_of(3, nodes=130, pending=600).play(until_ms=1000).checker.counts
-    assert prefilter.called
+def test_hundreds_of_pending_groups():
+    counts = replay_of(3, nodes=130, pending=600).play(until_ms=1000).checker.counts
     assert counts["starts after a wait for victims"]

@@ -1,6 +1,7 @@
 """The properties are only worth something if they fail on a wrong engine, so each test here breaks one rule."""
 
 from collections import Counter
+from itertools import chain, islice
 from random import Random
 
 import pytest
@@ -8,15 +9,17 @@ import yaml
 from hypothesis import given
 
 from apportion_engine import fairshare, scheduler, snapshot
-from apportion_engine.actions import allocate, exhaustive_search, place, reprieve
+from apportion_engine.actions import allocate, exhaustive_search, reprieve
 from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.actions.victim_search import _VictimSearch
 from apportion_engine.applier import backoff, recheck
 from apportion_engine.model.columns import Columns
 from apportion_engine.model.entities import Node
 from apportion_engine.model.layout import Fit
+from apportion_engine.policy import admission
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.session import Session
+from apportion_engine.sieve import Sieve
 from tests.support import strategies
 from tests.support.checker.plan_checker import ViolationError
 from tests.support.engine import properties, states
@@ -67,7 +70,8 @@ def test_moving_without_bound(monkeypatch):
 
 
 def test_admitting_above_limits_and_quotas(monkeypatch):
-    for module in (allocate, place, recheck, exhaustive_search, reprieve):
+    monkeypatch.setattr(Sieve, "fitting", lambda sieve, *_: sieve.everything())
+    for module in (allocate, admission, recheck, exhaustive_search, reprieve):
         monkeypatch.setattr(module, "exceeded_bound", lambda *_: None)
     assert caught().invariant == "quota"
 
@@ -78,9 +82,9 @@ def test_never_sparing_a_victim(monkeypatch):
 
 
 def test_sharing_the_surplus_without_weights(monkeypatch):
-    share_out = fairshare._Division._share_surplus
+    share_out = fairshare._Divider._share_surplus
     monkeypatch.setattr(
-        fairshare._Division, "_share_surplus", lambda it, left, by: share_out(it, left, dict.fromkeys(by, 1))
+        fairshare._Divider, "_share_surplus", lambda it, left, by: share_out(it, left, dict.fromkeys(by, 1))
     )
     assert caught().invariant in ("shares", "entitlement")
 
@@ -90,8 +94,12 @@ def test_counting_the_demand_of_a_job_that_can_never_fit(monkeypatch):
     assert caught().invariant in ("shares", "entitlement")
 
 
+def with_only_the_first_candidate(search, lists):
+    return search._pass(islice(chain.from_iterable(lists), 1))
+
+
 def test_giving_up_after_the_first_set_of_victims(monkeypatch):
-    monkeypatch.setattr(_VictimSearch, "run", lambda search, groups: search._pass(list(groups)[:1]))
+    monkeypatch.setattr(_VictimSearch, "run", with_only_the_first_candidate)
     monkeypatch.setattr(exhaustive_search.ExhaustiveSearch, "search", lambda *_: None)
     tally = Counter()
     _run(properties.count_missed_jobs, tally, SEEDS[:100])
@@ -99,7 +107,7 @@ def test_giving_up_after_the_first_set_of_victims(monkeypatch):
 
 
 def test_giving_up_after_the_first_set_of_victims_on_a_large_cluster(monkeypatch):
-    monkeypatch.setattr(_VictimSearch, "run", lambda search, groups: search._pass(list(groups)[:1]))
+    monkeypatch.setattr(_VictimSearch, "run", with_only_the_first_candidate)
     case = properties.Case(large_cluster(Random(0), nodes=24, pending=10), AS_SHIPPED)
     properties.count_missed_jobs_node_by_node(case)
     assert case.tally["missed"] > 0.3 * (case.tally["missed"] + case.tally["served"])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.engine.cluster_files import read
+from tests.support.engine.regimes import LIVE
 from tests.support.engine.runs import Run
 from tests.support.timed.replays import CheckedReplay
 from tests.support.timed.timelines import Timeline
@@ -24,6 +25,12 @@ def test_jobs_that_cannot_move_do_not_crowd_the_others_out_of_the_exhaustive_sea
 def test_an_increment_that_fits_in_what_was_just_freed_has_no_victims():
     run = Run(*read("second-replica-fits-after-reclaim")).as_services()
     assert [(it.rule, it.job, len(it.victims)) for it in run.plans[0]] == [("reclaim", 0, 1), ("allocate", 0, 0)]
+
+
+def test_a_victim_does_not_move_the_job_that_evicted_it_in_the_same_round():
+    """The ledger would refuse that, and `plan` would fail."""
+    run = Run(*read("victim-strikes-back-in-the-same-round"), LIVE).as_plan()
+    assert {"reclaim", "consolidate"} <= {decision.rule for plan in run.plans for decision in plan}
 
 
 def test_a_failure_just_as_a_backoff_ends_starts_a_longer_one():

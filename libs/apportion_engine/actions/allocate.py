@@ -6,39 +6,37 @@ fit, the first four stand, and the rest are rolled back. Batches grow while they
 """
 
 from collections.abc import Iterator
+from itertools import compress
 
 from apportion_engine.actions.place import place_increment, place_replicas
+from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.shapes import Shape
-from apportion_engine.policy.admission import admissible_groups, exceeded_bound
-from apportion_engine.policy.job_order import JobOrder
+from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.records.decisions import Decision
 from apportion_engine.scoring.scorer import MAX_ASKS, Ask, Scorer
 from apportion_engine.session import Session
+from apportion_engine.sieve import Sieve
 
-_FIRST_BATCH_SIZE = 16
-
-
-def allocate(session: Session, scorer: Scorer, max_replicas: int) -> list[Decision]:
-    """Stops after the increment that reaches `max_replicas`. The decisions stay in effect in the session."""
-    by_shape, layout = session.backlog.by_shape, session.layout
-    fitting = set(scorer.fitting(list(by_shape)))
-    groups = [
-        group
-        for leaf in dict.fromkeys(key.queue for shape in fitting for key in by_shape[shape])
-        for group in admissible_groups(session, leaf)
-        if group.key.shape in fitting
-        and (group.key.increment == 1 or layout.fit(group.key.shape).could_ever_fit(group.key.increment))
-    ]
-    return _Allocator(session, scorer, JobOrder(session, groups), max_replicas).run()
+_NODES_PER_STEP = 30  # Scoring a shape on so many takes as long as one step of `Session.work`.
+STEPS_PER_REPLICA = 20
 
 
-def rebind(session: Session, scorer: Scorer) -> Iterator[Decision]:
+def allocate(session: Session, scorer: Scorer, sieve: Sieve, max_work: int) -> list[Decision]:
+    """Stops after the increment with which its work is used up. The decisions stay in effect in the session."""
+    if not (fitting := sieve.fitting(session, scorer.counts_stopping_as_free)):
+        return []
+    # Putting many groups in order takes long. A round then places more, so that most of its time is not spent on that.
+    max_work += min(len(fitting), 2 * max_work)
+    return _Allocator(session, scorer, SievedOrder(session, fitting), max_work).run()
+
+
+def rebind(session: Session, scorer: Scorer, sieve: Sieve) -> Iterator[Decision]:
     """A job that is waiting for slow victims to exit takes other resources that have come free meanwhile."""
     state = session.state
     jobs = [job for job in state.nominated if job not in state.stopping and not job.is_broken]
-    fitting = set(scorer.fitting(list(dict.fromkeys(job.shape for job in jobs))))
-    for job in sorted((job for job in jobs if job.shape in fitting), key=BY_ID):
+    may_fit = sieve.may_fit([job.shape for job in jobs], counts_stopping_as_free=False) if jobs else []
+    for job in sorted(compress(jobs, may_fit), key=BY_ID):
         savepoint = session.savepoint()
         session.stop_all(state.nominated[job])
         if started := place_replicas(session, scorer, job, sorted(each.replica for each in state.nominated[job])):
@@ -52,41 +50,47 @@ _Charged = tuple[Job, int, list[Allocation]]
 
 
 class _Allocator:
-    def __init__(self, session: Session, scorer: Scorer, order: JobOrder, max_replicas: int) -> None:
+    def __init__(self, session: Session, scorer: Scorer, order: SievedOrder, max_work: int) -> None:
         self._session, self._scorer, self._order = session, scorer, order
-        self._replicas_left = max_replicas
-        self._batch_size = _FIRST_BATCH_SIZE
+        self._max_work = self._work_left = max_work
+        self._batch_size = 1
         self._too_many: dict[Shape, int] = {}  # The smallest increment of each shape that did not fit.
         self._decisions: list[Decision] = []
 
     def run(self) -> list[Decision]:
-        while self._replicas_left > 0 and (job := self._order.first):
+        work_before = self._session.work
+        while (self._work_left > 0 or not self._decisions) and (job := self._order.first):
             if batch := self._charge_batch():
                 self._bind_batch(batch)
-            elif not self._session.layout.fit(job.shape).uniform and (
-                started := place_increment(self._session, self._scorer, job)
-            ):
+                continue
+            scoring, is_uniform = self._work_of_scoring(job), self._session.layout.fit(job.shape).uniform
+            if not is_uniform and (started := place_increment(self._session, self._scorer, job)):
+                self._work_left -= scoring
                 self._decide(job, started)
                 self._order.update(job)
             else:
                 self._order.skip(job)
+        if self._decisions:  # Without any, it has gone through all, and the next round would get no further.
+            work_before += self._max_work - self._work_left
+        self._session.work = work_before
         return self._decisions
 
     def _charge_batch(self) -> list[_Charged]:
         """It ends before the first increment that is not admitted, cannot fit, or whose charge depends on its node."""
-        session, batch, replicas_left = self._session, list[_Charged](), self._replicas_left
-        while replicas_left > 0 and len(batch) < self._batch_size and (job := self._order.first):
+        session, batch, work_left = self._session, list[_Charged](), self._work_left
+        while (work_left > 0 or not batch) and len(batch) < self._batch_size and (job := self._order.first):
             footprint, increment = session.layout.fit(job.shape).uniform, job.increment
             if not footprint or increment >= self._too_many.get(job.shape, increment + 1):
                 break
             if exceeded_bound(job, footprint.charge, increment, footprint.extra_parts):
                 break
             batch.append((job, session.savepoint(), [session.charge(job, footprint) for _ in range(increment)]))
-            replicas_left -= increment
+            work_left -= increment * STEPS_PER_REPLICA + self._work_of_scoring(job)
             self._order.update(job)
         return batch
 
     def _bind_batch(self, batch: list[_Charged]) -> None:
+        self._work_left -= sum(map(self._work_of_scoring, {job.shape: job for job, _, _ in batch}.values()))
         bindings = self._scorer.place([(Ask(job.shape), len(allocations)) for job, _, allocations in batch])
         bound = 0
         for index, (job, savepoint, allocations) in enumerate(batch):
@@ -106,4 +110,7 @@ class _Allocator:
 
     def _decide(self, job: Job, started: list[Allocation]) -> None:
         self._decisions.append(Decision("allocate", job.id, tuple([each.placement for each in started])))
-        self._replicas_left -= len(started)
+        self._work_left -= len(started) * STEPS_PER_REPLICA
+
+    def _work_of_scoring(self, job: Job) -> int:
+        return 0 if self._scorer.has_scores_for(job.shape) else len(self._session.layout.rows) // _NODES_PER_STEP

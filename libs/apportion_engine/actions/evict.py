@@ -8,10 +8,10 @@ The rules are tried from the mildest to the harshest, each for all waiting jobs 
 
 Say `vision` is 4 GPUs below its quota, its job `train` needs 4, and `batch` has borrowed them. Under "reclaim":
 
-1. `policy/job_order.py` gives the next waiting job, `train`.
+1. The sieve drops the jobs that have no chance, and `policy/job_order.py` gives the first of the rest, `train`.
 2. `policy/eligibility.py` checks that it may try this rule: `vision` would stay within its fair share.
 3. `policy/preemptor.py` says whom it may take from: `batch`, which is above its entitlement.
-4. `policy/victim_order.py` lists the jobs of `batch`, the most expendable first.
+4. `candidates.py`, or on a large shard `walks.py`, lists the jobs of `batch`, the most expendable first.
 5. `victim_search.py` takes from that list until `train` fits, and `reprieve.py` puts back or moves all that it can.
 6. The preemptor checks the whole scenario, which then becomes a `Decision`.
 
@@ -20,120 +20,150 @@ victims to stop, nominates `train` for their GPUs, and launches it when they hav
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from itertools import chain, islice
 
 from apportion.views import Rule
 from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
 from apportion_engine.actions.place import place_increment
-from apportion_engine.actions.search_budget import SearchBudget
-from apportion_engine.actions.search_limits import SearchLimits
-from apportion_engine.actions.victim_search import find_victims
-from apportion_engine.model.backlog import PendingGroup
+from apportion_engine.actions.search_budget import SearchBudget, Sweep
+from apportion_engine.actions.sieved_order import SievedOrder
+from apportion_engine.actions.tools import Tools
+from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.eligibility import may_try, prefilter
+from apportion_engine.policy.eligibility import may_try
 from apportion_engine.policy.holds import holders_yielding_to
-from apportion_engine.policy.job_order import JobOrder
+from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario
+from apportion_engine.policy.subtrees import job_outranks
 from apportion_engine.records.decisions import Decision, Victim
-from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.session import Session
+from apportion_engine.sieve import Moves, Way
 
-_RULES: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
-_EXHAUSTIVE_SEARCH_BUDGET = 2000
+RULES: tuple[Rule, ...] = ("allocate", "consolidate", "reclaim", "preempt")
+"""Placement sees held resources as taken, so the jobs that may use them start here, under the rule "allocate"."""
+
+_WITH_VICTIMS = RULES[1:]
+_EXHAUSTIVE_SEARCH_BUDGET, _EXHAUSTIVE_JOBS = 2000, 100
+_NEWEST_GROUPS = 64
+_STEPS_PER_JOB, _STEPS_PER_SEARCH = 8, 30
 
 _Search = Callable[[Preemptor], Scenario | None]
 """Finds a scenario that the preemptor allows, and leaves it in effect in the session."""
 
 
-def evict(session: Session, scorer: Scorer, limits: SearchLimits, budget: SearchBudget | None) -> Iterator[Decision]:
+def evict(session: Session, tools: Tools, budget: SearchBudget | None) -> Iterator[Decision]:
     """Each decision stays in effect in the session. Without a budget, it searches for every job that waits."""
-    savepoint, evictor = session.savepoint(), _Evictor.ordinary(session, scorer, limits)
+    savepoint, evictor = session.savepoint(), _Evictor.ordinary(session, tools)
     if budget:
-        budget.begin_round()
-    if session.state.holds:
-        # Placement sees held resources as taken, so the jobs that may use them are placed here. "allocate"
-        # is the rule of a start that has no victims.
-        yield from evictor.serve("allocate")
-    for rule in _RULES:
-        yield from evictor.serve(rule, budget)
+        budget.begin_round(session.state.version)
+    session.evicted_for.clear()
+    work = tools.limits.work_per_rule
+    for rule in RULES:
+        before = session.savepoint()
+        yield from evictor.serve_within(budget, rule, work) if budget else evictor.serve(rule)
+        if rule == "allocate":
+            yield from evictor.serve_holders()
+        if budget and rule in budget.rules_cut_short and session.savepoint() > before:
+            work //= 8  # A milder rule has more to do, so this round should soon end.
     if budget:
         yield from evictor.repair_broken_gangs(budget.rules_cut_short)
     yield from _stop_broken_gangs(session)
-    has_decided_nothing = session.savepoint() == savepoint
-    if has_decided_nothing and limits.is_small(session.state):
+    if session.savepoint() == savepoint and tools.limits.is_small(session.state):
         # A last resort, for one decision only: after any change, the ordinary search comes first again.
-        yield from islice(chain.from_iterable(map(_Evictor.exhaustive(session, scorer, limits).serve, _RULES)), 1)
+        serve = _Evictor.exhaustive(session, tools).serve_the_first
+        yield from islice(chain.from_iterable(map(serve, _WITH_VICTIMS)), 1)
 
 
 def reclaim_between(
-    session: Session, scorer: Scorer, limits: SearchLimits, waiting: Collection[Queue], running: Collection[Queue]
+    session: Session, tools: Tools, waiting: Collection[Queue], running: Collection[Queue]
 ) -> Iterator[Decision]:
     """Reclaim only for the jobs that wait in some leaves, and only from others. Its cost is that of those leaves."""
-    search = partial(find_victims, session, scorer, limits)
-    return _Evictor(session, scorer, limits, search, running).serve("reclaim", leaves=waiting)
+
+    def search(preemptor: Preemptor) -> Scenario | None:
+        return find_victims(session, tools, preemptor, _with_victims(session, preemptor, running))
+
+    by_leaf = session.backlog.by_leaf
+    order = JobOrder(session, keys_by_leaf(group for leaf in waiting for group in by_leaf.get(leaf, {}).values()))
+    return _Evictor(session, tools, search).serve("reclaim", order)
 
 
-def decide_for(session: Session, scorer: Scorer, limits: SearchLimits, job: Job) -> Decision | None:
+def decide_for(session: Session, tools: Tools, job: Job) -> Decision | None:
     """How the job would start its next increment, if it were first in the order."""
-    if started := place_increment(session, scorer, job):
+    if started := place_increment(session, tools.scorer, job):
         return _decision(job, "allocate", Scenario(started, {}), ())
-    evictors = [_Evictor.ordinary(session, scorer, limits)]
-    if limits.is_small(session.state):
-        evictors.append(_Evictor.exhaustive(session, scorer, limits))
-    return next(filter(None, (evictor.try_rules(job, ("allocate", *_RULES)) for evictor in evictors)), None)
+    evictors = [_Evictor.ordinary(session, tools)]
+    if tools.limits.is_small(session.state):
+        evictors.append(_Evictor.exhaustive(session, tools))
+    return next(filter(None, (evictor.try_rules(job, RULES) for evictor in evictors)), None)
 
 
 class _Evictor:
-    """Serves waiting jobs with one kind of search. Victims come from `victim_leaves`, or if that is empty, from all."""
+    """Serves waiting jobs with one kind of search."""
 
-    def __init__(
-        self,
-        session: Session,
-        scorer: Scorer,
-        limits: SearchLimits,
-        search: _Search,
-        victim_leaves: Collection[Queue] = (),
-    ) -> None:
-        self._session, self._scorer, self._limits = session, scorer, limits
-        self._search, self._victim_leaves = search, victim_leaves
-        self._searches = 0
+    def __init__(self, session: Session, tools: Tools, search: _Search) -> None:
+        self._session, self._tools, self._search = session, tools, search
+        self._uses_the_sieve = tools.limits.needs_the_sieve(session.state)
 
     @classmethod
-    def ordinary(cls, session: Session, scorer: Scorer, limits: SearchLimits) -> "_Evictor":
-        return cls(session, scorer, limits, partial(find_victims, session, scorer, limits))
+    def ordinary(cls, session: Session, tools: Tools) -> "_Evictor":
+        if not tools.limits.allows_chains(session.state):
+            return cls(session, tools, lambda it: find_victims_with_the_sieve(session, tools, it))
+        return cls(session, tools, lambda it: find_victims(session, tools, it, _with_victims(session, it)))
 
     @classmethod
-    def exhaustive(cls, session: Session, scorer: Scorer, limits: SearchLimits) -> "_Evictor":
-        return cls(session, scorer, limits, ExhaustiveSearch(session, _EXHAUSTIVE_SEARCH_BUDGET).search)
+    def exhaustive(cls, session: Session, tools: Tools) -> "_Evictor":
+        search = ExhaustiveSearch(session, _EXHAUSTIVE_SEARCH_BUDGET).search
+        return cls(session, tools, lambda it: search(it, _with_victims(session, it)))
 
-    def serve(
-        self, rule: Rule, budget: SearchBudget | None = None, leaves: Collection[Queue] = ()
-    ) -> Iterator[Decision]:
-        """Try one rule for each job that waits in these leaves, or in any, in order."""
-        session, state = self._session, self._session.state
-        groups = self._waiting_groups(rule, leaves)
-        # If the budget kept a milder rule from reaching a job, that rule gets its try before this one is used.
-        milder = budget.rules_cut_short.copy() if budget else []
-        groups = budget.begin_rule(state, rule, groups) if budget else groups
-        fit = session.layout.fit
-        order = JobOrder(session, [it for it in groups if fit(it.key.shape).could_ever_fit(it.key.increment)])
-        while job := order.first:
-            searches_before = self._searches
-            if decision := self.try_rules(job, [*milder, rule] if milder and may_try(session, job, rule) else [rule]):
+    def serve(self, rule: Rule, order: JobOrder | None = None) -> Iterator[Decision]:
+        """Try one rule for each job that waits, in order."""
+        order = order or self._order(rule, None)
+        while order and (job := order.first):
+            if decision := self._serve_one(order, job, [rule], None):
                 yield decision
-                order.update(job)
-                for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
-                    order.update_queue(leaf)
-                continue
-            # Skip all jobs with this key, unless the failure may be this job's own: it is damped, or it has running
-            # replicas, which it cannot move but the next job can.
-            is_damped = state.damping.denies_victims(job.id)
-            order.skip(job, alone=is_damped or (bool(job.active) and self._limits.is_small(state)))
-            if budget and self._searches > searches_before and not budget.count_failure(rule, job):
-                return
+
+    def serve_within(self, budget: SearchBudget, rule: Rule, work: int) -> Iterator[Decision]:
+        if (sweep := budget.begin_rule(rule)) is None:
+            return
+        if sweep.is_stuck and self._uses_the_sieve:
+            yield from self._serve_some(self._order(rule, sweep, _NEWEST_GROUPS), budget, rule, sweep, work // 2)
+        order, before = self._order(rule, sweep), self._session.savepoint()
+        yield from self._serve_some(order, budget, rule, sweep, work)
+        sweep.is_stuck = self._session.savepoint() == before
+        budget.end_rule(rule, has_ended_its_sweep=not (order and order.first))
+
+    def serve_holders(self) -> Iterator[Decision]:
+        """The order gives up on a group when its first job fails. But a hold may be for another of its jobs."""
+        state = self._session.state
+        for job in sorted(state.holds, key=BY_ID):
+            group = self._session.backlog.by_leaf.get(job.queue, {}).get(job.key) if job.increment else None
+            is_behind = group and group.first_rank != job.rank and job in state.holds and job not in state.stopping
+            if is_behind and (decision := self._try_rule(job, "allocate")):
+                yield decision
+
+    def _serve_some(
+        self, order: JobOrder | None, budget: SearchBudget, rule: Rule, sweep: Sweep, work: int
+    ) -> Iterator[Decision]:
+        session, until, may_stop = self._session, self._session.work + work, False
+        milder = budget.rules_cut_short  # If one has not reached a job, it gets its try before this rule is used.
+        while order and (job := order.first) and not (may_stop and session.work >= until):
+            key, rules = job.key, [*milder, rule] if milder and may_try(session, job, rule) else [rule]
+            if decision := self._serve_one(order, job, rules, sweep):
+                yield decision
+            may_stop = decision is not None or key in sweep.failed  # Only then does the next round get further.
+
+    def serve_the_first(self, rule: Rule) -> Iterator[Decision]:
+        """As `serve` without the sieve, for the first few jobs."""
+        session = self._session
+        keys = (
+            self._tools.sieve.everything().by_leaf() if self._uses_the_sieve else keys_by_leaf(session.backlog.groups())
+        )
+        order = JobOrder(session, keys)
+        for _ in range(_EXHAUSTIVE_JOBS):
+            if (job := order.first) and (decision := self._serve_one(order, job, [rule], None)):
+                yield decision
 
     def repair_broken_gangs(self, rules: Sequence[Rule]) -> Iterator[Decision]:
         """A broken gang is about to be stopped, so it cannot wait for its turn under the rules that were cut short."""
@@ -144,16 +174,51 @@ class _Evictor:
     def try_rules(self, job: Job, rules: Sequence[Rule]) -> Decision | None:
         return next(filter(None, (self._try_rule(job, rule) for rule in rules)), None)
 
+    def _order(self, rule: Rule, sweep: Sweep | None, newest: int = 0) -> JobOrder | None:
+        """None if no job could use the rule."""
+        session, sits_out = self._session, sweep.sits_out if sweep and sweep.failed else None
+        if rule == "allocate" and not session.state.holds:
+            return None
+        if not self._uses_the_sieve:
+            fit = session.layout.fit
+            groups = [it for it in session.backlog.groups() if fit(it.key.shape).could_ever_fit(it.key.increment)]
+            return JobOrder(session, keys_by_leaf(groups), sits_out) if groups else None
+        way = Way.HELD if rule == "allocate" else Way[rule.upper()]
+        if way is Way.RECLAIM and session.state.settings.in_quota_reclaim != "disabled":
+            way = Way.IN_QUOTA_MOVING_ANYONE
+        moves = Moves.ANYWHERE if self._tools.limits.allows_chains(session.state) else Moves.TO_WHAT_IS_FREE
+        hopeful = self._tools.sieve.hopeful(session, way, moves, newest)
+        return SievedOrder(session, hopeful, sits_out) if hopeful else None
+
+    def _serve_one(self, order: JobOrder, job: Job, rules: Sequence[Rule], sweep: Sweep | None) -> Decision | None:
+        session, state = self._session, self._session.state
+        session.work += _STEPS_PER_JOB
+        if session.layout.fit(job.shape).could_ever_fit(job.increment) and (decision := self.try_rules(job, rules)):
+            order.update(job)
+            session.evicted_for.update((victim.job, job.id) for victim in decision.victims if not victim.moves_to)
+            for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
+                order.update_queue(leaf)
+            return decision
+        # Skip all jobs with this key, unless the failure may be this job's own: it is damped, or it has running
+        # replicas, which it cannot move but the next job can.
+        alone = state.damping.denies_victims(job.id) or (bool(job.active) and self._tools.limits.is_small(state))
+        if sweep and not alone:
+            sweep.count_failure(job)
+        order.skip(job, alone)
+        return None
+
     def _try_rule(self, job: Job, rule: Rule) -> Decision | None:
         session = self._session
+        if rule != "allocate" and not may_try(session, job, rule):
+            return None
         savepoint, holders = session.savepoint(), holders_yielding_to(session, job) if session.state.holds else []
         lifted = tuple(holder.id for holder in holders if holder is not job)
         for holder in holders:
             session.lift_hold(holder)
-        if rule == "allocate" and holders and (started := place_increment(session, self._scorer, job)):
+        if rule == "allocate" and holders and (started := place_increment(session, self._tools.scorer, job)):
             return _decision(job, rule, Scenario(started, {}), lifted)
-        for preemptor in self._preemptors(job, rule) if may_try(session, job, rule) else ():
-            self._searches += 1
+        for preemptor in self._preemptors(job, rule) if rule != "allocate" else ():
+            session.work += _STEPS_PER_SEARCH
             if scenario := self._search(preemptor):
                 return _decision(job, preemptor.rule, scenario, lifted)
         session.roll_back(savepoint)
@@ -161,26 +226,18 @@ class _Evictor:
 
     def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
         """The ways to search under a rule, the mildest first."""
-        session, running = self._session, self._session.backlog.running
-        leaves = [job.queue] if rule == "preempt" else [it for it in self._victim_leaves or running if it in running]
-        yield Preemptor(session, job, rule, leaves)
-        if rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled":
-            by_priority = Preemptor(session, job, "inQuotaReclaim", leaves)
-            if any(by_priority.outranks(leaf, by_priority.estimate) for leaf in leaves):
-                yield by_priority
-                yield Preemptor(session, job, "inQuotaReclaim", leaves, moves_anyone=True)
+        session = self._session
+        yield Preemptor(session, job, rule)
+        may_outrank = rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled"
+        if may_outrank and any(job_outranks(session, job, leaf) for leaf in session.backlog.running):
+            yield Preemptor(session, job, "inQuotaReclaim")
+            yield Preemptor(session, job, "inQuotaReclaim", moves_anyone=True)
 
-    def _waiting_groups(self, rule: Rule, leaves: Collection[Queue]) -> list[PendingGroup]:
-        state, by_leaf = self._session.state, self._session.backlog.by_leaf
-        groups = [group for leaf in leaves or by_leaf for group in by_leaf.get(leaf, {}).values()]
-        if len(groups) <= self._limits.unfiltered_groups:
-            return groups
-        if rule != "allocate":
-            return list(prefilter(self._session, rule, groups))
-        if state.settings.in_quota_reclaim != "disabled":
-            return groups
-        with_holds = {holder.queue for holder in state.holds}  # Only queue priority gives a claim to another's hold.
-        return [group for group in groups if group.key.queue in with_holds]
+
+def _with_victims(session: Session, preemptor: Preemptor, among: Collection[Queue] = ()) -> list[Queue]:
+    """The leaves that run preemptible jobs and that its rule could concern, among these or else among all."""
+    running = session.backlog.running
+    return [it for it in ([preemptor.job.queue] if preemptor.rule == "preempt" else among or running) if it in running]
 
 
 def _stop_broken_gangs(session: Session) -> Iterator[Decision]:

@@ -16,6 +16,7 @@ from apportion_engine.model.columns import GPU, Footprint, total
 from apportion_engine.model.devices import device_choices
 from apportion_engine.model.entities import Allocation, Job, Node
 from apportion_engine.model.layout import Layout
+from apportion_engine.model.queues import Queue
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
@@ -38,12 +39,13 @@ class ExhaustiveSearch:
     def __init__(self, session: Session, budget: int) -> None:
         self._session, self._budget = session, budget
 
-    def search(self, preemptor: Preemptor) -> Scenario | None:
+    def search(self, preemptor: Preemptor, leaves: list[Queue]) -> Scenario | None:
         """The fewest evictions, and then the fewest moves, among the first candidates in victim order."""
         session = self._session
         if self._budget <= 0:
             return None
         self._budget -= len(session.state.nodes)
+        preemptor.include(leaves)
         candidates = list(victim_order(session, preemptor, preemptor.victim_leaves()))
         check = FitCheck.over_all_nodes(preemptor.job, session.layout)
         if not check.would_fit(candidates):
@@ -97,7 +99,8 @@ class ExhaustiveSearch:
         """The nodes that it ran on come first, then those that it prefers, then the fullest."""
         layout = self._session.layout
         fit = layout.fit(job.shape)
-        nodes = sorted(layout.nodes, key=lambda node: (node not in ran_on, fit.match.ranks[node.row], node.free[GPU]))
+        ranks = fit.ranks.tolist()
+        nodes = sorted(layout.nodes, key=lambda node: (node not in ran_on, ranks[node.row], node.free[GPU]))
         return [(node, footprint) for node in nodes for footprint in fit.options_on(node)]
 
     def _each_way_to_bind(self, job: Job, replicas: list[int], options: list[_Option]) -> Iterator[None]:

@@ -28,7 +28,7 @@ class FitCheck:
         self._count_on: dict[Node, int] = dict(fit_already)
         self._count = fit_already.total()
         self._copies: dict[Node, tuple[tuple[Footprint, ...], list[int], list[int]]] = {}
-        self._over_limit = excess_over_limits(job, fit.min_charge, job.increment, fit.min_extra_parts)
+        self._over_limit = excess_over_limits(job, *fit.least, job.increment)
 
     @classmethod
     def over_all_nodes(cls, job: Job, layout: Layout) -> Self:

@@ -1,10 +1,15 @@
 """Choosing nodes for one job's replicas, all or none. Admission is checked here, and the scorer ranks the nodes."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
-from apportion_engine.model.columns import Footprint
-from apportion_engine.model.entities import Allocation, Job
-from apportion_engine.policy.admission import cheapest_first, exceeded_bound
+import numpy as np
+
+from apportion_engine.model.entities import Allocation, Binding, Job
+from apportion_engine.model.layout import Fit
+from apportion_engine.policy.admission import admitted_options, exceeded_at_most
 from apportion_engine.scoring.scorer import Ask, Scorer
 from apportion_engine.session import Session
 
@@ -17,37 +22,46 @@ def place_replicas(session: Session, scorer: Scorer, job: Job, replicas: list[in
     """Start each of these replicas in the session, on the best node where it is admitted. None if one does not fit."""
     fit = session.layout.fit(job.shape)
     if fit.uniform:
-        return _place_together(session, scorer, job, replicas, fit.footprints)
+        bindings = [] if exceeded_at_most(job, fit, len(replicas)) else scorer.place([(Ask(job.shape), len(replicas))])
+        return _start(session, job, replicas, bindings) if len(bindings) == len(replicas) else None
     # The charge depends on the node, so where one replica goes decides where the next is still admitted.
-    started = _place_one_by_one(session, scorer, job, replicas, [fit.footprints])
+    started = _place_one_by_one(session, job, replicas, partial(_best_admitted, scorer, job, fit))
     # The best nodes may have used up the queue's limit, where cheaper ones would not have.
-    if not started and replicas[1:] and (cheapest := cheapest_first(job, fit.footprints, len(replicas))):
-        return _place_one_by_one(session, scorer, job, replicas, [(footprint,) for footprint in cheapest])
+    if not started and replicas[1:] and (exceeded := exceeded_at_most(job, fit, len(replicas))):
+        return _place_one_by_one(session, job, replicas, partial(_cheapest_admitted, scorer, job, fit, exceeded.column))
     return started
 
 
 def _place_one_by_one(
-    session: Session, scorer: Scorer, job: Job, replicas: list[int], choices: list[tuple[Footprint, ...]]
+    session: Session, job: Job, replicas: list[int], choose: Callable[[], list[Binding]]
 ) -> list[Allocation] | None:
-    """Each choice of footprints, in turn, takes as many replicas as it can."""
     savepoint, started = session.savepoint(), list[Allocation]()
-    for footprints in choices:
-        while one := _place_together(session, scorer, job, [replicas[len(started)]], footprints):
-            started += one
-            if len(started) == len(replicas):
-                return started
-    session.roll_back(savepoint)
-    return None
+    for replica in replicas:
+        if not (binding := choose()):
+            session.roll_back(savepoint)
+            return None
+        started += _start(session, job, [replica], binding)
+    return started
 
 
-def _place_together(
-    session: Session, scorer: Scorer, job: Job, replicas: list[int], footprints: tuple[Footprint, ...]
-) -> list[Allocation] | None:
-    admitted = [each for each in footprints if not exceeded_bound(job, each.charge, len(replicas), each.extra_parts)]
-    excluded = frozenset(session.layout.fit(job.shape).footprints).difference(admitted)
-    bindings = scorer.place([(Ask(job.shape, excluded), len(replicas))]) if admitted else []
-    if len(bindings) < len(replicas):
-        return None
+def _best_admitted(scorer: Scorer, job: Job, fit: Fit) -> list[Binding]:
+    admitted = admitted_options(job, fit, 1).tobytes() if exceeded_at_most(job, fit, 1) else b""
+    return scorer.place([(Ask(job.shape, admitted), 1)])
+
+
+def _cheapest_admitted(scorer: Scorer, job: Job, fit: Fit, column: int) -> list[Binding]:
+    """The best of the nodes with room on which one replica is charged least of this resource."""
+    admitted, charges = admitted_options(job, fit, 1), fit.on_kinds().charge[..., column]
+
+    def at_most(charge: int) -> list[Binding]:
+        return scorer.place([(Ask(job.shape, (admitted & (charges <= charge)).tobytes()), 1)])
+
+    levels = np.unique(charges[admitted]).tolist()
+    lowest = bisect_left(levels, True, key=lambda charge: bool(at_most(charge)))
+    return at_most(levels[lowest]) if lowest < len(levels) else []
+
+
+def _start(session: Session, job: Job, replicas: list[int], bindings: list[Binding]) -> list[Allocation]:
     return [
         session.bind(session.charge(job, footprint, replica), node, gpus)
         for replica, (node, footprint, gpus) in zip(replicas, bindings, strict=True)

@@ -1,64 +1,66 @@
 """Bounding a round of preemption, however many jobs wait.
 
-A search for victims that fails can cost a walk over everything that runs. So a round allows only so many failures under
-each rule. The scheduling keys that have failed then sit out the next rounds, until every other key has had its turn.
+Each rule may do so much work in a round, whether its searches fail or succeed. It serves jobs in order, so those that
+are owed most come first. Where it stops, the round returns what it has found, and the next one begins again from the
+top. The scheduling keys that have failed sit out until every other key has had its turn, which ends that *sweep*.
 
-With 20,000 allocations, a round allows 9 failures. If 25 keys wait and none can start, the first round tries 9, the
-second the next 9, the third the last 7, and the fourth starts over. A key that is new, or whose first job has a higher
-priority than the one that failed, does not sit out.
+Say 25 keys wait, none can start, and 9 failures use up a round. The first round tries 9, the second the next 9, and the
+third the last 7. A key that is new does not sit out, and neither does one whose first job now has a higher priority.
+And after a round that was spent on failures alone, the newest keys get a turn first, so that a job which has just been
+submitted need not wait for a sweep through thousands of hopeless ones.
 """
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 
 from apportion.views import Rule
-from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.entities import Job
+from apportion_engine.model.entities import PRIORITY_SHIFT, Job
 from apportion_engine.model.shapes import SchedulingKey
-from apportion_engine.model.state import State
+
+
+@dataclass(slots=True)
+class Sweep:
+    """`failed` has each key that has failed, with the negated priority of its job."""
+
+    since_version: int
+    failed: dict[SchedulingKey, int] = field(default_factory=dict)
+    is_stuck: bool = False  # Whether its last round was spent on failures alone.
+
+    def sits_out(self, group: PendingGroup) -> bool:
+        return group.key in self.failed and group.first_rank >> PRIORITY_SHIFT >= self.failed[group.key]
+
+    def count_failure(self, job: Job) -> None:
+        self.failed[job.key] = job.rank >> PRIORITY_SHIFT
 
 
 class SearchBudget:
-    """It belongs to one state, and lasts from round to round."""
+    """It belongs to one state, and lasts from round to round. A *version* is that of the state."""
 
-    def __init__(self, limits: SearchLimits) -> None:
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules_cut_short: list[Rule] = []  # The rules that have left some jobs out in this round.
-        self._limits = limits
-        self._failed: defaultdict[Rule, dict[SchedulingKey, int]] = defaultdict(dict)  # With the job's priority.
-        self._failures_left = 0
-        self._unfinished: set[Rule] = set()
+        self._rules, self._version = rules, 0
+        self._sweeps: dict[Rule, Sweep] = {}
+        self._done_for = dict.fromkeys(rules, 0)  # The version at which each rule's last whole sweep began.
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether some keys have yet to have their turn, so that another round could succeed on the same state."""
-        return bool(self._unfinished)
+        """Whether some keys have not had a turn at this version, so that another round could succeed on it."""
+        return any(self._done_for.get(rule) != self._version for rule in self._rules)
 
-    def begin_round(self) -> None:
+    def begin_round(self, version: int) -> None:
+        if not self.is_unfinished:
+            self._done_for.clear()  # Time alone can make a victim legal.
+        self._version = version
         self.rules_cut_short.clear()
 
-    def begin_rule(self, state: State, rule: Rule, groups: list[PendingGroup]) -> list[PendingGroup]:
-        """Returns those of the groups whose turn it is."""
-        affordable = self._limits.visits_per_round // (len(state.allocations) + 1)
-        self._failures_left = max(affordable, self._limits.min_failures_per_round)
-        failed = self._failed[rule]
-        if rule not in self._unfinished:
-            failed.clear()
-            return groups
-        self._unfinished.remove(rule)
-        self.rules_cut_short.append(rule)
-        return [
-            group
-            for group in groups
-            if group.key not in failed or state.jobs.by_rank(group.first_rank).record.priority > failed[group.key]
-        ]
+    def begin_rule(self, rule: Rule) -> Sweep | None:
+        """None if the rule has nothing to do but wait for the others to end their sweeps."""
+        if self._done_for.get(rule) == self._version:
+            return None
+        return self._sweeps.setdefault(rule, Sweep(self._version))
 
-    def count_failure(self, rule: Rule, job: Job) -> bool:
-        """Returns whether the rule may search again in this round."""
-        self._failed[rule][job.key] = job.record.priority
-        self._failures_left -= 1
-        if self._failures_left > 0:
-            return True
-        self._unfinished.add(rule)
-        if rule not in self.rules_cut_short:
+    def end_rule(self, rule: Rule, has_ended_its_sweep: bool) -> None:
+        if has_ended_its_sweep:
+            self._done_for[rule] = self._sweeps.pop(rule).since_version
+        if self._done_for.get(rule) != self._version:
             self.rules_cut_short.append(rule)
-        return False

@@ -14,20 +14,30 @@ class SearchLimits(NamedTuple):
     """Up to both of these, a job that the ordinary search fails for also gets the exhaustive one."""
 
     chain_allocations: int = 256
-    """Up to this, consolidation tries chains of moves: A makes room for B, which makes room for the job."""
+    """Up to this, a search goes through all victims in Python, and tries chains of moves: A makes room for B, which
+    makes room for the job. Above it, the sieve finds the nodes, and a job is moved only to what is free."""
 
-    unfiltered_groups: int = 500
-    """With more groups of waiting jobs, each rule first drops those that cannot use it. See `eligibility.prefilter`."""
+    unsieved_nodes: int = 16
+    unsieved_groups: int = 32
+    """Up to both of these and `chain_allocations`, every group gets a search, so that a first try of Apportion need not
+    wait for the sieve to compile. Above any, only the groups that pass the sieve get one."""
 
-    visits_per_round: int = 200_000
-    """Live, how many allocations the failed searches of one rule may look at in a round. See `SearchBudget`."""
+    runs_per_sifting: int = 100_000
+    """Once the sieve has looked at so many allocations, it lets through the groups that pass its cheap tests."""
 
-    min_failures_per_round: int = 4
-    """Live, how many searches one rule may fail in a round, however many allocations there are."""
+    work_per_rule: int = 6400
+    """In steps of `Session.work`, after how much one rule stops for this round. See `SearchBudget`."""
 
     hold_groups_per_round: int = 5000
     hold_searches_per_round: int = 16
     """Live, a round looks for jobs that are due a hold among so many groups, and for nodes for so many of those."""
+
+    def needs_the_sieve(self, state: State) -> bool:
+        is_tiny = len(state.nodes) <= self.unsieved_nodes and state.backlog.group_count <= self.unsieved_groups
+        return not (is_tiny and self.allows_chains(state))
+
+    def allows_chains(self, state: State) -> bool:
+        return len(state.allocations) <= self.chain_allocations
 
     def is_small(self, state: State) -> bool:
         return len(state.nodes) <= self.exhaustive_nodes and len(state.allocations) <= self.exhaustive_allocations

@@ -11,81 +11,96 @@ One *pass* goes like this:
 For example, a job needs 2 GPUs on one node, and the candidates, of one GPU each, are A on node 1, and B and C on
 node 2. It fits once all three are taken. Trimming puts A back, so the victims are B and C.
 
-Candidates that may be moved but not evicted can hide a legal set from that pass. So if it fails, it is repeated for
-each node by itself, and then with only the candidates that may be evicted.
-
-Each pass always makes its first try. Further tries draw on a budget, so a job that cannot start costs about one walk
-over the candidates. A legal set can therefore be missed; docs/performance.md says how often.
+If a pass fails, the next list of candidates gets one. Each pass always makes its first try. Further tries draw on a
+budget, so a legal set can be missed; docs/performance.md says how often.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import islice, tee
+from collections import Counter
+from collections.abc import Collection, Iterable
 
+from apportion_engine.actions.candidates import Candidates, in_victim_order
 from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
 from apportion_engine.actions.fit_check import FitCheck
+from apportion_engine.actions.place import place_increment
 from apportion_engine.actions.reprieve import restore_scenario, try_victims
-from apportion_engine.actions.search_limits import SearchLimits
+from apportion_engine.actions.tools import Tools
+from apportion_engine.actions.walks import Walks, for_limits
 from apportion_engine.model.entities import Job, Node
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.model.queues import Queue
+from apportion_engine.policy.admission import ExceededBound, exceeded_at_least
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
-from apportion_engine.policy.victim_order import victim_order
-from apportion_engine.scoring.scorer import Ask, Scorer
+from apportion_engine.scoring.scorer import Ask
 from apportion_engine.session import Session
 
 _PASS_BUDGET = 2000
 """How many victims one pass may put through trims and tries, in all."""
 
+_PASS_BUDGET_WITH_THE_SIEVE = 200
 _EXHAUSTIVE_SHRINK_BUDGET = 20_000
-_MAX_MOVES_PER_REPLICA = 256
+_STEPS_PER_TRY = 20
 
 
-def find_victims(session: Session, scorer: Scorer, limits: SearchLimits, preemptor: Preemptor) -> Scenario | None:
-    """The scenario that it returns is in effect in the session."""
-    state, job = session.state, preemptor.job
-    leaves, fit = preemptor.victim_leaves(), session.layout.fit(job.shape)
-    exceeded = exceeded_bound(job, fit.min_charge, job.increment, fit.min_extra_parts)
-    # No victim is non-preemptible, so none frees quota for such a job. And a move frees nothing of a limit.
-    if not leaves or (exceeded and (exceeded.bound == "quota" or preemptor.rule == "consolidate")):
+def find_victims(session: Session, tools: Tools, preemptor: Preemptor, leaves: Collection[Queue]) -> Scenario | None:
+    """Among all that runs in these leaves. The scenario that it returns is in effect in the session."""
+    job, fit = preemptor.job, session.layout.fit(preemptor.job.shape)
+    preemptor.include(leaves)
+    if not (leaves := preemptor.victim_leaves()) or _no_victim_helps(preemptor, exceeded_at_least(job, fit)):
         return None
-    candidates = victim_order(session, preemptor, leaves)
-    if preemptor.rule == "consolidate" and len(state.allocations) > limits.chain_allocations:
-        # No chains of moves: only the first few candidates that fit somewhere else as things stand.
-        movable = set(scorer.fitting(list(state.jobs.shapes.values())))
-        movers = (victim for victim in candidates if victim.job.shape in movable)
-        candidates = islice(movers, _MAX_MOVES_PER_REPLICA * job.increment if movable else 0)
-    fit_already = Counter(node for node, _, _ in scorer.place([(Ask(job.shape), job.increment)]))
-    check = FitCheck(job, fit, fit_already)
-    return _VictimSearch(session, scorer, preemptor, check, limits.is_small(state)).run(candidates)
+    check = FitCheck(job, fit, _fit_already(tools, job))
+    search = _VictimSearch(session, tools, preemptor, check, _PASS_BUDGET)
+    return search.run(in_victim_order(session, preemptor, leaves, check.would_fit))
+
+
+def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preemptor) -> Scenario | None:
+    """As `find_victims` in all leaves, at the cost of the nodes that it tries."""
+    job, fit = preemptor.job, session.layout.fit(preemptor.job.shape)
+    if _no_victim_helps(preemptor, exceeded := exceeded_at_least(job, fit)):
+        return None
+    (may_fit,) = tools.sieve.may_fit([job.shape], counts_stopping_as_free=True)
+    if may_fit and not exceeded and (started := place_increment(session, tools.scorer, job)):
+        return Scenario(started, {})  # An earlier decision's victims have freed enough.
+    fit_already = _fit_already(tools, job) if may_fit else Counter[Node]()
+    missing, in_queue = job.increment - fit_already.total(), list[VictimGroup]()
+    if exceeded or not missing:  # If it fits and was not admitted, it is over a limit on the nodes that have room.
+        in_queue, suffice = for_limits(session, preemptor, fit.least if exceeded else fit.most)
+        if exceeded and not suffice:
+            return None
+    on_nodes = Walks(session, tools.sieve, preemptor).lists(missing) if missing else [[]]
+    search = _VictimSearch(session, tools, preemptor, FitCheck(job, fit, fit_already), _PASS_BUDGET_WITH_THE_SIEVE)
+    return search.run(dict.fromkeys((*victims, *in_queue)) for victims in on_nodes)
+
+
+def _no_victim_helps(preemptor: Preemptor, exceeded: ExceededBound | None) -> bool:
+    """No victim is non-preemptible, so none frees quota for such a job. And a move frees nothing of a limit."""
+    return exceeded is not None and (exceeded.bound == "quota" or preemptor.rule == "consolidate")
+
+
+def _fit_already(tools: Tools, job: Job) -> Counter[Node]:
+    return Counter(node for node, _, _ in tools.scorer.place([(Ask(job.shape), job.increment)]))
 
 
 class _VictimSearch:
-    def __init__(self, session: Session, scorer: Scorer, preemptor: Preemptor, check: FitCheck, is_small: bool) -> None:
-        self._session, self._scorer, self._preemptor = session, scorer, preemptor
-        self._check, self._is_small = check, is_small
+    def __init__(self, session: Session, tools: Tools, preemptor: Preemptor, check: FitCheck, budget: int) -> None:
+        self._session, self._scorer, self._preemptor = session, tools.scorer, preemptor
+        self._check, self._is_small = check, tools.limits.is_small(session.state)
         self._savepoint = session.savepoint()
-        self._budget = _PASS_BUDGET
+        self._budget = self._pass_budget = budget
         self._tried: set[tuple[VictimGroup, ...]] = set()
 
-    def run(self, candidates: Iterator[VictimGroup]) -> Scenario | None:
-        first, again = tee(candidates)
-        scenario = self._pass(first)
-        if scenario or not self._tried:  # If nothing was tried, the job does not fit even with every candidate gone.
-            return scenario
-        victims = list(again)
-        self._budget = _PASS_BUDGET
-        for on_one_node in _by_node(victims) if self._preemptor.job.increment == 1 else ():
-            if self._budget > 0 and (scenario := self._pass(on_one_node)):
+    def run(self, lists: Iterable[Candidates]) -> Scenario | None:
+        for candidates in lists:
+            self._budget = self._pass_budget
+            if scenario := self._pass(candidates):
                 return scenario
-        self._budget = _PASS_BUDGET
-        return self._pass(self._evictable(victims)) if self._preemptor.reclaims else None
+        return None
 
     def _pass(self, candidates: Iterable[VictimGroup]) -> Scenario | None:
         check, taken, is_first_fit = self._check, [], not self._check.fits
         for candidate in candidates:
             taken.append(candidate)
             check.take(candidate)
+            self._session.work += 2
             if not check.fits:
                 continue
             needed, spared = self._trim(taken)
@@ -122,6 +137,7 @@ class _VictimSearch:
             return None
         self._tried.add(tuple(victims))
         self._budget -= len(victims)
+        self._session.work += _STEPS_PER_TRY
         return try_victims(self._session, self._scorer, self._preemptor, victims)
 
     def _shrink(self, scenario: Scenario, taken: list[VictimGroup]) -> Scenario:
@@ -148,28 +164,8 @@ class _VictimSearch:
                 restore_scenario(session, scenario)
         return scenario
 
-    def _evictable(self, candidates: list[VictimGroup]) -> Iterator[VictimGroup]:
-        """Those that could be evicted as the only victim. For a job's minimum, so must its elastic replicas."""
-        unevictable: set[Job] = set()
-        for victim in candidates:
-            if not self._preemptor.may_evict_alone(victim):
-                unevictable.add(victim.job)
-            elif not (victim.is_minimum and victim.job in unevictable):
-                yield victim
-
 
 def _has_minimum_and_elastic(victims: list[VictimGroup]) -> bool:
     """Trimming keeps a job's minimum and its elastic replicas together, so only shrinking can spare one of them."""
     with_elastic = {victim.job for victim in victims if not victim.is_minimum}
     return bool(with_elastic) and any(victim.is_minimum and victim.job in with_elastic for victim in victims)
-
-
-def _by_node(candidates: list[VictimGroup]) -> Iterator[list[VictimGroup]]:
-    """For each node, in victim order: the candidates on it, and the elastic replicas that must go before those can."""
-    on_node: defaultdict[Node, set[int]] = defaultdict(set)
-    of_job: defaultdict[Job, list[int]] = defaultdict(list)
-    for index, victim in enumerate(candidates):
-        of_job[victim.job].append(index)
-        for node in dict.fromkeys(allocation.node for allocation in victim.allocations):
-            on_node[node].update(of_job[victim.job] if victim.is_minimum else (index,))
-    return ([candidates[index] for index in sorted(indexes)] for indexes in on_node.values())

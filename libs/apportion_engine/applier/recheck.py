@@ -41,7 +41,9 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
     if decision.rule == "brokenGang":
         return _stop_broken_gang(job, session.now_ms)
     if decision.rule == "lift":
-        return Accepted([changes.HoldLifted(job.id)] if job in state.holds else [], [])
+        if job not in state.holds:  # As a success, it would make the proposer try the same plan again at once.
+            raise RefusedError("the job has no hold")
+        return Accepted([changes.HoldLifted(job.id)], [])
     if decision.rule == "rebind":
         return _rebind(session, job, decision.placements, ids)
     if len(decision.placements) != job.increment or not job.increment:

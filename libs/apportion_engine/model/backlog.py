@@ -8,13 +8,15 @@ placement in the ledger, which seldom reads these indexes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 
 from sortedcontainers import SortedList
 
+from apportion_engine.model.columns import Charge
 from apportion_engine.model.entities import Job
+from apportion_engine.model.feed import Feed
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey, Shape
@@ -22,15 +24,20 @@ from apportion_engine.model.shapes import SchedulingKey, Shape
 _RANKS_PER_READ = 64
 
 
+_Counted = tuple[int, dict[str, int], int, Charge]
+"""What a group adds to its leaf's demand: its replicas, and for each the estimate, extra parts and feasible charge."""
+
+
 class PendingGroup:
     """The ranks of the waiting jobs that have one scheduling key, and how many replicas they wait for in all."""
 
-    __slots__ = ("front", "key", "ranks", "replicas")
+    __slots__ = ("counted", "front", "key", "ranks", "replicas")
 
     def __init__(self, key: SchedulingKey) -> None:
         self.key = key
         self.ranks: SortedList[int] = SortedList()
         self.replicas = 0
+        self.counted: _Counted | None = None
         self.front: list[int] | None = None  # The first ranks, once read. Readers keep it, so it is never changed.
 
     @property
@@ -52,9 +59,19 @@ class PendingDemand:
     """The estimated requests of the replicas that wait in one leaf."""
 
     feasible: list[int]  # By column, of the jobs that would fit the empty shard.
-    requested: Counter[str]  # By name, of all jobs.
-    uncounted: Counter[SchedulingKey]  # Replicas that have come (or, negative, gone) since those two were updated.
+    requested: Counter[str] = field(default_factory=Counter)  # By name, of all jobs.
     extra_parts: int = 0  # What its shares of GPU memory take beyond the thousandths in `requested`.
+    stale: set[PendingGroup] = field(default_factory=set)  # Those that have changed since they were counted.
+
+    def count(self, counted: _Counted | None, sign: int) -> None:
+        if counted:
+            replicas, by_name, extra_parts, feasible = counted
+            replicas *= sign
+            for name, amount in by_name.items():
+                self.requested[name] += amount * replicas
+            self.extra_parts += extra_parts * replicas
+            for column, amount in feasible:
+                self.feasible[column] += amount * replicas
 
 
 _NewRanks = defaultdict[PendingGroup | Queue, list[int]]
@@ -68,42 +85,45 @@ class Backlog:
         self.by_leaf: dict[Queue, dict[SchedulingKey, PendingGroup]] = {}
         self.running: defaultdict[Queue, SortedList[int]] = defaultdict(SortedList)  # Ranks of preemptible jobs.
         self.broken: set[Job] = set()
+        self.group_count = 0
         self._demand: dict[Queue, PendingDemand] = {}
-        self._filtered: dict[Queue, tuple[object, list[PendingGroup]]] = {}
+        self.changed_groups = Feed[PendingGroup]()  # Not those that a job has only joined behind the first.
+        self.changed_leaves = Feed[Queue]()  # Their usage, holds or demand.
 
     def groups(self) -> Iterator[PendingGroup]:
         return (group for groups in self.by_leaf.values() for group in groups.values())
 
     def demand(self, leaf: Queue, layout: Layout) -> PendingDemand:
-        """Only the replicas that have come or gone since the last call are estimated."""
-        demand = self._demand.get(leaf)
+        """Only the groups that have changed since the last call are estimated."""
+        groups, demand = self.by_leaf.get(leaf), self._demand.get(leaf)
         if demand is None:
-            waiting = Counter({key: group.replicas for key, group in self.by_leaf.get(leaf, {}).items()})
-            demand = self._demand[leaf] = PendingDemand([0] * len(layout.capacity), Counter(), waiting)
-        for key, replicas in demand.uncounted.items():
-            fit = layout.fit(key.shape)
-            for name, amount in fit.estimate_by_name.items():
-                demand.requested[name] += amount * replicas
-            demand.extra_parts += fit.extra_parts * replicas
-            for column, amount in fit.estimate if fit.could_ever_fit(key.min_remaining) else ():
-                demand.feasible[column] += amount * replicas
-        demand.uncounted.clear()
+            demand = PendingDemand([0] * layout.width)
+            if groups:
+                self._demand[leaf], demand.stale = demand, set(groups.values())
+                for group in demand.stale:
+                    group.counted = None
+        for group, fit in [(group, layout.fit(group.key.shape)) for group in demand.stale]:
+            demand.count(group.counted, -1)
+            feasible = fit.estimate if fit.could_ever_fit(group.key.min_remaining) else ()
+            group.counted = group.replicas, fit.estimate_by_name, fit.extra_parts, feasible
+            demand.count(group.counted, 1)
+        demand.stale.clear()
         return demand
 
-    def filtered(self, leaf: Queue, keep: Callable[[SchedulingKey], bool], inputs: object) -> list[PendingGroup]:
-        """The leaf's groups that pass `keep`. The answer is reused until the groups or `keep`'s `inputs` change."""
-        known = self._filtered.get(leaf)
-        if known is None or known[0] != inputs:
-            known = self._filtered[leaf] = inputs, [group for key, group in self.by_leaf[leaf].items() if keep(key)]
-        return known[1]
-
-    def clear_filtered(self) -> None:
-        self._filtered.clear()
+    def estimate_again(self, shapes: Iterable[Shape]) -> None:
+        """The nodes have changed, so these may now be estimated differently, or have become feasible or not."""
+        for shape in shapes:
+            for group in self.by_shape.get(shape, {}).values():
+                self._count(group, 0)
+                self.changed_groups.add(group)
 
     def clear_estimates(self) -> None:
-        """The nodes have changed, so the same request may now be estimated differently."""
         self._demand.clear()
-        self._filtered.clear()
+
+    def mark_changed(self, job: Job) -> None:
+        """Its group's readers should look at it again, though its place in the indexes is the same."""
+        if job.indexed_key:
+            self.changed_groups.add(self.by_leaf[job.queue][job.indexed_key])
 
     def reindex(self) -> None:
         for job in self.dirty:
@@ -119,7 +139,9 @@ class Backlog:
         """Index jobs that are still rows of the job table, and differ from the example only in their ids."""
         if example.increment:
             priority = example.base_rank ^ example.id
-            self._join(example, example.remaining * len(ids)).ranks.update([priority | id for id in ids])
+            group = self._join(example, example.remaining * len(ids))
+            group.ranks.update([priority | id for id in ids])
+            self.changed_groups.add(group)
 
     def adopt(self, job: Job) -> None:
         """One of those rows has become an object. Note on it where it is indexed."""
@@ -138,6 +160,8 @@ class Backlog:
             group = self._join(job, job.indexed_pending)
             job.indexed_key = group.key
             ranks[group].append(job.indexed_rank)
+            if not group.ranks or job.indexed_rank < group.ranks[0]:
+                self.changed_groups.add(group)
         if job.active:
             if job.record.preemptible:
                 job.indexed_running = True
@@ -150,15 +174,20 @@ class Backlog:
         group = self.by_shape.setdefault(job.shape, {}).get(key)
         if group is None:
             group = self.by_shape[job.shape][key] = self.by_leaf.setdefault(job.queue, {})[key] = PendingGroup(key)
-            self._filtered.pop(job.queue, None)
+            self.group_count += 1
         self._count(group, replicas)
         return group
 
     def _count(self, group: PendingGroup, replicas: int) -> None:
         group.replicas += replicas
         group.front = None
+        self.changed_leaves.add(group.key.queue)
         if demand := self._demand.get(group.key.queue):
-            demand.uncounted[group.key] += replicas
+            if group.replicas:
+                demand.stale.add(group)
+            else:
+                demand.stale.discard(group)
+                demand.count(group.counted, -1)
 
     def _unindex(self, job: Job) -> None:
         self.broken.discard(job)
@@ -171,9 +200,10 @@ class Backlog:
             group, job.indexed_key = self.by_leaf[job.queue][key], None
             group.ranks.remove(job.indexed_rank)
             self._count(group, -job.indexed_pending)
+            self.changed_groups.add(group)
             if not group.replicas:
                 del self.by_shape[job.shape][key], self.by_leaf[job.queue][key]
-                self._filtered.pop(job.queue, None)
+                self.group_count -= 1
                 if not self.by_shape[job.shape]:
                     del self.by_shape[job.shape]
                 if not self.by_leaf[job.queue]:

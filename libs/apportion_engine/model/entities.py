@@ -22,7 +22,7 @@ from apportion_engine.records.job_record import JobRecord
 # priority, then whether the job is below (0), at or above its minimum of replicas, and then the id.
 ID_MASK = (1 << 64) - 1
 AT_MINIMUM, ABOVE_MINIMUM = 1 << 64, 2 << 64
-_PRIORITY_SHIFT = 66
+PRIORITY_SHIFT = 66
 
 LONG_AGO_MS = -(1 << 60)
 """The start of a running replica whose `age` a cluster file does not give."""
@@ -74,7 +74,7 @@ class Job:
         self.id, self.name, self.queue, self.record, self.shape = id, name, queue, record, shape
         self.waiting_since_ms, self.in_backoff = waiting_since_ms, False
         self.overdue = 0  # Its allocations that have not stopped in time. It starts nothing while there are any.
-        self.base_rank = (-record.priority << _PRIORITY_SHIFT) | id
+        self.base_rank = (-record.priority << PRIORITY_SHIFT) | id
         self.active: dict[int, Allocation] = {}
         self.succeeded: set[int] | frozenset[int] = _NONE_SUCCEEDED
         self.remaining, self.min_remaining, self._lowest_idle = record.replicas, record.min_replicas, 0
@@ -179,7 +179,7 @@ class Node:
         self.stopping: set[Allocation] = set()
         self.overdue: frozenset[Allocation] = frozenset()  # A subset of `stopping`.
         self.holds: dict[Job, list[tuple[Footprint, tuple[int, ...]]]] = {}
-        self.row = -1  # Its index in the layout, if it is usable.
+        self.row = -1  # Its index in the layout.
         self.update(spec, columns)
 
     def update(self, spec: NodeSet, columns: Columns) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from apportion.amounts import UNLIMITED, Amount
-from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, Columns
+from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
 from apportion_engine.records import values
 from apportion_engine.records.values import WEIGHT_ONE, QueueSpec, nearest_thousandths
 
@@ -24,13 +24,14 @@ class Queue:
         self.non_preemptible = [0] * width  # The part of `allocated` that non-preemptible jobs use.
         self.extra_parts = 0  # What its shares of GPU memory take beyond the thousandths in `allocated`.
         self.non_preemptible_extra_parts = 0
-        self.holds: dict[object, tuple[Charge, bool]] = {}  # By job: what is held for it, and if it is preemptible.
+        self.held = [0] * width  # For waiting jobs, in it and below it.
+        self.held_non_preemptible = [0] * width
 
         self.quota: list[int] = []
         self.limit: list[int] = []
         self.floor: list[int] = []
         self.weight: list[int] = []
-        self.bounded_columns: list[int] = []  # Those that its spec names.
+        self.has_limit = False
 
     @property
     def gpus_in_use(self) -> int:
@@ -73,6 +74,15 @@ class Share:
 
 
 Shares = dict[Queue, Share]
+"""Neither the dict nor a share is changed once it is made. A share that stays the same stays the same object."""
+
+
+@dataclass(eq=False)
+class Division:
+    """The last shares, and what they were computed from, so that the next ones redo only what differs."""
+
+    requested: dict[Queue, list[int]]
+    shares: Shares
 
 
 class Tree:
@@ -118,13 +128,13 @@ class Tree:
             width = len(capacity)
             queue.quota, queue.limit = [UNBOUNDED] * width, [UNBOUNDED] * width
             queue.floor, queue.weight = [0] * width, [WEIGHT_ONE] * width
-            queue.bounded_columns = [self._columns.index[name] for name in queue.spec.bounds]
             for name, bounds in queue.spec.bounds.items():
                 column = self._columns.index[name]
                 queue.quota[column] = _resolve(bounds.quota, capacity[column])
                 queue.limit[column] = _resolve(bounds.limit, capacity[column])
                 queue.floor[column] = min(_resolve(bounds.floor, capacity[column]), queue.quota[column])
                 queue.weight[column] = bounds.weight
+            queue.has_limit = min(queue.limit) < UNBOUNDED
 
     def allocated(self, column: int) -> int:
         """What all queues use together."""

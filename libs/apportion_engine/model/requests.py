@@ -3,25 +3,33 @@
 `gpuMemory: 10Gi` is a quarter of a GPU on a node whose devices have 40Gi, and half of one where they have 20Gi.
 """
 
-from collections.abc import Collection
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI
 from apportion_engine.records.values import PART_SHIFT, WHOLE_GPU, AllocatedResources, Amount, Hardware, Request
 
 
-def amounts_with_defaults(kinds: Collection[Hardware], request: Request) -> tuple[tuple[str, Amount], ...]:
-    """The request's amounts, and its defaults for the resources that any of these kinds of node offers."""
-    defaults = (each for each in request.defaults if any(_offers(kind, each[0]) for kind in kinds))
-    return (*request.amounts, *defaults)
+class Offers(NamedTuple):
+    """What a shard's usable nodes have. `smallest` is the least that 100% of each resource is on any that has some."""
+
+    somewhere: frozenset[str]
+    not_everywhere: frozenset[str]
+    smallest: Mapping[str, int]
+    largest_gpu: int  # Its memory.
 
 
-def depends_on_node(kinds: Collection[Hardware], request: Request) -> bool:
-    """Whether the request can resolve to different amounts on these kinds of node."""
-    return (
-        request.shared_cpu
-        or any(percent or name == GPU_MEMORY for name, (_, percent) in request.amounts)
-        or any(len({_offers(kind, name) for kind in kinds}) > 1 for name, _ in request.defaults)
-    )
+def amounts_with_defaults(offered: Container[str], request: Request) -> tuple[tuple[str, Amount], ...]:
+    """The request's amounts, and its defaults for the resources that are offered."""
+    return (*request.amounts, *[each for each in request.defaults if each[0] in offered])
+
+
+def varying_resources(request: Request) -> tuple[str, ...]:
+    """Those of which it is charged more on one node than on another, even if all offer them."""
+    names = [
+        GPU if name == GPU_MEMORY else name for name, (_, percent) in request.amounts if percent or name == GPU_MEMORY
+    ]
+    return (*names, CPU) if request.shared_cpu else tuple(names)
 
 
 def resolve_request(hardware: Hardware, request: Request, pooled: bool) -> AllocatedResources | None:
@@ -30,7 +38,7 @@ def resolve_request(hardware: Hardware, request: Request, pooled: bool) -> Alloc
         return None
     amounts: dict[str, int] = {}
     extra_parts = 0
-    for name, amount in amounts_with_defaults((hardware,), request):
+    for name, amount in amounts_with_defaults(dict(hardware.resources), request):
         size = _size(hardware, name, pooled)
         value, percent = amount
         if (percent and not size) or (name == GPU_MEMORY and not percent and value > size):
@@ -60,27 +68,19 @@ def with_exact_share(stored: AllocatedResources, hardware: Hardware, request: Re
     return AllocatedResources(tuple((amounts | {GPU: thousandths}).items()), stored.pool, extra_parts)
 
 
-def estimate_request(kinds: Collection[Hardware], request: Request) -> dict[str, int]:
+def estimate_request(offers: Offers, request: Request) -> dict[str, int]:
     """What a replica counts as until its node is known: its charge on the smallest node or GPU, outside any pool."""
     estimate: dict[str, int] = {}
-    for name, amount in amounts_with_defaults(kinds, request):
-        size = _smallest(kinds, name) if amount[1] or name == GPU_MEMORY else 0
+    for name, amount in amounts_with_defaults(offers.somewhere, request):
+        size = offers.smallest.get(name, 0) if amount[1] or name == GPU_MEMORY else 0
         estimate[GPU if name == GPU_MEMORY else name] = _resolve(name, amount, size)
     return {name: value for name, value in estimate.items() if value}
 
 
-def estimate_extra_parts(kinds: Collection[Hardware], request: Request) -> int:
+def estimate_extra_parts(offers: Offers, request: Request) -> int:
     """What its `gpuMemory` takes of the smallest GPU, beyond the thousandths of the estimate."""
     memory = dict(request.amounts).get(GPU_MEMORY)
-    return _parts_of_a_gpu(memory, _smallest(kinds, GPU_MEMORY)) % (1 << PART_SHIFT) if memory else 0
-
-
-def _smallest(kinds: Collection[Hardware], name: str) -> int:
-    return min(filter(None, (_size(kind, name, False) or _size(kind, name, True) for kind in kinds)), default=0)
-
-
-def _offers(hardware: Hardware, name: str) -> bool:
-    return name in dict(hardware.resources)
+    return _parts_of_a_gpu(memory, offers.smallest.get(GPU_MEMORY, 0)) % (1 << PART_SHIFT) if memory else 0
 
 
 def _size(hardware: Hardware, name: str, pooled: bool) -> int:

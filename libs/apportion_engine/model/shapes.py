@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.requests import varying_resources
 from apportion_engine.records.values import Request
 
 
 class Shape:
     """A request, and how many jobs make it. `gangs` counts those that need several replicas, by that number."""
 
-    __slots__ = ("__weakref__", "gangs", "jobs", "request")
+    __slots__ = ("gangs", "jobs", "request", "varying")
 
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.varying = request, varying_resources(request)
         self.jobs = 0
         self.gangs: dict[int, int] = {}
 

@@ -10,20 +10,21 @@ changes in the same order give the same state, which is how placement follows th
 A `Session` also makes tentative changes, through `charge`, `bind` and `set_hold`, and undoes them.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import assert_never
-from weakref import WeakKeyDictionary
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.columns import Columns, Footprint
+from apportion_engine.model.columns import Columns, Footprint, plus
 from apportion_engine.model.damping import Damping
 from apportion_engine.model.entities import Allocation, Hold, Job, Node
+from apportion_engine.model.feed import Feed
 from apportion_engine.model.free_resources import shift
 from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.life_cycle import NEXT_PHASE
-from apportion_engine.model.queues import Queue, Shares, Tree
+from apportion_engine.model.queues import Division, Queue, Shares, Tree
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.values import AllocatedResources
@@ -40,6 +41,7 @@ class State:
         self.nodes: dict[str, Node] = {}
         self.jobs = JobTable(self._backlog)
         self.allocations: dict[int, Allocation] = {}
+        self.running = defaultdict[Queue, dict[Allocation, None]](dict)  # By leaf: the nominated and the live.
         self.nominated: _ByJob = {}
         self.stopping: _ByJob = {}
         self.backoffs: dict[Job, changes.Backoff] = {}
@@ -51,17 +53,26 @@ class State:
         self.protected_until_ms: Callable[[Allocation, Job, Rule], int] | None = None
         self.jobs_ever_added = 0
         self.cached_shares: Shares | None = None  # A `Session` computes them, and every change drops them.
+        self.last_division: Division | None = None
+        self.version = 0  # How many changes have been applied.
+        self._varying = Counter[str]()  # For each resource, the allocations that could be charged less of it elsewhere.
+        self.changed_nodes = Feed[Node]()
+        self.changed_leaves = self._backlog.changed_leaves
         self._layout: Layout | None = None
-        self._changed_nodes: set[Node] = set()
-        self._unread_nodes: WeakKeyDictionary[object, set[Node]] = WeakKeyDictionary()
+        self._nodes_to_lay_out: dict[Node, bool] = {}  # With whether each is still there.
 
     @property
     def layout(self) -> Layout:
-        """Built on first use after a node has changed, along with the queues' bounds, which may be percentages."""
-        if self._layout is None:
+        """Up to date at the moment that it is read. So are the queues' bounds then, which may be percentages."""
+        if self._layout is None or (self._nodes_to_lay_out and self._layout.is_mostly_unused):
             self._layout = Layout(self.nodes.values(), self.columns)
-            self.tree.resolve(self._layout.capacity)
             self._backlog.clear_estimates()
+        elif self._nodes_to_lay_out:
+            self._backlog.estimate_again(self._layout.update(self._nodes_to_lay_out))
+        else:
+            return self._layout
+        self._nodes_to_lay_out, self.last_division = {}, None
+        self.tree.resolve(self._layout.capacity)
         return self._layout
 
     @property
@@ -76,6 +87,12 @@ class State:
         """False only if no job waits. Unlike reading `backlog`, it takes no time."""
         return bool(self._backlog.dirty or self._backlog.by_shape)
 
+    @property
+    def varying_columns(self) -> list[bool]:
+        """By column: whether some allocation could be charged less of it on another node."""
+        not_everywhere = self.layout.offers.not_everywhere
+        return [self._varying[name] > 0 or name in not_everywhere for name in self.columns.names]
+
     def first_pending_jobs(self, leaf: Queue) -> Iterator[tuple[Job, int]]:
         """For each scheduling key that waits in the leaf: its first job, and the replicas that all its jobs lack."""
         groups = self.backlog.by_leaf.get(leaf, {}).values()
@@ -88,18 +105,10 @@ class State:
         """As its owner sees it: an evicted job waits from when it is told to stop, not from when it has exited."""
         return max([job.waiting_since_ms, *(it.stop.at_ms for it in self.stopping.get(job, ()) if it.stop)])
 
-    def take_changed_nodes(self, reader: object) -> set[Node]:
-        """The nodes whose free resources have changed since this reader last asked. Each scorer is a reader."""
-        changed, self._changed_nodes = self._changed_nodes, set()
-        if changed:
-            for unread in self._unread_nodes.values():
-                unread |= changed
-        unread, self._unread_nodes[reader] = self._unread_nodes.get(reader, changed), set()
-        return unread
-
     def apply(self, change: Change) -> None:
         """It trusts the change. Whoever makes one, which is nearly always the `Applier`, has checked it."""
         self.cached_shares = None
+        self.version += 1
         match change:
             case changes.Placed():
                 self._place(change)
@@ -120,7 +129,7 @@ class State:
                 allocation = self.allocations[change.allocation]
                 allocation.phase, allocation.since_ms = NEXT_PHASE[allocation.phase, "launch"], change.at_ms
                 _discard(self.nominated, allocation)
-                self._changed_nodes.add(allocation.node)
+                self.changed_nodes.add(allocation.node)
             case changes.Overdue():
                 allocation = self.allocations[change.allocation]
                 allocation.phase = NEXT_PHASE[allocation.phase, "miss deadline"]
@@ -136,6 +145,7 @@ class State:
                 self.set_hold(self.jobs[change.job], None)
                 if change.expired_at_ms is not None:
                     self.hold_expired_ms[self.jobs[change.job]] = change.expired_at_ms
+                    self._backlog.mark_changed(self.jobs[change.job])
             case changes.JobClosed():
                 self.jobs[change.job].remaining = 0
                 self._backlog.dirty.add(self.jobs[change.job])
@@ -144,11 +154,7 @@ class State:
             case changes.NodeSet():
                 self._set_node(change)
             case changes.NodeRemoved():
-                node = self.nodes.pop(change.name)
-                for nodes in (self._changed_nodes, *self._unread_nodes.values()):
-                    nodes.discard(node)
-                self._layout = None
-                self.damping.clear()
+                self._node_changed(self.nodes.pop(change.name), is_there=False)
             case changes.Configured():
                 self._configure(change)
             case changes.DampingRestored():
@@ -160,10 +166,14 @@ class State:
         """Count an allocation against its job and its queues (1), or stop counting it (-1)."""
         job, charge = allocation.job, allocation.footprint.charge
         if sign > 0:
-            job.active[allocation.replica] = allocation
+            job.active[allocation.replica], self.running[job.queue][allocation] = allocation, None
         else:
             job.deactivate(allocation.replica)
+            del self.running[job.queue][allocation]
         self._backlog.dirty.add(job)
+        self.changed_leaves.add(job.queue)
+        for name in job.shape.varying:
+            self._varying[name] += sign
         preemptible, extra_parts = job.record.preemptible, allocation.footprint.extra_parts
         for queue in job.queue.path:
             if extra_parts:
@@ -183,24 +193,28 @@ class State:
         else:
             node.allocations.remove(allocation)
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
-        self._changed_nodes.add(node)
+        self.changed_nodes.add(node)
 
     def set_hold(self, job: Job, hold: Hold | None) -> None:
         if old := self.holds.pop(job, None):
-            for node, footprint, gpus in old.bindings:
+            self._count_hold(job, old, -1)
+            for node, _, _ in old.bindings:
                 node.holds.pop(job, None)
-                shift(node.free, node.devices, footprint, gpus, 1)
-                self._changed_nodes.add(node)
-            for queue in job.queue.path:
-                del queue.holds[job]
         if hold:
             self.holds[job] = hold
+            self._count_hold(job, hold, 1)
             for node, footprint, gpus in hold.bindings:
                 node.holds.setdefault(job, []).append((footprint, gpus))
-                shift(node.free, node.devices, footprint, gpus, -1)
-                self._changed_nodes.add(node)
-            for queue in job.queue.path:
-                queue.holds[job] = hold.charge, job.record.preemptible
+
+    def _count_hold(self, job: Job, hold: Hold, sign: int) -> None:
+        for node, footprint, gpus in hold.bindings:
+            shift(node.free, node.devices, footprint, gpus, -sign)
+            self.changed_nodes.add(node)
+        charge = hold.charge
+        for queue in job.queue.path:
+            queue.held = plus(queue.held, charge, sign)
+            queue.held_non_preemptible = plus(queue.held_non_preemptible, charge, 0 if job.record.preemptible else sign)
+        self.changed_leaves.add(job.queue)
 
     def _place(self, placed: changes.Placed) -> None:
         job, footprint = self.jobs[placed.job], self._footprint(placed.resources)
@@ -228,7 +242,7 @@ class State:
         allocation.job.overdue += sign
         self._backlog.dirty.add(allocation.job)
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
-        self._changed_nodes.add(node)
+        self.changed_nodes.add(node)
 
     def _release(self, allocation: Allocation, released: changes.Released) -> None:
         job, node = allocation.job, allocation.node
@@ -236,7 +250,7 @@ class State:
             if allocation.phase == "overdue":
                 self._count_as_overdue(allocation, -1)
             node.stopping.remove(allocation)
-            self._changed_nodes.add(node)
+            self.changed_nodes.add(node)
             _discard(self.stopping, allocation)
         else:
             self.charge(allocation, -1)
@@ -249,12 +263,15 @@ class State:
         else:
             job.waiting_since_ms = released.at_ms
             self.hold_expired_ms.pop(job, None)
+            self._backlog.mark_changed(job)
 
     def _remove_job(self, job: Job) -> None:
         self.jobs.remove(job)
         self.backoffs.pop(job, None)
         self.hold_expired_ms.pop(job, None)
         self.damping.clear()
+        if self._layout:
+            self._layout.forget_unused_shapes()
 
     def _set_node(self, spec: changes.NodeSet) -> None:
         self._add_columns(name for name, _ in spec.hardware.resources)
@@ -262,7 +279,12 @@ class State:
             self.nodes[spec.name].update(spec, self.columns)
         else:
             self.nodes[spec.name] = Node(spec, self.columns)
-        self._layout = None
+        self._node_changed(self.nodes[spec.name], is_there=True)
+
+    def _node_changed(self, node: Node, is_there: bool) -> None:
+        if self._layout:
+            self._nodes_to_lay_out[node] = is_there
+        self.changed_nodes.add(node)
         self.damping.clear()
 
     def _configure(self, settings: changes.Configured) -> None:
@@ -274,7 +296,7 @@ class State:
         self.tree.configure(settings.queues, settings.min_runtime_ms)
         for job, hold in holds.items():
             self.set_hold(job, hold)
-        self._backlog.clear_filtered()
+        self.last_division = None
         if self._layout:
             self.tree.resolve(self._layout.capacity)
         self.damping.clear()
@@ -291,6 +313,8 @@ class State:
             for queue in self.tree.top_down:
                 queue.allocated += zeros
                 queue.non_preemptible += zeros
+                queue.held += zeros
+                queue.held_non_preemptible += zeros
             self._layout = None
 
 

@@ -76,15 +76,27 @@ def settle(
         # A file cannot record damping, so with it, planning the result again could differ. Only long circles get it.
         if len(evictions_before) < _MAX_UNDAMPED_CYCLES:
             state.damping.clear()
-        decisions, shares = scheduler.preemption_round(applier.now_ms), current_shares(state)
-        if not decisions:
+        has_decided = _make_room(scheduler, applier, watch, evictions)
+        while scheduler.has_unsearched_jobs:
+            has_decided |= _make_room(scheduler, applier, watch, evictions)
+        if not has_decided:
             return evictions
+
+
+def _make_room(
+    scheduler: Scheduler, applier: Applier, watch: Callable[[list[Decision]], None], evictions: list[Eviction]
+) -> bool:
+    """One round of preemption. Returns whether it decided anything."""
+    state = scheduler.state
+    decisions, shares = scheduler.preemption_round(applier.now_ms), current_shares(state)
+    if decisions:
         watch(decisions)
-        for decision in decisions:
-            evictions += applier.commit(decision, shares)
-            for victim in [each for stopping in state.stopping.values() for each in stopping]:
-                applier.exited(victim, None)
-            applier.advance()
+    for decision in decisions:
+        evictions += applier.commit(decision, shares)
+        for victim in [each for stopping in state.stopping.values() for each in stopping]:
+            applier.exited(victim, None)
+        applier.advance()
+    return bool(decisions)
 
 
 def _fingerprint(state: State) -> _Fingerprint:

@@ -9,16 +9,18 @@ for nobody. Resources that are held for a job count as used.
 Shares of GPU memory count exactly here. 1Gi of 80Gi is charged as 0.012, by which a limit of 1 would admit 83.
 """
 
-from collections.abc import Collection
+from operator import add, sub
 from typing import Literal, NamedTuple
 
-from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, Footprint, plus
+import numpy as np
+
+from apportion.amounts import MAX_AMOUNT
+from apportion_engine.arrays import Flags
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge
 from apportion_engine.model.entities import Job
+from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.records.values import PART_SHIFT
-from apportion_engine.session import Session
 
 
 class ExceededBound(NamedTuple):
@@ -29,15 +31,11 @@ class ExceededBound(NamedTuple):
 
 def exceeded_bound(job: Job, charge: Charge, replicas: int = 1, extra_parts: int = 0) -> ExceededBound | None:
     """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
-    return _exceeded_bound(job.queue, job.record.preemptible, charge, replicas, extra_parts)
-
-
-def _exceeded_bound(
-    leaf: Queue, preemptible: bool, charge: Charge, replicas: int, extra_parts: int, count_holds: bool = True
-) -> ExceededBound | None:
-    for queue in leaf.path:
-        has_holds = count_holds and queue.holds
-        allocated, non_preemptible = usage_with_holds(queue) if has_holds else (queue.allocated, queue.non_preemptible)
+    preemptible = job.record.preemptible
+    for queue in job.queue.path:
+        if preemptible and not queue.has_limit:
+            continue
+        allocated, non_preemptible = usage_with_holds(queue)
         for column, amount in charge:
             to_quota = to_limit = amount * replicas
             if column == GPU and (extra_parts or queue.extra_parts):
@@ -54,7 +52,9 @@ def _rounded_up(parts: int) -> int:
     return -(-parts >> PART_SHIFT)
 
 
-def excess_over_limits(job: Job, charge: Charge, replicas: int, extra_parts: int) -> dict[tuple[Queue, int], int]:
+def excess_over_limits(
+    job: Job, charge: Charge, extra_parts: int, replicas: int, with_holds: bool = False
+) -> dict[tuple[Queue, int], int]:
     """By queue and column, how much other work must stop before these replicas are within every limit.
 
     GPUs are in parts.
@@ -62,7 +62,7 @@ def excess_over_limits(job: Job, charge: Charge, replicas: int, extra_parts: int
     excesses = {}
     for queue in job.queue.path:
         for column, amount in charge:
-            excess = queue.allocated[column] + amount * replicas - queue.limit[column]
+            excess = queue.allocated[column] + with_holds * queue.held[column] + amount * replicas - queue.limit[column]
             if column == GPU:
                 excess = (excess << PART_SHIFT) + queue.extra_parts + extra_parts * replicas
             if excess > 0:
@@ -70,42 +70,41 @@ def excess_over_limits(job: Job, charge: Charge, replicas: int, extra_parts: int
     return excesses
 
 
-def admissible_groups(session: Session, leaf: Queue) -> list[PendingGroup]:
-    """A quick filter: the leaf's groups that would be admitted on their cheapest node, if there were no holds."""
-    left_of_limits, left_of_quotas = [], []
-    for queue in leaf.path:
-        if queue.non_preemptible_extra_parts:
-            left_of_quotas.append(-queue.non_preemptible_extra_parts)
-        if queue.extra_parts and queue.limit[GPU] < UNBOUNDED:
-            left_of_limits.append(-queue.extra_parts)
-        for column in queue.bounded_columns:
-            left_of_quotas.append(queue.quota[column] - queue.non_preemptible[column])
-            if queue.limit[column] < UNBOUNDED:
-                left_of_limits.append(queue.limit[column] - queue.allocated[column])
-
-    def is_admissible(key: SchedulingKey) -> bool:
-        if key.preemptible and not left_of_limits:
-            return True
-        fit = session.layout.fit(key.shape)
-        return not _exceeded_bound(
-            leaf, key.preemptible, fit.min_charge, key.increment, fit.min_extra_parts, count_holds=False
-        )
-
-    return session.backlog.filtered(leaf, is_admissible, inputs=(left_of_limits, left_of_quotas))
+def exceeded_at_least(job: Job, fit: Fit) -> ExceededBound | None:
+    """The first bound that its next increment would exceed even where it is charged least."""
+    charge, extra_parts = fit.least
+    return exceeded_bound(job, charge, job.increment, extra_parts)
 
 
-def cheapest_first(job: Job, footprints: Collection[Footprint], replicas: int) -> list[Footprint]:
-    """If some footprint would exceed a bound, all of them sorted by their charge of that resource. Otherwise empty."""
-    bounds = (exceeded_bound(job, each.charge, replicas, each.extra_parts) for each in footprints)
-    if exceeded := next(filter(None, bounds), None):
-        return sorted(footprints, key=lambda each: dict(each.charge).get(exceeded.column, 0))
-    return []
+def exceeded_at_most(job: Job, fit: Fit, replicas: int) -> ExceededBound | None:
+    """The first bound that so many replicas would exceed where they are charged most."""
+    charge, extra_parts = fit.most
+    return exceeded_bound(job, charge, replicas, extra_parts)
+
+
+def admitted_options(job: Job, fit: Fit, replicas: int) -> Flags:
+    """`exceeded_bound` for every [kind, option] of a shape at once: where so many replicas would exceed none."""
+    resolved = fit.on_kinds()
+    left = [UNBOUNDED] * len(job.queue.allocated)  # GPUs are in parts.
+    for queue in job.queue.path:
+        allocated, non_preemptible = usage_with_holds(queue)
+        bounds = [(queue.limit, allocated, queue.extra_parts)]
+        bounds += [] if job.record.preemptible else [(queue.quota, non_preemptible, queue.non_preemptible_extra_parts)]
+        for bound, used, extra_parts in bounds:
+            here = list(map(sub, bound, used))
+            here[GPU] = (here[GPU] << PART_SHIFT) - extra_parts
+            left = list(map(min, left, here))
+    most = [max(amount, 0) // replicas for amount in left]
+    most[GPU], most_extra_parts = divmod(most[GPU], 1 << PART_SHIFT)
+    charge, gpus = resolved.charge, resolved.charge[..., GPU] + (resolved.extra_parts > most_extra_parts)
+    within = np.array([min(amount, MAX_AMOUNT) for amount in most])
+    admitted: Flags = resolved.possible & (charge <= within).all(axis=-1) & (gpus <= within[GPU])
+    return admitted
 
 
 def usage_with_holds(queue: Queue) -> tuple[list[int], list[int]]:
     """What counts against the queue's limit, and what counts against its quota for non-preemptible jobs."""
-    allocated, non_preemptible = queue.allocated, queue.non_preemptible
-    for charge, preemptible in queue.holds.values():
-        allocated = plus(allocated, charge)
-        non_preemptible = non_preemptible if preemptible else plus(non_preemptible, charge)
-    return allocated, non_preemptible
+    if not any(queue.held):
+        return queue.allocated, queue.non_preemptible
+    non_preemptible = list(map(add, queue.non_preemptible, queue.held_non_preemptible))
+    return list(map(add, queue.allocated, queue.held)), non_preemptible

@@ -8,11 +8,9 @@
 A job that the damping has stopped may try none of them.
 """
 
-from collections.abc import Iterator
 from operator import sub
 
 from apportion.views import Rule
-from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.columns import UNBOUNDED, Charge
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
@@ -23,7 +21,7 @@ def may_try(session: Session, job: Job, rule: Rule) -> bool:
     if session.state.damping.denies_victims(job.id):
         return False
     if rule == "consolidate":
-        return job.record.preemptible and _fits_in(_free_in_total(session), session.layout.estimate(job))
+        return job.record.preemptible and _fits_in(_free_in_total(session, job), session.layout.estimate(job))
     if rule == "reclaim":
         return stays_in_fair_share(session, job)
     return rule == "preempt" and _outranks_a_running_job(session, job)
@@ -35,34 +33,8 @@ def stays_in_fair_share(session: Session, job: Job) -> bool:
     return min(left) >= 0 and _fits_in(left, session.layout.estimate(job))
 
 
-def prefilter(session: Session, rule: Rule, groups: list[PendingGroup]) -> Iterator[PendingGroup]:
-    """Drop the groups that fail the same tests, at a fraction of the cost of asking for each job.
-
-    A group that would become eligible in the middle of the round, because its queue loses a victim, waits for the next.
-    """
-    state, backlog = session.state, session.backlog
-    if not backlog.running:
-        return
-    if rule == "preempt":
-        rivalled = (group for group in groups if group.key.queue in backlog.running)
-        yield from (it for it in rivalled if _outranks_a_running_job(session, state.jobs.by_rank(it.first_rank)))
-        return
-    if rule == "consolidate":
-        left = dict.fromkeys(backlog.by_leaf, _free_in_total(session))
-    else:
-        left = {leaf: _left_of_fair_share(session, leaf) for leaf in backlog.by_leaf}
-    estimates = {shape: session.layout.fit(shape).estimate for shape in backlog.by_shape}
-    for group in groups:
-        shape, leaf, increment, _, _ = group.key
-        if _fits_in(left[leaf], estimates[shape], increment):
-            yield group
-
-
-def _fits_in(left: list[int], charge: Charge, replicas: int = 1) -> bool:
-    for column, amount in charge:  # noqa: SIM110 - It runs for every group, and `all` takes three times as long.
-        if amount * replicas > left[column]:
-            return False
-    return True
+def _fits_in(left: list[int], charge: Charge) -> bool:
+    return all(amount <= left[column] for column, amount in charge)
 
 
 def _left_of_fair_share(session: Session, leaf: Queue) -> list[int]:
@@ -75,9 +47,13 @@ def _outranks_a_running_job(session: Session, job: Job) -> bool:
     return ranks is not None and session.state.jobs.by_rank(ranks[-1]).record.priority < job.record.priority
 
 
-def _free_in_total(session: Session) -> list[int]:
+def _free_in_total(session: Session, job: Job) -> list[int]:
     """Moving replicas frees nothing in total, unless one could be charged less elsewhere, or leave an unusable node."""
     state, layout = session.state, session.layout
-    if layout.unusable or any(not layout.fit(shape).uniform for shape in state.jobs.shapes.values()):
-        return [UNBOUNDED] * len(layout.capacity)
-    return [whole - state.tree.allocated(column) for column, whole in enumerate(layout.capacity)]
+    if layout.unusable or job.shape.varying:
+        return [UNBOUNDED] * layout.width
+    used = map(sum, zip(*[queue.allocated for queue in state.tree.root.children], strict=True))
+    return [
+        UNBOUNDED if varies else free
+        for free, varies in zip(map(sub, layout.capacity, used), state.varying_columns, strict=True)
+    ]

@@ -14,7 +14,7 @@ large job: nothing is stopped, but nothing new starts there.
 `actions/hold.py` chooses the nodes.
 """
 
-from apportion_engine.model.columns import plus, total, within
+from apportion_engine.model.columns import plus, within
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.state import State
 from apportion_engine.policy.subtrees import job_outranks
@@ -39,10 +39,15 @@ def is_due_a_hold(session: Session, job: Job) -> bool:
     )
 
 
-def fits_fair_share_but_for_overtakers(session: Session, job: Job, running_in_leaf: list[Allocation]) -> bool:
-    overtakers = total(each.footprint.charge for each in running_in_leaf if overtook(session.state, each, job))
-    usage = plus(plus(job.queue.allocated, overtakers, -1), session.layout.estimate(job))
-    return within(usage, session.shares[job.queue].fair_share)
+def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
+    state, fair_share = session.state, session.shares[job.queue].fair_share
+    usage = plus(job.queue.allocated, session.layout.estimate(job))
+    overtakers = (each for each in reversed(state.running[job.queue]) if overtook(state, each, job))
+    while not within(usage, fair_share):
+        if (overtaker := next(overtakers, None)) is None:
+            return False
+        usage = plus(usage, overtaker.footprint.charge, -1)
+    return True
 
 
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:
@@ -54,13 +59,15 @@ def overtook(state: State, allocation: Allocation, job: Job) -> bool:
 
 def holders_yielding_to(session: Session, job: Job) -> list[Job]:
     """The jobs whose holds this job may use: itself, and those that it could evict by priority if they ran."""
-    return [
-        holder
-        for holder in sorted(session.state.holds, key=BY_ID)
-        if holder is job
-        or (holder.queue is job.queue and holder.record.priority < job.record.priority)
-        or job_outranks(session, job, holder.queue)
-    ]
+    state = session.state
+    if state.settings.in_quota_reclaim == "disabled":
+        holders = [holder for holder in state.holds if holder.queue is job.queue]
+    else:
+        holders = [it for it in state.holds if it.queue is job.queue or job_outranks(session, job, it.queue)]
+    yielding = (
+        it for it in holders if it is job or it.queue is not job.queue or it.record.priority < job.record.priority
+    )
+    return sorted(yielding, key=BY_ID)
 
 
 def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:

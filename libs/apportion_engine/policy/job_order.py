@@ -11,7 +11,7 @@ The order changes as jobs start, because a queue that has just been served may n
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 
@@ -31,25 +31,38 @@ cursor of its own, without a group.
 """
 
 
-class JobOrder:
-    """Each leaf has a heap with one cursor for each of its groups, so only the front of each group is looked at."""
+KeysByLeaf = dict[Queue, list[SchedulingKey]]
+"""Each leaf's keys by the rank of their first jobs, the best last."""
 
-    def __init__(self, session: Session, groups: Iterable[PendingGroup]) -> None:
-        self._session, self._state = session, session.state
+
+def keys_by_leaf(groups: Iterable[PendingGroup]) -> KeysByLeaf:
+    keys = defaultdict(list)
+    for group in sorted(groups, key=lambda group: -group.first_rank):
+        keys[group.key.queue].append(group.key)
+    return keys
+
+
+class JobOrder:
+    """Each leaf has a heap with a cursor for each group that has been reached, so only the front is ever looked at.
+
+    It uses up the lists of `keys`, and leaves out the groups for which `sits_out` is true.
+    """
+
+    def __init__(
+        self, session: Session, keys: KeysByLeaf, sits_out: Callable[[PendingGroup], bool] | None = None
+    ) -> None:
+        self._session, self._state, self._groups = session, session.state, session.backlog.by_leaf
         self._strict_priority = session.state.settings.in_quota_reclaim == "strictPriority"
         self._serials = count()
         self._skipped: set[SchedulingKey | Job] = set()
-        self._heaps: dict[Queue, list[_Cursor]] = defaultdict(list)
-        for group, serial in zip(groups, self._serials, strict=False):
-            front = group.front or group.read_after(None)
-            self._heaps[group.key.queue].append((front[0], serial, group, front, 0))
-        for heap in self._heaps.values():
-            heapify(heap)
+        self._unreached, self._sits_out = keys, sits_out
+        self._reached: set[SchedulingKey] = set()
+        self._frontier: dict[Queue, _Cursor] = {}  # No group that is still unreached comes before this cursor.
+        self._heaps: dict[Queue, list[_Cursor]] = {leaf: [] for leaf in keys}
+        for leaf in keys:
+            self._reach_next(leaf)
         self._shares = session.shares if len(self._heaps) > 1 else {}  # One leaf has no rival to be compared with.
-        self._a_leaf_below = {queue: leaf for leaf in self._heaps for queue in leaf.path}
-        self._tournament = Tournament(self._heaps, self._order_key)
-        for leaf in self._heaps:
-            self.update_queue(leaf)
+        self._hold_tournament(keys)
 
     @property
     def first(self) -> Job | None:
@@ -70,12 +83,38 @@ class JobOrder:
     def update_queue(self, leaf: Queue) -> None:
         """The leaf's usage has changed. Even if nothing waits in it, that can move one of its ancestors."""
         if near := next((self._a_leaf_below[queue] for queue in leaf.path if queue in self._a_leaf_below), None):
-            self._tournament.enter(near, self._first_in(self._heaps[near]))
+            self._tournament.enter(near, self._first_in(near))
 
-    def _first_in(self, heap: list[_Cursor]) -> Job | None:
-        skipped, stopping = self._skipped, self._state.stopping
+    def keep_only(self, keys: KeysByLeaf) -> None:
+        """Drop the groups that are not among these, which are some of those that it began with."""
+        self._unreached, self._frontier = keys, {}
+        for leaf, heap in self._heaps.items():
+            if leaf in keys or heap:
+                kept = set(keys.get(leaf, ()))
+                heap[:] = [cursor for cursor in heap if cursor[2] is None or cursor[2].key in kept]
+                heapify(heap)
+                self._reach_next(leaf)
+        self._hold_tournament([leaf for leaf, heap in self._heaps.items() if heap])
+
+    def _hold_tournament(self, leaves: Collection[Queue]) -> None:
+        self._a_leaf_below = {queue: leaf for leaf in leaves for queue in leaf.path}
+        self._tournament = Tournament({leaf: self._first_in(leaf) for leaf in leaves}, self._order_key)
+
+    def _reach_next(self, leaf: Queue) -> None:
+        keys = self._unreached.get(leaf)
+        while keys:
+            group = self._groups.get(leaf, {}).get(keys.pop())
+            if group and group.key not in self._reached and not (self._sits_out and self._sits_out(group)):
+                self._reached.add(group.key)
+                front = group.front or group.read_after(None)
+                cursor = self._frontier[leaf] = front[0], next(self._serials), group, front, 0
+                heappush(self._heaps[leaf], cursor)
+                return
+
+    def _first_in(self, leaf: Queue) -> Job | None:
+        heap, skipped, stopping = self._heaps[leaf], self._skipped, self._state.stopping
         while heap:
-            rank, serial, group, read, at = heap[0]
+            rank, serial, group, read, at = cursor = heap[0]
             job = self._state.jobs[rank & ID_MASK]
             is_skipped = skipped and (job in skipped or job.key in skipped)
             # A job that is still stopping could not start, so what it was given would stand idle.
@@ -89,6 +128,8 @@ class JobOrder:
                 heapreplace(heap, (read[0], serial, group, read, 0))
             else:
                 heappop(heap)
+            if cursor is self._frontier.get(leaf):
+                self._reach_next(leaf)
         return None
 
     def _order_key(self, queue: Queue, job: Job) -> OrderKey:

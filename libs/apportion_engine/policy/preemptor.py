@@ -37,23 +37,33 @@ _QUEUE_AND_CHARGE = attrgetter("job.queue", "charge")
 class Preemptor:
     """It judges by each queue's `usage` at the moment that it is made, so tentative changes do not sway it.
 
-    It can be asked only about the `leaves` that it is given. With `moves_anyone`, an in-quota reclaim may also move
-    jobs that it could not evict.
+    It can be asked only about the leaves that it is given, or `include`s. With `moves_anyone`, an in-quota reclaim may
+    also move jobs that it could not evict.
     """
 
     def __init__(
-        self, session: Session, job: Job, rule: Rule, leaves: Iterable[Queue], moves_anyone: bool = False
+        self, session: Session, job: Job, rule: Rule, leaves: Iterable[Queue] = (), moves_anyone: bool = False
     ) -> None:
         self.job, self.rule, self.shares = job, rule, session.shares
-        self._now_ms, self._leaves = session.now_ms, list(leaves)
+        self._now_ms, self._leaves = session.now_ms, dict[Queue, None]()
         self._mode, self._evicted_for = session.state.settings.in_quota_reclaim, session.state.damping.evicted_for
+        self._just_evicted_for = session.evicted_for
         self._protected_until_ms = session.state.protected_until_ms
-        self._moves_anyone = moves_anyone or rule == "consolidate"
+        self.moves_anyone = moves_anyone or rule == "consolidate"
         self.reclaims = rule in ("reclaim", "inQuotaReclaim")
         self.strict_priority = self._mode == "strictPriority"
         self.estimate = session.layout.estimate(job)
-        self.usage = {queue: queue.allocated.copy() for leaf in (job.queue, *self._leaves) for queue in leaf.path}
+        self.usage = {queue: queue.allocated.copy() for queue in job.queue.path}
         self._subtrees: dict[Queue, tuple[Queue, Queue]] = {}
+        self.include(leaves)
+
+    def include(self, leaves: Iterable[Queue]) -> None:
+        """The queues must use what they did when it was made."""
+        for leaf in leaves:
+            self._leaves[leaf] = None
+            for queue in leaf.path:
+                if queue not in self.usage:
+                    self.usage[queue] = queue.allocated.copy()
 
     def subtrees(self, leaf: Queue) -> tuple[Queue, Queue]:
         """Ours and theirs."""
@@ -68,7 +78,7 @@ class Preemptor:
         ours, theirs = self.subtrees(leaf)
         if self.rule == "preempt":
             return ours is theirs
-        if self._moves_anyone:
+        if self.moves_anyone:
             return True
         if ours is not theirs and self._borrows_above(ours, theirs, self.usage[theirs], self.estimate):
             return True
@@ -76,7 +86,7 @@ class Preemptor:
 
     def may_disturb(self, job: Job) -> bool:
         """For a job of a leaf that it may take from. A job never evicts one that it was itself evicted for."""
-        if self._evicted_for and (self.job.id, job.id) in self._evicted_for:
+        if (pair := (self.job.id, job.id)) in self._evicted_for or pair in self._just_evicted_for:
             return False
         if not job.record.preemptible or job is self.job:
             return False

@@ -1,7 +1,7 @@
 """The order in which queues are served. Victims are chosen in the same order backwards."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from heapq import heappop, heappush
 from itertools import count
 from operator import truediv
@@ -43,15 +43,24 @@ class Tournament(Generic[T]):
     Changing a leaf's item costs one key and one heap operation at each level where it has a rival.
     """
 
-    def __init__(self, leaves: Iterable[Queue], key: Callable[[Queue, T], OrderKey]) -> None:
-        entrants = Counter(queue.parent for queue in {queue for leaf in leaves for queue in leaf.path})
+    def __init__(self, items: Mapping[Queue, T | None], key: Callable[[Queue, T], OrderKey]) -> None:
+        """`items` has every leaf that will take part, with its first item."""
+        queues = sorted({queue for leaf in items for queue in leaf.path}, key=lambda queue: -len(queue.path))
+        entrants = Counter(queue.parent for queue in queues)
         self._heaps: dict[Queue, list[tuple[OrderKey, int, Queue, T]]] = {
             parent: [] for parent, children in entrants.items() if children > 1
         }
         self._key = key
-        self._serials = count()
-        self._latest: dict[Queue, int] = {}  # A queue's earlier entries stay in the heap, and are skipped.
-        self.winner: T | None = None
+        self._serials = count(1)
+        self._latest = dict.fromkeys(queues, 0)  # A queue's earlier entries stay in the heap, and are skipped.
+        best = dict(items)
+        for queue in queues:
+            if (item := best.get(queue)) is None:
+                continue
+            if (heap := self._heaps.get(queue.parent)) is not None:
+                heappush(heap, (key(queue, item), 0, queue, item))
+            best[queue.parent] = heap[0][3] if heap else item
+        self.winner = best.get(queues[-1].parent) if queues else None
 
     def enter(self, leaf: Queue, item: T | None) -> None:
         """Set the leaf's item, or with None withdraw it. Its keys are computed from the usage at this moment."""

@@ -37,9 +37,7 @@ def _in_queue_order(preemptor: Preemptor, by_leaf: dict[Queue, Iterator[VictimGr
         key = order_key(queue, shares[queue], usage[queue], plus(usage[queue], victim.charge, -1), strict)
         return tuple(map(neg, key))
 
-    tournament = Tournament(by_leaf, last_first)
-    for leaf, victims in by_leaf.items():
-        tournament.enter(leaf, next(victims, None))
+    tournament = Tournament({leaf: next(victims, None) for leaf, victims in by_leaf.items()}, last_first)
     while victim := tournament.winner:
         yield victim
         leaf = victim.job.queue
@@ -57,7 +55,7 @@ def _victims_in_leaf(preemptor: Preemptor, jobs: JobTable, ranks: "SortedList[in
         job = jobs[rank & ID_MASK]
         if not preemptor.may_disturb(job):
             continue
-        for victim in _victims_of_job(preemptor, job):
+        for victim in victims_of_job(preemptor, job):
             if victim.is_minimum and len(job.active) > job.min_remaining:
                 heappush(deferred, (-(job.base_rank | AT_MINIMUM), victim))
             else:
@@ -66,7 +64,7 @@ def _victims_in_leaf(preemptor: Preemptor, jobs: JobTable, ranks: "SortedList[in
         yield heappop(deferred)[1]
 
 
-def _victims_of_job(preemptor: Preemptor, job: Job) -> list[VictimGroup]:
+def victims_of_job(preemptor: Preemptor, job: Job) -> list[VictimGroup]:
     """Its elastic replicas, newest first, and then its minimum if every one of its replicas may be stopped."""
     if len(job.active) == 1:
         (only,) = job.active.values()

@@ -53,11 +53,13 @@ def _needs(job: Job) -> Iterator[tuple[str, Callable[[Layout], bool]]]:
 
 def _has_labels(selector: Selector, layout: Layout) -> bool:
     """The layout's indexes spare a look at every node for each waiting job, but leave out the unusable ones."""
-    return bool(layout.match(selector, (), True).nodes_of_kind) or any(
+    return bool(layout.with_labels(selector).any()) or any(
         all(node.spec.labels.get(key) in values for key, values in selector) for node in layout.unusable
     )
 
 
 def _offers(resource: str, layout: Layout) -> bool:
-    kinds = (*layout.kinds, *(node.spec.hardware for node in layout.unusable))
-    return any(kind.gpu_memory if resource == GPU_MEMORY else dict(kind.resources).get(resource) for kind in kinds)
+    kinds = (node.spec.hardware for node in layout.unusable)
+    return resource in layout.offers.smallest or any(
+        kind.gpu_memory if resource == GPU_MEMORY else dict(kind.resources).get(resource) for kind in kinds
+    )

@@ -9,19 +9,20 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property
-from itertools import product
+
+import numpy as np
 
 from apportion.amounts import GPU_MEMORY, Amount, show, write_amount
 from apportion.durations import write_duration
 from apportion.words import counted, some
-from apportion_engine.model.columns import CPU, GPU, Charge, Footprint, plus, total, within
+from apportion_engine.model.columns import GPU, Charge, plus, total, within
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, shift
-from apportion_engine.model.layout import Fit
+from apportion_engine.model.layout import EXCLUDED, Fit
 from apportion_engine.model.requests import amounts_with_defaults
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
-from apportion_engine.policy.admission import cheapest_first, exceeded_bound, usage_with_holds
+from apportion_engine.policy.admission import admitted_options, exceeded_at_most, exceeded_bound, usage_with_holds
 from apportion_engine.records.values import Request, nearest_thousandths
 from apportion_engine.reporting.borrowers import Borrowers
 from apportion_engine.reporting.other_shards import find_elsewhere, write_selector
@@ -86,17 +87,17 @@ class PendingReasons:
         if not layout.nodes:
             states = " or ".join(sorted({node.spec.state for node in layout.unusable}))
             return f"every node of its shard is {states}" if states else "its shard has no nodes"
-        if not layout.match(request.require, (), True).nodes_of_kind:
+        if not layout.with_labels(request.require).any():
             wanted = write_selector(request.require)
             return f"no usable node has the labels that it requires: {wanted}{self._unusable_nodes()}"
-        if not fit.match.nodes_of_kind:
+        if not (usable := fit.ranks != EXCLUDED).any():
             return "it has no command. Such a job runs only on a simulated node, and none that it could use is ready"
         if count := fit.count_when_empty(job.increment):
             needs = f"It needs {job.increment} replicas of {self._request(job)} at once"
             return f"the gang is too large for the shard. {needs}, and the empty shard fits only {count}"
-        kinds = fit.match.nodes_of_kind
-        for name, (value, percent) in amounts_with_defaults([layout.kinds[kind] for kind in kinds], request):
-            largest = max(self._offered(name, kind, request) for kind in kinds)
+        most = layout.most_offered(usable, request.shared_cpu)
+        for name, (value, percent) in amounts_with_defaults(most, request):
+            largest = most.get(name, 0)
             asks = f"It asks for {_amount(request, name, (value, percent))}"
             if not largest:
                 return f"no node has any {name}. {asks}, and no node that it could use has any{self._unusable_nodes()}"
@@ -107,21 +108,12 @@ class PendingReasons:
         nodes = counted(len(layout.nodes), "node")
         return f"no node is large enough. A replica asks for {self._request(job)}, and of {nodes}, none has all of that"
 
-    def _offered(self, name: str, kind: int, request: Request) -> int:
-        """The most of a resource that one replica could get on an empty node of this kind."""
-        layout = self._state.layout
-        hardware, (free, _) = layout.kinds[kind], layout.free_when_empty[kind]
-        if name == GPU_MEMORY:
-            return hardware.gpu_memory if free[GPU] else 0
-        column = layout.columns.index.get(name)
-        if column == CPU and request.shared_cpu:
-            return max(free[CPU], hardware.pool_cores)
-        return 0 if column is None else free[column]
-
     def _not_admitted(self, job: Job, fit: Fit) -> str | None:
-        if not all(exceeded_bound(job, each.charge, job.increment, each.extra_parts) for each in fit.footprints):
+        if not exceeded_at_most(job, fit, job.increment):
             return None
-        charge, extra_parts = min((each.charge, each.extra_parts) for each in fit.footprints)
+        if not fit.uniform and admitted_options(job, fit, job.increment).any():
+            return None
+        charge, extra_parts = _cheapest(fit)
         exceeded = exceeded_bound(job, charge, job.increment, extra_parts)
         assert exceeded
         (bound, queue, column), columns = exceeded, self._state.columns
@@ -133,7 +125,7 @@ class PendingReasons:
         name = columns.names[column]
         needed = exactly(dict(charge)[column] * job.increment, extra_parts * job.increment)
         cause = f"it would exceed the {name} {bound} of queue {queue.name}. It needs {needed} {name}"
-        with_holds = ", counting resources that are held for a job" if queue.holds else ""
+        with_holds = ", counting resources that are held for a job" if any(queue.held) else ""
         if bound == "limit":
             used, limit = exactly(allocated[column], queue.extra_parts), columns.show(column, queue.limit[column])
             return f"{cause}, and queue {queue.name} already uses {used} of its limit of {limit}{with_holds}"
@@ -146,8 +138,8 @@ class PendingReasons:
 
     def _no_fit(self, job: Job, fit: Fit) -> str:
         shortages, increment = self._shortages.of(fit), job.increment
-        by_cost = cheapest_first(job, fit.footprints, increment)
-        admitted = _count_admitted(job, fit, by_cost, shortages.with_enough) if by_cost else increment
+        exceeded = exceeded_at_most(job, fit, increment)
+        admitted = _count_admitted(job, fit, exceeded.column, shortages.with_enough) if exceeded else increment
         fit_now = fit_later = 0
         for node in shortages.with_enough:
             options = tuple(it for it in fit.options_on(node) if not exceeded_bound(job, it.charge, 1, it.extra_parts))
@@ -217,7 +209,7 @@ class PendingReasons:
 
     def _request(self, job: Job) -> str:
         request = job.shape.request
-        amounts = amounts_with_defaults(self._state.layout.kinds, request)
+        amounts = amounts_with_defaults(self._state.layout.offers.somewhere, request)
         return ", ".join(_amount(request, *each) for each in amounts) or "nothing"
 
     def _time_until(self, then_ms: int) -> str:
@@ -240,14 +232,26 @@ class PendingReasons:
         return Borrowers(self._session)
 
 
-def _count_admitted(job: Job, fit: Fit, footprints: list[Footprint], nodes: list[Node]) -> int:
-    """How many replicas fit on these nodes within the queue's bounds, if they take these footprints in turn."""
+def _cheapest(fit: Fit) -> tuple[Charge, int]:
+    """The charge and the extra parts of the footprint that costs least, by the first resource that differs."""
+    if uniform := fit.uniform:
+        return uniform.charge, uniform.extra_parts
+    resolved = fit.on_kinds()
+    first = np.lexsort((resolved.extra_parts[resolved.possible], *resolved.charge[resolved.possible].T[::-1]))[0]
+    kind, is_dedicated = np.argwhere(resolved.possible)[first].tolist()
+    footprint = fit.options(kind)[-is_dedicated]
+    return footprint.charge, footprint.extra_parts
+
+
+def _count_admitted(job: Job, fit: Fit, column: int, nodes: list[Node]) -> int:
+    """How many replicas fit on these nodes within the queue's bounds, if those charged least in a column go first."""
     free_on = {node: node.free.copy() for node in nodes}
+    options = [(footprint, node) for node in nodes for footprint in fit.options_on(node)]
     charge: Charge = ()
     count = extra_parts = 0
-    for footprint, (node, free) in product(footprints, free_on.items()):
-        fitting = footprint.count_in(free, node.devices) if footprint in fit.options_on(node) else 0
-        for _ in range(min(fitting, job.increment - count)):
+    for footprint, node in sorted(options, key=lambda option: dict(option[0].charge).get(column, 0)):
+        free = free_on[node]
+        for _ in range(min(footprint.count_in(free, node.devices), job.increment - count)):
             if exceeded_bound(job, more := total((charge, footprint.charge)), 1, extra_parts + footprint.extra_parts):
                 break
             shift(free, node.devices, footprint, (), -1)

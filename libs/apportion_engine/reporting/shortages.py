@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
-from apportion_engine.model.columns import GPU, POOL
+from apportion_engine.arrays import Flags, Ints
+from apportion_engine.model.columns import GPU, POOL, plus
 from apportion_engine.model.entities import Node
-from apportion_engine.model.layout import EXCLUDED, Fit, Layout
+from apportion_engine.model.layout import DEDICATED, EXCLUDED, POOLED, Fit, Layout
 from apportion_engine.records.values import PART_SHIFT, WHOLE_GPU
 
 
@@ -32,9 +32,9 @@ class ShortageFinder:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._free = np.array([[_most_gpu(node.devices), *node.free[1:]] for node in layout.nodes], np.int64)
-        self._most_parts = np.array([max(node.devices, default=0) for node in layout.nodes], np.int64)
-        self._kind_of = np.array(layout.kind_of, np.intp)
+        free = [[_most_gpu(node.devices), *node.free[1:]] for node in layout.rows]
+        self._free = np.array(free, np.int64).T.copy()  # [column, node]
+        self._most_parts = np.array([max(node.devices, default=0) for node in layout.rows], np.int64)
         self._known: dict[Fit, Shortages] = {}
 
     def of(self, fit: Fit) -> Shortages:
@@ -43,32 +43,36 @@ class ShortageFinder:
         return self._known[fit]
 
     def _find(self, fit: Fit) -> Shortages:
-        free, matching = self._free, fit.match.ranks != EXCLUDED
-        kind_of = self._kind_of * (not fit.uniform)  # A uniform shape is looked up as kind 0 everywhere.
-        needs, parts, large_enough = (by_kind[kind_of] for by_kind in self._needs_by_kind(fit))
-        is_short = (needs > 0) & (needs > free[:, None, :])
-        is_short[:, :, GPU] |= ((parts > 0) & (parts > self._most_parts))[:, None]
-        has_enough = matching & large_enough & ~np.all(np.any(is_short, axis=2), axis=1)
-        uncounted, lacking = matching & large_enough & ~has_enough, []
-        for column in range(free.shape[1]):
-            nodes = uncounted & is_short[:, 1, column]
-            if column != POOL and nodes.any():
-                lacking.append(Shortage(column, int(nodes.sum()), max(int(free[nodes, column].max()), 0)))
+        matching = fit.ranks != EXCLUDED
+        if uniform := fit.uniform:
+            is_short = self._is_short(
+                np.array(plus([0] * len(self._free), uniform.on_node))[:, None], uniform.per_device
+            )
+            candidates, has_enough = matching, matching & ~is_short.any(axis=0)
+        else:
+            resolved, kinds = fit.on_kinds(), self._layout.kind_of[: len(matching)]
+            possible, needs, parts = (
+                resolved.possible[kinds].T & matching,
+                resolved.on_node[kinds].T,
+                resolved.per_device[kinds].T,
+            )
+            in_pool, is_short = (self._is_short(needs[:, option], parts[option]) for option in (POOLED, DEDICATED))
+            has_enough = possible[POOLED] & ~in_pool.any(axis=0) | possible[DEDICATED] & ~is_short.any(axis=0)
+            candidates, is_short = possible.any(axis=0), np.where(possible[DEDICATED], is_short, in_pool)
+        uncounted, lacking = candidates & ~has_enough, []
+        for column, free in enumerate(self._free):
+            if column != POOL and (count := int(np.count_nonzero(nodes := uncounted & is_short[column]))):
+                lacking.append(Shortage(column, count, max(int(free[nodes].max()), 0)))
                 uncounted &= ~nodes
-        with_enough = [self._layout.nodes[row] for row in np.flatnonzero(has_enough).tolist()]
-        return Shortages(int(matching.sum()), with_enough, int((matching & ~large_enough).sum()), lacking)
+        with_enough = [self._layout.rows[row] for row in has_enough.nonzero()[0].tolist()]
+        count = int(np.count_nonzero(matching))
+        return Shortages(count, with_enough, count - int(np.count_nonzero(candidates)), lacking)
 
-    def _needs_by_kind(self, fit: Fit) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-        """By kind: what a replica needs as [first or last option, column], its parts of a GPU, and if it can run."""
-        needs = np.zeros((len(self._layout.kinds), 2, self._free.shape[1]), np.int64)
-        parts, large_enough = np.zeros(len(needs), np.int64), np.zeros(len(needs), np.bool_)
-        for kind in [0] if fit.uniform else fit.match.nodes_of_kind:
-            options = fit.options(kind)
-            for row, footprint in zip(needs[kind], (*options[:1], *options[-1:]), strict=False):
-                parts[kind], large_enough[kind] = footprint.per_device, True
-                for column, amount in footprint.on_node:
-                    row[column] = amount
-        return needs, parts, large_enough
+    def _is_short(self, needs: Ints, parts: Ints | int) -> Flags:
+        """By [column, node]."""
+        is_short: Flags = (needs > 0) & (needs > self._free)
+        is_short[GPU] |= (parts > 0) & (parts > self._most_parts)
+        return is_short
 
 
 def _most_gpu(devices: list[int]) -> int:

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apportion.amounts import MILLI
+from apportion_engine.compiling import by_reference, compiled, entries_using
 from apportion_engine.model.columns import CPU, GPU, MEMORY, POOL
 from apportion_engine.records.values import PART_SHIFT, WHOLE_GPU
 from apportion_engine.scoring.arrays import (
     BINPACK,
+    CONSTANTS,
     DEDICATED_SHIFT,
     DEFRAG,
     DEFRAG_SHIFT,
@@ -34,9 +36,9 @@ from apportion_engine.scoring.arrays import (
     Array,
     Arrays,
 )
-from apportion_engine.scoring.compiling import compiled, entry
 
 xp = np
+entry = entries_using(CONSTANTS, Arrays._fields)
 
 
 @compiled
@@ -179,6 +181,7 @@ def _take(a: Arrays, slot: int, node: int, out: Array, length: int) -> int:
 
 @entry
 def _load(a: Arrays, nodes: Array, offsets: Array, vectors: Array) -> None:
+    a = by_reference(a)
     a.clock[0] += 1
     for index in range(len(nodes)):
         node = nodes[index]
@@ -189,12 +192,14 @@ def _load(a: Arrays, nodes: Array, offsets: Array, vectors: Array) -> None:
 
 @entry
 def _fill(a: Arrays, slots: Array, best: Array) -> None:
+    a = by_reference(a)
     for index in range(len(slots)):
         best[index] = _refresh(a, slots[index])[0]
 
 
 @entry
 def _place(a: Arrays, slots: Array, counts: Array, out: Array) -> int:
+    a = by_reference(a)
     length = 0
     for index in range(len(slots)):
         for _ in range(counts[index]):

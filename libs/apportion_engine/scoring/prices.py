@@ -11,8 +11,8 @@ from math import gcd
 import numpy as np
 
 from apportion.amounts import MILLI
+from apportion_engine.compiling import entries_using
 from apportion_engine.scoring.arrays import Array
-from apportion_engine.scoring.compiling import entry
 
 _ROUNDS = 512
 _WHOLE = MILLI << 10  # The price of a device.
@@ -31,7 +31,7 @@ def remainder_worths(shares: tuple[tuple[int, int], ...], whole: int) -> tuple[i
     return tuple((totals * whole // totals[-1])[np.arange(MILLI + 1) // unit].tolist())
 
 
-@entry
+@entries_using(MILLI)
 def _settle_prices(sizes: Array, jobs: Array, prices: Array, worths: Array, last: Array, totals: Array) -> None:
     """Add the worths of the later rounds to `totals`.
 

@@ -7,12 +7,13 @@ from itertools import islice
 from typing import TypeVar, cast
 
 from apportion_engine.model.entities import Binding, Node
+from apportion_engine.model.layout import Layout
 from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
 from apportion_engine.scoring.arrays import Kernels
 from apportion_engine.scoring.backends import Backend, Scoring, choose_backend, first_line
 from apportion_engine.scoring.crossover import MAX_SHAPES, Clock, timed
-from apportion_engine.scoring.mix import Mix, expected_mix
+from apportion_engine.scoring.mix import Mix, Needs, count_needs, expected_mix
 from apportion_engine.scoring.table import MAX_ASKS, Ask, Table
 
 __all__ = ["MAX_ASKS", "Ask", "Scorer"]
@@ -31,14 +32,17 @@ class Scorer:
         self, state: State, scoring: Scoring, *, counts_stopping_as_free: bool = False, clock: Clock | None = None
     ) -> None:
         self._state, self._scoring, self._clock = state, scoring, clock
+        self.counts_stopping_as_free = counts_stopping_as_free
         self._free_on = Node.free_later if counts_stopping_as_free else Node.free_now
         self.backend: Backend = "cpu"
         self.problem: str | None = None
         self._table: Table | None = None
         self._offered: list[Binding] = []  # What the table has counted as taken, whether the caller took it or not.
         self._mix: Mix | None = None
-        self._built_for: tuple[object, str] | None = None
-        self._mix_lasts_until = 0
+        self._version = -1  # Of the layout, when the mix was made.
+        self._needs = Needs()
+        self._needs_for: tuple[Layout, str] | None = None
+        self._needs_until = 0, 0  # The jobs ever added, and the layout's version.
         self._gpu_is_faster: dict[tuple[int, int], bool] = {}  # By the powers of two of the nodes and the shapes.
 
     def fitting(self, shapes: Sequence[Shape]) -> list[Shape]:
@@ -57,6 +61,9 @@ class Scorer:
         self._offered = self._ask(lambda table: table.place([ask for ask, _ in asks], [count for _, count in asks]))
         return self._offered
 
+    def has_scores_for(self, shape: Shape) -> bool:
+        return self._table is not None and self._table.has(Ask(shape))
+
     def _ask(self, question: Callable[[Table], T]) -> T:
         try:
             return question(self._current_table())
@@ -69,17 +76,17 @@ class Scorer:
 
     def _current_table(self) -> Table:
         state, layout, policy = self._state, self._state.layout, self._state.settings.placement
-        changed = state.take_changed_nodes(reader=self)
+        changed = state.changed_nodes.take(self) or set()
         if self._offered:
             changed.update(node for node, _, _ in self._offered)
             self._offered = []
-        mix_is_old = policy == "defrag" and state.jobs_ever_added > self._mix_lasts_until
-        if self._mix is None or self._built_for != (layout, policy) or mix_is_old:
-            self._table = None
-            self._mix = expected_mix(layout, state.jobs.shapes.values() if policy == "defrag" else ())
-            self._built_for = layout, policy
-            # A new mix rescores everything, so it waits until a good part of the jobs is new.
-            self._mix_lasts_until = state.jobs_ever_added + max(len(state.jobs) // 2, len(layout.nodes) // 16)
+        if not self._needs_last(layout, policy):
+            self._needs = count_needs(layout, state.jobs.shapes.values() if policy == "defrag" else ())
+            self._needs_for, self._mix, few = (layout, policy), None, len(layout.nodes) // 16
+            # New needs rescore everything, so they wait until a good part of the jobs or of the nodes is new.
+            self._needs_until = state.jobs_ever_added + max(len(state.jobs) // 2, few), layout.version + few
+        if self._mix is None or self._version != layout.version:
+            self._table, self._mix, self._version = None, expected_mix(layout, self._needs), layout.version
         if self._table is None:
             self.backend = choose_backend(self._scoring, len(layout.nodes))
             if self._scoring == "auto" and self.backend == "gpu" and not self._gpu_proves_faster():
@@ -88,6 +95,11 @@ class Scorer:
         elif changed:
             self._table.load(changed)
         return self._table
+
+    def _needs_last(self, layout: Layout, policy: str) -> bool:
+        jobs, version = self._needs_until
+        is_recent = self._state.jobs_ever_added <= jobs and layout.version <= version
+        return self._needs_for == (layout, policy) and (is_recent or policy != "defrag")
 
     def _build(self, backend: Backend) -> Table:
         assert self._mix

@@ -17,6 +17,6 @@ async def test_a_round_that_was_frozen_for_an_hour_is_not_followed_by_hours_of_p
 
     rounds, clock, timers = [], SkippingClock(), preemption.Timers(tick_s=0.01, max_counted_round_s=0.01)
     monkeypatch.setattr(Scheduler, "preemption_round", frozen_round)
-    monkeypatch.setattr(preemption, "warm_up", lambda _: None)
+    monkeypatch.setattr(preemption, "warm_up_preemption", lambda: None)
     async with running(ledger.serve, "ledger"), running(preemption.serve, shards=(), clock=clock, timers=timers):
         assert await until(lambda: len(rounds) > 1)

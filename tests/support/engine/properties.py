@@ -92,6 +92,8 @@ def a_job_that_can_never_fit_changes_nothing(case):
 def the_services_decide_soundly_and_a_rebuilt_state_decides_alike(case):
     run = case.run(case.cluster).as_services()
     case.tally["plans of the services"] += len(run.plans)
+    if case.regime.is_live:
+        case.tally["rounds cut short"] += run.scheduler.rounds_cut_short
     _end_every_job(run)
 
 

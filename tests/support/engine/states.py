@@ -36,7 +36,10 @@ def contents(state):
             )
             for n in state.nodes.values()
         ],
-        "queues": [(q.name, named(q.allocated), named(q.non_preemptible), _ids(q.holds)) for q in state.tree.top_down],
+        "queues": [
+            (q.name, *map(named, (q.allocated, q.non_preemptible, q.held, q.held_non_preemptible)))
+            for q in state.tree.top_down
+        ],
         "jobs": [_job(job) for job in state.jobs.values()],
         "allocations": {
             a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)
@@ -55,6 +58,7 @@ def contents(state):
         "waiting": sorted(
             (list(g.ranks), g.replicas) for of_leaf in backlog.by_leaf.values() for g in of_leaf.values()
         ),
+        "allocations by leaf": {leaf.name: _ids(them) for leaf, them in state.running.items() if them},
         "running": {leaf.name: list(ranks) for leaf, ranks in backlog.running.items()},
         "broken": _ids(backlog.broken),
     }

@@ -1,5 +1,6 @@
 import pytest
 
+from apportion_engine.model.layout.fit import DEDICATED
 from apportion_engine.scoring import scorer, table
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.scoring.table import Ask
@@ -41,16 +42,16 @@ def test_more_shapes_than_slots_change_no_choice(policy, monkeypatch):
     assert list(Shard(file).churn(0, rounds=12, batch=8)) == expected
 
 
-def test_a_barred_footprint_is_not_used():
+def test_only_the_admitted_options_are_used():
     nodes = [{"name": name, "resources": {"cpu": cpu}} for name, cpu in (("small", 8), ("large", 64))]
     jobs = [{"name": "j", "queue": "all", "resources": {"cpu": "50%"}}]
     shard = Shard({"queues": [{"name": "all"}], "nodes": nodes, "jobs": jobs})
     shape = shard.state.jobs[0].shape
-    on_small, on_large = shard.state.layout.fit(shape).footprints
 
-    def nodes_without(*barred):
-        return [node.name for node, _, _ in shard.scorer.place([(Ask(shape, frozenset(barred)), 9)])]
+    def nodes_with(*kinds):
+        admitted = bytes(kind in kinds and option == DEDICATED for kind in range(2) for option in range(2))
+        return [node.name for node, _, _ in shard.scorer.place([(Ask(shape, admitted), 9)])]
 
-    assert nodes_without(on_small) == ["large", "large"]
-    assert nodes_without(on_large) == ["small", "small"]
-    assert nodes_without(on_small, on_large) == []
+    assert nodes_with(1) == ["large", "large"]
+    assert nodes_with(0) == ["small", "small"]
+    assert nodes_with() == []

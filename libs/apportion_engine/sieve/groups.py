@@ -1,0 +1,107 @@
+"""The groups of waiting jobs, in arrays."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from apportion_engine.arrays import Ints, RowNumbers, with_room
+from apportion_engine.model.backlog import PendingGroup
+from apportion_engine.model.entities import ID_MASK, PRIORITY_SHIFT, Job
+from apportion_engine.model.queues import Queue
+from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.model.state import State
+from apportion_engine.sieve import tables as t
+
+
+class GroupArrays:
+    def __init__(self, state: State, number: Mapping[Queue, int]) -> None:
+        self._state, self._layout, self._number = state, state.layout, number
+        self.table, self.keys = np.zeros((0, t.GROUP_FIELDS), np.int64), np.zeros(0, object)
+        self._row_of: dict[PendingGroup, int] = {}
+        self._numbers = RowNumbers()
+        self._oldest_first: Ints | None = None
+
+    def all_rows(self) -> Ints:
+        """In no fixed order, and with some that are unused."""
+        self._update()
+        return np.arange(self._numbers.end)
+
+    def oldest_first(self) -> Ints:
+        """By their first jobs, so that where a sifting's work runs out does not depend on how rows were handed out."""
+        self._update()
+        if self._oldest_first is None:
+            rows = self.table[: self._numbers.end, t.INCREMENT].nonzero()[0]
+            self._oldest_first = rows[self.table[rows, t.JOB].argsort(kind="stable")]
+        return self._oldest_first.copy()
+
+    def _update(self) -> None:
+        backlog = self._state.backlog
+        changed = backlog.changed_groups.take(self)
+        waiting = []
+        for group in backlog.groups() if changed is None else changed:
+            self._oldest_first = None
+            if group.replicas:
+                waiting.append(group)
+            elif (row := self._row_of.pop(group, None)) is not None:
+                self.table[row, t.INCREMENT], self.keys[row] = 0, None
+                self._numbers.give_back(row)
+        if waiting:
+            self._write(waiting)
+
+    def note_waits(self, rows: Ints) -> None:
+        """Fill in since when their first jobs wait. That takes the job itself, which placement has no need to load."""
+        for row in rows[self.table[rows, t.WAITING_SINCE] == t.UNKNOWN].tolist():
+            self.table[row, t.WAITING_SINCE :] = self._waits(self._state.jobs[self.table.item(row, t.JOB)])
+
+    def in_rank_order(self, rows: Ints) -> Ints:
+        table = self.table[rows]
+        return rows[np.lexsort((table[:, t.JOB], table[:, t.STANDING], -table[:, t.PRIORITY]))]
+
+    def row_for(self, job: Job) -> Ints:
+        """One job, in the form of a row of the table."""
+        return np.array((*self._fields(job.key, job.rank), *self._waits(job)), np.int64)
+
+    def _write(self, groups: list[PendingGroup]) -> None:
+        row_of = self._row_of
+        new = [group for group in groups if group not in row_of]
+        for group, fit in [(group, self._layout.fit(group.key.shape)) for group in groups]:
+            fit.could_ever_fit(group.key.increment)  # The layout counts only as far as it has been asked to.
+        row_of.update((group, self._numbers.take()) for group in new)
+        self.table, self.keys = with_room(self.table, self._numbers.end), with_room(self.keys, self._numbers.end)
+        for group in new:
+            self.keys[row_of[group]] = group.key
+        rows = [(*self._fields(group.key, group.ranks[0]), t.UNKNOWN, t.UNKNOWN) for group in groups]
+        self.table[[row_of[group] for group in groups]] = rows
+
+    def _fields(self, key: SchedulingKey, rank: int) -> tuple[int, ...]:
+        request, standing = self._layout.fit(key.shape).row, rank >> 64 & 3
+        priority = -(rank >> PRIORITY_SHIFT)
+        return request, self._number[key.queue], key.increment, key.preemptible, priority, standing, rank & ID_MASK
+
+    def _waits(self, job: Job) -> tuple[int, int]:
+        return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)
+
+
+class Shortlist:
+    """The groups that have passed the sieve. It is valid until the sieve is next asked about all groups."""
+
+    def __init__(self, groups: GroupArrays, rows: Ints, sift: Callable[[Ints], Ints]) -> None:
+        self._groups, self._sift, self._rows = groups, sift, sift(rows) if rows.size else rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def sift_again(self) -> None:
+        """Drop those that the tentative changes since have left without a chance."""
+        self._rows = self._sift(self._rows)
+
+    def by_leaf(self) -> dict[Queue, list[SchedulingKey]]:
+        """Each leaf's keys by the rank of their first jobs, the best last."""
+        if not self._rows.size:
+            return {}
+        table = self._groups.table[self._rows]
+        order = np.lexsort((table[:, t.JOB], table[:, t.STANDING], -table[:, t.PRIORITY], table[:, t.LEAF]))[::-1]
+        keys, leaves = self._groups.keys[self._rows[order]].tolist(), table[order, t.LEAF]
+        starts = [0, *((leaves[1:] != leaves[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
+        return {keys[start].queue: keys[start:end] for start, end in pairwise(starts)}

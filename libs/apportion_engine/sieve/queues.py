@@ -1,0 +1,79 @@
+"""The queue tree with its usage, bounds and shares, in arrays."""
+
+from operator import sub
+
+import numpy as np
+
+from apportion_engine.arrays import with_room
+from apportion_engine.model.columns import GPU
+from apportion_engine.model.queues import Queue, Shares
+from apportion_engine.model.state import State
+from apportion_engine.records.values import PART_SHIFT
+from apportion_engine.sieve import tables as t
+
+
+class QueueArrays:
+    """A queue keeps its `number` when the tree is edited, so that the rows which name it stay true."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._layout = state, state.layout
+        self.number: dict[Queue, int] = {state.tree.root: t.ROOT}
+        self.queues = np.zeros((1, t.QUEUE_FIELDS, self._layout.width))
+        self.columns = np.zeros((t.COLUMN_FIELDS, self._layout.width))
+        self.tree = np.zeros((1, t.TREE_FIELDS), np.int64)
+        self.top_down = self.heaps = np.zeros(0, np.int64)
+        self._settings: object = None
+        self._version = -1
+        self._shares: Shares = {}
+
+    def update_usage(self) -> None:
+        state, layout = self._state, self._layout
+        leaves, stale = state.changed_leaves.take(self), list[Queue]()
+        if self._version != layout.version:
+            self._version, stale = layout.version, state.tree.top_down
+            self.columns[t.IS_EVERYWHERE] = [name not in layout.offers.not_everywhere for name in state.columns.names]
+            self.columns[t.LARGEST_GPU] = max(layout.offers.largest_gpu, 1)
+        elif leaves:
+            stale = list({queue for leaf in leaves for queue in leaf.path})
+        if stale:
+            amounts: list[int] = []
+            for queue in stale:
+                amounts += self._usage(queue)
+            rows = np.fromiter(amounts, float, len(amounts)).reshape(len(stale), t.CEILING, -1)
+            self.queues[[self.number[queue] for queue in stale], : t.CEILING] = rows
+
+    def update_shares(self, shares: Shares) -> None:
+        if shares is not self._shares:
+            old, self._shares = self._shares, shares
+            if stale := [it for it in self._state.tree.top_down if shares[it] is not old.get(it)]:
+                rows = [
+                    (it.reclaim_ceiling, it.fair_share, it.entitlement, it.full_load)
+                    for it in map(shares.__getitem__, stale)
+                ]
+                self.queues[[self.number[queue] for queue in stale], t.CEILING : t.SPARE] = rows
+        self.columns[t.VARIES] = self._state.varying_columns
+
+    def _usage(self, queue: Queue) -> list[int]:
+        of_limit = list(map(sub, queue.limit, queue.allocated))
+        of_quota = list(map(sub, queue.quota, queue.non_preemptible))
+        of_limit[GPU] -= queue.extra_parts >> PART_SHIFT
+        of_quota[GPU] -= queue.non_preemptible_extra_parts >> PART_SHIFT
+        held = queue.held + queue.held_non_preemptible
+        return [*queue.allocated, *queue.quota, *of_limit, *of_quota, *held, *queue.floor]
+
+    def update_tree(self) -> None:
+        """Call it before the other two."""
+        state, number = self._state, self.number
+        if self._settings is state.settings:
+            return
+        self._settings, self._version = state.settings, -1
+        self.top_down = np.array([number.setdefault(queue, len(number)) for queue in state.tree.top_down], np.int64)
+        self.heaps = np.append(self.top_down, 0)  # Siblings are next to each other in `top_down`.
+        self.queues, self.tree = with_room(self.queues, len(number)), np.zeros((len(number), t.TREE_FIELDS), np.int64)
+        first_child = 0
+        for queue in (state.tree.root, *state.tree.top_down):
+            min_runtime_ms = 0 if state.protected_until_ms else queue.min_runtime_ms
+            own = number[queue.parent], queue.spec.priority, queue.index, min_runtime_ms
+            self.tree[number[queue], : t.FIRST_RUN] = *own, len(queue.children), first_child
+            self.tree[[number[child] for child in queue.children], t.HEAP_PLACE] = range(len(queue.children))
+            first_child += len(queue.children)

@@ -1,0 +1,166 @@
+"""Kernels for whom a job may take from. All but one say yes wherever the rule in `policy/` that they name could.
+
+A `job` is a row of `groups`.
+"""
+
+from math import inf
+
+from apportion_engine.compiling import compiled
+from apportion_engine.model.columns import GPU
+from apportion_engine.sieve import tables as t
+from apportion_engine.sieve.bounds import estimate, freed_by
+from apportion_engine.sieve.room import fits_somewhere
+from apportion_engine.sieve.tables import Array, Room, Setting, Work
+
+
+@compiled
+def stays_within(r: Room, w: Work, job: Array, queue: int, bound: int) -> bool:
+    for column in range(w.columns.shape[1]):
+        usage = w.queues[queue, t.ALLOCATED, column] + estimate(r, job, column)
+        if usage * t.ALMOST > w.queues[queue, bound, column]:
+            return False
+    return True
+
+
+@compiled
+def is_above(w: Work, queue: int, usage: int, bound: int) -> bool:
+    for column in range(w.columns.shape[1]):  # noqa: SIM110 - Numba has no generator expressions.
+        if w.queues[queue, usage, column] > w.queues[queue, bound, column]:
+            return True
+    return False
+
+
+@compiled
+def open_queues(r: Room, w: Work, s: Setting, job: Array, way: int) -> bool:
+    """Set each queue's ACCESS, after `Preemptor.may_take_from` and `may_evict_alone`. Returns whether any is open."""
+    for queue in w.top_down:
+        w.tree[queue, t.ACCESS] = t.MOVABLE if way == t.CONSOLIDATE else -1
+    r.counters[t.WORK] += len(w.top_down)
+    if way == t.CONSOLIDATE:
+        return True
+    ours, is_in_quota_so_far, is_any_open, outranks_any = job[t.LEAF], True, False, False
+    w.tree[ours, t.ACCESS] = w.tree[t.ROOT, t.ACCESS] = t.CLOSED
+    if way == t.PREEMPT:
+        open_own_leaf(w, ours)
+    while ours != t.ROOT and way != t.PREEMPT:
+        parent, is_in_quota = w.tree[ours, t.PARENT], stays_within(r, w, job, ours, t.QUOTA)
+        is_in_quota_so_far &= is_in_quota
+        may_outrank = way != t.RECLAIM and (s.strict_priority or is_in_quota_so_far)
+        for theirs in w.heaps[w.tree[parent, t.FIRST_CHILD] :][: w.tree[parent, t.CHILDREN]]:
+            if theirs != ours:
+                outranks = may_outrank and w.tree[ours, t.QUEUE_PRIORITY] > w.tree[theirs, t.QUEUE_PRIORITY]
+                access = t.OUTRANKED * outranks | _access_to_a_borrower(r, w, s, job, ours, theirs, is_in_quota)
+                w.tree[theirs, t.ACCESS], w.tree[theirs, t.SUBTREE] = access, theirs
+                is_any_open, outranks_any = is_any_open or access != t.CLOSED, outranks_any or outranks
+        ours = parent
+    at_least = t.MOVABLE if way == t.IN_QUOTA_MOVING_ANYONE and outranks_any else t.CLOSED
+    for queue in w.top_down:
+        if w.tree[queue, t.ACCESS] < 0:
+            parent = w.tree[queue, t.PARENT]
+            w.tree[queue, t.ACCESS], w.tree[queue, t.SUBTREE] = w.tree[parent, t.ACCESS], w.tree[parent, t.SUBTREE]
+        w.tree[queue, t.ACCESS] |= at_least
+    return is_any_open or way == t.PREEMPT
+
+
+@compiled
+def open_own_leaf(w: Work, leaf: int) -> None:
+    w.tree[leaf, t.ACCESS], w.tree[leaf, t.SUBTREE] = t.RECLAIMABLE, leaf
+    for column in range(w.columns.shape[1]):
+        w.queues[leaf, t.SPARE, column] = w.queues[leaf, t.STILL_SPARE, column] = inf
+
+
+@compiled
+def _access_to_a_borrower(r: Room, w: Work, s: Setting, job: Array, ours: int, theirs: int, is_in_quota: bool) -> int:
+    """The three tests of `Preemptor._reclaimable`, on the usage before any eviction. It sets their SPARE.
+
+    The last is stricter than there: it does not count on victims in our own subtree to lower our usage.
+    """
+    is_above_quota = is_above(w, theirs, t.ALLOCATED, t.QUOTA)
+    if not (is_in_quota and is_above_quota) and not is_above(w, theirs, t.ALLOCATED, t.ENTITLEMENT):
+        return t.CLOSED
+    our_load = their_load = 0.0
+    for column in range(w.columns.shape[1]):
+        we_use = (w.queues[ours, t.ALLOCATED, column] + estimate(r, job, column)) * t.ALMOST
+        they_use = w.queues[theirs, t.ALLOCATED, column]
+        our_fair, their_fair = w.queues[ours, t.FAIR_SHARE, column], w.queues[theirs, t.FAIR_SHARE, column]
+        spare = they_use - we_use * their_fair / our_fair if their_fair and we_use > our_fair else inf
+        if estimate(r, job, column) and spare < 0:
+            return t.MOVABLE
+        w.queues[theirs, t.SPARE, column] = w.queues[theirs, t.STILL_SPARE, column] = spare
+        our_load = max(our_load, we_use / w.queues[ours, t.FULL_LOAD, column])
+        their_load = max(their_load, they_use / w.queues[theirs, t.FULL_LOAD, column])
+    by_quota = int(is_above_quota) - int(not is_in_quota)
+    by_priority = w.tree[ours, t.QUEUE_PRIORITY] - w.tree[theirs, t.QUEUE_PRIORITY]
+    lead = (by_priority or by_quota) if s.strict_priority else (by_quota or by_priority)
+    return t.RECLAIMABLE if lead > 0 or (lead == 0 and our_load <= their_load) else t.MOVABLE
+
+
+@compiled
+def may_stop(w: Work, s: Setting, run: int) -> bool:
+    """`Preemptor.may_stop`."""
+    min_runtime_ms = w.tree[w.runs[run, t.RUN_LEAF], t.MIN_RUNTIME]
+    is_protected = min_runtime_ms and min_runtime_ms - w.runs[run, t.NEGATED_SINCE] > s.now_ms
+    return bool(w.runs[run, t.IS_STOPPABLE] and not is_protected)
+
+
+@compiled
+def may_evict(w: Work, run: int) -> bool:
+    """By its queue's ACCESS, and `Preemptor._keeps_floors`."""
+    queue, width = w.runs[run, t.RUN_LEAF], w.columns.shape[1]
+    access = w.tree[queue, t.ACCESS]
+    is_spare = access & t.RECLAIMABLE > 0
+    for column in range(width * is_spare):
+        charge = w.runs[run, t.RUN_FIELDS + width + column]
+        is_spare &= not charge or charge <= w.queues[w.tree[queue, t.SUBTREE], t.SPARE, column]
+    if is_spare:
+        return True
+    while w.tree[queue, t.ACCESS] & t.OUTRANKED:
+        for column in range(width):
+            charge = w.runs[run, t.RUN_FIELDS + width + column]
+            if charge and (w.queues[queue, t.FLOOR, column] + charge) * t.ALMOST > w.queues[queue, t.ALLOCATED, column]:
+                return False
+        queue = w.tree[queue, t.PARENT]
+    return bool(access & t.OUTRANKED)
+
+
+@compiled
+def gpus_freed(w: Work, run: int, above_floor: float) -> float:
+    """By evicting it, as far as its queue can still lose any. They are taken off its subtree's STILL_SPARE."""
+    queue = w.runs[run, t.RUN_LEAF]
+    access, subtree, gpus = w.tree[queue, t.ACCESS], w.tree[queue, t.SUBTREE], float(freed_by(w, run, GPU))
+    if access & t.OUTRANKED:
+        return gpus if access & t.RECLAIMABLE else min(gpus, max(above_floor, 0))
+    gpus = min(gpus, max(w.queues[subtree, t.STILL_SPARE, GPU], 0))
+    w.queues[subtree, t.STILL_SPARE, GPU] -= gpus
+    return gpus
+
+
+@compiled
+def could_move(r: Room, w: Work, s: Setting, run: int) -> bool:
+    return s.moves == t.ANYWHERE or (s.moves == t.TO_WHAT_IS_FREE and fits_somewhere(r, w.runs[run, t.RUN_REQUEST]))
+
+
+@compiled
+def is_behind(w: Work, run: int, job: Array) -> bool:
+    """Whether the run's job would come after this one in one queue."""
+    priority = w.runs[run, t.RUN_PRIORITY]
+    return bool(
+        priority < job[t.PRIORITY] or (priority == job[t.PRIORITY] and -w.runs[run, t.NEGATED_JOB] > job[t.JOB])
+    )
+
+
+@compiled
+def overtook(w: Work, run: int, job: Array) -> bool:
+    """`holds.overtook`."""
+    if -w.runs[run, t.NEGATED_SINCE] <= job[t.OVERTAKEN_SINCE]:
+        return False
+    return bool(w.runs[run, t.RUN_LEAF] != job[t.LEAF] or w.runs[run, t.JOB_IS_ELASTIC] or is_behind(w, run, job))
+
+
+@compiled
+def gives_way(w: Work, hold: int, job: Array) -> bool:
+    """`holds.hold_gives_way`."""
+    since_ms = -w.runs[hold, t.NEGATED_SINCE]
+    if (since_ms, -w.runs[hold, t.NEGATED_JOB]) < (job[t.WAITING_SINCE], job[t.JOB]):
+        return False
+    return bool(w.runs[hold, t.RUN_LEAF] != job[t.LEAF] or is_behind(w, hold, job))
