@@ -27,7 +27,7 @@ METHOD = (
     "Each time runs from the signal to the leader until a user, who asks again every half second, sees the work done. "
     "A frozen leader is then woken, and the cluster must still work."
 )
-_TARGETS_S: dict[Fault, int] = {"kill": 5, "freeze": 15}
+_TARGETS_S: dict[Fault, int] = {"kill": 5, "freeze": 5}
 _WORK = {
     "ledger": "a job is accepted, placed and started",
     "registry": "a cordon is answered",

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 from nats.aio.client import Client as Connection
@@ -97,6 +97,12 @@ class LiveCluster:
 
     async def probe(self, job: Job) -> float:
         """The seconds from submitting a job to its `placed` event. It is then cancelled."""
+        seconds = await self.placing(job)
+        await self.client.cancel([job.name])
+        return seconds
+
+    async def placing(self, job: Job) -> float:
+        """The seconds from submitting a job to its `placed` event."""
         events = await self.connection.subscribe(subjects.events(job.queue, job.name))
         await self.connection.flush()
         started_s = perf_counter()
@@ -105,10 +111,10 @@ class LiveCluster:
             while b'.job.placed"' not in (await events.next_msg(_TIMEOUT_S)).data:
                 pass
         except TimeoutError:
-            raise ApportionError(f"the probe was not placed: {(await self.client.job(job.name)).reason}") from None
+            reason = (await self.client.job(job.name)).reason or "its `placed` event has not arrived"
+            raise ApportionError(f"the probe was not placed in {_TIMEOUT_S} s: {reason}") from None
         seconds = perf_counter() - started_s
         await events.unsubscribe()
-        await self.client.cancel([job.name])
         return seconds
 
     async def latency(self, job: Job, probes: int) -> Latency:
@@ -124,7 +130,11 @@ def submissions(kinds: Sequence[Job], queues: Sequence[str], jobs: int, seed: in
     """Encoded requests that submit `jobs` jobs, each a copy of one of `kinds` in one of `queues`."""
     rng, names = random.Random(seed), (f"job-{number}" for number in range(jobs))
     specs = [kind.model_dump(mode="json", exclude_defaults=True) for kind in kinds]
-    while some := list(itertools.islice(names, _JOBS_PER_SUBMISSION)):
-        yield msgspec.json.encode(
-            {"jobs": [rng.choice(specs) | {"name": it, "queue": rng.choice(queues)} for it in some]}
-        )
+    return encoded(rng.choice(specs) | {"name": it, "queue": rng.choice(queues)} for it in names)
+
+
+def encoded(jobs: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    """Requests that submit these entries of a cluster file, a batch in each."""
+    left = iter(jobs)
+    while some := list(itertools.islice(left, _JOBS_PER_SUBMISSION)):
+        yield msgspec.json.encode({"jobs": some})

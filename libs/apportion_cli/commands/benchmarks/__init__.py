@@ -2,15 +2,16 @@
 
 import click
 
-from apportion_cli.commands.benchmarks import engine, live, soak
+from apportion_cli.commands.benchmarks import busy, engine, live, soak
 
 
-@click.group(commands=[*engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS])
+@click.group(commands=[*busy.COMMANDS, *engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS])
 def bench() -> None:
     """Measure Apportion on this machine. No running cluster is touched.
 
     \b
     Examples:
+      apportion bench busy --size 5
       apportion bench failover
       apportion bench packing
       apportion bench reclaim
