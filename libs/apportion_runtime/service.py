@@ -39,14 +39,19 @@ async def _until_signalled(service: str, main: Callable[[Bus], Awaitable[None]])
         levels = {"apportion_up": 1, "apportion_memory": psutil.Process().memory_info().rss}
         return [Point(name, value, {"service": service}) for name, value in levels.items()]
 
-    task = asyncio.create_task(_keep_running(service, main))
+    def stop() -> None:
+        was_signalled.set()
+        task.cancel()
+
+    was_signalled = asyncio.Event()
+    task = asyncio.create_task(_keep_running(service, main, was_signalled))
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError), metrics.reporting(process_gauges):
         await task
 
 
-async def _keep_running(service: str, main: Callable[[Bus], Awaitable[None]]) -> None:
+async def _keep_running(service: str, main: Callable[[Bus], Awaitable[None]], was_signalled: asyncio.Event) -> None:
     connected_before = False
     while True:
         try:
@@ -58,6 +63,9 @@ async def _keep_running(service: str, main: Callable[[Bus], Awaitable[None]]) ->
                     watch.cancel()
                 return
         except Exception as caught:
+            if was_signalled.is_set():  # An error during the cleanup takes the place of the cancellation.
+                _log.warning("could not stop cleanly (%r)", caught)
+                return
             error: BaseException = caught
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
