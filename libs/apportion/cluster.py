@@ -6,7 +6,7 @@ these classes. A field's `description` is what an editor shows for it, and docs/
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -38,6 +38,7 @@ from apportion.model import (
     Variable,
     any_case,
     at_most,
+    fold,
 )
 from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, size_of, written_as
 
@@ -49,6 +50,7 @@ _NAME_RULE = "Letters, digits, '-', '_' and '.'."
 InQuotaReclaim = Literal["disabled", "withinQuota", "strictPriority"]
 Placement = Literal["defrag", "binpack", "spread"]
 CpuMode = Literal["dedicated", "shared"]
+Order = Literal["submitted", "smallestFirst"]
 
 
 def _refuse_assignments(env: object) -> object:
@@ -63,6 +65,17 @@ def _write_time_limit(limit: timedelta, dump: SerializationInfo) -> str:
     return limit.written if isinstance(limit, Unitless) and dump.context == AS_WRITTEN else write_duration(limit)
 
 
+def _parse_move_loss(written: object) -> timedelta | Literal["unlimited"]:
+    return "unlimited" if isinstance(written, str) and fold(written) == "unlimited" else parse_duration(written)
+
+
+def _write_move_loss(loss: timedelta | Literal["unlimited"]) -> str:
+    return loss if isinstance(loss, str) else write_duration(loss)
+
+
+MoveLoss = Annotated[
+    timedelta | Literal["unlimited"], PlainValidator(_parse_move_loss), PlainSerializer(_write_move_loss)
+]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(lambda value: write_duration(value))]
 _TimeLimit = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(_write_time_limit)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), NUMERIC]
@@ -99,6 +112,23 @@ class Shard(Input):
     max_grace_period: Duration = Field(
         default=timedelta(hours=1), description="The upper limit on a job's `gracePeriod`."
     )
+    order: Annotated[Order, any_case(Order)] = Field(
+        default="submitted", description="How a queue's jobs of equal priority are ranked."
+    )
+    max_move_loss: MoveLoss = Field(
+        default=timedelta(hours=1),
+        description="The GPU time that moves may throw away for each GPU that they let start, or `unlimited`.",
+    )
+    usage_half_life: Duration | None = Field(
+        default=None, description="If set, a queue's past use lowers its part of the surplus, and fades at this rate."
+    )
+
+    @field_validator("usage_half_life")
+    @classmethod
+    def _half_life_is_positive(cls, value: timedelta | None) -> timedelta | None:
+        if value == timedelta(0):
+            raise ValueError("a half-life of 0 would remember nothing; leave it out to ignore past usage")
+        return value
 
 
 class Queue(Input):
@@ -112,6 +142,17 @@ class Queue(Input):
     resources: Quotas = Field(
         default_factory=dict,
         description="The quota, limit, weight and floor of each resource. One that is left out is unlimited.",
+    )
+    order: Annotated[Order, any_case(Order)] | None = Field(
+        default=None, description="Overrides the shard's `order` for this queue and those below it."
+    )
+    shrink_for_waiting: bool | None = Field(
+        default=None,
+        description="Whether an elastic job gives up spare replicas to a job of equal priority that cannot start. "
+        "By default as in the parent, or else false.",
+    )
+    used_gpu_hours: Annotated[float, Field(ge=0, le=10**12), NUMERIC] | None = Field(
+        default=None, description="Its past use, already faded by the shard's `usageHalfLife`. `apply` ignores it."
     )
 
 
@@ -201,6 +242,9 @@ class Job(Input):
         default=None, description="How long an attempt may run before it is stopped and counts as failed."
     )
     grace_period: Duration = Field(default=timedelta(seconds=30), description="The time between SIGTERM and SIGKILL.")
+    checkpoint_every: Duration | None = Field(
+        default=None, description="How often it saves its work. Stopping it loses at most this much of its run."
+    )
     retries: Annotated[int, Field(ge=0, le=1_000_000), NUMERIC] = Field(
         default=0, description="How many failures, of all replicas together, are retried."
     )
@@ -249,7 +293,20 @@ class Job(Input):
             raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, which names the job's own GPUs; ask for gpu instead")
         if self.time_limit == timedelta(0):
             raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
+        if self.checkpoint_every == timedelta(0):
+            raise ValueError("checkpointEvery must be above 0; leave it out for a job that saves nothing")
         return self
+
+
+class Reservation(Input):
+    name: Name = Field(description=_NAME_RULE)
+    nodes: Tidy[list[Name]] = Field(default_factory=list, description="The nodes, by name.")
+    require: Selector = Field(default_factory=dict, description="Or the labels that the nodes have.")
+    start: datetime | Duration = Field(alias="from", description="A time, or a length of time from now.")
+    until: datetime | Duration = Field(description="A time, or a length of time from now.")
+    queues: Tidy[list[Name]] = Field(
+        default_factory=list, description="The queues that may use the nodes. Without any, it is maintenance."
+    )
 
 
 class Cluster(Input):
@@ -265,6 +322,9 @@ class Cluster(Input):
         description="Machines, for `plan`, `simulate` and `agent --simulate`. `apply` ignores them.",
     )
     jobs: Tidy[list[Job]] = Field(default_factory=list, description="The jobs, in the order of their submission.")
+    reservations: Tidy[list[Reservation]] = Field(
+        default_factory=list, description="Nodes that are kept for some queues, or for maintenance, for a time."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

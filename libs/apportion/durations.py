@@ -70,3 +70,7 @@ def write_duration(duration: timedelta, max_parts: int = len(_UNITS_MS)) -> str:
 
 def milliseconds(duration: timedelta) -> int:
     return duration // timedelta(milliseconds=1)
+
+
+def optional_milliseconds(duration: timedelta | None) -> int | None:
+    return None if duration is None else milliseconds(duration)

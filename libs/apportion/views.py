@@ -14,7 +14,9 @@ JobState = Literal["pending", "starting", "running", "stopping", JobOutcome]
 AllocationState = Literal["reserved", "starting", "running", "stopping", "ended"]
 AllocationOutcome = Literal[JobOutcome, "evicted", "moved", "lost", "released"]
 NodeState = Literal["ready", "pressured", "cordoned", "draining", "silent", "lost"]
-Rule = Literal["allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang", "drain"]
+Rule = Literal[
+    "allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang", "drain", "reservation", "backfill"
+]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 

@@ -47,10 +47,18 @@ from apportion_engine.records.changes import Change
 from apportion_engine.records.decisions import Decision, Placement, Victim
 from apportion_engine.records.job_batch import JobBatch
 from apportion_engine.records.job_record import JOB_RECORD_VERSION, JobRecord
-from apportion_engine.records.values import WEIGHT_ONE, AllocatedResources, Hardware, QueueBounds, QueueSpec, Request
+from apportion_engine.records.values import (
+    WEIGHT_ONE,
+    AllocatedResources,
+    Hardware,
+    QueueBounds,
+    QueueSpec,
+    Request,
+    ReservationSpec,
+)
 from apportion_engine.reporting import views
 from apportion_engine.reporting.evictions import gpu_seconds
-from apportion_engine.reporting.reasons import PendingReasons
+from apportion_engine.reporting.reasons import Outlook, PendingReasons
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.scoring.backends import Scoring, describe_backend, gpu_problem
 from apportion_engine.warming import warm_up, warm_up_preemption
@@ -77,12 +85,14 @@ __all__ = [
     "JobRecord",
     "Mode",
     "Observer",
+    "Outlook",
     "PendingReasons",
     "Placement",
     "Queue",
     "QueueBounds",
     "QueueSpec",
     "Request",
+    "ReservationSpec",
     "Scheduler",
     "Scoring",
     "Shares",

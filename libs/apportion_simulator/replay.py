@@ -57,13 +57,13 @@ class _Event(NamedTuple):
     action: Callable[[], None]
 
 
-def replays(cluster: Cluster, stop_delay: StopDelay = None) -> dict[str, "Replay"]:
+def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) -> dict[str, "Replay"]:
     """One for each shard. Raises BadInputError if the cluster is inconsistent."""
     require_few_replicas(cluster)
     jobs = sorted(cluster.jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
     ids = count(1)
-    by_shard = {shard: Replay(state, jobs, ids, stop_delay) for shard, state in load(start, ids).items()}
+    by_shard = {shard: Replay(state, jobs, ids, stop_delay) for shard, state in load(start, ids, unix_ms).items()}
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
     for job_id, job in enumerate(jobs[len(start.jobs) :], len(start.jobs)):

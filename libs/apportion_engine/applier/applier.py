@@ -28,6 +28,7 @@ from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.decisions import Decision
+from apportion_engine.records.values import ReservationSpec
 from apportion_engine.reporting.evictions import describe_drain
 from apportion_engine.session import Session
 
@@ -146,6 +147,10 @@ class Applier:
         for job, nominated in reversed(list(self.state.nominated.items())):
             if any(exceeded_bound(job, each.footprint.charge, replicas=0) for each in nominated):
                 self._withdraw_nominations(job, "it no longer fits a limit or quota of its queue")
+
+    def reserve(self, reservations: Iterable[ReservationSpec]) -> None:
+        """Replace all the reservations. Those of other shards' nodes have no effect."""
+        self.apply(changes.ReservationsSet(tuple(reservations), self.now_ms))
 
     def set_node(self, spec: changes.NodeSet) -> None:
         """When a node changes, the nominations and holds on it are dropped."""

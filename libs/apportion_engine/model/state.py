@@ -48,6 +48,8 @@ class State:
         self.holds: dict[Job, Hold] = {}
         self.hold_expired_ms: dict[Job, int] = {}  # When each job's last hold ran out of time.
         self.damping = Damping()
+        self.reservations = changes.ReservationsSet((), 0)
+        self.past_usage = changes.UsageSet({}, 0)
         # Until when an allocation is safe from a job under a rule. Only the audit sets it, for a KAI cluster, whose
         # minimum runtimes depend on who asks.
         self.protected_until_ms: Callable[[Allocation, Job, Rule], int] | None = None
@@ -157,6 +159,10 @@ class State:
                 self._node_changed(self.nodes.pop(change.name), is_there=False)
             case changes.Configured():
                 self._configure(change)
+            case changes.ReservationsSet():
+                self.reservations = change
+            case changes.UsageSet():
+                self.past_usage = change
             case changes.DampingRestored():
                 self.damping.restore(change)
             case _:

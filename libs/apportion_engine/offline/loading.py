@@ -55,8 +55,11 @@ def require_few_replicas(cluster: Cluster) -> None:
         )
 
 
-def load(cluster: Cluster, ids: Iterator[int]) -> dict[str, State]:
-    """A job's id is its index in the file. Every node counts as simulated."""
+def load(cluster: Cluster, ids: Iterator[int], unix_ms: int = 0) -> dict[str, State]:
+    """A job's id is its index in the file. Every node counts as simulated.
+
+    `unix_ms` is the present moment on the calendar, for the reservations that give a date.
+    """
     shards = {DEFAULT_SHARD: Shard(name=DEFAULT_SHARD)} | {shard.name: shard for shard in cluster.shards}
     shard_of = tree.shards_of_queues({queue.name: queue for queue in cluster.queues}, shards)
     require_few_replicas(cluster)

@@ -29,12 +29,13 @@ def plan(
     scoring: Scoring = "auto",
     warn: Callable[[str], None] = lambda _: None,
     clock: Clock | None = None,
+    unix_ms: int = 0,
 ) -> PlanView:
     """Raises BadInputError if the file's parts do not fit together. `warn` is told if scoring on a GPU fails."""
     ids = count(1)
     jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
     evictions: list[Eviction] = []
-    states = load(cluster, ids)
+    states = load(cluster, ids, unix_ms)
     for shard, state in states.items():
         before = {job: _placements(job) for job in state.jobs.values() if job.active}
         scheduler = Scheduler(state, Mode.INSTANT, scoring, clock)

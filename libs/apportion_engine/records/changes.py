@@ -5,10 +5,10 @@ Each has a `tag`, which is its name on the wire. A class may be renamed; its tag
 
 from typing import Literal
 
-from apportion.cluster import InQuotaReclaim, Placement
+from apportion.cluster import InQuotaReclaim, Order, Placement
 from apportion.views import NodeState
 from apportion_engine.records.job_record import JobRecord
-from apportion_engine.records.values import AllocatedResources, Hardware, QueueSpec, Record
+from apportion_engine.records.values import AllocatedResources, Hardware, QueueSpec, Record, ReservationSpec
 
 StopCause = Literal["evicted", "moved", "cancelled"]
 
@@ -22,6 +22,23 @@ class Configured(Record, frozen=True, tag="Configured"):
     hold_after_ms: int
     queues: list[QueueSpec]
     max_grace_ms: int = 3_600_000
+    order: Order = "submitted"
+    max_move_loss_ms: int | None = 3_600_000  # None is unlimited.
+    usage_half_life_ms: int | None = None
+
+
+class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
+    """All the reservations that had not ended at this time. Those whose `from_ms` is not after it have begun."""
+
+    reservations: tuple[ReservationSpec, ...]
+    at_ms: int
+
+
+class UsageSet(Record, frozen=True, tag="UsageSet"):
+    """Each queue's own past use up to this time, already faded, in thousandths of a GPU times milliseconds."""
+
+    by_queue: dict[str, int]
+    at_ms: int
 
 
 class NodeSet(Record, frozen=True, tag="NodeSet"):
@@ -88,11 +105,18 @@ class Backoff(Record, frozen=True, tag="Setback"):
 
 
 class HoldSet(Record, frozen=True, tag="Held"):
-    """No other job may start in these (node, GPUs, resources). What runs there now runs on."""
+    """These (node, GPUs, resources) are kept for the job. What runs there now runs on. It replaces an earlier hold.
+
+    `start_ms` is when they are free at the latest, if that is known. `lent_to` has the allocations that use them only
+    until the job can start.
+    """
 
     job: int
     placements: tuple[tuple[str, tuple[int, ...], AllocatedResources], ...]
     until_ms: int
+    since_ms: int = 0
+    start_ms: int | None = None
+    lent_to: tuple[int, ...] = ()
 
 
 class HoldLifted(Record, frozen=True, tag="Lifted"):
@@ -153,4 +177,6 @@ class DampingRestored(Record, frozen=True, tag="Rebounded"):
 
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
 AllocationChange = Placed | Launched | Stopping | Overdue | Released
-Change = Configured | NodeSet | NodeRemoved | JobChange | AllocationChange | DampingRestored
+Change = (
+    Configured | ReservationsSet | UsageSet | NodeSet | NodeRemoved | JobChange | AllocationChange | DampingRestored
+)

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Self
 
 from apportion import cluster
-from apportion.durations import milliseconds
+from apportion.durations import milliseconds, optional_milliseconds
 from apportion.resources import CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES, DEFAULT_REQUESTS
 from apportion_engine.records.values import Record, Request, Selector
 
-JOB_RECORD_VERSION = 1
+JOB_RECORD_VERSION = 2
 """Raise it when a new field's default would be wrong for jobs that are already stored.
 
 That is so if the spec has always had the field, as with `timeLimit`. The ledger then rebuilds the older records of live
@@ -29,6 +29,8 @@ class JobRecord(Record, frozen=True, cache_hash=True):
     request: Request
     grace_ms: int
     retries: int
+    time_limit_ms: int | None = None
+    checkpoint_ms: int | None = None
 
     @classmethod
     def of(cls, job: cluster.Job) -> Self:
@@ -41,6 +43,8 @@ class JobRecord(Record, frozen=True, cache_hash=True):
             request=_request(job),
             grace_ms=milliseconds(job.grace_period),
             retries=job.retries,
+            time_limit_ms=optional_milliseconds(job.time_limit),
+            checkpoint_ms=optional_milliseconds(job.checkpoint_every),
         )
 
 
@@ -52,12 +56,12 @@ def _request(job: cluster.Job) -> Request:
     return Request(
         amounts=tuple(sorted(amounts.items())),
         shared_cpu=job.cpu_mode == "shared",
-        require=_selector(require),
-        prefer=_selector(job.prefer),
+        require=as_selector(require),
+        prefer=as_selector(job.prefer),
         has_command=has_command,
         defaults=tuple((name, (value, False)) for name, value in defaults if name not in amounts),
     )
 
 
-def _selector(selector: Mapping[str, list[str]]) -> Selector:
+def as_selector(selector: Mapping[str, list[str]]) -> Selector:
     return tuple(sorted((key, tuple(sorted(set(values)))) for key, values in selector.items())) if selector else ()

@@ -1,15 +1,15 @@
 """From the cluster file's models to the engine's changes."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from apportion import cluster
 from apportion.amounts import GPU, MILLI
-from apportion.durations import milliseconds
-from apportion.views import NodeState
+from apportion.durations import milliseconds, optional_milliseconds
+from apportion.views import NodeState, moment
 from apportion_engine.records.changes import Configured, JobAdded, NodeSet
-from apportion_engine.records.job_record import JobRecord
-from apportion_engine.records.values import WEIGHT_ONE, Hardware, QueueBounds, QueueSpec
+from apportion_engine.records.job_record import JobRecord, as_selector
+from apportion_engine.records.values import WEIGHT_ONE, Hardware, QueueBounds, QueueSpec, ReservationSpec
 
 _TIMED_OUT = 124  # The exit status of timeout(1).
 
@@ -22,6 +22,9 @@ def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configu
         hold_after_ms=milliseconds(shard.hold_after),
         queues=[_queue_spec(queue) for queue in queues],
         max_grace_ms=milliseconds(shard.max_grace_period),
+        order=shard.order,
+        max_move_loss_ms=None if isinstance(shard.max_move_loss, str) else milliseconds(shard.max_move_loss),
+        usage_half_life_ms=optional_milliseconds(shard.usage_half_life),
     )
 
 
@@ -30,8 +33,18 @@ def _queue_spec(queue: cluster.Queue) -> QueueSpec:
         name: QueueBounds(given.quota[:], given.limit[:], given.floor[:], _weight(given.weight))
         for name, given in queue.resources.items()
     }
-    min_runtime_ms = None if queue.min_runtime is None else milliseconds(queue.min_runtime)
-    return QueueSpec(queue.name, queue.parent, queue.priority, min_runtime_ms, bounds)
+    rest = optional_milliseconds(queue.min_runtime), bounds, queue.order, queue.shrink_for_waiting
+    return QueueSpec(queue.name, queue.parent, queue.priority, *rest)
+
+
+def reservation(given: cluster.Reservation, unix_ms_at_zero: int = 0) -> ReservationSpec:
+    """A length counts from the engine's time 0. Live that is the Unix epoch, so make the times absolute first."""
+
+    def at_ms(time: datetime | timedelta) -> int:
+        return milliseconds(time if isinstance(time, timedelta) else time - moment(unix_ms_at_zero))
+
+    interval = at_ms(given.start), at_ms(given.until)
+    return ReservationSpec(given.name, tuple(given.nodes), as_selector(given.require), *interval, tuple(given.queues))
 
 
 def _weight(weight: float) -> int:

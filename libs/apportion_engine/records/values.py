@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from apportion.amounts import MILLI
+from apportion.cluster import Order
 
 Selector = tuple[tuple[str, tuple[str, ...]], ...]
 """Node labels, each with the values that it may have: `(("zone", ("a", "b")),)`."""
@@ -71,6 +72,19 @@ class QueueSpec(Record, frozen=True):
     priority: int
     min_runtime_ms: int | None
     bounds: dict[str, QueueBounds]
+    order: Order | None = None
+    shrinks_for_waiting: bool | None = None
+
+
+class ReservationSpec(Record, frozen=True):
+    """Its nodes are those that it names, if it names any, and that have the labels that it requires."""
+
+    name: str
+    nodes: tuple[str, ...]
+    require: Selector
+    from_ms: int
+    until_ms: int
+    queues: tuple[str, ...]
 
 
 class Hardware(Record, frozen=True):

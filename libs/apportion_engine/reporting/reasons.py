@@ -9,6 +9,7 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,13 @@ from apportion_engine.reporting.shortages import ShortageFinder, Shortages
 from apportion_engine.session import Session
 
 
+class Outlook(NamedTuple):
+    """When a waiting job is expected to start, if that can be known, and how many jobs of its queue are ahead of it."""
+
+    start_ms: int | None
+    jobs_ahead: int
+
+
 class PendingReasons:
     """Valid until the state changes. Jobs with the same scheduling key share one reason, which is worked out once.
 
@@ -48,6 +56,9 @@ class PendingReasons:
             fit = self._state.layout.fit(job.shape)
             self._known[key] = self._can_never_fit(job, fit) or self._not_admitted(job, fit) or self._no_fit(job, fit)
         return self._known[key]
+
+    def outlook(self, job: Job) -> Outlook:
+        return Outlook(None, 0)
 
     def _own_reason(self, job: Job) -> str | None:
         """The reasons that are particular to one job."""
