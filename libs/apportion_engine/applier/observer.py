@@ -34,6 +34,9 @@ class Observer:
     def held(self, job: Job) -> None:
         """The job has been given a hold."""
 
+    def lent(self, allocation: Allocation, holder: Job) -> None:
+        """It has just been placed in room that is held for that job, and is stopped when that can start."""
+
     def requeued(self, job: Job, cause: AllocationOutcome) -> None:
         """Its last allocation has ended, and it waits again."""
 

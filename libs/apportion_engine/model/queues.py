@@ -32,6 +32,7 @@ class Queue:
         self.floor: list[int] = []
         self.weight: list[int] = []
         self.has_limit = False
+        self.past_usage = 0  # Its own and that of the queues below it. See `UsageSet`.
 
     @property
     def gpus_in_use(self) -> int:

@@ -47,6 +47,7 @@ class State:
         self.backoffs: dict[Job, changes.Backoff] = {}
         self.holds: dict[Job, Hold] = {}
         self.hold_expired_ms: dict[Job, int] = {}  # When each job's last hold ran out of time.
+        self.holds_paused_until_ms: dict[str, int] = {}  # By leaf.
         self.damping = Damping()
         self.reservations = changes.ReservationsSet((), 0)
         self.past_usage = changes.UsageSet({}, 0)
@@ -161,6 +162,8 @@ class State:
                 self._configure(change)
             case changes.ReservationsSet():
                 self.reservations = change
+            case changes.HoldsPaused():
+                self.holds_paused_until_ms[change.queue] = change.until_ms
             case changes.UsageSet():
                 self.past_usage = change
             case changes.DampingRestored():

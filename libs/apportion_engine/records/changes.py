@@ -126,6 +126,13 @@ class HoldLifted(Record, frozen=True, tag="Lifted"):
     expired_at_ms: int | None = None
 
 
+class HoldsPaused(Record, frozen=True, tag="HoldsPaused"):
+    """Until then the queue gets no hold that would keep room idle for an unknown time."""
+
+    queue: str
+    until_ms: int
+
+
 class Placed(Record, frozen=True, tag="Placed"):
     """A new allocation. A nominated one is charged to its queue at once, but starts only when it is `Launched`."""
 
