@@ -3,7 +3,7 @@
 Public, and kept working by later releases:
 
     client.py        the async client
-    cluster.py       shards, queues, nodes and jobs, as people write them
+    cluster.py       shards, queues, nodes, jobs and reservations, as people write them
     clusterfile.py   loading and dumping those as YAML or JSON
     messages.py      the requests and replies of the API
     views.py         jobs, queues, nodes and allocations, as Apportion reports them
@@ -14,10 +14,11 @@ Private:
 
     model.py         the base classes of all the models, and their validation messages
     amounts.py       amounts such as "4Gi"
-    durations.py     lengths of time such as "1h30m"
+    durations.py     lengths of time such as "1h30m", and times
     resources.py     the `resources` mappings of jobs, nodes and queues
     mistakes/        warnings for input that is legal, but surely a mistake
     tree.py          checking the queue tree
+    reservations.py  checking reservations
     documents.py     strict YAML and JSON readers
     assembly.py      validating documents, and joining them into one cluster
     subjects.py      the NATS subjects of the API

@@ -1,4 +1,4 @@
-"""The cluster file: shards, queues, nodes and jobs.
+"""The cluster file: shards, queues, nodes, jobs and reservations.
 
 Each field is declared here once. The reader, the API, the schema for editors and the AsyncAPI document all follow from
 these classes. A field's `description` is what an editor shows for it, and docs/cluster-file.md has the detail.
@@ -6,7 +6,7 @@ these classes. A field's `description` is what an editor shows for it, and docs/
 
 from collections import Counter
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, ZERO, Amount, show
-from apportion.durations import Unitless, parse_duration, write_duration
+from apportion.durations import Unitless, parse_duration, parse_time, write_duration, write_time
 from apportion.errors import BadInputError
 from apportion.model import (
     AS_WRITTEN,
@@ -77,6 +77,7 @@ MoveLoss = Annotated[
     timedelta | Literal["unlimited"], PlainValidator(_parse_move_loss), PlainSerializer(_write_move_loss)
 ]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(lambda value: write_duration(value))]
+Time = Annotated[datetime | timedelta, PlainValidator(parse_time), PlainSerializer(lambda value: write_time(value))]
 _TimeLimit = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(_write_time_limit)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), NUMERIC]
 Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS), NUMERIC]
@@ -300,13 +301,32 @@ class Job(Input):
 
 class Reservation(Input):
     name: Name = Field(description=_NAME_RULE)
-    nodes: Tidy[list[Name]] = Field(default_factory=list, description="The nodes, by name.")
-    require: Selector = Field(default_factory=dict, description="Or the labels that the nodes have.")
-    start: datetime | Duration = Field(alias="from", description="A time, or a length of time from now.")
-    until: datetime | Duration = Field(description="A time, or a length of time from now.")
-    queues: Tidy[list[Name]] = Field(
-        default_factory=list, description="The queues that may use the nodes. Without any, it is maintenance."
+    nodes: _Names = Field(default_factory=list, description="The nodes, by name. Give this or `require`.")
+    require: Selector = Field(
+        default_factory=dict, description="The labels of the nodes, including nodes that join later."
     )
+    start: Time = Field(alias="from", description="When it begins: a time with its zone, or a length from now.")
+    until: Time = Field(description="When it ends: a time with its zone, or a length from now.")
+    queues: _Names = Field(
+        default_factory=list,
+        description="The queues that may use the nodes, with those below them. Without any, it is maintenance.",
+    )
+
+    def interval(self, now: datetime) -> tuple[datetime, datetime]:
+        start, until = (now + it if isinstance(it, timedelta) else it for it in (self.start, self.until))
+        return start, until
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.nodes and self.require:
+            raise ValueError("has both nodes and require; keep one")
+        if not self.nodes and not self.require:
+            raise ValueError("has no nodes; list them under 'nodes', or give their labels under 'require'")
+        start, until = self.interval(datetime.fromtimestamp(0, UTC))
+        if isinstance(self.start, timedelta) == isinstance(self.until, timedelta) and until <= start:
+            hint = "; both count from now" if isinstance(self.until, timedelta) else ""
+            raise ValueError(f"until ({write_time(self.until)}) is not after from ({write_time(self.start)}){hint}")
+        return self
 
 
 class Cluster(Input):

@@ -1,7 +1,10 @@
-"""Lengths of time as people write them: "30s", "1h30m", a bare number of seconds, or Slurm's "1-12:00:00"."""
+"""Lengths of time as people write them: "30s", "1h30m", a bare number of seconds, or Slurm's "1-12:00:00".
+
+A point in time is written as in RFC 3339, or as a length from now.
+"""
 
 import re
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
 from apportion.amounts import short_text
@@ -15,6 +18,13 @@ _SLURM_FORMS = [
     re.compile(form.replace("N", r"\d{1,20}"), re.ASCII)
     for form in ("(?:(?P<h>N):)?(?P<m>N):(?P<s>N)", "(?P<d>N)-(?P<h>N)(?::(?P<m>N)(?::(?P<s>N))?)?")
 ]
+_TIME = re.compile(
+    r"(\d{4})-(\d\d?)-(\d\d?)(?:(?:t|\s+)(\d\d?):(\d\d)(?::(\d\d)(?:\.(?P<fraction>\d*))?)?"
+    r"\s*(?P<zone>z|utc|(?P<sign>[-+])(?P<hours>\d\d?)(?::?(?P<minutes>[0-5]\d))?)?)?",
+    re.ASCII,
+)
+_LIKE_A_TIME = re.compile(r"\d+:\d+(?::\d+)?|\d{4,}-.*|\d{8,}(?:\.\d*)?")  # 08:00, 2027-01, or a Unix time.
+_TIME_HINT = "write a time like 2027-01-20T08:00:00Z, or a length from now like 6h"
 
 
 class Unitless(timedelta):
@@ -74,3 +84,43 @@ def milliseconds(duration: timedelta) -> int:
 
 def optional_milliseconds(duration: timedelta | None) -> int | None:
     return None if duration is None else milliseconds(duration)
+
+
+def parse_time(written: object) -> datetime | timedelta:
+    """A time in UTC, to the millisecond, or a length from now. Raises ValueError with a hint."""
+    if isinstance(written, timedelta):
+        return timedelta(milliseconds=milliseconds(parse_duration(written)))
+    given = written.isoformat() if isinstance(written, date) else short_text(written)
+    if match := _TIME.fullmatch(given.lower()):
+        return _time(given, match)
+    if _LIKE_A_TIME.fullmatch(given):
+        raise ValueError(f"{given!r} could be a time or a length; {_TIME_HINT}")
+    try:
+        return timedelta(0) if given.lower() == "now" else parse_time(parse_duration(given))
+    except ValueError:
+        raise ValueError(f"cannot read {given!r} as a time; {_TIME_HINT}") from None
+
+
+def _time(given: str, match: re.Match[str]) -> datetime:
+    year, month, day, hour, minute, second = (int(it or 0) for it in match.groups()[:6])
+    try:
+        offset = timedelta(hours=int(match["hours"] or 0), minutes=int(match["minutes"] or 0))
+        zone = timezone(-offset if match["sign"] == "-" else offset)
+        micros = int((match["fraction"] or "")[:3].ljust(3, "0")) * 1000
+        time = datetime(year, month, day, hour, minute, second, micros, zone).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(f"{given!r} is not a time that exists; {_TIME_HINT}") from None
+    if not match["zone"]:
+        lacks = "time zone" if match[4] else "time of day and no zone"
+        raise ValueError(
+            f"{given!r} is ambiguous, since it has no {lacks}; write {write_time(time)} for UTC, "
+            "or an offset such as +01:00 in place of the Z"
+        )
+    return time
+
+
+def write_time(time: datetime | timedelta) -> str:
+    if isinstance(time, timedelta):
+        return write_duration(time)
+    in_utc = time.astimezone(UTC).isoformat(timespec="milliseconds" if time.microsecond else "seconds")
+    return in_utc.replace("+00:00", "Z")

@@ -14,11 +14,14 @@ JobState = Literal["pending", "starting", "running", "stopping", JobOutcome]
 AllocationState = Literal["reserved", "starting", "running", "stopping", "ended"]
 AllocationOutcome = Literal[JobOutcome, "evicted", "moved", "lost", "released"]
 NodeState = Literal["ready", "pressured", "cordoned", "draining", "silent", "lost"]
+ReservationState = Literal["upcoming", "active"]
 Rule = Literal[
     "allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang", "drain", "reservation", "backfill"
 ]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+GPU_HOUR = 3_600_000_000
+"""In the unit of past usage: thousandths of a GPU, times milliseconds."""
 
 
 def moment(unix_ms: int) -> datetime:
@@ -32,6 +35,11 @@ class ReplicaView(Output):
 
 
 class JobView(Output):
+    """`expected_start` is null unless the job waits and its start can be known. In a plan it is in seconds from now.
+
+    `jobs_ahead` counts the waiting jobs of its queue that go before it, and is null unless the job is pending.
+    """
+
     name: str
     queue: str
     state: JobState
@@ -40,9 +48,14 @@ class JobView(Output):
     evicted: int
     moved: int
     reason: str | None
+    expected_start: float | datetime | None = None
+    jobs_ahead: int | None = None
 
 
 class LiveJobView(JobView):
+    """`expectedStart` is null unless the job waits and its start can be known, and `jobsAhead` unless it waits."""
+
+    expected_start: datetime | None = None
     priority: int
     resources: dict[str, int | float | str]
     exit_code: int | None
@@ -52,7 +65,10 @@ class LiveJobView(JobView):
 
 
 class QueueView(Output):
-    """A resource that `quota` or `limit` does not name is unlimited."""
+    """A resource that `quota` or `limit` does not name is unlimited.
+
+    `usedGpuHours` is its past use with its children's, already faded. It is null unless its shard has a half-life.
+    """
 
     name: str
     parent: str | None
@@ -63,6 +79,7 @@ class QueueView(Output):
     allocated: Numbers
     requested: Numbers
     fair_share: Numbers
+    used_gpu_hours: float | None = None
 
 
 class PoolView(Output):
@@ -74,7 +91,10 @@ class PoolView(Output):
 
 
 class NodeView(Output):
-    """`enforces` lists the limits that the node enforces, and how. Other resources are only accounted for."""
+    """`enforces` lists the limits that the node enforces, and how. Other resources are only accounted for.
+
+    `reservation` names the one that has begun on the node. `reserved` is what waits there for victims to stop.
+    """
 
     name: str
     shard: str
@@ -88,6 +108,19 @@ class NodeView(Output):
     shared_cpu: PoolView | None = None
     enforces: dict[str, str] = Field(default_factory=dict)
     reason: str | None = None
+    reservation: str | None = None
+
+
+class ReservationView(Output):
+    """`nodes` are those that it has at the moment. Without `queues`, it is maintenance."""
+
+    name: str
+    state: ReservationState
+    start: datetime = Field(alias="from")
+    until: datetime
+    nodes: list[str]
+    require: dict[str, list[str]]
+    queues: list[str]
 
 
 class Eviction(Output):
