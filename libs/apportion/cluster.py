@@ -91,6 +91,7 @@ _OneOrMoreValues = Annotated[
 Selector = Tidy[Annotated[dict[LabelKey, _OneOrMoreValues], FAIL_FAST, at_most(16)]]
 Labels = Tidy[Annotated[dict[LabelKey, ShortText], FAIL_FAST, at_most(256)]]
 Environment = Tidy[Annotated[dict[Variable, Text], FAIL_FAST, BeforeValidator(_refuse_assignments), at_most(1000)]]
+_Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
 _GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
 
