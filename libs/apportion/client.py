@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from apportion import home, subjects
 from apportion.callers import OWNER
-from apportion.cluster import Cluster, Job, Node, Queue
+from apportion.cluster import Cluster, Job, Node, Queue, Reservation
 from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.events import JobEvent
 from apportion.messages import (
@@ -44,8 +44,9 @@ from apportion.messages import (
     Uncordon,
 )
 from apportion.model import In, build
+from apportion.reservations import Coverage
 from apportion.subjects import Subject
-from apportion.views import AllocationView, JobState, JobView, LiveJobView, NodeView, QueueView
+from apportion.views import AllocationView, JobState, JobView, LiveJobView, NodeView, QueueView, ReservationView
 from apportion.wire import streams, transport
 from apportion.wire.connection import NatsConnection
 
@@ -55,10 +56,13 @@ Reply = TypeVar("Reply", bound=BaseModel)
 _TIMEOUT_S = 30
 _POLL_S = 0.1
 _EVENTS_POLL_S = 0.25
-_NAMED: dict[str, tuple[type[Job | JobView | Queue | QueueView | Node | NodeView], ...]] = {
+_NAMED: dict[
+    str, tuple[type[Job | JobView | Queue | QueueView | Node | NodeView | Reservation | ReservationView], ...]
+] = {
     "job": (Job, JobView),
     "queue": (Queue, QueueView),
     "node": (Node, NodeView),
+    "reservation": (Reservation, ReservationView),
 }
 
 
@@ -69,7 +73,7 @@ class _Snapshot(Cluster):
 class Client:
     """Every method raises `BadInputError` for what the cluster refuses, and `UnavailableError` for no answer.
 
-    In place of a name, each takes the job, queue or node itself, or its view. In place of a list, each takes one item.
+    In place of a name, each takes the thing itself, or its view. In place of a list, each takes one item.
     """
 
     def __init__(self, connection: Connection, retry_s: float = 3) -> None:
@@ -84,13 +88,18 @@ class Client:
             yield cls(connection, retry_s)
 
     async def apply(self, cluster: Cluster, *, dry_run: bool = False) -> Receipt:
-        """Create or update shards and queues and submit jobs, all or nothing. Nodes come from agents, not from here.
+        """Create or update shards, queues and reservations and submit jobs, all or nothing.
 
-        With `dry_run`, it only answers what it would do.
+        Nodes come from agents, not from here, but a reservation may name one of these before it has joined. With
+        `dry_run`, it only answers what it would do.
         """
         _require_cluster(cluster)
         sections = {"shards": cluster.shards, "queues": cluster.queues, "jobs": cluster.jobs}
-        command = build(Apply, key=_new_key(), dry_run=dry_run, **sections)
+        coverage = Coverage(cluster.nodes)
+        planned = [coverage.nodes[it] for it in sorted(set[str]().union(*map(coverage.of, cluster.reservations)))]
+        command = build(
+            Apply, key=_new_key(), dry_run=dry_run, reservations=cluster.reservations, planned_nodes=planned, **sections
+        )
         return await self._ask(subjects.APPLY, command)
 
     async def submit(self, jobs: Iterable[Job]) -> Receipt:
@@ -99,9 +108,12 @@ class Client:
     async def cancel(self, jobs: Iterable[str]) -> Receipt:
         return await self._ask(subjects.CANCEL, build(Cancel, key=_new_key(), jobs=_names("job", jobs)))
 
-    async def delete(self, *, jobs: Iterable[str] = (), queues: Iterable[str] = ()) -> Receipt:
-        """Delete finished or pending jobs, and queues without unfinished jobs. Their history stays."""
-        command = build(Delete, key=_new_key(), jobs=_names("job", jobs), queues=_names("queue", queues))
+    async def delete(
+        self, *, jobs: Iterable[str] = (), queues: Iterable[str] = (), reservations: Iterable[str] = ()
+    ) -> Receipt:
+        """Delete finished or pending jobs, queues without unfinished jobs, and reservations. Their history stays."""
+        names = {"jobs": _names("job", jobs), "queues": _names("queue", queues)}
+        command = build(Delete, key=_new_key(), reservations=_names("reservation", reservations), **names)
         return await self._ask(subjects.DELETE, command)
 
     async def delete_nodes(self, nodes: Iterable[str], *, force: bool = False) -> Receipt:
@@ -143,6 +155,10 @@ class Client:
     async def nodes(self) -> list[NodeView]:
         return (await self._ask(subjects.NODES, Query())).items
 
+    async def reservations(self) -> list[ReservationView]:
+        """Those that have not ended, in the order of their starts."""
+        return (await self._ask(subjects.RESERVATIONS, Query())).items
+
     async def history(
         self, *, job: str | None = None, queue: str | None = None, node: str | None = None, current: bool = False
     ) -> list[AllocationView]:
@@ -162,7 +178,7 @@ class Client:
         if warn:
             for warning in taken.warnings:
                 warn(warning)
-        return Cluster.model_construct(shards=taken.shards, queues=taken.queues, nodes=taken.nodes, jobs=taken.jobs)
+        return Cluster.model_construct(**{section: getattr(taken, section) for section in Cluster.model_fields})
 
     async def logs(self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0) -> LogsReply:
         """The next chunk of an allocation's output, from the agent of its node.

@@ -20,7 +20,14 @@ from pydantic import (
 )
 
 from apportion.amounts import CPU, GPU, GPU_MEMORY, MILLI, ZERO, Amount, show
-from apportion.durations import Unitless, parse_duration, parse_time, write_duration, write_time
+from apportion.durations import (
+    Unitless,
+    parse_duration,
+    parse_duration_or_unlimited,
+    parse_time,
+    write_duration,
+    write_time,
+)
 from apportion.errors import BadInputError
 from apportion.model import (
     AS_WRITTEN,
@@ -38,7 +45,6 @@ from apportion.model import (
     Variable,
     any_case,
     at_most,
-    fold,
 )
 from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, size_of, written_as
 
@@ -61,12 +67,8 @@ def _refuse_assignments(env: object) -> object:
     return env
 
 
-def _write_time_limit(limit: timedelta, dump: SerializationInfo) -> str:
-    return limit.written if isinstance(limit, Unitless) and dump.context == AS_WRITTEN else write_duration(limit)
-
-
-def _parse_move_loss(written: object) -> timedelta | Literal["unlimited"]:
-    return "unlimited" if isinstance(written, str) and fold(written) == "unlimited" else parse_duration(written)
+def _write_as_given(length: timedelta, dump: SerializationInfo) -> str:
+    return length.written if isinstance(length, Unitless) and dump.context == AS_WRITTEN else write_duration(length)
 
 
 def _write_move_loss(loss: timedelta | Literal["unlimited"]) -> str:
@@ -74,11 +76,11 @@ def _write_move_loss(loss: timedelta | Literal["unlimited"]) -> str:
 
 
 MoveLoss = Annotated[
-    timedelta | Literal["unlimited"], PlainValidator(_parse_move_loss), PlainSerializer(_write_move_loss)
+    timedelta | Literal["unlimited"], PlainValidator(parse_duration_or_unlimited), PlainSerializer(_write_move_loss)
 ]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(lambda value: write_duration(value))]
 Time = Annotated[datetime | timedelta, PlainValidator(parse_time), PlainSerializer(lambda value: write_time(value))]
-_TimeLimit = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(_write_time_limit)]
+_KeptAsWritten = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(_write_as_given)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), NUMERIC]
 Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS), NUMERIC]
 Overcommit = Annotated[float, Field(ge=1, le=1000), NUMERIC]
@@ -240,11 +242,11 @@ class Job(Input):
         default=None,
         description="The working directory, as a full path on the node. By default, the job's scratch folder.",
     )
-    time_limit: _TimeLimit | None = Field(
+    time_limit: _KeptAsWritten | None = Field(
         default=None, description="How long an attempt may run before it is stopped and counts as failed."
     )
     grace_period: Duration = Field(default=timedelta(seconds=30), description="The time between SIGTERM and SIGKILL.")
-    checkpoint_every: Duration | None = Field(
+    checkpoint_every: _KeptAsWritten | None = Field(
         default=None, description="How often it saves its work. Stopping it loses at most this much of its run."
     )
     retries: Annotated[int, Field(ge=0, le=1_000_000), NUMERIC] = Field(

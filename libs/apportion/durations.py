@@ -6,6 +6,7 @@ A point in time is written as in RFC 3339, or as a length from now.
 import re
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from typing import Literal
 
 from apportion.amounts import short_text
 
@@ -54,6 +55,15 @@ def parse_duration(written: object) -> timedelta:
     duration = Unitless(milliseconds=total_ms)
     duration.written = text
     return duration
+
+
+def parse_duration_or_unlimited(written: object) -> timedelta | Literal["unlimited"]:
+    if isinstance(written, str) and written.strip().lower() == "unlimited":
+        return "unlimited"
+    try:
+        return parse_duration(written)
+    except ValueError as error:
+        raise ValueError(f"{error}, or write unlimited") from None
 
 
 def _parts(text: str) -> list[tuple[str, str]]:

@@ -13,6 +13,7 @@ EventKind = Literal[
     "rejected",
     "held",
     "placed",
+    "lent",
     "started",
     "evicted",
     "exited",

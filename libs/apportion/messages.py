@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field, model_validator
 
-from apportion.cluster import Job, Queue, Shard, require_unique
+from apportion.cluster import Job, Node, Queue, Reservation, Shard, require_unique
 from apportion.events import JobEvent
 from apportion.model import NUMERIC, Input, Name, Output, ShortText, Tidy, any_case
 from apportion.views import JobState
@@ -14,7 +14,7 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
-Kind = Literal["shard", "queue", "node", "job"]
+Kind = Literal["shard", "queue", "node", "job", "reservation"]
 Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted", "cordoned", "uncordoned", "drained"]
 
 
@@ -34,17 +34,23 @@ class Submit(Command):
 
 
 class Apply(Submit):
-    """With `dryRun`, the answer is the one that the command would get, and nothing changes."""
+    """With `dryRun`, the answer is the one that the command would get, and nothing changes.
+
+    `plannedNodes` are nodes that the reservations may name although they have not joined yet. They are not created.
+    """
 
     shards: Tidy[Many[Shard]] = Field(default_factory=list)
     queues: Tidy[Many[Queue]] = Field(default_factory=list)
     jobs: Tidy[Many[Job]] = Field(default_factory=list)
     dry_run: bool = False
+    reservations: Tidy[Many[Reservation]] = Field(default_factory=list)
+    planned_nodes: Tidy[Many[Node]] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _unique_settings(self) -> Self:
         require_unique("shards", (shard.name for shard in self.shards))
         require_unique("queues", (queue.name for queue in self.queues))
+        require_unique("reservations", (reservation.name for reservation in self.reservations))
         return self
 
 
@@ -55,6 +61,7 @@ class Cancel(Command):
 class Delete(Command):
     jobs: Many[Name] = Field(default_factory=list)
     queues: Many[Name] = Field(default_factory=list)
+    reservations: Many[Name] = Field(default_factory=list)
 
 
 class DeleteNodes(Input):
@@ -78,12 +85,12 @@ class Difference(Output):
     """One setting, such as `parent` or `resources.gpu.quota`, with its values as a cluster file would give them."""
 
     field: str
-    old: str | int | float | None
-    new: str | int | float | None
+    old: bool | str | int | float | None
+    new: bool | str | int | float | None
 
 
 class Result(Output):
-    """For an updated shard or queue, `changed` names the fields that differ, and `values` says how."""
+    """For an updated shard, queue or reservation, `changed` names the fields that differ, and `values` says how."""
 
     kind: Kind
     name: str
@@ -129,7 +136,7 @@ class EventsQuery(PagedQuery):
 
 
 class ActionsQuery(Query):
-    """`name` is that of a shard, a queue, a node or a job."""
+    """`name` is that of a shard, a queue, a node, a job or a reservation."""
 
     by: Name | None = None
     name: Name | None = None
@@ -161,7 +168,7 @@ class EventsPage(Page[JobEvent]):
 
 
 class Action(Output):
-    """Who did what, and when: one command's effect on shards, queues, nodes or jobs."""
+    """Who did what, and when: one command's effect on shards, queues, nodes, jobs or reservations."""
 
     at: datetime
     by: str

@@ -27,7 +27,7 @@ from apportion.messages import (
     Submit,
     Uncordon,
 )
-from apportion.views import AllocationView, LiveJobView, NodeView, QueueView
+from apportion.views import AllocationView, LiveJobView, NodeView, QueueView, ReservationView
 
 Body = TypeVar("Body")
 Reply = TypeVar("Reply")
@@ -74,9 +74,13 @@ def events(queue: str | None = None, job: str | None = None) -> str:
 PREFIX = "apportion.v1"
 
 SUBMIT = Subject(f"{PREFIX}.submit", Submit, Receipt, "Submits jobs.")
-APPLY = Subject(f"{PREFIX}.apply", Apply, Receipt, "Creates or replaces shards and queues, and submits jobs.")
+APPLY = Subject(
+    f"{PREFIX}.apply", Apply, Receipt, "Creates or replaces shards, queues and reservations, and submits jobs."
+)
 CANCEL = Subject(f"{PREFIX}.cancel", Cancel, Receipt, "Stops jobs, which do not run again.")
-DELETE = Subject(f"{PREFIX}.delete", Delete, Receipt, "Deletes finished or pending jobs, and idle queues.")
+DELETE = Subject(
+    f"{PREFIX}.delete", Delete, Receipt, "Deletes finished or pending jobs, idle queues, and reservations."
+)
 DELETE_NODES = Subject(f"{PREFIX}.delete-nodes", DeleteNodes, Receipt, "Deletes nodes whose agents have stopped.")
 CORDON = Subject(f"{PREFIX}.cordon", Cordon, Receipt, "Gives nodes no new jobs.")
 DRAIN = Subject(f"{PREFIX}.drain", Cordon, Receipt, "Cordons nodes, and evicts their jobs.")
@@ -86,6 +90,12 @@ INBOX = Subject(f"{PREFIX}.inbox", Submit, NoneType, "Submits jobs without waiti
 JOBS = Subject(f"{PREFIX}.get.jobs", JobsQuery, Page[LiveJobView], "Lists jobs, oldest first.")
 QUEUES = Subject(f"{PREFIX}.get.queues", Query, Page[QueueView], "Lists all queues, as one page.")
 NODES = Subject(f"{PREFIX}.get.nodes", Query, Page[NodeView], "Lists all nodes, as one page.")
+RESERVATIONS = Subject(
+    f"{PREFIX}.get.reservations",
+    Query,
+    Page[ReservationView],
+    "Lists the reservations that have not ended, as one page.",
+)
 HISTORY = Subject(f"{PREFIX}.get.history", HistoryQuery, Page[AllocationView], "Lists allocations, oldest first.")
 SNAPSHOT = Subject(f"{PREFIX}.get.snapshot", SnapshotQuery, Cluster, "Returns the cluster as a cluster file.")
 EVENTS = Subject(f"{PREFIX}.get.events", EventsQuery, EventsPage, "Lists stored events, oldest first.")

@@ -93,7 +93,8 @@ class PoolView(Output):
 class NodeView(Output):
     """`enforces` lists the limits that the node enforces, and how. Other resources are only accounted for.
 
-    `reservation` names the one that has begun on the node. `reserved` is what waits there for victims to stop.
+    `reservation` names the one that has begun on the node, and `nextReservation` the first that is still to come.
+    `reserved` has nothing to do with those: it is what nominated replicas will take once their victims have stopped.
     """
 
     name: str
@@ -109,6 +110,7 @@ class NodeView(Output):
     enforces: dict[str, str] = Field(default_factory=dict)
     reason: str | None = None
     reservation: str | None = None
+    next_reservation: str | None = None
 
 
 class ReservationView(Output):

@@ -1,4 +1,4 @@
-"""Jobs, queues, nodes, allocations, events and receipts as lines of text."""
+"""Jobs, queues, nodes, reservations, allocations, events and receipts as lines of text."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -11,27 +11,46 @@ from apportion.callers import OWNER
 from apportion.durations import write_duration
 from apportion.events import JobEvent
 from apportion.messages import Action, Receipt, Result
-from apportion.views import AllocationView, JobOutcome, JobView, LiveJobView, NodeView, PlanView, QueueView, ReplicaView
+from apportion.views import (
+    AllocationView,
+    JobOutcome,
+    JobView,
+    LiveJobView,
+    NodeView,
+    PlanView,
+    QueueView,
+    ReplicaView,
+    ReservationView,
+)
 from apportion.words import counted, enforcement
 from apportion_reports.terminal import table
 
 _MAX_NAMES = 3
 _MAX_RESULTS_LISTED = 20
+_OUTLOOK = "AHEAD", "STARTS", "REASON"
 
 
 def jobs(views: Iterable[LiveJobView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "REQUEST", "NODES", "AGE", "EVICTED", "EXIT", "REASON"),
+        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "REQUEST", "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK),
         (
             (
                 *(job.name, job.queue, _submitter(job.submitted_by), job.state),
                 *(_replicas(job), _pairs(job.resources), _nodes_of(job)),
-                *(_duration(now - job.submitted_at), job.evicted or None, job.exit_code, short_reason(job)),
+                *(_duration(now - job.submitted_at), job.evicted or None, job.exit_code, *_outlook(job, now)),
             )
             for job in views
         ),
     )
+
+
+def _outlook(job: JobView, now: datetime) -> tuple[object, ...]:
+    """A column with no values is left out, so the first two appear only where they tell something."""
+    starts = None
+    if (start := job.expected_start) is not None:
+        starts = _from_now(start - now if isinstance(start, datetime) else timedelta(seconds=start))
+    return job.jobs_ahead or None, starts, short_reason(job)
 
 
 def short_reason(job: JobView) -> str | None:
@@ -74,12 +93,13 @@ def plan(outcome: PlanView) -> list[str]:
 
 
 def _planned_jobs(views: Iterable[JobView]) -> list[str]:
+    now = datetime.now(UTC)
     return table(
-        ("JOB", "QUEUE", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", "REASON"),
+        ("JOB", "QUEUE", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", *_OUTLOOK),
         (
             (
                 *(job.name, job.queue, job.state, _replicas(job), _nodes_of(job)),
-                *(job.evicted or None, job.moved or None, short_reason(job)),
+                *(job.evicted or None, job.moved or None, *_outlook(job, now)),
             )
             for job in views
         ),
@@ -92,18 +112,18 @@ def queues(views: Sequence[QueueView]) -> list[str]:
     for branch, trunk, queue in _tree(views):
         head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
         asked = [name for name, amount in queue.requested.items() if amount]
-        for resource in _in_order([*queue.quota, *queue.limit, *asked]) or [GPU]:
+        for resource in _in_order([*queue.quota, *queue.limit, *asked, *[GPU] * bool(queue.used_gpu_hours)]) or [GPU]:
             bounds = [
                 _amount(resource, it[resource]) if resource in it else "unlimited" for it in (queue.quota, queue.limit)
             ]
             use = [
                 _amount(resource, it.get(resource, 0)) for it in (queue.fair_share, queue.allocated, queue.requested)
             ]
-            rows.append((*head, resource, *bounds, *use))
+            past = f"{queue.used_gpu_hours:,.1f}" if resource == GPU and queue.used_gpu_hours is not None else None
+            rows.append((*head, resource, *bounds, *use, past))
             head = (trunk, None, None)
-    return table(
-        ("QUEUE", "SHARD", "PRIORITY", "RESOURCE", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED"), rows
-    )
+    amounts = "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED", "USED HOURS"
+    return table(("QUEUE", "SHARD", "PRIORITY", "RESOURCE", *amounts), rows)
 
 
 def nodes(views: Sequence[NodeView]) -> list[str]:
@@ -121,12 +141,32 @@ def nodes(views: Sequence[NodeView]) -> list[str]:
         pool = (
             node.shared_cpu and f"{node.shared_cpu.booked:g}/{node.shared_cpu.cores:g}x{node.shared_cpu.overcommit:g}"
         )
-        reserved = _pairs({name: _amount(name, amount) for name, amount in node.reserved.items()})
-        rest = pool, reserved, node.replicas, _pairs(node.labels), enforcement(node.enforces), node.reason
+        nominated = _pairs({name: _amount(name, amount) for name, amount in node.reserved.items()})
+        reservation = node.reservation or (node.next_reservation and f"{node.next_reservation} (upcoming)")
+        rest = pool, nominated, node.replicas, reservation, _pairs(node.labels), enforcement(node.enforces), node.reason
         return node.name, node.shard, state, *use, *rest
 
-    more = "POOL", "RESERVED", "REPLICAS", "LABELS", "ENFORCES", "REASON"
+    more = "POOL", "NOMINATED", "REPLICAS", "RESERVATION", "LABELS", "ENFORCES", "REASON"
     return table(("NODE", "SHARD", "STATE", *map(str.upper, resources), *more), map(row, views))
+
+
+def reservations(views: Iterable[ReservationView]) -> list[str]:
+    now = datetime.now(UTC)
+    return table(
+        ("RESERVATION", "STATE", "FROM", "UNTIL", "FOR", "REQUIRE", "NODES"),
+        (
+            (
+                it.name,
+                f"active, ends {_from_now(it.until - now)}"
+                if it.state == "active"
+                else f"upcoming, {_from_now(it.start - now)}",
+                *(_local_time(it.start), _local_time(it.until), _first_few(it.queues) or "(maintenance)"),
+                _pairs({key: ",".join(values) for key, values in it.require.items()}),
+                _first_few(it.nodes) or "(none)",
+            )
+            for it in views
+        ),
+    )
 
 
 def history(views: Iterable[AllocationView]) -> list[str]:
@@ -137,7 +177,11 @@ def history(views: Iterable[AllocationView]) -> list[str]:
             (
                 *(it.job, it.replica, it.queue, _submitter(it.submitted_by), place(it), _local_time(it.placed_at)),
                 _duration((it.ended_at or now) - it.started_at) if it.started_at else None,
-                *(it.outcome if it.state == "ended" else it.state, it.exit_code, it.reason),
+                *(
+                    it.outcome if it.state == "ended" else it.state.replace("reserved", "nominated"),
+                    it.exit_code,
+                    it.reason,
+                ),
             )
             for it in views
         ),
@@ -170,8 +214,12 @@ def receipt(it: Receipt) -> list[str]:
 def _result(result: Result) -> Iterator[str]:
     yield f"{result.kind} {result.name} {result.effect}: {', '.join(result.changed)}".removesuffix(": ")
     for each in result.values:
-        old, new = ("(not set)" if value is None else value for value in (each.old, each.new))
+        old, new = map(_setting, (each.old, each.new))
         yield f"  {each.field}: {old} -> {new}"
+
+
+def _setting(value: object) -> object:
+    return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else value
 
 
 def place(replica: ReplicaView) -> str:
@@ -239,6 +287,10 @@ def _submitter(by: str | None) -> str | None:
 
 def _duration(length: timedelta) -> str:
     return write_duration(timedelta(seconds=max(0, round(length.total_seconds()))), max_parts=2)
+
+
+def _from_now(length: timedelta) -> str:
+    return f"in {_duration(length)}" if length >= timedelta(seconds=1) else "now"
 
 
 def _local_time(moment: datetime) -> str:

@@ -51,6 +51,7 @@ async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock
     await bus.serve(subjects.HISTORY, queries.history)
     await bus.serve(subjects.QUEUES, queries.queues)
     await bus.serve(subjects.NODES, queries.nodes)
+    await bus.serve(subjects.RESERVATIONS, queries.reservations)
     await bus.serve(subjects.ACTIONS, queries.actions)
     await bus.serve_as(subjects.SNAPSHOT, snapshots.take)
     await bus.serve(subjects.EVENTS, relay.events)

@@ -41,6 +41,7 @@ class LedgerTables:
     def __init__(self):
         self.epoch = self.serial = self.last_id = 0
         self.shards, self.queues, self.nodes, self.jobs, self.allocations, self.keys = {}, {}, {}, {}, {}, {}
+        self.reservations, self.standing = {}, {}
 
     def live_jobs(self):
         return [it for it in self.jobs.values() if it.ended_ms is None]
@@ -55,6 +56,8 @@ class LedgerTables:
         """What Postgres's constraints would refuse ends the run, so nothing is ever rolled back."""
         self.shards |= batch.shards
         self.queues = {name: row for name, row in (self.queues | batch.queues).items() if row}
+        self.reservations = {name: row for name, row in (self.reservations | batch.reservations).items() if row}
+        self.standing = {key: row for key, row in (self.standing | batch.standing).items() if row}
         self.nodes |= batch.nodes
         for job in batch.deleted_jobs:
             self.jobs.pop(job, None)
@@ -120,6 +123,14 @@ class MemoryLedgerStore(Store):
     @_on_server
     def nodes(self):
         return sorted(self._tables.nodes.values(), key=lambda row: row.position)
+
+    @_on_server
+    def reservations(self):
+        return sorted(self._tables.reservations.values(), key=lambda row: row.name)
+
+    @_on_server
+    def standing_entries(self):
+        return sorted(self._tables.standing.values(), key=lambda row: row.key)
 
     @_on_server
     def live_allocations(self):

@@ -74,6 +74,8 @@ def _calls_that_no_run_makes(batch):
     for row in batch.keys:
         for before_ms in row.at_ms, row.at_ms + 1:
             yield from [("delete_keys", (before_ms,)), ("look_up", ((), [row.key]))]
+    if batch.reservations or batch.standing:  # A run reads them only when a ledger starts.
+        yield from [("reservations", ()), ("standing_entries", ())]
     yield "confirm", ()
 
 

@@ -14,7 +14,7 @@ from apportion_engine import Mode, Scheduler, State, snapshot
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.snapshots import Snapshots
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_ledger.machine.commands import Submission
+from apportion_ledger.machine.commands import Edits, Submission
 from apportion_ledger.reads.memory import Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.storage.loading import load_ledger
@@ -111,13 +111,13 @@ class Rig:
     def apply(self, **sections):
         command = Apply.model_validate(sections)
         submissions = list(map(Submission.of, command.jobs))
-        return lambda: self.ledger.commands.apply(command.shards, command.queues, submissions)
+        return lambda: self.ledger.commands.apply(Edits.of(command), submissions)
 
     def cancel(self, *jobs):
         return lambda: self.ledger.commands.cancel(jobs)
 
-    def delete(self, jobs=(), queues=()):
-        return lambda: self.ledger.commands.delete(jobs, queues)
+    def delete(self, jobs=(), queues=(), reservations=()):
+        return lambda: self.ledger.commands.delete(jobs, queues, reservations)
 
     def node(self, name, presence="ready", status=None, simulated=True, **spec):
         """Without a spec, the node is deleted."""

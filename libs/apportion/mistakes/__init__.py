@@ -11,19 +11,24 @@ it waits, and says why.
     resources.py   the rules for the name and the amount of a resource, wherever they stand
     spelling.py    telling a misspelt name from another name
     entries.py     the rules for a job, a queue and a node
+    reservations.py  the rules for a reservation
     collector.py   telling each cause once, however many entries have it
 """
+
+from datetime import UTC, datetime
 
 from apportion.cluster import Cluster
 from apportion.mistakes.collector import Collector
 from apportion.mistakes.entries import in_job, in_node, in_queues, in_request
 from apportion.mistakes.offered import Offered
+from apportion.mistakes.reservations import in_reservation
+from apportion.reservations import Coverage
 
-__all__ = ["Collector", "Offered", "in_cluster", "in_job", "in_queues", "in_request"]
+__all__ = ["Collector", "Offered", "in_cluster", "in_job", "in_queues", "in_request", "in_reservation"]
 
 
-def in_cluster(cluster: Cluster) -> list[str]:
-    """The warnings for a whole file, judged against its own nodes."""
+def in_cluster(cluster: Cluster, now: datetime | None = None) -> list[str]:
+    """The warnings for a whole file that has passed its checks, judged against its own nodes."""
     offered, found = Offered(), Collector()
     for node in cluster.nodes:
         offered.count(node, 1)
@@ -39,4 +44,7 @@ def in_cluster(cluster: Cluster) -> list[str]:
                 requested[resource] = amount
     for node in cluster.nodes:
         found.add("node", node.name, in_node(node, requested))
+    coverage, now = Coverage(cluster.nodes), now or datetime.now(UTC)
+    for reservation in cluster.reservations:
+        found.add("reservation", reservation.name, in_reservation(reservation, coverage, queues, offered, now))
     return found.warnings()

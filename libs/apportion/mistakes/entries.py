@@ -13,6 +13,7 @@ from apportion.mistakes.spelling import misspelling_of
 from apportion.resources import Bounds
 
 _SHORT_FOR_A_TIME_LIMIT = timedelta(minutes=10)
+_SHORT_FOR_A_CHECKPOINT = timedelta(minutes=1)
 
 
 def in_job(job: Job) -> Iterator[str]:
@@ -20,6 +21,12 @@ def in_job(job: Job) -> Iterator[str]:
     if isinstance(limit := job.time_limit, Unitless) and (limit < _SHORT_FOR_A_TIME_LIMIT or _is_in_minutes(limit)):
         meant = write_duration(limit * 60)
         yield f"timeLimit {limit.written} is {write_duration(limit)}; did you mean {meant}?"
+    elif limit and job.checkpoint_every and job.checkpoint_every > limit:
+        every = write_duration(job.checkpoint_every)
+        yield f"checkpointEvery {every} is longer than timeLimit {write_duration(limit)}, so nothing is ever saved"
+    if isinstance(short := job.checkpoint_every, Unitless) and short < _SHORT_FOR_A_CHECKPOINT:
+        meant = write_duration(short * 60)
+        yield f"checkpointEvery {short.written} is {write_duration(short)}; did you mean {meant}?"
     if job.burst_cpu and job.cpu_mode != "shared":
         yield "burstCpu has no effect on dedicated cores; did you mean to add cpuMode: shared?"
     elif job.burst_cpu and (cause := in_bytes(CPU, job.burst_cpu.value)):
@@ -49,7 +56,7 @@ def in_request(
         elif not is_percentage and (cause := _wrong_amount(resource, amount, offered, of_a_queue=False)):
             yield f"{resource} {cause}"
     for key, values in selectors:
-        if cause := _misspelt_label(key, values, offered):
+        if cause := misspelt_label(key, values, offered):
             yield cause
 
 
@@ -98,7 +105,7 @@ def _in_bounds(resource: str, bounds: Bounds, offered: Offered) -> Iterator[str]
             yield f"the {resource} {setting} {cause}"
 
 
-def _misspelt_label(key: str, values: Sequence[str], offered: Offered) -> str | None:
+def misspelt_label(key: str, values: Sequence[str], offered: Offered) -> str | None:
     """Only a near miss counts, since nodes with another label may be yet to join."""
     if key not in offered.labels:
         meant = misspelling_of(key, offered.labels)

@@ -1,5 +1,6 @@
 """A survey of the engine's states, which come from a cluster file, KAI's snapshot or the live cluster."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -14,7 +15,7 @@ JobReading = tuple[str, str, int, float]
 
 def survey_cluster(cluster: Cluster, source: str) -> Survey:
     """The cluster as written, with nothing scheduled first. Raises BadInputError if it is inconsistent."""
-    states = load(cluster, count(1))
+    states = load(cluster, count(1), time.time_ns() // 1_000_000)
     survey = survey_states(states, source, now_ms=0)
     stated = ((job, cluster.jobs[job.id].gpu_usage) for state in states.values() for job in state.jobs.values())
     add_readings(

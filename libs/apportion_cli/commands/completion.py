@@ -10,18 +10,19 @@ from click.types import StringParamType
 
 from apportion.client import Client
 from apportion.errors import ApportionError
-from apportion.views import LiveJobView, NodeView, QueueView
+from apportion.views import LiveJobView, NodeView, QueueView, ReservationView
 
 _TIMEOUT_S = 1
-_LISTS: dict[str, Callable[[Client], Awaitable[Sequence[LiveJobView | QueueView | NodeView]]]] = {
+_LISTS: dict[str, Callable[[Client], Awaitable[Sequence[LiveJobView | QueueView | NodeView | ReservationView]]]] = {
     "job": Client.jobs,
     "queue": Client.queues,
     "node": Client.nodes,
+    "reservation": Client.reservations,
 }
 
 
 class _Name(StringParamType):
-    """The name of a job, a queue or a node. The type called "name" follows the command's `kind` argument."""
+    """The name of something in the cluster. The type called "name" follows the command's `kind` argument."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -29,11 +29,12 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @output_option
 def apply(files: tuple[str, ...], more_files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
-    """Create or update shards and queues, and submit jobs.
+    """Create or update shards, queues and reservations, and submit jobs.
 
-    Either all the files are applied, or none is. An entry replaces the whole shard or queue of that name, so a field
-    that it leaves out goes back to its default. Each value that changes is shown, old and new. Anything that the files
-    do not name is left alone. Applying the same files again changes nothing.
+    Either all the files are applied, or none is. An entry replaces the whole one of that name, so a field that it
+    leaves out goes back to its default. Each value that changes is shown, old and new. Anything that the files do not
+    name is left alone. Applying the same files again changes nothing, except that a reservation's lengths, such as
+    `from: 6h`, count from now again.
 
     \b
     Examples:
@@ -87,7 +88,7 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
 
         choice = describe_backend(scoring, max(Counter(node.shard for node in cluster.nodes).values(), default=0))
         with clusterfile.blaming(*files):
-            outcome = settle(cluster, scoring, warn, time.perf_counter)
+            outcome = settle(cluster, scoring, warn, time.perf_counter, time.time_ns() // 1_000_000)
     if as_json:
         say_json(outcome)
     else:
@@ -124,18 +125,20 @@ def read(files: tuple[str, ...]) -> Cluster:
 
 
 def _without_state(cluster: Cluster) -> Cluster:
-    """Drop, with a note, the parts of a file that only describe a cluster's state and cannot be applied."""
+    """Note the parts of a file that only describe a cluster's state and cannot be applied, and drop those of jobs."""
     if cluster.nodes:
         note(f"note: {counted(len(cluster.nodes), 'node')} not applied; nodes come from `apportion agent [--simulate]`")
     if placed := sum(bool(job.running or job.succeeded) for job in cluster.jobs):
         note(f"note: 'running' and 'succeeded' of {counted(placed, 'job')} not applied; a new job starts as pending")
     if timed := sum(bool(job.arrival) for job in cluster.jobs):
         note(f"note: 'arrival' of {counted(timed, 'job')} not applied; a job is submitted now, except in `simulate`")
+    if used := sum(queue.used_gpu_hours is not None for queue in cluster.queues):
+        note(f"note: 'usedGpuHours' of {counted(used, 'queue')} not applied; the cluster measures it")
     as_new = {"running": [], "succeeded": 0, "arrival": timedelta(0)}
     jobs = [
         job.model_copy(update=as_new) if job.running or job.succeeded or job.arrival else job for job in cluster.jobs
     ]
-    return cluster.model_copy(update={"nodes": [], "jobs": jobs})
+    return cluster.model_copy(update={"jobs": jobs})
 
 
 COMMANDS = (apply, plan, snapshot)

@@ -105,21 +105,22 @@ def cancel(jobs: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("kind", metavar="job|queue|node", type=KIND)
+@click.argument("kind", metavar="job|queue|node|reservation", type=KIND)
 @click.argument("names", metavar="NAME...", type=NAME, nargs=-1, required=True)
 @click.option("--force", is_flag=True, help="For nodes whose machines are off: requeue their jobs at once.")
 @output_option
 def delete(kind: str, names: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Delete jobs, queues or nodes, and free their names.
+    """Delete jobs, queues, nodes or reservations, and free their names.
 
-    A job must be finished or pending, a queue must have only finished jobs, and a node's agent must have stopped. The
-    history is kept.
+    A job must be finished or pending, a queue must have only finished jobs, and a node's agent must have stopped. A
+    reservation that has begun ends at once. The history is kept.
 
     \b
     Examples:
       apportion delete job train
       apportion delete queue team-a team-b
       apportion delete node gpu-01
+      apportion delete reservation new-pdu
     """
     if force and kind != "node":
         raise click.UsageError("--force applies only to nodes")
@@ -127,6 +128,8 @@ def delete(kind: str, names: tuple[str, ...], force: bool, as_json: bool) -> Non
     async def send(client: Client) -> Receipt:
         if kind == "node":
             return await client.delete_nodes(names, force=force)
+        if kind == "reservation":
+            return await client.delete(reservations=names)
         return await (client.delete(jobs=names) if kind == "job" else client.delete(queues=names))
 
     report(ask(send), as_json, tables.receipt)

@@ -11,34 +11,50 @@ import click
 from apportion.client import Client
 from apportion.errors import NotFoundError, did_you_mean
 from apportion.messages import Action
-from apportion.views import AllocationView, JobState, LiveJobView, NodeState, NodeView, QueueView
+from apportion.views import (
+    AllocationView,
+    JobState,
+    LiveJobView,
+    NodeState,
+    NodeView,
+    QueueView,
+    ReservationState,
+    ReservationView,
+)
 from apportion_cli.commands.completion import JOB, NAME, NODE, QUEUE
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
 from apportion_cli.repeated_options import filter_option
 from apportion_reports import tables
 from apportion_reports.terminal import note, say, say_json
 
-View = TypeVar("View", LiveJobView, QueueView, NodeView)
-_STATES = {"job": get_args(JobState), "node": get_args(NodeState), "queue": ()}
+View = TypeVar("View", LiveJobView, QueueView, NodeView, ReservationView)
+_STATES = {
+    "job": get_args(JobState),
+    "node": get_args(NodeState),
+    "queue": (),
+    "reservation": get_args(ReservationState),
+}
 
 
 @click.command()
-@click.argument("kind", metavar="jobs|queues|nodes", type=KIND)
+@click.argument("kind", metavar="jobs|queues|nodes|reservations", type=KIND)
 @click.argument("names", metavar="[NAME]...", type=NAME, nargs=-1)
 @filter_option("--queue", "-q", "queues", type=QUEUE, help="Only the jobs of these queues and those below them.")
-@filter_option("--state", "states", metavar="STATE", type=str.lower, help="Only the jobs or nodes in these states.")
+@filter_option("--state", "states", metavar="STATE", type=str.lower, help="Only those in these states.")
 @output_option
 def get(kind: str, names: tuple[str, ...], queues: list[str], states: list[str], as_json: bool) -> None:
-    """List jobs, queues or nodes.
+    """List jobs, queues, nodes or reservations.
 
     A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, pressured,
-    cordoned, draining, silent or lost, and its resources are shown as allocated/offered. For a pending job the table
-    gives the cause, and `apportion explain job NAME` the details. To give a filter several values, repeat it, or
+    cordoned, draining, silent or lost, and its resources are shown as allocated/offered. A reservation is upcoming or
+    active. For a pending job the table gives the cause, how many jobs of its queue are ahead, and when it should start
+    if that is known; `apportion explain job NAME` has the details. To give a filter several values, repeat it, or
     write A,B.
 
     \b
     Examples:
       apportion get queues
+      apportion get reservations
       apportion get jobs --queue research --state pending,running
       apportion get nodes gpu-01 --output json
     """
@@ -54,6 +70,9 @@ def get(kind: str, names: tuple[str, ...], queues: list[str], states: list[str],
             note(*hint)
     elif kind == "queue":
         report(_named(kind, names, ask(Client.queues)), as_json, tables.queues)
+    elif kind == "reservation":
+        reservations = _named(kind, names, ask(Client.reservations))
+        report([it for it in reservations if _passes(it.state, states)], as_json, tables.reservations)
     else:
         nodes = _named(kind, names, ask(Client.nodes))
         report([node for node in nodes if _passes(node.state, states)], as_json, tables.nodes)
@@ -123,7 +142,7 @@ def history(jobs: list[str], queues: list[str], nodes: list[str], as_json: bool)
 def actions(name: str | None, by: list[str], as_json: bool) -> None:
     """List who did what, oldest first.
 
-    With NAME, it lists only what was done to that job, queue, shard or node.
+    With NAME, it lists only what was done to that job, queue, shard, node or reservation.
 
     \b
     Examples:

@@ -34,7 +34,7 @@ class _Kind(click.Choice[str]):
 
 
 # The kind of thing that a command works on, written in the singular or the plural. The command gets the singular.
-KIND = _Kind(["job", "queue", "node"])
+KIND = _Kind(["job", "queue", "node", "reservation"])
 
 
 def key_values(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:

@@ -59,6 +59,7 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.option("--non-preemptible", is_flag=True, help="Never evict it for another job. It must fit in the quota.")
 @click.option("--grace-period", metavar="TIME", help="The time from SIGTERM to SIGKILL; by default 30s.")
 @click.option("--time-limit", metavar="TIME", help="Stop an attempt after this long, such as 2h or 2:00:00.")
+@click.option("--checkpoint-every", metavar="TIME", help="How often it saves its work, which bounds what a stop loses.")
 @click.option("--retries", type=int, metavar="N", help="How many times to retry after a failure; by default 0.")
 @click.option(
     "--env",

@@ -1,4 +1,4 @@
-"""JSON Schema for the values that custom validators read: amounts, mappings of resources, and durations."""
+"""JSON Schema for the values that custom validators read: amounts, mappings of resources, durations and times."""
 
 import re
 from collections.abc import Callable
@@ -33,6 +33,21 @@ DURATION: Schema = {
         {"pattern": r"^(\d+(:\d+){1,2}|\d+-\d+(:\d+){0,2})$"},  # Slurm's forms.
     ],
     "examples": ["30s", "10m", "1h30m", "7d"],
+}
+MOVE_LOSS: Schema = DURATION | {
+    "anyOf": [*DURATION["anyOf"], {"pattern": f"^{caseless('unlimited')}$"}],
+    "examples": ["0s", "1h", "unlimited"],
+}
+TIME: Schema = {
+    "type": ["number", "string"],
+    "minimum": 0,
+    "exclusiveMaximum": 10**7,
+    "anyOf": [
+        {"pattern": r"^\d{4}-\d\d?-\d\d?([tT]|\s+)\d\d?:\d\d(:\d\d(\.\d*)?)?\s*([zZ]|UTC|utc|[-+]\d\d?(:?\d\d)?)$"},
+        {"pattern": r"^(\d{1,7}(\.\d+)?|(\d+(\.\d+)?\s*([mM][sS]|[dDhHmMsS])\s*)+|\d{1,3}-\d+(:\d+){0,2})$"},
+        {"pattern": f"^{caseless('now')}$"},
+    ],
+    "examples": ["2027-01-20T08:00:00Z", "6h"],
 }
 
 

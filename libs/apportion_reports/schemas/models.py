@@ -9,13 +9,14 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
-from apportion.durations import parse_duration, write_duration
+from apportion.durations import parse_duration, parse_duration_or_unlimited, parse_time, write_duration
 from apportion.model import Input
 from apportion.resources import read_bounds, read_offer, read_request, read_size
 from apportion_reports.schemas import amounts
 from apportion_reports.schemas.amounts import Schema
 
 _READERS = {read_request: amounts.request, read_offer: amounts.offer, read_bounds: amounts.bounds}
+_OF_TIME = {parse_duration: amounts.DURATION, parse_duration_or_unlimited: amounts.MOVE_LOSS, parse_time: amounts.TIME}
 
 
 def definitions(models: Iterable[type[BaseModel]], place: str) -> tuple[dict[type, Schema], dict[str, Schema]]:
@@ -33,8 +34,8 @@ class _Generator(GenerateJsonSchema):
 
     def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Schema:
         read = schema["function"]["function"]
-        if read is parse_duration:
-            return dict(amounts.DURATION)
+        if read in _OF_TIME:
+            return dict(_OF_TIME[read])
         assert isinstance(read, partial), f"{read} has no schema"
         return amounts.size(read.args[0]) if read.func is read_size else amounts.resources(_READERS[read.args[0]])
 

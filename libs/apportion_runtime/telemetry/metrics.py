@@ -20,6 +20,7 @@ GAUGES = {
     "queue_allocated_gpus": "GPUs that the queue uses",
     "queue_requested_gpus": "GPUs that the queue uses or waits for",
     "queue_fair_share_gpu": "The queue's fair share",
+    "queue_used_gpu_hours": "The queue's past use, faded by its shard's half-life",
     "queue_starved_gpus": "GPUs within its quota that the queue asks for and lacks",
     "queue_borrowed_gpus": "GPUs that the queue uses above its quota",
     "queue_longest_wait": "The longest wait among the jobs that are next in the queue",

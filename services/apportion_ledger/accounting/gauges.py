@@ -9,7 +9,7 @@ from typing import NoReturn, get_args
 
 from apportion.amounts import MILLI
 from apportion.errors import UnavailableError
-from apportion.views import NodeState, Rule
+from apportion.views import GPU_HOUR, NodeState, Rule
 from apportion_engine import GPU_COLUMN, Queue, State, views
 from apportion_ledger.accounting import queue_figures
 from apportion_ledger.core import Core
@@ -88,7 +88,10 @@ def _of_state(memory: Memory, now_ms: int) -> list[Point]:
         points += _of_shard(shard, applier.state)
         for it in views.queue_gpus(applier.state):
             where, is_leaf = {"queue": it.queue.name, "shard": shard}, it.queue.name not in catalog.definitions.child_of
-            points += _of_queue(it, where | {"parent": it.queue.spec.parent or "", "leaf": str(is_leaf).lower()})
+            labels = where | {"parent": it.queue.spec.parent or "", "leaf": str(is_leaf).lower()}
+            points += _of_queue(it, labels)
+            if applier.state.settings.usage_half_life_ms:
+                points.append(Point("queue_used_gpu_hours", it.queue.past_usage / GPU_HOUR, labels))
             if is_leaf:
                 points.append(Point("queue_longest_wait", _longest_wait_s(applier.state, it.queue, now_ms), where))
     return points

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from apportion.callers import OWNER, Caller
-from apportion.cluster import Queue, Shard
 from apportion.messages import Apply, Cancel, Command, Delete, Query, Submit
 from apportion_ledger.api.assignments import desired
 from apportion_ledger.api.checkups import Checkups
@@ -14,7 +13,7 @@ from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.api.submissions import read_command
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_ledger.machine.commands import KEY_SEPARATOR, Submission
+from apportion_ledger.machine.commands import KEY_SEPARATOR, Edits, Submission
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.receipts import receipt
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
@@ -25,6 +24,7 @@ from apportion_protocol.node_messages import Desired, NodeFacts, Sync
 from apportion_runtime.clock import Clock
 
 _PLACING = "allocate", "rebind"
+_NO_EDITS = Edits()
 _SNAPSHOT_COST = Cost(queue=5, node=2, job=2, allocation=3)
 
 
@@ -49,18 +49,17 @@ class Endpoints:
         return await self.enqueue(caller, *read_command(kind, body))
 
     def enqueue(self, caller: Caller, command: Submit, submissions: list[Submission]) -> asyncio.Future[bytes]:
-        shards: list[Shard] = command.shards if isinstance(command, Apply) else []
-        queues: list[Queue] = command.queues if isinstance(command, Apply) else []
+        edits = Edits.of(command) if isinstance(command, Apply) else _NO_EDITS
         commands, names = self._ledger.commands, [each.added.name for each in submissions]
         is_dry_run = isinstance(command, Apply) and command.dry_run
 
         def act() -> bytes:
-            results = (commands.preview if is_dry_run else commands.apply)(shards, queues, submissions, caller)
-            return receipt(results, commands.warnings(queues, submissions))
+            results = (commands.preview if is_dry_run else commands.apply)(edits, submissions, caller)
+            return receipt(results, commands.warnings(edits, submissions))
 
         if is_dry_run:  # It does not use up its key.
             return self._commit_loop.write(act, names)
-        parts = [each.to_json().encode() for each in (*shards, *queues)] + [each.spec for each in submissions]
+        parts = [each.to_json().encode() for section in edits for each in section] + [each.spec for each in submissions]
         return self._once(caller, command, parts, act, names)
 
     async def cancel(self, caller: Caller, command: Cancel) -> bytes:
@@ -71,7 +70,7 @@ class Endpoints:
 
     async def delete(self, caller: Caller, command: Delete) -> bytes:
         def act() -> bytes:
-            return receipt(self._ledger.commands.delete(command.jobs, command.queues, caller))
+            return receipt(self._ledger.commands.delete(command.jobs, command.queues, command.reservations, caller))
 
         return await self._once(caller, command, [b"delete", command.to_json().encode()], act, command.jobs)
 

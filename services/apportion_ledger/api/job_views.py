@@ -13,7 +13,7 @@ import msgspec
 
 from apportion.callers import OWNER
 from apportion.views import AllocationState, JobOutcome, JobState, LiveJobView, ReplicaView, moment
-from apportion_engine import JobProgress, JobRecord, allocation_state, job_state
+from apportion_engine import JobProgress, JobRecord, Outlook, allocation_state, job_state
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 
 SELECT_JOBS = """
@@ -31,15 +31,19 @@ SELECT_JOBS = """
 """
 # For a job that was pending when its page was read, and has started or ended before its reason was looked up. A small
 # page is read again instead.
-_WAIT_IS_OVER = "its wait is about to end"
+_WAIT_IS_OVER = "its wait is about to end", Outlook(None, 0)
 # A reason can take a look at every node, and the other queries wait for it. The page ends where this time runs out.
 _MAX_REASONS_S = 0.25
 
 
-class Reasons(NamedTuple):
-    """Why the pending jobs of a page wait, by id. If time ran out, the page must end with the job `cut_after`."""
+Wait = tuple[str, Outlook]
+"""Why a job waits, and for how long."""
 
-    by_job: dict[int, str]
+
+class Reasons(NamedTuple):
+    """The waits of a page's pending jobs, by id. If time ran out, the page must end with the job `cut_after`."""
+
+    by_job: dict[int, Wait]
     cut_after: int | None = None
 
 
@@ -102,10 +106,13 @@ async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], 
     return await memory.read(_pending_reasons, pending, now_ms, cost=cost)
 
 
-def view(job: ListedJob, pending_reasons: Mapping[int, str]) -> LiveJobView:
-    reason = job.reason
+def view(job: ListedJob, pending_reasons: Mapping[int, Wait]) -> LiveJobView:
+    reason, start_ms, jobs_ahead = job.reason, None, None
     if job.state == "pending":
-        reason = pending_reasons.get(job.id, _WAIT_IS_OVER)
+        reason, outlook = pending_reasons.get(job.id, _WAIT_IS_OVER)
+        start_ms, jobs_ahead = outlook.start_ms, outlook.jobs_ahead
+    elif job.state in ("starting", "running"):  # It has a reason if it runs in lent room.
+        reason = next((each.reason for each in job.allocations_in("starting", "running") if each.reason), reason)
     elif job.state == "stopping":
         first = min(job.allocations_in("stopping"), key=lambda each: (each.stopping_ms, each.id))
         reason = "The job was cancelled." if job.outcome == "cancelled" else first.reason
@@ -121,6 +128,8 @@ def view(job: ListedJob, pending_reasons: Mapping[int, str]) -> LiveJobView:
         evicted=job.evicted,
         moved=job.moved,
         reason=reason,
+        expected_start=None if start_ms is None else moment(start_ms),
+        jobs_ahead=jobs_ahead,
         priority=job.record.priority,
         resources=job.resources,
         exit_code=job.exit_code,
@@ -131,14 +140,15 @@ def view(job: ListedJob, pending_reasons: Mapping[int, str]) -> LiveJobView:
 
 
 def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> Reasons:
-    ledger, reasons, until_s = memory.ledger, dict[int, str](), inf
+    ledger, reasons, until_s = memory.ledger, dict[int, Wait](), inf
     for job_id, queue in queue_of.items():
         if time.perf_counter() >= until_s:
             return Reasons(reasons, cut_after=max(reasons))
         if found := ledger.catalog.find(queue, job_id):
             applier, job = found
             if job.remaining and all(each.is_nominated for each in job.active.values()):
-                reasons[job_id] = ledger.pending_reasons(applier, now_ms).of(job)
+                of_shard = ledger.pending_reasons(applier, now_ms)
+                reasons[job_id] = of_shard.of(job), of_shard.outlook(job)
                 # The first one is not timed, since it does the work that all of them share.
                 until_s = min(until_s, time.perf_counter() + _MAX_REASONS_S)
     return Reasons(reasons)

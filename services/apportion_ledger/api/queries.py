@@ -1,4 +1,4 @@
-"""The public queries for jobs, history, actions, queues and nodes. Each returns a `Page` as JSON.
+"""The public queries for jobs, history, actions, queues, nodes and reservations. Each returns a `Page` as JSON.
 
 `apportion_ledger.reads` explains how they avoid delaying commits.
 """
@@ -81,7 +81,10 @@ class Queries:
         return await self._memory.read(_queues_page, cost=Cost(queue=100, node=2, pending_group=3), shared=True)
 
     async def nodes(self, _: Query) -> bytes:
-        return await self._memory.read(_nodes_page, cost=Cost(node=50, allocation=5), shared=True)
+        return await self._memory.read(_nodes_page, cost=Cost(node=50, allocation=5, reservation=30), shared=True)
+
+    async def reservations(self, _: Query) -> bytes:
+        return await self._memory.read(_reservations_page, cost=Cost(node=3, reservation=30), shared=True)
 
 
 def _queues_page(memory: Memory) -> bytes:
@@ -91,7 +94,11 @@ def _queues_page(memory: Memory) -> bytes:
 
 
 def _nodes_page(memory: Memory) -> bytes:
-    return _page(map(_json, memory.ledger.fleet.views()))
+    return _page(map(_json, memory.ledger.fleet.views(memory.ledger.reservations.of_nodes())))
+
+
+def _reservations_page(memory: Memory) -> bytes:
+    return _page(map(_json, memory.ledger.reservations.views()))
 
 
 def _page_query(source: str, query: PagedQuery, filters: dict[str, Any], fixed: Sequence[str]) -> tuple[Any, ...]:

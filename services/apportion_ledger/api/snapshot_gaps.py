@@ -1,9 +1,13 @@
 """What a cluster file cannot say about a live shard, and so where `plan` on a snapshot may differ from the cluster."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
+from apportion.cluster import Reservation
+from apportion.reservations import overlaps
 from apportion.words import some
 from apportion_engine import Job, State, views
+from apportion_ledger.machine.reservations import Reservations
 
 
 def gaps(state: State) -> Iterator[str]:
@@ -29,6 +33,28 @@ def gaps(state: State) -> Iterator[str]:
     for out_of_service in ("pressured", "silent", "lost"):
         nodes = (node.name for node in state.nodes.values() if node.spec.state == out_of_service)
         yield from _sentence("node", nodes, f"listed as cordoned, though it is {out_of_service}")
+
+
+def reservations_in_a_file(stored: Reservations, now: datetime) -> tuple[list[Reservation], list[str]]:
+    """The reservations as `plan` accepts them, and a sentence for each that differs.
+
+    Since one was applied, a node that it names may have gone, and one that has joined may have the labels of two.
+    """
+    if not stored.by_name:
+        return [], []
+    coverage, listed, differences = stored.coverage(), [], []
+    left_out = {name: set(it.nodes).difference(coverage.nodes) for name, it in stored.by_name.items()}
+    for _, later, nodes in overlaps(stored.by_name.values(), coverage, now):
+        left_out[later.name] |= nodes
+    for name, it in stored.by_name.items():
+        if not left_out[name]:
+            listed.append(it)
+            continue
+        if nodes_left := sorted(coverage.of(it) - left_out[name]):
+            listed.append(it.model_copy(update={"nodes": nodes_left, "require": {}}))
+        what = f"listed without {some(sorted(left_out[name]))}" if nodes_left else "left out"
+        differences.append(f"reservation {name} is {what}, since a file cannot reserve an absent node, or one twice")
+    return listed, differences
 
 
 def _without_a_command(state: State) -> Iterator[Job]:

@@ -6,7 +6,7 @@ job has been deleted meanwhile. For that case, the ledger keeps the specs of del
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
@@ -16,11 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apportion.callers import Caller
+from apportion.cluster import Queue
 from apportion.durations import write_duration
 from apportion.errors import UnavailableError
 from apportion.messages import SnapshotQuery
+from apportion.model import Input
+from apportion.views import GPU_HOUR, moment
 from apportion_engine import Job, JobBatch, State, views
-from apportion_ledger.api.snapshot_gaps import gaps
+from apportion_ledger.api.snapshot_gaps import gaps, reservations_in_a_file
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
@@ -30,13 +33,13 @@ from apportion_runtime.clock import Clock
 
 _JOBS_PER_PAGE = 2000
 _SPECS = "SELECT id, spec FROM jobs WHERE id = ANY($1)"
-_COST = Cost(queue=20, node=30, job=2, allocation=50)
+_COST = Cost(queue=20, node=30, job=2, allocation=50, reservation=50)
 
 
 class _FromMemory(NamedTuple):
     """All of a snapshot but the jobs' specs."""
 
-    sections: bytes  # A JSON object with the shards, queues and nodes, and the warnings if they were asked for.
+    sections: bytes  # A JSON object with the other sections, and the warnings if they were asked for.
     jobs: NDArray[np.int64]  # Their ids, in order.
     progress: dict[int, bytes]  # For each job that has any, a JSON object with `running` and `succeeded`.
 
@@ -95,12 +98,21 @@ def _from_memory(memory: Memory, now_ms: int, with_warnings: bool) -> _FromMemor
         for job_id in {*with_progress, *(each.job.id for each in state.allocations.values() if not each.stop)}:
             progress[job_id] = _progress(state, state.jobs[job_id], max(now_ms, applier.now_ms))
     defined = catalog.definitions
-    sections = {"shards": defined.shards.values(), "queues": defined.queues.values(), "nodes": nodes}
+    queues = [_with_usage(it, catalog.appliers[defined.shard_of[it.name]].state) for it in defined.queues.values()]
+    sections: dict[str, Iterable[Input]] = {"shards": defined.shards.values(), "queues": queues, "nodes": nodes}
+    reservations, differences = reservations_in_a_file(memory.ledger.reservations, moment(now_ms))
+    if reservations:  # The client of an earlier release refuses a section that it does not know.
+        sections["reservations"] = reservations
     written = {name: [msgspec.Raw(each.to_json()) for each in specs] for name, specs in sections.items()}
-    warnings = (
-        {"warnings": [gap for it in catalog.appliers.values() for gap in gaps(it.state)]} if with_warnings else {}
-    )
+    of_shards = (gap for it in catalog.appliers.values() for gap in gaps(it.state))
+    warnings = {"warnings": [*of_shards, *differences]} if with_warnings else {}
     return _FromMemory(msgspec.json.encode({**written, **warnings}), np.sort(np.concatenate(ids)), progress)
+
+
+def _with_usage(queue: Queue, state: State) -> Queue:
+    """Its own past use, without that of the queues below it."""
+    used = state.past_usage.by_queue.get(queue.name) if state.settings.usage_half_life_ms else None
+    return queue.model_copy(update={"used_gpu_hours": used / GPU_HOUR}) if used else queue
 
 
 def _progress(state: State, job: Job, now_ms: int) -> bytes:

@@ -22,7 +22,9 @@ from apportion_ledger.machine.rows import (
     NewJobRow,
     NodeRow,
     QueueRow,
+    ReservationRow,
     ShardRow,
+    StandingRow,
 )
 
 _NAMES_PER_ACTION = 100
@@ -83,6 +85,8 @@ class TracedEvent(Struct, gc=False):
 class Batch:
     shards: dict[str, ShardRow] = field(default_factory=dict)
     queues: dict[str, QueueRow | None] = field(default_factory=dict)  # None for one that is deleted.
+    reservations: dict[str, ReservationRow | None] = field(default_factory=dict)
+    standing: dict[str, StandingRow | None] = field(default_factory=dict)
     nodes: dict[str, NodeRow] = field(default_factory=dict)
     new_jobs: dict[int, NewJobRow] = field(default_factory=dict)
     job_ends: dict[int, JobEndRow] = field(default_factory=dict)
@@ -100,8 +104,10 @@ class Batch:
     @property
     def has_rows(self) -> bool:
         jobs = self.new_jobs or self.job_ends or self.deleted_jobs
-        records = self.keys or self.actions or self.events
-        return bool(self.shards or self.queues or self.nodes or jobs or self.allocations or records)
+        records = self.keys or self.actions or self.events or self.standing
+        return bool(
+            self.shards or self.queues or self.reservations or self.nodes or jobs or self.allocations or records
+        )
 
 
 class BatchBuilder:

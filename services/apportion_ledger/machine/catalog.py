@@ -10,7 +10,7 @@ from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Result
 from apportion.mistakes import Offered
-from apportion_engine import Applier, Job, State, require_few_resources, translate
+from apportion_engine import Applier, Job, ReservationSpec, State, require_few_resources, translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.edits import result_of
 from apportion_ledger.machine.rows import QueueRow, ShardRow
@@ -38,6 +38,7 @@ class Catalog:
         self.appliers: dict[str, Applier] = {}
         self.offered = Offered()  # The fleet keeps it up to date.
         self._positions: dict[str, int] = {}
+        self._reservations: Sequence[ReservationSpec] = ()
 
     def restore(self, shards: Iterable[ShardRow], queues: Sequence[QueueRow]) -> None:
         self._positions = {row.name: row.position for row in queues}
@@ -106,6 +107,12 @@ class Catalog:
             del self._positions[name]
         self._switch_to(new)
 
+    def reserve(self, reservations: Sequence[ReservationSpec]) -> None:
+        """Tell every shard, and those that are created later."""
+        self._reservations = reservations
+        for applier in self.appliers.values():
+            applier.reserve(reservations)
+
     def find(self, queue: str, job_id: int) -> tuple[Applier, Job] | None:
         """The applier of a live job's shard, and the job. None if it has ended."""
         applier = self.appliers.get(self.definitions.shard_of.get(queue, ""))
@@ -131,12 +138,14 @@ class Catalog:
             return
         self.definitions = definitions
         for name, queues in _by_shard(definitions).items():
-            if name not in self.appliers:
+            if is_new := name not in self.appliers:
                 self.appliers[name] = self._new_applier(name)
                 self.appliers[name].now_ms = self._builder.now_ms
             settings = translate.configured(definitions.shards[name], queues)
             if settings != self.appliers[name].state.settings:
                 self.appliers[name].configure(settings)
+            if is_new and self._reservations:
+                self.appliers[name].reserve(self._reservations)
 
 
 def _by_shard(definitions: Definitions) -> dict[str, list[Queue]]:

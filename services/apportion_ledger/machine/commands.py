@@ -10,13 +10,15 @@ from msgspec.structs import replace
 from apportion import cluster, mistakes, tree
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, NotFoundError
-from apportion.messages import Effect
+from apportion.messages import Apply, Effect
+from apportion.views import moment
 from apportion_engine import Request, changes, translate
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog, Definitions
 from apportion_ledger.machine.hooks import Hooks
 from apportion_ledger.machine.receipts import AnyResult, PlainResult
+from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
 MAX_JOBS = 2_000_000
@@ -42,14 +44,31 @@ class Submission(NamedTuple):
         return cls(spec.encode(), translate.job_added(job, 0), tuple(mistakes.in_job(job)))
 
 
+class Edits(NamedTuple):
+    """What only an admin may apply."""
+
+    shards: Sequence[cluster.Shard] = ()
+    queues: Sequence[cluster.Queue] = ()
+    reservations: Sequence[cluster.Reservation] = ()
+    planned_nodes: Sequence[cluster.Node] = ()
+
+    @classmethod
+    def of(cls, command: Apply) -> Self:
+        """Past usage is measured, and cannot be set."""
+        queues = [
+            it if it.used_gpu_hours is None else it.model_copy(update={"used_gpu_hours": None}) for it in command.queues
+        ]
+        return cls(command.shards, queues, command.reservations, command.planned_nodes)
+
+
 class Commands:
     """Job names and the receipts of keyed commands are kept only in Postgres.
 
     Before each batch, the commit loop looks up those that the batch names, and puts them in `jobs` and `keys`.
     """
 
-    def __init__(self, builder: BatchBuilder, catalog: Catalog, hooks: Hooks) -> None:
-        self._builder, self._catalog, self._hooks = builder, catalog, hooks
+    def __init__(self, builder: BatchBuilder, catalog: Catalog, reservations: Reservations, hooks: Hooks) -> None:
+        self._builder, self._catalog, self._reservations, self._hooks = builder, catalog, reservations, hooks
         self.max_jobs = MAX_JOBS
         self.jobs: dict[str, StoredJob] = {}
         self.keys: dict[str, KeyRow] = {}
@@ -79,36 +98,33 @@ class Commands:
             self._builder.batch.keys.append(self.keys[key])
         return receipt
 
-    def apply(
-        self,
-        shards: Sequence[cluster.Shard],
-        queues: Sequence[cluster.Queue],
-        submissions: Sequence[Submission],
-        caller: Caller = OWNER,
-    ) -> Sequence[AnyResult]:
-        definitions = self._check(shards, queues, submissions, caller)
-        edits, by = self._catalog.edit(definitions, shards, queues), None if caller is OWNER else caller.name
-        return self._recorded(caller, [*edits, *(self._submit(each, by) for each in submissions)])
+    def apply(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
+        definitions, reserved = self._check(edits, submissions, caller)
+        edited = self._catalog.edit(definitions, edits.shards, edits.queues)
+        edited += self._reservations.edit(edits.reservations, reserved)
+        by = None if caller is OWNER else caller.name
+        return self._recorded(caller, [*edited, *(self._submit(each, by) for each in submissions)])
 
-    def preview(
-        self,
-        shards: Sequence[cluster.Shard],
-        queues: Sequence[cluster.Queue],
-        submissions: Sequence[Submission],
-        caller: Caller = OWNER,
-    ) -> Sequence[AnyResult]:
+    def preview(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
         """What `apply` would return or raise. Changes nothing."""
-        self._check(shards, queues, submissions, caller)
+        _, reserved = self._check(edits, submissions, caller)
         names = (each.added.name for each in submissions)
         jobs = [PlainResult("job", it, "unchanged" if it in self.jobs else "created") for it in names]
-        return [*self._catalog.results_of(shards, queues), *jobs]
+        reservations = self._reservations.results_of(edits.reservations, reserved)
+        return [*self._catalog.results_of(edits.shards, edits.queues), *reservations, *jobs]
 
-    def warnings(self, queues: Sequence[cluster.Queue], submissions: Sequence[Submission]) -> list[str]:
+    def warnings(self, edits: Edits, submissions: Sequence[Submission]) -> list[str]:
         """For a command that `apply` or `preview` has accepted."""
         found, offered = mistakes.Collector(), self._catalog.offered
-        if edited := {queue.name: queue for queue in queues}:
-            for name, cause in mistakes.in_queues(edited, self._catalog.definitions.queues | edited, offered):
+        queues = self._catalog.definitions.queues
+        if edited := {queue.name: queue for queue in edits.queues}:
+            queues = queues | edited
+            for name, cause in mistakes.in_queues(edited, queues, offered):
                 found.add("queue", name, [cause])
+        if edits.reservations:
+            coverage, now = self._reservations.coverage(edits.planned_nodes), moment(self._builder.now_ms)
+            for it in edits.reservations:
+                found.add("reservation", it.name, mistakes.in_reservation(it, coverage, queues, offered, now))
         of_request: dict[Request, tuple[str, ...]] = {}
         for _, job, its_own in submissions:
             request = job.record.request
@@ -120,18 +136,17 @@ class Commands:
         return found.warnings()
 
     def _check(
-        self,
-        shards: Sequence[cluster.Shard],
-        queues: Sequence[cluster.Queue],
-        submissions: Sequence[Submission],
-        caller: Caller,
-    ) -> Definitions:
-        """Raises BadInputError unless all of it can be applied, and returns the shards and queues as they would be."""
-        if (shards or queues) and caller.role != "admin":
+        self, edits: Edits, submissions: Sequence[Submission], caller: Caller
+    ) -> tuple[Definitions, dict[str, cluster.Reservation]]:
+        """Raises BadInputError unless all of it can be applied, and returns what it defines as that would be."""
+        if (edits.shards or edits.queues) and caller.role != "admin":
             raise caller.refusal("change shards or queues; apply a file that has only jobs")
+        if edits.reservations and caller.role != "admin":
+            raise caller.refusal("change reservations; apply a file that has only jobs")
         for queue in dict.fromkeys(each.added.queue for each in submissions):
             caller.require_queue(self._catalog.lineage(queue), f"submit to queue {queue!r}")
-        definitions, new = self._catalog.with_edits(shards, queues), 0
+        definitions, new = self._catalog.with_edits(edits.shards, edits.queues), 0
+        reserved = self._reservations.with_edits(edits.reservations, edits.planned_nodes, definitions.queues)
         for spec, job, _ in submissions:
             stored = self.jobs.get(job.name)
             if stored is None:
@@ -158,7 +173,7 @@ class Commands:
                 f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
                 f"{self.max_jobs:,}; submit them later"
             )
-        return definitions
+        return definitions, reserved
 
     def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> Sequence[AnyResult]:
         results = []
@@ -173,7 +188,11 @@ class Commands:
         return self._recorded(caller, results)
 
     def delete(
-        self, job_names: Iterable[str], queue_names: Iterable[str], caller: Caller = OWNER
+        self,
+        job_names: Iterable[str],
+        queue_names: Iterable[str],
+        reservation_names: Iterable[str] = (),
+        caller: Caller = OWNER,
     ) -> Sequence[AnyResult]:
         """A pending job is cancelled first."""
         jobs, queues, batch = (
@@ -181,8 +200,9 @@ class Commands:
             dict.fromkeys(queue_names),
             self._builder.batch,
         )
-        if queues and caller.role != "admin":
-            raise caller.refusal("delete queues")
+        reservations = dict.fromkeys(reservation_names)
+        if (queues or reservations) and caller.role != "admin":
+            raise caller.refusal(f"delete {'queues' if queues else 'reservations'}")
         live = [found for stored in jobs.values() if (found := self._catalog.find(stored.queue, stored.id))]
         for applier, job in live:
             if job.active or job in applier.state.stopping:
@@ -190,6 +210,7 @@ class Commands:
                     f"job {job.name!r} is running or about to start; cancel it, and delete it once it has ended"
                 )
         definitions = self._catalog.without(queues, {job.id for _, job in live})
+        self._reservations.require_deletable(reservations, queues)
         for applier, job in live:
             applier.cancel(job)
         for name, stored in jobs.items():
@@ -199,8 +220,10 @@ class Commands:
             if not batch.new_jobs.pop(stored.id, None):
                 batch.deleted_jobs.append(stored.id)
             self._builder.emit("deleted", EventData(name, stored.queue, "Deleted; its name is free again."))
+        self._reservations.delete(reservations)
         self._catalog.delete(definitions, queues)
         gone = [PlainResult("job", name, "deleted") for name in jobs]
+        gone += [PlainResult("reservation", name, "deleted") for name in reservations]
         return self._recorded(caller, gone + [PlainResult("queue", name, "deleted") for name in queues])
 
     def _recorded(self, caller: Caller, results: Sequence[AnyResult]) -> Sequence[AnyResult]:

@@ -1,7 +1,7 @@
 """The nodes as the ledger knows them: the registry's facts, the agents' reports, and what each agent should run."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
@@ -135,7 +135,11 @@ class Fleet:
             nodes[name] = [(each, self._allocations.rows[each.id]) for each in there if not each.is_nominated]
         return NodeUpdates((self._epoch, self._builder.number), seen is None, nodes)
 
-    def views(self) -> Iterator[NodeView]:
+    def specs(self) -> Iterator[Node]:
+        return (it.fact.spec for it in self.nodes.values() if it.fact.spec)
+
+    def views(self, reservations: Mapping[str, Mapping[str, str]]) -> Iterator[NodeView]:
+        """`reservations` has further fields of some nodes' views."""
         for shard, applier in self._catalog.appliers.items():
             for node in applier.state.nodes.values():
                 view, status = views.node_view(shard, node), self.nodes[node.name].fact.status
@@ -143,6 +147,7 @@ class Fleet:
                 order = status.order if view.state in ("silent", "lost") and status.order != "uncordoned" else None
                 reasons = filter(None, (order, status.reason, *status.condition.troubles, _overuse(view)))
                 fields = {"enforces": status.condition.enforces, "reason": "; ".join(reasons) or None}
+                fields |= reservations.get(node.name, {})
                 yield view.model_copy(update={"state": "draining" if draining else view.state, **fields})
 
     def _last_batch_seen(self, sync: Sync) -> int | None:

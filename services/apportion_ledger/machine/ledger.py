@@ -1,5 +1,6 @@
 """The parts of the state machine, put together."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
@@ -12,7 +13,9 @@ from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.recorder import LiveAllocations, Recorder
-from apportion_ledger.machine.rows import AllocationRow
+from apportion_ledger.machine.reservations import Reservations
+from apportion_ledger.machine.rows import AllocationRow, StandingEntry, StandingRow
+from apportion_ledger.machine.standing import StandingEntries
 
 
 class Ledger:
@@ -23,19 +26,23 @@ class Ledger:
         builder = self.builder = BatchBuilder(last_id)
         allocations, assignments = LiveAllocations(builder), NodeAssignments(builder)
         self.allocations = allocations
+        self._standing: dict[str, StandingEntries] = {}
 
         def new_applier(shard: str) -> Applier:
-            recorder = Recorder(shard, builder, allocations, assignments, lambda: self.shard(shard).state)
+            standing = self._standing[shard] = StandingEntries(shard, builder)
+            recorder = Recorder(shard, builder, allocations, assignments, standing, lambda: self.shard(shard).state)
             return hooks.new_applier(builder, recorder)
 
         self.catalog: Catalog = Catalog(builder, new_applier)
-        self.commands = Commands(builder, self.catalog, hooks)
         self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
+        self.reservations = Reservations(builder, self.catalog, self.fleet.specs)
+        self.commands = Commands(builder, self.catalog, self.reservations, hooks)
         self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
     @property
     def next_due_ms(self) -> int:
-        return min(applier.next_due_ms for applier in self.catalog.appliers.values())
+        due_ms = min(applier.next_due_ms for applier in self.catalog.appliers.values())
+        return due_ms if self.reservations.next_due_ms is None else min(due_ms, self.reservations.next_due_ms)
 
     def shard(self, name: str) -> Applier:
         if name not in self.catalog.appliers:
@@ -47,6 +54,7 @@ class Ledger:
         self._reasons.clear()
         for applier in self.catalog.appliers.values():
             applier.now_ms = self.builder.now_ms
+        self.reservations.advance()
 
     def finish(self) -> Batch:
         for applier in self.catalog.appliers.values():
@@ -84,7 +92,7 @@ class Ledger:
     ) -> None:
         """`failed` and `closed` have a job's id and queue, and then its count of failures or its ending.
 
-        A backoff or a hold that was under way is not restored, and starts again if it is still needed.
+        A stored backoff replaces that count later. A database from before those were stored has only the count.
         """
         appliers, shard_of = self.catalog.appliers, self.catalog.definitions.shard_of
         for shard, added in by_shard.items():
@@ -108,3 +116,11 @@ class Ledger:
             state.apply(changes.Placed(row.id, row.job_id, row.replica, *place, since_ms, row.launched_ms is None))
             if row.stopping_ms is not None and row.stop_cause:
                 state.apply(changes.Stopping(row.id, row.stopping_ms, row.stop_cause, row.for_job_id))
+
+    def restore_standing_entries(self, rows: Iterable[StandingRow]) -> None:
+        """After the allocations. The first batch finds their deadlines."""
+        by_shard = defaultdict[str, list[StandingEntry]](list)
+        for row in rows:
+            by_shard[row.shard].append(row.entry)
+        for shard, entries in by_shard.items():
+            self._standing[shard].restore(self.shard(shard).state, entries)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from apportion.durations import write_time
 from apportion.events import EventKind
-from apportion.views import AllocationOutcome, Eviction
-from apportion_engine import Allocation, Change, Ending, Job, Observer, State, gpu_seconds
+from apportion.views import AllocationOutcome, Eviction, moment
+from apportion_engine import Allocation, Change, Ending, Job, Observer, State, changes, gpu_seconds
 from apportion_ledger.machine.batch import BatchBuilder, EventData, Placement, TracedEvent
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow
+from apportion_ledger.machine.standing import StandingEntries
 
 _REQUEUED = {
     "evicted": "its eviction",
@@ -16,6 +20,7 @@ _REQUEUED = {
     "failed": "a failure, since it has retries left",
     "released": "its planned start was called off",
 }
+_LENT = "runs in room that is held for job {}, and is stopped when that can start."
 
 
 class LiveAllocations:
@@ -54,13 +59,17 @@ class Recorder(Observer):
         builder: BatchBuilder,
         allocations: LiveAllocations,
         assignments: NodeAssignments,
+        standing: StandingEntries,
         state: Callable[[], State],
     ) -> None:
-        self._state = state
+        self._standing, self._state = standing, state
         self._shard, self._builder, self._allocations, self._assignments = shard, builder, allocations, assignments
 
     def changed(self, change: Change) -> None:
         self._builder.batch.changes[self._shard].append(change)
+        if isinstance(change, changes.HoldSet | changes.HoldLifted):
+            self._tell_borrowers(change)
+        self._standing.note(change)
 
     def placed(self, allocation: Allocation) -> None:
         job, resources, node = allocation.job, allocation.footprint.resources, allocation.node.name
@@ -71,6 +80,11 @@ class Recorder(Observer):
         message = f"Replica {allocation.replica} is placed on {node}{waits}."
         waited_since_ms = self._state().waits_since_ms(job) if len(job.active) == 1 and not job.succeeded else None
         self._allocations.emit("placed", self._allocations.edit(allocation.id), message, waited_since_ms)
+
+    def lent(self, allocation: Allocation, holder: Job) -> None:
+        row, lent = self._allocations.edit(allocation.id), _LENT.format(holder.name)
+        row.reason = f"It {lent}"
+        self._allocations.emit("lent", replace(row, for_job=holder.name), f"Replica {row.replica} {lent}")
 
     def launched(self, allocation: Allocation) -> None:
         self._allocations.edit(allocation.id).launched_ms = self._builder.now_ms
@@ -95,10 +109,11 @@ class Recorder(Observer):
         del self._allocations.rows[row.id]
         self._allocations.stopped_in.pop(row.id, None)
         row.outcome, row.exit_code, row.ended_ms = outcome, exit_code, self._builder.now_ms
-        row.reason = reason or row.reason
+        row.reason = reason or (row.reason if row.stop_cause else None)
         if outcome == "succeeded":  # It may have been a victim that finished first.
             row.rule = row.for_job = row.lost_gpu_seconds = row.reason = None
         if row.launched_ms is not None:
+            self._standing.attempt_ended(row.job_id)
             self._assignments.touch(row.node, nudge=False)
             if row.started_ms is None:
                 self._assignments.wake_gang(allocation)
@@ -109,6 +124,8 @@ class Recorder(Observer):
 
     def held(self, job: Job) -> None:
         message = "Later jobs keep overtaking it, so resources are held for it as they become free."
+        if (start_ms := self._standing.holds[job.id].start_ms) is not None:
+            message += f" It is expected to start by {write_time(moment(-(-start_ms // 1000) * 1000))}."
         self._builder.emit_traced(TracedEvent("held", EventData(job.name, job.queue.name, message), job.id))
 
     def requeued(self, job: Job, cause: AllocationOutcome) -> None:
@@ -123,3 +140,13 @@ class Recorder(Observer):
         message = f"{ending.outcome.capitalize()}{f': {ending.reason}' if ending.reason else ''}."
         data = EventData(job.name, job.queue.name, message, exit_code=ending.exit_code)
         self._builder.emit_traced(TracedEvent(ending.outcome, data, job.id))
+
+    def _tell_borrowers(self, change: changes.HoldSet | changes.HoldLifted) -> None:
+        """A running allocation has a reason for as long as its room is lent."""
+        old = self._standing.holds.get(change.job)
+        before, after = old.lent_to if old else (), change.lent_to if isinstance(change, changes.HoldSet) else ()
+        for allocation in sorted(set(before).symmetric_difference(after)):
+            if (row := self._allocations.rows.get(allocation)) and not row.stop_cause:
+                lent = f"It {_LENT.format(self._state().jobs[change.job].name)}"
+                if allocation in after or row.reason == lent:  # It may be another hold's borrower too.
+                    self._allocations.edit(allocation).reason = lent if allocation in after else None

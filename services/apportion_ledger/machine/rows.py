@@ -9,6 +9,8 @@ from apportion.views import AllocationOutcome, JobOutcome, Rule
 from apportion_engine import JobRecord, changes
 from apportion_protocol.node_messages import Presence
 
+StandingEntry = changes.Backoff | changes.HoldSet | changes.HoldLifted | changes.HoldsPaused | changes.UsageSet
+
 
 class Row(Struct, omit_defaults=True, gc=False):
     pass
@@ -24,6 +26,17 @@ class QueueRow(Row):
     position: int
     parent: str | None
     spec: Raw
+
+
+class ReservationRow(Row):
+    name: str
+    spec: Raw
+
+
+class StandingRow(Row):
+    key: str
+    shard: str
+    entry: StandingEntry
 
 
 class NodeRow(Row):

@@ -43,9 +43,10 @@ class Cost(NamedTuple):
     job: float = 0
     pending_group: float = 0
     allocation: float = 0
+    reservation: float = 0
 
     def estimate_us(self, ledger: Ledger) -> float:
-        total = self.once
+        total = self.once + self.reservation * len(ledger.reservations.by_name)
         for applier in ledger.catalog.appliers.values():
             state = applier.state
             total += self.queue * len(state.tree.by_name) + self.node * len(state.nodes)

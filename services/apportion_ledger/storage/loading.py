@@ -39,6 +39,8 @@ async def load_ledger(store: Store, now_ms: int, hooks: Hooks = NO_HOOKS) -> Led
     ledger.expect_allocations(allocations)
     await _restore_jobs(store, ledger, jobs, queues)
     ledger.restore_allocations(allocations)
+    ledger.restore_standing_entries(await store.standing_entries())
+    ledger.reservations.restore(await store.reservations())
     return ledger
 
 

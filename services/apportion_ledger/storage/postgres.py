@@ -16,7 +16,17 @@ from numpy.typing import NDArray
 from apportion.errors import UnavailableError
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.batch import Batch
-from apportion_ledger.machine.rows import AllocationRow, KeyRow, NodeRow, QueueRow, Row, ShardRow, StoredJob
+from apportion_ledger.machine.rows import (
+    AllocationRow,
+    KeyRow,
+    NodeRow,
+    QueueRow,
+    ReservationRow,
+    Row,
+    ShardRow,
+    StandingRow,
+    StoredJob,
+)
 from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, StoredSpec
 from apportion_runtime.database import Connection
 
@@ -103,6 +113,10 @@ _STEPS = {
     "shards": _upsert("shards", ShardRow),
     "queues": _upsert("queues", QueueRow),
     "deleted queues": _delete("queues", "name", "text"),
+    "reservations": _upsert("reservations", ReservationRow),
+    "deleted reservations": _delete("reservations", "name", "text"),
+    "standing entries": _upsert("standing_entries", StandingRow),
+    "ended entries": _delete("standing_entries", "key", "text"),
     "nodes": _upsert("nodes", NodeRow),
     "deleted jobs": _delete("jobs", "id", "bigint"),
     "new jobs": _insert("jobs"),
@@ -145,6 +159,12 @@ class PostgresStore:
 
     async def nodes(self) -> list[NodeRow]:
         return await self._select(NodeRow, "SELECT * FROM nodes ORDER BY position")
+
+    async def reservations(self) -> list[ReservationRow]:
+        return await self._select(ReservationRow, "SELECT * FROM reservations ORDER BY name")
+
+    async def standing_entries(self) -> list[StandingRow]:
+        return await self._select(StandingRow, "SELECT * FROM standing_entries ORDER BY key")
 
     async def live_allocations(self) -> list[AllocationRow]:
         rows, read_resources = [], cache(msgspec.json.decode)
@@ -203,6 +223,10 @@ class PostgresStore:
             "shards": batch.shards.values(),
             "queues": filter(None, batch.queues.values()),
             "deleted queues": (name for name, row in batch.queues.items() if row is None),
+            "reservations": filter(None, batch.reservations.values()),
+            "deleted reservations": (name for name, row in batch.reservations.items() if row is None),
+            "standing entries": filter(None, batch.standing.values()),
+            "ended entries": (key for key, row in batch.standing.items() if row is None),
             "nodes": batch.nodes.values(),
             "deleted jobs": batch.deleted_jobs,
             "new jobs": batch.new_jobs.values(),

@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.batch import Batch
-from apportion_ledger.machine.rows import AllocationRow, KeyRow, NodeRow, QueueRow, ShardRow, StoredJob
+from apportion_ledger.machine.rows import (
+    AllocationRow,
+    KeyRow,
+    NodeRow,
+    QueueRow,
+    ReservationRow,
+    ShardRow,
+    StandingRow,
+    StoredJob,
+)
 
 
 class JobColumns(NamedTuple):
@@ -62,6 +71,12 @@ class Store(Protocol):
 
     async def nodes(self) -> list[NodeRow]:
         """In the order of their positions."""
+
+    async def reservations(self) -> list[ReservationRow]:
+        """In the order of their names."""
+
+    async def standing_entries(self) -> list[StandingRow]:
+        """In the order of their keys."""
 
     async def live_allocations(self) -> list[AllocationRow]:
         """Oldest first."""
