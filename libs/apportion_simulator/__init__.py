@@ -2,6 +2,7 @@
 
 In the order in which they work:
 
+    traces/     Reads the files, and turns another scheduler's trace into jobs.
     variants    Turns `--compare` and `--set` into one cluster for each combination of settings.
     overrides   Applies settings to a cluster's shards. `apportion plan` uses it too.
     comparison  Replays each variant, and measures them all over the same time.

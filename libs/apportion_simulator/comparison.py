@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from apportion.durations import milliseconds, write_duration
-from apportion_engine import NEVER
+from apportion_engine import NEVER, translate
 from apportion_simulator.recorder import Recorder
 from apportion_simulator.replay import StopDelay, replays
 from apportion_simulator.report import Run, Simulation
-from apportion_simulator.summary import job_results, shard_result
+from apportion_simulator.summary import RealRuns, job_results, shard_result
+from apportion_simulator.traces.workload import Workload
 from apportion_simulator.variants import Variant
 
 _MAX_AFTER_ARRIVALS = timedelta(days=365)
@@ -16,10 +17,22 @@ _MIN_TAIL_MS = 3_600_000
 
 
 class Comparison:
-    """Another thread may ask for its `status` while it runs."""
+    """Another thread may ask for its `status` while it runs.
 
-    def __init__(self, variants: Sequence[Variant], until_ms: int | None, stop_delay_ms: int | None) -> None:
+    `unix_ms` is when the replays start on the calendar, unless the `workload` is of a trace with dates of its own.
+    """
+
+    def __init__(
+        self,
+        variants: Sequence[Variant],
+        until_ms: int | None,
+        stop_delay_ms: int | None,
+        unix_ms: int = 0,
+        workload: Workload | None = None,
+    ) -> None:
         self._variants, self._until_ms = variants, until_ms
+        self._traced, self._trace = (workload.traced, workload.summary) if workload else ({}, None)
+        self._unix_ms = round(self._trace.start.timestamp() * 1000) if self._trace and self._trace.start else unix_ms
         self._stop_delay: StopDelay = None if stop_delay_ms is None else lambda _: stop_delay_ms
         self._progress = 0, 0
 
@@ -32,19 +45,27 @@ class Comparison:
         """Raises BadInputError if the cluster is inconsistent."""
         runs = [self._replay(index) for index in range(len(self._variants))]
         end_ms = self._end_ms([recorder for recorders in runs for recorder in recorders.values()])
+        real = RealRuns(self._traced, NEVER if self._until_ms is None else end_ms)
         return Simulation(
             seconds=end_ms / 1000,
-            runs=[_run(variant, recorders, end_ms) for variant, recorders in zip(self._variants, runs, strict=True)],
+            runs=[
+                _run(variant, recorders, end_ms, real) for variant, recorders in zip(self._variants, runs, strict=True)
+            ],
+            trace=self._trace,
         )
 
     @property
     def _limit_ms(self) -> int:
-        last_arrival = max((job.arrival for job in self._variants[0].cluster.jobs), default=timedelta(0))
-        return milliseconds(last_arrival + _MAX_AFTER_ARRIVALS) if self._until_ms is None else self._until_ms
+        if self._until_ms is not None:
+            return self._until_ms
+        cluster = self._variants[0].cluster
+        last_arrival_ms = milliseconds(max((job.arrival for job in cluster.jobs), default=timedelta(0)))
+        ends_ms = (translate.reservation(it, self._unix_ms).until_ms for it in cluster.reservations)
+        return max([last_arrival_ms, *ends_ms]) + milliseconds(_MAX_AFTER_ARRIVALS)
 
     def _replay(self, index: int) -> dict[str, Recorder]:
         self._progress = index, 0
-        by_shard = replays(self._variants[index].cluster, self._stop_delay)
+        by_shard = replays(self._variants[index].cluster, self._stop_delay, self._unix_ms)
         recorders = {shard: Recorder(replay) for shard, replay in by_shard.items()}
         for recorder in recorders.values():
             for now_ms in recorder.replay.moments(recorder, self._limit_ms):
@@ -65,9 +86,9 @@ def _is_cut_short(recorder: Recorder) -> bool:
     return recorder.replay.next_moment_ms() < NEVER
 
 
-def _run(variant: Variant, recorders: dict[str, Recorder], end_ms: int) -> Run:
+def _run(variant: Variant, recorders: dict[str, Recorder], end_ms: int, real: RealRuns) -> Run:
     states = {shard: recorder.replay.state for shard, recorder in recorders.items()}
-    jobs = {job.name: job for recorder in recorders.values() for job in job_results(recorder, end_ms, states)}
+    jobs = {job.name: job for recorder in recorders.values() for job in job_results(recorder, end_ms, states, real)}
     evictions = sorted(
         (eviction for recorder in recorders.values() for eviction in recorder.evictions),
         key=lambda eviction: eviction.time_ms,
@@ -78,7 +99,7 @@ def _run(variant: Variant, recorders: dict[str, Recorder], end_ms: int) -> Run:
         as_written=variant.as_written,
         cut_short=any(map(_is_cut_short, recorders.values())),
         shards=[
-            shard_result(shard, recorder, end_ms)
+            shard_result(shard, recorder, end_ms, real)
             for shard, recorder in recorders.items()
             if states[shard].tree.top_down
         ],

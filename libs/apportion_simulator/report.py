@@ -1,5 +1,6 @@
 """What a simulation reports. Times are seconds from its start, and amounts are GPUs."""
 
+from datetime import datetime
 from typing import Literal
 
 from apportion.model import Output
@@ -7,7 +8,7 @@ from apportion.views import Eviction, JobOutcome
 
 
 class Figures(Output):
-    """The figures of a subtree or of a shard. The waits are null without jobs."""
+    """The figures of a subtree or of a shard. The waits are null without jobs, and the real ones without a trace."""
 
     jobs: int
     succeeded: int
@@ -16,6 +17,9 @@ class Figures(Output):
     mean_wait_seconds: float | None
     p95_wait_seconds: float | None
     max_wait_seconds: float | None
+    real_mean_wait_seconds: float | None
+    real_p95_wait_seconds: float | None
+    real_max_wait_seconds: float | None
     gpu_hours: float
     utilisation: float | None
     short_of_quota_gpu_hours: float
@@ -57,6 +61,10 @@ class JobResult(Output):
     ended_at: float | None
     wait_seconds: float
     reason: str | None
+    expected_start: float | None
+    jobs_ahead: int | None
+    real_wait_seconds: float | None
+    real_name: str | None
 
 
 class TimedEviction(Eviction):
@@ -76,6 +84,17 @@ class Run(Output):
     evictions: list[TimedEviction]
 
 
+class TraceSummary(Output):
+    """`start` is when its first job arrived, if it has dates. `skipped` counts lines by their cause."""
+
+    format: Literal["swf", "sacct"]
+    jobs: int
+    start: datetime | None
+    skipped: dict[str, int]
+    notes: list[str]
+
+
 class Simulation(Output):
     seconds: float
     runs: list[Run]
+    trace: TraceSummary | None = None

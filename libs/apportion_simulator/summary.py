@@ -3,17 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from apportion.amounts import MILLI
 from apportion_engine import GPU_COLUMN, UNBOUNDED, PendingReasons, Queue, State
 from apportion_simulator.recorder import JobEviction, JobHistory, QueueSample, Recorder
 from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult
+from apportion_simulator.traces.trace import TracedJob
 
 _GPU_HOUR = MILLI * 3_600_000
 
 
-def shard_result(name: str, recorder: Recorder, end_ms: int) -> ShardResult:
+class RealRuns(NamedTuple):
+    """What a trace says of each job. If the replay was cut off, the real waits count only up to the same time."""
+
+    by_name: Mapping[str, TracedJob]
+    cut_off_ms: int
+
+    def waits(self, histories: Iterable[JobHistory]) -> Iterator[float]:
+        for history in histories if self.by_name else ():
+            if (real := self.by_name.get(history.job.name)) and real.wait is not None:
+                yield min(real.wait, (self.cut_off_ms - history.arrived_ms) / 1000)
+
+
+def shard_result(name: str, recorder: Recorder, end_ms: int, real: RealRuns) -> ShardResult:
     state = recorder.replay.state
     capacity, root = state.layout.capacity[GPU_COLUMN], state.tree.root
     histories, evictions = defaultdict[Queue, list[JobHistory]](list), defaultdict[Queue, list[JobEviction]](list)
@@ -29,7 +42,7 @@ def shard_result(name: str, recorder: Recorder, end_ms: int) -> ShardResult:
     capacity_gpu_ms = recorder.capacity_gpu_ms(end_ms)
 
     def figures(queue: Queue) -> dict[str, Any]:
-        return _figures(histories[queue], evictions[queue], short[queue], capacity_gpu_ms)
+        return _figures(histories[queue], evictions[queue], short[queue], capacity_gpu_ms, real)
 
     queues = [
         QueueResult(
@@ -46,11 +59,13 @@ def shard_result(name: str, recorder: Recorder, end_ms: int) -> ShardResult:
     return ShardResult(name=name, gpus=capacity / MILLI, series=series, queues=queues, **figures(root))
 
 
-def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State]) -> Iterator[JobResult]:
+def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State], real: RealRuns) -> Iterator[JobResult]:
     reasons = PendingReasons(recorder.replay.state, end_ms, shards)
     for history in recorder.histories.values():
         history.count_until(end_ms)
         job, ending = history.job, history.ending
+        outlook = None if ending or history.processes else reasons.outlook(job)
+        traced = real.by_name.get(job.name)
         yield JobResult(
             name=job.name,
             queue=job.queue.name,
@@ -60,13 +75,16 @@ def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State]) ->
             ended_at=None if history.ended_ms is None else history.ended_ms / 1000,
             wait_seconds=history.waited_ms / 1000,
             reason=ending.reason if ending else None if history.processes else reasons.of(job),
+            expected_start=None if outlook is None or outlook.start_ms is None else outlook.start_ms / 1000,
+            jobs_ahead=None if outlook is None else outlook.jobs_ahead,
+            real_wait_seconds=traced.wait if traced else None,
+            real_name=traced.title if traced else None,
         )
 
 
 def _figures(
-    histories: list[JobHistory], evictions: list[JobEviction], short: int, capacity_gpu_ms: int
+    histories: list[JobHistory], evictions: list[JobEviction], short: int, capacity_gpu_ms: int, real: RealRuns
 ) -> dict[str, Any]:
-    waits = sorted(history.waited_ms / 1000 for history in histories)
     outcomes = [history.ending.outcome for history in histories if history.ending]
     gpu_ms, moves = sum(history.gpu_ms for history in histories), sum(eviction.why.moved for eviction in evictions)
     return {
@@ -74,15 +92,22 @@ def _figures(
         "succeeded": outcomes.count("succeeded"),
         "failed": outcomes.count("failed"),
         "waiting": sum(not (history.ending or history.processes) for history in histories),
-        "mean_wait_seconds": round(sum(waits) / len(waits), 3) if waits else None,
-        "p95_wait_seconds": waits[-(-len(waits) * 95 // 100) - 1] if waits else None,
-        "max_wait_seconds": waits[-1] if waits else None,
+        **_waits("", sorted(history.waited_ms / 1000 for history in histories)),
+        **_waits("real_", sorted(real.waits(histories))),
         "gpu_hours": round(gpu_ms / _GPU_HOUR, 6),
         "utilisation": round(gpu_ms / capacity_gpu_ms, 6) if capacity_gpu_ms else None,
         "short_of_quota_gpu_hours": round(short / _GPU_HOUR, 6),
         "evictions": len(evictions) - moves,
         "moves": moves,
         "lost_gpu_hours": round(sum(eviction.lost_gpu_ms for eviction in evictions) / _GPU_HOUR, 6),
+    }
+
+
+def _waits(prefix: str, waits: list[float]) -> dict[str, float | None]:
+    return {
+        f"{prefix}mean_wait_seconds": round(sum(waits) / len(waits), 3) if waits else None,
+        f"{prefix}p95_wait_seconds": waits[-(-len(waits) * 95 // 100) - 1] if waits else None,
+        f"{prefix}max_wait_seconds": waits[-1] if waits else None,
     }
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args, get_origin
 
 from apportion.cluster import DEFAULT_SHARD, Cluster, Shard
 from apportion.errors import BadInputError, did_you_mean
 from apportion.model import fold
-from apportion_simulator.overrides import with_settings
+from apportion_simulator.overrides import OFF, with_settings
 
 MAX_VARIANTS = 12
 _FIELDS = {field.alias or name: field for name, field in Shard.model_fields.items() if name != "name"}
+_CHOICES = {key: get_args(it.annotation) for key, it in _FIELDS.items() if get_origin(it.annotation) is Literal}
+_EXAMPLES = {"maxMoveLoss": "0s,1h,unlimited", "usageHalfLife": f"{OFF},1d,7d"}
 _MODE = "inQuotaReclaim"
 
 
@@ -43,7 +45,7 @@ def variants(cluster: Cluster, compared: Sequence[str], fixed: dict[str, str]) -
     for chosen in product(*axes.values()):
         changed = with_settings(base, dict(zip(axes, chosen, strict=True)), "--compare")
         spelled = changed.shards[0].model_dump(mode="json") if changed.shards else {}
-        settings = {key: spelled[key] for key in (*axes, *fixed_keys)}
+        settings = {key: spelled[key] or OFF for key in (*axes, *fixed_keys)}
         label = _label({key: settings[key] for key in axes or fixed_keys})
         if any(variant.label == label for variant in found):
             raise BadInputError(f"--compare: {label} is listed twice")
@@ -56,9 +58,9 @@ def _axis(text: str) -> tuple[str, list[str]]:
     key = _key(written)
     if equals:
         return key, [value.strip() for value in values.split(",")]
-    if choices := get_args(_FIELDS[key].annotation):
-        return key, list(choices)
-    raise BadInputError(f"--compare: {key} needs values, such as {key}=0s,10m,1h")
+    if key in _CHOICES:
+        return key, list(_CHOICES[key])
+    raise BadInputError(f"--compare: {key} needs values, such as {key}={_EXAMPLES.get(key, '0s,10m,1h')}")
 
 
 def _key(written: str) -> str:
@@ -71,7 +73,7 @@ def _key(written: str) -> str:
 
 def _label(settings: Mapping[str, str]) -> str:
     """A choice such as `spread` is clear by itself, but a duration needs its key, as in `minRuntime=1h`."""
-    parts = (value if get_args(_FIELDS[key].annotation) else f"{key}={value}" for key, value in settings.items())
+    parts = (value if key in _CHOICES else f"{key}={value}" for key, value in settings.items())
     return ", ".join(parts) or "as written"
 
 

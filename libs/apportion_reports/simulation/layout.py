@@ -1,12 +1,13 @@
 """The rows, columns and wording that the table and the page share."""
 
+import heapq
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
 from apportion.durations import write_duration
 from apportion.words import counted
-from apportion_simulator.report import Figures, QueueResult, Run, ShardResult, Simulation
+from apportion_simulator.report import Figures, JobResult, QueueResult, Run, ShardResult, Simulation
 
 
 def span(seconds: float) -> str:
@@ -33,6 +34,11 @@ class Column(NamedTuple):
     def text(self, figures: Figures) -> str:
         value = getattr(figures, self.field)
         return "-" if value is None else self.write(value)
+
+    def real_text(self, figures: Figures) -> str:
+        """What a trace says, which is only the waits."""
+        value = getattr(figures, f"real_{self.field}", None)
+        return "" if value is None else self.write(value)
 
 
 COLUMNS = (
@@ -88,11 +94,37 @@ def columns(simulation: Simulation) -> list[Column]:
     return [it for it in COLUMNS if it.field not in _ONLY_IF_ANY or any(getattr(each, it.field) for each in shards)]
 
 
+def has_real_waits(figures: Figures) -> bool:
+    return figures.real_mean_wait_seconds is not None
+
+
+def labels(simulation: Simulation) -> list[str]:
+    """A lone run stands beside the real waits, and not beside other settings."""
+    return ["simulated"] if simulation.trace and not simulation.runs[1:] else [run.label for run in simulation.runs]
+
+
+def largest_changes(simulation: Simulation, count: int) -> list[tuple[JobResult, ...]]:
+    """The jobs whose simulated wait is furthest from their real one, each with its result in every run."""
+
+    def change(results: tuple[JobResult, ...]) -> float:
+        return max(abs(it.wait_seconds - (it.real_wait_seconds or 0)) for it in results)
+
+    jobs = zip(*(run.jobs for run in simulation.runs), strict=True)
+    return heapq.nlargest(count, (it for it in jobs if it[0].real_wait_seconds is not None), key=change)
+
+
+def wait(job: JobResult) -> str:
+    return span(job.wait_seconds) + (", still pending" if job.state == "pending" else "")
+
+
 def remarks(simulation: Simulation) -> Iterator[str]:
     """What a reader must know to trust the figures."""
     runs = simulation.runs
     if not runs[0].jobs:
         yield "No job arrived in that time."
+    skipped = simulation.trace.skipped if simulation.trace else {}
+    if left_out := skipped.get("tooLarge", 0) + skipped.get("aboveQuota", 0):
+        yield f"The replay lacks {counted(left_out, 'job')} that could never start, so it has less load than the trace."
     if cut := [run.label for run in runs if run.cut_short]:
         where = "" if len(cut) == len(runs) else f" under {'; '.join(cut)}"
         yield f"The replay was cut off at {span(simulation.seconds)}{where}. Use --until to run it for longer."

@@ -71,6 +71,23 @@ def test_a_job_that_is_pending_at_the_end_says_why(runs):
     assert "all GPUs are busy. It asks for 4 gpu" in high["reason"]
 
 
+@pytest.mark.parametrize(
+    ("compared", "labels"),
+    [
+        ("order", ["submitted", "smallestFirst"]),
+        ("maxMoveLoss=0s,Unlimited", ["maxMoveLoss=0s", "maxMoveLoss=unlimited"]),
+        ("usage-half-life=OFF,1d", ["usageHalfLife=off", "usageHalfLife=1d"]),
+    ],
+)
+def test_the_settings_of_time_can_be_compared(runs, compared, labels):
+    assert list(runs("--compare", compared)) == labels
+
+
+def test_off_unsets_the_half_life_that_a_file_has(runs, file):
+    file.write_text(OVERSOLD + "shards: [{name: default, usageHalfLife: 1d}]")
+    assert [run["asWritten"] for run in runs("--compare", "usageHalfLife=off,1d").values()] == [False, True]
+
+
 @pytest.mark.parametrize("age", ["age: 10h", ""])
 @pytest.mark.parametrize(("until", "used", "lost"), [("30m", 2, 0), ("1h", 4, 4), ("2h", 4, 4)])
 def test_hours_from_before_the_start_are_neither_used_nor_lost(runs, file, age, until, used, lost):
@@ -149,6 +166,10 @@ def test_it_prints_a_table_and_writes_a_page_that_stands_alone(call, file):
         (["--compare", "placement=spread,SPREAD"], "listed twice"),
         (["--compare", "inQuotaReclaim=sometimes"], "withinQuota"),
         (["--compare", "placement", "--compare", "inQuotaReclaim", "--compare", "holdAfter=1,2"], "the maximum is 12"),
+        (["--compare", "maxMoveLoss"], "maxMoveLoss=0s,1h,unlimited"),
+        (["--compare", "usageHalfLife"], "usageHalfLife=off,1d,7d"),
+        (["--set", "minRuntime=off"], "cannot read 'off'"),
+        (["--preemptible"], "applies only to a trace"),
         (["--until", "0s"], "more than 0s"),
         (["--html", "cluster.yaml"], "one of the files to read"),
         (["--html", "missing/page.html"], "folder that exists"),
