@@ -17,6 +17,7 @@ def bench() -> None:
       apportion bench reclaim
       apportion bench scoring --nodes 10000
       apportion bench throughput --trace nodes.csv pods.csv
+      apportion bench timed
     """
 
 

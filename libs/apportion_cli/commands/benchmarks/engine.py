@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from apportion_cli.commands.benchmarks.live import trace_option
+from apportion_cli.commands.completion import FILE
 from apportion_cli.commands.options import output_option, report
 from apportion_reports.terminal import progress
 
@@ -101,4 +102,26 @@ def audit(queues: int, jobs: int, allocations: int, runs: int, seed: int, as_jso
     report(rows, as_json, lines)
 
 
-COMMANDS = (packing, reclaim, scoring, audit)
+@click.command()
+@click.option("--swf", type=FILE, metavar="FILE", help="Take the jobs from a Standard Workload Format file.")
+@click.option("--jobs", type=click.IntRange(1, 10_000), default=1024, help="How many jobs a sample has.")
+@click.option("--runs", type=click.IntRange(1, 100), default=3, help="How many samples, one after another.")
+@click.option("--seed", type=int, default=0, help="Picks the generated jobs.")
+@output_option
+def timed(swf: str | None, jobs: int, runs: int, seed: int, as_json: bool) -> None:
+    """Compare simulated waits with those of textbook backfill.
+
+    \b
+    Examples:
+      apportion bench timed --jobs 300 --runs 1
+      apportion bench timed --swf lublin_256.swf
+    """
+    from apportion_bench.timed import generated, lines, measure, read_swf
+
+    with progress("replaying"):
+        trace, source = (read_swf(swf), Path(swf).name) if swf else (generated(jobs * runs, seed), "generated")
+        result = measure(trace, source, jobs, runs)
+    report(result, as_json, lines)
+
+
+COMMANDS = (packing, timed, reclaim, scoring, audit)
