@@ -41,7 +41,7 @@ tests:
             exp_annotations: {summary: "forgotten holds 8 GPUs at under 10% usage. See: apportion audit"}
       - {alertname: GpusIdle, eval_time: 41m}
 
-  - name: a storm, but not one large reclaim, a drain, a trickle, or a small part of a busy shard's work
+  - name: a storm, but not one large reclaim, a drain, a reservation, a trickle, or a small part of the work
     interval: 1m
     input_series:
       - {series: 'shard_evictions_total{shard="storm", rule="reclaim"}', values: 0+6x20 120x10}
@@ -50,6 +50,7 @@ tests:
       - {series: 'shard_evictions_total{shard="once", rule="reclaim"}', values: 0 0 900x28}
       - {series: 'shard_placements_total{shard="once"}', values: 0x30}
       - {series: 'shard_evictions_total{shard="drained", rule="drain"}', values: 0+50x30}
+      - {series: 'shard_evictions_total{shard="drained", rule="reservation"}', values: 0+50x30}
       - {series: 'shard_placements_total{shard="drained"}', values: 0+50x30}
       - {series: 'shard_evictions_total{shard="trickle", rule="reclaim"}', values: 0+2x30}
       - {series: 'shard_placements_total{shard="trickle"}', values: 0+2x30}

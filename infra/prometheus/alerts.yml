@@ -25,7 +25,7 @@ groups:
       - alert: EvictionStorm
         # It must last longer than the window, so that one large reclaim is no storm.
         expr: >
-          sum by (shard) (increase(shard_evictions_total{rule!="drain"}[5m])) > 20
+          sum by (shard) (increase(shard_evictions_total{rule!~"drain|reservation"}[5m])) > 20
           > sum by (shard) (increase(shard_placements_total[5m])) / 2
         for: 10m
         labels: {severity: warning}

@@ -43,7 +43,7 @@ def _queue(name: str, quota: int, **more: str) -> dict[str, object]:
 
 _QUEUES = build(
     Cluster,
-    shards=[{"name": _SHARD}],
+    shards=[{"name": _SHARD, "usageHalfLife": "1h"}],
     queues=[
         _queue("demo-research", 32),
         _queue("demo-vision", 8, parent="demo-research"),

@@ -94,7 +94,7 @@ def _queues_page(memory: Memory) -> bytes:
 
 
 def _nodes_page(memory: Memory) -> bytes:
-    return _page(map(_json, memory.ledger.fleet.views(memory.ledger.reservations.of_nodes())))
+    return _page(map(_json, memory.ledger.reservations.named_in(memory.ledger.fleet.views())))
 
 
 def _reservations_page(memory: Memory) -> bytes:

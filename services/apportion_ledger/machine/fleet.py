@@ -1,7 +1,7 @@
 """The nodes as the ledger knows them: the registry's facts, the agents' reports, and what each agent should run."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
@@ -138,8 +138,7 @@ class Fleet:
     def specs(self) -> Iterator[Node]:
         return (it.fact.spec for it in self.nodes.values() if it.fact.spec)
 
-    def views(self, reservations: Mapping[str, Mapping[str, str]]) -> Iterator[NodeView]:
-        """`reservations` has further fields of some nodes' views."""
+    def views(self) -> Iterator[NodeView]:
         for shard, applier in self._catalog.appliers.items():
             for node in applier.state.nodes.values():
                 view, status = views.node_view(shard, node), self.nodes[node.name].fact.status
@@ -147,7 +146,6 @@ class Fleet:
                 order = status.order if view.state in ("silent", "lost") and status.order != "uncordoned" else None
                 reasons = filter(None, (order, status.reason, *status.condition.troubles, _overuse(view)))
                 fields = {"enforces": status.condition.enforces, "reason": "; ".join(reasons) or None}
-                fields |= reservations.get(node.name, {})
                 yield view.model_copy(update={"state": "draining" if draining else view.state, **fields})
 
     def _last_batch_seen(self, sync: Sync) -> int | None:

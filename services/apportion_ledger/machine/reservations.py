@@ -11,7 +11,7 @@ from apportion.durations import write_time
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Result
 from apportion.reservations import Coverage, checked
-from apportion.views import ReservationState, ReservationView, moment
+from apportion.views import NodeView, ReservationState, ReservationView, moment
 from apportion_engine import translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.catalog import Catalog
@@ -97,14 +97,14 @@ class Reservations:
             fields = {"name": it.name, "state": state, "from": start, "until": until, "nodes": sorted(coverage.of(it))}
             yield ReservationView.model_validate(fields | {"require": it.require, "queues": it.queues})
 
-    def of_nodes(self) -> dict[str, dict[str, str]]:
-        """For each node that has any, the fields of its view that name its reservations."""
+    def named_in(self, nodes: Iterable[NodeView]) -> Iterator[NodeView]:
+        """The same views, with the names of their nodes' reservations."""
         fields: dict[str, dict[str, str]] = {}
         for view in self.views() if self.by_name else ():
             field = "reservation" if view.state == "active" else "next_reservation"
             for node in view.nodes:
                 fields.setdefault(node, {}).setdefault(field, view.name)
-        return fields
+        return (it.model_copy(update=fields[it.name]) if it.name in fields else it for it in nodes)
 
     def _drop(self, names: Iterable[str]) -> None:
         for name in names:

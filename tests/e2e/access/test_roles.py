@@ -29,6 +29,7 @@ MAY_ASK = {
     **dict.fromkeys(
         (subjects.EVENTS, subjects.ACTIONS, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION), PEOPLE
     ),
+    subjects.RESERVATIONS: PEOPLE,
     **dict.fromkeys((subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE), PEOPLE - {"viewer"}),
     **dict.fromkeys((subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES), frozenset(["admin"])),
     **dict.fromkeys((internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC), ("agent", "simulator")),

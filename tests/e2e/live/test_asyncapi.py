@@ -84,6 +84,7 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
         queue = {"name": "api.docs", "shard": "sim", "resources": {"gpu": {"quota": 1, "limit": 1}}}
         real = {"name": "api-real", "queue": "q", "command": ["echo", "hello"], "env": {"A": "b"}}
         await ask(subjects.APPLY, {"queues": [queue], "jobs": [job("api-low", require={"none": "x"}), real]})
+        await ask(subjects.APPLY, {"reservations": [{"name": "api", "nodes": ["n1"], "from": "9d", "until": "10d"}]})
         await ask(subjects.SUBMIT, {"jobs": [job("api-victim")], "key": "api"})
         await happened("started", "api-victim")
         for body in ({"jobs": [job("api-high", priority=90, duration=0, exitCode=3)]}, {"jobs": [job("api-low")]}):
@@ -97,7 +98,7 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
             assert (await ask(subjects.logs(attempt["node"]), {"allocation": attempt["id"]}, caller))["data"]
             for subject in (subjects.JOBS, subjects.HISTORY, subjects.EVENTS):
                 assert (await ask(subject, {"queue": "api.docs", "limit": 10}, caller))["items"]
-            for subject in (subjects.QUEUES, subjects.NODES):
+            for subject in (subjects.QUEUES, subjects.NODES, subjects.RESERVATIONS):
                 assert (await ask(subject, {}, caller))["items"]
             assert (await ask(subjects.ACTIONS, {"name": "api.docs"}, caller))["items"]
             for subject in (subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES):
@@ -119,8 +120,9 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
         await ask(subjects.CANCEL, {"jobs": ["api-low", "api-victim"]})
         await happened("cancelled", "api-victim")
         await ask(subjects.DELETE, {"jobs": ["api-low", "api-victim", "api-high", "api-real"], "queues": ["api.docs"]})
+        await ask(subjects.DELETE, {"reservations": ["api"]})
         await happened("deleted", "api-real")
 
     assert asked == {name for name, operation in api.document["operations"].items() if "reply" in operation}
     seen = {api.sent(subject, event) for subject, event in events}
-    assert seen | {"JobHeld"} == api.document["channels"]["events"]["messages"].keys()
+    assert seen | {"JobHeld", "JobLent"} == api.document["channels"]["events"]["messages"].keys()

@@ -15,7 +15,8 @@ from tests.support.ledger_rig import Rig, copy_of
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
 JOBS = [f"j{n}" for n in range(25)]
-NOT_STORED = changes.HoldSet, changes.HoldLifted, changes.Overdue, changes.DampingRestored, changes.Backoff
+NOT_STORED = changes.Overdue, changes.DampingRestored, changes.ReservationsSet
+IN_ANY_ORDER = changes.Backoff, changes.HoldLifted, changes.HoldsPaused
 
 
 def random_queue(random):
@@ -34,6 +35,7 @@ def random_job(random):
         "minReplicas": random.randint(1, replicas),
         "retries": random.randint(0, 2),
         "resources": {"gpu": random.choice([0.5, 1, 1, 2, 4]), "cpu": 1},
+        "timeLimit": random.choice([None, "20s", "1h"]),
         "cpuMode": random.choice(["dedicated", "shared"]),
     }
 
@@ -49,11 +51,25 @@ def random_node(rig, random):
     return rig.node(random.choice(NODES), presence, **(spec if random.random() < 0.9 else {}))
 
 
+def random_reservation(random):
+    start = random.choice([0, 2, 30])
+    where = {"nodes": [random.choice(NODES)], "queues": random.sample(QUEUES, random.randint(0, 1))}
+    return {"name": random.choice("xy"), "from": start, "until": start + random.choice([3, 20]), **where}
+
+
 def random_act(rig, random):
     mode = random.choice(["disabled", "withinQuota", "strictPriority"])
     attempt, shard = random.choice([*rig.ledger.allocations.rows, 0]), random.choices(SHARDS, [5, 1])[0]
+    half_life = random.choice([None, "1m", "1m"])
     weighted = [
-        (1, lambda: rig.apply(shards=[{"name": shard, "inQuotaReclaim": mode, "holdAfter": 5}])),
+        (
+            1,
+            lambda: rig.apply(
+                shards=[{"name": shard, "inQuotaReclaim": mode, "holdAfter": 5, "usageHalfLife": half_life}]
+            ),
+        ),
+        (1, lambda: rig.apply(reservations=[random_reservation(random)])),
+        (0.3, lambda: rig.delete(reservations=[random.choice("xy")])),
         (3, lambda: rig.apply(queues=[random_queue(random)])),
         (1, lambda: rig.apply(queues=[random_queue(random)], jobs=[random_job(random)])),
         (10, lambda: rig.apply(jobs=[random_job(random)])),
@@ -80,8 +96,8 @@ def durable(rig):
     """All that a restart must keep."""
     shards = {
         shard: (
-            [change for change in spelled_out(state) if not isinstance(change, NOT_STORED)],
-            {job.id: backoff.failures for job, backoff in state.backoffs.items() if backoff.failures and job.remaining},
+            [change for change in spelled_out(state) if not isinstance(change, NOT_STORED + IN_ANY_ORDER)],
+            sorted(repr(change) for change in spelled_out(state) if isinstance(change, IN_ANY_ORDER)),
         )
         for shard, state in rig.states.items()
     }
@@ -89,7 +105,8 @@ def durable(rig):
         job.id: ending for applier in rig.ledger.catalog.appliers.values() for job, ending in applier.endings.items()
     }
     catalog, fleet = rig.ledger.catalog, rig.ledger.fleet
-    return shards, endings, list(catalog.definitions.queues.values()), fleet.nodes, rig.ledger.allocations.rows
+    defined = list(catalog.definitions.queues.values()), rig.ledger.reservations.by_name
+    return shards, endings, defined, fleet.nodes, rig.ledger.allocations.rows
 
 
 async def check_queries(rig):
@@ -140,6 +157,7 @@ async def test_memory_followers_and_tables_agree(rig, seed):
         await rig.batch(*(random_act(rig, random) for _ in range(random.randint(1, 6))))
         for shard, state in rig.states.items():
             assert spelled_out(rig.followers[shard]) == spelled_out(state)
+            assert {it.name for it in state.reservations.reservations} == rig.ledger.reservations.by_name.keys()
         if random.random() < 0.15:
             await check_queries(rig)
             before = durable(rig)

@@ -47,9 +47,22 @@ async def test_the_columns_of_live_and_ended_jobs_become_records(database_url, t
     async with Rig.open() as rig:
         rows = await rig.connection.fetch("SELECT record FROM jobs ORDER BY id")
     assert [msgspec.json.decode(text, type=JobRecord) for (text,) in rows] == [
-        JobRecord(1, 50, True, 1, 1, Request((("gpu", (1000, False)),), False, (), (), True), 30_000, 0),
+        JobRecord(
+            JOB_RECORD_VERSION, 50, True, 1, 1, Request((("gpu", (1000, False)),), False, (), (), True), 30_000, 0
+        ),
         JobRecord(1, -7, False, 4, 3, Request((), True, (("zone", ("a",)),), (), False), 9000, 2),
     ]
+
+
+async def test_a_live_job_of_an_earlier_release_gets_its_time_limit_and_keeps_its_failures(database_url, tmp_path):
+    failed = """
+        INSERT INTO allocations (id, job_id, job, queue, shard, replica, node, gpus, resources, placed_ms, launched_ms,
+            outcome, ended_ms) VALUES (2, 3, 'j', 'q', 'default', 0, 'n', '{}', '{}', 1, 1, 'failed', 2);
+    """
+    await store_at(5, "ledger", LEDGER_2.replace('"command"', '"timeLimit": "2h", "command"') + failed, tmp_path)
+    async with Rig.open() as rig:
+        [(job, backoff)] = rig.states["default"].backoffs.items()
+        assert (job.record.time_limit_ms, backoff.failures) == (7_200_000, 1)
 
 
 async def test_an_old_record_of_a_live_job_is_rebuilt_from_its_spec_but_keeps_its_request(rig, monkeypatch):

@@ -29,9 +29,10 @@ from tests.support.waiting import wait_until
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SHARDS = [
-    {"name": "default", "holdAfter": "1h"},
+    {"name": "default", "holdAfter": "1h", "usageHalfLife": "7d", "maxMoveLoss": "unlimited"},
     {"name": "east", "placement": "spread", "inQuotaReclaim": "withinQuota", "maxGracePeriod": "2h"},
     {"name": "real", "minRuntime": "5m"},
+    {"name": "timed", "holdAfter": "1s", "order": "smallestFirst"},
 ]
 QUEUES = [
     {"name": "lab", "resources": {"gpu": {"quota": 16}, "memory": {"limit": "90%"}}},
@@ -41,6 +42,11 @@ QUEUES = [
     {"name": "owner", "shard": "east", "minRuntime": "10s", "resources": {"gpu": {"quota": 4}}},
     {"name": "machine", "shard": "real"},
     {"name": "dissolved"},
+    {"name": "patient", "shard": "timed", "order": "submitted", "shrinkForWaiting": True},
+]
+RESERVATIONS = [
+    {"name": "deadline", "nodes": ["timed"], "from": "now", "until": "7d", "queues": ["patient"]},
+    {"name": "new-pdu", "require": {"rack": "r1"}, "from": "30d", "until": "31d"},
 ]
 BIG = {"resources": {"gpu": 8, "cpu": 64, "memory": "1Ti", "network": "25Gbit", "fpga": 2}, "gpuMemory": "80Gi"}
 NODES = [
@@ -105,6 +111,13 @@ def play(up):
     submit(job("claimant", "owner", {"gpu": 4}), until="pending")
     wait_for("stopping", "victim")
     up.cli("cancel", "given-up")
+
+    up.simulate([{"name": "timed", "shard": "timed", "resources": {"gpu": 4}}])
+    up.apply({"reservations": RESERVATIONS})
+    submit(job("limited", "patient", {"gpu": 2}, timeLimit="1d", checkpointEvery="10m"), until="running")
+    submit(job("holder", "patient", {"gpu": 4}), until="pending")
+    submit(job("overtaker", "patient", {"gpu": 1}, timeLimit="1h"), until="running")
+    wait_until(lambda: any(it["type"].endswith("held") for it in up.json("events", "--job", "holder")), 60)
 
     half_done = ["sh", "-c", '[ "$APPORTION_REPLICA" = 1 ] || sleep 600']
     text = {"NOTE": "naïve 'quoted' \"twice\" \\ \n-- ; 🙂"}

@@ -38,7 +38,7 @@ async def answers(at_ms):
         async def ask(subject, body):
             return json.loads(await transport.request(connection, subject, json.dumps(body).encode(), timeout_s=30))
 
-        for name in ("jobs", "history", "actions", "queues", "nodes"):
+        for name in ("jobs", "history", "actions", "queues", "nodes", "reservations"):
             found[name] = (await ask(getattr(subjects, name.upper()), {}))["items"]
         for job in found["jobs"]:
             if job["state"] == "pending":

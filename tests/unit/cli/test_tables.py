@@ -37,6 +37,18 @@ def test_queues_are_drawn_as_a_tree_with_a_line_for_each_resource():
     ]
 
 
+def test_a_waiting_job_s_place_and_start_are_shown_only_if_some_job_has_them():
+    def lines(**outlook):
+        fields = {"state": "pending", "replicas": 1, "running": [], "evicted": 0, "moved": 0, "reason": "full"}
+        return tables.plan(PlanView(jobs=[JobView(name="j", queue="q", **fields, **outlook)]))[:2]
+
+    assert lines(jobs_ahead=0) == ["JOB  QUEUE  STATE    REPLICAS  REASON", "j    q      pending  0/1       full"]
+    assert lines(jobs_ahead=2, expected_start=5430) == [
+        "JOB  QUEUE  STATE    REPLICAS  AHEAD  STARTS    REASON",
+        "j    q      pending  0/1       2      in 1h30m  full",
+    ]
+
+
 def test_a_very_deep_tree_is_drawn():
     assert len(tables.queues([queue(f"q{n}", f"q{n - 1}") for n in range(1000)])) == 1001
 

@@ -17,13 +17,20 @@ SCHEMA = cluster_file()
 VALIDATOR = Draft7Validator(SCHEMA)
 
 
+class EditorLoader(yaml.CSafeLoader):
+    """An editor reads YAML 1.2, in which a time is text."""
+
+
+EditorLoader.add_constructor("tag:yaml.org,2002:timestamp", EditorLoader.construct_scalar)
+
+
 def verdicts(text):
     """Whether the reader accepts it, and whether the schema does."""
     try:
         is_read = bool(assembly.as_cluster(*documents.read_yaml(text.encode())))
     except BadInputError:
         is_read = False
-    return is_read, VALIDATOR.is_valid(yaml.load(text, yaml.CSafeLoader))
+    return is_read, VALIDATOR.is_valid(yaml.load(text, EditorLoader))
 
 
 def job(fields):
@@ -63,6 +70,10 @@ def test_the_schema_accepts_the_lenient_spellings_that_the_reader_does():
         job("resources: {gpu_memory: 20Gi}, replicas: '4', min_replicas: 2, preemptible: False"),
         job("command: [sleep, 1, true, ''], env: {N: 3, EMPTY: }, require: {a: 1, b: [x, 2]}, workdir: /tmp"),
         job("running: [{node: n, gpus: [0], age: 1.5}], image: 'python:3.13'"),
+        "shards: [{name: a, maxMoveLoss: Unlimited, order: smallest-first}, {name: b, maxMoveLoss: 0s}]",
+        "queues: [{name: q, order: submitted, shrinkForWaiting: yes, usedGpuHours: 1.5}]",
+        "reservations: [{name: r, nodes: [n], from: now, until: '2027-01-20 09:00:00.5 +01:00', queues: [q]}]",
+        "reservations: [{name: r, require: {rack: 3}, from: 0, until: 1-12:00:00}]",
         "jobs: [&first {name: a, queue: q}, {<<: *first, name: b}]",
     ):
         assert verdicts(text) == (True, True), text
@@ -74,6 +85,11 @@ def test_what_the_reader_refuses_is_flagged():
         *("queues: [{name: a b}]", "queues: [{name: q, quota: 8}]", "shards: [{name: s, placement: best}]"),
         *(f"queues: [{{name: q, resources: {it}}}]" for it in ("{gpu: 8}", "{gpu: {qouta: 8}}", "{gpuMemory: {}}")),
         *(f"nodes: [{{name: n, {it}}}]" for it in ("resources: {gpu: 0.5}", "sharedCpu: {core: 1}", "cordoned: 2")),
+        *("shards: [{name: s, maxMoveLoss: none}]", "reservations: [{name: r, nodes: [n], until: 1h}]"),
+        *(
+            f"reservations: [{{name: r, nodes: [n], from: 0, until: {it}}}]"
+            for it in ("2027-01-20", "2027-01-20T08:00:00", "1800000000", "'08:00'", "tomorrow")
+        ),
         *map(job, ("replica: 2", "replicas: 0", "replicas: many", "min_replicas: 0", "gpuUsage: 85", "cpuMode: pool")),
         *map(job, ("command: python a.py", "env: {A B: c}", "env: [A]", "workdir: here", "require: {a: []}")),
         *map(job, ("resources: {gpus: 1}", "resources: {gpu: 1.5}", "running: [{gpus: [0]}]", "preemptible: maybe")),

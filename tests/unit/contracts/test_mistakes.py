@@ -3,7 +3,7 @@
 import copy
 import random
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import yaml
@@ -35,6 +35,8 @@ def warnings(*, job=None, queue=None, nodes=(NODE,), queues=None):
         ({"resources": {"gpuMemory": 20000}}, "gpuMemory 20000 is in bytes; did you mean 20000Mi?"),
         ({"resources": {"memory": "16000"}}, "did you mean 16000Mi?"),
         ({"resources": {"memory": 64}}, "did you mean 64Gi or 64Mi?"),
+        ({"checkpointEvery": 30}, "checkpointEvery 30 is 30s; did you mean 30m?"),
+        ({"checkpointEvery": "2h", "timeLimit": "1h"}, "longer than timeLimit 1h, so nothing is ever saved"),
         ({"resources": {"disk": 100}}, "did you mean 100Gi"),
         ({"resources": {"network": 10}}, "is in bits a second; did you mean 10Gbit"),
         ({"resources": {"nvidia.com/gpu": 1}}, "did you mean 'gpu'?"),
@@ -233,4 +235,5 @@ def test_the_examples_and_the_manuals_files_are_clean():
             if isinstance(data := yaml.safe_load(text), dict) and set(data) <= set(Cluster.model_fields):
                 clusters[page, number] = build(Cluster, **data)
     assert len(clusters) > 15
-    assert {where: found for where, it in clusters.items() if (found := mistakes.in_cluster(it))} == {}
+    written = datetime(2026, 1, 1, tzinfo=UTC)  # The reservations in the examples will be over one day.
+    assert {where: found for where, it in clusters.items() if (found := mistakes.in_cluster(it, written))} == {}
