@@ -114,7 +114,7 @@ class NodeView(Output):
 
 
 class ReservationView(Output):
-    """`nodes` are those that it has at the moment. Without `queues`, it is maintenance."""
+    """`nodes` are those that it names, or that have its labels at the moment. Without `queues`, it is maintenance."""
 
     name: str
     state: ReservationState

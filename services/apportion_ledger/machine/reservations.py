@@ -94,7 +94,8 @@ class Reservations:
         for it in self.by_name.values():
             start, until = it.interval(now)
             state: ReservationState = "active" if start <= now else "upcoming"
-            fields = {"name": it.name, "state": state, "from": start, "until": until, "nodes": sorted(coverage.of(it))}
+            nodes = sorted(set(it.nodes) or coverage.of(it))
+            fields = {"name": it.name, "state": state, "from": start, "until": until, "nodes": nodes}
             yield ReservationView.model_validate(fields | {"require": it.require, "queues": it.queues})
 
     def named_in(self, nodes: Iterable[NodeView]) -> Iterator[NodeView]:
