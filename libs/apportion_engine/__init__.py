@@ -28,16 +28,17 @@ Its parts, each of which uses only those above it:
 docs/glossary.md defines the words.
 """
 
-from apportion_engine.applier.applier import NEVER, Applier
+from apportion_engine.applier.applier import Applier
 from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.fairshare import Grant, divide_gpus, trace_division
 from apportion_engine.model.columns import GPU as GPU_COLUMN
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
+from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation, Job
 from apportion_engine.model.job_table import as_added
 from apportion_engine.model.life_cycle import JobProgress, allocation_state, job_state
-from apportion_engine.model.queues import Queue, Shares, Tree
+from apportion_engine.model.queues import FACTOR_ONE, Queue, Shares, Tree
 from apportion_engine.model.requests import with_exact_share
+from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
 from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
@@ -58,13 +59,15 @@ from apportion_engine.records.values import (
 )
 from apportion_engine.reporting import views
 from apportion_engine.reporting.evictions import gpu_seconds
-from apportion_engine.reporting.reasons import Outlook, PendingReasons
+from apportion_engine.reporting.outlook import Outlook
+from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.scoring.backends import Scoring, describe_backend, gpu_problem
 from apportion_engine.warming import warm_up, warm_up_preemption
 from apportion_engine.what_if import WhatIf
 
 __all__ = [
+    "FACTOR_ONE",
     "GPU_COLUMN",
     "JOB_RECORD_VERSION",
     "LONG_AGO_MS",
@@ -100,6 +103,7 @@ __all__ = [
     "Tree",
     "Victim",
     "WhatIf",
+    "access_of",
     "allocation_state",
     "as_added",
     "changes",
@@ -107,6 +111,7 @@ __all__ = [
     "divide_gpus",
     "gpu_problem",
     "gpu_seconds",
+    "is_for",
     "job_state",
     "load",
     "plan",

@@ -9,6 +9,8 @@ Siblings divide their parent's fair share, and the top queues divide the shard:
 For example, two queues with a quota of 3 and weights of 1 and 2 both want all of 16 GPUs. Each gets 3, the surplus of
 10 splits into 3 and 7, and so their fair shares are 6 and 10.
 
+With `usageHalfLife`, past use changes the weights (`Tree.weigh_past_usage`).
+
 Under `inQuotaReclaim`, a lower priority gets only as much of its quota as the higher ones leave, but always its floor.
 With `strictPriority`, a higher priority even gets its surplus before a lower one gets its quota.
 """
@@ -44,7 +46,10 @@ def compute_shares(state: State) -> Shares:
     """Use `Session.shares`, which calls this only when the state has changed."""
     layout, backlog = state.layout, state.backlog
     capacity = layout.capacity
-    for node in layout.unusable:  # What still runs on a cordoned node counts as usage, so it counts as capacity too.
+    reserved = layout.reserved.nodes(state.reservations.begun)
+    for node in reserved.intersection(layout.nodes) if reserved else ():  # They are not there to be shared.
+        capacity = plus(capacity, tuple((state.columns.index[it], of) for it, of in node.spec.hardware.resources), -1)
+    for node in reserved.union(layout.unusable):  # What runs on these counts as usage, so it counts as capacity too.
         for allocation in node.allocations:
             capacity = plus(capacity, allocation.footprint.charge)
     division = state.last_division or Division({}, {})
@@ -152,11 +157,11 @@ class _Divider(NamedTuple):
             if mode == "strictPriority":
                 lower = (queue for lower_tier in tiers[number + 1 :] for queue in lower_tier)
                 floors = sum(min(queue.floor[column], shares[queue].demand[column]) for queue in lower)
-                left -= self._share_surplus(left - floors, {queue: queue.weight[column] for queue in tier})
+                left -= self._share_surplus(left - floors, {queue: queue.surplus_weight(column) for queue in tier})
                 left -= self._share_surplus(left - floors, {queue: 1 for queue in tier if not queue.weight[column]})
         if mode != "strictPriority":
             for tier in tiers:
-                left -= self._share_surplus(left, {queue: queue.weight[column] for queue in tier})
+                left -= self._share_surplus(left, {queue: queue.surplus_weight(column) for queue in tier})
 
     def _share_surplus(self, surplus: int, weights: Mapping[Queue, int]) -> int:
         """Give the surplus, by weight, to the queues that want more. Returns how much they took."""

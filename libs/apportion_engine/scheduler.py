@@ -14,10 +14,12 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, rebind
+from apportion_engine.actions.backfill import backfill, backfill_before_holders
 from apportion_engine.actions.evict import RULES, evict
 from apportion_engine.actions.hold import StaleHolds, new_holds
 from apportion_engine.actions.search_budget import SearchBudget
 from apportion_engine.actions.search_limits import SearchLimits
+from apportion_engine.actions.timed_holds import TimedHolds
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.state import State
 from apportion_engine.records.decisions import Decision, Victim
@@ -58,6 +60,7 @@ class Scheduler:
     ) -> None:
         self.state, self._mode = state, mode
         self._budget, self.stale_holds = SearchBudget(RULES), StaleHolds()
+        self._timed_holds = TimedHolds()
         # Placement can use only what is free now. Preemption also counts on what stopping replicas are about to free.
         is_instant = mode is Mode.INSTANT
         self.scorer = Scorer(state, scoring, counts_stopping_as_free=is_instant, clock=clock)
@@ -98,12 +101,17 @@ class Scheduler:
         manages_holds, victims = self._mode is not Mode.INSTANT, set[int]()
         if manages_holds:
             yield from self.stale_holds.lift(session)
+            yield from backfill_before_holders(session, self.tools)
         for decision in evict(session, self.tools, budget):
             victims.update(victim.job for victim in decision.victims)
             yield decision
         # While there is more to evict, a job may start without a hold.
         if manages_holds and not (victims and self.has_unsearched_jobs):
+            yield from (timed := list(self._timed_holds.make(session, self.tools, victims)))
             yield from new_holds(session, self.tools, victims, is_live=self._mode is Mode.LIVE)
+            if timed and not victims:  # Before placement gives what is left to longer jobs.
+                yield from backfill(session, self.tools, borrows=False)
+            yield from backfill(session, self.tools, borrows=True)
 
     def _really_runs(self, victim: Victim) -> bool:
         active = self.state.jobs[victim.job].active

@@ -21,11 +21,15 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Self
 
+import numpy as np
+
 from apportion_engine.fairshare import compute_shares
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.columns import Footprint
 from apportion_engine.model.entities import Allocation, Binding, Hold, Job, Node
+from apportion_engine.model.layout import Access
 from apportion_engine.model.queues import Shares
+from apportion_engine.model.reservations import access_of
 from apportion_engine.model.state import State
 
 _FIRST_TENTATIVE_ID = 1 << 63
@@ -69,6 +73,19 @@ class Session:
     def backlog(self) -> Backlog:
         return self.state.backlog
 
+    def access(self, job: Job) -> Access:
+        """What reservations mean for a replica that would start now."""
+        return access_of(self.state, job, self.now_ms)
+
+    def closed_to(self, job: Job, begin_ms: int | None = None) -> frozenset[Node]:
+        """The nodes that reservations keep it from starting on at that time, or else now."""
+        access = access_of(self.state, job, self.now_ms if begin_ms is None else begin_ms)
+        return self.layout.reserved.nodes(access.closed)
+
+    def ranks(self, job: Job) -> np.ndarray:
+        """`Fit.ranks`, with the reservations."""
+        return self.layout.reserved.ranks(self.layout.fit(job.shape).ranks, self.access(job))
+
     def savepoint(self) -> int:
         return len(self._undo_log)
 
@@ -88,6 +105,7 @@ class Session:
         """Charge a tentative allocation to the job's queues. `bind` gives it its node later."""
         replica = next(job.idle_replicas()) if replica is None else replica
         allocation = Allocation(next(self._ids), job, replica, footprint, self.now_ms, self.nominates)
+        self.state.set_end(allocation)
         self._undo_log.append((allocation, 1))
         self.work += 1
         self.state.charge(allocation, 1)
@@ -97,6 +115,12 @@ class Session:
         allocation.node, allocation.gpus = node, gpus
         self.state.bind(allocation, 1)
         return allocation
+
+    def start(self, job: Job, replicas: list[int], bindings: list[Binding]) -> list[Allocation]:
+        return [
+            self.bind(self.charge(job, footprint, replica), node, gpus)
+            for replica, (node, footprint, gpus) in zip(replicas, bindings, strict=True)
+        ]
 
     def stop(self, allocation: Allocation) -> None:
         self._count(allocation, -1)
@@ -109,9 +133,9 @@ class Session:
         """Put an allocation that was stopped or rolled back on its node again."""
         self._count(allocation, 1)
 
-    def set_hold(self, job: Job, bindings: list[Binding]) -> None:
+    def set_hold(self, job: Job, hold: Hold) -> None:
         self._undo_log.append(_HoldBefore(job, self.state.holds.get(job)))
-        self.state.set_hold(job, Hold(bindings, self.now_ms))
+        self.state.set_hold(job, hold)
 
     def lift_hold(self, job: Job) -> None:
         self._undo_log.append(_HoldBefore(job, self.state.holds.get(job)))

@@ -31,6 +31,9 @@ def warm_up_preemption() -> None:
     sieve.nodes_but_for_overtakers(session, job)
     sieve.hopeful(session, Way.RECLAIM, Moves.NONE)
     sieve.take_in_order(session, job, Way.RECLAIM, 0, Moves.NONE)
+    sieve.take_by_loss(session, job, Way.RECLAIM, 0, (), ())
+    sieve.nodes_with_room(session, job)
+    list(sieve.first_within_fair_share(session))
 
 
 def _state() -> State:

@@ -15,7 +15,7 @@ from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_at_least
-from apportion_engine.policy.eligibility import stays_in_fair_share
+from apportion_engine.policy.eligibility import keeps_failing, stays_in_fair_share
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.subtrees import outranks
 from apportion_engine.records.decisions import Decision
@@ -24,8 +24,8 @@ from apportion_engine.session import Session
 
 _MAX_CYCLES = 4
 
-Obstacle = Literal["tooLarge", "bounds", "fairShare"]
-"""It would not fit the empty shard; it would exceed a limit or a quota; or it would exceed its queue's fair share."""
+Obstacle = Literal["tooLarge", "bounds", "failing", "fairShare"]
+"""It would not fit the empty shard; exceed a limit or a quota; it keeps failing; or it would exceed the fair share."""
 
 
 class WhatIf:
@@ -70,6 +70,8 @@ class WhatIf:
             return "tooLarge"
         if exceeded_at_least(job, self._session.layout.fit(job.shape)):
             return "bounds"
+        if keeps_failing(self._session, job):
+            return "failing"
         return None if stays_in_fair_share(self._session, job) else "fairShare"
 
     def may_reclaim_from(self, job: Job, queue: Queue) -> bool:

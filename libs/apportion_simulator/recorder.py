@@ -107,7 +107,7 @@ class Recorder(Observer):
             self.evictions.append(JobEviction(now_ms, job, why))
         self.evictions[-1].replicas.append(allocation.replica)
         # What it used before the start is not among the hours used, so it is not among those lost either.
-        self.evictions[-1].lost_gpu_ms += allocation.footprint.gpu * (now_ms - max(allocation.since_ms, 0))
+        self.evictions[-1].lost_gpu_ms += allocation.footprint.gpu * min(self.replay.unsaved_ms(allocation), now_ms)
 
     def ended(
         self, allocation: Allocation, outcome: AllocationOutcome, exit_code: int | None, reason: str | None

@@ -18,6 +18,7 @@ a test of whether it is still relevant, and the clock skips those that are not.
 import heapq
 import signal
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -48,6 +49,7 @@ StopDelay = Callable[[Allocation], int] | None
 
 _SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
 _MAX_TURNS_IN_A_MOMENT = 10_000
+_HALF_LIVES_TO_SETTLE = 5
 
 
 class _Event(NamedTuple):
@@ -83,6 +85,8 @@ class Replay(Applier):
         self.scheduler = Scheduler(state, Mode.SIMULATED)
         self._events: list[_Event] = []
         self._serials = count()
+        self._saved_ms: dict[Job, dict[int, int]] = {}  # By replica: how much of its duration a checkpoint has kept.
+        self._last_news_ms = 0  # When anything but past usage last changed.
         for allocation in state.allocations.values():
             self._schedule_end(allocation)
         for job in state.jobs.values():
@@ -97,6 +101,7 @@ class Replay(Applier):
     def moments(self, observer: Observer, until_ms: int) -> Iterator[int]:
         """Run the replay, and yield the time of each moment once it is complete."""
         self._observer = observer
+        self.reserve(self.state.reservations.reservations)
         for job in list(self.state.jobs.values()):
             self.finish_if_done(job)
         while True:
@@ -122,10 +127,14 @@ class Replay(Applier):
         allocations = self.state.allocations
         released = allocations[change.allocation] if isinstance(change, changes.Released) else None
         super().apply(change)
+        self._last_news_ms = self._last_news_ms if isinstance(change, changes.UsageSet) else self.now_ms
         match change:
+            case changes.HoldsPaused(until_ms=until_ms):
+                self.at(until_ms, is_relevant=lambda: self.state.may_have_pending_jobs)
             case changes.Placed(id=launched, nominated=False) | changes.Launched(allocation=launched):
                 self._schedule_end(allocations[launched])
             case changes.Stopping(allocation=victim):
+                self._save(allocations[victim])
                 self._schedule_exit(
                     self.now_ms + self._stop_delay(allocations[victim]), allocations[victim], _SIGTERM_EXIT_CODE
                 )
@@ -134,11 +143,38 @@ class Replay(Applier):
 
     def _schedule_end(self, allocation: Allocation) -> None:
         spec, since_ms = self._specs[allocation.job.id], allocation.since_ms
-        duration_ms, exit_code = translate.simulated_end(spec.duration, spec.exit_code, spec.time_limit)
+        saved = timedelta(milliseconds=self._saved_ms.get(allocation.job, {}).get(allocation.replica, 0))
+        left = None if spec.duration is None else max(spec.duration - saved, timedelta(0))
+        duration_ms, exit_code = translate.simulated_end(left, spec.exit_code, spec.time_limit)
         if duration_ms is not None:
-            self._schedule_exit((0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms, allocation, exit_code)
+            end_ms = (0 if since_ms == LONG_AGO_MS else since_ms) + duration_ms
+            if spec.checkpoint_every and (left is None or duration_ms < milliseconds(left)):  # It will time out.
+                self.at(
+                    end_ms,
+                    partial(self._save, allocation),
+                    lambda: allocation.job.active.get(allocation.replica) is allocation,
+                )
+            self._schedule_exit(end_ms, allocation, exit_code)
         if (evictable_ms := allocation.protected_until_ms) > self.now_ms:
             self.at(evictable_ms, is_relevant=lambda: allocation.id in self.state.allocations)
+
+    def unsaved_ms(self, allocation: Allocation) -> int:
+        """How long it has run since its last checkpoint, or else since its start."""
+        ran_ms, every_ms = self._ran_ms(allocation), allocation.job.record.checkpoint_ms
+        return ran_ms % every_ms if every_ms else ran_ms
+
+    def _ran_ms(self, allocation: Allocation) -> int:
+        return self.now_ms - (0 if allocation.since_ms == LONG_AGO_MS else allocation.since_ms)
+
+    def _save(self, allocation: Allocation) -> None:
+        if saved_ms := self._ran_ms(allocation) - self.unsaved_ms(allocation):
+            saved = self._saved_ms.setdefault(allocation.job, {})
+            saved[allocation.replica] = saved.get(allocation.replica, 0) + saved_ms
+
+    def _wakes_for_usage(self) -> bool:
+        """Only while it can change who runs, and until it has settled. Otherwise no replay would ever end."""
+        settled_ms = self._last_news_ms + _HALF_LIVES_TO_SETTLE * (self.state.settings.usage_half_life_ms or 0)
+        return bool(self.state.backlog.by_shape and self.state.allocations) and self.now_ms < settled_ms
 
     def _schedule_exit(self, time_ms: int, allocation: Allocation, exit_code: int) -> None:
         self.at(time_ms, partial(self.exited, allocation, exit_code), lambda: allocation.id in self.state.allocations)

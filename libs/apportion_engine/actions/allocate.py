@@ -11,7 +11,6 @@ from itertools import compress
 from apportion_engine.actions.place import place_increment, place_replicas
 from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.model.entities import BY_ID, Allocation, Job
-from apportion_engine.model.shapes import Shape
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.records.decisions import Decision
 from apportion_engine.scoring.scorer import MAX_ASKS, Ask, Scorer
@@ -54,7 +53,7 @@ class _Allocator:
         self._session, self._scorer, self._order = session, scorer, order
         self._max_work = self._work_left = max_work
         self._batch_size = 1
-        self._too_many: dict[Shape, int] = {}  # The smallest increment of each shape that did not fit.
+        self._too_many: dict[Ask, int] = {}  # The smallest increment of each that did not fit.
         self._decisions: list[Decision] = []
 
     def run(self) -> list[Decision]:
@@ -80,7 +79,7 @@ class _Allocator:
         session, batch, work_left = self._session, list[_Charged](), self._work_left
         while (work_left > 0 or not batch) and len(batch) < self._batch_size and (job := self._order.first):
             footprint, increment = session.layout.fit(job.shape).uniform, job.increment
-            if not footprint or increment >= self._too_many.get(job.shape, increment + 1):
+            if not footprint or increment >= self._too_many.get(self._ask(job), increment + 1):
                 break
             if exceeded_bound(job, footprint.charge, increment, footprint.extra_parts):
                 break
@@ -90,12 +89,12 @@ class _Allocator:
         return batch
 
     def _bind_batch(self, batch: list[_Charged]) -> None:
-        self._work_left -= sum(map(self._work_of_scoring, {job.shape: job for job, _, _ in batch}.values()))
-        bindings = self._scorer.place([(Ask(job.shape), len(allocations)) for job, _, allocations in batch])
+        self._work_left -= sum(map(self._work_of_scoring, {self._ask(job): job for job, _, _ in batch}.values()))
+        bindings = self._scorer.place([(self._ask(job), len(allocations)) for job, _, allocations in batch])
         bound = 0
         for index, (job, savepoint, allocations) in enumerate(batch):
             if bound + len(allocations) > len(bindings):
-                self._too_many[job.shape] = len(allocations)
+                self._too_many[self._ask(job)] = len(allocations)
                 self._session.roll_back(savepoint)
                 for undone in dict.fromkeys(job for job, _, _ in batch[index:]):
                     self._order.update(undone)
@@ -112,5 +111,8 @@ class _Allocator:
         self._decisions.append(Decision("allocate", job.id, tuple([each.placement for each in started])))
         self._work_left -= len(started) * STEPS_PER_REPLICA
 
+    def _ask(self, job: Job) -> Ask:
+        return Ask(job.shape, self._session.access(job))
+
     def _work_of_scoring(self, job: Job) -> int:
-        return 0 if self._scorer.has_scores_for(job.shape) else len(self._session.layout.rows) // _NODES_PER_STEP
+        return 0 if self._scorer.has_scores_for(self._ask(job)) else len(self._session.layout.rows) // _NODES_PER_STEP

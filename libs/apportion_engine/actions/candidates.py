@@ -24,7 +24,7 @@ def in_victim_order(
     yield first
     if not could_fit(victims := list(again)):
         return
-    yield from _by_node(victims) if preemptor.job.increment == 1 else ()
+    yield from by_node(victims) if preemptor.job.increment == 1 else ()
     if preemptor.reclaims:
         yield evictable(preemptor, victims)
 
@@ -39,7 +39,7 @@ def evictable(preemptor: Preemptor, candidates: Candidates) -> Iterator[VictimGr
             yield victim
 
 
-def _by_node(candidates: list[VictimGroup]) -> Iterator[list[VictimGroup]]:
+def by_node(candidates: list[VictimGroup]) -> Iterator[list[VictimGroup]]:
     """For each node, in victim order: the candidates on it, and the elastic replicas that must go before those can."""
     on_node: defaultdict[Node, set[int]] = defaultdict(set)
     of_job: defaultdict[Job, list[int]] = defaultdict(list)

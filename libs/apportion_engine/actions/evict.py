@@ -20,18 +20,22 @@ victims to stop, nominates `train` for their GPUs, and launches it when they hav
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 
 from apportion.views import Rule
+from apportion_engine.actions.backfill import backfill, claim_holds
 from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
 from apportion_engine.actions.place import place_increment
+from apportion_engine.actions.reprieve import restore_scenario
 from apportion_engine.actions.search_budget import SearchBudget, Sweep
 from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.actions.tools import Tools
 from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.eligibility import may_try
+from apportion_engine.policy.eligibility import may_have_victims, may_try
+from apportion_engine.policy.forecast import ends_make_room_as_soon
 from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
 from apportion_engine.policy.preemptor import Preemptor
@@ -65,6 +69,8 @@ def evict(session: Session, tools: Tools, budget: SearchBudget | None) -> Iterat
         yield from evictor.serve_within(budget, rule, work) if budget else evictor.serve(rule)
         if rule == "allocate":
             yield from evictor.serve_holders()
+            yield from claim_holds(session)
+            yield from backfill(session, tools, borrows=False)
         if budget and rule in budget.rules_cut_short and session.savepoint() > before:
             work //= 8  # A milder rule has more to do, so this round should soon end.
     if budget:
@@ -199,9 +205,9 @@ class _Evictor:
             for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
                 order.update_queue(leaf)
             return decision
-        # Skip all jobs with this key, unless the failure may be this job's own: it is damped, or it has running
-        # replicas, which it cannot move but the next job can.
-        alone = state.damping.denies_victims(job.id) or (bool(job.active) and self._tools.limits.is_small(state))
+        # Skip all jobs with this key, unless the failure may be this job's own: it may have no victims, or it has
+        # running replicas, which it cannot move but the next job can.
+        alone = not may_have_victims(session, job) or (bool(job.active) and self._tools.limits.is_small(state))
         if sweep and not alone:
             sweep.count_failure(job)
         order.skip(job, alone)
@@ -219,10 +225,26 @@ class _Evictor:
             return _decision(job, rule, Scenario(started, {}), lifted)
         for preemptor in self._preemptors(job, rule) if rule != "allocate" else ():
             session.work += _STEPS_PER_SEARCH
+            before = session.savepoint()
             if scenario := self._search(preemptor):
+                if self._had_better_wait(job, scenario, before, had_a_hold=job in holders):
+                    break
                 return _decision(job, preemptor.rule, scenario, lifted)
         session.roll_back(savepoint)
         return None
+
+    def _had_better_wait(self, job: Job, scenario: Scenario, savepoint: int, had_a_hold: bool) -> bool:
+        """The scenario stays in effect either way."""
+        session = self._session
+        if not scenario.victims or not (
+            session.state.ends or any(it.job.record.time_limit_ms for it in scenario.victims)
+        ):
+            return False
+        session.roll_back(savepoint)
+        with_room = partial(self._tools.sieve.nodes_with_room, session, job)
+        waits = ends_make_room_as_soon(session, job, scenario.victims, with_room, had_a_hold)
+        restore_scenario(session, scenario)
+        return waits
 
     def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
         """The ways to search under a rule, the mildest first."""

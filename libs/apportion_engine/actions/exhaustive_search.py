@@ -15,7 +15,7 @@ from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.model.columns import GPU, Footprint, total
 from apportion_engine.model.devices import device_choices
 from apportion_engine.model.entities import Allocation, Job, Node
-from apportion_engine.model.layout import Layout
+from apportion_engine.model.layout import EXCLUDED, Layout
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.preemptor import Preemptor
@@ -47,7 +47,7 @@ class ExhaustiveSearch:
         self._budget -= len(session.state.nodes)
         preemptor.include(leaves)
         candidates = list(victim_order(session, preemptor, preemptor.victim_leaves()))
-        check = FitCheck.over_all_nodes(preemptor.job, session.layout)
+        check = FitCheck.over_all_nodes(session, preemptor.job)
         if not check.would_fit(candidates):
             return None
         evictable = list(filter(preemptor.may_evict_alone, candidates))
@@ -99,9 +99,11 @@ class ExhaustiveSearch:
         """The nodes that it ran on come first, then those that it prefers, then the fullest."""
         layout = self._session.layout
         fit = layout.fit(job.shape)
-        ranks = fit.ranks.tolist()
+        ranks = self._session.ranks(job).tolist()
         nodes = sorted(layout.nodes, key=lambda node: (node not in ran_on, ranks[node.row], node.free[GPU]))
-        return [(node, footprint) for node in nodes for footprint in fit.options_on(node)]
+        return [
+            (node, footprint) for node in nodes if ranks[node.row] != EXCLUDED for footprint in fit.options_on(node)
+        ]
 
     def _each_way_to_bind(self, job: Job, replicas: list[int], options: list[_Option]) -> Iterator[None]:
         """Yields once for each way, with it in effect. Replicas are alike, so they take options in order."""

@@ -11,10 +11,10 @@ from typing import Self
 from apportion_engine.model.columns import GPU, Footprint
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, shift
-from apportion_engine.model.layout import Fit, Layout
 from apportion_engine.policy.admission import excess_over_limits
 from apportion_engine.policy.scenario import VictimGroup
 from apportion_engine.records.values import PART_SHIFT
+from apportion_engine.session import Session
 
 
 class FitCheck:
@@ -23,19 +23,25 @@ class FitCheck:
     A node is copied when its first victim is taken, so that victim must not be stopped in the session at that moment.
     """
 
-    def __init__(self, job: Job, fit: Fit, fit_already: Counter[Node]) -> None:
-        self._fit, self._increment = fit, job.increment
+    def __init__(self, session: Session, job: Job, fit_already: Counter[Node]) -> None:
+        fit = session.layout.fit(job.shape)
+        self._fit, self._increment, self._closed = fit, job.increment, session.closed_to(job)
         self._count_on: dict[Node, int] = dict(fit_already)
         self._count = fit_already.total()
         self._copies: dict[Node, tuple[tuple[Footprint, ...], list[int], list[int]]] = {}
         self._over_limit = excess_over_limits(job, *fit.least, job.increment)
 
     @classmethod
-    def over_all_nodes(cls, job: Job, layout: Layout) -> Self:
+    def over_all_nodes(cls, session: Session, job: Job) -> Self:
         """For a small shard. A large one asks its scorer what fits already."""
-        fit = layout.fit(job.shape)
-        counts = {node: count_in(fit.options_on(node), node.free, node.devices) for node in layout.nodes}
-        return cls(job, fit, Counter(counts))
+        fit, closed = session.layout.fit(job.shape), session.closed_to(job)
+        nodes = (node for node in session.layout.nodes if node not in closed)
+        return cls(session, job, Counter({it: count_in(fit.options_on(it), it.free, it.devices) for it in nodes}))
+
+    @property
+    def is_over_a_limit(self) -> bool:
+        """Whether it needs victims for that too, which may be on any node."""
+        return bool(self._over_limit)
 
     @property
     def fits(self) -> bool:
@@ -47,7 +53,8 @@ class FitCheck:
             node = allocation.node
             copy = self._copies.get(node)
             if copy is None:
-                copy = self._copies[node] = self._fit.options_on(node), node.free.copy(), node.devices.copy()
+                options = () if node in self._closed else self._fit.options_on(node)
+                copy = self._copies[node] = options, node.free.copy(), node.devices.copy()
             options, free, devices = copy
             shift(free, devices, allocation.footprint, allocation.gpus, sign)
             count = count_in(options, free, devices)

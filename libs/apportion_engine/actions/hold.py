@@ -1,17 +1,26 @@
-"""The hold action: lift the holds that are no longer due, and make new ones. `policy/holds.py` has the rules."""
+"""The hold action: lift the holds that are no longer due, and make those whose start is unknown.
+
+`timed_holds.py` makes the others, and `policy/holds.py` has the rules."""
 
 from collections.abc import Collection, Iterator
 
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.columns import total
-from apportion_engine.model.devices import least_busy_devices
-from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node
+from apportion_engine.model.devices import bind_in
+from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node, placements_of
 from apportion_engine.model.free_resources import shift
 from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Share
 from apportion_engine.policy.admission import exceeded_bound
-from apportion_engine.policy.holds import fits_fair_share_but_for_overtakers, hold_gives_way, is_due_a_hold, overtook
-from apportion_engine.records.decisions import Decision, Placement
+from apportion_engine.policy.holds import (
+    are_paused,
+    fits_fair_share_but_for_overtakers,
+    hold_gives_way,
+    is_due_a_hold,
+    new_hold,
+    overtook,
+)
+from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
 from apportion_engine.sieve import Sieve
 
@@ -28,11 +37,18 @@ class StaleHolds:
         for job in sorted(state.holds, key=BY_ID):
             share = session.shares[job.queue]
             is_as_before = before.get(job) is share and job.queue not in changed
-            if is_as_before or (is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job)):
+            is_due = is_as_before or (is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job))
+            if is_due and not _is_on_reserved_nodes(session, job):
                 self._due_with[job] = share
             else:
                 session.lift_hold(job)
                 yield Decision("lift", job.id, ())
+
+
+def _is_on_reserved_nodes(session: Session, holder: Job) -> bool:
+    hold = session.state.holds[holder]
+    closed = session.closed_to(holder, max(hold.start_ms or 0, session.now_ms))
+    return bool(closed) and any(node in closed for node, _, _ in hold.bindings)
 
 
 def new_holds(session: Session, tools: Tools, victims: Collection[int], is_live: bool) -> Iterator[Decision]:
@@ -59,7 +75,7 @@ def _candidates(session: Session, tools: Tools, victims: Collection[int], is_liv
     if is_live and len(jobs) > (searches := limits.hold_searches_per_round):
         first = turn * searches % len(jobs)
         jobs = (jobs[first:] + jobs[:first])[:searches]
-    return [job for job in jobs if is_due_a_hold(session, job)]
+    return [job for job in jobs if is_due_a_hold(session, job) and not are_paused(session, job.queue)]
 
 
 def _hold(session: Session, sieve: Sieve, job: Job, must_replace: bool) -> Iterator[Decision]:
@@ -75,13 +91,12 @@ def _hold(session: Session, sieve: Sieve, job: Job, must_replace: bool) -> Itera
         # Two holds can compete for a node, or for the limit of a queue that both jobs are under.
         on_same_node = {holder for node, _, _ in bindings for holder in node.holds}
         replaced = [it for it in giving_way if it in on_same_node or it.queue.path[-1] is job.queue.path[-1]]
-    if bindings:
+    if bindings and (hold := new_hold(session, job, bindings, is_timed=False)):
         for holder in replaced:
             session.lift_hold(holder)
             yield Decision("lift", holder.id, ())
-        session.set_hold(job, bindings)
-        placements = tuple(Placement(node.name, gpus, footprint.is_pooled) for node, footprint, gpus in bindings)
-        yield Decision("hold", job.id, placements)
+        session.set_hold(job, hold)
+        yield Decision("hold", job.id, placements_of(bindings))
 
 
 def _bindings_but_for_overtakers(session: Session, sieve: Sieve, job: Job) -> list[Binding]:
@@ -109,12 +124,7 @@ def _bindings_but_for_overtakers(session: Session, sieve: Sieve, job: Job) -> li
 
 
 def _bindings_on(node: Node, fit: Fit, overtakers: list[Allocation], replicas: int) -> list[Binding]:
-    free, devices, bindings = node.free.copy(), node.devices.copy(), list[Binding]()
+    free, devices = node.free.copy(), node.devices.copy()
     for allocation in overtakers:
         shift(free, devices, allocation.footprint, allocation.gpus, 1)
-    for footprint in fit.options_on(node):
-        while len(bindings) < replicas and footprint.count_in(free, devices):
-            gpus = least_busy_devices(node.devices, devices, footprint)
-            shift(free, devices, footprint, gpus, -1)
-            bindings.append((node, footprint, gpus))
-    return bindings
+    return bind_in(node, fit.options_on(node), (free, devices), replicas, lambda device: -node.devices[device])

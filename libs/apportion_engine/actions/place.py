@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from apportion_engine.model.entities import Allocation, Binding, Job
-from apportion_engine.model.layout import Fit
+from apportion_engine.model.layout import Access, Fit
 from apportion_engine.policy.admission import admitted_options, exceeded_at_most
 from apportion_engine.scoring.scorer import Ask, Scorer
 from apportion_engine.session import Session
@@ -20,15 +20,19 @@ def place_increment(session: Session, scorer: Scorer, job: Job) -> list[Allocati
 
 def place_replicas(session: Session, scorer: Scorer, job: Job, replicas: list[int]) -> list[Allocation] | None:
     """Start each of these replicas in the session, on the best node where it is admitted. None if one does not fit."""
-    fit = session.layout.fit(job.shape)
+    fit, access = session.layout.fit(job.shape), session.access(job)
     if fit.uniform:
-        bindings = [] if exceeded_at_most(job, fit, len(replicas)) else scorer.place([(Ask(job.shape), len(replicas))])
-        return _start(session, job, replicas, bindings) if len(bindings) == len(replicas) else None
+        bindings = (
+            [] if exceeded_at_most(job, fit, len(replicas)) else scorer.place([(Ask(job.shape, access), len(replicas))])
+        )
+        return session.start(job, replicas, bindings) if len(bindings) == len(replicas) else None
     # The charge depends on the node, so where one replica goes decides where the next is still admitted.
-    started = _place_one_by_one(session, job, replicas, partial(_best_admitted, scorer, job, fit))
+    started = _place_one_by_one(session, job, replicas, partial(_best_admitted, scorer, job, fit, access))
     # The best nodes may have used up the queue's limit, where cheaper ones would not have.
     if not started and replicas[1:] and (exceeded := exceeded_at_most(job, fit, len(replicas))):
-        return _place_one_by_one(session, job, replicas, partial(_cheapest_admitted, scorer, job, fit, exceeded.column))
+        return _place_one_by_one(
+            session, job, replicas, partial(_cheapest_admitted, scorer, job, fit, access, exceeded.column)
+        )
     return started
 
 
@@ -40,29 +44,22 @@ def _place_one_by_one(
         if not (binding := choose()):
             session.roll_back(savepoint)
             return None
-        started += _start(session, job, [replica], binding)
+        started += session.start(job, [replica], binding)
     return started
 
 
-def _best_admitted(scorer: Scorer, job: Job, fit: Fit) -> list[Binding]:
+def _best_admitted(scorer: Scorer, job: Job, fit: Fit, access: Access) -> list[Binding]:
     admitted = admitted_options(job, fit, 1).tobytes() if exceeded_at_most(job, fit, 1) else b""
-    return scorer.place([(Ask(job.shape, admitted), 1)])
+    return scorer.place([(Ask(job.shape, access, admitted), 1)])
 
 
-def _cheapest_admitted(scorer: Scorer, job: Job, fit: Fit, column: int) -> list[Binding]:
+def _cheapest_admitted(scorer: Scorer, job: Job, fit: Fit, access: Access, column: int) -> list[Binding]:
     """The best of the nodes with room on which one replica is charged least of this resource."""
     admitted, charges = admitted_options(job, fit, 1), fit.on_kinds().charge[..., column]
 
     def at_most(charge: int) -> list[Binding]:
-        return scorer.place([(Ask(job.shape, (admitted & (charges <= charge)).tobytes()), 1)])
+        return scorer.place([(Ask(job.shape, access, (admitted & (charges <= charge)).tobytes()), 1)])
 
     levels = np.unique(charges[admitted]).tolist()
     lowest = bisect_left(levels, True, key=lambda charge: bool(at_most(charge)))
     return at_most(levels[lowest]) if lowest < len(levels) else []
-
-
-def _start(session: Session, job: Job, replicas: list[int], bindings: list[Binding]) -> list[Allocation]:
-    return [
-        session.bind(session.charge(job, footprint, replica), node, gpus)
-        for replica, (node, footprint, gpus) in zip(replicas, bindings, strict=True)
-    ]

@@ -7,9 +7,8 @@ moved there. Only the rest are evicted. The last victim chosen is the first to b
 from itertools import chain
 
 from apportion_engine.actions.place import place_increment, place_replicas
-from apportion_engine.model.columns import total
+from apportion_engine.model.columns import Charge, total
 from apportion_engine.model.entities import Allocation
-from apportion_engine.model.shapes import Shape
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
@@ -24,7 +23,7 @@ def try_victims(session: Session, scorer: Scorer, preemptor: Preemptor, victims:
     if started := place_increment(session, scorer, preemptor.job):
         charge = total(allocation.footprint.charge for allocation in started)
         outranked = {leaf for leaf in {victim.job.queue for victim in victims} if preemptor.outranks(leaf, charge)}
-        reprieve = _Reprieve(session, scorer)
+        reprieve = _Reprieve(session, scorer, preemptor, charge)
         # Queues of a lower priority get what is left after the others.
         reprieve.offer([victim for victim in reversed(victims) if victim.job.queue not in outranked])
         reprieve.offer([victim for victim in reversed(victims) if victim.job.queue in outranked])
@@ -44,14 +43,17 @@ def restore_scenario(session: Session, scenario: Scenario) -> None:
 
 
 class _Reprieve:
-    def __init__(self, session: Session, scorer: Scorer) -> None:
-        self._session, self._scorer = session, scorer
-        self._fits_somewhere: dict[Shape, bool] = {}  # Free resources only shrink here, so False stays true.
+    def __init__(self, session: Session, scorer: Scorer, preemptor: Preemptor, charge: Charge) -> None:
+        self._session, self._scorer, self._preemptor, self._charge = session, scorer, preemptor, charge
+        self._fits_somewhere: dict[Ask, bool] = {}  # Free resources only shrink here, so False stays true.
         self.displaced: dict[VictimGroup, list[Allocation]] = {}  # With where each has moved to, if anywhere.
 
     def offer(self, victims: list[VictimGroup]) -> None:
         """First let all stay that can, so that no move takes the place of one that could have stayed."""
-        for victim in [victim for victim in victims if not self._stays(victim)]:
+        displaced, preemptor = [victim for victim in victims if not self._stays(victim)], self._preemptor
+        if not preemptor.is_within_move_loss(self._charge, displaced):  # Then those that cannot be evicted go first.
+            displaced.sort(key=preemptor.may_evict_alone)
+        for victim in displaced:
             # An elastic replica gets a second try, since its job's minimum may have been moved by now.
             if victim.is_minimum or not self._stays(victim):
                 self.displaced[victim] = self._move(victim)
@@ -69,18 +71,21 @@ class _Reprieve:
     def _move(self, victim: VictimGroup) -> list[Allocation]:
         """The whole group restarts, so a replica keeps its node only if that would still take it as new work."""
         session, job = self._session, victim.job
-        if _is_elastic_without_minimum(victim) or not self._could_move(job.shape):
+        ask = Ask(job.shape, session.access(job))
+        if _is_elastic_without_minimum(victim) or not self._could_move(ask):
             return []
-        savepoint, fit = session.savepoint(), session.layout.fit(job.shape)
+        if not self._preemptor.is_within_move_loss(self._charge, [victim, *filter(self.displaced.get, self.displaced)]):
+            return []
+        savepoint, fit, closed = session.savepoint(), session.layout.fit(job.shape), session.closed_to(job)
         to_place = [
             each.replica
             for each in victim.allocations
-            if not (each.footprint in fit.options_on(each.node) and self._resumes(each))
+            if each.node in closed or not (each.footprint in fit.options_on(each.node) and self._resumes(each))
         ]
         if place_replicas(session, self._scorer, job, to_place):
             return [job.active[each.replica] for each in victim.allocations]
         session.roll_back(savepoint)
-        del self._fits_somewhere[job.shape]
+        del self._fits_somewhere[ask]
         return []
 
     def _resumes(self, allocation: Allocation) -> bool:
@@ -91,10 +96,10 @@ class _Reprieve:
         self._session.resume(allocation)
         return True
 
-    def _could_move(self, shape: Shape) -> bool:
-        if shape not in self._fits_somewhere:
-            self._fits_somewhere[shape] = bool(self._scorer.place([(Ask(shape), 1)]))
-        return self._fits_somewhere[shape]
+    def _could_move(self, ask: Ask) -> bool:
+        if ask not in self._fits_somewhere:
+            self._fits_somewhere[ask] = bool(self._scorer.place([(ask, 1)]))
+        return self._fits_somewhere[ask]
 
 
 def _is_elastic_without_minimum(victim: VictimGroup) -> bool:

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.entities import PRIORITY_SHIFT, Job
+from apportion_engine.model.entities import Job
+from apportion_engine.model.ranks import PRIORITY_SHIFT
 from apportion_engine.model.shapes import SchedulingKey
 
 

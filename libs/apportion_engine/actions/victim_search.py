@@ -11,6 +11,8 @@ One *pass* goes like this:
 For example, a job needs 2 GPUs on one node, and the candidates, of one GPU each, are A on node 1, and B and C on
 node 2. It fits once all three are taken. Trimming puts A back, so the victims are B and C.
 
+If the victims lose work, sets that lose less get a pass too (`cheapest.py`). On a large shard those go first.
+
 If a pass fails, the next list of candidates gets one. Each pass always makes its first try. Further tries draw on a
 budget, so a legal set can be missed; docs/performance.md says how often.
 """
@@ -19,6 +21,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from apportion_engine.actions.candidates import Candidates, in_victim_order
+from apportion_engine.actions.cheapest import cheaper_sets
 from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
 from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.actions.place import place_increment
@@ -47,9 +50,19 @@ def find_victims(session: Session, tools: Tools, preemptor: Preemptor, leaves: C
     preemptor.include(leaves)
     if not (leaves := preemptor.victim_leaves()) or _no_victim_helps(preemptor, exceeded_at_least(job, fit)):
         return None
-    check = FitCheck(job, fit, _fit_already(tools, job))
+    savepoint, fit_already = session.savepoint(), _fit_already(session, tools, job)
+    check = FitCheck(session, job, fit_already)
     search = _VictimSearch(session, tools, preemptor, check, _PASS_BUDGET)
-    return search.run(in_victim_order(session, preemptor, leaves, check.would_fit))
+    usual = search.run(in_victim_order(session, preemptor, leaves, check.would_fit))
+    if not (any(map(preemptor.loss, usual.victims)) if usual else search.has_tried):
+        return usual
+    session.roll_back(savepoint)
+    check = FitCheck(session, job, fit_already)
+    sets = cheaper_sets(session, tools.scorer, preemptor, check, usual)
+    cheaper = _VictimSearch(session, tools, preemptor, check, 0).run(sets)
+    if usual and not cheaper:
+        restore_scenario(session, usual)
+    return cheaper or usual
 
 
 def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preemptor) -> Scenario | None:
@@ -60,14 +73,14 @@ def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preem
     (may_fit,) = tools.sieve.may_fit([job.shape], counts_stopping_as_free=True)
     if may_fit and not exceeded and (started := place_increment(session, tools.scorer, job)):
         return Scenario(started, {})  # An earlier decision's victims have freed enough.
-    fit_already = _fit_already(tools, job) if may_fit else Counter[Node]()
+    fit_already = _fit_already(session, tools, job) if may_fit else Counter[Node]()
     missing, in_queue = job.increment - fit_already.total(), list[VictimGroup]()
     if exceeded or not missing:  # If it fits and was not admitted, it is over a limit on the nodes that have room.
         in_queue, suffice = for_limits(session, preemptor, fit.least if exceeded else fit.most)
         if exceeded and not suffice:
             return None
     on_nodes = Walks(session, tools.sieve, preemptor).lists(missing) if missing else [[]]
-    search = _VictimSearch(session, tools, preemptor, FitCheck(job, fit, fit_already), _PASS_BUDGET_WITH_THE_SIEVE)
+    search = _VictimSearch(session, tools, preemptor, FitCheck(session, job, fit_already), _PASS_BUDGET_WITH_THE_SIEVE)
     return search.run(dict.fromkeys((*victims, *in_queue)) for victims in on_nodes)
 
 
@@ -76,8 +89,8 @@ def _no_victim_helps(preemptor: Preemptor, exceeded: ExceededBound | None) -> bo
     return exceeded is not None and (exceeded.bound == "quota" or preemptor.rule == "consolidate")
 
 
-def _fit_already(tools: Tools, job: Job) -> Counter[Node]:
-    return Counter(node for node, _, _ in tools.scorer.place([(Ask(job.shape), job.increment)]))
+def _fit_already(session: Session, tools: Tools, job: Job) -> Counter[Node]:
+    return Counter(node for node, _, _ in tools.scorer.place([(Ask(job.shape, session.access(job)), job.increment)]))
 
 
 class _VictimSearch:
@@ -87,6 +100,11 @@ class _VictimSearch:
         self._savepoint = session.savepoint()
         self._budget = self._pass_budget = budget
         self._tried: set[tuple[VictimGroup, ...]] = set()
+
+    @property
+    def has_tried(self) -> bool:
+        """Whether any candidates have made room, allowed or not."""
+        return bool(self._tried)
 
     def run(self, lists: Iterable[Candidates]) -> Scenario | None:
         for candidates in lists:

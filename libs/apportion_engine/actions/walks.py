@@ -1,7 +1,8 @@
 """The candidates for a search on a large shard.
 
 In plain victim order, a job of 8 GPUs would take a thousand victims from as many nodes before one is empty. So the
-sieve walks that order, and the search gets only the victims on the nodes that do get room. If those lead to nothing:
+sieve walks that order, and the search gets only the victims on the nodes that do get room. If those would lose work,
+the nodes that lose less go before them (`sieve/cheapest.py`). If none of these lead to anything:
 
 1. The walk goes on to more nodes.
 2. For a reclaim, it is repeated with only those that may be evicted, and not just moved.
@@ -12,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import chain, islice
+from operator import itemgetter
 
 from apportion_engine.actions.candidates import Candidates, evictable
 from apportion_engine.model.columns import GPU
@@ -28,6 +30,7 @@ from apportion_engine.session import Session
 from apportion_engine.sieve import Moves, Sieve, Way
 
 _FEW_NODES, _MANY_NODES = 4, 24
+_CHEAPEST_NODES, _WALKS_BY_LOSS = 4, 3
 _SPARE_FOR_A_LIMIT, _MAX_MOVED_SHAPES = 32, 4
 _REPLICAS_PER_STEP = 8  # Sorting so many takes as long as one step of `Session.work`.
 
@@ -61,6 +64,7 @@ class Walks:
     def __init__(self, session: Session, sieve: Sieve, preemptor: Preemptor) -> None:
         self._session, self._preemptor = session, preemptor
         self._walk = partial(sieve.take_in_order, session, preemptor.job, _way(preemptor))
+        self._walk_by_loss = partial(sieve.take_by_loss, session, preemptor.job, _way(preemptor))
         self._minimum_of, self._group_of = cache(self._find_minimum), cache(self._find_group)
         self._refused = defaultdict[Moves, list[Allocation]](list)
         self._may_evict = cache(preemptor.may_evict_alone)
@@ -70,12 +74,30 @@ class Walks:
         """`missing` replicas lack a node. For one, each node is a list by itself."""
         preemptor = self._preemptor
         if taken := self._walk(1, Moves.TO_WHAT_IS_FREE):
-            yield self._groups(each for each, _ in taken)
+            usual = self._groups(each for each, _ in taken)
+            yield from self._losing_less(missing, taken, sum(map(preemptor.loss, usual)))
+            yield usual
             more_nodes = (_FEW_NODES, _MANY_NODES) if missing == 1 else [len(_on_each_node(taken)) + _MANY_NODES]
             yield from self._on_more_nodes(missing, more_nodes, Moves.TO_WHAT_IS_FREE)
             yield from self._on_more_nodes(missing, more_nodes, Moves.NONE) if preemptor.reclaims else ()
         if preemptor.reclaims and preemptor.moves_anyone:
             yield from map(self._with_room_for_moves, self._on_more_nodes(missing, [_FEW_NODES], Moves.ANYWHERE))
+
+    def _losing_less(self, missing: int, usual: _Taken, loss: int) -> Iterator[list[VictimGroup]]:
+        if not loss:
+            return
+        refused, nodes = self._refused[Moves.TO_WHAT_IS_FREE], _CHEAPEST_NODES if missing == 1 else 1
+        for _ in range(_WALKS_BY_LOSS):
+            taken = self._walk_by_loss(nodes, [each for each, _ in usual], refused)
+            more = self._refused_among(taken, Moves.TO_WHAT_IS_FREE)
+            refused += more
+            spoilt = {each.node for each in more}
+            by_node = [there for there in _on_each_node(taken) if there[0].node not in spoilt]
+            if by_node if missing == 1 else not more:
+                lists = map(self._groups, by_node if missing == 1 else [[each for each, _ in taken]])
+                losses = [(sum(map(self._preemptor.loss, victims)), victims) for victims in lists]
+                yield from (victims for its, victims in sorted(losses, key=itemgetter(0)) if its < loss)
+                return
 
     def _on_more_nodes(self, missing: int, numbers: Iterable[int], moves: Moves) -> Iterator[list[VictimGroup]]:
         for nodes in numbers:
@@ -110,9 +132,11 @@ class Walks:
 
     def _is_refused(self, allocation: Allocation, moves: Moves) -> bool:
         group = self._group_of(allocation)
-        if group is None or moves is Moves.ANYWHERE or self._may_evict(group):
+        if group is None or self._may_evict(group):
             return group is None
-        return moves is Moves.NONE or not self._fits_in_free(group.job.shape)
+        has_a_place = moves is Moves.ANYWHERE or (moves is not Moves.NONE and self._fits_in_free(group.job.shape))
+        loses_work = has_a_place and self._preemptor.loss(group)
+        return not has_a_place or bool(loses_work and not self._preemptor.may_move(self._preemptor.estimate, [group]))
 
     def _groups(self, allocations: Iterable[Allocation]) -> list[VictimGroup]:
         """The groups that these are in. Before a job's minimum, its elastic replicas must go."""
@@ -134,9 +158,8 @@ class Walks:
     def _find_minimum(self, job: Job) -> tuple[set[Allocation], VictimGroup | None]:
         self._session.work += len(job.active) // _REPLICAS_PER_STEP
         minimum, may_stop = job.oldest_first()[: job.min_remaining], self._preemptor.may_stop
-        return set(minimum), victim_group(minimum, True) if minimum and all(
-            map(may_stop, job.active.values())
-        ) else None
+        is_victim = minimum and self._preemptor.may_stop_whole(job) and all(map(may_stop, job.active.values()))
+        return set(minimum), victim_group(minimum, True) if is_victim else None
 
 
 def _way(preemptor: Preemptor) -> Way:

@@ -16,24 +16,29 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from apportion.views import Eviction
+from apportion.views import Eviction, Rule
+from apportion.words import some
+from apportion_engine.applier import stops
 from apportion_engine.applier.backoff import next_backoff
 from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.applier.recheck import RefusedError, can_launch, recheck
-from apportion_engine.model.entities import BY_ID, Allocation, Job, Node
+from apportion_engine.applier.usage_meter import UsageMeter
+from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Job, Node
 from apportion_engine.model.life_cycle import OUTCOME, End
 from apportion_engine.model.queues import Shares
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.eligibility import HEALTHY_RUN_MS
+from apportion_engine.policy.holds import pause_after_ms
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.decisions import Decision
 from apportion_engine.records.values import ReservationSpec
-from apportion_engine.reporting.evictions import describe_drain
+from apportion_engine.reporting.evictions import describe_stop
 from apportion_engine.session import Session
 
-NEVER = 1 << 62
 OVERDUE_AFTER_GRACE_MS = 60_000
+_HOLDS = ("hold", "timedHold")
 
 
 class Applier:
@@ -47,6 +52,8 @@ class Applier:
         self._ids = ids
         self._observer = observer
         self._may_launch = True  # Whether anything has happened that could let a nominated job start.
+        self._meter = UsageMeter(state)
+        self._lenders_to_check: set[Job] = set()  # Holders that may be able to start, but for their borrowers.
         self._time_to_stop_ms: dict[Job, int] = {}  # For the jobs that have been overdue before.
 
     def apply(self, change: Change) -> None:
@@ -62,13 +69,13 @@ class Applier:
 
         The proposer made them all with one set of shares, so they are all checked with the shares from before the plan.
         """
-        needs_shares = any(decision.victims or decision.rule == "hold" for decision in decisions)
+        needs_shares = any(decision.victims or decision.rule in _HOLDS for decision in decisions)
         shares = Session(self.state, self.now_ms).shares if needs_shares else None
         committed, has_refused, has_placed = 0, False, False
         for decision in decisions:
             # A hold is chosen for what the earlier decisions leave. If one is refused and nothing else changes,
             # the next round can find the hold stale, lift it, and propose it again, for ever.
-            if decision.rule == "hold" and has_refused and not has_placed:
+            if decision.rule in _HOLDS and has_refused and not has_placed:
                 continue
             try:
                 self.commit(decision, shares)
@@ -76,23 +83,31 @@ class Applier:
                 has_refused = True
             else:
                 committed += 1
-                has_placed = has_placed or (decision.rule != "hold" and bool(decision.placements))
+                has_placed = has_placed or (decision.rule not in _HOLDS and bool(decision.placements))
         return committed
 
     def commit(self, decision: Decision, shares: Shares | None = None) -> list[Eviction]:
         """Raises RefusedError. The decision is checked with these shares, or else with the present ones."""
         state = self.state
-        made, evictions = recheck(Session(state, self.now_ms, lazy_shares=True, shares=shares), decision, self._ids)
+        made, evictions, lender = recheck(
+            Session(state, self.now_ms, lazy_shares=True, shares=shares), decision, self._ids
+        )
         why = {(eviction.job, replica): eviction for eviction in evictions for replica in eviction.replicas}
         for change in made:
             if isinstance(change, changes.Released):
                 reason = evictions[0].message if evictions else "other resources came free sooner"
                 self._end(state.allocations[change.allocation], "withdraw", reason=reason, requeues=bool(evictions))
                 continue
+            holder = state.jobs[change.job] if isinstance(change, changes.HoldSet | changes.HoldLifted) else None
+            had_a_hold = holder in state.holds
+            if holder and holder.id == decision.job and isinstance(change, changes.HoldLifted) and decision.placements:
+                self._pause_holds_after(holder)
             self.apply(change)
             if isinstance(change, changes.Placed):
                 allocation = state.allocations[change.id]
                 self._observer.placed(allocation)
+                if lender:
+                    self._observer.lent(allocation, lender)
                 if change.nominated:
                     self._may_launch = True
                 else:
@@ -100,8 +115,10 @@ class Applier:
             elif isinstance(change, changes.Stopping):
                 allocation = state.allocations[change.allocation]
                 self._observer.stopping(allocation, why[allocation.job.name, allocation.replica])
-            elif isinstance(change, changes.HoldSet):
-                self._observer.held(state.jobs[change.job])
+            elif holder and isinstance(change, changes.HoldSet):
+                self._lenders_to_check.add(holder)
+                if not had_a_hold:
+                    self._observer.held(holder)
         return evictions
 
     def exited(
@@ -141,7 +158,10 @@ class Applier:
 
     def configure(self, settings: changes.Configured) -> None:
         """Nominations that exceed the new limits or quotas are withdrawn, the latest first."""
+        if not settings.usage_half_life_ms and self.state.past_usage.by_queue:
+            self.apply(changes.UsageSet({}, self.now_ms))
         self.apply(settings)
+        self._clear_reserved_nodes()
         if self.state.nominated:
             self.state.tree.resolve(self.state.layout.capacity)
         for job, nominated in reversed(list(self.state.nominated.items())):
@@ -150,7 +170,11 @@ class Applier:
 
     def reserve(self, reservations: Iterable[ReservationSpec]) -> None:
         """Replace all the reservations. Those of other shards' nodes have no effect."""
-        self.apply(changes.ReservationsSet(tuple(reservations), self.now_ms))
+        current = tuple(each for each in reservations if each.until_ms > self.now_ms)
+        if current or self.state.reservations.reservations:
+            self.apply(changes.ReservationsSet(current, self.now_ms))
+            self._wake_at(stops.next_reservation_change_ms(self.state))
+            self._clear_reserved_nodes()
 
     def set_node(self, spec: changes.NodeSet) -> None:
         """When a node changes, the nominations and holds on it are dropped."""
@@ -159,6 +183,7 @@ class Applier:
             change = "has changed" if spec.state == "ready" else f"is {spec.state}"
             self._drop_nominations_and_holds(node, f"node {node.name} {change}")
         self.apply(spec)
+        self._clear_reserved_nodes(self.state.nodes[spec.name])
 
     def lose_node(self, node: Node, reason: str) -> None:
         """Nothing runs on the node any more. Its jobs wait again, without a backoff."""
@@ -167,7 +192,9 @@ class Applier:
             self._end(allocation, "lose", reason=None if allocation.stop else reason)
             self.finish_if_done(allocation.job)
 
-    def drain(self, allocations: Iterable[Allocation], cause: str) -> None:
+    def drain(
+        self, allocations: Iterable[Allocation], cause: str, rule: Rule = "drain", for_job: Job | None = None
+    ) -> None:
         """Evict these live allocations, even protected ones, and the rest of each gang that this would break."""
         by_job: defaultdict[Job, list[Allocation]] = defaultdict(list)
         for allocation in sorted(allocations, key=BY_ID):
@@ -175,13 +202,17 @@ class Applier:
         for job, victims in by_job.items():
             if job.is_broken_without(len(victims)):
                 victims = job.in_replica_order()
-            self._stop(victims, "evicted", describe_drain(victims, cause, self.now_ms))
+            self._stop(victims, "evicted", describe_stop(victims, rule, for_job, cause, self.now_ms), for_job)
 
     def advance(self) -> None:
         """Do what is due by `now_ms`, and launch the nominated jobs that nothing is in the way of any more."""
         state = self.state
         if self.next_due_ms <= self.now_ms:
             self._meet_deadlines()
+        if self._lenders_to_check:
+            self._take_back_loans()
+        if (due_ms := self._meter.due_ms) is not None:
+            self._meter_usage(due_ms)
         if self._may_launch and state.nominated:
             has_victims = {each.stop.for_job for each in self._stopping_in_time() if each.stop}
             for job in [job for job in state.nominated if job.id not in has_victims and job not in state.stopping]:
@@ -204,7 +235,40 @@ class Applier:
                 self.apply(replace(backoff, until_ms=None))
         for job, hold in list(state.holds.items()):
             if self._is_due(hold.until_ms):
+                self._pause_holds_after(job)
                 self.apply(changes.HoldLifted(job.id, expired_at_ms=self.now_ms))
+            elif hold.lent_to:
+                self._lenders_to_check.add(job)
+        if self._is_due(stops.next_reservation_change_ms(state)):
+            self.reserve(state.reservations.reservations)
+
+    def _pause_holds_after(self, holder: Job) -> None:
+        if pause_ms := pause_after_ms(self.state.holds[holder], self.now_ms):
+            self.apply(changes.HoldsPaused(holder.queue.name, self.now_ms + pause_ms))
+
+    def _take_back_loans(self) -> None:
+        state, holders, self._lenders_to_check = self.state, self._lenders_to_check, set()
+        for holder in sorted(holders, key=BY_ID):
+            if holder in state.holds and stops.borrowers_of(state, holder):
+                cause = f"it ran in room that is held for job {holder.name}, which needs it now"
+                self.drain(stops.borrowers_in_the_way(state, holder, self.now_ms), cause, "backfill", holder)
+                for each in stops.borrowers_of(state, holder):
+                    self._is_due(stops.loan_ends_at_ms(state, holder, each))
+
+    def _clear_reserved_nodes(self, only: Node | None = None) -> None:
+        for reservation, others in stops.on_reserved_nodes(self.state, only):
+            purpose = f"for queue {some(reservation.queues)}" if reservation.queues else "for maintenance"
+            self.drain(others, f"reservation {reservation.name} keeps its node {purpose}", "reservation")
+
+    def _meter_usage(self, due_ms: int) -> None:
+        if due_ms <= self.now_ms:
+            self.apply(self._meter.read(self.now_ms))
+        if self._wakes_for_usage():
+            self._wake_at(self._meter.due_ms or NEVER)
+
+    def _wakes_for_usage(self) -> bool:
+        """Whether past usage is kept up to date even while nothing else happens."""
+        return True
 
     def _overdue_at_ms(self, stop: changes.Stopping) -> int:
         job = self.state.allocations[stop.allocation].job
@@ -281,12 +345,18 @@ class Applier:
         self._observer.closed(job, ending)
         self._stop(job.in_replica_order(), "cancelled", why)
 
-    def _stop(self, allocations: Iterable[Allocation], cause: changes.StopCause, why: Eviction | str) -> None:
+    def _stop(
+        self,
+        allocations: Iterable[Allocation],
+        cause: changes.StopCause,
+        why: Eviction | str,
+        for_job: Job | None = None,
+    ) -> None:
         for allocation in list(allocations):
             if allocation.is_nominated:
                 self._end(allocation, "withdraw", reason=why if isinstance(why, str) else why.message)
             else:
-                self.apply(changes.Stopping(allocation.id, self.now_ms, cause))
+                self.apply(changes.Stopping(allocation.id, self.now_ms, cause, for_job.id if for_job else None))
                 self._observer.stopping(allocation, why)
 
     def _end(
@@ -305,6 +375,14 @@ class Applier:
         if stop and allocation.phase == "overdue":
             # Next time it gets twice as long as it took. Otherwise it could be evicted in vain, again and again.
             self._time_to_stop_ms[job] = max(self._time_to_stop_ms.get(job, 0), 2 * (self.now_ms - stop.at_ms))
+        self._meter.note_end(allocation, self.now_ms)
+        self._lenders_to_check.update(allocation.node.holds)
+        backoff, ran_ms = (
+            self.state.backoffs.get(job),
+            0 if allocation.is_nominated else self.now_ms - allocation.since_ms,
+        )
+        if backoff and backoff.streak and ran_ms >= HEALTHY_RUN_MS and outcome not in ("failed", "lost"):
+            self.apply(replace(backoff, streak=0))
         self.apply(changes.Released(allocation.id, self.now_ms, succeeded=outcome == "succeeded"))
         self._may_launch = True
         self._observer.ended(allocation, outcome, exit_code, reason)

@@ -13,7 +13,10 @@ from typing import NamedTuple
 from apportion.views import Eviction
 from apportion_engine.model.entities import Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import exceeded_bound
-from apportion_engine.policy.holds import expires_at_ms, holders_yielding_to, is_due_a_hold
+from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
+from apportion_engine.policy.eligibility import keeps_failing
+from apportion_engine.policy.forecast import ends_make_room_as_soon
+from apportion_engine.policy.holds import are_paused, holders_yielding_to, is_due_a_hold, new_hold
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup, victim_group
 from apportion_engine.records import changes
@@ -30,6 +33,7 @@ class RefusedError(Exception):
 class Accepted(NamedTuple):
     changes: list[Change]
     evictions: list[Eviction]
+    lender: Job | None = None
 
 
 def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepted:
@@ -48,12 +52,16 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
         return _rebind(session, job, decision.placements, ids)
     if len(decision.placements) != job.increment or not job.increment:
         raise RefusedError("the job now needs another number of replicas")
-    if decision.rule == "hold":
-        return _hold(session, job, decision.placements)
+    if decision.rule in ("hold", "timedHold"):
+        return _hold(session, job, decision.placements, is_timed=decision.rule == "timedHold")
+    if decision.rule in ("backfill", "lend"):
+        return _backfill(session, job, decision.placements, ids, borrows=decision.rule == "lend")
     if len(decision.placements) == 1 and not (decision.victims or decision.lifted_holds or job in state.holds):
         return _start_one_replica(session, job, decision.placements[0], ids)
     preemptor = None
     if decision.victims:
+        if decision.rule not in ("consolidate", "reclaim", "inQuotaReclaim", "preempt") or keeps_failing(session, job):
+            raise RefusedError("the job may have no victims")
         leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
         preemptor = Preemptor(session, job, decision.rule, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
     return _start_increment(session, job, decision, preemptor, ids)
@@ -83,6 +91,7 @@ def _start_increment(
     with session:
         for holder in lifted:
             session.lift_hold(holder)
+        savepoint = session.savepoint()
         groups = [_stop(session, preemptor, victim) for victim in decision.victims] if preemptor else []
         replicas = list(islice(job.idle_replicas(), job.increment))
         scenario = Scenario(_start(session, job, replicas, decision.placements), {})
@@ -91,6 +100,11 @@ def _start_increment(
             scenario.victims[group] = _start(session, group.job, replicas, victim.moves_to)
         if preemptor and not preemptor.allows(scenario):
             raise RefusedError("the rules do not allow these evictions")
+        session.roll_back(savepoint)
+        if groups and ends_make_room_as_soon(
+            session, job, groups, lambda: {it.node for it in scenario.started}, job in lifted
+        ):
+            raise RefusedError("known ends make room about as soon")
 
     made: list[Change] = [changes.HoldLifted(holder.id) for holder in lifted]
     for group, moved_to in scenario.victims.items():
@@ -141,7 +155,7 @@ def _admitted_binding(session: Session, job: Job, placement: Placement) -> Bindi
 
 
 def _binding(session: Session, job: Job, placement: Placement) -> Binding:
-    if node := session.state.nodes.get(placement.node):
+    if (node := session.state.nodes.get(placement.node)) and node not in session.closed_to(job):
         for footprint in session.layout.fit(job.shape).options_on(node):
             if footprint.is_pooled == placement.pooled:
                 gpus = tuple(sorted({device for device in placement.gpus if 0 <= device < len(node.devices)}))
@@ -176,12 +190,40 @@ def _rebind(session: Session, job: Job, placements: tuple[Placement, ...], ids: 
     return Accepted([*released, *(_placed(each, next(ids), now_ms, nominated=False) for each in started)], [])
 
 
-def _hold(session: Session, job: Job, placements: tuple[Placement, ...]) -> Accepted:
-    if not is_due_a_hold(session, job) or any(holder.queue is job.queue for holder in session.state.holds):
+def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_timed: bool) -> Accepted:
+    """A job's hold is replaced only by one that starts sooner."""
+    own = session.state.holds.get(job)
+    if not is_due_a_hold(session, job) or any(it.queue is job.queue and it is not job for it in session.state.holds):
         raise RefusedError("the job is not due a hold")
-    bindings = (_binding(session, job, placement) for placement in placements)
-    held = tuple((node.name, gpus, footprint.resources) for node, footprint, gpus in bindings)
-    return Accepted([changes.HoldSet(job.id, held, expires_at_ms(job, session.now_ms))], [])
+    if not is_timed and are_paused(session, job.queue):
+        raise RefusedError("its queue's holds are paused")
+    with session:
+        session.lift_hold(job)
+        hold = new_hold(session, job, [_binding(session, job, it) for it in placements], is_timed)
+    if hold is None:
+        raise RefusedError("it is unknown when those places are free")
+    if own and (own.lent_to or hold.start_or_never_ms >= own.start_or_never_ms):
+        raise RefusedError("the job has a hold that is as good")
+    return Accepted([hold._replace(since_ms=(own or hold).since_ms).as_change(job)], [])
+
+
+def _backfill(
+    session: Session, job: Job, placements: tuple[Placement, ...], ids: Iterator[int], borrows: bool
+) -> Accepted:
+    state, bindings = session.state, [_binding(session, job, placement) for placement in placements]
+    lenders = lenders_if_allowed(session, job, bindings, borrows=borrows and may_borrow(session, job))
+    if lenders is None:
+        raise RefusedError("it does not fit, or would delay a job that the room is held for")
+    nominated = any(_must_wait(session, job, node) for node, _, _ in bindings)
+    placed = [
+        changes.Placed(next(ids), job.id, replica, node.name, gpus, footprint.resources, session.now_ms, nominated)
+        for replica, (node, footprint, gpus) in zip(job.idle_replicas(), bindings, strict=False)
+    ]
+    made: list[Change] = [changes.HoldLifted(job.id)] if job in state.holds else []
+    for holder in lenders:
+        lent_to = *filter(state.allocations.__contains__, state.holds[holder].lent_to), *(each.id for each in placed)
+        made.append(state.holds[holder]._replace(lent_to=lent_to).as_change(holder))
+    return Accepted([*made, *placed], [], lenders[0] if lenders else None)
 
 
 def _placed(it: Allocation, id: int, now_ms: int, nominated: bool) -> changes.Placed:

@@ -135,12 +135,11 @@ class Backlog:
             (owner.ranks if isinstance(owner, PendingGroup) else self.running[owner]).update(new)
         self.dirty = set()
 
-    def add_rows(self, example: Job, ids: list[int]) -> None:
-        """Index jobs that are still rows of the job table, and differ from the example only in their ids."""
+    def add_rows(self, example: Job, ranks: list[int]) -> None:
+        """Index jobs that are still rows of the job table, and differ from the example only in their ranks."""
         if example.increment:
-            priority = example.base_rank ^ example.id
-            group = self._join(example, example.remaining * len(ids))
-            group.ranks.update([priority | id for id in ids])
+            group = self._join(example, example.remaining * len(ranks))
+            group.ranks.update(ranks)
             self.changed_groups.add(group)
 
     def adopt(self, job: Job) -> None:

@@ -3,9 +3,12 @@
 `devices` has what is left of each GPU, in parts: `WHOLE_GPU` for an idle one, and 0 for a full one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from apportion_engine.model.columns import Footprint
+from apportion_engine.model.entities import Binding, Node
+from apportion_engine.model.free_resources import FreeResources, shift
 from apportion_engine.records.values import WHOLE_GPU
 
 
@@ -27,7 +30,15 @@ def device_choices(devices: list[int], footprint: Footprint) -> Iterator[tuple[i
     yield tuple(idle[1:])
 
 
-def least_busy_devices(now: list[int], later: list[int], footprint: Footprint) -> tuple[int, ...]:
-    """For a hold: of the GPUs that will have enough left `later`, those that have the most left `now`."""
-    enough = (device for device, left in enumerate(later) if left >= footprint.per_device)
-    return tuple(sorted(sorted(enough, key=lambda device: -now[device])[: footprint.devices]))
+def bind_in(
+    node: Node, options: Iterable[Footprint], room: FreeResources, replicas: int, key: Callable[[int], Any]
+) -> list[Binding]:
+    """Up to so many replicas in these free resources of the node, which it takes them from. `key` sorts the GPUs."""
+    (free, devices), bindings = room, list[Binding]()
+    for footprint in options:
+        while len(bindings) < replicas and footprint.count_in(free, devices):
+            enough = (device for device, left in enumerate(devices) if left >= footprint.per_device)
+            gpus = tuple(sorted(sorted(enough, key=key)[: footprint.devices]))
+            shift(free, devices, footprint, gpus, -1)
+            bindings.append((node, footprint, gpus))
+    return bindings

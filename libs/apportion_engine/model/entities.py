@@ -13,16 +13,13 @@ from apportion_engine.model.columns import Charge, Columns, Footprint, total
 from apportion_engine.model.free_resources import FreeResources, is_overbooked, shift, when_empty
 from apportion_engine.model.life_cycle import Phase
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import ABOVE_MINIMUM, AT_MINIMUM, base_rank, delay_for_size_ms
 from apportion_engine.model.shapes import SchedulingKey, Shape
-from apportion_engine.records.changes import NodeSet, Stopping
+from apportion_engine.records.changes import HoldSet, NodeSet, Stopping
 from apportion_engine.records.decisions import Placement
 from apportion_engine.records.job_record import JobRecord
 
-# A rank is one integer that sorts the jobs of a queue, the lowest first. From the top bits down, it holds the negated
-# priority, then whether the job is below (0), at or above its minimum of replicas, and then the id.
-ID_MASK = (1 << 64) - 1
-AT_MINIMUM, ABOVE_MINIMUM = 1 << 64, 2 << 64
-PRIORITY_SHIFT = 66
+NEVER = 1 << 62
 
 LONG_AGO_MS = -(1 << 60)
 """The start of a running replica whose `age` a cluster file does not give."""
@@ -57,6 +54,7 @@ class Job:
         "record",
         "remaining",
         "shape",
+        "submitted_ms",
         "succeeded",
         "waiting_since_ms",
     )
@@ -70,11 +68,12 @@ class Job:
         shape: Shape,
         waiting_since_ms: int,
         succeeded: Iterable[int],
+        submitted_ms: int,
     ) -> None:
         self.id, self.name, self.queue, self.record, self.shape = id, name, queue, record, shape
-        self.waiting_since_ms, self.in_backoff = waiting_since_ms, False
+        self.waiting_since_ms, self.submitted_ms, self.in_backoff = waiting_since_ms, submitted_ms, False
         self.overdue = 0  # Its allocations that have not stopped in time. It starts nothing while there are any.
-        self.base_rank = (-record.priority << PRIORITY_SHIFT) | id
+        self.update_rank()
         self.active: dict[int, Allocation] = {}
         self.succeeded: set[int] | frozenset[int] = _NONE_SUCCEEDED
         self.remaining, self.min_remaining, self._lowest_idle = record.replicas, record.min_replicas, 0
@@ -84,6 +83,11 @@ class Job:
         for replica in succeeded:
             self.mark_succeeded(replica)
 
+    def update_rank(self) -> None:
+        """Call it when its queue's order changes."""
+        turn = self.submitted_ms + delay_for_size_ms(self.record) if self.queue.smallest_first else 0
+        self.base_rank = base_rank(self.record, self.id, turn)
+
     @property
     def increment(self) -> int:
         """How many replicas it would start next, all or none: enough to reach its minimum, and then one at a time."""
@@ -92,7 +96,9 @@ class Job:
 
     @property
     def key(self) -> SchedulingKey:
-        return SchedulingKey(self.shape, self.queue, self.increment, self.min_remaining, self.record.preemptible)
+        record, sizes = self.record, (self.increment, self.min_remaining)
+        times = record.time_limit_ms, record.time_limit_ms and record.grace_ms
+        return SchedulingKey(self.shape, self.queue, *sizes, record.preemptible, *times)
 
     @property
     def rank(self) -> int:
@@ -140,7 +146,7 @@ class Allocation:
     A session's tentative allocations have ids above every real one, and have no `node` until they are bound.
     """
 
-    __slots__ = ("footprint", "gpus", "id", "job", "node", "phase", "replica", "since_ms", "stop")
+    __slots__ = ("end_ms", "footprint", "gpus", "id", "job", "node", "phase", "replica", "since_ms", "stop")
     node: Node
 
     def __init__(self, id: int, job: Job, replica: int, footprint: Footprint, since_ms: int, nominated: bool) -> None:
@@ -148,6 +154,7 @@ class Allocation:
         self.phase: Phase = "nominated" if nominated else "live"
         self.gpus: tuple[int, ...] = ()
         self.stop: Stopping | None = None
+        self.end_ms = NEVER  # When it has exited at the latest, going by its time limit and its grace.
 
     @property
     def is_nominated(self) -> bool:
@@ -209,6 +216,14 @@ class Node:
         free, devices = self._without_a_process()
         return list(map(min, free, self.free)), list(map(min, devices, self.devices))
 
+    def free_but_for_holds(self) -> FreeResources:
+        """As `free_later`, if nothing were held."""
+        if not self.holds:
+            return self.free, self.devices
+        free, devices = self.free.copy(), self.devices.copy()
+        self._shift_holds(free, devices, 1)
+        return free, devices
+
     def can_launch(self, nominated: Iterable[Allocation]) -> bool:
         """Whether no stopping replica still uses what these need."""
         if not self.stopping:
@@ -222,8 +237,7 @@ class Node:
 
     def overbooked_nominations(self) -> list[Allocation]:
         """Those that need something of which there will not be enough. Holds do not count, since they can give way."""
-        free, devices = self.free.copy(), self.devices.copy()
-        self._shift_holds(free, devices, 1)
+        free, devices = self.free_but_for_holds()
         nominated = (each for each in self.allocations if each.is_nominated)
         return [each for each in nominated if is_overbooked(free, devices, each.footprint, each.gpus)]
 
@@ -248,9 +262,26 @@ Binding = tuple[Node, Footprint, tuple[int, ...]]
 """A placement as objects: the node, what the replica takes there, and its GPUs."""
 
 
+def placements_of(bindings: Iterable[Binding]) -> tuple[Placement, ...]:
+    return tuple(Placement(node.name, gpus, footprint.is_pooled) for node, footprint, gpus in bindings)
+
+
 class Hold(NamedTuple):
+    """See `HoldSet`."""
+
     bindings: list[Binding]
     until_ms: int
+    since_ms: int
+    start_ms: int | None = None
+    lent_to: tuple[int, ...] = ()
+
+    @property
+    def start_or_never_ms(self) -> int:
+        return NEVER if self.start_ms is None else self.start_ms
+
+    def as_change(self, job: Job) -> HoldSet:
+        placements = tuple((node.name, gpus, footprint.resources) for node, footprint, gpus in self.bindings)
+        return HoldSet(job.id, placements, *self[1:])
 
     @property
     def charge(self) -> Charge:

@@ -12,15 +12,16 @@ from operator import attrgetter
 import numpy as np
 
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.entities import ID_MASK, Job
+from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import ID_MASK, TURN_SHIFT, base_rank, delay_for_size_ms
 from apportion_engine.model.shapes import Shape
 from apportion_engine.records.changes import JobAdded, JobsAdded, JobTemplate
-from apportion_engine.records.job_batch import JobBatch
+from apportion_engine.records.job_batch import JobBatch, Rows
 from apportion_engine.records.job_record import JobRecord
 from apportion_engine.records.values import Request
 
-_NO_BATCH = JobBatch.of([], [], [[]] * 4)
+_NO_BATCH = JobBatch.of([], [], [[]] * 5)
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ class JobTable(Mapping[int, Job]):
             raise
 
     def __iter__(self) -> Iterator[int]:
-        self._make_all_objects()
+        self.make_all_objects()
         return iter(self.objects)
 
     def __len__(self) -> int:
@@ -71,7 +72,9 @@ class JobTable(Mapping[int, Job]):
     def add(self, added: JobAdded, queue: Queue) -> None:
         shared = self._shared(added.record)
         self._count(shared, 1)
-        job = Job(added.id, added.name, queue, shared.record, shared.shape, added.waiting_since_ms, added.succeeded)
+        since_ms = added.waiting_since_ms
+        submitted_ms = since_ms if added.submitted_ms is None else added.submitted_ms
+        job = Job(added.id, added.name, queue, shared.record, shared.shape, since_ms, added.succeeded, submitted_ms)
         self.objects[job.id] = job
         self._backlog.dirty.add(job)
 
@@ -80,7 +83,7 @@ class JobTable(Mapping[int, Job]):
         self._expected = ids
 
     def add_batch(self, added: JobsAdded, queues: Sequence[Queue]) -> None:
-        self._make_all_objects()
+        self.make_all_objects()
         self._batch, self._batch_queues = JobBatch.unpack(added), queues
         self._batch_records = [self._shared(template.record) for template in added.templates]
         rows = self._batch.rows
@@ -100,7 +103,7 @@ class JobTable(Mapping[int, Job]):
         cells = rows[JobBatch.QUEUE] * templates + rows[JobBatch.TEMPLATE]
         at = np.flatnonzero(self._is_row)
         order = np.sort(cells[at] * len(cells) + at) % len(cells)  # As a stable `argsort`, which is far slower.
-        ids = rows[JobBatch.ID][order]
+        ids, submitted_ms = rows[JobBatch.ID][order], rows[JobBatch.SUBMITTED_MS][order]
         starts = np.flatnonzero(np.diff(cells[order], prepend=-1))
         examples: dict[int, Job] = {}
         for (start, end), cell in zip(
@@ -109,7 +112,14 @@ class JobTable(Mapping[int, Job]):
             queue, template = divmod(cell, templates)
             example = examples.get(template) or examples.setdefault(template, self._job_at(order[start]))
             example.queue = queues[queue]
-            self._backlog.add_rows(example, ids[start:end].tolist())
+            self._backlog.add_rows(example, _ranks(example, ids[start:end], submitted_ms[start:end]))
+
+    def update_ranks(self, leaves: Collection[Queue]) -> None:
+        """The order of these leaves has changed."""
+        for job in self.objects.values():
+            if job.queue in leaves:
+                job.update_rank()
+                self._backlog.dirty.add(job)
 
     def remove(self, job: Job) -> None:
         del self.objects[job.id]
@@ -131,6 +141,7 @@ class JobTable(Mapping[int, Job]):
             map(indexes.__getitem__, keys),
             map(attrgetter("queue.index"), jobs),
             map(attrgetter("waiting_since_ms"), jobs),
+            map(attrgetter("submitted_ms"), jobs),
         )
         arrays = [np.fromiter(column, np.int64, len(jobs)) for column in columns]
         templates = [key if isinstance(key, JobTemplate) else JobTemplate(key) for key in indexes]
@@ -157,10 +168,12 @@ class JobTable(Mapping[int, Job]):
     def _job_at(self, at: int) -> Job:
         return self._job_of(*self._batch.rows[:, at].tolist())
 
-    def _job_of(self, id: int, template: int, queue: int, since_ms: int, name_at: int, length: int) -> Job:
+    def _job_of(
+        self, id: int, template: int, queue: int, since_ms: int, submitted_ms: int, name_at: int, length: int
+    ) -> Job:
         name, shared = self._batch.names[name_at : name_at + length].decode(), self._batch_records[template]
         succeeded = self._batch.templates[template].succeeded
-        return Job(id, name, self._batch_queues[queue], shared.record, shared.shape, since_ms, succeeded)
+        return Job(id, name, self._batch_queues[queue], shared.record, shared.shape, since_ms, succeeded, submitted_ms)
 
     def _make_object(self, at: int) -> Job:
         job = self._job_at(at)
@@ -168,13 +181,23 @@ class JobTable(Mapping[int, Job]):
         self._backlog.adopt(job)
         return job
 
-    def _make_all_objects(self) -> None:
+    def make_all_objects(self) -> None:
         if self._batch is not _NO_BATCH:
             for at in np.flatnonzero(self._is_row).tolist():
                 self._make_object(at)
             self.objects, self._batch, self._is_row = dict(sorted(self.objects.items())), _NO_BATCH, self._is_row[:0]
 
 
+def _ranks(example: Job, ids: Rows, submitted_ms: Rows) -> list[int]:
+    """Of jobs that differ from the example only in these."""
+    shared = base_rank(example.record, 0, 0)
+    if not example.queue.smallest_first:
+        return [shared | id for id in ids.tolist()]
+    turns = (submitted_ms + delay_for_size_ms(example.record)).tolist()
+    return [shared | turn << TURN_SHIFT | id for id, turn in zip(ids.tolist(), turns, strict=True)]
+
+
 def as_added(job: Job) -> JobAdded:
     """The change that would add this job as it is now, without its allocations."""
-    return JobAdded(job.id, job.name, job.queue.name, job.record, job.waiting_since_ms, tuple(sorted(job.succeeded)))
+    past = job.waiting_since_ms, tuple(sorted(job.succeeded)), job.submitted_ms
+    return JobAdded(job.id, job.name, job.queue.name, job.record, *past)

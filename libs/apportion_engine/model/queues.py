@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from apportion.amounts import GPU as GPU_NAME
 from apportion.amounts import UNLIMITED, Amount
+from apportion.cluster import Order
 from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
 from apportion_engine.records import values
 from apportion_engine.records.values import WEIGHT_ONE, QueueSpec, nearest_thousandths
+
+FACTOR_ONE = 10**6
 
 
 class Queue:
@@ -19,6 +24,7 @@ class Queue:
         self.children: list[Queue] = []
         self.path: tuple[Queue, ...] = ()  # Itself, then each ancestor.
         self.min_runtime_ms = 0
+        self.smallest_first = self.shrinks_for_waiting = False
 
         self.allocated = [0] * width
         self.non_preemptible = [0] * width  # The part of `allocated` that non-preemptible jobs use.
@@ -33,6 +39,7 @@ class Queue:
         self.weight: list[int] = []
         self.has_limit = False
         self.past_usage = 0  # Its own and that of the queues below it. See `UsageSet`.
+        self.weight_factor = FACTOR_ONE  # What that multiplies its weights by.
 
     @property
     def gpus_in_use(self) -> int:
@@ -45,6 +52,15 @@ class Queue:
             return charged
         in_use = charged + nearest_thousandths(self.extra_parts)
         return min(in_use, self.quota[GPU]) if charged <= self.quota[GPU] else in_use
+
+    @property
+    def gpu_weight(self) -> int:
+        return self.spec.bounds[GPU_NAME].weight if GPU_NAME in self.spec.bounds else WEIGHT_ONE
+
+    def surplus_weight(self, column: int) -> int:
+        """Its weight, with its past usage taken into account. One above 0 stays so."""
+        weight = self.weight[column]
+        return weight and (weight * self.weight_factor // FACTOR_ONE or 1)
 
     def up_to(self, ancestor: Queue) -> tuple[Queue, ...]:
         """Its path, up to and including that queue, which may be itself."""
@@ -95,12 +111,13 @@ class Tree:
         self.by_name: dict[str, Queue] = {}
         self.top_down: list[Queue] = []
 
-    def configure(self, specs: list[QueueSpec], min_runtime_ms: int) -> None:
+    def configure(self, specs: list[QueueSpec], min_runtime_ms: int, order: Order = "submitted") -> None:
         """A queue that stays keeps its object and its usage. A leaf with jobs must stay, and stay a leaf."""
         width = len(self._columns.names)
         usage = {name: (old.allocated, old.non_preemptible) for name, old in self.by_name.items() if not old.children}
         self.by_name = {spec.name: self.by_name.get(spec.name) or Queue(spec, width) for spec in specs}
         self.root.children, self.root.min_runtime_ms = [], min_runtime_ms
+        self.root.smallest_first = order == "smallestFirst"
         for index, spec in enumerate(specs):
             queue = self.by_name[spec.name]
             queue.spec, queue.index, queue.children = spec, index, []
@@ -114,8 +131,7 @@ class Tree:
         for queue in self.top_down:
             self.top_down += queue.children
             queue.path = (queue, *queue.parent.path)
-            own = queue.spec.min_runtime_ms
-            queue.min_runtime_ms = queue.parent.min_runtime_ms if own is None else own
+            _inherit(queue)
         for queue in reversed(self.top_down):
             if queue.children:
                 queue.extra_parts = sum(child.extra_parts for child in queue.children)
@@ -137,9 +153,31 @@ class Tree:
                 queue.weight[column] = bounds.weight
             queue.has_limit = min(queue.limit) < UNBOUNDED
 
+    def weigh_past_usage(self, by_queue: Mapping[str, int]) -> None:
+        """A queue that has used r times its part by weight of what its siblings used gets the factor 2 / (1 + r * r).
+
+        That is 2 if it has used nothing, 1 if exactly its part, and 0.4 if twice that. So the factors are equal, and
+        change nothing, once past use is in proportion to the weights.
+        """
+        for queue in reversed(self.top_down):
+            queue.past_usage = by_queue.get(queue.name, 0) + sum(child.past_usage for child in queue.children)
+        for siblings in (queue.children for queue in (self.root, *self.top_down)):
+            used, weights = sum(it.past_usage for it in siblings), sum(it.gpu_weight for it in siblings)
+            for queue in siblings:
+                part, own = (queue.gpu_weight * used) ** 2, (queue.past_usage * weights) ** 2
+                queue.weight_factor = 2 * FACTOR_ONE * part // (part + own) if part else FACTOR_ONE
+
     def allocated(self, column: int) -> int:
         """What all queues use together."""
         return sum(queue.allocated[column] for queue in self.root.children)
+
+
+def _inherit(queue: Queue) -> None:
+    spec, parent = queue.spec, queue.parent
+    queue.min_runtime_ms = parent.min_runtime_ms if spec.min_runtime_ms is None else spec.min_runtime_ms
+    queue.smallest_first = parent.smallest_first if spec.order is None else spec.order == "smallestFirst"
+    shrinks = spec.shrinks_for_waiting
+    queue.shrinks_for_waiting = parent.shrinks_for_waiting if shrinks is None else shrinks
 
 
 def _sum(vectors: list[list[int]]) -> list[int]:

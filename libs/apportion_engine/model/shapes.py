@@ -32,3 +32,5 @@ class SchedulingKey(NamedTuple):
     increment: int
     min_remaining: int
     preemptible: bool
+    time_limit_ms: int | None  # With the grace, it decides whether the job may use held or reserved room.
+    grace_ms: int | None

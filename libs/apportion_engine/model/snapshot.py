@@ -10,6 +10,9 @@ from apportion_engine.records.changes import Change
 
 def snapshot(state: State) -> Iterator[Change]:
     yield state.settings
+    yield state.reservations
+    yield state.past_usage
+    yield from (changes.HoldsPaused(*paused) for paused in sorted(state.holds_paused_until_ms.items()))
     yield from (node.spec for node in state.nodes.values())
     yield state.jobs.as_batch()
     yield from (changes.JobClosed(job.id) for job in state.jobs.objects.values() if not job.remaining)
@@ -23,9 +26,6 @@ def snapshot(state: State) -> Iterator[Change]:
             yield changes.Overdue(each.id)
     yield from state.backoffs.values()
     yield from (changes.HoldLifted(job.id, at_ms) for job, at_ms in state.hold_expired_ms.items())
-    for job in sorted(state.holds, key=BY_ID):  # A rollback reorders them.
-        bindings, until_ms = state.holds[job]
-        placements = tuple((node.name, gpus, footprint.resources) for node, footprint, gpus in bindings)
-        yield changes.HoldSet(job.id, placements, until_ms)
-    if state.damping.evicted or state.damping.counter_evictions or state.stopping:
+    yield from (state.holds[job].as_change(job) for job in sorted(state.holds, key=BY_ID))  # A rollback reorders them.
+    if state.damping.by_job or state.stopping:
         yield state.damping.as_change()

@@ -14,11 +14,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import assert_never
 
+from msgspec.structs import astuple
+
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.columns import Columns, Footprint, plus
 from apportion_engine.model.damping import Damping
-from apportion_engine.model.entities import Allocation, Hold, Job, Node
+from apportion_engine.model.ends import Ends, latest_end_ms
+from apportion_engine.model.entities import NEVER, Allocation, Hold, Job, Node
 from apportion_engine.model.feed import Feed
 from apportion_engine.model.free_resources import shift
 from apportion_engine.model.job_table import JobTable
@@ -48,12 +51,13 @@ class State:
         self.holds: dict[Job, Hold] = {}
         self.hold_expired_ms: dict[Job, int] = {}  # When each job's last hold ran out of time.
         self.holds_paused_until_ms: dict[str, int] = {}  # By leaf.
-        self.damping = Damping()
+        self.damping, self.ends = Damping(), Ends()
         self.reservations = changes.ReservationsSet((), 0)
         self.past_usage = changes.UsageSet({}, 0)
         # Until when an allocation is safe from a job under a rule. Only the audit sets it, for a KAI cluster, whose
         # minimum runtimes depend on who asks.
         self.protected_until_ms: Callable[[Allocation, Job, Rule], int] | None = None
+        self._vacated_ms = 0  # Of all that has been told to stop since nothing was stopping.
         self.jobs_ever_added = 0
         self.cached_shares: Shares | None = None  # A `Session` computes them, and every change drops them.
         self.last_division: Division | None = None
@@ -104,6 +108,17 @@ class State:
     def grace_ms(self, job: Job) -> int:
         return min(job.record.grace_ms, self.settings.max_grace_ms)
 
+    def vacated_ms(self, stopping: Iterable[Allocation]) -> int:
+        """When the grace of all of these is over."""
+        return max((each.stop.at_ms + self.grace_ms(each.job) for each in stopping if each.stop), default=-NEVER)
+
+    def set_end(self, allocation: Allocation) -> None:
+        """Call it while the allocation is not bound. A nominated one may have to wait for any replica that stops."""
+        if (limit_ms := allocation.job.record.time_limit_ms) is not None:
+            waits = allocation.is_nominated and self.stopping
+            begin_ms = max(allocation.since_ms, self._vacated_ms) if waits else allocation.since_ms
+            allocation.end_ms = latest_end_ms(begin_ms, limit_ms, self.grace_ms(allocation.job))
+
     def waits_since_ms(self, job: Job) -> int:
         """As its owner sees it: an evicted job waits from when it is told to stop, not from when it has exited."""
         return max([job.waiting_since_ms, *(it.stop.at_ms for it in self.stopping.get(job, ()) if it.stop)])
@@ -118,12 +133,10 @@ class State:
             case changes.JobAdded():
                 self.jobs.add(change, self.tree.by_name[change.queue])
                 self.jobs_ever_added += 1
-                self.damping.clear()
             case changes.JobsAdded():
                 before = len(self.jobs)
                 self.jobs.add_batch(change, list(self.tree.by_name.values()))
                 self.jobs_ever_added += len(self.jobs) - before
-                self.damping.clear()
             case changes.Released():
                 self._release(self.allocations.pop(change.allocation), change)
             case changes.Stopping():
@@ -132,7 +145,7 @@ class State:
                 allocation = self.allocations[change.allocation]
                 allocation.phase, allocation.since_ms = NEXT_PHASE[allocation.phase, "launch"], change.at_ms
                 _discard(self.nominated, allocation)
-                self.changed_nodes.add(allocation.node)
+                self._update_end(allocation)
             case changes.Overdue():
                 allocation = self.allocations[change.allocation]
                 allocation.phase = NEXT_PHASE[allocation.phase, "miss deadline"]
@@ -143,7 +156,7 @@ class State:
                 self._backlog.dirty.add(job)
             case changes.HoldSet():
                 bindings = [(self.nodes[node], self._footprint(it), gpus) for node, gpus, it in change.placements]
-                self.set_hold(self.jobs[change.job], Hold(bindings, change.until_ms))
+                self.set_hold(self.jobs[change.job], Hold(bindings, *astuple(change)[2:]))
             case changes.HoldLifted():
                 self.set_hold(self.jobs[change.job], None)
                 if change.expired_at_ms is not None:
@@ -166,6 +179,7 @@ class State:
                 self.holds_paused_until_ms[change.queue] = change.until_ms
             case changes.UsageSet():
                 self.past_usage = change
+                self._weigh_past_usage()
             case changes.DampingRestored():
                 self.damping.restore(change)
             case _:
@@ -203,6 +217,8 @@ class State:
             node.allocations.remove(allocation)
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
         self.changed_nodes.add(node)
+        if allocation.end_ms < NEVER:
+            self.ends.count(allocation, sign)
 
     def set_hold(self, job: Job, hold: Hold | None) -> None:
         if old := self.holds.pop(job, None):
@@ -232,18 +248,26 @@ class State:
         if placed.gpus:  # In a snapshot, the node may have lost a GPU since this was placed.
             allocation.node.devices += [0] * (placed.gpus[-1] + 1 - len(allocation.node.devices))
         self.allocations[placed.id] = allocation
+        self.set_end(allocation)
         self.charge(allocation, 1)
         self.bind(allocation, 1)
         if placed.nominated:
             self.nominated.setdefault(job, {})[allocation] = None
+
+    def _update_end(self, allocation: Allocation) -> None:
+        self.bind(allocation, -1)
+        self.set_end(allocation)
+        self.bind(allocation, 1)
 
     def _stop(self, allocation: Allocation, stop: changes.Stopping) -> None:
         allocation.phase, allocation.stop = NEXT_PHASE[allocation.phase, "stop"], stop
         self.charge(allocation, -1)
         self.bind(allocation, -1)
         allocation.node.stopping.add(allocation)
-        self.stopping.setdefault(allocation.job, {})[allocation] = None
-        self.damping.record(allocation.job.id, stop)
+        job, vacated_ms = allocation.job, self.vacated_ms((allocation,))
+        self._vacated_ms = max(self._vacated_ms, vacated_ms) if self.stopping else vacated_ms
+        self.stopping.setdefault(job, {})[allocation] = None
+        self.damping.record(job.id, stop, job.queue.min_runtime_ms + self.grace_ms(job))
 
     def _count_as_overdue(self, allocation: Allocation, sign: int) -> None:
         node = allocation.node
@@ -264,6 +288,7 @@ class State:
         else:
             self.charge(allocation, -1)
             self.bind(allocation, -1)
+        self.ends.note_end(allocation, released.at_ms)
         if released.succeeded:
             job.mark_succeeded(allocation.replica)
             self._backlog.dirty.add(job)
@@ -278,7 +303,7 @@ class State:
         self.jobs.remove(job)
         self.backoffs.pop(job, None)
         self.hold_expired_ms.pop(job, None)
-        self.damping.clear()
+        self.damping.forget(job.id)
         if self._layout:
             self._layout.forget_unused_shapes()
 
@@ -294,21 +319,33 @@ class State:
         if self._layout:
             self._nodes_to_lay_out[node] = is_there
         self.changed_nodes.add(node)
-        self.damping.clear()
 
     def _configure(self, settings: changes.Configured) -> None:
         self._add_columns(name for queue in settings.queues for name in queue.bounds)
-        self.settings = settings
+        old, self.settings = self.settings, settings
+        orders = {queue: queue.smallest_first for queue in self.tree.top_down}
+        if _orders(old) != _orders(settings):
+            self.jobs.make_all_objects()  # A row is indexed by the rank that it has under the old order.
         holds = self.holds.copy()  # Each counts against its queue's ancestors, which may change.
         for job in holds:
             self.set_hold(job, None)
-        self.tree.configure(settings.queues, settings.min_runtime_ms)
+        self.tree.configure(settings.queues, settings.min_runtime_ms, settings.order)
+        if reordered := {queue for queue, before in orders.items() if queue.smallest_first != before}:
+            self.jobs.update_ranks(reordered)
+            self._layout = None  # The sieve's copies of the ranks go with it.
+        for allocation in self.allocations.values() if old.max_grace_ms != settings.max_grace_ms else ():
+            if not allocation.stop:
+                self._update_end(allocation)
         for job, hold in holds.items():
             self.set_hold(job, hold)
-        self.last_division = None
+        self._weigh_past_usage()
         if self._layout:
             self.tree.resolve(self._layout.capacity)
-        self.damping.clear()
+        self.damping.clear()  # The admin may have just given a victim the right to its GPUs.
+
+    def _weigh_past_usage(self) -> None:
+        self.tree.weigh_past_usage(self.past_usage.by_queue if self.settings.usage_half_life_ms else {})
+        self.last_division = None
 
     def _footprint(self, resources: AllocatedResources) -> Footprint:
         while (footprint := self.columns.footprint(resources)) is None:
@@ -325,6 +362,12 @@ class State:
                 queue.held += zeros
                 queue.held_non_preemptible += zeros
             self._layout = None
+
+
+def _orders(settings: changes.Configured) -> object:
+    """Equal for two settings only if every queue that both have is ordered alike."""
+    own = [(it.name, it.parent, it.order) for it in settings.queues]
+    return settings.order, own if any(order for _, _, order in own) else None
 
 
 def _discard(by_job: _ByJob, allocation: Allocation) -> None:

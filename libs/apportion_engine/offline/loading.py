@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from apportion import tree
+from apportion import reservations, tree
 from apportion.amounts import GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI, ZERO
 from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
 from apportion.durations import milliseconds
 from apportion.errors import BadInputError, did_you_mean
 from apportion.resources import MAX_RESOURCES
+from apportion.views import GPU_HOUR
 from apportion_engine.model.columns import GPU as GPU_COLUMN
 from apportion_engine.model.columns import POOL, Footprint
 from apportion_engine.model.devices import device_choices
@@ -16,7 +17,7 @@ from apportion_engine.model.entities import LONG_AGO_MS, Node
 from apportion_engine.model.requests import resolve_request
 from apportion_engine.model.state import State
 from apportion_engine.records import translate
-from apportion_engine.records.changes import Placed
+from apportion_engine.records.changes import Placed, ReservationsSet, UsageSet
 from apportion_engine.records.values import AllocatedResources
 
 MAX_UNBOUNDED_REPLICAS, MORE_FOR_EACH_JOB = 2_000_000, 10
@@ -79,6 +80,11 @@ def load(cluster: Cluster, ids: Iterator[int], unix_ms: int = 0) -> dict[str, St
         for node in nodes:
             state.apply(translate.node_set(node, "ready", simulated=True))
 
+    current = tuple(translate.reservation(each, unix_ms) for each in reservations.of_cluster(cluster, unix_ms))
+    for name, state in states.items():
+        used = {it.name: round(it.used_gpu_hours * GPU_HOUR) for it in queues_of[name] if it.used_gpu_hours}
+        state.apply(UsageSet(used, 0))
+        state.apply(ReservationsSet(current, 0))
     parents = tree.a_child_of_each_parent(cluster.queues)
     running: list[tuple[int, int, int, Job]] = []
     for index, job in enumerate(cluster.jobs):

@@ -8,7 +8,7 @@ from apportion.cluster import Cluster
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
 from apportion_engine.applier.applier import Applier
 from apportion_engine.applier.observer import Observer
-from apportion_engine.model.entities import Job
+from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.life_cycle import JobProgress, job_state
 from apportion_engine.model.state import State
 from apportion_engine.offline.loading import load
@@ -46,6 +46,9 @@ def plan(
         jobs |= {job.name: _job_view(job, before.get(job), reasons) for job in state.jobs.values()}
         queues |= {view.name: view for view in queue_views(shard, state)}
         nodes |= {node.name: node_view(shard, node) for node in state.nodes.values()}
+        for each in state.reservations.begun:
+            for node in state.layout.reserved.nodes((each,)):
+                nodes[node.name] = nodes[node.name].model_copy(update={"reservation": each.name})
     return PlanView(
         jobs=[jobs[job.name] for job in cluster.jobs],
         queues=[queues[queue.name] for queue in cluster.queues],
@@ -63,7 +66,9 @@ def settle(
     evictions in between, which together changed nothing.
     """
     state, evictions = scheduler.state, list[Eviction]()
-    applier = Applier(state, ids, Observer())
+    applier = Applier(state, ids, _Stops(evictions))
+    applier.reserve(state.reservations.reservations)
+    _let_victims_exit(applier)
     evictions_before: dict[_Fingerprint, int] = {}
     while True:
         while decisions := scheduler.placement_round(applier.now_ms):
@@ -94,10 +99,25 @@ def _make_room(
         watch(decisions)
     for decision in decisions:
         evictions += applier.commit(decision, shares)
-        for victim in [each for stopping in state.stopping.values() for each in stopping]:
-            applier.exited(victim, None)
-        applier.advance()
+        _let_victims_exit(applier)
     return bool(decisions)
+
+
+def _let_victims_exit(applier: Applier) -> None:
+    for victim in [each for stopping in applier.state.stopping.values() for each in stopping]:
+        applier.exited(victim, None)
+    applier.advance()
+
+
+class _Stops(Observer):
+    """Collects the evictions that the applier makes by itself."""
+
+    def __init__(self, evictions: list[Eviction]) -> None:
+        self._evictions = evictions
+
+    def stopping(self, allocation: Allocation, why: Eviction | str) -> None:
+        if not isinstance(why, str) and why.rule == "reservation" and why not in self._evictions[-1:]:
+            self._evictions.append(why)
 
 
 def _fingerprint(state: State) -> _Fingerprint:
@@ -117,6 +137,7 @@ def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> 
     running = len(job.active)
     evicted = max(before.total() - running, 0) if before else 0
     state = job_state(JobProgress(running, running, outcome=None if job.remaining else "succeeded"))
+    start_ms, ahead = reasons.outlook(job) if state == "pending" else (None, None)
     return JobView(
         name=job.name,
         queue=job.queue.name,
@@ -126,4 +147,6 @@ def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> 
         evicted=evicted,
         moved=(before - _placements(job)).total() - evicted if before else 0,
         reason=reasons.of(job) if state == "pending" else None,
+        expected_start=None if start_ms is None else start_ms / 1000,
+        jobs_ahead=ahead,
     )

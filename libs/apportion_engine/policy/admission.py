@@ -9,6 +9,7 @@ for nobody. Resources that are held for a job count as used.
 Shares of GPU memory count exactly here. 1Gi of 80Gi is charged as 0.012, by which a limit of 1 would admit 83.
 """
 
+from collections.abc import Callable
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,9 @@ from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Queue
 from apportion_engine.records.values import PART_SHIFT
 
+Usage = Callable[[Queue], tuple[list[int], list[int]]]
+"""As `usage_with_holds`."""
+
 
 class ExceededBound(NamedTuple):
     bound: Literal["limit", "quota"]
@@ -29,13 +33,15 @@ class ExceededBound(NamedTuple):
     column: int
 
 
-def exceeded_bound(job: Job, charge: Charge, replicas: int = 1, extra_parts: int = 0) -> ExceededBound | None:
+def exceeded_bound(
+    job: Job, charge: Charge, replicas: int = 1, extra_parts: int = 0, usage: Usage | None = None
+) -> ExceededBound | None:
     """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
     preemptible = job.record.preemptible
     for queue in job.queue.path:
         if preemptible and not queue.has_limit:
             continue
-        allocated, non_preemptible = usage_with_holds(queue)
+        allocated, non_preemptible = (usage or usage_with_holds)(queue)
         for column, amount in charge:
             to_quota = to_limit = amount * replicas
             if column == GPU and (extra_parts or queue.extra_parts):

@@ -3,9 +3,9 @@
     rule          the job may try if
     consolidate   it is preemptible, and the shard has enough free in total
     reclaim       its queue would stay within its fair share, or within what it deserves if that is more
-    preempt       its own queue runs a preemptible job of a lower priority
+    preempt       its own queue runs a preemptible job of a lower priority, or one that must shrink for it
 
-A job that the damping has stopped may try none of them.
+A job that the damping has stopped, or that keeps failing, may try none of them.
 """
 
 from operator import sub
@@ -16,9 +16,30 @@ from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.session import Session
 
+FAILURES_IN_A_ROW = 3
+HEALTHY_RUN_MS = 600_000
+"""An attempt that runs for so long ends a job's streak of failures."""
+
+
+def keeps_failing(session: Session, job: Job) -> bool:
+    """Such a job only takes free room. Otherwise a missing program could evict a healthy job at every retry."""
+    backoff = session.state.backoffs.get(job)
+    if backoff is None or backoff.streak < FAILURES_IN_A_ROW:
+        return False
+    return all(it.is_nominated or session.now_ms - it.since_ms < HEALTHY_RUN_MS for it in job.active.values())
+
+
+def may_have_victims(session: Session, job: Job) -> bool:
+    return not (keeps_failing(session, job) or session.state.damping.denies_victims(job.id, session.now_ms))
+
+
+def may_shrink_others(job: Job) -> bool:
+    """Whether it may take the elastic replicas of its queue's jobs of equal priority."""
+    return job.queue.shrinks_for_waiting and len(job.active) < job.min_remaining
+
 
 def may_try(session: Session, job: Job, rule: Rule) -> bool:
-    if session.state.damping.denies_victims(job.id):
+    if not may_have_victims(session, job):
         return False
     if rule == "consolidate":
         return job.record.preemptible and _fits_in(_free_in_total(session, job), session.layout.estimate(job))
@@ -42,9 +63,14 @@ def _left_of_fair_share(session: Session, leaf: Queue) -> list[int]:
 
 
 def _outranks_a_running_job(session: Session, job: Job) -> bool:
-    """The last rank is that of the lowest priority."""
+    """The last rank is that of the lowest priority, and among those of a job with elastic replicas."""
     ranks = session.backlog.running.get(job.queue)
-    return ranks is not None and session.state.jobs.by_rank(ranks[-1]).record.priority < job.record.priority
+    if ranks is None:
+        return False
+    last = session.state.jobs.by_rank(ranks[-1])
+    if last.record.priority == job.record.priority:
+        return may_shrink_others(job) and len(last.active) > last.min_remaining
+    return last.record.priority < job.record.priority
 
 
 def _free_in_total(session: Session, job: Job) -> list[int]:

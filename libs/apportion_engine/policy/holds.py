@@ -2,29 +2,68 @@
 
 Say a job needs all 8 GPUs of a node, and may not evict anyone. Whenever one GPU comes free, a small job that was
 submitted later takes it, and so *overtakes* the large one. After the shard's `holdAfter`, the node is held for the
-large job: nothing is stopped, but nothing new starts there.
+large job: nothing is stopped, and nothing starts there that would delay it (`backfill.py`). A leaf has one hold at a
+time.
+
+If time limits say when room will be free, the first job of the leaf gets a *timed* hold. That is a promise, so it gives
+way only to a job that comes later and goes before the holder. Otherwise the hold's start is unknown, and:
 
 - The job must be one that would run within its queue's fair share, if it had not been overtaken.
-- A leaf has one hold at a time. Small jobs get holds too, so a hold gives way to a job that has waited longer, unless
-  the holder comes first by priority.
+- Small jobs get holds too, so a hold gives way to a job that has waited longer, unless the holder comes first by
+  priority.
 - What overtook the job may never end, so a hold expires after twice the time that the job had waited. The next one
   counts only work that started after that. So resources are never kept idle twice behind the same long job, and behind
   jobs that do end, a hold soon lasts long enough.
+- After a hold that nobody could borrow from, the leaf gets no other for a while. In a backlog every job is due one, and
+  without the pause the shard would be draining all the time.
 
-`actions/hold.py` chooses the nodes.
+`actions/hold.py` and `actions/timed_holds.py` choose the nodes.
 """
 
 from apportion_engine.model.columns import plus, within
-from apportion_engine.model.entities import BY_ID, Allocation, Job
+from apportion_engine.model.ends import OVERRUN_MS
+from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Binding, Hold, Job
+from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
+from apportion_engine.policy.eligibility import keeps_failing
+from apportion_engine.policy.forecast import free_by_ms
 from apportion_engine.policy.subtrees import job_outranks
 from apportion_engine.session import Session
 
 _SHORTEST_HOLD_MS = 1000
+_PAUSE_PER_IDLE_MS, _IDLE_WITHOUT_A_PAUSE_MS = 8, 600_000
+_WAIT_PER_SLACK_MS = 1000
 
 
-def expires_at_ms(job: Job, now_ms: int) -> int:
-    return now_ms + max(2 * (now_ms - job.waiting_since_ms), _SHORTEST_HOLD_MS)
+def new_hold(session: Session, job: Job, bindings: list[Binding], is_timed: bool) -> Hold | None:
+    """None if it is to be timed, and it is unknown when those places are free."""
+    now_ms, waited_ms = session.now_ms, session.now_ms - job.waiting_since_ms
+    if not is_timed:
+        return Hold(bindings, now_ms + max(2 * waited_ms, _SHORTEST_HOLD_MS), now_ms)
+    if (free_ms := free_by_ms(session, job, bindings)) is None:
+        return None
+    start_ms = free_ms + slack_ms(job, now_ms)
+    return Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
+
+
+def slack_ms(job: Job, now_ms: int) -> int:
+    """What a start time allows on top: a thousandth of the job's wait, in whole seconds, which is 36 s after 10 hours.
+
+    Without it, a job of a few seconds that needs most of the shard could never backfill. That much is free only at the
+    moment when the holder starts.
+    """
+    return max(now_ms - job.waiting_since_ms, 0) // _WAIT_PER_SLACK_MS // 1000 * 1000
+
+
+def pause_after_ms(hold: Hold, now_ms: int) -> int:
+    """For a hold whose job has started, or which has expired."""
+    if hold.start_ms is not None or hold.lent_to:
+        return 0
+    return _PAUSE_PER_IDLE_MS * max(now_ms - hold.since_ms - _IDLE_WITHOUT_A_PAUSE_MS, 0)
+
+
+def are_paused(session: Session, leaf: Queue) -> bool:
+    return session.now_ms < session.state.holds_paused_until_ms.get(leaf.name, session.now_ms)
 
 
 def is_due_a_hold(session: Session, job: Job) -> bool:
@@ -34,15 +73,18 @@ def is_due_a_hold(session: Session, job: Job) -> bool:
         not job.active
         and job not in state.stopping
         and job.increment > 0
+        and not keeps_failing(session, job)
         and session.now_ms - job.waiting_since_ms >= state.settings.hold_after_ms
         and within(plus(nothing, session.layout.estimate(job)), session.shares[job.queue].fair_share)
     )
 
 
 def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
+    """What ends before the start of the job's timed hold does not count either."""
     state, fair_share = session.state, session.shares[job.queue].fair_share
+    start_ms = hold.start_ms if (hold := state.holds.get(job)) and hold.start_ms is not None else -NEVER
     usage = plus(job.queue.allocated, session.layout.estimate(job))
-    overtakers = (each for each in reversed(state.running[job.queue]) if overtook(state, each, job))
+    overtakers = (it for it in reversed(state.running[job.queue]) if it.end_ms <= start_ms or overtook(state, it, job))
     while not within(usage, fair_share):
         if (overtaker := next(overtakers, None)) is None:
             return False
@@ -58,20 +100,29 @@ def overtook(state: State, allocation: Allocation, job: Job) -> bool:
 
 
 def holders_yielding_to(session: Session, job: Job) -> list[Job]:
-    """The jobs whose holds this job may use: itself, and those that it could evict by priority if they ran."""
-    state = session.state
-    if state.settings.in_quota_reclaim == "disabled":
-        holders = [holder for holder in state.holds if holder.queue is job.queue]
-    else:
-        holders = [it for it in state.holds if it.queue is job.queue or job_outranks(session, job, it.queue)]
-    yielding = (
-        it for it in holders if it is job or it.queue is not job.queue or it.record.priority < job.record.priority
-    )
-    return sorted(yielding, key=BY_ID)
+    """The jobs whose holds this job may take: itself, and those that it goes before."""
+    return sorted((it for it in session.state.holds if it is job or _goes_before(session, job, it)), key=BY_ID)
+
+
+def _goes_before(session: Session, job: Job, holder: Job) -> bool:
+    """If it could evict the holder by priority, or is a smaller job that has come since the hold was made."""
+    if holder.queue is not job.queue:
+        return job_outranks(session, job, holder.queue)
+    if holder.record.priority != job.record.priority or not job.queue.smallest_first:
+        return holder.record.priority < job.record.priority
+    return job.rank < holder.rank and job.submitted_ms >= session.state.holds[holder].since_ms
 
 
 def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:
-    """Whether the job's hold may replace the holder's. It must have waited longer, so this cannot go in a circle."""
+    """Whether the job's hold may replace the holder's."""
+    if session.state.holds[holder].start_ms is None:
+        return has_waited_longer(session, job, holder)
+    is_new = job.waiting_since_ms >= session.state.holds[holder].since_ms
+    return is_new and holder.queue is job.queue and job.base_rank < holder.base_rank
+
+
+def has_waited_longer(session: Session, job: Job, holder: Job) -> bool:
+    """And the holder does not come first by priority. So this cannot go in a circle."""
     if (holder.waiting_since_ms, holder.id) < (job.waiting_since_ms, job.id):
         return False
     if holder.queue is job.queue:

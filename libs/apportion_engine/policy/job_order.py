@@ -17,10 +17,11 @@ from itertools import count
 
 from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.columns import plus
-from apportion_engine.model.entities import ID_MASK, Job
+from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import ID_MASK
 from apportion_engine.model.shapes import SchedulingKey
-from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key
+from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key, with_past_usage
 from apportion_engine.session import Session
 
 _Cursor = tuple[int, int, PendingGroup | None, list[int], int]
@@ -134,4 +135,5 @@ class JobOrder:
 
     def _order_key(self, queue: Queue, job: Job) -> OrderKey:
         after = plus(queue.allocated, self._session.layout.fit(job.shape).estimate, job.increment)
-        return order_key(queue, self._shares[queue], queue.allocated, after, self._strict_priority)
+        key = order_key(queue, self._shares[queue], queue.allocated, after, self._strict_priority)
+        return with_past_usage(key, queue) if self._state.settings.usage_half_life_ms else key

@@ -23,12 +23,14 @@ from apportion_engine.model.columns import GPU, Charge, plus, within
 from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
+from apportion_engine.policy.eligibility import may_shrink_others
+from apportion_engine.policy.loss import loss_of
 from apportion_engine.policy.queue_order import order_key
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.session import Session
 
-Justification = Literal["entitlement", "quota", "queuePriority", "jobPriority"]
-"""Why a victim may be evicted: the bound that its subtree is above, or the priority that outranks it."""
+Justification = Literal["entitlement", "quota", "queuePriority", "jobPriority", "shrink"]
+"""Why a victim may be evicted: the bound that its subtree is above, a priority, or `shrinkForWaiting`."""
 
 _Usage = dict[Queue, list[int]]
 _QUEUE_AND_CHARGE = attrgetter("job.queue", "charge")
@@ -46,7 +48,12 @@ class Preemptor:
     ) -> None:
         self.job, self.rule, self.shares = job, rule, session.shares
         self._now_ms, self._leaves = session.now_ms, dict[Queue, None]()
-        self._mode, self._evicted_for = session.state.settings.in_quota_reclaim, session.state.damping.evicted_for
+        self._mode, self._max_move_loss_ms = (
+            session.state.settings.in_quota_reclaim,
+            session.state.settings.max_move_loss_ms,
+        )
+        self._evicted_for = session.state.damping.of(job.id, session.now_ms).evicted_for
+        self._shrinks_others = may_shrink_others(job)
         self._just_evicted_for = session.evicted_for
         self._protected_until_ms = session.state.protected_until_ms
         self.moves_anyone = moves_anyone or rule == "consolidate"
@@ -86,11 +93,18 @@ class Preemptor:
 
     def may_disturb(self, job: Job) -> bool:
         """For a job of a leaf that it may take from. A job never evicts one that it was itself evicted for."""
-        if (pair := (self.job.id, job.id)) in self._evicted_for or pair in self._just_evicted_for:
+        if job.id in self._evicted_for or (self.job.id, job.id) in self._just_evicted_for:
             return False
         if not job.record.preemptible or job is self.job:
             return False
+        return self.rule != "preempt" or job.record.priority < self.job.record.priority + self._shrinks_others
+
+    def may_stop_whole(self, job: Job) -> bool:
+        """Whether a job that it may disturb can lose its minimum too, and not only its elastic replicas."""
         return self.rule != "preempt" or job.record.priority < self.job.record.priority
+
+    def loss(self, victim: VictimGroup) -> int:
+        return loss_of(victim.allocations, self._now_ms)
 
     def may_stop(self, allocation: Allocation) -> bool:
         """Whether it may be evicted or moved: it has been launched, and its minimum runtime is over."""
@@ -117,7 +131,7 @@ class Preemptor:
         """Whether an increment with this charge may have these victims. It does not look at the state."""
         if not evicted and not moved:  # An earlier decision's victims have freed enough.
             return True
-        return self._may_ask(charge) and self._may_move(charge, moved) and self.justify(charge, evicted) is not None
+        return self._may_ask(charge) and self.may_move(charge, moved) and self.justify(charge, evicted) is not None
 
     def may_evict_alone(self, victim: VictimGroup) -> bool:
         return self.justify(self.estimate, [victim]) is not None
@@ -125,7 +139,9 @@ class Preemptor:
     def justify(self, charge: Charge, evicted: Sequence[VictimGroup]) -> list[Justification] | None:
         """Why each of these evictions, in the order chosen, is allowed. None if one of them is not."""
         if self.rule == "preempt":
-            return ["jobPriority"] * len(evicted)
+            if any(victim.is_minimum and not self.may_stop_whole(victim.job) for victim in evicted):
+                return None
+            return ["jobPriority" if self.may_stop_whole(victim.job) else "shrink" for victim in evicted]
         if not self.reclaims:
             return None if evicted else []
         runs = [list(run) for _, run in groupby(evicted, _QUEUE_AND_CHARGE)]
@@ -192,23 +208,36 @@ class Preemptor:
                 return None
         return bound
 
-    def _may_move(self, charge: Charge, moved: Iterable[VictimGroup]) -> bool:
-        """A move restarts a job, so two limits protect other subtrees.
+    def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
+        if not moved or (most_ms := self._max_move_loss_ms) is None:
+            return True
+        return most_ms > 0 and sum(map(self.loss, moved)) <= most_ms * dict(charge).get(GPU, 1)
+
+    def may_move(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
+        """A move restarts a job. So the work that it loses is limited, and two more limits protect other subtrees.
 
         Under `inQuotaReclaim`, a higher priority is not moved while it is within its quota, or with `strictPriority`
-        at all. And a job that borrows may restart at most as many GPUs of in-quota subtrees as it asks for.
+        at all. And a job that borrows may restart the work of in-quota subtrees only if nothing is lost, and at most as
+        many GPUs of it as it asks for.
         """
+        if not self.is_within_move_loss(charge, moved):
+            return False
         restarted, strict = 0, self.strict_priority
         for victim in moved:
             ours, theirs = self.subtrees(victim.job.queue)
             if ours is theirs:
+                if victim.is_minimum and not self.may_stop_whole(victim.job):
+                    return False
                 continue
             in_quota = self._stays_in_quota(theirs, ())
             if self._mode != "disabled" and theirs.spec.priority > ours.spec.priority and (in_quota or strict):
                 return False
             is_outranked = strict and theirs.spec.priority < ours.spec.priority
-            if in_quota and not is_outranked and not self._stays_in_quota(ours, charge):
-                restarted += dict(victim.charge).get(GPU, 0)
+            if not in_quota or is_outranked:
+                continue
+            if self.loss(victim) and not all(self._stays_in_quota(it, charge) for it in self.job.queue.up_to(ours)):
+                return False
+            restarted += 0 if self._stays_in_quota(ours, charge) else dict(victim.charge).get(GPU, 0)
         return restarted <= dict(charge).get(GPU, 0)
 
     def _borrows_above(self, ours: Queue, theirs: Queue, usage: list[int], charge: Charge) -> Justification | None:

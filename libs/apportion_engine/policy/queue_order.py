@@ -34,6 +34,16 @@ def order_key(queue: Queue, share: Share, before: list[int], after: list[int], s
     )
 
 
+def with_past_usage(key: OrderKey, queue: Queue) -> OrderKey:
+    """Of the siblings that would go beyond their entitlements, the one that has used least for its weight goes first.
+
+    Within the entitlements, past usage has counted already, in the fair shares, and only breaks ties. If it counted
+    again, one queue would get all free GPUs for a while, and the others would have to reclaim their shares.
+    """
+    is_beyond, used = key[2] > 1, queue.past_usage / (queue.gpu_weight or 1)
+    return *key[:2], is_beyond, is_beyond * used, *key[2:4], used, *key[4:]
+
+
 class Tournament(Generic[T]):
     """Applies an order of siblings to the whole tree, and keeps the `winner` up to date.
 

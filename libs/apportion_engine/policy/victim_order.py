@@ -11,9 +11,10 @@ from operator import neg
 from sortedcontainers import SortedList
 
 from apportion_engine.model.columns import plus
-from apportion_engine.model.entities import AT_MINIMUM, ID_MASK, Job
+from apportion_engine.model.entities import Job
 from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import AT_MINIMUM, ID_MASK
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key
 from apportion_engine.policy.scenario import VictimGroup, victim_group
@@ -66,11 +67,12 @@ def _victims_in_leaf(preemptor: Preemptor, jobs: JobTable, ranks: "SortedList[in
 
 def victims_of_job(preemptor: Preemptor, job: Job) -> list[VictimGroup]:
     """Its elastic replicas, newest first, and then its minimum if every one of its replicas may be stopped."""
+    is_whole = preemptor.may_stop_whole(job)
     if len(job.active) == 1:
         (only,) = job.active.values()
-        return [VictimGroup(job, (only,), only.footprint.charge, True)] if preemptor.may_stop(only) else []
+        return [VictimGroup(job, (only,), only.footprint.charge, True)] if is_whole and preemptor.may_stop(only) else []
     oldest_first, minimum = job.oldest_first(), job.min_remaining
     elastic = [victim_group([each], False) for each in reversed(oldest_first[minimum:]) if preemptor.may_stop(each)]
-    if all(map(preemptor.may_stop, oldest_first)):
+    if is_whole and all(map(preemptor.may_stop, oldest_first)):
         return [*elastic, victim_group(oldest_first[:minimum], True)]
     return elastic

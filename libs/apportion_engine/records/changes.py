@@ -33,6 +33,10 @@ class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
     reservations: tuple[ReservationSpec, ...]
     at_ms: int
 
+    @property
+    def begun(self) -> tuple[ReservationSpec, ...]:
+        return tuple(each for each in self.reservations if each.from_ms <= self.at_ms)
+
 
 class UsageSet(Record, frozen=True, tag="UsageSet"):
     """Each queue's own past use up to this time, already faded, in thousandths of a GPU times milliseconds."""
@@ -64,6 +68,7 @@ class JobAdded(Record, frozen=True, tag="JobAdded"):
     record: JobRecord
     waiting_since_ms: int
     succeeded: tuple[int, ...] = ()
+    submitted_ms: int | None = None  # If that is not `waiting_since_ms`.
 
 
 class JobTemplate(Record, frozen=True):
@@ -174,16 +179,24 @@ class Released(Record, frozen=True, tag="Released"):
     succeeded: bool = False
 
 
-class DampingRestored(Record, frozen=True, tag="Rebounded"):
-    """The fields of `Damping`. Only a snapshot has this; in the log they follow from the `Stopping` entries."""
+class Damped(Record, frozen=True):
+    """What `Damping` remembers of one job until `until_ms`. Only the last field outlasts that."""
 
-    evicted: tuple[int, ...]
-    counter_evictions: tuple[tuple[int, int], ...]
-    evicted_for: tuple[tuple[int, int], ...] = ()
+    job: int
+    until_ms: int = 0
+    is_evicted: bool = False  # It was evicted, and has had no victims of its own since.
+    evicted_for: tuple[int, ...] = ()
+    counter_evictions: int = 0  # How often it has had victims after being evicted.
+    counter_evictions_ever: int = 0
+
+
+class DampingRestored(Record, frozen=True, tag="Rebounded"):
+    """Only a snapshot has this. In the log, it follows from the `Stopping` entries."""
+
+    jobs: tuple[Damped, ...]
 
 
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
 AllocationChange = Placed | Launched | Stopping | Overdue | Released
-Change = (
-    Configured | ReservationsSet | UsageSet | NodeSet | NodeRemoved | JobChange | AllocationChange | DampingRestored
-)
+ShardChange = Configured | ReservationsSet | UsageSet | HoldsPaused | NodeSet | NodeRemoved
+Change = ShardChange | JobChange | AllocationChange | DampingRestored

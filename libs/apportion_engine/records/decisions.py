@@ -28,16 +28,17 @@ class Victim(Record, frozen=True):
 class Decision(Record, frozen=True):
     """One increment of a job: where its replicas go, and the victims that must stop first, in the order chosen.
 
-    `rule` is "allocate" if there are no victims, or else the eviction rule. Four values start nothing new:
+    `rule` is "allocate" if there are no victims, or else the eviction rule. Other values:
 
+    - "backfill" starts it in held room that it leaves in time, and "lend" in held room that it must give back;
+    - "hold" and "timedHold" keep the placements for the job, and "lift" ends its hold;
     - "brokenGang" stops what is left of a gang, whose job is then its own victim;
-    - "hold" keeps the placements for the job, and "lift" ends its hold;
     - "rebind" trades the job's nominations for placements where it can start at once.
 
     `lifted_holds` names the other jobs whose held resources this job takes.
     """
 
-    rule: Literal[Rule, "hold", "lift", "rebind"]
+    rule: Literal[Rule, "lend", "hold", "timedHold", "lift", "rebind"]
     job: int
     placements: tuple[Placement, ...]
     victims: tuple[Victim, ...] = ()

@@ -1,7 +1,7 @@
 """Many jobs as arrays, which is how a restart loads them and how a snapshot sends them.
 
 A job is one column of `rows`: its id, the index of its template, the index of its queue in file order, since when it
-has waited, and where its name is in `names`. A million jobs of one sweep share one template.
+has waited, when it was submitted, and where its name is in `names`. A million jobs of one sweep share one template.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ Rows = NDArray[np.int64]
 class JobBatch:
     """A `JobsAdded` in a form that can be edited. `rows[JobBatch.ID]` has the jobs' ids, and so on."""
 
-    ID, TEMPLATE, QUEUE, SINCE_MS, NAME_AT, NAME_LENGTH = range(6)
+    ID, TEMPLATE, QUEUE, SINCE_MS, SUBMITTED_MS, NAME_AT, NAME_LENGTH = range(7)
 
     templates: list[JobTemplate]
     names: bytes
@@ -29,17 +29,20 @@ class JobBatch:
 
     @classmethod
     def of(cls, templates: list[JobTemplate], names: Sequence[str], rows: Iterable[Sequence[int] | Rows]) -> Self:
-        """`rows` are those from `ID` to `SINCE_MS`. Names are ASCII, so their lengths count bytes too."""
+        """`rows` are those from `ID` to `SUBMITTED_MS`. Names are ASCII, so their lengths count bytes too."""
         lengths = np.fromiter(map(len, names), np.int64, len(names))
         return cls(templates, "".join(names).encode(), np.array([*rows, lengths.cumsum() - lengths, lengths], np.int64))
 
     @classmethod
-    def of_words(cls, names: str, rows: Iterable[Rows]) -> Self:
-        """As `of`, for at least one job, with a space between two names. `joined` gives it its templates."""
+    def of_words(cls, names: str, rows: Sequence[Rows]) -> Self:
+        """As `of`, for at least one job, with a space between two names. `joined` gives it its templates.
+
+        `rows` end with `SINCE_MS`, which is taken for `SUBMITTED_MS` too.
+        """
         text = f"{names} ".encode()
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(" "))
         lengths = np.diff(ends, prepend=-1) - 1
-        return cls([], text, np.array([*rows, ends - lengths, lengths], np.int64))
+        return cls([], text, np.array([*rows, rows[-1], ends - lengths, lengths], np.int64))
 
     @classmethod
     def unpack(cls, added: JobsAdded) -> Self:

@@ -76,7 +76,7 @@ class QueueSpec(Record, frozen=True):
     shrinks_for_waiting: bool | None = None
 
 
-class ReservationSpec(Record, frozen=True):
+class ReservationSpec(Record, frozen=True, cache_hash=True):
     """Its nodes are those that it names, if it names any, and that have the labels that it requires."""
 
     name: str

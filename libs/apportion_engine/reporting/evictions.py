@@ -6,6 +6,7 @@ from apportion.amounts import MILLI
 from apportion.views import Eviction, Rule
 from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.policy.loss import lost_ms
 from apportion_engine.policy.preemptor import Justification, Preemptor
 from apportion_engine.policy.scenario import Scenario
 from apportion_engine.session import Session
@@ -28,6 +29,8 @@ def describe_evictions(session: Session, preemptor: Preemptor, scenario: Scenari
         elif (justification := next(justifications)) == "jobPriority":
             ours, theirs = job.record.priority, victim.job.record.priority
             message = f"Preempted {purpose}. That job has priority {ours}, and this one has {theirs}."
+        elif justification == "shrink":
+            message = f"Gave up a spare replica {purpose}, which could not start. Its queue has shrinkForWaiting."
         else:
             key = victim.job.queue, justification
             cause = causes.get(key) or causes.setdefault(key, _why_reclaimed(session, preemptor, *key))
@@ -42,16 +45,17 @@ def describe_broken_gang(job: Job, now_ms: int) -> Eviction:
     return _eviction(job.in_replica_order(), False, "brokenGang", None, message, now_ms)
 
 
-def describe_drain(allocations: Collection[Allocation], cause: str, now_ms: int) -> Eviction:
-    return _eviction(allocations, False, "drain", None, f"Stopped because {cause}.", now_ms)
+def describe_stop(
+    allocations: Collection[Allocation], rule: Rule, for_job: Job | None, cause: str, now_ms: int
+) -> Eviction:
+    return _eviction(allocations, False, rule, for_job, f"Stopped because {cause}.", now_ms)
 
 
 def gpu_seconds(allocations: Collection[Allocation], now_ms: int) -> float | None:
-    """The GPU time of these allocations so far. None if the age of one is unknown."""
+    """The GPU time that stopping these allocations loses at most. None if the age of one is unknown."""
     if any(each.since_ms <= LONG_AGO_MS for each in allocations):
         return None
-    ran = (each for each in allocations if not each.is_nominated)
-    return round(sum(each.footprint.gpu * max(now_ms - each.since_ms, 0) for each in ran) / MILLI / 1000, 3)
+    return round(sum(each.footprint.gpu * lost_ms(each, now_ms) for each in allocations) / MILLI / 1000, 3)
 
 
 def _why_reclaimed(session: Session, preemptor: Preemptor, leaf: Queue, justification: Justification) -> str:
@@ -82,7 +86,9 @@ def _eviction(
     seconds = gpu_seconds(allocations, now_ms)
     if seconds:
         length, word = next((length, word) for length, word in _TIME_UNITS if seconds >= length or length == 1)
-        message += f" This attempt had run for {seconds / length:.1f} GPU {word}."
+        has_checkpoints = next(iter(allocations)).job.record.checkpoint_ms
+        verb = "With its checkpoints, it loses at most" if has_checkpoints else "This attempt had run for"
+        message += f" {verb} {seconds / length:.1f} GPU {word}."
     return Eviction(
         job=next(iter(allocations)).job.name,
         replicas=[each.replica for each in allocations],

@@ -9,7 +9,6 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,15 +26,9 @@ from apportion_engine.policy.admission import admitted_options, exceeded_at_most
 from apportion_engine.records.values import Request, nearest_thousandths
 from apportion_engine.reporting.borrowers import Borrowers
 from apportion_engine.reporting.other_shards import find_elsewhere, write_selector
+from apportion_engine.reporting.outlook import Outlook, Outlooks
 from apportion_engine.reporting.shortages import ShortageFinder, Shortages
 from apportion_engine.session import Session
-
-
-class Outlook(NamedTuple):
-    """When a waiting job is expected to start, if that can be known, and how many jobs of its queue are ahead of it."""
-
-    start_ms: int | None
-    jobs_ahead: int
 
 
 class PendingReasons:
@@ -58,7 +51,7 @@ class PendingReasons:
         return self._known[key]
 
     def outlook(self, job: Job) -> Outlook:
-        return Outlook(None, 0)
+        return self._outlooks.of(job)
 
     def _own_reason(self, job: Job) -> str | None:
         """The reasons that are particular to one job."""
@@ -237,6 +230,10 @@ class PendingReasons:
     @cached_property
     def _shortages(self) -> ShortageFinder:
         return ShortageFinder(self._state.layout)
+
+    @cached_property
+    def _outlooks(self) -> Outlooks:
+        return Outlooks(self._session, self._shortages)
 
     @cached_property
     def _borrowers(self) -> Borrowers:

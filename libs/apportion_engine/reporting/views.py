@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from apportion.amounts import CPU, GPU, MILLI, plain
-from apportion.views import NodeView, Numbers, PoolView, QueueView, ReplicaView
+from apportion.views import GPU_HOUR, NodeView, Numbers, PoolView, QueueView, ReplicaView
 from apportion_engine.model import columns
 from apportion_engine.model.columns import POOL, UNBOUNDED, Footprint
 from apportion_engine.model.entities import Allocation, Node
@@ -161,6 +161,7 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
                 allocated=numbers((name, allocated.get(name, 0)) for name in shown),
                 requested=numbers((name, requested[name]) for name in shown),
                 fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
+                used_gpu_hours=round(queue.past_usage / GPU_HOUR, 3) if state.settings.usage_half_life_ms else None,
             )
         )
     return views

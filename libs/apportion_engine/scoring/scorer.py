@@ -61,8 +61,8 @@ class Scorer:
         self._offered = self._ask(lambda table: table.place([ask for ask, _ in asks], [count for _, count in asks]))
         return self._offered
 
-    def has_scores_for(self, shape: Shape) -> bool:
-        return self._table is not None and self._table.has(Ask(shape))
+    def has_scores_for(self, ask: Ask) -> bool:
+        return self._table is not None and self._table.has(ask)
 
     def _ask(self, question: Callable[[Table], T]) -> T:
         try:

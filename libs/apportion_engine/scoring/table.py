@@ -10,7 +10,7 @@ from apportion_engine.arrays import Ints, with_room
 from apportion_engine.model.columns import GPU, plus
 from apportion_engine.model.entities import Binding, Node
 from apportion_engine.model.free_resources import FreeResources
-from apportion_engine.model.layout import Fit, Layout
+from apportion_engine.model.layout import OPEN, Access, Fit, Layout
 from apportion_engine.model.shapes import Shape
 from apportion_engine.scoring.arrays import GROUP, NO_FIT, NO_OPTION, POLICIES, SLOT_FIELDS, Arrays, Kernels
 from apportion_engine.scoring.mix import Mix
@@ -27,6 +27,7 @@ class Ask(NamedTuple):
     """A shape. `admitted` has a flag for each [kind, option] of its `Fit`, or is empty if its queue admits all."""
 
     shape: Shape
+    access: Access = OPEN
     admitted: bytes = b""
 
 
@@ -45,7 +46,7 @@ class Table:
         self._kernels, self._layout, self._free_on = kernels, layout, free_on
         self._slots: dict[Ask, int] = {}
         self._details: list[_Slot] = []
-        self._rankings: dict[int, int] = {}  # By match.
+        self._rankings: dict[tuple[int, Access], int] = {}  # By match and access.
         self._demand_rows = 0
         xp, nodes, width = kernels.xp, len(layout.rows), layout.width
         groups, expected = -(-nodes // GROUP), mix.shapes.shape[1]
@@ -132,7 +133,7 @@ class Table:
             self._demand[row : self._demand_rows] = demand
             self._slots[ask] = len(self._slots)
             self._details.append(_Slot(fit, row, -(-dict(fit.most.charge).get(GPU, 0) // MILLI)))
-            slots.append((row, 0 if fit.uniform else 2, self._ranking_of(fit), 0))
+            slots.append((row, 0 if fit.uniform else 2, self._ranking_of(fit, ask.access), 0))
         self._kernels.write(self._arrays.slots[first_slot : len(self._slots)], np.array(slots, np.int64))
         if len(self._demand) > len(self._arrays.demand):
             self._arrays = self._arrays._replace(demand=self._kernels.xp.asarray(self._demand))
@@ -149,8 +150,8 @@ class Table:
         demand[~(np.frombuffer(admitted, np.bool_) if admitted else resolved.possible.ravel()), GPU] = NO_OPTION
         return demand
 
-    def _ranking_of(self, fit: Fit) -> int:
-        if fit.match not in self._rankings:
-            self._kernels.write(self._arrays.ranks[len(self._rankings)], fit.ranks)
-            self._rankings[fit.match] = len(self._rankings)
-        return self._rankings[fit.match]
+    def _ranking_of(self, fit: Fit, access: Access) -> int:
+        if (key := (fit.match, access)) not in self._rankings:
+            self._kernels.write(self._arrays.ranks[len(self._rankings)], self._layout.reserved.ranks(fit.ranks, access))
+            self._rankings[key] = len(self._rankings)
+        return self._rankings[key]

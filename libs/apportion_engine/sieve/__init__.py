@@ -13,11 +13,13 @@ nothing: the actions work out each job that it lets through, with the rules of `
     sifting.py         kernels: which groups could start under a rule
     sifting_holds.py   kernels: which groups could get a hold, and where
     walk.py            kernels: taking victims in order until nodes have room
+    cheapest.py        kernels: the same, in the order of what they lose
     ordering.py        kernel: keeping the runs sorted
     entries.py         the kernels that Python calls
     sieve.py           the one interface to them
 
-Where it is unsure, it lets a job through. The one exception is in `rights._access_to_a_borrower`.
+Where it is unsure, it lets a job through. There are two exceptions: `rights._access_to_a_borrower`, and that it does
+not move a victim to a node which a reservation closes to the waiting job.
 tests/property/test_sieve.py compares it with the actions.
 """
 

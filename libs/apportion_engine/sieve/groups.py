@@ -7,8 +7,9 @@ import numpy as np
 
 from apportion_engine.arrays import Ints, RowNumbers, with_room
 from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.entities import ID_MASK, PRIORITY_SHIFT, Job
+from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import ID_MASK, PRIORITY_SHIFT, STANDING_SHIFT, turn_of
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
 from apportion_engine.sieve import tables as t
@@ -55,8 +56,7 @@ class GroupArrays:
             self.table[row, t.WAITING_SINCE :] = self._waits(self._state.jobs[self.table.item(row, t.JOB)])
 
     def in_rank_order(self, rows: Ints) -> Ints:
-        table = self.table[rows]
-        return rows[np.lexsort((table[:, t.JOB], table[:, t.STANDING], -table[:, t.PRIORITY]))]
+        return rows[np.lexsort(_rank_columns(self.table[rows]))]
 
     def row_for(self, job: Job) -> Ints:
         """One job, in the form of a row of the table."""
@@ -75,9 +75,10 @@ class GroupArrays:
         self.table[[row_of[group] for group in groups]] = rows
 
     def _fields(self, key: SchedulingKey, rank: int) -> tuple[int, ...]:
-        request, standing = self._layout.fit(key.shape).row, rank >> 64 & 3
-        priority = -(rank >> PRIORITY_SHIFT)
-        return request, self._number[key.queue], key.increment, key.preemptible, priority, standing, rank & ID_MASK
+        request, standing = self._layout.fit(key.shape).row, rank >> STANDING_SHIFT & 3
+        of_key = key.increment, key.preemptible, key.time_limit_ms or t.NO_LIMIT, key.grace_ms or 0
+        of_rank = -(rank >> PRIORITY_SHIFT), standing, turn_of(rank), rank & ID_MASK
+        return request, self._number[key.queue], *of_key, *of_rank
 
     def _waits(self, job: Job) -> tuple[int, int]:
         return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)
@@ -96,12 +97,24 @@ class Shortlist:
         """Drop those that the tentative changes since have left without a chance."""
         self._rows = self._sift(self._rows)
 
+    def shortest_first(self) -> list[SchedulingKey]:
+        """By time limit and grace, and then by rank, the first last."""
+        table = self._groups.table[self._rows]
+        order = np.lexsort((*_rank_columns(table), table[:, t.TIME_LIMIT] + table[:, t.GRACE]))[::-1]
+        keys: list[SchedulingKey] = self._groups.keys[self._rows[order]].tolist()
+        return keys
+
     def by_leaf(self) -> dict[Queue, list[SchedulingKey]]:
         """Each leaf's keys by the rank of their first jobs, the best last."""
         if not self._rows.size:
             return {}
         table = self._groups.table[self._rows]
-        order = np.lexsort((table[:, t.JOB], table[:, t.STANDING], -table[:, t.PRIORITY], table[:, t.LEAF]))[::-1]
+        order = np.lexsort((*_rank_columns(table), table[:, t.LEAF]))[::-1]
         keys, leaves = self._groups.keys[self._rows[order]].tolist(), table[order, t.LEAF]
         starts = [0, *((leaves[1:] != leaves[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
         return {keys[start].queue: keys[start:end] for start, end in pairwise(starts)}
+
+
+def _rank_columns(table: Ints) -> tuple[Ints, ...]:
+    """For `np.lexsort`."""
+    return table[:, t.JOB], table[:, t.TURN], table[:, t.STANDING], -table[:, t.PRIORITY]

@@ -8,14 +8,18 @@ import numpy as np
 from apportion_engine.arrays import with_room
 from apportion_engine.model.entities import Node
 from apportion_engine.model.free_resources import FreeResources
+from apportion_engine.model.layout import Reservations
 from apportion_engine.model.state import State
 from apportion_engine.sieve import tables as t
 
 _REMEMBERED_GAINS = 1 << 12
+_MAX_VIEWS = 64
+
+FreeOn = Callable[[Node], FreeResources]
 
 
 class NodeArrays:
-    def __init__(self, state: State, kernels: ModuleType, free_on: Callable[[Node], FreeResources]) -> None:
+    def __init__(self, state: State, kernels: ModuleType, free_on: FreeOn) -> None:
         self._state, self._layout, self._kernels, self._free_on = state, state.layout, kernels, free_on
         self._version = -1
         self._devices_of: dict[int, tuple[int, int]] = {}  # By row: where its devices begin, and the room for them.
@@ -25,7 +29,8 @@ class NodeArrays:
         self._most, self._gains, self._counters = (
             np.zeros(it, np.int64) for it in (self._layout.width, _REMEMBERED_GAINS, t.COUNTER_FIELDS)
         )
-        self._room = self._arrays()
+        self._room = self._views_of = self._arrays()
+        self._views: dict[Reservations, t.Room] = {}
 
     def current(self) -> t.Room:
         layout, changed = self._layout, self._state.changed_nodes.take(self)
@@ -44,6 +49,19 @@ class NodeArrays:
         if given or has_new_nodes:
             self._kernels.load(self._room, np.array(given, np.int64), has_new_nodes)
         return self._room
+
+    def without(self, closed: Reservations) -> t.Room:
+        """`current`, with the nodes of these reservations unusable. Each such view remembers for itself what fits."""
+        room = self.current()
+        if not closed:
+            return room
+        if self._views_of is not room or len(self._views) > _MAX_VIEWS:
+            self._views_of, self._views = room, {}
+        if closed not in self._views:
+            is_usable = room.is_usable.copy()
+            is_usable[self._layout.reserved.rows(closed).nonzero()] = False
+            self._views[closed] = room._replace(is_usable=is_usable, known=np.zeros_like(room.known))
+        return self._views[closed]
 
     def _arrays(self) -> t.Room:
         layout, rows = self._layout, len(self._layout.rows)

@@ -1,5 +1,6 @@
 """The queue tree with its usage, bounds and shares, in arrays."""
 
+from collections.abc import Iterable
 from operator import sub
 
 import numpy as np
@@ -53,6 +54,11 @@ class QueueArrays:
                 self.queues[[self.number[queue] for queue in stale], t.CEILING : t.SPARE] = rows
         self.columns[t.VARIES] = self._state.varying_columns
 
+    def leaves_of(self, names: Iterable[str]) -> list[int]:
+        """The numbers of the leaves that are, or are below, these queues."""
+        by_name = self._state.tree.by_name
+        return [self.number[leaf] for name in names if name in by_name for leaf in by_name[name].leaves()]
+
     def _usage(self, queue: Queue) -> list[int]:
         of_limit = list(map(sub, queue.limit, queue.allocated))
         of_quota = list(map(sub, queue.quota, queue.non_preemptible))
@@ -73,7 +79,7 @@ class QueueArrays:
         first_child = 0
         for queue in (state.tree.root, *state.tree.top_down):
             min_runtime_ms = 0 if state.protected_until_ms else queue.min_runtime_ms
-            own = number[queue.parent], queue.spec.priority, queue.index, min_runtime_ms
+            own = number[queue.parent], queue.spec.priority, queue.index, min_runtime_ms, queue.shrinks_for_waiting
             self.tree[number[queue], : t.FIRST_RUN] = *own, len(queue.children), first_child
             self.tree[[number[child] for child in queue.children], t.HEAP_PLACE] = range(len(queue.children))
             first_child += len(queue.children)

@@ -7,6 +7,7 @@ from math import inf
 
 from apportion_engine.compiling import compiled
 from apportion_engine.model.columns import GPU
+from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.bounds import estimate, freed_by
 from apportion_engine.sieve.room import fits_somewhere
@@ -136,6 +137,44 @@ def gpus_freed(w: Work, run: int, above_floor: float) -> float:
 
 
 @compiled
+def may_preempt(w: Work, run: int, job: Array) -> bool:
+    """`Preemptor.may_disturb` and `may_stop_whole`. If not, the same goes for all later runs of the leaf."""
+    if w.runs[run, t.RUN_PRIORITY] != job[t.PRIORITY]:
+        return bool(w.runs[run, t.RUN_PRIORITY] < job[t.PRIORITY])
+    return bool(w.tree[job[t.LEAF], t.SHRINKS] and not job[t.STANDING] and not w.runs[run, t.IS_MINIMUM])
+
+
+@compiled
+def loss(w: Work, s: Setting, run: int) -> float:
+    """`loss.loss_of`, for this replica alone."""
+    ran_ms = s.now_ms + w.runs[run, t.NEGATED_SINCE]
+    lost_ms = min(max(ran_ms, 0), w.runs[run, t.CHECKPOINT]) if ran_ms < t.NO_LIMIT // 2 else 0
+    return float(lost_ms) * float(max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1))
+
+
+@compiled
+def may_move(r: Room, w: Work, s: Setting, job: Array, run: int) -> bool:
+    """What `Preemptor.may_move` says about lost work."""
+    lost = loss(w, s, run)
+    is_charged_as_estimated = r.requests[job[t.REQUEST], rq.UNIT, GPU] == rq.FIXED
+    most = s.max_move_loss_ms * max(estimate(r, job, GPU), 1.0) if is_charged_as_estimated else inf
+    if s.max_move_loss_ms == 0 or (s.max_move_loss_ms > 0 and lost * t.ALMOST > most):
+        return False
+    ours, is_in_quota = job[t.LEAF], True
+    while lost and ours != t.ROOT and not s.strict_priority:
+        theirs = w.runs[run, t.RUN_LEAF]
+        while theirs != t.ROOT and w.tree[theirs, t.PARENT] != w.tree[ours, t.PARENT]:
+            theirs = w.tree[theirs, t.PARENT]
+        if theirs == ours:
+            return True
+        is_in_quota = is_in_quota and stays_within(r, w, job, ours, t.QUOTA)
+        if theirs != t.ROOT:
+            return is_in_quota or is_above(w, theirs, t.ALLOCATED, t.QUOTA)
+        ours = w.tree[ours, t.PARENT]
+    return True
+
+
+@compiled
 def could_move(r: Room, w: Work, s: Setting, run: int) -> bool:
     return s.moves == t.ANYWHERE or (s.moves == t.TO_WHAT_IS_FREE and fits_somewhere(r, w.runs[run, t.RUN_REQUEST]))
 
@@ -143,10 +182,8 @@ def could_move(r: Room, w: Work, s: Setting, run: int) -> bool:
 @compiled
 def is_behind(w: Work, run: int, job: Array) -> bool:
     """Whether the run's job would come after this one in one queue."""
-    priority = w.runs[run, t.RUN_PRIORITY]
-    return bool(
-        priority < job[t.PRIORITY] or (priority == job[t.PRIORITY] and -w.runs[run, t.NEGATED_JOB] > job[t.JOB])
-    )
+    theirs = -w.runs[run, t.RUN_PRIORITY], -w.runs[run, t.NEGATED_TURN], -w.runs[run, t.NEGATED_JOB]
+    return bool(theirs > (-job[t.PRIORITY], job[t.TURN], job[t.JOB]))
 
 
 @compiled
@@ -159,7 +196,7 @@ def overtook(w: Work, run: int, job: Array) -> bool:
 
 @compiled
 def gives_way(w: Work, hold: int, job: Array) -> bool:
-    """`holds.hold_gives_way`."""
+    """`holds.has_waited_longer`."""
     since_ms = -w.runs[hold, t.NEGATED_SINCE]
     if (since_ms, -w.runs[hold, t.NEGATED_JOB]) < (job[t.WAITING_SINCE], job[t.JOB]):
         return False

@@ -192,6 +192,14 @@ def fit_somewhere(r: Room, requests: Array) -> None:
 
 
 @_entry
+def count_on_each_node(r: Room, request: int) -> None:
+    """Leave in each node's COUNT whether a replica fits there."""
+    r = by_reference(r)
+    for node in range(len(r.nodes)):
+        r.nodes[node, t.COUNT] = count_on(r, request, node, t.ACTUAL, 1)
+
+
+@_entry
 def load(r: Room, given: Array, are_gains: bool) -> None:
     """`given` has for each node its row, where its devices begin, their number, its free columns, and its devices."""
     r = by_reference(r)

@@ -10,6 +10,7 @@ from apportion_engine.arrays import Ints, RowNumbers, with_room
 from apportion_engine.model.columns import Footprint, plus
 from apportion_engine.model.entities import Allocation, Job, Node
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.ranks import turn_of
 from apportion_engine.model.state import State
 from apportion_engine.sieve import tables as t
 
@@ -58,10 +59,13 @@ class RunArrays:
                 self.allocation_at.pop(row, None)
         return self._order[: self._length]
 
+    def rows_of(self, allocations: Iterable[Allocation]) -> list[int]:
+        return [self._row_of[each.node][each, each.phase] for each in allocations]
+
     @contextmanager
     def protecting(self, allocations: Collection[Allocation]) -> Iterator[None]:
         """Meanwhile these, which can be stopped, count as if they could not."""
-        rows = [self._row_of[each.node][each, each.phase] for each in allocations]
+        rows = self.rows_of(allocations)
         for row in rows:
             self.table[row, t.IS_STOPPABLE] = False
         try:
@@ -123,8 +127,18 @@ class RunArrays:
                     *plus(zeros, footprint.on_node),
                     *plus(zeros, footprint.charge),
                 ]
-            values += bucket, job.record.priority, is_minimum, -job.id, -since_ms, node.row, replica
+            values += (
+                bucket,
+                job.record.priority,
+                is_minimum,
+                -turn_of(job.base_rank),
+                -job.id,
+                -since_ms,
+                node.row,
+                replica,
+            )
             values += self._number[job.queue], self._layout.fit(job.shape).row, is_stoppable, job in self._minimum_of
+            values += job.record.checkpoint_ms or t.NO_LIMIT, len(job.active) if is_minimum else 1
             values += *_devices(gpus), *amounts[footprint]
         self.table = with_room(self.table, self._numbers.end)
         self.table[rows] = np.array(values, np.int64).reshape(len(rows), self.table.shape[1])

@@ -1,21 +1,23 @@
 """The one interface to the sieve. Each answer is for the state as it is then, with a session's tentative changes."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
 from importlib import import_module
+from itertools import compress
 from types import ModuleType
 
 import numpy as np
 
-from apportion_engine.arrays import Ints
+from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
-from apportion_engine.model.entities import Allocation, Job, Node
+from apportion_engine.model.entities import NEVER, Allocation, Job, Node
+from apportion_engine.model.layout import Reservations
 from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
 from apportion_engine.session import Session
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.groups import GroupArrays, Shortlist
-from apportion_engine.sieve.nodes import NodeArrays
+from apportion_engine.sieve.nodes import FreeOn, NodeArrays
 from apportion_engine.sieve.queues import QueueArrays
 from apportion_engine.sieve.runs import RunArrays
 from apportion_engine.sieve.tables import Moves, Way
@@ -37,11 +39,25 @@ class Sieve:
     def fitting(self, session: Session, counts_stopping_as_free: bool) -> Shortlist:
         """The groups whose increment could be admitted, and fit in free resources."""
 
-        def sift(rows: Ints) -> Ints:
-            room, work = self._arrays(session, Way.FREE, counts_stopping_as_free)
-            return rows[: self._kernels.sift_fitting(room, work, self._groups.table, rows)]
+        free_on = Node.free_later if counts_stopping_as_free else Node.free_now
+        return self._fitting(session, self._current().all_rows(), free_on)
 
-        return Shortlist(self._current(), self._groups.all_rows(), sift)
+    def fitting_but_for_holds(self, session: Session, only_preemptible: bool, for_ms: int | None) -> Shortlist:
+        """As `fitting`, if nothing were held. With `for_ms`, only those whose limit and grace are no longer."""
+        rows = self._current().oldest_first()
+        table = self._groups.table[rows]
+        is_short = table[:, t.TIME_LIMIT] + table[:, t.GRACE] <= (NEVER if for_ms is None else for_ms)
+        return self._fitting(
+            session, rows[is_short & (table[:, t.PREEMPTIBLE] >= only_preemptible)], Node.free_but_for_holds
+        )
+
+    def _fitting(self, session: Session, rows: Ints, free_on: FreeOn) -> Shortlist:
+        def sift(rows: Ints, closed: Reservations) -> Ints:
+            room, work = self._arrays(session, Way.FREE, free_on, closed)
+            with_holds = free_on is not Node.free_but_for_holds
+            return rows[: self._kernels.sift_fitting(room, work, self._groups.table, rows, with_holds)]
+
+        return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
 
     def hopeful(self, session: Session, way: Way, moves: Moves, newest: int = 0) -> Shortlist:
         """The groups whose increment could start if it took all that this way allows.
@@ -49,14 +65,15 @@ class Sieve:
         With `newest`, only among so many: those whose first jobs came last.
         """
 
-        def sift(rows: Ints) -> Ints:
-            room, work = self._arrays(session, way, True)
+        def sift(rows: Ints, closed: Reservations) -> Ints:
+            room, work = self._arrays(session, way, Node.free_later, closed)
             setting, movers = self._setting(session, moves), np.empty(len(work.order), np.int64)
             passed = self._kernels.sift_hopeful(room, work, setting, self._groups.table, rows, int(way), movers)
             session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
             return rows[:passed]
 
-        return Shortlist(self._current(), self._groups.oldest_first()[-newest:], sift)
+        rows = self._current().oldest_first()[-newest:]
+        return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
 
     def due_a_hold(self, session: Session, page: slice | None) -> list[Job]:
         """By rank, the first jobs of the groups that could get a hold. With `page`, only among those of such ranks."""
@@ -66,16 +83,39 @@ class Sieve:
         if not rows.size:
             return []
         groups.note_waits(rows)
-        room, work = self._arrays(session, Way.HOLD, True)
+        room, work = self._arrays(session, Way.HOLD, Node.free_later)
         rows = rows[: self._kernels.sift_due_a_hold(room, work, self._setting(session), groups.table, rows)]
         ids = groups.table[groups.in_rank_order(rows), t.JOB].tolist() if rows.size else []
         return [self._state.jobs[id] for id in ids]
+
+    def first_within_fair_share(self, session: Session) -> Iterator[Iterator[Job]]:
+        """For each leaf, by rank: the first jobs of its groups that could get a hold once they have waited."""
+        rows = self._current().oldest_first()
+        room, work = self._arrays(session, Way.FREE, Node.free_later)
+        self._queues.update_shares(session.shares)
+        rows = rows[: self._kernels.sift_within_fair_share(room, work, self._groups.table, rows)]
+        jobs, groups = self._state.jobs, session.backlog.by_leaf
+        for leaf, keys in Shortlist(self._groups, rows, lambda it: it).by_leaf().items():
+            yield (jobs.by_rank(groups[leaf][key].first_rank) for key in reversed(keys))
+
+    def nodes_with_room(self, session: Session, job: Job, but_for_holds: bool = False) -> list[Node]:
+        """Those on which a replica may fit, once the stopping ones have exited."""
+        self._current()
+        request = session.layout.fit(job.shape).row
+        room = self._nodes(Node.free_but_for_holds if but_for_holds else Node.free_later).without(
+            session.access(job).closed
+        )
+        self._kernels.count_on_each_node(room, request)
+        session.work += len(room.nodes) // _RUNS_PER_STEP
+        return list(map(session.layout.rows.__getitem__, room.nodes[:, t.COUNT].nonzero()[0].tolist()))
 
     def may_fit(self, shapes: Sequence[Shape], counts_stopping_as_free: bool) -> list[int]:
         """For each shape: 0 if no replica fits in free resources, and otherwise 1."""
         self._current()
         requests = np.array([fit.row for fit in map(self._state.layout.fit, shapes)], np.int64)
-        self._kernels.fit_somewhere(self._room(counts_stopping_as_free), requests)
+        self._kernels.fit_somewhere(
+            self._nodes(Node.free_later if counts_stopping_as_free else Node.free_now).current(), requests
+        )
         answers: list[int] = requests.tolist()
         return answers
 
@@ -85,7 +125,7 @@ class Sieve:
     def nodes_but_for_overtakers(self, session: Session, job: Job) -> list[Node]:
         """Those that could take a replica once the job's overtakers have ended, the nearest to free first."""
         row = self._current().row_for(job)
-        room, work = self._arrays(session, Way.HOLD, True)
+        room, work = self._arrays(session, Way.HOLD, Node.free_later, session.access(job).closed)
         self._kernels.count_but_for_overtakers(room, work, row)
         session.work += (len(work.order) + room.counters.item(t.WORK)) // _RUNS_PER_STEP
         overtakers = room.nodes[:, t.TAKEN]
@@ -112,12 +152,52 @@ class Sieve:
         """
         row = self._current().row_for(job)
         wanted = (session.layout.fit(instead).row, 1) if instead else (row.item(t.REQUEST), row.item(t.INCREMENT))
-        room, work = self._arrays(session, way, True)
+        room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
         out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves)
         with self._runs.protecting(without):
             count = self._kernels.walk(room, work, setting, row, int(way), *wanted, min_nodes, out)
+        return self._taken(session, room, out[:count])
+
+    def take_by_loss(
+        self,
+        session: Session,
+        job: Job,
+        way: Way,
+        min_nodes: int,
+        usual: Collection[Allocation],
+        without: Collection[Allocation],
+    ) -> list[tuple[Allocation, bool]]:
+        """As `take_in_order`, those that lose least first. `usual` is what that has given."""
+        row = self._current().row_for(job)
+        room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
+        setting, usual_rows = (
+            self._setting(session, Moves.TO_WHAT_IS_FREE),
+            np.array(self._runs.rows_of(usual), np.int64),
+        )
+        keys, out = np.empty(len(work.runs)), np.empty(len(work.order), np.int64)
+        with self._runs.protecting(without):
+            count = self._kernels.walk_by_loss(room, work, setting, row, int(way), min_nodes, usual_rows, keys, out)
+        return self._taken(session, room, out[:count])
+
+    def _taken(self, session: Session, room: t.Room, runs: Ints) -> list[tuple[Allocation, bool]]:
         session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
-        return [(self._runs.allocation_at[max(run, ~run)], run < 0) for run in out[:count].tolist()]
+        return [(self._runs.allocation_at[max(run, ~run)], run < 0) for run in runs.tolist()]
+
+    def _by_reservations(self, session: Session, sift: Callable[[Ints, Reservations], Ints], rows: Ints) -> Ints:
+        """Sift together the groups to which the same reservations are closed. This repeats `access_of`."""
+        given, now_ms = self._state.reservations, session.now_ms
+        current = [each for each in given.reservations if each.until_ms > now_ms]
+        if not current or not rows.size:
+            return sift(rows, ())
+        table, is_closed = self._groups.table[rows], list[Flags]()
+        for each in current:
+            outlasts = (table[:, t.PREEMPTIBLE] == 0) & (now_ms + table[:, t.TIME_LIMIT] > each.from_ms)
+            has_begun = each.from_ms <= max(now_ms, given.at_ms)
+            is_closed.append((outlasts | has_begun) & ~np.isin(table[:, t.LEAF], self._queues.leaves_of(each.queues)))
+        flags = np.packbits(np.array(is_closed).T.copy(), axis=1)
+        _, examples, kinds = np.unique(flags.view(f"V{flags.shape[1]}").ravel(), return_index=True, return_inverse=True)
+        closed = (tuple(compress(current, (it[example] for it in is_closed))) for example in examples)
+        return np.concatenate([sift(rows[kinds == kind], its) for kind, its in enumerate(closed)])
 
     @cached_property
     def _kernels(self) -> ModuleType:
@@ -129,22 +209,23 @@ class Sieve:
             self._layout, self._queues = state.layout, QueueArrays(state)
             self._groups = GroupArrays(state, self._queues.number)
             self._runs = RunArrays(state, self._kernels, self._queues.number)
-            self._free_now = NodeArrays(state, self._kernels, Node.free_now)
-            self._free_later = NodeArrays(state, self._kernels, Node.free_later)
+            self._node_arrays: dict[FreeOn, NodeArrays] = {}
         self._queues.update_tree()
         return self._groups
 
-    def _arrays(self, session: Session, way: Way, counts_stopping_as_free: bool) -> tuple[t.Room, t.Work]:
+    def _arrays(self, session: Session, way: Way, free_on: FreeOn, closed: Reservations = ()) -> tuple[t.Room, t.Work]:
         queues, runs, order = self._queues, _NO_RUNS, _NO_ORDER
         queues.update_usage()
         if way is not Way.FREE:
             queues.update_shares(session.shares)
             order, runs = self._runs.order(queues.tree), self._runs.table
         work = t.Work(queues.queues, queues.tree, queues.top_down, queues.heaps, queues.columns, runs, order)
-        return self._room(counts_stopping_as_free), work
+        return self._nodes(free_on).without(closed), work
 
-    def _room(self, counts_stopping_as_free: bool) -> t.Room:
-        return (self._free_later if counts_stopping_as_free else self._free_now).current()
+    def _nodes(self, free_on: FreeOn) -> NodeArrays:
+        if free_on not in self._node_arrays:
+            self._node_arrays[free_on] = NodeArrays(self._state, self._kernels, free_on)
+        return self._node_arrays[free_on]
 
     def _setting(self, session: Session, moves: Moves = Moves.NONE) -> t.Setting:
         settings = self._state.settings
@@ -154,6 +235,7 @@ class Sieve:
             settings.hold_after_ms,
             mode != "disabled",
             mode == "strictPriority",
+            -1 if settings.max_move_loss_ms is None else settings.max_move_loss_ms,
             int(moves),
             self._max_work,
         )

@@ -11,7 +11,7 @@ _entry = entries_using(*room.INPUTS, room, bounds, rights)
 
 
 @_entry
-def sift_fitting(r: Room, w: Work, groups: Array, rows: Array) -> int:
+def sift_fitting(r: Room, w: Work, groups: Array, rows: Array, with_holds: bool) -> int:
     """Move the rows that fit in free resources to the front, and return their number."""
     r, w = by_reference(r), by_reference(w)
     kept = 0
@@ -19,7 +19,8 @@ def sift_fitting(r: Room, w: Work, groups: Array, rows: Array) -> int:
         job = groups[row]
         if not (room.could_ever_fit(r, job) and room.fits_somewhere(r, job[t.REQUEST])):
             continue
-        if bounds.admission(r, w, job, True) == bounds.ADMITTED and bounds.is_admitted_on_some_node(r, w, job, True):
+        is_admitted = bounds.admission(r, w, job, with_holds) == bounds.ADMITTED
+        if is_admitted and bounds.is_admitted_on_some_node(r, w, job, with_holds):
             rows[kept] = row
             kept += room.count_in_free(r, job[t.REQUEST], job[t.INCREMENT]) == job[t.INCREMENT]
     return kept
@@ -54,7 +55,9 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
             for run in movers[:mover_count]:
                 if missing <= 0:
                     break
-                missing -= room.take(r, w.runs, run, job[t.REQUEST], job[t.INCREMENT])
+                if rights.may_move(r, w, s, job, run):
+                    missing -= room.take(r, w.runs, run, job[t.REQUEST], job[t.INCREMENT])
+                r.counters[t.WORK] += 1
         kept += missing <= 0
     return kept
 
@@ -69,7 +72,7 @@ def _may_try(r: Room, w: Work, s: Setting, job: Array, way: int) -> bool:
         return bool(job[t.PREEMPTIBLE]) and (_may_use_a_hold(w, s, job) or _fits_in_total(r, w, job, False))
     if way == t.PREEMPT:
         first = w.tree[leaf, t.FIRST_RUN]
-        return bool(first < w.tree[leaf, t.END_RUN] and w.runs[w.order[first], t.RUN_PRIORITY] < job[t.PRIORITY])
+        return bool(first < w.tree[leaf, t.END_RUN] and rights.may_preempt(w, w.order[first], job))
     return rights.stays_within(r, w, job, leaf, t.CEILING)
 
 
@@ -82,9 +85,9 @@ def _may_use_a_hold(w: Work, s: Setting, job: Array) -> bool:
 @compiled
 def _yields_in_leaf(w: Work, hold: int, job: Array) -> bool:
     is_its_own = -w.runs[hold, t.NEGATED_JOB] == job[t.JOB]
-    return bool(
-        w.runs[hold, t.RUN_LEAF] == job[t.LEAF] and (is_its_own or w.runs[hold, t.RUN_PRIORITY] < job[t.PRIORITY])
-    )
+    by_priority, has_a_turn = w.runs[hold, t.RUN_PRIORITY] < job[t.PRIORITY], job[t.TURN] > 0
+    goes_before = by_priority or (has_a_turn and rights.is_behind(w, hold, job))
+    return bool(w.runs[hold, t.RUN_LEAF] == job[t.LEAF] and (is_its_own or goes_before))
 
 
 @compiled
@@ -163,7 +166,7 @@ def _has_room_without_victims(r: Room, w: Work, s: Setting, job: Array, way: int
         above_floor = w.queues[queue, t.ALLOCATED, GPU] - w.queues[queue, t.FLOOR, GPU]
         for run in w.order[w.tree[queue, t.FIRST_RUN] : w.tree[queue, t.END_RUN] if access != t.CLOSED else 0]:
             r.counters[t.WORK] += 1
-            if way == t.PREEMPT and w.runs[run, t.RUN_PRIORITY] >= job[t.PRIORITY]:
+            if way == t.PREEMPT and not rights.may_preempt(w, run, job):
                 break
             if not rights.may_stop(w, s, run):
                 continue
@@ -174,7 +177,8 @@ def _has_room_without_victims(r: Room, w: Work, s: Setting, job: Array, way: int
                 if frees_limit:
                     bounds.add_to_freed(w, run)
             is_of_use = missing > 0 and room.suits(r, request, w.runs[run, t.NODE])
-            if is_of_use and (is_evictable or moves_anywhere or rights.could_move(r, w, s, run)):
+            could_move = is_of_use and not is_evictable and (moves_anywhere or rights.could_move(r, w, s, run))
+            if is_of_use and (is_evictable or (could_move and rights.may_move(r, w, s, job, run))):
                 missing -= room.take(r, w.runs, run, request, job[t.INCREMENT])
             if missing <= 0 and gpus_lacking <= 0 and (not is_over or bounds.is_within_limit(r, w, job, limited, True)):
                 return True

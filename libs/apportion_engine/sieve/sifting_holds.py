@@ -27,10 +27,39 @@ def _is_due_a_hold(r: Room, w: Work, s: Setting, job: Array) -> bool:
     leaf = job[t.LEAF]
     if job[t.STANDING] or s.now_ms - job[t.WAITING_SINCE] < s.hold_after_ms:
         return False
+    is_leaf_free = w.tree[leaf, t.HOLDER] < 0 or rights.gives_way(w, w.tree[leaf, t.HOLDER], job)
+    return is_leaf_free and _is_within_fair_share(r, w, job)
+
+
+@_entry
+def sift_within_fair_share(r: Room, w: Work, groups: Array, rows: Array) -> int:
+    """The same for those that run nothing yet, and would be admitted and within the fair share by themselves."""
+    r, w = by_reference(r), by_reference(w)
+    kept = 0
+    for row in rows:
+        job, rows[kept] = groups[row], row
+        is_possible = room.could_ever_fit(r, job) and not job[t.STANDING] and _is_within_fair_share(r, w, job)
+        kept += is_possible and _is_within_quotas(r, w, job)
+    return kept
+
+
+@compiled
+def _is_within_fair_share(r: Room, w: Work, job: Array) -> bool:
     for column in range(w.columns.shape[1]):
-        if bounds.estimate(r, job, column) * t.ALMOST > w.queues[leaf, t.FAIR_SHARE, column]:
+        if bounds.estimate(r, job, column) * t.ALMOST > w.queues[job[t.LEAF], t.FAIR_SHARE, column]:
             return False
-    return bool(w.tree[leaf, t.HOLDER] < 0 or rights.gives_way(w, w.tree[leaf, t.HOLDER], job))
+    return True
+
+
+@compiled
+def _is_within_quotas(r: Room, w: Work, job: Array) -> bool:
+    queue = t.ROOT if job[t.PREEMPTIBLE] else job[t.LEAF]
+    while queue != t.ROOT:
+        for column in range(w.columns.shape[1]):
+            if bounds.least_charge(r, w, job, column) * t.ALMOST > w.queues[queue, t.QUOTA, column]:
+                return False
+        queue = w.tree[queue, t.PARENT]
+    return True
 
 
 @compiled

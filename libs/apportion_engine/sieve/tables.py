@@ -49,23 +49,27 @@ GAINS, TRIALS, WORK, COUNTER_FIELDS = range(4)
 ) = range(16)  # fmt: skip
 # `tree`. A leaf's runs are from FIRST_RUN to before END_RUN in `order`. The root's are the holds.
 (
-    PARENT, QUEUE_PRIORITY, LISTED, MIN_RUNTIME, CHILDREN, FIRST_CHILD, FIRST_RUN, END_RUN, HOLDER,
+    PARENT, QUEUE_PRIORITY, LISTED, MIN_RUNTIME, SHRINKS, CHILDREN, FIRST_CHILD, FIRST_RUN, END_RUN, HOLDER,
     ACCESS, SUBTREE, CURSOR, HEAD, HEAP_SIZE, HEAP_PLACE, TREE_FIELDS,
-) = range(16)  # fmt: skip
+) = range(17)  # fmt: skip
 ROOT = 0
 # The bits of ACCESS. An OUTRANKED queue may lose down to its floors, and a RECLAIMABLE one its SUBTREE's SPARE.
 CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
 
-# `groups`, and a single job. The last five are of the group's first job. A row with no INCREMENT is unused.
-REQUEST, LEAF, INCREMENT, PREEMPTIBLE, PRIORITY, STANDING, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS = range(10)
-UNKNOWN = -(1 << 62)
+# `groups`, and a single job. The last six are of the group's first job. A row with no INCREMENT is unused.
+(
+    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE,
+    PRIORITY, STANDING, TURN, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS,
+) = range(13)  # fmt: skip
+UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 
-# `runs`. The first seven sort them in victim order. What each takes of its node follows, and then its charge.
+# `runs`. The first eight sort them in victim order. What each takes of its node follows, and then its charge.
 # GPU_BITS has its devices from FIRST_GPU on, and MORE_GPUS counts those that do not fit in it.
 (
-    BUCKET, RUN_PRIORITY, IS_MINIMUM, NEGATED_JOB, NEGATED_SINCE, NODE, REPLICA,
-    RUN_LEAF, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, FIRST_GPU, GPU_BITS, MORE_GPUS, PER_DEVICE, RUN_FIELDS,
-) = range(16)  # fmt: skip
+    BUCKET, RUN_PRIORITY, IS_MINIMUM, NEGATED_TURN, NEGATED_JOB, NEGATED_SINCE, NODE, REPLICA,
+    RUN_LEAF, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, CHECKPOINT, GROUP_SIZE,
+    FIRST_GPU, GPU_BITS, MORE_GPUS, PER_DEVICE, RUN_FIELDS,
+) = range(19)  # fmt: skip
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 
@@ -112,5 +116,6 @@ class Setting(NamedTuple):
     hold_after_ms: int
     in_quota_reclaim: bool
     strict_priority: bool
+    max_move_loss_ms: int  # -1 is unlimited.
     moves: int
     max_work: int

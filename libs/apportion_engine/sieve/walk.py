@@ -84,15 +84,22 @@ def _find_head(r: Room, w: Work, s: Setting, job: Array, way: int, request: int,
         return True
     for at in range(w.tree[queue, t.CURSOR], w.tree[queue, t.END_RUN]):
         run = w.order[at]
-        if way == t.PREEMPT and w.runs[run, t.RUN_PRIORITY] >= job[t.PRIORITY]:
+        if way == t.PREEMPT and not rights.may_preempt(w, run, job):
             break
         r.counters[t.WORK] += 1
-        is_of_use = -w.runs[run, t.NEGATED_JOB] != job[t.JOB] and room.suits(r, request, w.runs[run, t.NODE])
-        if is_of_use and rights.may_stop(w, s, run) and (rights.may_evict(w, run) or rights.could_move(r, w, s, run)):
+        if may_take(r, w, s, job, request, run):
             w.tree[queue, t.CURSOR] = at
             _set_head(w, s, queue, run)
             return True
     return False
+
+
+@compiled
+def may_take(r: Room, w: Work, s: Setting, job: Array, request: int, run: int) -> bool:
+    is_of_use = -w.runs[run, t.NEGATED_JOB] != job[t.JOB] and room.suits(r, request, w.runs[run, t.NODE])
+    if not (is_of_use and rights.may_stop(w, s, run)):
+        return False
+    return rights.may_evict(w, run) or (rights.could_move(r, w, s, run) and rights.may_move(r, w, s, job, run))
 
 
 @compiled

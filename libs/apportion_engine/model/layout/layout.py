@@ -19,6 +19,7 @@ from apportion_engine.model.layout.fit import Fit
 from apportion_engine.model.layout.matches import EXCLUDED, NOWHERE, Wanted
 from apportion_engine.model.layout.node_table import NodeTable
 from apportion_engine.model.layout.request_rows import AMOUNT, EMPTY, ESTIMATE, INFO, MATCH, UNIT, Resolved
+from apportion_engine.model.layout.reserved import ReservedNodes
 from apportion_engine.model.requests import Offers
 from apportion_engine.model.shapes import Shape
 
@@ -44,6 +45,7 @@ class Layout(NodeTable):
         self._uncounted: list[int] = []
         self._resolved: dict[Fit, Resolved] = {}  # The latest few.
         self._sweep_at = _MIN_FITS_TO_SWEEP
+        self.reserved = ReservedNodes(self)
         for node in nodes:
             self._write(node, node.spec)
         self._sum_up()

@@ -11,6 +11,7 @@ from apportion_engine.records.changes import NodeSet
 from apportion_engine.records.values import Selector
 
 EXCLUDED = -1
+WORST_RANK = 33  # A job prefers at most 16 labels.
 NOWHERE = 0
 """The match that excludes every node."""
 

@@ -1,0 +1,51 @@
+"""Adding up each queue's past use, under `usageHalfLife`.
+
+Use fades as it is added, so one GPU that runs for ever comes to 1.44 half-lives of GPU time, and no more. Only the
+applier works this out, in floats. Everyone else gets the integers of its `UsageSet`.
+"""
+
+from collections import Counter
+from math import expm1, log
+
+from apportion_engine.model.entities import Allocation
+from apportion_engine.model.state import State
+from apportion_engine.records.changes import UsageSet
+
+_SHORTEST_PERIOD_MS, _LONGEST_PERIOD_MS, _PERIODS_PER_HALF_LIFE = 1000, 600_000, 32
+
+
+class UsageMeter:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._of_ended = Counter[str]()  # Since the last `UsageSet`.
+
+    @property
+    def due_ms(self) -> int | None:
+        """When the next `UsageSet` is due. That is soon after a replica has ended, when a job may start."""
+        state, half_life_ms = self._state, self._state.settings.usage_half_life_ms
+        if not half_life_ms or not (self._of_ended or state.allocations or state.past_usage.by_queue):
+            return None
+        period_ms = 0 if self._of_ended else min(half_life_ms // _PERIODS_PER_HALF_LIFE, _LONGEST_PERIOD_MS)
+        return state.past_usage.at_ms + max(period_ms, _SHORTEST_PERIOD_MS)
+
+    def note_end(self, allocation: Allocation, now_ms: int) -> None:
+        """A replica counts from its launch until it has exited."""
+        if self._state.settings.usage_half_life_ms and (used := self._used(allocation, now_ms)):
+            self._of_ended[allocation.job.queue.name] += used
+
+    def read(self, now_ms: int) -> UsageSet:
+        state, used, self._of_ended = self._state, self._of_ended, Counter()
+        left = 1 + expm1(-(now_ms - state.past_usage.at_ms) / self._mean_life_ms)
+        used.update({name: int(amount * left) for name, amount in state.past_usage.by_queue.items()})
+        for allocation in state.allocations.values():
+            used[allocation.job.queue.name] += self._used(allocation, now_ms)
+        return UsageSet({name: used[name] for name in state.tree.by_name if used[name]}, now_ms)
+
+    @property
+    def _mean_life_ms(self) -> float:
+        return (self._state.settings.usage_half_life_ms or 1) / log(2)
+
+    def _used(self, allocation: Allocation, now_ms: int) -> int:
+        ran_ms = max(now_ms - max(allocation.since_ms, self._state.past_usage.at_ms), 0)
+        faded_ms = -expm1(-ran_ms / self._mean_life_ms) * self._mean_life_ms
+        return 0 if allocation.is_nominated else round(allocation.footprint.gpu * faded_ms)

@@ -1,0 +1,168 @@
+"""When a waiting job will have room, going only by the ends that time limits make certain.
+
+Say a job needs 4 GPUs on one node. Node A runs two jobs of 2 GPUs, which end in 1 and 5 hours, and node B runs one of
+4, which ends in 3. Then it has room in 3 hours, on B. Nothing here changes the state, and the job's own hold must be
+lifted.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import NamedTuple
+
+from apportion_engine.model.columns import GPU, Charge, total
+from apportion_engine.model.ends import OVERRUN_MS
+from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Node
+from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
+from apportion_engine.model.queues import Queue
+from apportion_engine.policy.admission import usage_with_holds
+from apportion_engine.policy.scenario import VictimGroup
+from apportion_engine.session import Session
+
+_ENDS_PER_STEP = 4  # Looking at so many takes as long as one step of `Session.work`.
+_LEAST_LEEWAY_MS, _MOST_LEEWAY_MS = 60_000, 600_000
+
+
+class Room(NamedTuple):
+    """By `at_ms` the increment fits in these free resources. `freed_ms` is when each node last gains some."""
+
+    at_ms: int
+    free: dict[Node, FreeResources]
+    freed_ms: dict[Node, int]
+
+
+def earliest_room(
+    session: Session,
+    job: Job,
+    with_room: Iterable[Node],
+    *,
+    begin_ms: int | None = None,
+    until_ms: int = NEVER,
+    within_fair_share: bool = False,
+) -> Room | None:
+    """From `begin_ms` on, or else from now. `with_room` are the nodes on which a replica may fit already.
+
+    It leaves out the nodes that a reservation closes to the job at the time that it finds.
+    """
+    state, closed = session.state, frozenset[Node]()
+    begin_ms, with_room = session.now_ms if begin_ms is None else begin_ms, list(with_room)
+    at_ms = begin_ms
+    while True:
+        closed |= session.closed_to(job, at_ms)
+        room = _first_room(session, job, with_room, closed, (begin_ms, until_ms), within_fair_share)
+        if room is None or room.at_ms == at_ms or not state.reservations.reservations:
+            return room
+        at_ms = room.at_ms
+
+
+def _first_room(
+    session: Session,
+    job: Job,
+    with_room: list[Node],
+    closed: frozenset[Node],
+    between_ms: tuple[int, int],
+    within_fair_share: bool,
+) -> Room | None:
+    fit, increment, (at_ms, until_ms) = session.layout.fit(job.shape), job.increment, between_ms
+    charge = tuple((column, amount * increment) for column, amount in fit.least.charge)
+    bounds, least_gpu = _Bounds(session, job, charge, within_fair_share), dict(fit.least.charge).get(GPU, 0)
+    free, freed_ms = dict[Node, FreeResources](), dict[Node, int]()
+    counts = {it: count_in(fit.options_on(it), it.free, it.devices) for it in with_room if it not in closed}
+    count, seen = sum(counts.values()), 0
+    for seen, each in enumerate(session.state.ends.soonest_first(session.now_ms, until_ms), 1):  # noqa: B007
+        if count >= increment and bounds.are_kept and each.end_ms > at_ms:
+            break
+        node, at_ms = each.node, max(at_ms, each.end_ms)
+        bounds.count_as_ended(each)
+        left = free.get(node) or free.setdefault(node, (node.free.copy(), node.devices.copy()))
+        shift(*left, each.footprint, each.gpus, 1)
+        if left[0][GPU] >= least_gpu or not least_gpu:
+            fitting = 0 if node in closed else count_in(fit.options_on(node), *left)
+            count += fitting - counts.get(node, 0)
+            counts[node], freed_ms[node] = fitting, each.end_ms
+    session.work += (seen + len(with_room)) // _ENDS_PER_STEP
+    if count < increment or not bounds.are_kept:
+        return None
+    nodes = (node for node, fitting in counts.items() if fitting)
+    return Room(at_ms, {node: free.get(node) or (node.free.copy(), node.devices.copy()) for node in nodes}, freed_ms)
+
+
+def free_by_ms(session: Session, job: Job, bindings: list[Binding]) -> int | None:
+    """When the job can start in exactly these places, within its queue's bounds and fair share. None if unknown."""
+    state, at_ms, by_node = session.state, session.now_ms, defaultdict[Node, list[Binding]](list)
+    for binding in bindings:
+        by_node[binding[0]].append(binding)
+    for node, there in by_node.items():
+        free, devices = node.free.copy(), node.devices.copy()
+        for _, footprint, gpus in there:
+            shift(free, devices, footprint, gpus, -1)
+        known = (each for each in node.allocations if session.now_ms - OVERRUN_MS <= each.end_ms < NEVER)
+        ending = iter(sorted(known, key=attrgetter("end_ms")))
+        while any(is_overbooked(free, devices, footprint, gpus) for _, footprint, gpus in there):
+            if (each := next(ending, None)) is None:
+                return None
+            shift(free, devices, each.footprint, each.gpus, 1)
+            at_ms = max(at_ms, each.end_ms)
+        at_ms = max(at_ms, state.vacated_ms(node.stopping))
+    bounds = _Bounds(session, job, total(footprint.charge for _, footprint, _ in bindings), within_fair_share=True)
+    for each in state.ends.soonest_first(session.now_ms):
+        if bounds.are_kept:
+            break
+        bounds.count_as_ended(each)
+        at_ms = max(at_ms, each.end_ms)
+    is_open = by_node.keys().isdisjoint(session.closed_to(job, at_ms))
+    return at_ms if bounds.are_kept and is_open else None
+
+
+def ends_make_room_as_soon(
+    session: Session,
+    job: Job,
+    victims: Iterable[VictimGroup],
+    with_room: Callable[[], Iterable[Node]],
+    had_a_hold: bool,
+) -> bool:
+    """Whether the job should wait for known ends, instead of stopping these victims, which must still be running.
+
+    *As soon* allows the victims' grace again, between 1 and 10 minutes. Other jobs may take the room when it comes, so
+    a job that has waited that long already goes ahead, unless room is held for it.
+    """
+    state = session.state
+    grace_ms = max((state.grace_ms(victim.job) for victim in victims), default=0)
+    soon_ms = grace_ms + min(max(grace_ms, _LEAST_LEEWAY_MS), _MOST_LEEWAY_MS)
+    if job.is_broken or not (had_a_hold or session.now_ms - job.waiting_since_ms < soon_ms):
+        return False
+    if not any(state.ends.soonest_first(session.now_ms, session.now_ms + soon_ms)):
+        return False
+    room = earliest_room(session, job, with_room(), until_ms=session.now_ms + soon_ms)
+    return room is not None and room.at_ms > session.now_ms
+
+
+class _Bounds:
+    """How much must end before a charge is within the limits and quotas of a job's queues."""
+
+    def __init__(self, session: Session, job: Job, charge: Charge, within_fair_share: bool) -> None:
+        self._excess: dict[tuple[Queue, int, bool], int] = {}  # With whether only non-preemptible work counts.
+        for queue in job.queue.path:
+            allocated, non_preemptible = usage_with_holds(queue)
+            for column, amount in charge:
+                limit = queue.limit[column]
+                if within_fair_share and queue is job.queue:
+                    limit = min(limit, session.shares[queue].fair_share[column])
+                if (excess := allocated[column] + amount - limit) > 0:
+                    self._excess[queue, column, False] = excess
+                if (
+                    excess := non_preemptible[column] + amount - queue.quota[column]
+                ) > 0 and not job.record.preemptible:
+                    self._excess[queue, column, True] = excess
+
+    @property
+    def are_kept(self) -> bool:
+        return not self._excess
+
+    def count_as_ended(self, allocation: Allocation) -> None:
+        job = allocation.job
+        for key in [key for key in self._excess if key[0] in job.queue.path] if self._excess else ():
+            if not (key[2] and job.record.preemptible):
+                self._excess[key] -= dict(allocation.footprint.charge).get(key[1], 0)
+                if self._excess[key] <= 0:
+                    del self._excess[key]

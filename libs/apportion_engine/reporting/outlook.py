@@ -1,0 +1,74 @@
+"""When a waiting job can expect to start, and how many jobs are ahead of it."""
+
+from bisect import bisect_left
+from itertools import chain
+from typing import NamedTuple
+
+from apportion_engine.model.entities import Job
+from apportion_engine.model.queues import Queue
+from apportion_engine.policy.forecast import earliest_room
+from apportion_engine.policy.subtrees import job_outranks
+from apportion_engine.reporting.shortages import ShortageFinder
+from apportion_engine.session import Session
+
+_FEW_GROUPS = 64
+
+
+class Outlook(NamedTuple):
+    """`start_ms` is None where it cannot be known. `jobs_ahead` counts the waiting jobs of its own queue."""
+
+    start_ms: int | None
+    jobs_ahead: int
+
+
+class Outlooks:
+    """Valid until the state changes."""
+
+    def __init__(self, session: Session, shortages: ShortageFinder) -> None:
+        self._session, self._state, self._shortages = session, session.state, shortages
+        self._ranks_in: dict[Queue, list[int]] = {}
+
+    def of(self, job: Job) -> Outlook:
+        ahead = 0 if job in self._state.nominated else self._jobs_ahead(job)
+        start_ms = self._start_ms(job, ahead)
+        return Outlook(None if start_ms is None else max(start_ms, self._session.now_ms), ahead)
+
+    def _jobs_ahead(self, job: Job) -> int:
+        groups = self._state.backlog.by_leaf.get(job.queue, {}).values()
+        if len(groups) <= _FEW_GROUPS:
+            return sum(group.ranks.bisect_left(job.rank) for group in groups)
+        if job.queue not in self._ranks_in:
+            self._ranks_in[job.queue] = sorted(chain.from_iterable(group.ranks for group in groups))
+        return bisect_left(self._ranks_in[job.queue], job.rank)
+
+    def _start_ms(self, job: Job, ahead: int) -> int | None:
+        state, hold = self._state, self._state.holds.get(job)
+        if job in state.nominated:
+            in_the_way = (
+                it for of_job in state.stopping.values() for it in of_job if it.stop and it.stop.for_job == job.id
+            )
+            on_its_nodes = (each for own in state.nominated[job] for each in own.node.stopping)
+            return state.vacated_ms(chain(in_the_way, on_its_nodes, state.stopping.get(job, ())))
+        if hold:
+            return None if hold.start_ms is None or self._may_lose_its_hold(job) else hold.start_ms
+        if ahead or not job.increment or not state.layout.fit(job.shape).could_ever_fit(job.increment):
+            return None
+        with_room = self._shortages.of(state.layout.fit(job.shape)).with_enough
+        ends_ms = sorted({each.until_ms for each in state.reservations.reservations})
+        rooms = (earliest_room(self._session, job, with_room, begin_ms=it) for it in (self._session.now_ms, *ends_ms))
+        return min((room.at_ms for room in rooms if room), default=None)
+
+    def _may_lose_its_hold(self, job: Job) -> bool:
+        """Whether a job waits that may take the room when it comes free."""
+        state = self._state
+        leaves = [job.queue] if state.settings.in_quota_reclaim == "disabled" else state.backlog.by_leaf
+        return any(
+            (
+                it.record.priority > job.record.priority
+                if leaf is job.queue
+                else job_outranks(self._session, it, job.queue)
+            )
+            and state.layout.fit(it.shape).could_ever_fit(it.increment)
+            for leaf in leaves
+            for it, _ in state.first_pending_jobs(leaf)
+        )
