@@ -18,7 +18,7 @@ from apportion_audit.sources.kai.inputs import KaiFile, Prometheus
 from apportion_audit.sources.kai.notes import note
 from apportion_audit.sources.kai.quantities import gpus_in
 from apportion_audit.sources.kai.queries import DEFAULT_WINDOW, Queries
-from apportion_audit.sources.kai.series import ALLOCATED, COUNTERS, QUOTA
+from apportion_audit.sources.kai.series import ALLOCATED, COUNTERS, PAST_SHARE, QUOTA
 from apportion_audit.sources.kai.settings import guessed_shard_label, settings_of, stated_shard_label
 from apportion_audit.sources.kai.unmodelled.cluster import cluster_gaps, pool_label_gaps
 from apportion_audit.sources.kai.unmodelled.groups import group_gaps
@@ -62,7 +62,9 @@ def _survey(
     settings, demand = settings_of(export, shard_label), Demand(export, shard_label)
     with blaming(survey.source):
         _add_queues(survey, export, gauges, shard_label)
-    jobs = add_states(survey, export, demand, settings, shard_label) if export.snapshots else {}
+    jobs = (
+        add_states(survey, export, demand, settings, shard_label, gauges.values[PAST_SHARE]) if export.snapshots else {}
+    )
     capacity.add_nodes(survey, export, demand, shard_label)
     queues.correct_status(survey, export, demand)
     if not export.snapshots:

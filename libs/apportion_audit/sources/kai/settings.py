@@ -8,13 +8,14 @@ from datetime import timedelta
 from apportion.durations import parse_duration
 from apportion_audit.sources.kai.export import Export
 from apportion_audit.sources.kai.objects.base import shard_named
-from apportion_audit.sources.kai.objects.scheduler import ShardSpec, Snapshot
+from apportion_audit.sources.kai.objects.scheduler import ShardSpec, Snapshot, UsageDatabase
 
 KAI_LABEL, RUN_AI_LABEL = "kai.scheduler/node-pool", "runai/node-pool"
 _ACTIONS = {"allocate", "consolidation", "reclaim", "preempt"}
 _TRUE = ("1", "t", "true")
 _DURATION = re.compile(r"(?:\d+(?:\.\d+)?(?:ms|[smhdw]))+")  # Go's form, with days and weeks.
 _WEEKS = re.compile(r"([\d.]+)w")
+_USAGE_WINDOW, _SECOND = timedelta(days=7), timedelta(seconds=1)
 
 
 @dataclass
@@ -25,20 +26,25 @@ class Settings:
     of_proportion: set[str] = field(default_factory=set)  # The arguments of the plugin that does fair share.
     plugins: set[str] = field(default_factory=set)  # Those that the input shows to be on.
     off: set[str] = field(default_factory=set)  # Actions and plugins that are on by default.
-    has_usage_database: bool = False
+    usage_database: UsageDatabase | None = None
     limits_depth: bool = False
     restricts_nodes: bool = False
     is_flat: bool = False
     moves_to_reclaim: bool = True
 
     def default_min_runtime(self, argument: str) -> timedelta:
-        """KAI takes a value that it cannot read, such as a number without a unit, for 0."""
-        if not _DURATION.fullmatch(text := self.arguments.get(argument, "")[:100]):
-            return timedelta(0)
-        try:
-            return parse_duration(_WEEKS.sub(lambda weeks: f"{float(weeks[1]) * 7:f}d", text))
-        except ValueError:
-            return timedelta(0)
+        return _length(self.arguments.get(argument, ""))
+
+    @property
+    def half_life(self) -> timedelta:
+        """Of past usage. If that does not fade, but leaves a window, half of the window stands in."""
+        params = (self.usage_database or UsageDatabase()).usage_params
+        return _length(params.half_life_period) or max((_length(params.window_size) or _USAGE_WINDOW) / 2, _SECOND)
+
+    @property
+    def k_value(self) -> float:
+        """How much past usage counts."""
+        return self.number("kValue", 1)
 
     def number(self, argument: str, default: float) -> float:
         try:
@@ -48,6 +54,16 @@ class Settings:
 
     def is_set(self, argument: str) -> bool:
         return self.arguments.get(argument, "").lower() in _TRUE
+
+
+def _length(text: str) -> timedelta:
+    """KAI takes a value that it cannot read, such as a number without a unit, for 0."""
+    if not _DURATION.fullmatch(text := text[:100]):
+        return timedelta(0)
+    try:
+        return parse_duration(_WEEKS.sub(lambda weeks: f"{float(weeks[1]) * 7:f}d", text))
+    except ValueError:
+        return timedelta(0)
 
 
 def stated_shard_label(export: Export, given: str) -> str | None:
@@ -97,7 +113,7 @@ def _of_shard(spec: ShardSpec) -> Settings:
         of_proportion=set(arguments["proportion"]),
         plugins=spec.plugins.keys() - off,
         off=off,
-        has_usage_database=bool(spec.usage_db_config),
+        usage_database=spec.usage_db_config,
         limits_depth=bool(spec.queue_depth_per_action),
         restricts_nodes=flags.get("restrict-node-scheduling", False),
         is_flat=not flags.get("full-hierarchy-fairness", True),
@@ -114,7 +130,7 @@ def _add_snapshot(settings: Settings, snapshot: Snapshot) -> None:
     if config.actions:
         settings.off = _ACTIONS - {name.strip() for name in config.actions.split(",")}
         settings.off |= {"minruntime", "proportion"} - settings.plugins if "predicates" in settings.plugins else set()
-    settings.has_usage_database |= bool(config.usage_db_config)
+    settings.usage_database = config.usage_db_config or settings.usage_database
     settings.limits_depth |= bool(config.queue_depth_per_action)
     settings.restricts_nodes |= params.restrict_scheduling_nodes
 

@@ -16,6 +16,7 @@ from apportion_audit.sources.engine_states import survey_cluster
 from apportion_audit.sources.kai.dcgm import RESERVATION_NAMESPACE
 from apportion_audit.sources.kai.demand import Demand
 from apportion_audit.sources.kai.dry_run.nodes import SnapshotNode
+from apportion_audit.sources.kai.dry_run.past_usage import with_past_usage
 from apportion_audit.sources.kai.dry_run.workloads import Workload, age, amounts_of, workloads
 from apportion_audit.sources.kai.export import Export
 from apportion_audit.sources.kai.notes import note
@@ -30,7 +31,12 @@ _STUCK_AFTER = timedelta(minutes=2)  # From then on, KAI does not count on the r
 
 
 def add_states(
-    survey: Survey, export: Export, demand: Demand, settings: Mapping[str, Settings], shard_label: str
+    survey: Survey,
+    export: Export,
+    demand: Demand,
+    settings: Mapping[str, Settings],
+    shard_label: str,
+    past_shares: Mapping[str, float],
 ) -> dict[Key, str]:
     """Returns each pod's job. If the engine cannot model the snapshot, the survey gets a note and no states."""
     shards = {name: settings[name] for _, nodes in export.snapshots for name in (it.shard(shard_label) for it in nodes)}
@@ -41,9 +47,8 @@ def add_states(
     survey.at = _newest_time(export)
     try:
         _require_dry_run_inputs(export, infos, bool(found or demand.set_aside))
-        modelled = survey_cluster(
-            joined([_cluster(export, shard_label, shards, infos, found, survey.at, notes)]), survey.source
-        )
+        cluster = joined([_cluster(export, shard_label, shards, infos, found, survey.at, notes)])
+        modelled = survey_cluster(with_past_usage(cluster, shards, past_shares), survey.source)
     except BadInputError as error:
         cause = str(error).partition("\n")[0]
         survey.unknown.append(f"There was no dry run, and only the snapshot's queues were read: {cause}.")
@@ -105,6 +110,7 @@ def _shard(name: str, settings: Settings) -> dict[str, Any]:
         "placement": "spread" if settings.arguments.get("gpu") == "spread" else "binpack",
         "minRuntime": settings.default_min_runtime("defaultReclaimMinRuntime"),
         "inQuotaReclaim": "withinQuota" if settings.is_set("queuePriorityInQuotaReclaim") else "disabled",
+        "maxMoveLoss": "unlimited",  # KAI moves a pod however long it has run.
     }
 
 

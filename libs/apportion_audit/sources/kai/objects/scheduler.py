@@ -18,11 +18,22 @@ class Tier(KubernetesModel):
     plugins: BoundedList[Plugin] = Field(default_factory=list)
 
 
+class UsageParams(KubernetesModel):
+    half_life_period: str = ""
+    window_size: str = ""
+
+
+class UsageDatabase(KubernetesModel):
+    """Its presence switches time-based fair share on."""
+
+    usage_params: UsageParams = empty()
+
+
 class Config(KubernetesModel):
     actions: str = ""
     tiers: BoundedList[Tier] = Field(default_factory=list)
     queue_depth_per_action: Labels = Field(default_factory=dict)
-    usage_db_config: object = None
+    usage_db_config: UsageDatabase | None = None
 
 
 class Partition(KubernetesModel):
@@ -58,7 +69,7 @@ class ShardSpec(KubernetesModel):
     min_runtime: ShardRuntimes = empty()
     k_value: str = ""
     queue_depth_per_action: Labels = Field(default_factory=dict)
-    usage_db_config: object = None
+    usage_db_config: UsageDatabase | None = None
     plugins: Tidy[Annotated[dict[str, Plugin], FAIL_FAST]] = Field(default_factory=dict)
     actions: Tidy[Annotated[dict[str, Plugin], FAIL_FAST]] = Field(default_factory=dict)
 

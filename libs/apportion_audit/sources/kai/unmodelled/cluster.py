@@ -19,6 +19,9 @@ _USUAL_PLUGINS = re.compile(
     "gpusharingnodevalidation|.*nodelocalgreedy|.*multinodegang|backgroundpods"
 )
 _POOL_LABEL = re.compile(r"node-?pool|shard|partition", re.IGNORECASE)
+_TIME_BASED = "KAI divides the surplus by past usage too (time-based fair share)."
+_MAPPED = f"The dry run takes that from kai_{PAST_SHARE}, but weighs it by Apportion's rule, without KAI's kValue."
+_NOT_MAPPED = f"Shares that are worked out here ignore it. That needs KAI's snapshot, and kai_{PAST_SHARE} above 0."
 _WHEN_OFF: dict[str, tuple[Effect, str]] = {
     "allocate": ("start", "The scheduler's allocate action is off, so it starts no pod on free GPUs."),
     "reclaim": ("evict", "The scheduler's reclaim action is off, so KAI takes no borrowed GPUs back."),
@@ -34,10 +37,11 @@ def cluster_gaps(
     for shard in dict.fromkeys(it.shard for it in survey.queues):
         infos = [it for it in survey.queues if it.shard == shard]
         own = settings[shard]
-        uses_the_past = own.has_usage_database or any(gauges.values[PAST_SHARE].get(it.name) for it in infos)
+        uses_the_past = own.usage_database or any(gauges.values[PAST_SHARE].get(it.name) for it in infos)
         is_divided_here = shard in survey.states or (survey.has_tree and any(it.fair_share is None for it in infos))
-        if uses_the_past and is_divided_here and own.number("kValue", 1) > 0:
-            yield Gap("share", "KAI divides the surplus by past usage too (time-based fair share).", shard)
+        if uses_the_past and is_divided_here and own.k_value > 0:
+            is_mapped = shard in survey.states and survey.states[shard].settings.usage_half_life_ms is not None
+            yield Gap("share", f"{_TIME_BASED} {_MAPPED if is_mapped else _NOT_MAPPED}", shard)
         yield from (Gap(effect, sentence, shard, subject) for effect, sentence, subject in _of_settings(own))
     for it in survey.queues:
         if it.name in export.queues:
