@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import tee
 
 from apportion_engine.model.entities import Job, Node
@@ -20,13 +21,19 @@ def in_victim_order(
     """All. Candidates that may be moved but not evicted can hide a legal set from a pass over those, so next come those
     of each node by itself, and then only those that may be evicted.
     """
-    first, again = tee(victim_order(session, preemptor, leaves))
+    first, again = tee(filter(partial(_may_lose_its_work, preemptor), victim_order(session, preemptor, leaves)))
     yield first
     if not could_fit(victims := list(again)):
         return
     yield from by_node(victims) if preemptor.job.increment == 1 else ()
     if preemptor.reclaims:
         yield evictable(preemptor, victims)
+
+
+def _may_lose_its_work(preemptor: Preemptor, victim: VictimGroup) -> bool:
+    if not preemptor.loss(victim):
+        return True
+    return preemptor.may_move(preemptor.estimate, [victim]) or preemptor.may_evict_alone(victim)
 
 
 def evictable(preemptor: Preemptor, candidates: Candidates) -> Iterator[VictimGroup]:

@@ -28,6 +28,7 @@ from apportion_engine.actions.place import place_increment
 from apportion_engine.actions.reprieve import restore_scenario, try_victims
 from apportion_engine.actions.tools import Tools
 from apportion_engine.actions.walks import Walks, for_limits
+from apportion_engine.model.columns import total
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.admission import ExceededBound, exceeded_at_least
@@ -99,6 +100,7 @@ class _VictimSearch:
         self._check, self._is_small = check, tools.limits.is_small(session.state)
         self._savepoint = session.savepoint()
         self._budget = self._pass_budget = budget
+        self._most = total([session.layout.fit(preemptor.job.shape).most.charge] * preemptor.job.increment)
         self._tried: set[tuple[VictimGroup, ...]] = set()
 
     @property
@@ -155,6 +157,8 @@ class _VictimSearch:
             return None
         self._tried.add(tuple(victims))
         self._budget -= len(victims)
+        if self._preemptor.rule == "consolidate" and not self._preemptor.is_within_move_loss(self._most, victims):
+            return None
         self._session.work += _STEPS_PER_TRY
         return try_victims(self._session, self._scorer, self._preemptor, victims)
 
