@@ -25,6 +25,9 @@ def gaps(state: State) -> Iterator[str]:
         "listed as if the replicas that are stopping had exited": _names(state.stopping),
         "listed as running, though it still waits for other jobs to stop": _names(state.nominated),
         "listed without the backoff that keeps it waiting": _names(job for job in state.backoffs if job.in_backoff),
+        "listed without its failures in a row, which can keep it from evicting others": _names(
+            job for job, backoff in state.backoffs.items() if backoff.streak > 1 and not (job.in_backoff or job.active)
+        ),
         "listed without the resources that are held for it": _names(state.holds),
         "able to start offline, though a real node takes no job without a command": _names(_without_a_command(state)),
     }

@@ -97,12 +97,13 @@ class Ledger:
         appliers, shard_of = self.catalog.appliers, self.catalog.definitions.shard_of
         for shard, added in by_shard.items():
             appliers[shard].state.apply(added)
-        for job, queue, failures in failed:
-            appliers[shard_of[queue]].state.apply(changes.Backoff(job, failures, 0, None))
         for job, queue, ending in closed:
             applier = appliers[shard_of[queue]]
             applier.state.apply(changes.JobClosed(job))
             applier.endings[applier.state.jobs[job]] = ending
+        for job, queue, failures in failed:
+            if (state := appliers[shard_of[queue]].state).jobs[job].remaining:
+                state.apply(changes.Backoff(job, failures, 0, None))
 
     def restore_allocations(self, rows: Iterable[AllocationRow]) -> None:
         """Oldest first, and after their jobs and nodes."""

@@ -6,7 +6,7 @@ from tests.support.waiting import wait_until
 
 NODES = [{"name": name, "labels": {"rack": name}, "resources": {"gpu": 4}} for name in ("a", "b")]
 SETTINGS = {
-    "shards": [{"name": "default", "holdAfter": "1s", "usageHalfLife": "7d"}],
+    "shards": [{"name": "default", "holdAfter": "1s", "usageHalfLife": "2m"}],
     "queues": [{"name": "vision"}, {"name": "speech"}],
 }
 
@@ -49,12 +49,12 @@ def test_a_hold_a_reservation_and_past_usage_outlast_a_crash_and_a_restore(up):
     up.cli("restore", backup, "--replace")
     up.start("--no-agent", "--scoring", "cpu")
     assert (jobs(up)["large"]["expectedStart"], up.json("get", "reservations")) == (start, listed)
-    assert used(up) >= hours * 0.99
+    assert used(up) >= hours
 
     up.apply({"jobs": [job("fits", 1, "a", timeLimit="10m")]})
     until(up, fits="running", large="pending")
     planned = json.loads(up.cli("plan", "-", "-o", "json", input=up.cli("snapshot").stdout).stdout)
-    assert planned["queues"][0]["usedGpuHours"] >= hours * 0.99
+    assert planned["queues"][0]["usedGpuHours"] >= hours
 
     up.apply({"reservations": [deadline | {"from": "1s"}], "jobs": [job("theirs", 4, "b", "speech")]})
     until(up, guest="pending", theirs="running")
@@ -63,7 +63,7 @@ def test_a_hold_a_reservation_and_past_usage_outlast_a_crash_and_a_restore(up):
 
 
 def test_a_bad_reservation_gets_the_same_error_live_and_offline(cluster):
-    known = {"nodes": [{"name": "n1"}, {"name": "n2"}], "queues": [{"name": "q"}]}
+    known = {"nodes": [{"name": "n1"}, {"name": "n2"}], "queues": [{"name": "q"}], "jobs": [job("j", 1, "a", "q")]}
     first = {"name": "one", "nodes": ["n1"], "from": "1d", "until": "2d"}
     overlapping = {"from": "2100-01-01T00:00:00Z", "until": "2100-01-02T00:00:00Z"}
     for given, cause in (
@@ -75,6 +75,6 @@ def test_a_bad_reservation_gets_the_same_error_live_and_offline(cluster):
         file = cluster.file(known | {"reservations": given})
         commands = "apply", "apply --dry-run", "plan", "simulate", "audit --from", "explain queue q --from"
         ends = [cluster.cli(*it.split(), file, check=False) for it in commands]
-        [(status, error)] = {(it.returncode, it.stderr.splitlines()[-1]) for it in ends}
-        assert (status, cause in error) == (2, True)
+        (status, error), *others = {(it.returncode, it.stderr.splitlines()[-1]) for it in ends}
+        assert (status, cause in error, others) == (2, True, []), error
     assert cluster.json("get", "reservations") == []

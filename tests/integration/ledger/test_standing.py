@@ -38,29 +38,29 @@ async def stored(rig):
     return [key.split()[0] for (key,) in await rig.connection.fetch("SELECT key FROM standing_entries ORDER BY key")]
 
 
-async def hold_for_large(rig, **first):
-    """`first` has half of the node, and `large` waits for all of it."""
-    submitted = [job("first", 4, **first), job("large", 8), job("small", 1)]
+async def hold_for_large(rig, **limit):
+    """`large` waits for the whole node. `small` has overtaken it while `first` ran."""
+    submitted = [job("first", 4), job("large", 8), job("small", 1, **limit)]
     await rig.batch(rig.node("n", resources={"gpu": 8}), rig.apply(queues=[{"name": "q"}], jobs=submitted[:1]))
     await rig.batch(rig.plan(), rig.apply(jobs=submitted[1:]))
     rig.now_ms += 1000
     await rig.batch(rig.plan())
-    await rig.batch(rig.report(attempt(rig, "small"), "exited", 0))
+    await rig.batch(rig.report(attempt(rig, "first"), "exited", 0))
     rig.now_ms += 61_000
     await rig.batch(rig.plan(evicting=True))
 
 
 async def test_a_hold_and_its_start_outlast_a_restart_and_end_with_the_job(rig):
-    latest_end = moment(rig.now_ms + HOUR_MS + 30_000)
+    latest_end = moment(rig.now_ms + HOUR_MS + 31_000)
     await hold_for_large(rig, timeLimit="1h")
-    assert "expected to start by 1970-01-01T01:17:10Z" in said(rig, "held")[0].message
+    assert "expected to start by 1970-01-01T01:17:11Z" in said(rig, "held")[0].message
     before = entries(rig, changes.HoldSet)
     await rig.restart()
     await rig.batch(rig.apply(jobs=[job("next", 8)]))
     assert entries(rig, changes.HoldSet) == before
-    first, large, _, behind = (await jobs(rig)).values()
+    _, large, small, behind = (await jobs(rig)).values()
     assert (large.expected_start, large.jobs_ahead, behind.jobs_ahead) == (latest_end, 0, 1)
-    assert (first.expected_start, first.jobs_ahead) == (None, None)
+    assert (small.expected_start, small.jobs_ahead) == (None, None)
     await rig.batch(rig.cancel("large"))
     assert await stored(rig) == []
 
@@ -68,13 +68,11 @@ async def test_a_hold_and_its_start_outlast_a_restart_and_end_with_the_job(rig):
 async def test_a_job_in_lent_room_is_told_so_and_is_stopped_for_the_holder_after_a_restart(rig):
     await hold_for_large(rig)
     await rig.batch(rig.apply(jobs=[job("guest", 2)]))
-    await rig.batch(rig.plan())
+    await rig.batch(rig.plan(evicting=True))
     assert [(it.job, it.for_job) for it in said(rig, "lent")] == [("guest", "large")]
     await rig.restart()
     assert "held for job large" in (await jobs(rig))["guest"].reason
-    await rig.batch(rig.report(attempt(rig, "first"), "exited", 0))
-    await rig.batch(rig.plan())
-    await rig.batch(rig.plan(evicting=True))
+    await rig.batch(rig.report(attempt(rig, "small"), "exited", 0))
     [guest] = await rig.query("history", AllocationView, HistoryQuery(job="guest"))
     assert (guest.state, guest.rule, guest.for_job) == ("stopping", "backfill", "large")
 
@@ -82,8 +80,9 @@ async def test_a_job_in_lent_room_is_told_so_and_is_stopped_for_the_holder_after
 async def test_room_is_no_longer_lent_once_its_holder_has_gone(rig):
     await hold_for_large(rig)
     await rig.batch(rig.apply(jobs=[job("guest", 2)]))
-    await rig.batch(rig.plan())
+    await rig.batch(rig.plan(evicting=True))
     await rig.restart()
+    assert "held for job large" in (await jobs(rig))["guest"].reason
     await rig.batch(rig.cancel("large"))
     assert (await jobs(rig))["guest"].reason is None
 
