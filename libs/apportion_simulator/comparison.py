@@ -31,7 +31,8 @@ class Comparison:
         workload: Workload | None = None,
     ) -> None:
         self._variants, self._until_ms = variants, until_ms
-        self._traced, self._trace = (workload.traced, workload.summary) if workload else ({}, None)
+        self._traced = workload.traced if workload else {}
+        self._trace = workload.summary if workload else None
         self._unix_ms = round(self._trace.start.timestamp() * 1000) if self._trace and self._trace.start else unix_ms
         self._stop_delay: StopDelay = None if stop_delay_ms is None else lambda _: stop_delay_ms
         self._progress = 0, 0
@@ -44,7 +45,7 @@ class Comparison:
     def run(self) -> Simulation:
         """Raises BadInputError if the cluster is inconsistent."""
         runs = [self._replay(index) for index in range(len(self._variants))]
-        end_ms = self._end_ms([recorder for recorders in runs for recorder in recorders.values()])
+        end_ms = self._end_ms(runs)
         real = RealRuns(self._traced, NEVER if self._until_ms is None else end_ms)
         return Simulation(
             seconds=end_ms / 1000,
@@ -73,17 +74,20 @@ class Comparison:
                 self._progress = index, now_ms
         return recorders
 
-    def _end_ms(self, recorders: list[Recorder]) -> int:
+    def _end_ms(self, runs: list[dict[str, Recorder]]) -> int:
         """If jobs without a duration still run, end a little after the last change, so that the plots show them."""
-        if self._until_ms is not None or any(map(_is_cut_short, recorders)):
+        if self._until_ms is not None or any(map(_is_cut_short, self._variants, runs)):
             return self._limit_ms
+        recorders = [recorder for run in runs for recorder in run.values()]
         last_ms = max((recorder.last_change_ms for recorder in recorders), default=0)
         is_busy = any(recorder.replay.state.allocations for recorder in recorders)
         return last_ms + max(last_ms // 10, _MIN_TAIL_MS) if is_busy or not last_ms else last_ms
 
 
-def _is_cut_short(recorder: Recorder) -> bool:
-    return recorder.replay.next_moment_ms() < NEVER
+def _is_cut_short(variant: Variant, recorders: dict[str, Recorder]) -> bool:
+    """Once every job has ended, a timer that is still set does not count."""
+    ended = sum(it.ending is not None for recorder in recorders.values() for it in recorder.histories.values())
+    return ended < len(variant.cluster.jobs) and any(it.replay.next_moment_ms() < NEVER for it in recorders.values())
 
 
 def _run(variant: Variant, recorders: dict[str, Recorder], end_ms: int, real: RealRuns) -> Run:
@@ -97,7 +101,7 @@ def _run(variant: Variant, recorders: dict[str, Recorder], end_ms: int, real: Re
         label=variant.label,
         settings=variant.settings,
         as_written=variant.as_written,
-        cut_short=any(map(_is_cut_short, recorders.values())),
+        cut_short=_is_cut_short(variant, recorders),
         shards=[
             shard_result(shard, recorder, end_ms, real)
             for shard, recorder in recorders.items()

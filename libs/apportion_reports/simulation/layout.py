@@ -56,7 +56,7 @@ COLUMNS = (
     ),
     Column("evictions", "Evicted", number, "How often a job was evicted, or lost an elastic replica."),
     Column("moves", "Moved", number, "How often a job was restarted on another node to make room."),
-    Column("lost_gpu_hours", "Lost h", hours, "GPU hours that evicted and moved replicas had used since the start."),
+    Column("lost_gpu_hours", "Lost h", hours, "GPU hours of the replay that evictions and moves threw away."),
 )
 _ONLY_IF_ANY = ("failed", "waiting", "moves")
 

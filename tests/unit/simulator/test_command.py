@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -69,6 +70,26 @@ def test_a_job_that_is_pending_at_the_end_says_why(runs):
     _, high = run["jobs"]
     assert (run["cutShort"], high["state"], high["waitSeconds"]) == (True, "pending", 3600)
     assert "all GPUs are busy. It asks for 4 gpu" in high["reason"]
+    assert (high["expectedStart"], high["jobsAhead"]) == (None, 0)
+
+
+def test_and_when_it_can_expect_to_start(runs, file):
+    file.write_text(OVERSOLD.replace("duration: 4h", "timeLimit: 4h"))
+    low, high = runs("--until", "2h")["disabled"]["jobs"]
+    assert (low["expectedStart"], low["jobsAhead"], high["expectedStart"]) == (None, None, 4 * 3600 + 60)
+
+
+def test_a_job_resumes_from_its_last_checkpoint(runs, file):
+    file.write_text(OVERSOLD.replace("duration: 4h", "duration: 4h, checkpointEvery: 45m"))
+    run = runs("--stop-delay", "0s")["withinQuota"]
+    assert (run["jobs"][0]["endedAt"], run["shards"][0]["lostGpuHours"]) == (6.25 * 3600, 1)
+
+
+def test_a_replay_lasts_beyond_a_reservation_whose_dates_count_from_now(runs, file):
+    until = datetime.now(UTC) + timedelta(days=500)
+    file.write_text(OVERSOLD + f"reservations: [{{name: r, nodes: [n], from: 0s, until: '{until.isoformat()}'}}]")
+    (run,) = runs("--compare", "none").values()
+    assert (run["cutShort"], run["jobs"][1]["startedAt"]) == (False, pytest.approx(500 * 86_400, abs=600))
 
 
 @pytest.mark.parametrize(
