@@ -6,7 +6,7 @@ from operator import attrgetter
 from apportion.amounts import MILLI
 from apportion.words import counted
 from apportion_audit import fairness
-from apportion_audit.findings import waste
+from apportion_audit.findings import reservations, waste
 from apportion_audit.findings.causes import Causes
 from apportion_audit.findings.dry_run import DryRun, can_run_whole, dry_run
 from apportion_audit.findings.pairing import Match, pair
@@ -24,6 +24,7 @@ _SHORT_BECAUSE: dict[CauseKind, str] = {
     "parentQuota": "because a parent queue's quota is too low",
     "parentLimit": "because a parent queue's limit is too low",
     "unlimitedQuota": "because of unlimited quotas",
+    "reservation": "because nodes are reserved",
     "fit": "because their jobs have not started",
     "unknown": "for a reason that the input does not show",
 }
@@ -33,7 +34,7 @@ def audit(survey: Survey, *, idle_below: float = IDLE_BELOW, thorough: bool = Fa
     """With `thorough`, the dry run covers all of every shard, however long that takes."""
     report = overview(survey)
     for tree in shard_trees(survey.queues):
-        matches, unmatched = pair(tree)
+        matches, unmatched = pair(tree, reservations.out_of_reach(survey.states.get(tree.shard), tree))
         if not survey.has_tree:
             matches, unmatched = [], {it.name: fairness.starved(it) or 0 for it in tree.order}
         unpaired = {name: int(gpus) for name, gpus in tree.own_parts(unmatched).items()}
@@ -43,6 +44,8 @@ def audit(survey: Survey, *, idle_below: float = IDLE_BELOW, thorough: bool = Fa
         report.idle.extend(waste.idle_findings(survey, tree, idle_below))
         report.unused.extend(waste.unused_findings(tree))
         report.starvation.extend(waste.starvation_findings(survey, tree))
+        report.reservations.extend(reservations.reserved_findings(survey, tree.shard))
+    report.reservations.sort(key=attrgetter("starts_in_seconds", "name"))
     for findings in (report.pairs, report.unpaired, report.unused):
         findings.sort(key=attrgetter("gpus"), reverse=True)
     report.idle.sort(key=lambda it: -it.recoverable)
@@ -93,6 +96,8 @@ def _summary(survey: Survey, report: Report) -> str:
     if not parts:
         known = all(row.starved is not None for row in report.queues)
         parts.append("No queue is starved." if known else "No queue is known to be starved.")
+    if kept := _sum(it.idle_gpus for it in report.reservations):
+        parts.append(f"Reservations keep {gpus(kept)} idle.")
     if idle := _sum(it.recoverable for it in report.idle):
         parts.append(f"About {gpus(idle)} can be recovered from idle jobs.")
     if survey.has_tree and (unused := _sum([report.unused_gpus])):

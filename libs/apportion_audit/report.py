@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from apportion.model import Output
+from apportion.views import ReservationState
 
 Gpus = int | float
 BlockerKind = Literal[
@@ -23,8 +24,11 @@ BlockerKind = Literal[
     "notLiable",
     "otherWork",
     "fragmentation",
+    "reservation",
+    "failing",
+    "knownEnds",
 ]
-CauseKind = Literal["capacity", "parentQuota", "parentLimit", "unlimitedQuota", "fit", "unknown"]
+CauseKind = Literal["capacity", "parentQuota", "parentLimit", "unlimitedQuota", "reservation", "fit", "unknown"]
 
 
 class Finding(Output):
@@ -114,6 +118,21 @@ class Activity(Finding):
     lost_gpu_hours: float | None
 
 
+class Reserved(Finding):
+    """A reservation's part of one shard. `idle_gpus` is 0 until it has begun."""
+
+    label = "Reservation"
+
+    name: str
+    state: ReservationState
+    nodes: list[str]
+    queues: list[str]
+    gpus: Gpus
+    idle_gpus: Gpus
+    starts_in_seconds: float
+    ends_in_seconds: float
+
+
 class WindowView(Output):
     """GPU hours. `idle` is the part of the `measured` ones in which the GPU did no work."""
 
@@ -168,7 +187,7 @@ class Series(Output):
 
 
 class Report(Output):
-    """Each list of findings has the largest first. `queues` is depth first."""
+    """Each list of findings has the largest first, but `reservations` the earliest. `queues` is depth first."""
 
     source: str
     at: datetime | None
@@ -180,6 +199,7 @@ class Report(Output):
     unused: list[Unused] = Field(default_factory=list)
     starvation: list[Starvation] = Field(default_factory=list)
     activity: list[Activity] = Field(default_factory=list)
+    reservations: list[Reserved] = Field(default_factory=list)
     unknown: list[str]
     shards: list[ShardRow]
     queues: list[QueueRow]
@@ -198,7 +218,7 @@ class Report(Output):
     def sections(self) -> list[Sequence[Finding]]:
         """The lists of findings that are not empty."""
         kinds: list[Sequence[Finding]] = [
-            *(self.pairs, self.unpaired, self.idle),
+            *(self.pairs, self.unpaired, self.reservations, self.idle),
             *(self.unused, self.starvation, self.activity),
         ]
         return [findings for findings in kinds if findings]

@@ -7,6 +7,7 @@ from apportion.amounts import GPU, MILLI, plain
 from apportion.durations import write_duration
 from apportion.words import some
 from apportion_audit.survey import Survey
+from apportion_engine import ReservationSpec
 
 _KAI_TERMS = {
     "minRuntime and gracePeriod": "reclaimMinRuntime and terminationGracePeriodSeconds",
@@ -56,6 +57,14 @@ def until(survey: Survey, then_ms: int) -> str:
     if survey.at is None or not timedelta(minutes=2) <= wait < timedelta(hours=12):
         return f"for another {span(wait)}"
     return f"until {(survey.at + wait).astimezone():%H:%M}"
+
+
+def time_to(survey: Survey, then_ms: int) -> str:
+    return span(timedelta(milliseconds=then_ms - survey.now_ms))
+
+
+def purpose(reservation: ReservationSpec) -> str:
+    return some(reservation.queues) or "maintenance"
 
 
 def in_its_terms(survey: Survey, advice: str) -> str:

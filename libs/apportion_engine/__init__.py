@@ -33,8 +33,9 @@ from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.fairshare import Grant, divide_gpus, trace_division
 from apportion_engine.model.columns import GPU as GPU_COLUMN
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation, Job
+from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation, Job, Node
 from apportion_engine.model.job_table import as_added
+from apportion_engine.model.layout import Fit
 from apportion_engine.model.life_cycle import JobProgress, allocation_state, job_state
 from apportion_engine.model.queues import FACTOR_ONE, Queue, Shares, Tree
 from apportion_engine.model.requests import with_exact_share
@@ -80,6 +81,7 @@ __all__ = [
     "Change",
     "Decision",
     "Ending",
+    "Fit",
     "Grant",
     "Hardware",
     "Job",
@@ -87,6 +89,7 @@ __all__ = [
     "JobProgress",
     "JobRecord",
     "Mode",
+    "Node",
     "Observer",
     "Outlook",
     "PendingReasons",

@@ -7,16 +7,21 @@ with WhatIf(state, now_ms) as what_if:
 """
 
 from collections.abc import Collection, Iterator
-from typing import Literal, Self
+from functools import partial
+from typing import Literal, NamedTuple, Self
 
+from apportion_engine.actions.backfill import backfill
 from apportion_engine.actions.evict import decide_for, reclaim_between
+from apportion_engine.applier.stops import on_reserved_nodes
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.entities import Job
+from apportion_engine.model.entities import LONG_AGO_MS, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_at_least
 from apportion_engine.policy.eligibility import keeps_failing, stays_in_fair_share
+from apportion_engine.policy.forecast import ends_make_room_as_soon
 from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.scenario import VictimGroup
 from apportion_engine.policy.subtrees import outranks
 from apportion_engine.records.decisions import Decision
 from apportion_engine.scheduler import Mode, Scheduler
@@ -26,6 +31,13 @@ _MAX_CYCLES = 4
 
 Obstacle = Literal["tooLarge", "bounds", "failing", "fairShare"]
 """It would not fit the empty shard; exceed a limit or a quota; it keeps failing; or it would exceed the fair share."""
+
+
+class Postponed(NamedTuple):
+    """`for_known_ends` says that time limits free the room about as soon. Otherwise the job has not waited enough."""
+
+    decision: Decision
+    for_known_ends: bool
 
 
 class WhatIf:
@@ -47,6 +59,8 @@ class WhatIf:
 
     def run_shard(self) -> None:
         """Run placement and preemption in turns, until nothing more happens or a few cycles have passed."""
+        for _, others in on_reserved_nodes(self.state):  # Only a file has any.
+            self._session.stop_all(others)
         list(self._scheduler.stale_holds.lift(self._session))
         for _ in range(_MAX_CYCLES):
             self._scheduler.place(self._session, UNBOUNDED)
@@ -62,7 +76,31 @@ class WhatIf:
         """How the job would start its next increment, if it came before all others."""
         if not self._could_ever_fit(job):
             return None
-        return decide_for(self._session, self._scheduler.tools, job)
+        session, tools = self._session, self._scheduler.tools
+        in_held_room = (it for borrows in (False, True) for it in backfill(session, tools, borrows=borrows))
+        return decide_for(session, tools, job) or next((it for it in in_held_room if it.job == job.id), None)
+
+    def postponed(self, job: Job) -> Postponed | None:
+        """The evictions or moves that the job could make, but puts off. It changes nothing."""
+        session, savepoint, since_ms = self._session, self._session.savepoint(), job.waiting_since_ms
+        had_a_hold = job in self.state.holds
+        try:
+            if self.start_first(job):
+                return None
+            if had_a_hold:
+                session.lift_hold(job)
+            before, job.waiting_since_ms = session.savepoint(), LONG_AGO_MS  # No job puts it off for ever.
+            decision = self.start_first(job)
+            job.waiting_since_ms = since_ms
+            if not (decision and decision.victims) or decision.lifted_holds:
+                return None
+            session.roll_back(before)
+            victims = [VictimGroup(self.state.jobs[it.job], (), (), is_minimum=False) for it in decision.victims]
+            with_room = partial(self._scheduler.tools.sieve.nodes_with_room, session, job)
+            return Postponed(decision, ends_make_room_as_soon(session, job, victims, with_room, had_a_hold))
+        finally:
+            job.waiting_since_ms = since_ms
+            session.roll_back(savepoint)
 
     def obstacle(self, job: Job) -> Obstacle | None:
         """What keeps the job from reclaiming, whatever other queues run."""

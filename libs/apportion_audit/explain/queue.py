@@ -1,29 +1,46 @@
 """A queue's fair share, step by step. The steps come from the engine's own trace of its calculation."""
 
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
 
 from apportion.amounts import GPU, plain, show
 from apportion.cluster import InQuotaReclaim
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.model import Output, fold
+from apportion.views import GPU_HOUR
+from apportion.words import some
 from apportion_audit import fairness
 from apportion_audit.fair_shares import can_divide, divide_shard
 from apportion_audit.gaps import Gaps
 from apportion_audit.survey import QueueInfo, Survey
 from apportion_audit.tree import QueueTree
-from apportion_audit.wording import gpus, number, share_by_weight
-from apportion_engine import GPU_COLUMN, UNBOUNDED, WEIGHT_ONE, Grant, Queue, Shares, trace_division, views
+from apportion_audit.wording import gpu_hours, gpus, number, percent, share_by_weight, span
+from apportion_engine import (
+    FACTOR_ONE,
+    GPU_COLUMN,
+    UNBOUNDED,
+    WEIGHT_ONE,
+    Grant,
+    Queue,
+    Shares,
+    State,
+    changes,
+    trace_division,
+    views,
+)
 
 _Format = Callable[[int], str]
 
 
 class Sibling(Output):
-    """A null quota or limit is unlimited."""
+    """A null quota or limit is unlimited. `weight_factor` is what past usage multiplies the weight by."""
 
     name: str
     priority: int
     weight: float
+    used_gpu_hours: float
+    weight_factor: float
     quota: int | float | None
     limit: int | float | None
     wants: int | float
@@ -64,9 +81,11 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
     unknown: list[str] = []
     mode: InQuotaReclaim = "disabled"
     queue: Queue | None
+    remarks: list[str] = []
     if state:
-        shares = views.current_shares(state)
         queue, column, mode = state.tree.by_name[name], state.columns.index[resource], state.settings.in_quota_reclaim
+        remarks = [*_without_past_usage(state, queue, column, partial(show, resource)), *_reserved(state)]
+        shares = views.current_shares(state)
     else:
         (queue, shares), column = _divide_without_state(survey, info, unknown), GPU_COLUMN
     path = reversed(queue.path) if queue else ()
@@ -80,7 +99,11 @@ def explain_queue(survey: Survey, name: str, resource: str = GPU) -> QueueExplan
         resource=resource,
         fair_share=None if share is None else plain(resource, share),
         divisions=divisions,
-        conclusion=[*(_conclusion(info, share, mode) if resource == GPU else ()), *_unlimited(queue, column, resource)],
+        conclusion=[
+            *remarks,
+            *(_conclusion(info, share, mode) if resource == GPU else ()),
+            *_unlimited(queue, column, resource),
+        ],
         not_modelled=Gaps(survey).of_figures([name]),
         unknown=unknown,
     )
@@ -101,6 +124,23 @@ def _divide_without_state(survey: Survey, info: QueueInfo, unknown: list[str]) -
     return engine_tree.by_name[info.name], shares
 
 
+def _without_past_usage(state: State, queue: Queue, column: int, write: _Format) -> Iterator[str]:
+    half_life_ms, usage = state.settings.usage_half_life_ms, state.past_usage
+    if half_life_ms is None:
+        return
+    share = views.current_shares(state)[queue].fair_share[column]
+    state.apply(changes.UsageSet({}, usage.at_ms))
+    without = views.current_shares(state)[queue].fair_share[column]
+    state.apply(usage)
+    effect = f"Without it, the fair share would be {write(without)}" if without != share else "It changes nothing here"
+    yield f"Past usage counts, and halves every {span(timedelta(milliseconds=half_life_ms))}. {effect}."
+
+
+def _reserved(state: State) -> Iterator[str]:
+    if names := [it.name for it in state.reservations.begun if state.layout.reserved.nodes((it,))]:
+        yield f"What is free on the nodes reserved by {some(names)} is left out of what the shard divides."
+
+
 def _division(shares: Shares, queue: Queue, shard: str, resource: str, column: int, mode: InQuotaReclaim) -> Division:
     parent, write = queue.parent, partial(show, resource)
     grants, total = trace_division(shares, parent, column, mode), shares[parent].fair_share[column]
@@ -114,6 +154,8 @@ def _division(shares: Shares, queue: Queue, shard: str, resource: str, column: i
             name=it.name,
             priority=it.spec.priority,
             weight=it.weight[column] / WEIGHT_ONE,
+            used_gpu_hours=round(it.past_usage / GPU_HOUR, 6),
+            weight_factor=it.weight_factor / FACTOR_ONE,
             quota=bound(it.quota[column]),
             limit=bound(it.limit[column]),
             wants=plain(resource, shares[it].demand[column]),
@@ -127,6 +169,7 @@ def _division(shares: Shares, queue: Queue, shard: str, resource: str, column: i
     steps = [
         *_from_quota(shares, queue, own[0], column, mode, write),
         _surplus(total, sum(from_quota.values()), write),
+        *(_past_usage(queue, column) if own[1:] else ()),
         *_from_surplus(shares, queue, own[1:], column, total > sum(from_quota.values()), write),
         f"So {queue.name} has a fair share of {write(shares[queue].fair_share[column])}.",
     ]
@@ -152,6 +195,18 @@ def _surplus(total: int, taken: int, write: _Format) -> str:
         return f"The quotas give these queues {write(taken)}, which is more than there is, so their shares overlap."
     left = f"a surplus of {write(total - taken)}" if taken < total else "no surplus"
     return f"The quotas give these queues {write(taken)}, which leaves {left}."
+
+
+def _past_usage(queue: Queue, column: int) -> Iterator[str]:
+    siblings = queue.parent.children
+    if any(it.weight_factor != FACTOR_ONE for it in siblings):
+        used = percent(queue.past_usage / sum(it.past_usage for it in siblings))
+        due = percent(queue.gpu_weight / sum(it.gpu_weight for it in siblings))
+        weights = (f"{it / WEIGHT_ONE:.3g}" for it in (queue.weight[column], queue.surplus_weight(column)))
+        yield (
+            f"Lately {queue.name} has used {gpu_hours(queue.past_usage / GPU_HOUR)}, {used} of what these queues used, "
+            f"with {due} of their weight. So its weight of {' counts as '.join(weights)}."
+        )
 
 
 def _from_surplus(

@@ -9,5 +9,6 @@ These modules then write the findings:
 
     violations   A starved queue with a borrower.
     causes       A starved queue without one.
+    reservations Each reservation. It also tells the stages above which GPUs are out of a starved queue's reach.
     waste        Idle GPUs, unused quota, past starvation and evictions.
 """

@@ -2,9 +2,9 @@
 
 Each of those GPUs gets one cause. The causes are tried in this order, and each takes as many GPUs as it can explain:
 
-1. The pending jobs may not reclaim at all: `tooLarge`, `bounds`, `fairShare`.
+1. The pending jobs may not reclaim at all: `tooLarge`, `bounds`, `failing`, `fairShare`.
 2. The borrower lost the GPUs, but to another queue: `otherQueue`.
-3. The borrower may keep them: `outranked`, `constraints`, `notPreemptible`.
+3. The borrower may keep them: `outranked`, `constraints`, `reservation`, `notPreemptible`.
 4. Whatever is left: `notLiable`, `fragmentation` or `otherWork`.
 
 Suppose that 8 GPUs did not come back. The starved queue has a job of 6 GPUs that may reclaim, and another that is too
@@ -14,15 +14,17 @@ jobs, the other 6 are `notPreemptible`.
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from apportion_audit.findings.attribution import Attribution, Baseline
 from apportion_audit.findings.pairing import Match
 from apportion_audit.report import BlockerKind
-from apportion_engine import Allocation, Job, Queue, WhatIf
+from apportion_engine import Allocation, Job, Queue, WhatIf, access_of
 
-_DEMAND_BLOCKERS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "fairShare")
-_SUPPLY_BLOCKERS: tuple[BlockerKind, ...] = ("constraints", "notPreemptible")
+_DEMAND_BLOCKERS: tuple[BlockerKind, ...] = ("tooLarge", "bounds", "failing", "fairShare")
+_SUPPLY_BLOCKERS: tuple[BlockerKind, ...] = ("constraints", "reservation", "notPreemptible")
+_MAX_ASKED_ABOUT_ENDS = 8
 
 
 class BlockedGpus(NamedTuple):
@@ -34,9 +36,27 @@ class BlockedGpus(NamedTuple):
 class BlockerFinder:
     """It remembers which of a borrower's GPUs it has counted, so that none explains two pairs."""
 
-    def __init__(self, what_if: WhatIf, baseline: Baseline) -> None:
+    def __init__(self, what_if: WhatIf, baseline: Baseline, now_ms: int) -> None:
         self._what_if, self._state, self._baseline = what_if, what_if.state, baseline
-        self._counted = Counter[Allocation]()
+        self._now_ms, self._counted = now_ms, Counter[Allocation]()
+        self._awaited: dict[str, int] = {}  # By starved queue: what `awaiting_ends` has not yet counted.
+
+    def awaiting_ends(self, match: Match, max_gpus: int) -> int:
+        """The GPUs for which nothing is evicted, since time limits free them soon. Ask before the clock moves on."""
+        if max_gpus <= 0 or not self._state.ends:
+            return 0
+        if match.starved not in self._awaited:
+            state = self._state
+            leaves = state.tree.by_name[match.starved].leaves()
+            groups = (it for leaf in leaves for it in state.first_pending_jobs(leaf))
+            self._awaited[match.starved] = sum(
+                state.layout.fit(job.shape).estimate_by_name.get("gpu", 0) * replicas
+                for job, replicas in list(islice(groups, _MAX_ASKED_ABOUT_ENDS))
+                if (postponed := self._what_if.postponed(job)) and postponed.for_known_ends
+            )
+        gpus = min(self._awaited[match.starved], max_gpus)
+        self._awaited[match.starved] -= gpus
+        return gpus
 
     def of(self, match: Match, gpus: int, attribution: Attribution) -> Iterator[BlockedGpus]:
         """The causes for `gpus` of a pair. Some of them may have 0 GPUs."""
@@ -72,13 +92,16 @@ class BlockerFinder:
 
     def _supply(self, borrower: str, eligible_jobs: list[Job]) -> dict[BlockerKind | None, list[Allocation]]:
         """The borrower's remaining allocations by what protects them, where None is nothing."""
-        fits = {self._state.layout.fit(job.shape) for job in eligible_jobs}
+        layout = self._state.layout
+        ways = {(layout.fit(job.shape), access_of(self._state, job, self._now_ms).closed) for job in eligible_jobs}
         running: dict[BlockerKind | None, list[Allocation]] = {kind: [] for kind in (None, *_SUPPLY_BLOCKERS)}
         for each in (it for it in self._baseline.allocations_in([borrower]) if it in it.node.allocations):
             if not each.job.record.preemptible:
                 running["notPreemptible"].append(each)
+            elif closed := [layout.reserved.nodes(closed) for fit, closed in ways if fit.options_on(each.node)]:
+                running["reservation" if all(each.node in nodes for nodes in closed) else None].append(each)
             else:
-                running[None if any(fit.options_on(each.node) for fit in fits) else "constraints"].append(each)
+                running["constraints"].append(each)
         return running
 
     def _count(self, allocations: list[Allocation], max_gpus: int) -> int:

@@ -6,11 +6,12 @@ from functools import cached_property
 from apportion.amounts import GPU, plain
 from apportion.words import some
 from apportion_audit import fairness
+from apportion_audit.findings.reservations import ClosedNodes
 from apportion_audit.findings.violations import no_action_needed, usage_against_deserved
 from apportion_audit.report import CauseKind, Unpaired
 from apportion_audit.survey import QueueInfo, Survey
 from apportion_audit.tree import QueueTree
-from apportion_audit.wording import figure, gpus, number, share_by_weight
+from apportion_audit.wording import figure, gpus, number, purpose, share_by_weight, time_to
 from apportion_engine import PendingReasons
 
 _MAX_PENDING_REASONS = 25
@@ -21,6 +22,7 @@ class Causes:
     def __init__(self, survey: Survey, tree: QueueTree) -> None:
         self._survey, self._tree = survey, tree
         self._state, self._capacity = survey.states.get(tree.shard), survey.gpus.get(tree.shard)
+        self._closed_nodes = ClosedNodes(self._state, tree, survey.now_ms) if self._state else None
         allocated = sum(top.allocated or 0 for top in tree.children[None])
         self._allocated = max(allocated - survey.on_unusable_nodes[tree.shard], 0)  # What is taken of the capacity.
         self._deserved_by_children = {
@@ -63,6 +65,8 @@ class Causes:
                     f"the limit of {above.name} is too low ({number(above.allocated)} of {number(above.limit)} in use)"
                 )
                 return "parentLimit", cause, f"Raise the limit of {above.name}, or lower the quotas below it."
+        if reserved := self._reserved(it, short):
+            return reserved
         if capacity is None or capacity - self._allocated < short:
             for height, above in enumerate(ancestors, 1):
                 if above.quota is not None and (deserved := self._deserved_by_children[above.name]) > above.quota:
@@ -84,6 +88,17 @@ class Causes:
         cause = f"its jobs have not started, with {gpus(free)} free" if free else "no GPU is free"
         how = "Use `apportion explain job`" if self._state else "Add KAI's snapshot, or read its pods' events,"
         return "fit", cause, f"{how} to see why its jobs are pending."
+
+    def _reserved(self, it: QueueInfo, short: int) -> _Cause | None:
+        if not (self._closed_nodes and (found := self._closed_nodes.starving(it.name, short))):
+            return None
+        first = min(found, key=lambda each: each.until_ms)
+        cause = f"nodes that it could use are reserved for {purpose(first)}, by {some([each.name for each in found])}"
+        if first.from_ms > self._survey.now_ms:
+            left = time_to(self._survey, first.from_ms)
+            return "reservation", cause, f"Give its jobs a timeLimit that ends within {left}, or make them preemptible."
+        wait = f"Wait {time_to(self._survey, first.until_ms)} for {first.name} to end"
+        return "reservation", cause, f"{wait}{f', or add {it.name} to its queues' * bool(first.queues)}."
 
     def _quotas_fit(self, parent: str | None, bound: int) -> bool:
         """Whether the bound covers what those of its children deserve that have real quotas."""

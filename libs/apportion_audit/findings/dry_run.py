@@ -61,22 +61,24 @@ def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int],
         run()
         now = last = baseline.attribute(tried)
         victims, given = baseline.victims(now.returned), now.gains_of(unpaired if whole else {})
-        until_ms = dict[Match, int]()
+        blockers, until_ms = BlockerFinder(what_if, baseline, now_ms), dict[Match, int]()
+        soon = {it: blockers.awaiting_ends(it, it.gpus - now.covered(it)) for it in tried}
         possible_victims = (
             state.allocations.values() if whole else baseline.allocations_in({it.borrower for it in tried})
         )
         for later_ms in _sample(runtime_ends_ms(state, possible_victims, now_ms)):
-            if all(last.covered(it) == it.gpus for it in tried):
+            if all(last.covered(it) + soon[it] >= it.gpus for it in tried):
                 break
             what_if.advance_to(later_ms)
             run()
             before, last = last, baseline.attribute(tried)
             until_ms |= {it: later_ms for it in tried if last.covered(it) > before.covered(it)}
-        blockers, pairs = BlockerFinder(what_if, baseline), {}
+        pairs = {}
         for it in tried:
-            later = max(last.covered(it) - now.covered(it), 0)
+            later = max(last.covered(it) - now.covered(it) - soon[it], 0)
             blocked = [BlockedGpus("otherRoom", now.elsewhere[it]), BlockedGpus("minRuntime", later, until_ms.get(it))]
-            blocked += blockers.of(it, it.gpus - now.covered(it) - later, last)
+            blocked += [BlockedGpus("knownEnds", soon[it])]
+            blocked += blockers.of(it, it.gpus - now.covered(it) - soon[it] - later, last)
             pairs[it] = PairRun(now.returned[it], victims[it], [each for each in blocked if each.gpus], not whole)
     return DryRun(pairs, given)
 

@@ -14,7 +14,7 @@ department, as speech does, is never blamed by another department.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
@@ -36,9 +36,16 @@ class Match(NamedTuple):
     borrower_subtree: str
 
 
-def pair(tree: QueueTree) -> tuple[list[Match], dict[str, int]]:
-    """The matches, largest first, and the starved GPUs of each queue that no match covers."""
-    starved, borrowed = _Unmatched(tree, fairness.starved), _Unmatched(tree, fairness.borrowed)
+def pair(tree: QueueTree, reserved: Mapping[str, int] | None = None) -> tuple[list[Match], dict[str, int]]:
+    """The matches, largest first, and the starved GPUs of each queue that no match covers.
+
+    `reserved` has the GPUs of each queue that a reservation keeps from the starved ones. Those are never matched.
+    """
+
+    def within_reach(it: QueueInfo) -> int:
+        return max(min(fairness.borrowed(it) or 0, (it.allocated or 0) - (reserved or {}).get(it.name, 0)), 0)
+
+    starved, borrowed = _Unmatched(tree, fairness.starved), _Unmatched(tree, within_reach)
     matches: list[Match] = []
     for parent in (None, *(queue.name for queue in tree.order if tree.children[queue.name])):
         for starved_subtree, borrower_subtree, gpus in _match(

@@ -37,6 +37,18 @@ _BLOCKERS: dict[BlockerKind, tuple[str, str]] = {
         "Jobs that would exceed their queue's fair share, and so may not reclaim, ask for {gpus}",
         "Raise the quota of {starved} in every resource that they use, or lower their minReplicas.",
     ),
+    "failing": (
+        "Jobs that keep failing, and so may evict nobody, ask for {gpus}",
+        "Ask the owners of {starved} to fix those jobs, and to submit them again.",
+    ),
+    "knownEnds": (
+        "Time limits are about to free {gpus}, so nothing is evicted for that",
+        "No action needed: that room comes free about as soon as an eviction would free it.",
+    ),
+    "reservation": (
+        "A reservation keeps the pending jobs off the nodes on which {borrower} has {gpus}",
+        "Wait for it to end. Until it begins, jobs may start there if their timeLimit ends in time.",
+    ),
     "otherQueue": (
         "Other queues come first, and would get {gpus}",
         "Add nodes, or raise the priority or the quota of {starved}.",

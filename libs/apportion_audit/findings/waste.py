@@ -19,7 +19,9 @@ _SUGGESTIONS = {
     "reclaim": "Ask borrowers to save checkpoints. A longer minRuntime makes this rarer, but delays starved queues.",
     "inQuotaReclaim": "The quotas add up to more than fits. Add nodes, or give a floor to the queues that lose work.",
     "preempt": "No action needed. These follow from the job priorities that each queue has chosen.",
-    "consolidate": "A moved job starts again. Raise minRuntime to make moves rarer.",
+    "consolidate": "A moved job starts again. Lower maxMoveLoss, or raise minRuntime, to make moves rarer.",
+    "reservation": "Make reservations earlier, and ask for time limits, so that jobs end before one begins.",
+    "backfill": "These had been lent room that was held for another job. A job whose timeLimit fits is safe there.",
     # This is KAI's action, which no minimum runtime holds back.
     "consolidation": "A moved job starts again. Make it non-preemptible, or switch off the consolidation action.",
 }
@@ -93,9 +95,12 @@ def starvation_findings(survey: Survey, tree: QueueTree) -> Iterator[Starvation]
             parent = tree.by_name[name].parent
             unlimited = [it.name for it in tree.children[parent] if it.quota is None]
             sooner = in_its_terms(survey, "Lower minRuntime and gracePeriod, so that borrowed GPUs return sooner.")
+            state = survey.states.get(tree.shard)
+            is_reserved = bool(state and state.reservations.begun)
             yield Starvation(
                 shard=tree.shard,
                 message=f"{name} was starved of {gpu_hours(hours)}, {percent(hours / deserved)} of what it deserved.",
+                details=["That includes any time in which a reservation kept it off nodes."] * is_reserved,
                 suggestion=share_by_weight(unlimited, parent) if unlimited and tree.children[parent][1:] else sooner,
                 queue=name,
                 gpu_hours=round(hours, 6),

@@ -86,18 +86,21 @@ def queue_explanation(it: "QueueExplanation") -> list[str]:
 
 def _siblings(division: "Division", amount: Callable[[float | None], str]) -> list[str]:
     largest = sorted(division.siblings, key=lambda it: (it.name != division.queue, -it.fair_share))[:_MAX_SIBLINGS]
+    is_weighed = any(it.weight_factor != 1 for it in division.siblings)
     rows = (
         [
-            *("*" * (it.name == division.queue), it.name, it.priority, f"{it.weight:g}", amount(it.quota)),
+            *("*" * (it.name == division.queue), it.name, it.priority, f"{it.weight:g}"),
+            *((f"{it.used_gpu_hours:,.1f}", f"{it.weight * it.weight_factor:.3g}") if is_weighed else ("", "")),
+            amount(it.quota),
             *("" if it.limit is None else amount(it.limit), *map(amount, (it.wants, it.from_quota, it.from_surplus))),
             amount(it.fair_share),
         ]
         for it in division.siblings
         if it in largest
     )
-    header = ["", "QUEUE", "PRIORITY", "WEIGHT", "QUOTA", "LIMIT", "DEMAND", "FROM QUOTA", "FROM SURPLUS"]
+    header = ["", "QUEUE", "PRIORITY", "WEIGHT", "PAST GPU H", "COUNTS AS", "QUOTA", "LIMIT", "DEMAND"]
     more = len(division.siblings) - len(largest)
-    return table([*header, "FAIR SHARE"], rows) + [f"   and {more:,} more"] * bool(more)
+    return table([*header, "FROM QUOTA", "FROM SURPLUS", "FAIR SHARE"], rows) + [f"   and {more:,} more"] * bool(more)
 
 
 def job_explanation(it: "JobExplanation") -> list[str]:

@@ -68,7 +68,7 @@ def test_a_kai_queue_is_derived_by_the_same_engine(call, hostile):
         ([queue("a", 0, weight=0), queue("b", 0)], job("a", 1), ["Raise the gpu quota of a to 1"]),
         ([queue("a", 4, limit=1), queue("b", 0)], job("a", 1, gpu=2), ["Raise the gpu limit of a to 2"]),
         ([queue("a", 4, priority=200), queue("b", 8)], job("a", 1), ["Set the shard's inQuotaReclaim to withinQuota"]),
-        ([queue("b", 8)], job("b", 1, name="a-job"), ["Submit it with priority 51"]),
+        ([queue("b", 8)], job("b", 1, name="a-job"), ["Set shrinkForWaiting on b", "Submit it with priority 51"]),
         ([queue("a", 8), queue("b", 0)], job("a", 1, require={"class": "x"}), ["Submit it without `require`"]),
         ([queue("a", 8), queue("b", 0)], job("a", 9, minReplicas=9), ["Submit it with minReplicas 1"]),
         (
@@ -127,7 +127,7 @@ def test_a_pending_reason_is_laid_out_as_its_cause_and_then_a_line_for_each_deta
 @pytest.mark.parametrize(
     ("mode", "terms", "sentence"),
     [
-        ("disabled", (8,), "only a higher priority can evict it. It may be moved to another node."),
+        ("disabled", (8,), "only a higher priority can evict it. It may be moved to another node, within maxMoveLoss."),
         ("disabled", (8, 4), "It can be reclaimed, because a is over its limit."),
         (
             "strictPriority",
