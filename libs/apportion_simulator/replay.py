@@ -30,6 +30,7 @@ from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
 from apportion_engine import (
     LONG_AGO_MS,
+    LONGEST_PATIENCE_MS,
     NEVER,
     Allocation,
     Applier,
@@ -50,6 +51,7 @@ StopDelay = Callable[[Allocation], int] | None
 _SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
 _MAX_TURNS_IN_A_MOMENT = 10_000
 _HALF_LIVES_TO_SETTLE = 5
+_LEAST_RECHECK_MS = 60_000
 
 
 class _Event(NamedTuple):
@@ -86,6 +88,7 @@ class Replay(Applier):
         self._events: list[_Event] = []
         self._serials = count()
         self._saved_ms: dict[Job, dict[int, int]] = {}  # By replica: how much of its duration a checkpoint has kept.
+        self._last_moment_ms = 0
         self._last_news_ms = 0  # When anything but past usage last changed.
         for allocation in state.allocations.values():
             self._schedule_end(allocation)
@@ -107,6 +110,7 @@ class Replay(Applier):
         while True:
             if all(self._take_turn() for _ in range(_MAX_TURNS_IN_A_MOMENT)):
                 raise ApportionError(f"the scheduler keeps making decisions at {self.now_ms} ms; this is a bug")
+            self._schedule_patience_check()
             yield self.now_ms
             if (next_ms := self.next_moment_ms()) > min(until_ms, NEVER - 1):
                 return
@@ -183,6 +187,13 @@ class Replay(Applier):
         """Stop the clock when the job is due a hold. The real preemption service notices that on a timer."""
         if (due_ms := job.waiting_since_ms + self.state.settings.hold_after_ms) > self.now_ms:
             self.at(due_ms, is_relevant=lambda: job.remaining > 0 and not job.active)
+
+    def _schedule_patience_check(self) -> None:
+        """A job may stop more work the longer it has waited. So look again, ever more rarely, while nothing happens."""
+        now_ms = self._last_moment_ms = self.now_ms
+        backlog, quiet_ms = self.state.backlog, self.state.ends.quiet_ms(self.now_ms)
+        if backlog.by_shape and backlog.running and quiet_ms < LONGEST_PATIENCE_MS:
+            self.at(now_ms + max(quiet_ms // 4, _LEAST_RECHECK_MS), is_relevant=lambda: self._last_moment_ms == now_ms)
 
     def _take_turn(self) -> bool:
         """Run the due events, placement and preemption. Returns whether this moment needs another turn."""

@@ -38,6 +38,7 @@ from apportion_engine.policy.eligibility import may_have_victims, may_try
 from apportion_engine.policy.forecast import ends_make_room_as_soon
 from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
+from apportion_engine.policy.patience import most_loss
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario
 from apportion_engine.policy.subtrees import job_outranks
@@ -229,8 +230,23 @@ class _Evictor:
             if scenario := self._search(preemptor):
                 if self._had_better_wait(job, scenario, before, had_a_hold=job in holders):
                     break
+                if moves := self._moves_that_lose_less(preemptor, scenario, before):
+                    return _decision(job, "consolidate", moves, lifted)
                 return _decision(job, preemptor.rule, scenario, lifted)
         session.roll_back(savepoint)
+        return None
+
+    def _moves_that_lose_less(self, preemptor: Preemptor, scenario: Scenario, savepoint: int) -> Scenario | None:
+        """Patience may have kept the job from moves that are cheaper than this. If so, they take its place."""
+        session, job, loss = self._session, preemptor.job, sum(map(preemptor.loss, scenario.victims))
+        if preemptor.rule == "consolidate" or not loss:
+            return None
+        session.roll_back(savepoint)
+        if most_loss(session, job, "consolidate") < loss and may_try(session, job, "consolidate"):
+            session.work += _STEPS_PER_SEARCH
+            if moves := self._search(Preemptor(session, job, "consolidate", most_loss=loss)):
+                return moves
+        restore_scenario(session, scenario)
         return None
 
     def _had_better_wait(self, job: Job, scenario: Scenario, savepoint: int, had_a_hold: bool) -> bool:
@@ -249,7 +265,7 @@ class _Evictor:
     def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
         """The ways to search under a rule, the mildest first."""
         session = self._session
-        yield Preemptor(session, job, rule)
+        yield Preemptor(session, job, rule, most_loss=most_loss(session, job, rule))
         may_outrank = rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled"
         if may_outrank and any(job_outranks(session, job, leaf) for leaf in session.backlog.running):
             yield Preemptor(session, job, "inQuotaReclaim")

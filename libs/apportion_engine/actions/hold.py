@@ -17,6 +17,7 @@ from apportion_engine.policy.holds import (
     fits_fair_share_but_for_overtakers,
     hold_gives_way,
     is_due_a_hold,
+    is_promised,
     new_hold,
     overtook,
 )
@@ -30,14 +31,17 @@ class StaleHolds:
 
     def __init__(self) -> None:
         self._due_with: dict[Job, Share] = {}
+        self._settings: object = None
 
     def lift(self, session: Session) -> Iterator[Decision]:
         state, before, self._due_with = session.state, self._due_with, {}
+        has_same_settings, self._settings = self._settings in (None, state.settings), state.settings
         changed = state.changed_leaves.take(self) or ()
         for job in sorted(state.holds, key=BY_ID):
             share = session.shares[job.queue]
             is_as_before = before.get(job) is share and job.queue not in changed
             is_due = is_as_before or (is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job))
+            is_due = is_due or (has_same_settings and is_promised(session, job))
             if is_due and not _is_on_reserved_nodes(session, job):
                 self._due_with[job] = share
             else:

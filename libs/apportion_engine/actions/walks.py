@@ -63,8 +63,12 @@ def _charged_to(session: Session, preemptor: Preemptor, queue: Queue, column: in
 class Walks:
     def __init__(self, session: Session, sieve: Sieve, preemptor: Preemptor) -> None:
         self._session, self._preemptor = session, preemptor
-        self._walk = partial(sieve.take_in_order, session, preemptor.job, _way(preemptor))
-        self._walk_by_loss = partial(sieve.take_by_loss, session, preemptor.job, _way(preemptor))
+        self._walk = partial(
+            sieve.take_in_order, session, preemptor.job, _way(preemptor), most_loss=preemptor.most_loss
+        )
+        self._walk_by_loss = partial(
+            sieve.take_by_loss, session, preemptor.job, _way(preemptor), most_loss=preemptor.most_loss
+        )
         self._minimum_of, self._group_of = cache(self._find_minimum), cache(self._find_group)
         self._refused = defaultdict[Moves, list[Allocation]](list)
         self._may_evict = cache(preemptor.may_evict_alone)

@@ -1,4 +1,4 @@
-"""The allocations whose latest end is known, because their jobs have a time limit."""
+"""When allocations end: those that must, because their jobs have a time limit, and those that lately have."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,10 @@ from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation
 OVERRUN_MS = 300_000
 """An allocation that is still there so long after its latest end counts as one whose end is unknown."""
 
+RECENT_ENDS = 8
+LEAST_PATIENT_LOSS_MS, LONGEST_PATIENCE_MS = 60_000, 12 * 3_600_000
+"""See `policy/patience.py`. A loss of a minute for each GPU is not worth a wait, and no job waits for over 12 hours."""
+
 _EARLY_MS = 60_000
 
 
@@ -18,6 +22,7 @@ class Ends:
     def __init__(self) -> None:
         self._sorted: SortedList[tuple[int, int, Allocation]] = SortedList()
         self.early = 0  # How many allocations have ended well before they had to, which may bring a hold forward.
+        self.recent_ms: tuple[int, ...] = ()  # When the last few jobs stopped running by themselves.
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
@@ -27,6 +32,12 @@ class Ends:
 
     def note_end(self, allocation: Allocation, now_ms: int) -> None:
         self.early += allocation.end_ms - now_ms > _EARLY_MS
+        if allocation.phase == "live" and not allocation.job.active:
+            self.recent_ms = (*self.recent_ms, now_ms)[-RECENT_ENDS:]
+
+    def quiet_ms(self, now_ms: int) -> int:
+        """How far back one must look to see `RECENT_ENDS` jobs end."""
+        return now_ms - self.recent_ms[0] if len(self.recent_ms) == RECENT_ENDS else NEVER
 
     def soonest_first(self, now_ms: int, until_ms: int = NEVER) -> Iterator[Allocation]:
         """Nothing may start or stop while this is read."""

@@ -18,8 +18,9 @@ def snapshot(state: State) -> Iterator[Change]:
     yield from (changes.JobClosed(job.id) for job in state.jobs.objects.values() if not job.remaining)
     # Oldest first, so that a replica's old allocation is stopping before its next one is placed.
     for each in state.allocations.values():
+        end_ms = each.end_ms if each.is_nominated else None
         where = each.node.name, each.gpus, each.footprint.resources
-        yield changes.Placed(each.id, each.job.id, each.replica, *where, each.since_ms, each.is_nominated)
+        yield changes.Placed(each.id, each.job.id, each.replica, *where, each.since_ms, each.is_nominated, end_ms)
         if each.stop:
             yield each.stop
         if each.phase == "overdue":
@@ -27,5 +28,7 @@ def snapshot(state: State) -> Iterator[Change]:
     yield from state.backoffs.values()
     yield from (changes.HoldLifted(job.id, at_ms) for job, at_ms in state.hold_expired_ms.items())
     yield from (state.holds[job].as_change(job) for job in sorted(state.holds, key=BY_ID))  # A rollback reorders them.
+    if state.ends.recent_ms:
+        yield changes.EndsRestored(state.ends.recent_ms)
     if state.damping.by_job or state.stopping:
         yield state.damping.as_change()

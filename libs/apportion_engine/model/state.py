@@ -12,6 +12,7 @@ A `Session` also makes tentative changes, through `charge`, `bind` and `set_hold
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import assert_never
 
 from msgspec.structs import astuple
@@ -57,7 +58,7 @@ class State:
         # Until when an allocation is safe from a job under a rule. Only the audit sets it, for a KAI cluster, whose
         # minimum runtimes depend on who asks.
         self.protected_until_ms: Callable[[Allocation, Job, Rule], int] | None = None
-        self._vacated_ms = 0  # Of all that has been told to stop since nothing was stopping.
+        self._all_vacated_ms: int | None = None  # Dropped whenever what is stopping changes.
         self.jobs_ever_added = 0
         self.cached_shares: Shares | None = None  # A `Session` computes them, and every change drops them.
         self.last_division: Division | None = None
@@ -115,8 +116,11 @@ class State:
     def set_end(self, allocation: Allocation) -> None:
         """Call it while the allocation is not bound. A nominated one may have to wait for any replica that stops."""
         if (limit_ms := allocation.job.record.time_limit_ms) is not None:
-            waits = allocation.is_nominated and self.stopping
-            begin_ms = max(allocation.since_ms, self._vacated_ms) if waits else allocation.since_ms
+            begin_ms = allocation.since_ms
+            if allocation.is_nominated:
+                if self._all_vacated_ms is None:
+                    self._all_vacated_ms = self.vacated_ms(chain.from_iterable(self.stopping.values()))
+                begin_ms = max(begin_ms, self._all_vacated_ms)
             allocation.end_ms = latest_end_ms(begin_ms, limit_ms, self.grace_ms(allocation.job))
 
     def waits_since_ms(self, job: Job) -> int:
@@ -182,6 +186,8 @@ class State:
                 self._weigh_past_usage()
             case changes.DampingRestored():
                 self.damping.restore(change)
+            case changes.EndsRestored():
+                self.ends.recent_ms = change.recent_ms
             case _:
                 assert_never(change)
 
@@ -249,6 +255,7 @@ class State:
             allocation.node.devices += [0] * (placed.gpus[-1] + 1 - len(allocation.node.devices))
         self.allocations[placed.id] = allocation
         self.set_end(allocation)
+        allocation.end_ms = placed.end_ms or allocation.end_ms
         self.charge(allocation, 1)
         self.bind(allocation, 1)
         if placed.nominated:
@@ -264,8 +271,7 @@ class State:
         self.charge(allocation, -1)
         self.bind(allocation, -1)
         allocation.node.stopping.add(allocation)
-        job, vacated_ms = allocation.job, self.vacated_ms((allocation,))
-        self._vacated_ms = max(self._vacated_ms, vacated_ms) if self.stopping else vacated_ms
+        job, self._all_vacated_ms = allocation.job, None
         self.stopping.setdefault(job, {})[allocation] = None
         self.damping.record(job.id, stop, job.queue.min_runtime_ms + self.grace_ms(job))
 
@@ -285,6 +291,7 @@ class State:
             node.stopping.remove(allocation)
             self.changed_nodes.add(node)
             _discard(self.stopping, allocation)
+            self._all_vacated_ms = None
         else:
             self.charge(allocation, -1)
             self.bind(allocation, -1)
@@ -322,7 +329,7 @@ class State:
 
     def _configure(self, settings: changes.Configured) -> None:
         self._add_columns(name for queue in settings.queues for name in queue.bounds)
-        old, self.settings = self.settings, settings
+        old, self.settings, self._all_vacated_ms = self.settings, settings, None
         orders = {queue: queue.smallest_first for queue in self.tree.top_down}
         if _orders(old) != _orders(settings):
             self.jobs.make_all_objects()  # A row is indexed by the rank that it has under the old order.

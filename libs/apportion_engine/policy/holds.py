@@ -92,6 +92,17 @@ def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
     return True
 
 
+def is_promised(session: Session, holder: Job) -> bool:
+    """A timed hold outlasts a fall in its queue's fair share, unless another queue's job has begun to wait since."""
+    state, hold = session.state, session.state.holds[holder]
+    if hold.start_ms is None or holder.active or not holder.increment:
+        return False
+    others = (
+        job for leaf in session.backlog.by_leaf if leaf is not holder.queue for job, _ in state.first_pending_jobs(leaf)
+    )
+    return not any(job.waiting_since_ms > hold.since_ms for job in others)
+
+
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:
     """Whether it started after the job began to wait, though it was not ahead of the job in their own queue."""
     other = allocation.job

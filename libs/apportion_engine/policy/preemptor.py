@@ -19,7 +19,7 @@ from operator import attrgetter
 from typing import Literal
 
 from apportion.views import Rule
-from apportion_engine.model.columns import GPU, Charge, plus, within
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, plus, within
 from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
@@ -40,13 +40,19 @@ class Preemptor:
     """It judges by each queue's `usage` at the moment that it is made, so tentative changes do not sway it.
 
     It can be asked only about the leaves that it is given, or `include`s. With `moves_anyone`, an in-quota reclaim may
-    also move jobs that it could not evict.
+    also move jobs that it could not evict. It allows no victims that together lose more than `most_loss`.
     """
 
     def __init__(
-        self, session: Session, job: Job, rule: Rule, leaves: Iterable[Queue] = (), moves_anyone: bool = False
+        self,
+        session: Session,
+        job: Job,
+        rule: Rule,
+        leaves: Iterable[Queue] = (),
+        moves_anyone: bool = False,
+        most_loss: int = UNBOUNDED,
     ) -> None:
-        self.job, self.rule, self.shares = job, rule, session.shares
+        self.job, self.rule, self.shares, self.most_loss = job, rule, session.shares, most_loss
         self._now_ms, self._leaves = session.now_ms, dict[Queue, None]()
         self._mode, self._max_move_loss_ms = (
             session.state.settings.in_quota_reclaim,
@@ -131,10 +137,12 @@ class Preemptor:
         """Whether an increment with this charge may have these victims. It does not look at the state."""
         if not evicted and not moved:  # An earlier decision's victims have freed enough.
             return True
+        if not self._can_afford((*evicted, *moved)):
+            return False
         return self._may_ask(charge) and self.may_move(charge, moved) and self.justify(charge, evicted) is not None
 
     def may_evict_alone(self, victim: VictimGroup) -> bool:
-        return self.justify(self.estimate, [victim]) is not None
+        return self._can_afford((victim,)) and self.justify(self.estimate, [victim]) is not None
 
     def justify(self, charge: Charge, evicted: Sequence[VictimGroup]) -> list[Justification] | None:
         """Why each of these evictions, in the order chosen, is allowed. None if one of them is not."""
@@ -162,6 +170,9 @@ class Preemptor:
             justifications += filter(None, found)
             _subtract(so_far, run)
         return justifications
+
+    def _can_afford(self, victims: Iterable[VictimGroup]) -> bool:
+        return self.most_loss == UNBOUNDED or sum(map(self.loss, victims)) <= self.most_loss
 
     def _may_ask(self, charge: Charge) -> bool:
         leaf = self.job.queue
@@ -209,6 +220,8 @@ class Preemptor:
         return bound
 
     def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
+        if not self._can_afford(moved):
+            return False
         if not moved or (most_ms := self._max_move_loss_ms) is None:
             return True
         return most_ms > 0 and sum(map(self.loss, moved)) <= most_ms * dict(charge).get(GPU, 1)

@@ -149,6 +149,7 @@ class Placed(Record, frozen=True, tag="Placed"):
     resources: AllocatedResources
     at_ms: int
     nominated: bool = False
+    end_ms: int | None = None  # Only in a snapshot, for a nominated one, whose latest end depends on what was stopping.
 
 
 class Launched(Record, frozen=True, tag="Launched"):
@@ -196,7 +197,13 @@ class DampingRestored(Record, frozen=True, tag="Rebounded"):
     jobs: tuple[Damped, ...]
 
 
+class EndsRestored(Record, frozen=True, tag="EndsRestored"):
+    """`Ends.recent_ms`. Only a snapshot has this. In the log, it follows from the `Released` entries."""
+
+    recent_ms: tuple[int, ...]
+
+
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
 AllocationChange = Placed | Launched | Stopping | Overdue | Released
 ShardChange = Configured | ReservationsSet | UsageSet | HoldsPaused | NodeSet | NodeRemoved
-Change = ShardChange | JobChange | AllocationChange | DampingRestored
+Change = ShardChange | JobChange | AllocationChange | DampingRestored | EndsRestored

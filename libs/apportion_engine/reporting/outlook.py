@@ -27,11 +27,14 @@ class Outlooks:
     def __init__(self, session: Session, shortages: ShortageFinder) -> None:
         self._session, self._state, self._shortages = session, session.state, shortages
         self._ranks_in: dict[Queue, list[int]] = {}
+        self._known: dict[Job, Outlook] = {}
 
     def of(self, job: Job) -> Outlook:
-        ahead = 0 if job in self._state.nominated else self._jobs_ahead(job)
-        start_ms = self._start_ms(job, ahead)
-        return Outlook(None if start_ms is None else max(start_ms, self._session.now_ms), ahead)
+        if job not in self._known:
+            ahead = 0 if job in self._state.nominated else self._jobs_ahead(job)
+            start_ms = self._start_ms(job, ahead)
+            self._known[job] = Outlook(None if start_ms is None else max(start_ms, self._session.now_ms), ahead)
+        return self._known[job]
 
     def _jobs_ahead(self, job: Job) -> int:
         groups = self._state.backlog.by_leaf.get(job.queue, {}).values()

@@ -7,18 +7,17 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 """
 
 from collections.abc import Mapping
-from datetime import timedelta
 from functools import cached_property
 
 import numpy as np
 
 from apportion.amounts import GPU_MEMORY, Amount, show, write_amount
-from apportion.durations import write_duration
 from apportion.words import counted, some
 from apportion_engine.model.columns import GPU, Charge, plus, total, within
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, shift
 from apportion_engine.model.layout import EXCLUDED, Fit
+from apportion_engine.model.queues import FACTOR_ONE
 from apportion_engine.model.requests import amounts_with_defaults
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
@@ -28,6 +27,7 @@ from apportion_engine.reporting.borrowers import Borrowers
 from apportion_engine.reporting.other_shards import find_elsewhere, write_selector
 from apportion_engine.reporting.outlook import Outlook, Outlooks
 from apportion_engine.reporting.shortages import ShortageFinder, Shortages
+from apportion_engine.reporting.time_reasons import TimeReasons, about_its_hold, length
 from apportion_engine.session import Session
 
 
@@ -48,6 +48,10 @@ class PendingReasons:
         if key not in self._known:
             fit = self._state.layout.fit(job.shape)
             self._known[key] = self._can_never_fit(job, fit) or self._not_admitted(job, fit) or self._no_fit(job, fit)
+        if why := self._time.why_no_victims(job):
+            return f"{why}. {self._known[key][0].upper()}{self._known[key][1:]}"
+        if self._state.ends and (start_ms := self.outlook(job).start_ms or 0) > self._now_ms:
+            return f"{self._known[key]}. Going by time limits, it has room in {self._time_until(start_ms)}"
         return self._known[key]
 
     def outlook(self, job: Job) -> Outlook:
@@ -65,12 +69,7 @@ class PendingReasons:
             attempts = "Its last attempt" if backoff.streak == 1 else f"Its last {backoff.streak} attempts"
             return f"backing off for another {self._time_until(backoff.until_ms)}. {attempts} failed or got lost"
         if hold := state.holds.get(job):
-            nodes = some(sorted({node.name for node, _, _ in hold.bindings}))
-            return (
-                f"resources are held for it on {nodes}. It starts when the jobs that overtook it there have ended. "
-                f"The hold is for {job.increment} x {self._request(job)}, and lasts for up to "
-                f"{self._time_until(hold.until_ms)}"
-            )
+            return about_its_hold(hold, f"{job.increment} x {self._request(job)}", self._now_ms)
         return None
 
     def _can_never_fit(self, job: Job, fit: Fit) -> str | None:
@@ -142,6 +141,8 @@ class PendingReasons:
 
     def _no_fit(self, job: Job, fit: Fit) -> str:
         shortages, increment = self._shortages.of(fit), job.increment
+        if reserved := self._session.closed_to(job).intersection(shortages.with_enough):
+            shortages = shortages._replace(with_enough=[node for node in shortages.with_enough if node not in reserved])
         exceeded = exceeded_at_most(job, fit, increment)
         admitted = _count_admitted(job, fit, exceeded.column, shortages.with_enough) if exceeded else increment
         fit_now = fit_later = 0
@@ -153,6 +154,9 @@ class PendingReasons:
                 return "it fits, and is about to be placed"
         if (count := min(fit_later, admitted)) >= increment:
             return "it fits once replicas that are stopping have exited"
+        if reserved:
+            about = self._time.reservations(job, list(reserved))
+            return f"nodes with room for it are reserved. {about}. {self._whether_it_can_reclaim(job)}"
         if count:
             within_bounds = " within the limits and quotas of its queue" if count < fit_later else ""
             reason = (
@@ -163,7 +167,7 @@ class PendingReasons:
             reason = f"{self._short_cause(shortages)}. It asks for {self._request(job)}. {self._by_node(shortages)}"
         if others := sorted(other.name for other in (*self._state.holds, *self._state.nominated)):
             reason += f". Some resources are set aside for {some(others)}"
-        return f"{reason}. {self._whether_it_can_reclaim(job)}"
+        return ". ".join((reason, self._whether_it_can_reclaim(job), *self._time.notes(job)))
 
     def _short_cause(self, shortages: Shortages) -> str:
         state, lacking = self._state, shortages.lacking
@@ -190,9 +194,11 @@ class PendingReasons:
         usage = plus(leaf.allocated, self._state.layout.estimate(job))
         for column, (amount, ceiling) in enumerate(zip(usage, share.reclaim_ceiling, strict=True)):
             if amount > ceiling:
+                is_lowered = any(queue.weight_factor < FACTOR_ONE for queue in leaf.path)
                 return (
                     f"It cannot reclaim, because queue {leaf.name} would use {columns.show(column, amount)} "
                     f"{columns.names[column]}, above its fair share of {columns.show(column, ceiling)}"
+                    f"{', which its past usage counts against' * is_lowered}"
                 )
         bound = "fair share" if within(usage, share.fair_share) else "quota or fair share"
         return f"Queue {leaf.name} is within its {bound}, {self._what_borrowers_run(job)}"
@@ -217,7 +223,7 @@ class PendingReasons:
         return ", ".join(_amount(request, *each) for each in amounts) or "nothing"
 
     def _time_until(self, then_ms: int) -> str:
-        return write_duration(timedelta(seconds=max(-((self._now_ms - then_ms) // 1000), 1)), max_parts=2)
+        return length(then_ms - self._now_ms)
 
     def _unusable_nodes(self) -> str:
         nodes = [f"{node.name} is {node.spec.state}" for node in self._state.layout.unusable]
@@ -234,6 +240,10 @@ class PendingReasons:
     @cached_property
     def _outlooks(self) -> Outlooks:
         return Outlooks(self._session, self._shortages)
+
+    @cached_property
+    def _time(self) -> TimeReasons:
+        return TimeReasons(self._session)
 
     @cached_property
     def _borrowers(self) -> Borrowers:

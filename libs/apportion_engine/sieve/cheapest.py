@@ -79,7 +79,7 @@ def _list_candidates(r: Room, w: Work, s: Setting, job: Array, way: int, tier: f
         for run in w.order[first : w.tree[leaf, t.END_RUN]]:
             if way == t.PREEMPT and not rights.may_preempt(w, run, job):
                 break
-            if not rights.may_stop(w, s, run):
+            if not (rights.may_stop(w, s, run) and rights.is_affordable(w, s, run)):
                 continue
             if w.runs[run, t.RUN_PRIORITY] != priority:
                 priority, knock_on = w.runs[run, t.RUN_PRIORITY], least

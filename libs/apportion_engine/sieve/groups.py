@@ -77,8 +77,9 @@ class GroupArrays:
     def _fields(self, key: SchedulingKey, rank: int) -> tuple[int, ...]:
         request, standing = self._layout.fit(key.shape).row, rank >> STANDING_SHIFT & 3
         of_key = key.increment, key.preemptible, key.time_limit_ms or t.NO_LIMIT, key.grace_ms or 0
+        is_broken = not standing and key.increment < key.min_remaining
         of_rank = -(rank >> PRIORITY_SHIFT), standing, turn_of(rank), rank & ID_MASK
-        return request, self._number[key.queue], *of_key, *of_rank
+        return request, self._number[key.queue], *of_key, is_broken, *of_rank
 
     def _waits(self, job: Job) -> tuple[int, int]:
         return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)

@@ -7,6 +7,7 @@ from math import inf
 
 from apportion_engine.compiling import compiled
 from apportion_engine.model.columns import GPU
+from apportion_engine.model.ends import LEAST_PATIENT_LOSS_MS, LONGEST_PATIENCE_MS
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.bounds import estimate, freed_by
@@ -150,6 +151,20 @@ def loss(w: Work, s: Setting, run: int) -> float:
     ran_ms = s.now_ms + w.runs[run, t.NEGATED_SINCE]
     lost_ms = min(max(ran_ms, 0), w.runs[run, t.CHECKPOINT]) if ran_ms < t.NO_LIMIT // 2 else 0
     return float(lost_ms) * float(max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1))
+
+
+@compiled
+def set_most_loss(r: Room, w: Work, s: Setting, job: Array, way: int) -> None:
+    """`patience.most_loss`."""
+    patience_ms = max(s.now_ms - job[t.WAITING_SINCE], s.quiet_ms, LEAST_PATIENT_LOSS_MS)
+    is_patient = way == t.CONSOLIDATE or (way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA))
+    is_patient = is_patient and patience_ms < LONGEST_PATIENCE_MS and not job[t.IS_BROKEN]
+    w.columns[t.MOST_LOSS, 0] = patience_ms * max(estimate(r, job, GPU), 1.0) if is_patient else inf
+
+
+@compiled
+def is_affordable(w: Work, s: Setting, run: int) -> bool:
+    return bool(w.columns[t.MOST_LOSS, 0] == inf or loss(w, s, run) * t.ALMOST <= w.columns[t.MOST_LOSS, 0])
 
 
 @compiled

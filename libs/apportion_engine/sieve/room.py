@@ -2,6 +2,7 @@
 
 from apportion.amounts import HUNDRED_PERCENT, MILLI
 from apportion_engine.compiling import by_reference, compiled, entries_using
+from apportion_engine.model import ends
 from apportion_engine.model.columns import CPU, GPU, POOL
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.model.layout.layout import COUNTED
@@ -9,7 +10,7 @@ from apportion_engine.records.values import PART_SHIFT, WHOLE_GPU
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.tables import Array, Room
 
-INPUTS = (t, rq, COUNTED, HUNDRED_PERCENT, MILLI, CPU, GPU, POOL, PART_SHIFT, WHOLE_GPU)
+INPUTS = (t, rq, ends, COUNTED, HUNDRED_PERCENT, MILLI, CPU, GPU, POOL, PART_SHIFT, WHOLE_GPU)
 """What the sieve's kernels take from other modules."""
 
 _entry = entries_using(*INPUTS)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from itertools import compress
+from math import inf
 from types import ModuleType
 
 import numpy as np
 
 from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
+from apportion_engine.model.ends import LONGEST_PATIENCE_MS
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
 from apportion_engine.model.layout import Reservations
 from apportion_engine.model.shapes import Shape
@@ -73,6 +75,8 @@ class Sieve:
             return rows[:passed]
 
         rows = self._current().oldest_first()[-newest:]
+        if self._state.ends.quiet_ms(session.now_ms) < LONGEST_PATIENCE_MS:
+            self._groups.note_waits(rows)
         return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
 
     def due_a_hold(self, session: Session, page: slice | None) -> list[Job]:
@@ -144,6 +148,7 @@ class Sieve:
         moves: Moves,
         without: Collection[Allocation] = (),
         instead: Shape | None = None,
+        most_loss: float = inf,
     ) -> list[tuple[Allocation, bool]]:
         """Count allocations as gone, in victim order, until the increment fits and `min_nodes` nodes have more room.
 
@@ -154,6 +159,7 @@ class Sieve:
         wanted = (session.layout.fit(instead).row, 1) if instead else (row.item(t.REQUEST), row.item(t.INCREMENT))
         room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
         out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves)
+        work.columns[t.MOST_LOSS, 0] = most_loss
         with self._runs.protecting(without):
             count = self._kernels.walk(room, work, setting, row, int(way), *wanted, min_nodes, out)
         return self._taken(session, room, out[:count])
@@ -166,6 +172,7 @@ class Sieve:
         min_nodes: int,
         usual: Collection[Allocation],
         without: Collection[Allocation],
+        most_loss: float = inf,
     ) -> list[tuple[Allocation, bool]]:
         """As `take_in_order`, those that lose least first. `usual` is what that has given."""
         row = self._current().row_for(job)
@@ -175,6 +182,7 @@ class Sieve:
             np.array(self._runs.rows_of(usual), np.int64),
         )
         keys, out = np.empty(len(work.runs)), np.empty(len(work.order), np.int64)
+        work.columns[t.MOST_LOSS, 0] = most_loss
         with self._runs.protecting(without):
             count = self._kernels.walk_by_loss(room, work, setting, row, int(way), min_nodes, usual_rows, keys, out)
         return self._taken(session, room, out[:count])
@@ -236,6 +244,7 @@ class Sieve:
             mode != "disabled",
             mode == "strictPriority",
             -1 if settings.max_move_loss_ms is None else settings.max_move_loss_ms,
+            self._state.ends.quiet_ms(session.now_ms),
             int(moves),
             self._max_work,
         )

@@ -47,6 +47,7 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
         if verdict == bounds.OVER_A_QUOTA or (verdict == bounds.OVER_A_LIMIT and way <= t.CONSOLIDATE):
             continue
         missing = _take_holds(r, w, s, job)
+        rights.set_most_loss(r, w, s, job, way)
         if way > t.CONSOLIDATE:
             kept += _has_room_without_victims(r, w, s, job, way, missing, verdict == bounds.OVER_A_LIMIT)
             continue
@@ -55,7 +56,7 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
             for run in movers[:mover_count]:
                 if missing <= 0:
                     break
-                if rights.may_move(r, w, s, job, run):
+                if rights.is_affordable(w, s, run) and rights.may_move(r, w, s, job, run):
                     missing -= room.take(r, w.runs, run, job[t.REQUEST], job[t.INCREMENT])
                 r.counters[t.WORK] += 1
         kept += missing <= 0
@@ -168,7 +169,7 @@ def _has_room_without_victims(r: Room, w: Work, s: Setting, job: Array, way: int
             r.counters[t.WORK] += 1
             if way == t.PREEMPT and not rights.may_preempt(w, run, job):
                 break
-            if not rights.may_stop(w, s, run):
+            if not (rights.may_stop(w, s, run) and rights.is_affordable(w, s, run)):
                 continue
             is_evictable = rights.may_evict(w, run)
             if is_evictable:

@@ -58,9 +58,9 @@ CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
 
 # `groups`, and a single job. The last six are of the group's first job. A row with no INCREMENT is unused.
 (
-    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE,
+    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, IS_BROKEN,
     PRIORITY, STANDING, TURN, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS,
-) = range(13)  # fmt: skip
+) = range(14)  # fmt: skip
 UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 
 # `runs`. The first eight sort them in victim order. What each takes of its node follows, and then its charge.
@@ -73,8 +73,8 @@ UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 
-# `columns`. LARGEST_GPU is not by column. FREED and LEFT are scratch space.
-IS_EVERYWHERE, VARIES, LARGEST_GPU, FREE_IN_TOTAL, FREED, LEFT, COLUMN_FIELDS = range(7)
+# `columns`. LARGEST_GPU and MOST_LOSS are not by column. The last three are scratch space.
+IS_EVERYWHERE, VARIES, LARGEST_GPU, FREE_IN_TOTAL, FREED, LEFT, MOST_LOSS, COLUMN_FIELDS = range(8)
 
 ALMOST = 1 - 1e-12
 """The queues' amounts are floats, since their sums may not fit 64 bits. Rounding must not refuse what just fits."""
@@ -117,5 +117,6 @@ class Setting(NamedTuple):
     in_quota_reclaim: bool
     strict_priority: bool
     max_move_loss_ms: int  # -1 is unlimited.
+    quiet_ms: int  # `Ends.quiet_ms`.
     moves: int
     max_work: int

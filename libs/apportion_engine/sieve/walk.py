@@ -97,7 +97,7 @@ def _find_head(r: Room, w: Work, s: Setting, job: Array, way: int, request: int,
 @compiled
 def may_take(r: Room, w: Work, s: Setting, job: Array, request: int, run: int) -> bool:
     is_of_use = -w.runs[run, t.NEGATED_JOB] != job[t.JOB] and room.suits(r, request, w.runs[run, t.NODE])
-    if not (is_of_use and rights.may_stop(w, s, run)):
+    if not (is_of_use and rights.may_stop(w, s, run) and rights.is_affordable(w, s, run)):
         return False
     return rights.may_evict(w, run) or (rights.could_move(r, w, s, run) and rights.may_move(r, w, s, job, run))
 
