@@ -45,7 +45,7 @@ _ERRORS = {
 _EVENTS: dict[EventKind, str] = {
     "submitted": "The job was accepted and stored.",
     "rejected": "A submission to the inbox was refused.",
-    "held": "Resources are held for a job that later ones keep overtaking.",
+    "held": "Resources are held for a waiting job, so that later ones cannot delay it.",
     "placed": "A replica was given a node.",
     "lent": "A replica was placed in room that is held for another job, and is stopped when that can start.",
     "started": "A replica has started on its node.",

@@ -123,9 +123,11 @@ class Recorder(Observer):
             self._allocations.emit("exited", row, message, row.started_ms)
 
     def held(self, job: Job) -> None:
-        message = "Later jobs keep overtaking it, so resources are held for it as they become free."
-        if (start_ms := self._standing.holds[job.id].start_ms) is not None:
-            message += f" It is expected to start by {write_time(moment(-(-start_ms // 1000) * 1000))}."
+        if (start_ms := self._standing.holds[job.id].start_ms) is None:
+            message = "Later jobs keep overtaking it, so resources are held for it as they become free."
+        else:
+            start = write_time(moment(-(-start_ms // 1000) * 1000))
+            message = f"Resources are held for it, and by the time limits it is expected to start by {start}."
         self._builder.emit_traced(TracedEvent("held", EventData(job.name, job.queue.name, message), job.id))
 
     def requeued(self, job: Job, cause: AllocationOutcome) -> None:

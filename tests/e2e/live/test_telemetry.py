@@ -45,7 +45,8 @@ def seen(tmp_path_factory):
             [{"name": "n1", "resources": {"gpu": 9}}, {"name": "n2", "resources": {"gpu": 1}, "cordoned": True}]
         )
         jobs = [job("kept", "guest", 4, gpuUsage=0.25, priority=60), job("victim", "guest", 4, priority=10)]
-        up.apply({"shards": [{"name": "default", "minRuntime": 0}], "queues": QUEUES, "jobs": jobs})
+        shard = {"name": "default", "minRuntime": 0, "usageHalfLife": "7d"}
+        up.apply({"shards": [shard], "queues": QUEUES, "jobs": jobs})
         wait_until(lambda: len(up.json("get", "jobs", "--state", "running")) == 2)
         up.apply({"jobs": [job("claimant", "owner", 4), job("elsewhere", "owner", 2, require={"class": "none"})]})
         wait_until(lambda: up.json("get", "jobs", "claimant")[0]["state"] == "running")

@@ -29,10 +29,10 @@ from tests.support.waiting import wait_until
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SHARDS = [
-    {"name": "default", "holdAfter": "1h", "usageHalfLife": "7d", "maxMoveLoss": "unlimited"},
+    {"name": "default", "holdAfter": "1h", "maxMoveLoss": "unlimited"},
     {"name": "east", "placement": "spread", "inQuotaReclaim": "withinQuota", "maxGracePeriod": "2h"},
     {"name": "real", "minRuntime": "5m"},
-    {"name": "timed", "holdAfter": "1s", "order": "smallestFirst"},
+    {"name": "timed", "holdAfter": "1s", "order": "smallestFirst", "usageHalfLife": "1m"},
 ]
 QUEUES = [
     {"name": "lab", "resources": {"gpu": {"quota": 16}, "memory": {"limit": "90%"}}},
@@ -45,7 +45,7 @@ QUEUES = [
     {"name": "patient", "shard": "timed", "order": "submitted", "shrinkForWaiting": True},
 ]
 RESERVATIONS = [
-    {"name": "deadline", "nodes": ["timed"], "from": "now", "until": "7d", "queues": ["patient"]},
+    {"name": "deadline", "nodes": ["c"], "from": "now", "until": "7d", "queues": ["vision"]},
     {"name": "new-pdu", "require": {"rack": "r1"}, "from": "30d", "until": "31d"},
 ]
 BIG = {"resources": {"gpu": 8, "cpu": 64, "memory": "1Ti", "network": "25Gbit", "fpga": 2}, "gpuMemory": "80Gi"}
@@ -118,6 +118,7 @@ def play(up):
     submit(job("holder", "patient", {"gpu": 4}), until="pending")
     submit(job("overtaker", "patient", {"gpu": 1}, timeLimit="1h"), until="running")
     wait_until(lambda: any(it["type"].endswith("held") for it in up.json("events", "--job", "holder")), 60)
+    submit(job("lodger", "patient", {"gpu": 1}), until="running")
 
     half_done = ["sh", "-c", '[ "$APPORTION_REPLICA" = 1 ] || sleep 600']
     text = {"NOTE": "naïve 'quoted' \"twice\" \\ \n-- ; 🙂"}

@@ -31,7 +31,7 @@ async def load(dump):
 
 
 async def answers(at_ms):
-    """Without the wording that is worked out afresh, which a release may change."""
+    """Without the wording and the estimates that are worked out afresh, which a release may change."""
     async with transport.connected(home.nats_url()) as connection, _service("ledger", at_ms, connection):
         client, found = Client(connection), {}
 
@@ -42,7 +42,7 @@ async def answers(at_ms):
             found[name] = (await ask(getattr(subjects, name.upper()), {}))["items"]
         for job in found["jobs"]:
             if job["state"] == "pending":
-                del job["reason"]
+                del job["reason"], job["expectedStart"]
         found["snapshot"] = await ask(subjects.SNAPSHOT, {})
         await eventually(_outbox_is_empty)
         found["unsent"] = [it.model_dump(mode="json", exclude_none=True) async for it in client.events()]
