@@ -38,7 +38,7 @@ async def stored(rig):
     return [key.split()[0] for (key,) in await rig.connection.fetch("SELECT key FROM standing_entries ORDER BY key")]
 
 
-async def hold_for_large(rig, **limit):
+async def hold_for_large(rig, waits_ms=HOUR_MS, **limit):
     """`large` waits for the whole node. `small` has overtaken it while `first` ran."""
     submitted = [job("first", 4), job("large", 8), job("small", 1, **limit)]
     await rig.batch(rig.node("n", resources={"gpu": 8}), rig.apply(queues=[{"name": "q"}], jobs=submitted[:1]))
@@ -46,13 +46,13 @@ async def hold_for_large(rig, **limit):
     rig.now_ms += 1000
     await rig.batch(rig.plan())
     await rig.batch(rig.report(attempt(rig, "first"), "exited", 0))
-    rig.now_ms += 61_000
+    rig.now_ms += waits_ms
     await rig.batch(rig.plan(evicting=True))
 
 
 async def test_a_hold_and_its_start_outlast_a_restart_and_end_with_the_job(rig):
     latest_end = moment(rig.now_ms + HOUR_MS + 31_000)
-    await hold_for_large(rig, timeLimit="1h")
+    await hold_for_large(rig, 61_000, timeLimit="1h")
     assert "expected to start by 1970-01-01T01:17:11Z" in said(rig, "held")[0].message
     before = entries(rig, changes.HoldSet)
     await rig.restart()
