@@ -6,6 +6,7 @@ from collections import Counter
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from apportion.messages import HistoryQuery, JobsQuery, Query
 from apportion.views import AllocationView, LiveJobView, QueueView
@@ -15,7 +16,7 @@ from tests.support.ledger_rig import Rig, copy_of
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
 JOBS = [f"j{n}" for n in range(25)]
-NOT_STORED = changes.Overdue, changes.DampingRestored, changes.ReservationsSet
+NOT_STORED = changes.Overdue, changes.DampingRestored, changes.EndsRestored, changes.ReservationsSet
 IN_ANY_ORDER = changes.Backoff, changes.HoldLifted, changes.HoldsPaused
 
 
@@ -92,11 +93,16 @@ def spelled_out(state):
     return [*rest, *((as_added(job), job.remaining) for job in copy_of(state).jobs.values())]
 
 
+def stored(change):
+    """A nominated replica's latest end is worked out again, from what is stopping after the restart."""
+    return replace(change, end_ms=None) if isinstance(change, changes.Placed) else change
+
+
 def durable(rig):
     """All that a restart must keep."""
     shards = {
         shard: (
-            [change for change in spelled_out(state) if not isinstance(change, NOT_STORED + IN_ANY_ORDER)],
+            [stored(change) for change in spelled_out(state) if not isinstance(change, NOT_STORED + IN_ANY_ORDER)],
             sorted(repr(change) for change in spelled_out(state) if isinstance(change, IN_ANY_ORDER)),
         )
         for shard, state in rig.states.items()
