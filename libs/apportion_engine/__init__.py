@@ -33,7 +33,6 @@ from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.fairshare import Grant, divide_gpus, trace_division
 from apportion_engine.model.columns import GPU as GPU_COLUMN
 from apportion_engine.model.columns import UNBOUNDED, plus, within
-from apportion_engine.model.ends import LONGEST_PATIENCE_MS
 from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation, Job, Node
 from apportion_engine.model.job_table import as_added
 from apportion_engine.model.layout import Fit
@@ -72,7 +71,6 @@ __all__ = [
     "FACTOR_ONE",
     "GPU_COLUMN",
     "JOB_RECORD_VERSION",
-    "LONGEST_PATIENCE_MS",
     "LONG_AGO_MS",
     "NEVER",
     "UNBOUNDED",

@@ -30,7 +30,6 @@ from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
 from apportion_engine import (
     LONG_AGO_MS,
-    LONGEST_PATIENCE_MS,
     NEVER,
     Allocation,
     Applier,
@@ -192,7 +191,7 @@ class Replay(Applier):
         """A job may stop more work the longer it has waited. So look again, ever more rarely, while nothing happens."""
         now_ms = self._last_moment_ms = self.now_ms
         backlog, quiet_ms = self.state.backlog, self.state.ends.quiet_ms(self.now_ms)
-        if backlog.by_shape and backlog.running and quiet_ms < LONGEST_PATIENCE_MS:
+        if backlog.by_shape and backlog.running and quiet_ms < self.state.settings.max_patience_ms:
             self.at(now_ms + max(quiet_ms // 4, _LEAST_RECHECK_MS), is_relevant=lambda: self._last_moment_ms == now_ms)
 
     def _take_turn(self) -> bool:

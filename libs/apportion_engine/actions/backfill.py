@@ -12,7 +12,7 @@ from apportion_engine.model.columns import GPU
 from apportion_engine.model.devices import bind_in
 from apportion_engine.model.entities import BY_ID, Binding, Job
 from apportion_engine.model.shapes import SchedulingKey
-from apportion_engine.policy.backfill import HeldRoom, lenders_if_allowed, may_borrow
+from apportion_engine.policy.backfill import HeldRoom, can_claim, lenders_if_allowed, may_borrow
 from apportion_engine.policy.holds import slack_ms
 from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
@@ -22,13 +22,9 @@ _STEPS_PER_JOB, _STEPS_PER_NODE = 8, 2
 
 def claim_holds(session: Session) -> Iterator[Decision]:
     """Start each holder whose own places are free, though other holds there make it look as if they were not."""
-    state = session.state
-    for job in sorted(state.holds, key=BY_ID) if len(state.holds) > 1 else ():
-        bindings = state.holds[job].bindings
-        if len(bindings) != job.increment or job in state.stopping or not all(map(_is_unused, bindings)):
-            continue
-        if lenders_if_allowed(session, job, bindings, borrows=False) is not None:
-            yield _start(session, job, bindings, [])
+    for job in sorted(session.state.holds, key=BY_ID):
+        if can_claim(session, job):
+            yield _start(session, job, session.state.holds[job].bindings, [])
 
 
 def backfill_before_holders(session: Session, tools: Tools) -> Iterator[Decision]:
@@ -51,8 +47,14 @@ def backfill(session: Session, tools: Tools, *, borrows: bool, for_ms: int | Non
     while keys and session.work < until:
         key = keys.pop()
         job = _first_job(session, key)
-        # A longer job passes no more holds. Whether it may borrow depends on its queue, and on whether it has a limit.
-        kind = key.shape, key.increment, key.queue, key.preemptible, borrows and key.time_limit_ms is None
+        # A longer job passes no more holds. Whether it may borrow depends on its queue and its times.
+        kind = (
+            key.shape,
+            key.increment,
+            key.queue,
+            key.preemptible,
+            borrows and (not key.time_limit_ms, key.checkpoint_ms),
+        )
         if job is None or kind in failed or (borrows and not may_borrow(session, job)):
             continue
         if decision := _try(session, tools, job, borrows):
@@ -95,8 +97,3 @@ def _start(session: Session, job: Job, bindings: list[Binding], lenders: list[Jo
         session.lift_hold(job)
     started = session.start(job, list(islice(job.idle_replicas(), len(bindings))), bindings)
     return Decision("lend" if lenders else "backfill", job.id, tuple(each.placement for each in started))
-
-
-def _is_unused(binding: Binding) -> bool:
-    node, footprint, _ = binding
-    return footprint.count_in(*node.free_but_for_holds()) > 0

@@ -2,7 +2,8 @@
 
 Two things keep a cheap victim from only passing the loss on. One whose queue runs a job of a lower priority would go on
 to preempt that, so it costs that job's loss too. And no victim comes from a subtree that is better protected than those
-which victim order has needed, since it would reclaim from those.
+which victim order has needed, since it would reclaim from those. Where jobs are patient (`policy/patience.py`), a
+victim would rather wait, so only quotas and queue priorities count.
 
 `sieve/cheapest.py` does the same for a large shard, more roughly.
 """
@@ -27,12 +28,12 @@ def cheaper_sets(
     session: Session, scorer: Scorer, preemptor: Preemptor, check: FitCheck, usual: Scenario | None
 ) -> list[list[VictimGroup]]:
     """The cheapest first. `usual` is what victim order gives, and must not be in effect."""
-    leaves = preemptor.victim_leaves()
+    leaves, are_patient = preemptor.victim_leaves(), session.state.are_jobs_patient(session.now_ms)
     if usual and preemptor.reclaims and usual.evicted:
-        last = max(victim_tier(preemptor, victim.job.queue) for victim in usual.evicted)
-        leaves = [leaf for leaf in leaves if victim_tier(preemptor, leaf) <= last]
+        last = max(victim_tier(preemptor, victim.job.queue, are_patient) for victim in usual.evicted)
+        leaves = [leaf for leaf in leaves if victim_tier(preemptor, leaf, are_patient) <= last]
     candidates = list(victim_order(session, preemptor, leaves))
-    costs = _costs(preemptor, {*candidates, *(usual.victims if usual else ())})
+    costs = _costs(preemptor, {*candidates, *(usual.victims if usual else ())}, are_patient)
     if not any(costs.values()):
         return []
     most = sum(map(costs.__getitem__, usual.victims)) if usual else UNBOUNDED
@@ -51,21 +52,24 @@ def cheaper_sets(
     return search.found[::-1][:_MAX_SETS]
 
 
-def victim_tier(preemptor: Preemptor, leaf: Queue) -> tuple[int, int, bool]:
+def victim_tier(preemptor: Preemptor, leaf: Queue, are_patient: bool) -> tuple[int, int, bool]:
     """How well its subtree is protected, as in queue order. One that is within its entitlement could reclaim."""
     theirs = preemptor.subtrees(leaf)[1]
     usage, priority = preemptor.usage[theirs], theirs.spec.priority
-    in_quota, is_entitled = within(usage, theirs.quota), within(usage, preemptor.shares[theirs].entitlement)
+    in_quota, is_entitled = (
+        within(usage, theirs.quota),
+        not are_patient and within(usage, preemptor.shares[theirs].entitlement),
+    )
     return (priority, in_quota, is_entitled) if preemptor.strict_priority else (in_quota, priority, is_entitled)
 
 
-def _costs(preemptor: Preemptor, victims: Iterable[VictimGroup]) -> dict[VictimGroup, int]:
+def _costs(preemptor: Preemptor, victims: Iterable[VictimGroup], are_patient: bool) -> dict[VictimGroup, int]:
     costs, least_in = dict[VictimGroup, int](), dict[Queue, int]()
     in_order = sorted(victims, key=_queue_and_priority)
     for _, equals in groupby(in_order, _queue_and_priority):
         losses = {victim: preemptor.loss(victim) for victim in equals}
         leaf, least = next(iter(losses)).job.queue, min(losses.values())
-        knock_on = 0 if preemptor.rule == "consolidate" else least_in.get(leaf, 0)
+        knock_on = 0 if are_patient or preemptor.rule == "consolidate" else least_in.get(leaf, 0)
         costs |= {victim: loss + knock_on for victim, loss in losses.items()}
         least_in[leaf] = min(least_in.get(leaf, least), least)
     return costs

@@ -12,6 +12,7 @@ from apportion_engine.model.free_resources import shift
 from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Share
 from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.forecast import closed_to_a_hold
 from apportion_engine.policy.holds import (
     are_paused,
     fits_fair_share_but_for_overtakers,
@@ -51,7 +52,7 @@ class StaleHolds:
 
 def _is_on_reserved_nodes(session: Session, holder: Job) -> bool:
     hold = session.state.holds[holder]
-    closed = session.closed_to(holder, max(hold.start_ms or 0, session.now_ms))
+    closed = closed_to_a_hold(session, holder, max(hold.start_ms or 0, session.now_ms))
     return bool(closed) and any(node in closed for node, _, _ in hold.bindings)
 
 

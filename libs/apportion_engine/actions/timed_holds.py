@@ -94,13 +94,13 @@ def _try(session: Session, tools: Tools, job: Job) -> Generator[Decision, None, 
         for holder in replaced:
             session.lift_hold(holder)
             yield from [Decision("lift", holder.id, ())] if holder is not job else ()
-        session.set_hold(job, hold._replace(since_ms=own.since_ms) if own else hold)
+        session.set_hold(job, hold.replacing(own))
         yield Decision("timedHold", job.id, placements_of(hold.bindings))
     return False
 
 
 def _find(session: Session, tools: Tools, job: Job) -> Hold | None:
-    room = earliest_room(session, job, tools.sieve.nodes_with_room(session, job), within_fair_share=True)
+    room = earliest_room(session, job, tools.sieve.nodes_with_room(session, job), for_a_hold=True)
     if room is None or room.at_ms <= session.now_ms:  # If it fits now, the next round starts it.
         return None
     return new_hold(session, job, _bindings(session, job, room), is_timed=True)

@@ -204,7 +204,7 @@ def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_time
         raise RefusedError("it is unknown when those places are free")
     if own and (own.lent_to or hold.start_or_never_ms >= own.start_or_never_ms):
         raise RefusedError("the job has a hold that is as good")
-    return Accepted([hold._replace(since_ms=(own or hold).since_ms).as_change(job)], [])
+    return Accepted([hold.replacing(own).as_change(job)], [])
 
 
 def _backfill(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Job, Node
 from apportion_engine.model.reservations import is_for
 from apportion_engine.model.state import State
-from apportion_engine.policy.backfill import lenders_if_allowed, may_take_back
+from apportion_engine.policy.backfill import can_claim, may_take_back
 from apportion_engine.records.values import ReservationSpec
 from apportion_engine.session import Session
 
@@ -41,16 +41,13 @@ def borrowers_in_the_way(state: State, holder: Job, now_ms: int) -> list[Allocat
             it for it in borrowers_of(state, holder) if may_take_back(session, holder, it.job, is_running=True)
         ]
 
-        def can_start() -> bool:
-            return lenders_if_allowed(session, holder, state.holds[holder].bindings, borrows=False) is not None
-
         session.stop_all(borrowers)
-        if not can_start():
+        if not can_claim(session, holder):
             return [each for each in borrowers if loan_ends_at_ms(state, holder, each) <= now_ms]
         needed = []
         for each in borrowers:
             session.resume(each)
-            if not can_start():
+            if not can_claim(session, holder):
                 session.stop(each)
                 needed.append(each)
         return needed

@@ -10,8 +10,8 @@ OVERRUN_MS = 300_000
 """An allocation that is still there so long after its latest end counts as one whose end is unknown."""
 
 RECENT_ENDS = 8
-LEAST_PATIENT_LOSS_MS, LONGEST_PATIENCE_MS = 60_000, 12 * 3_600_000
-"""See `policy/patience.py`. A loss of a minute for each GPU is not worth a wait, and no job waits for over 12 hours."""
+LEAST_PATIENT_LOSS_MS, MOST_PATIENCE_TO_PREEMPT_MS = 60_000, 1_800_000
+"""See `policy/patience.py`. A loss of a minute for each GPU is not worth a wait."""
 
 _EARLY_MS = 60_000
 

@@ -97,7 +97,7 @@ class Job:
     @property
     def key(self) -> SchedulingKey:
         record, sizes = self.record, (self.increment, self.min_remaining)
-        times = record.time_limit_ms, record.time_limit_ms and record.grace_ms
+        times = record.time_limit_ms, record.time_limit_ms and record.grace_ms, record.checkpoint_ms
         return SchedulingKey(self.shape, self.queue, *sizes, record.preemptible, *times)
 
     @property
@@ -278,6 +278,10 @@ class Hold(NamedTuple):
     @property
     def start_or_never_ms(self) -> int:
         return NEVER if self.start_ms is None else self.start_ms
+
+    def replacing(self, old: Hold | None) -> Hold:
+        """A promise that is brought forward is still the one that was made then."""
+        return self._replace(since_ms=old.since_ms) if old and old.start_ms is not None else self
 
     def as_change(self, job: Job) -> HoldSet:
         placements = tuple((node.name, gpus, footprint.resources) for node, footprint, gpus in self.bindings)

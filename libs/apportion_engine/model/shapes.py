@@ -32,5 +32,6 @@ class SchedulingKey(NamedTuple):
     increment: int
     min_remaining: int
     preemptible: bool
-    time_limit_ms: int | None  # With the grace, it decides whether the job may use held or reserved room.
+    time_limit_ms: int | None  # These three decide whether the job may use held or reserved room.
     grace_ms: int | None
+    checkpoint_ms: int | None

@@ -21,7 +21,7 @@ from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.columns import Columns, Footprint, plus
 from apportion_engine.model.damping import Damping
-from apportion_engine.model.ends import Ends, latest_end_ms
+from apportion_engine.model.ends import MOST_PATIENCE_TO_PREEMPT_MS, Ends, latest_end_ms
 from apportion_engine.model.entities import NEVER, Allocation, Hold, Job, Node
 from apportion_engine.model.feed import Feed
 from apportion_engine.model.free_resources import shift
@@ -108,6 +108,10 @@ class State:
 
     def grace_ms(self, job: Job) -> int:
         return min(job.record.grace_ms, self.settings.max_grace_ms)
+
+    def are_jobs_patient(self, now_ms: int) -> bool:
+        """Whether so many jobs end that a victim would first wait for room, and not stop another job at once."""
+        return self.ends.quiet_ms(now_ms) < min(self.settings.max_patience_ms, MOST_PATIENCE_TO_PREEMPT_MS)
 
     def vacated_ms(self, stopping: Iterable[Allocation]) -> int:
         """When the grace of all of these is over."""

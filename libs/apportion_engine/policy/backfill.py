@@ -103,6 +103,17 @@ def lenders_if_allowed(session: Session, job: Job, bindings: list[Binding], *, b
     return HeldRoom(session, job, begin_ms, borrows=borrows, claims=claims).lenders_if_allowed(bindings)
 
 
+def can_claim(session: Session, holder: Job) -> bool:
+    """Whether it can start now, in exactly the places that are held for it."""
+    bindings = session.state.holds[holder].bindings
+    if len(bindings) != holder.increment or holder in session.state.stopping:
+        return False
+    closed = session.closed_to(holder)
+    if any(node in closed or not footprint.count_in(*node.free_but_for_holds()) for node, footprint, _ in bindings):
+        return False
+    return lenders_if_allowed(session, holder, bindings, borrows=False) is not None
+
+
 def may_borrow(session: Session, job: Job) -> bool:
     """It must be stoppable at any time. And one that has just been evicted is not risked again."""
     state = session.state
@@ -111,13 +122,12 @@ def may_borrow(session: Session, job: Job) -> bool:
 
 
 def may_lend(session: Session, holder: Job, job: Job) -> bool:
-    """Room with a start time is lent only if the job could finish, or save its work, by then."""
-    start_ms, record = session.state.holds[holder].start_ms, job.record
-    if start_ms is not None:
-        left_ms = start_ms - session.state.grace_ms(job) - session.now_ms
-        needed_ms = record.checkpoint_ms or (0 if record.time_limit_ms is None else NEVER)
-        if left_ms < max(needed_ms, SHORTEST_LOAN_MS):
-            return False
+    """Not for only a few minutes, and not if limits say that the job would be stopped before it saves anything."""
+    hold, record, needed_ms = session.state.holds[holder], job.record, SHORTEST_LOAN_MS
+    if hold.start_ms is not None and record.time_limit_ms is not None:
+        needed_ms = max(record.checkpoint_ms or NEVER, needed_ms)
+    if min(hold.until_ms, hold.start_or_never_ms) - session.state.grace_ms(job) - session.now_ms < needed_ms:
+        return False
     return may_take_back(session, holder, job, is_running=False)
 
 

@@ -15,6 +15,7 @@ from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Node
 from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.reservations import is_for
 from apportion_engine.policy.admission import usage_with_holds
 from apportion_engine.policy.scenario import VictimGroup
 from apportion_engine.session import Session
@@ -38,21 +39,29 @@ def earliest_room(
     *,
     begin_ms: int | None = None,
     until_ms: int = NEVER,
-    within_fair_share: bool = False,
+    for_a_hold: bool = False,
 ) -> Room | None:
     """From `begin_ms` on, or else from now. `with_room` are the nodes on which a replica may fit already.
 
-    It leaves out the nodes that a reservation closes to the job at the time that it finds.
+    It leaves out the nodes that a reservation closes to the job at the time that it finds. `for_a_hold`, the job must
+    also be within its fair share by then.
     """
     state, closed = session.state, frozenset[Node]()
     begin_ms, with_room = session.now_ms if begin_ms is None else begin_ms, list(with_room)
     at_ms = begin_ms
     while True:
-        closed |= session.closed_to(job, at_ms)
-        room = _first_room(session, job, with_room, closed, (begin_ms, until_ms), within_fair_share)
+        closed |= (closed_to_a_hold if for_a_hold else Session.closed_to)(session, job, at_ms)
+        room = _first_room(session, job, with_room, closed, (begin_ms, until_ms), for_a_hold)
         if room is None or room.at_ms == at_ms or not state.reservations.reservations:
             return room
         at_ms = room.at_ms
+
+
+def closed_to_a_hold(session: Session, job: Job, start_ms: int) -> frozenset[Node]:
+    """Also those that are reserved for other queues before its start, whose jobs the hold would keep out."""
+    current = session.state.reservations.reservations
+    for_others = tuple(it for it in current if it.queues and it.from_ms <= start_ms and not is_for(it, job.queue))
+    return session.closed_to(job, start_ms) | session.layout.reserved.nodes(for_others)
 
 
 def _first_room(
@@ -110,7 +119,7 @@ def free_by_ms(session: Session, job: Job, bindings: list[Binding]) -> int | Non
             break
         bounds.count_as_ended(each)
         at_ms = max(at_ms, each.end_ms)
-    is_open = by_node.keys().isdisjoint(session.closed_to(job, at_ms))
+    is_open = by_node.keys().isdisjoint(closed_to_a_hold(session, job, at_ms))
     return at_ms if bounds.are_kept and is_open else None
 
 

@@ -93,14 +93,14 @@ def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
 
 
 def is_promised(session: Session, holder: Job) -> bool:
-    """A timed hold outlasts a fall in its queue's fair share, unless another queue's job has begun to wait since."""
+    """A timed hold outlasts a fall in its queue's fair share, unless another queue's job has come since, and waits."""
     state, hold = session.state, session.state.holds[holder]
     if hold.start_ms is None or holder.active or not holder.increment:
         return False
     others = (
         job for leaf in session.backlog.by_leaf if leaf is not holder.queue for job, _ in state.first_pending_jobs(leaf)
     )
-    return not any(job.waiting_since_ms > hold.since_ms for job in others)
+    return not any(job.submitted_ms > hold.since_ms for job in others)
 
 
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:
@@ -121,14 +121,14 @@ def _goes_before(session: Session, job: Job, holder: Job) -> bool:
         return job_outranks(session, job, holder.queue)
     if holder.record.priority != job.record.priority or not job.queue.smallest_first:
         return holder.record.priority < job.record.priority
-    return job.rank < holder.rank and job.submitted_ms >= session.state.holds[holder].since_ms
+    return job.rank < holder.rank and job.submitted_ms > session.state.holds[holder].since_ms
 
 
 def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:
     """Whether the job's hold may replace the holder's."""
     if session.state.holds[holder].start_ms is None:
         return has_waited_longer(session, job, holder)
-    is_new = job.waiting_since_ms >= session.state.holds[holder].since_ms
+    is_new = job.submitted_ms > session.state.holds[holder].since_ms
     return is_new and holder.queue is job.queue and job.base_rank < holder.base_rank
 
 

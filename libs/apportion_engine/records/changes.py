@@ -25,6 +25,7 @@ class Configured(Record, frozen=True, tag="Configured"):
     order: Order = "submitted"
     max_move_loss_ms: int | None = 3_600_000  # None is unlimited.
     usage_half_life_ms: int | None = None
+    max_patience_ms: int = 12 * 3_600_000
 
 
 class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):

@@ -82,10 +82,10 @@ class TimeReasons:
             yield f"A hold for queue {job.queue.name} has kept GPUs idle, so for {left} it gets one only by time limits"
         if self._moves_lose_work and may_try(self._session, job, "consolidate"):
             yield self._about_moves(job)
-        rules: tuple[Rule, ...] = ("consolidate", "reclaim")
+        rules: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
         losses = [most_loss(self._session, job, rule) for rule in rules if may_try(self._session, job, rule)]
-        if self._moves_lose_work and losses and max(losses) < UNBOUNDED:
-            yield "Since jobs keep ending, it stops others only once it has waited as long as they would lose"
+        if self._moves_lose_work and losses and min(losses) < UNBOUNDED:
+            yield "Since jobs keep ending, it may wait for as long as its victims would lose (maxPatience)"
 
     def _about_moves(self, job: Job) -> str:
         most_ms = self._state.settings.max_move_loss_ms

@@ -1,8 +1,7 @@
 """Kernels that take runs in the order of what stopping them loses, until nodes have room.
 
-A run's *cost* is what its whole victim group loses. If its queue runs a job of a lower priority, that job's loss is
-added, since the victim would go on to preempt it. Runs are taken by their cost for each GPU that the job can use, from
-the subtrees that are no better protected than those which the walk in victim order has needed.
+A run's *cost* is what its whole victim group loses, with the two corrections of `actions/cheapest.py`. Runs are taken
+by their cost for each GPU that the job can use.
 """
 
 from math import inf
@@ -64,7 +63,7 @@ def _tier(w: Work, s: Setting, leaf: int, way: int) -> float:
         return -inf
     theirs = w.tree[leaf, t.SUBTREE]
     in_quota = not rights.is_above(w, theirs, t.ALLOCATED, t.QUOTA)
-    is_entitled = not rights.is_above(w, theirs, t.ALLOCATED, t.ENTITLEMENT)
+    is_entitled = not s.are_jobs_patient and not rights.is_above(w, theirs, t.ALLOCATED, t.ENTITLEMENT)
     return float(4 * w.tree[theirs, t.QUEUE_PRIORITY] + in_quota * (2 if s.strict_priority else 1 << 40) + is_entitled)
 
 
@@ -85,7 +84,7 @@ def _list_candidates(r: Room, w: Work, s: Setting, job: Array, way: int, tier: f
                 priority, knock_on = w.runs[run, t.RUN_PRIORITY], least
             loss = rights.loss(w, s, run) * w.runs[run, t.GROUP_SIZE]
             least, gpus = min(least, loss), w.runs[run, t.RUN_FIELDS + width + GPU] * w.runs[run, t.GROUP_SIZE]
-            cost = loss + (0.0 if way == t.CONSOLIDATE or knock_on == inf else knock_on)
+            cost = loss + (0.0 if way == t.CONSOLIDATE or s.are_jobs_patient or knock_on == inf else knock_on)
             keys[run], out[size] = cost / min(max(gpus, 1), needed), run
             size += 1
     return size

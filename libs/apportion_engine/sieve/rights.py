@@ -7,7 +7,7 @@ from math import inf
 
 from apportion_engine.compiling import compiled
 from apportion_engine.model.columns import GPU
-from apportion_engine.model.ends import LEAST_PATIENT_LOSS_MS, LONGEST_PATIENCE_MS
+from apportion_engine.model.ends import LEAST_PATIENT_LOSS_MS, MOST_PATIENCE_TO_PREEMPT_MS
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.bounds import estimate, freed_by
@@ -157,8 +157,13 @@ def loss(w: Work, s: Setting, run: int) -> float:
 def set_most_loss(r: Room, w: Work, s: Setting, job: Array, way: int) -> None:
     """`patience.most_loss`."""
     patience_ms = max(s.now_ms - job[t.WAITING_SINCE], s.quiet_ms, LEAST_PATIENT_LOSS_MS)
-    is_patient = way == t.CONSOLIDATE or (way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA))
-    is_patient = is_patient and patience_ms < LONGEST_PATIENCE_MS and not job[t.IS_BROKEN]
+    if way == t.CONSOLIDATE:
+        is_patient = s.max_move_loss_ms >= 0
+    elif way == t.PREEMPT:
+        is_patient = patience_ms < MOST_PATIENCE_TO_PREEMPT_MS
+    else:
+        is_patient = way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA)
+    is_patient = is_patient and patience_ms < s.max_patience_ms and not job[t.IS_BROKEN]
     w.columns[t.MOST_LOSS, 0] = patience_ms * max(estimate(r, job, GPU), 1.0) if is_patient else inf
 
 

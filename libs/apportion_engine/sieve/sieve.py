@@ -11,7 +11,6 @@ import numpy as np
 
 from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
-from apportion_engine.model.ends import LONGEST_PATIENCE_MS
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
 from apportion_engine.model.layout import Reservations
 from apportion_engine.model.shapes import Shape
@@ -75,7 +74,7 @@ class Sieve:
             return rows[:passed]
 
         rows = self._current().oldest_first()[-newest:]
-        if self._state.ends.quiet_ms(session.now_ms) < LONGEST_PATIENCE_MS:
+        if self._state.ends.quiet_ms(session.now_ms) < self._state.settings.max_patience_ms:
             self._groups.note_waits(rows)
         return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
 
@@ -245,6 +244,8 @@ class Sieve:
             mode == "strictPriority",
             -1 if settings.max_move_loss_ms is None else settings.max_move_loss_ms,
             self._state.ends.quiet_ms(session.now_ms),
+            settings.max_patience_ms,
+            self._state.are_jobs_patient(session.now_ms),
             int(moves),
             self._max_work,
         )

@@ -118,5 +118,7 @@ class Setting(NamedTuple):
     strict_priority: bool
     max_move_loss_ms: int  # -1 is unlimited.
     quiet_ms: int  # `Ends.quiet_ms`.
+    max_patience_ms: int
+    are_jobs_patient: bool
     moves: int
     max_work: int

@@ -10,12 +10,17 @@ import pytest
 from msgspec.structs import replace
 
 from apportion_engine import Applier, Mode, Observer, Scheduler, as_added, changes
-from apportion_engine.records.changes import DampingRestored
+from apportion_engine.records.changes import Damped, DampingRestored
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import rebuilt
 
 LOW, HIGH, THIRD = range(3)
-NO_HISTORY = DampingRestored((), (), ())
+HOUR = 3_600_000
+NO_HISTORY = DampingRestored(())
+
+
+def history(job, until_ms=HOUR, **fields):
+    return DampingRestored((Damped(job, until_ms, **fields),))
 
 
 def job(name, priority, *running, **more):
@@ -34,12 +39,12 @@ def with_history(history, *more_jobs, **settings):
     return state
 
 
-def decide(state):
-    return Scheduler(state, Mode.LIVE).preemption_round(0)
+def decide(state, now_ms=0):
+    return Scheduler(state, Mode.LIVE).preemption_round(now_ms)
 
 
-def evictions(state):
-    return [(decision.job, victim.job) for decision in decide(state) for victim in decision.victims]
+def evictions(state, now_ms=0):
+    return [(decision.job, victim.job) for decision in decide(state, now_ms) for victim in decision.victims]
 
 
 def evict_and_launch(state, ids):
@@ -54,7 +59,7 @@ class TestWhatIsRecorded:
     def test_an_eviction_and_whom_it_was_for(self):
         state = with_history(NO_HISTORY)
         evict_and_launch(state, count(100))
-        assert state.damping.as_change() == DampingRestored((LOW,), (), ((LOW, HIGH),))
+        assert state.damping.as_change() == history(LOW, HOUR + 30_000, is_evicted=True, evicted_for=(HIGH,))
 
     def test_a_victim_that_then_evicts_another(self):
         only_a = {"require": {"name": ["a"]}}
@@ -62,7 +67,9 @@ class TestWhatIsRecorded:
         state, ids = shard(job("low", 25, "a"), job("high", 75, **only_a), fixed_on_b, nodes="ab"), count(100)
         evict_and_launch(state, ids)
         evict_and_launch(state, ids)
-        assert state.damping.as_change() == DampingRestored((THIRD,), ((LOW, 1),), ((LOW, HIGH), (THIRD, LOW)))
+        low, third = state.damping.as_change().jobs
+        assert (low.is_evicted, low.evicted_for, low.counter_evictions) == (False, (HIGH,), 1)
+        assert (third.is_evicted, third.evicted_for, third.counter_evictions) == (True, (LOW,), 0)
 
     def test_not_a_move(self):
         state = shard(job("low", 25, "a"), job("high", 75, require={"name": ["a"]}), nodes="ab")
@@ -72,7 +79,7 @@ class TestWhatIsRecorded:
 
 
 class TestEvictingInReturn:
-    HISTORY = DampingRestored((HIGH,), (), ((HIGH, LOW),))
+    HISTORY = history(HIGH, is_evicted=True, evicted_for=(LOW,))
 
     def test_a_job_may_not_evict_the_one_that_it_was_evicted_for(self):
         assert evictions(with_history(self.HISTORY)) == []
@@ -86,13 +93,13 @@ class TestEvictingInReturn:
 
 
 class TestLongerCircles:
-    STOPPED = DampingRestored((HIGH,), ((HIGH, 3),), ())
+    STOPPED = history(HIGH, is_evicted=True, counter_evictions=3)
 
     def test_a_job_may_follow_its_own_eviction_with_victims_three_times(self):
-        assert evictions(with_history(DampingRestored((HIGH,), ((HIGH, 2),), ()))) == [(HIGH, LOW)]
+        assert evictions(with_history(history(HIGH, is_evicted=True, counter_evictions=2))) == [(HIGH, LOW)]
 
     def test_it_may_then_go_on_until_it_is_evicted_again(self):
-        assert evictions(with_history(DampingRestored((), ((HIGH, 3),), ()))) == [(HIGH, LOW)]
+        assert evictions(with_history(history(HIGH, counter_evictions=3))) == [(HIGH, LOW)]
 
     def test_after_that_it_may_not_evict(self):
         assert evictions(with_history(self.STOPPED)) == []
@@ -114,11 +121,24 @@ class TestLongerCircles:
             lambda state: changes.JobRemoved(THIRD),
             lambda state: replace(state.nodes["empty"].spec, state="cordoned"),
             lambda state: changes.NodeRemoved("empty"),
-            lambda state: replace(state.settings, hold_after_ms=1000),
         ],
-        ids=["job added", "job removed", "node changed", "node removed", "setting changed"],
+        ids=["job added", "job removed", "node changed", "node removed"],
     )
-    def test_a_change_to_the_shard_clears_the_history(self, change):
+    def test_what_happens_to_other_jobs_and_to_nodes_clears_nothing(self, change):
         state = with_history(self.STOPPED, job("third", 10))
         state.apply(change(state))
+        assert evictions(state) == []
+
+    def test_a_change_of_settings_clears_the_history(self):
+        state = with_history(self.STOPPED)
+        state.apply(replace(state.settings, hold_after_ms=1000))
         assert evictions(state) == [(HIGH, LOW)]
+
+    def test_the_history_expires(self):
+        assert evictions(with_history(self.STOPPED), HOUR - 1) == []
+        assert evictions(with_history(self.STOPPED), HOUR) == [(HIGH, LOW)]
+
+    def test_a_job_that_has_struck_back_often_is_remembered_for_longer(self):
+        state = with_history(history(LOW, until_ms=0, counter_evictions_ever=6))
+        evict_and_launch(state, count(100))
+        assert state.damping.by_job[LOW].until_ms == 4 * HOUR + 30_000
