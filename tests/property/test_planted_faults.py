@@ -65,7 +65,7 @@ def test_ignoring_the_minimum_runtime(monkeypatch):
 
 
 def test_moving_without_bound(monkeypatch):
-    monkeypatch.setattr(Preemptor, "_may_move", lambda *_: True)
+    monkeypatch.setattr(Preemptor, "may_move", lambda *_: True)
     assert "a move is not allowed" in str(caught())
 
 

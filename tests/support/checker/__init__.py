@@ -5,10 +5,14 @@ same cluster file, follows the engine's decisions one by one, and raises `Violat
 rule. It never chooses among legal decisions.
 
     shard_model.py    the cluster file as nodes, queues, jobs and running replicas
-    occupancy.py      what those replicas leave free, and every way to place more
+    times.py          when a replica ends at the latest, and what stopping it loses
+    reservations.py   who may start and run on reserved nodes
+    occupancy.py      what the replicas leave free, and every way to place more
     shares.py         fair shares
     rules.py          who may evict or move whom
     search.py         exhaustive searches, for a needless victim and for a legal scenario that was missed
+    cheapest.py       the same, for victims that lose less
+    known_ends.py     whether time limits make room as soon as victims would
     plan_checker.py   follows the plans with all of the above. Start reading here.
     reasons.py        whether a pending reason is true
 
@@ -26,6 +30,10 @@ A violation names its invariant:
     arithmetic        a total never falls when something is added to it
     explanation       pending reasons are true, and equal states give equal decisions
     poison job        a job that never fits, or always fails, harms no other
+    lost work         nothing is stopped for room that comes as soon anyway, and moves lose no more than they may
+    reservation       only its queues use its nodes, and before it others start there only as the rule allows
+    backfill          what starts in held room does not delay the holder, and only work in lent room is stopped for it
+    past usage        it equals the sum of what has run, faded, and never touches a quota
 
 The checker follows the same policy as the engine. So it finds mistakes in the code, and not a bad policy.
 """

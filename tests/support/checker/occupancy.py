@@ -3,13 +3,15 @@
 from collections import defaultdict
 from math import inf
 
+from tests.support.checker.reservations import is_closed
 from tests.support.checker.shard_model import CPU, GPU, NOTHING, Replica
 
 
 class Occupancy:
     """`free`, `pool` and `devices` are what each node has left. The rest is what each queue is charged."""
 
-    def __init__(self, model, replicas):
+    def __init__(self, model, replicas, ignores_reservations=False):
+        self._model, self._has_reservations = model, bool(model.reservations) and not ignores_reservations
         nodes = model.nodes.values()
         self.free = {node: list(node.dedicated) for node in nodes}
         self.pool = {node: node.pool_cores * node.overcommit for node in nodes}
@@ -46,6 +48,16 @@ class Occupancy:
         for device in gpus:
             self.devices[node][device] -= sign * share
             self.device_bytes[node, device] += sign * memory
+
+    def options(self, job):
+        """Those of the job's options that no reservation closes to it now."""
+        if not self._has_reservations:
+            return job.options
+        return [option for option in job.options if not is_closed(self._model, job, option[0])]
+
+    def fits(self, replica):
+        node, footprint = replica.node, replica.footprint
+        return self.has_amounts(node, footprint) and self.has_devices(node, footprint, replica.gpus)
 
     def has_amounts(self, node, footprint):
         free = self.free[node]
@@ -96,7 +108,7 @@ class Occupancy:
             return accept is None or accept(placed)
         job, rest = jobs[0], jobs[1:]
         self.tries_left -= 1
-        for index, (node, footprint) in enumerate(job.options):
+        for index, (node, footprint) in enumerate(self.options(job)):
             if index < first or not self.has_amounts(node, footprint) or not self.admits(job, footprint):
                 continue
             for gpus in self.device_choices(node, footprint):
@@ -111,7 +123,7 @@ class Occupancy:
     def count(self, job, enough):
         """How many replicas fit on the nodes, up to `enough`. It ignores the limits and quotas of queues."""
         placed = []
-        for node, footprint in job.options:
+        for node, footprint in self.options(job):
             while (
                 len(placed) < enough
                 and self.has_amounts(node, footprint)
@@ -130,5 +142,5 @@ def exact_amounts(footprint):
 
 
 def could_ever_run(model):
-    empty = Occupancy(model, ())
+    empty = Occupancy(model, (), ignores_reservations=True)
     return {job for job in model.jobs if empty.count(job, job.minimum) == job.minimum}

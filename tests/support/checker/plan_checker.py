@@ -3,10 +3,14 @@
 from collections import Counter
 
 from tests.support.checker import search
+from tests.support.checker.cheapest import cheaper_scenario
+from tests.support.checker.known_ends import may_wait_for_ends, must_wait_for_ends
 from tests.support.checker.occupancy import Occupancy, could_ever_run
+from tests.support.checker.reservations import is_at_risk, is_closed, is_forbidden
 from tests.support.checker.rules import Rules
 from tests.support.checker.shard_model import RESOURCES, ShardModel, charge_of, within
 from tests.support.checker.shares import Shares
+from tests.support.checker.times import loss_of
 
 
 class ViolationError(AssertionError):
@@ -26,10 +30,16 @@ class PlanChecker:
     allows_needless_victims = False
     """If so they are only counted, so that a test can bound their rate."""
 
+    looks_for_cheaper_victims = False
+    """If so, it counts the decisions that lose work, and those for which other victims would have lost less."""
+
+    checks_known_ends = True
+
     def __init__(self, cluster, allows_needless_victims=False):
         self.model, self.allows_needless_victims = ShardModel(cluster), allows_needless_victims
         self.possible = could_ever_run(self.model)
         self.counts = Counter()
+        self._clear_reserved_nodes()
 
     def shares(self):
         return Shares(self.model, self.possible)
@@ -73,7 +83,17 @@ class PlanChecker:
         """The pending jobs that some legal scenario would start, each with that scenario."""
         model, shares = self.model, self.shares()
         pending = (job for job in model.jobs if job in self.possible and model.increment_of(job))
+        pending = (job for job in pending if not may_wait_for_ends(model, job))
         return {job.name: it for job in pending if (it := search.legal_scenario(model, shares, job, node_by_node))}
+
+    def _clear_reserved_nodes(self):
+        """Others' work stops before any plan, and with it the rest of each gang that this breaks."""
+        model = self.model
+        stopped = {each for each in model.running if is_forbidden(model, each.job, each.node)}
+        model.running = [each for each in model.running if each not in stopped]
+        broken = {each.job for each in stopped if len(model.replicas_of(each.job)) < each.job.minimum}
+        model.running = [each for each in model.running if each.job not in broken]
+        self.counts["reservation"] += len(stopped)
 
     def _stop_broken_gang(self, job):
         require(0 < len(self.model.replicas_of(job)) < job.minimum, "gang", f"{job.name} was not broken")
@@ -85,6 +105,9 @@ class PlanChecker:
             len(decision.placements) == model.increment_of(job) > 0, "gang", f"{job.name} starts no whole increment"
         )
         groups = [self._victim_group(victim) for victim in decision.victims]
+        if not groups and any(is_at_risk(model, job, model.nodes[it.node]) for it in decision.placements):
+            check_last_resort(model, Occupancy(model, model.running), job, len(decision.placements))
+            self.counts["starts before a reservation"] += 1
         gone = {each for group in groups for each in group}
         stays = [each for each in model.running if each not in gone]
         occupancy, taken = Occupancy(model, stays), {each.number for each in model.replicas_of(job)}
@@ -113,6 +136,7 @@ class PlanChecker:
         node = self.model.nodes[placement.node]
         footprint = job.footprint_on(node, placement.pooled)
         require((node, footprint) in job.options, "futile eviction", f"{job.name} may not run on {node.name}")
+        require(not is_closed(self.model, job, node), "reservation", f"{node.name} is closed to {job.name}")
         fits = occupancy.has_amounts(node, footprint) and occupancy.has_devices(node, footprint, placement.gpus)
         require(fits, "capacity", f"{job.name} overbooks {node.name}")
         require(occupancy.admits(job, footprint), "quota", f"{job.name} exceeds a limit or quota of its queues")
@@ -134,3 +158,21 @@ class PlanChecker:
             require(self.allows_needless_victims, "over-eviction", f"{name} does not need {spare[0].job.name}")
             self.counts["needless victim"] += 1
         self.counts.update({"decisions with victims": 1, "evicted groups": len(evicted), "moved groups": len(moved)})
+        self._check_cost(rules, evicted, moved)
+
+    def _check_cost(self, rules, evicted, moved):
+        job, victims = rules.job, [each for group in (*evicted, *moved) for each in group]
+        if self.checks_known_ends and not 0 < len(self.model.replicas_of(job)) < job.minimum:
+            must_wait = must_wait_for_ends(self.model, job, victims)
+            require(not must_wait, "lost work", f"{job.name} has victims, though known ends make room as soon")
+        self.counts["shrinks"] += rules.rule == "preempt" and any(it.job.priority == job.priority for it in victims)
+        self.counts["moves that lose work"] += bool(loss_of(*moved))
+        if self.looks_for_cheaper_victims and loss_of(victims) and search.is_small(self.model):
+            self.counts["decisions that lose work"] += 1
+            self.counts["cheaper victims"] += bool(cheaper_scenario(rules, evicted, moved))
+
+
+def check_last_resort(model, occupancy, job, increment):
+    """For a job that starts where a reservation may stop it."""
+    fits = occupancy.can_place([job] * increment, lambda new: not any(is_at_risk(model, job, it.node) for it in new))
+    require(not fits, "reservation", f"{job.name} starts where it may be stopped, though it fits elsewhere")

@@ -5,9 +5,11 @@ from math import isclose
 
 from tests.support.checker.occupancy import Occupancy, exact_amounts
 from tests.support.checker.plan_checker import require
+from tests.support.checker.reservations import is_closed
 from tests.support.checker.shard_model import RESOURCES, SCALES, plus, within
+from tests.support.checker.times import latest_end, seconds
 
-_FIGURE = r"([\d.]+(?: ?[KMGT]iB?)?)"
+_FIGURE = r"(\d+(?:\.\d+)?(?: ?[KMGT]iB?)?)"
 
 
 def check_reason(checker, job, reason):
@@ -17,6 +19,7 @@ def check_reason(checker, job, reason):
             require(is_true(checker, job, *found.groups()), "explanation", f"{job.name}: {reason}")
             is_busy = not reason.startswith("all GPUs") or _all_gpus_are_busy(checker, job)
             require(is_busy, "explanation", f"{job.name}: {reason}")
+            require(_is_true_of_time(checker.model, job, reason), "explanation", f"{job.name}: {reason}")
             return kind
     return require(False, "explanation", f"{job.name} has a reason that cannot be true in a plan: {reason}")
 
@@ -33,6 +36,21 @@ def _all_gpus_are_busy(checker, job):
     return all(left < 1 for node in devices if node.usable and job.matches(node) for left in devices[node])
 
 
+def _is_true_of_time(model, job, reason):
+    """Each reservation that it names closes a node to the job, and the job has room by when it says."""
+    for name in re.findall(r"Reservation (\S+) keeps", reason):
+        (reservation,) = (it for it in model.reservations if it.name == name)
+        nodes = (node for node in model.nodes.values() if reservation.covers(node) and job.matches(node))
+        if not (reservation.would_stop(job, model.now) and any(is_closed(model, job, node) for node in nodes)):
+            return False
+    if not (found := re.search(r"it has room in ([\dhmsd ]+)", reason)):
+        return True
+    shown = seconds(found[1])
+    unshown = 3600 if "d" in found[1] else 60 if "h" in found[1] else 0  # Only two units are shown.
+    stays = [each for each in model.running if latest_end(each) > shown + unshown]
+    return Occupancy(model, stays, ignores_reservations=True).count(job, job.minimum) == job.minimum
+
+
 def _has_no_nodes(checker, job):
     return not any(node.usable for node in checker.model.nodes.values())
 
@@ -42,7 +60,7 @@ def _matches_nothing(checker, job):
 
 
 def _is_too_large(checker, job, fitting="0"):
-    return Occupancy(checker.model, ()).count(job, job.minimum) == int(fitting) < job.minimum
+    return Occupancy(checker.model, (), ignores_reservations=True).count(job, job.minimum) == int(fitting) < job.minimum
 
 
 def _exceeds_bound(checker, job, more, name, queue, shown_usage, shown_bound, by_quota=False):
@@ -67,13 +85,26 @@ def _exceeds_quota(*facts):
 
 
 def _lacks_room(checker, job, count, rest):
-    occupancy, shares, count = Occupancy(checker.model, checker.model.running), checker.shares(), int(count or 0)
+    occupancy, count = Occupancy(checker.model, checker.model.running), int(count or 0)
     if job not in checker.possible or count >= job.minimum:
         return False
     if occupancy.count(job, count + 1) != count and (
         occupancy.can_place([job] * (count + 1)) or occupancy.count(job, count) < count
     ):
         return False
+    return _says_whether_it_can_reclaim(checker, job, occupancy, rest)
+
+
+def _is_kept_off_reserved_nodes(checker, job, rest):
+    model = checker.model
+    occupancy, unreserved = (Occupancy(model, model.running, ignores_reservations=it) for it in (False, True))
+    has_room_there = unreserved.count(job, 10**6) > occupancy.count(job, 10**6)
+    is_so = has_room_there and "Reservation " in rest and not occupancy.can_place([job] * job.minimum)
+    return is_so and _says_whether_it_can_reclaim(checker, job, occupancy, rest)
+
+
+def _says_whether_it_can_reclaim(checker, job, occupancy, rest):
+    shares = checker.shares()
     then = plus(occupancy.usage[job.queue], [amount * job.minimum for amount in job.estimate])
     bound = list(map(max, shares.fair[job.queue], shares.deserved[job.queue]))
     if found := re.search(rf"would use {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
@@ -114,5 +145,6 @@ _KINDS = [
     ("replica too large", r"^no (?:node has any|(?:node|GPU) has enough (?!free)|node is large enough)", _is_too_large),
     ("limit", rf"{_NEEDS}queue (\S+) already uses {_FIGURE} of its limit of {_FIGURE}", _exceeds_bound),
     ("quota", rf"{_NEEDS}non-preemptible .* queue (\S+), .* use {_FIGURE} of {_FIGURE}", _exceeds_quota),
+    ("reserved", r"^nodes with room for it are reserved(.*)", _is_kept_off_reserved_nodes),
     ("no room", r"(?:It could use \d+ nodes?: |there is room for (\d+))(.*)", _lacks_room),
 ]

@@ -3,10 +3,12 @@
 A `group` is a victim group: a tuple of replicas of one job. `charge` is what the preemptor's increment is charged.
 """
 
+from collections import Counter
 from math import inf
 
 from tests.support.checker.occupancy import Occupancy
 from tests.support.checker.shard_model import GPU, charge_of, minus, plus, within
+from tests.support.checker.times import loss_of
 
 
 class Rules:
@@ -39,7 +41,7 @@ class Rules:
         if job is self.job or not job.preemptible or -replica.since < job.queue.min_runtime:
             return False
         if self.rule == "preempt":
-            return job.queue is self.job.queue and job.priority < self.job.priority
+            return job.queue is self.job.queue and (job.priority < self.job.priority or self._may_shrink(job))
         if self.rule == "reclaim":
             pair = self.subtrees(job)
             return pair is not None and self._borrows(*pair, self.usage[pair[1]], self.estimate)
@@ -51,6 +53,8 @@ class Rules:
             return "the job may not try this rule"
         if not all(self.is_candidate(each) for group in (*evicted, *moved) for each in group):
             return "a victim is not a candidate"
+        if self.takes_the_minimum_of_an_equal([*evicted, *moved]):
+            return "a job of equal priority loses more than its spare replicas"
         if not self.may_move(charge, moved):
             return "a move is not allowed"
         if not all(self.may_evict(group, charge, evicted[:index], evicted) for index, group in enumerate(evicted)):
@@ -58,7 +62,11 @@ class Rules:
         return None
 
     def may_move(self, charge, moved):
-        """A borrower may restart at most as many GPUs of subtrees within their quota as it starts itself."""
+        """A borrower may restart only work of subtrees within their quota that loses nothing, and at most as many GPUs
+        of it as it starts itself."""
+        most = self.model.max_move_loss
+        if moved and (not most or round(loss_of(*moved), 3) > most * (charge[GPU] or 1)):
+            return False
         restarted = 0
         for group in moved:
             if pair := self.subtrees(group[0].job):
@@ -66,10 +74,24 @@ class Rules:
                 in_quota = within(self.usage[theirs], theirs.quota)
                 if self.model.mode != "disabled" and theirs.priority > ours.priority and (in_quota or self.strict):
                     return False
-                borrows = not within(plus(self.usage[ours], charge), ours.quota)
-                if borrows and in_quota and not (self.strict and theirs.priority < ours.priority):
-                    restarted += charge_of(group)[GPU]
+                if in_quota and not (self.strict and theirs.priority < ours.priority):
+                    if loss_of(group) and not self.stays_in_quota_up_to(ours, charge):
+                        return False
+                    restarted += 0 if within(plus(self.usage[ours], charge), ours.quota) else charge_of(group)[GPU]
         return restarted <= charge[GPU]
+
+    def stays_in_quota_up_to(self, ours, charge):
+        path = (queue for queue in self.job.queue.path if ours in queue.path)
+        return all(within(plus(self.usage[queue], charge), queue.quota) for queue in path)
+
+    def takes_the_minimum_of_an_equal(self, groups):
+        """Under `preempt`, which takes from equals only by `shrinkForWaiting`."""
+        taken = Counter(each.job for group in groups for each in group if each.job.priority >= self.job.priority)
+        return self.rule == "preempt" and any(len(self.model.replicas_of(it)) - taken[it] < it.minimum for it in taken)
+
+    def _may_shrink(self, job):
+        cannot_start = len(self.model.replicas_of(self.job)) < self.job.minimum
+        return self.job.queue.shrinks and job.priority == self.job.priority and cannot_start
 
     def may_evict(self, group, charge, earlier, evicted):
         if self.rule in ("consolidate", "preempt"):
@@ -84,8 +106,7 @@ class Rules:
         pair = self.subtrees(job)
         if self.rule != "inQuotaReclaim" or not pair or pair[0].priority <= pair[1].priority:
             return False
-        ours = [queue for queue in self.job.queue.path if pair[0] in queue.path]
-        return self.strict or all(within(plus(self.usage[queue], charge), queue.quota) for queue in ours)
+        return self.strict or self.stays_in_quota_up_to(pair[0], charge)
 
     def _usage_without(self, queue, gone):
         return minus(

@@ -55,18 +55,23 @@ def legal_scenario(model, shares, job, node_by_node=False):
         outranked = (other.preemptible and rules.outranks(other, rules.estimate) for other in running_jobs)
         if rule == "inQuotaReclaim" and not any(outranked):
             continue
-        candidates = [group for other in model.jobs if other in running_jobs for group in _candidates(rules, other)]
-        for groups in _by_node(model, candidates) if node_by_node else [candidates]:
-            if groups and _fits_without(rules, groups, (), lambda charge: True) and (found := _search(rules, groups)):
+        for groups in _by_node(model, candidates(rules)) if node_by_node else [candidates(rules)]:
+            if found := scenario_among(rules, groups):
                 return rule, *found
     return None
+
+
+def candidates(rules):
+    running_jobs = {each.job for each in rules.model.running}
+    return [group for job in rules.model.jobs if job in running_jobs for group in _candidates(rules, job)]
 
 
 def _candidates(rules, job):
     """A job's minimum is a candidate only if all its elastic replicas are."""
     groups = victim_groups(rules.model, job)
     allowed = [group for group in groups if all(map(rules.is_candidate, group))]
-    return allowed if allowed == groups else [group for group in allowed if group != groups[-1]]
+    may_lose_all = allowed == groups and not rules.takes_the_minimum_of_an_equal(groups)
+    return allowed if may_lose_all else [group for group in allowed if group != groups[-1]]
 
 
 def _by_node(model, groups):
@@ -74,7 +79,10 @@ def _by_node(model, groups):
         yield [group for group in groups if any(each.node is node for each in group)][:MAX_VICTIM_GROUPS]
 
 
-def _search(rules, groups):
+def scenario_among(rules, groups, is_wanted=lambda victims: True):
+    """Some legal (evicted, moved) of these groups, or None."""
+    if not groups or not _fits_without(rules, groups, (), lambda charge: True):
+        return None
     # What the increment is charged depends on its nodes, and what it may evict depends on that charge.
     charges = {rules.estimate}
     if len({footprint.charge for _, footprint in rules.job.options}) > 1:
@@ -91,7 +99,7 @@ def _search(rules, groups):
             def is_legal(charge, allowed=allowed, moved=moved):
                 return charge in allowed and rules.may_try(charge) and rules.may_move(charge, moved)
 
-            if (evicted or moved) and _fits_without(rules, evicted, moved, is_legal):
+            if (evicted or moved) and is_wanted((*evicted, *moved)) and _fits_without(rules, evicted, moved, is_legal):
                 return evicted, moved
     return None
 

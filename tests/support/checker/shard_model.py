@@ -9,10 +9,14 @@ from functools import cache
 from math import inf
 from operator import add, le, sub
 
+from tests.support.checker.reservations import Reservation
+from tests.support.checker.times import seconds
+
 RESOURCES = ("gpu", "cpu", "memory", "fpga")
 GPU, CPU = 0, 1
 SCALES = (1000, 1000, 1, 1)
 NOTHING = (0, 0, 0, 0)
+GPU_HOUR = 1000 * 3_600_000
 
 # `pool` is what a replica takes of a shared CPU pool, or None on dedicated cores. `memory` is its bytes of a GPU.
 # `share` is what it takes of each of its GPUs, in thousandths that are not rounded. The charge is rounded down.
@@ -58,12 +62,17 @@ class Node:
 
 
 class Queue:
-    """`path` leads from the queue up to its root. `position` is its index in the file, which breaks ties."""
+    """`path` leads from the queue up to its root. `position` is its index in the file, which breaks ties.
+
+    `used` is its own past usage, in thousandths of a GPU times milliseconds.
+    """
 
     def __init__(self, spec, position, parent, capacity, min_runtime):
         self.name, self.position, self.priority = spec["name"], position, spec.get("priority", 100)
         self.children, self.path = [], [self, *(parent.path if parent else ())]
-        self.min_runtime = spec.get("minRuntime", parent.min_runtime if parent else min_runtime)
+        self.min_runtime = seconds(spec.get("minRuntime", parent.min_runtime if parent else min_runtime))
+        self.shrinks = spec.get("shrinkForWaiting", parent.shrinks if parent else False)
+        self.used = round(spec.get("usedGpuHours", 0) * GPU_HOUR)
         terms = [spec.get("resources", {}).get(name, {"quota": "unlimited"}) for name in RESOURCES]
         self.quota, self.limit, floor = (
             tuple(amount(terms[r].get(term, default), r, capacity[r]) for r in range(len(RESOURCES)))
@@ -78,6 +87,8 @@ class Job:
     def __init__(self, spec, queue, nodes):
         self.name, self.queue, self.request = spec["name"], queue, spec.get("resources", {})
         self.priority, self.preemptible = spec.get("priority", 50), spec.get("preemptible", True)
+        self.time_limit, self.grace = seconds(spec.get("timeLimit")), seconds(spec.get("gracePeriod", 30))
+        self.checkpoint_every = seconds(spec.get("checkpointEvery", inf))
         self.replicas = spec.get("replicas", 1)
         self.minimum = spec.get("minReplicas", self.replicas)
         self.shared, self.require = spec.get("cpuMode") == "shared", spec.get("require", {})
@@ -137,9 +148,14 @@ def _footprint(request, whole, device_memory, overcommit):
 
 
 class ShardModel:
+    """`now` is the present on the clock of the reservations."""
+
     def __init__(self, cluster):
         (shard,) = cluster["shards"]
         self.mode = shard.get("inQuotaReclaim", "disabled")
+        self.max_move_loss = seconds(shard.get("maxMoveLoss", 3600))
+        self.half_life = seconds(shard.get("usageHalfLife"))
+        self.now, self.reservations = 0, list(map(Reservation, cluster.get("reservations", ())))
         self.nodes = {spec["name"]: Node(spec) for spec in cluster["nodes"]}
         usable = [node.size for node in self.nodes.values() if node.usable]
         self.capacity = tuple(map(sum, zip(NOTHING, *usable, strict=True)))
@@ -154,7 +170,8 @@ class ShardModel:
             for number, given in enumerate(spec.get("running", ())):
                 node = self.nodes[given["node"]]
                 footprint = job.footprint_on(node, given.get("cpuMode") == "shared")
-                self.running.append(self.replica(job, number, node, given["gpus"], footprint, -given.get("age", inf)))
+                since = -seconds(given.get("age", inf))
+                self.running.append(self.replica(job, number, node, given["gpus"], footprint, since))
 
     def add_job(self, spec):
         self.jobs.append(Job(spec, self.queues[spec["queue"]], self.nodes.values()))

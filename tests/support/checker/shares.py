@@ -4,7 +4,8 @@ from collections import Counter
 from fractions import Fraction
 from math import inf
 
-from tests.support.checker.shard_model import GPU, RESOURCES, charge_of, plus
+from tests.support.checker.reservations import is_reserved
+from tests.support.checker.shard_model import GPU, NOTHING, RESOURCES, charge_of, plus
 
 
 class Shares:
@@ -12,7 +13,10 @@ class Shares:
 
     def __init__(self, model, possible):
         self.mode, queues = model.mode, model.queues.values()
-        self.total = plus(model.capacity, charge_of(each for each in model.running if not each.node.usable))
+        shared = {node for node in model.nodes.values() if node.usable and not is_reserved(model, node)}
+        capacity = map(sum, zip(NOTHING, *(node.size for node in shared), strict=True))
+        self.total = plus(capacity, charge_of(each for each in model.running if each.node not in shared))
+        self._factor = _factors(model)
         runs = Counter(each.job for each in model.running)
         demands = [(each.job, each.footprint.charge) for each in model.running]
         demands += [(job, [requested * (job.replicas - runs[job]) for requested in job.estimate]) for job in possible]
@@ -53,13 +57,17 @@ class Shares:
                 self.fair[queue][r] = min(self.deserved[queue][r], max(cap, queue.floor[r]))
             if mode == "strictPriority":
                 floors = sum(min(q.floor[r], self.demand[q][r]) for q in siblings if q.priority < priority)
-                self._offer({queue: queue.weight[r] for queue in tier}, r, left() - floors)
+                self._offer(self._weights(tier, r), r, left() - floors)
                 self._offer({queue: 1 for queue in tier if queue.weight[r] == 0}, r, left() - floors)
         for priority in priorities if mode != "strictPriority" else ():
-            self._offer({queue: queue.weight[r] for queue in siblings if queue.priority == priority}, r, left())
+            self._offer(self._weights([queue for queue in siblings if queue.priority == priority], r), r, left())
         for queue in siblings:
             if queue.children:
                 self._divide(queue.children, r, self.fair[queue][r])
+
+    def _weights(self, queues, r):
+        """In billionths. Past usage never takes one down to 0."""
+        return {it: it.weight[r] and max(int(round(it.weight[r] * 10**9) * self._factor[it]), 1) for it in queues}
 
     def _offer(self, weights, r, surplus):
         """Divide by weight, in whole GPUs where possible. What a queue has no demand for is offered to the rest."""
@@ -80,3 +88,20 @@ class Shares:
             for queue, grant in grants.items():
                 self.fair[queue][r] += grant
                 surplus -= grant
+
+
+def _factors(model):
+    """What past usage multiplies each queue's weights by, in whole millionths.
+
+    It is 2 / (1 + r * r) for a queue that has used r times its part, by weight, of what it and its siblings have used.
+    """
+    queues = model.queues.values()
+    factors = dict.fromkeys(queues, 1)
+    for siblings in (model.roots, *(queue.children for queue in queues)) if model.half_life else ():
+        used = {queue: sum(it.used for it in queues if queue in it.path) for queue in siblings}
+        weights = sum(Fraction(queue.weight[GPU]) for queue in siblings)
+        for queue in siblings:
+            if queue.weight[GPU] and any(used.values()):
+                r = used[queue] / (sum(used.values()) * Fraction(queue.weight[GPU]) / weights)
+                factors[queue] = Fraction(int(2 * 10**6 / (1 + r * r)), 10**6)
+    return factors

@@ -2,6 +2,7 @@
 
 A small cluster has up to 4 nodes, which the checker can search exhaustively. A large one is as large as it is asked to
 be. Only seeds depend on the order of the draws, so add a field wherever it fits, and freeze a regression as a file.
+`time_fields.py` adds the fields that concern time.
 """
 
 from math import inf

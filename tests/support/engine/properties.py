@@ -7,15 +7,18 @@ run, or a look inside the engine's state.
 from collections import Counter
 from copy import deepcopy
 from functools import cached_property
+from math import inf
 from random import Random
 
 from apportion_engine import Applier, Mode, Observer, views
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker import search
 from tests.support.checker.plan_checker import require
+from tests.support.checker.shard_model import RESOURCES, ShardModel
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
+from tests.support.engine.time_fields import aged_cluster_of
 
 
 class Case:
@@ -28,6 +31,10 @@ class Case:
     @classmethod
     def of_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(cluster_of(seed), regime, seed, tally)
+
+    @classmethod
+    def of_aged_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(aged_cluster_of(seed), regime, seed, tally)
 
     @cached_property
     def planned(self):
@@ -61,6 +68,13 @@ def count_missed_jobs(case):
     run = case.planned
     if search.is_small(run.checker.model) and not run.went_in_a_circle:
         case.tally.update(searched=1, served=len(run.started_by_eviction), missed=len(run.checker.missed()))
+
+
+def count_cheaper_victims(case):
+    run = case.run(case.cluster)
+    run.checker.looks_for_cheaper_victims = True
+    counts = run.as_plan().checker.counts
+    case.tally.update({what: counts[what] for what in ("decisions that lose work", "cheaper victims")})
 
 
 def count_missed_jobs_node_by_node(case):
@@ -125,6 +139,28 @@ def more_weight_or_demand_lowers_nothing(case):
         require(all(view.requested[name] >= total for name, total in totals), "arithmetic", "a total fell")
 
 
+def past_usage_touches_no_quota(case):
+    """Below the top, queue priority divides a parent's share, which past usage may have lowered."""
+    shard = case.cluster["shards"][0]
+    if "usageHalfLife" not in shard:
+        return
+    forgetful = case.cluster | {"shards": [{key: it for key, it in shard.items() if key != "usageHalfLife"}]}
+    model = ShardModel(case.cluster)
+    with_usage, without = (_fair_shares(it) for it in (case.cluster, forgetful))
+    case.tally["shares that past usage changes"] += with_usage != without
+    for queue in model.queues.values():
+        if queue in model.roots or model.mode == "disabled":
+            quotas = {name: quota for name, quota in zip(RESOURCES, queue.quota, strict=True) if quota < inf}
+            is_kept = all(with_usage[queue.name][it] >= min(without[queue.name][it], quotas[it]) for it in quotas)
+            require(is_kept, "past usage", f"{queue.name} gets less of its quota")
+
+
+def _fair_shares(cluster):
+    state = state_of(cluster)
+    shares, names = views.current_shares(state), state.columns.names
+    return {q.name: Counter(dict(zip(names, shares[q].fair_share, strict=True))) for q in state.tree.top_down}
+
+
 def _views(cluster):
     return {view.name: view for view in views.queue_views("default", state_of(cluster))}
 
@@ -175,5 +211,6 @@ PROPERTIES = [
     a_job_that_can_never_fit_changes_nothing,
     the_services_decide_soundly_and_a_rebuilt_state_decides_alike,
     more_weight_or_demand_lowers_nothing,
+    past_usage_touches_no_quota,
     a_protected_queue_on_another_node_blocks_nobody,
 ]

@@ -34,14 +34,14 @@ class Run:
         """Each proposer's plan is committed whole, and only then do its victims stop. `max_plans` ends it early."""
         state, applier = self.state, Applier(self.state, self.ids, Observer())
         self.scheduler = self.regime.scheduler(state, Mode.SIMULATED)
+        applier.reserve(state.reservations.reservations)
+        _let_victims_exit(applier)
         while decisions := self._propose():
             self._follow(decisions)
             require(applier.commit_plan(decisions) == len(decisions), "futile eviction", "a fresh plan is refused")
             if state.stopping:
                 require(contents(rebuilt(state)) == contents(state), "books", "a snapshot in mid-eviction differs")
-            for victim in [each for stopping in state.stopping.values() for each in stopping]:
-                applier.exited(victim, None)
-            applier.advance()
+            _let_victims_exit(applier)
             if len(self.plans) == max_plans:
                 return self
         return self._check_at_rest()
@@ -57,7 +57,8 @@ class Run:
     @property
     def went_in_a_circle(self):
         """Whether `settle` left out some evictions, because together they changed nothing."""
-        return len(self.evictions) < sum(len(decision.victims) for plan in self.plans for decision in plan)
+        decided = sum(len(decision.victims) for plan in self.plans for decision in plan)
+        return sum(eviction.rule != "reservation" for eviction in self.evictions) < decided
 
     @property
     def started_by_eviction(self):
@@ -103,6 +104,12 @@ class Run:
         }
         self.checker.check_at_rest(self.placements, queues)
         return self
+
+
+def _let_victims_exit(applier):
+    for victim in [each for stopping in applier.state.stopping.values() for each in stopping]:
+        applier.exited(victim, None)
+    applier.advance()
 
 
 def _round(scheduler):

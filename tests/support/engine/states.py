@@ -2,7 +2,7 @@
 
 from msgspec import msgpack
 
-from apportion_engine import Change, State, snapshot
+from apportion_engine import NEVER, Change, State, snapshot
 
 _DECODER = msgpack.Decoder(list[Change])
 
@@ -24,6 +24,9 @@ def contents(state):
 
     return {
         "settings": state.settings,
+        "reservations": state.reservations,
+        "past usage": (state.past_usage, [(q.past_usage, q.weight_factor) for q in state.tree.top_down]),
+        "inherited": [(q.smallest_first, q.shrinks_for_waiting) for q in state.tree.top_down],
         "nodes": [
             (
                 n.spec,
@@ -45,15 +48,18 @@ def contents(state):
             a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)
             for a in state.allocations.values()
         },
+        "ends": [(a.id, a.end_ms) for a in state.ends.soonest_first(-NEVER)],
+        "recent ends": state.ends.recent_ms,
         "shapes": {request: (shape.jobs, shape.gangs.copy()) for request, shape in state.jobs.shapes.items()},
         "nominated": {job.id: _ids(them) for job, them in state.nominated.items()},
         "stopping": {job.id: _ids(them) for job, them in state.stopping.items()},
         "backoffs": {job.id: backoff for job, backoff in state.backoffs.items()},
         "holds": {
-            job.id: (hold.until_ms, [(n.name, f.resources, g) for n, f, g in hold.bindings])
+            job.id: (*hold[1:], [(n.name, f.resources, g) for n, f, g in hold.bindings])
             for job, hold in state.holds.items()
         },
         "expired holds": {job.id: at_ms for job, at_ms in state.hold_expired_ms.items()},
+        "paused holds": state.holds_paused_until_ms.copy(),
         "damping": state.damping.as_change(),
         "waiting": sorted(
             (list(g.ranks), g.replicas) for of_leaf in backlog.by_leaf.values() for g in of_leaf.values()
@@ -66,7 +72,7 @@ def contents(state):
 
 def _job(job):
     active = {replica: allocation.id for replica, allocation in job.active.items()}
-    fixed = job.id, job.name, job.queue.name, job.record, job.shape.request
+    fixed = job.id, job.name, job.queue.name, job.record, job.shape.request, job.submitted_ms, job.base_rank
     return (
         *fixed,
         active,

@@ -1,7 +1,7 @@
 """Checks a replay as it runs, and raises ViolationError at the first broken invariant.
 
 It is the applier's observer, and keeps its own record of every attempt. From the engine's objects it reads only names,
-placements and causes. Amounts and bounds come from tests/support/checker.
+placements and causes. Amounts and bounds come from tests/support/checker, and log_rules/ has the rules over time.
 """
 
 from collections import Counter, defaultdict
@@ -12,6 +12,10 @@ from apportion_engine import Observer, changes
 from tests.support.checker.occupancy import Occupancy
 from tests.support.checker.plan_checker import require
 from tests.support.checker.shard_model import RESOURCES, Replica, ShardModel, minus, within
+from tests.support.checker.times import seconds
+from tests.support.timed.log_rules.checker import LogChecker
+from tests.support.timed.log_rules.history import History
+from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
 
 OVERDUE_AFTER_GRACE_MS = 60_000
 LONGEST_BACKOFF_MS = 600_000
@@ -40,11 +44,17 @@ class ReplayChecker(Observer):
         self.names = {job.id: job.name for job in state.jobs.values()}
         self.open = set(self.names.values())
         self.attempts = {each.id: _attempt(each) for each in state.allocations.values()}
-        for attempt in self.attempts.values():
-            attempt.phase = "live"
-            attempt.since_ms = -1000 * self.specs[attempt.job]["running"][attempt.number].get("age", inf)
+        history = History(lambda: self.model, self.specs, clock)
+        for id, name in self.names.items():
+            history.add_job(id, name)
+        for id, it in self.attempts.items():
+            logged = history.add_attempt(id, state.allocations[id].job.id, it.number, it.node, it.gpus, it.pooled)
+            it.phase = logged.phase = "live"
+            it.since_ms = logged.since_ms = -1000 * seconds(self.specs[it.job]["running"][it.number].get("age", inf))
+        self.log_checker = LogChecker(history, require, self.counts)
+        self.decision = None  # The one that the applier has been given, until its first change shows it accepted.
         self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
-        self.backoffs = {}  # For each job: when it last failed, and how many times in a row.
+        self.backoffs = {}  # For each job: when its last pause ends, and how many times in a row it has failed.
         self.excused_at = None  # The last time that something happened which may cost a job its nomination.
         self.lost_node = None  # The node whose loss is being reported. Its jobs do not back off.
         self.launching = set()  # The jobs that have been launched since the last check of gangs.
@@ -58,8 +68,6 @@ class ReplayChecker(Observer):
         """A node or a setting has changed."""
         self.model = ShardModel(cluster | {"jobs": [job | {"running": []} for job in cluster["jobs"]]})
         self.jobs = {job.name: job for job in self.model.jobs}
-        # By (preemptor, victim). It is cleared whenever demand changes, since an eviction in return may then be right.
-        self.evictions = Counter()
 
     def excuse(self):
         """A fault is being injected that may cost a job its nomination."""
@@ -67,29 +75,30 @@ class ReplayChecker(Observer):
 
     def changed(self, change):
         self.change_count += 1
+        if self.decision:
+            self.log_checker.decided(self.decision, is_up_to_date=True)
+            self.decision = None
+        self.log_checker.changed(change)
         if not isinstance(change, changes.Released | changes.Placed):
             self.just_withdrawn.clear()
         match change:
             case changes.JobAdded():
                 self.names[change.id] = change.name
                 self.open.add(change.name)
-                self.evictions.clear()
             case changes.Overdue():
                 is_due = self.clock() == self._overdue_at(self.attempts[change.allocation])
                 require(is_due, "loop", "a victim is given up on at the wrong time")
                 self.overdue.add(change.allocation)
                 self.trace.append((self.clock(), "overdue", self.attempts[change.allocation].job))
-                self.evictions.clear()
-            case changes.Backoff():  # The job's demand goes, or comes back.
-                self.evictions.clear()
             case changes.HoldSet():
                 job = self.names[change.job]
                 require(not self._of(job), "starvation", f"{job} gets a hold, though it has allocations")
+                is_new = job not in self.holds
                 self.holds[job] = [
                     Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.placements
                 ]
-                self.counts["holds"] += 1
-                self.hold_log.append((self.clock(), "set", job))
+                self.counts["holds"] += is_new
+                self.hold_log += [(self.clock(), "set", job)] * is_new
             case changes.HoldLifted():
                 self.holds.pop(self.names[change.job], None)
                 self.counts["expired holds"] += change.expired_at_ms is not None
@@ -103,7 +112,7 @@ class ReplayChecker(Observer):
         require(replica.node.usable and job.matches(replica.node), "capacity", f"{job.name} may not go there")
         require(attempt.number not in self.done[job.name], "gang", f"{job.name} repeats a replica that succeeded")
         occupancy = self._occupancy("nominated", "live")
-        require(_fits(occupancy, replica), "capacity", f"{job.name} is nominated for resources that are taken")
+        require(occupancy.fits(replica), "capacity", f"{job.name} is nominated for resources that are taken")
         require(occupancy.admits(job, replica.footprint), "quota", f"{job.name} exceeds a limit or quota")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
         # At the moment of a fault `rebinding` is not kept, so a rebind is known only by its changes.
@@ -118,9 +127,8 @@ class ReplayChecker(Observer):
     def launched(self, allocation):
         attempt = self.attempts[allocation.id]
         replica = self._replica(attempt)
-        require(
-            _fits(self._occupancy("live", "stopping"), replica), "capacity", f"{attempt.job} starts on resources in use"
-        )
+        fits = self._occupancy("live", "stopping").fits(replica)
+        require(fits, "capacity", f"{attempt.job} starts on resources in use")
         require(replica.node.usable, "capacity", f"{attempt.job} starts on an unusable node")
         duplicates = [each for each in self._of(attempt.job, "live", "stopping") if each.number == attempt.number]
         require(not duplicates, "gang", f"a replica of {attempt.job} runs twice")
@@ -138,7 +146,8 @@ class ReplayChecker(Observer):
             rule = "closed"
         elif rule == "brokenGang":
             self._check_broken(attempt.job)
-            self.evictions.clear()  # Its queue was charged for it until now.
+        elif rule in ("backfill", "reservation"):
+            self.log_checker.stopped(allocation.id, rule)
         else:
             self._check_victim(attempt, why)
         attempt.phase, attempt.stopped_ms = "stopping", self.clock()
@@ -148,9 +157,10 @@ class ReplayChecker(Observer):
     def ended(self, allocation, outcome, exit_code, reason):
         self._check_launches()
         attempt, now = self.attempts[allocation.id], self.clock()
+        self.log_checker.ended(outcome)
         if outcome == "released" and attempt.job in self.open and not self._is_broken(attempt.job):
             overdue = any(self._overdue_at(each) == now for each in self._all("stopping"))
-            if not overdue and self.excused_at != now:
+            if not overdue and self.excused_at != now and not self.log_checker.may_withdraw():
                 self.rebinding.add((attempt.job, attempt.number))
                 self.counts["nominations given up for a start"] += 1
         if outcome == "released":
@@ -162,12 +172,12 @@ class ReplayChecker(Observer):
             self.time_to_stop_ms[attempt.job] = max(
                 self.time_to_stop_ms.get(attempt.job, 0), 2 * (now - attempt.stopped_ms)
             )
-        if outcome == "succeeded" or allocation.id in self.overdue:
-            self.evictions.clear()
         if outcome == "succeeded":
             self.done[attempt.job].add(attempt.number)
         if outcome in ("failed", "lost") and attempt.node != self.lost_node:
             self._start_backoff(attempt)
+        elif outcome not in ("lost", "released") and now - attempt.since_ms >= HEALTHY_RUN_MS:
+            self.backoffs[attempt.job] = self._backoff_ends(attempt.job), 0
         self.failures[attempt.job] += outcome == "failed"
         self.counts[outcome] += 1
 
@@ -183,7 +193,6 @@ class ReplayChecker(Observer):
             spent = self.failures[name] - spec.get("retries", 0)
             require(spent == 1 if ending.outcome == "failed" else spent < 1, "poison job", f"{name} miscounts retries")
         self.open.discard(name)
-        self.evictions.clear()
 
     def at_rest(self, usage):
         """Everything at this moment has been done. `usage` has what the engine charges to each queue."""
@@ -200,6 +209,7 @@ class ReplayChecker(Observer):
         for attempt in self._all("nominated"):
             require(awaited, "loop", f"{attempt.job} is nominated, but has no victim to wait for")
         self._check_nothing_fits()
+        self.log_checker.at_rest()
         self.counts["moments with overdue victims"] += len(awaited) < len(self._all("stopping"))
 
     def _check_launches(self):
@@ -209,6 +219,7 @@ class ReplayChecker(Observer):
             require(runs >= self.jobs[name].minimum, "gang", f"{name} starts with less than its minimum")
 
     def _check_nothing_fits(self):
+        self.model.now = self.clock() / 1000
         held = [self._replica(place) for placements in self.holds.values() for place in placements]
         occupancy = Occupancy(self.model, held + [self._replica(each) for each in self.attempts.values()])
         active = Counter(each.job for each in self._all("nominated", "live"))
@@ -233,18 +244,14 @@ class ReplayChecker(Observer):
         if not why.moved:
             if why is not last:
                 self._check_eviction(victim, preemptor, usage)
-                self.evictions[preemptor.name, victim.name] += last is None or last.job != why.job
-                rounds = min(self.evictions[preemptor.name, victim.name], self.evictions[victim.name, preemptor.name])
-                require(not rounds, "loop", f"{preemptor.name} and {victim.name} evict each other")
             charge = self._replica(attempt).footprint.charge
             usage = usage | {queue: minus(usage[queue], charge) for queue in victim.queue.path}
         self.evicting = usage, why
 
     def _check_eviction(self, victim, preemptor, usage):
         if victim.queue is preemptor.queue:
-            require(
-                victim.priority < preemptor.priority, "entitlement", f"{preemptor.name} does not outrank {victim.name}"
-            )
+            outranks = victim.priority < preemptor.priority + victim.queue.shrinks
+            require(outranks, "entitlement", f"{preemptor.name} does not outrank {victim.name}")
             return
         paths = zip(reversed(preemptor.queue.path), reversed(victim.queue.path), strict=False)
         ours, theirs = next(pair for pair in paths if pair[0] is not pair[1])
@@ -258,18 +265,18 @@ class ReplayChecker(Observer):
         now = self.clock()
         in_a_row = self.backoffs.get(attempt.job, (0, 0))[1]
         if now >= self._backoff_ends(attempt.job):
-            self.backoffs[attempt.job] = now, 1 if now - attempt.since_ms >= LONGEST_BACKOFF_MS else in_a_row + 1
+            in_a_row = 1 if now - attempt.since_ms >= HEALTHY_RUN_MS else in_a_row + 1
+            self.backoffs[attempt.job] = now + min(1000 * 2 ** (in_a_row - 1), LONGEST_BACKOFF_MS), in_a_row
 
     def _backoff_ends(self, name):
-        since_ms, in_a_row = self.backoffs.get(name, (-inf, 1))
-        return since_ms + min(1000 * 2 ** (in_a_row - 1), LONGEST_BACKOFF_MS)
+        return self.backoffs.get(name, (-inf, 0))[0]
 
     def _is_broken(self, name):
         has = len(self._of(name, "nominated", "live"))
         return has > 0 and has + len(self.done[name]) < self.jobs[name].minimum
 
     def _overdue_at(self, attempt):
-        at_first = 1000 * self.specs[attempt.job].get("gracePeriod", 30) + OVERDUE_AFTER_GRACE_MS
+        at_first = 1000 * self.jobs[attempt.job].grace + OVERDUE_AFTER_GRACE_MS
         return attempt.stopped_ms + self.time_to_stop_ms.get(attempt.job, at_first)
 
     def _all(self, *phases):
@@ -289,9 +296,3 @@ class ReplayChecker(Observer):
 def _attempt(allocation):
     pooled = allocation.footprint.resources.pool is not None
     return Attempt(allocation.job.name, allocation.replica, allocation.node.name, allocation.gpus, pooled)
-
-
-def _fits(occupancy, replica):
-    return occupancy.has_amounts(replica.node, replica.footprint) and occupancy.has_devices(
-        replica.node, replica.footprint, replica.gpus
-    )

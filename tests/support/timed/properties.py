@@ -8,13 +8,15 @@ from collections import Counter
 from functools import cached_property
 from random import Random
 
+from apportion_engine import PendingReasons, changes
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker.plan_checker import require
-from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
+from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of, small_cluster
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.states import contents, rebuilt
+from tests.support.engine.time_fields import ORDERS
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.timelines import eventful, stream
+from tests.support.timed.timelines import batch, eventful, stream, with_times
 
 
 class Case:
@@ -28,9 +30,22 @@ class Case:
     def of_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(eventful(cluster_of(seed), Random(f"timed {seed}")), regime, seed, tally)
 
+    @classmethod
+    def of_seed_with_times(cls, seed, tally=None, regime=EXHAUSTIVE):
+        """Even seeds are eventful, and odd ones are batches."""
+        return cls(timeline_with_times(Random(f"times {seed}"), is_batch=seed % 2), regime, seed, tally)
+
+    @classmethod
+    def of_seed_with_exact_limits(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(batch(Random(f"exact {seed}"), "exact"), regime, seed, tally)
+
     @cached_property
     def played(self):
         return CheckedReplay(self.timeline, self.regime).play()
+
+
+def timeline_with_times(random, is_batch):
+    return batch(random) if is_batch else with_times(eventful(small_cluster(random), random), random)
 
 
 def every_moment_is_sound_and_evictions_end(case):
@@ -43,7 +58,15 @@ def copies_of_the_state_agree_and_nothing_is_left_at_the_end(case):
     run, random = CheckedReplay(case.timeline, case.regime), Random(case.seed)
     replay, state = run.replay, run.replay.state
     copy, changed = rebuilt(state), run.checker.changed
-    run.checker.changed = lambda change: (copy.apply(change), changed(change))
+
+    def follow(change):
+        damping = copy.damping.as_change()
+        copy.apply(change)
+        is_kept = not isinstance(change, changes.JobAdded) or copy.damping.as_change() == damping
+        require(is_kept, "loop", "an arrival changes the damping")
+        changed(change)
+
+    run.checker.changed = follow
     for _ in run.moments():
         if random.random() < 0.1:
             require(contents(copy) == contents(state), "books", "the log builds another state")
@@ -59,6 +82,8 @@ def copies_of_the_state_agree_and_nothing_is_left_at_the_end(case):
         state.allocations,
         state.jobs.shapes,
         state.holds,
+        state.ends,
+        state.damping.by_job,
         state.backoffs,
         state.hold_expired_ms,
         replay.endings,
@@ -81,9 +106,34 @@ def a_job_that_can_never_fit_changes_nothing(case):
     case.tally["beside a poison job"] += 1
 
 
+def a_held_job_starts_by_every_time_that_it_was_shown(case):
+    """Only for exact limits and victims that stop in time, so it is not among PROPERTIES."""
+    run, promised_ms = CheckedReplay(case.timeline, case.regime), {}
+    last_arrival_ms = 1000 * max(job.get("arrival", 0) for job in case.timeline.cluster["jobs"])
+    for now_ms in run.moments():
+        for name, by_ms in list(promised_ms.items()):
+            has_started = now_ms / 1000 in run.seconds("launched", name)
+            require(now_ms <= by_ms, "backfill", f"{name} has not started by {by_ms / 1000}")
+            if has_started:
+                del promised_ms[name]
+                case.tally["promises kept"] += 1
+        reasons = PendingReasons(run.state, now_ms)
+        for job in run.state.holds if now_ms >= last_arrival_ms else ():
+            if (start_ms := reasons.outlook(job).start_ms) is not None:
+                promised_ms[job.name] = min(start_ms, promised_ms.get(job.name, start_ms))
+    require(not promised_ms, "backfill", f"{list(promised_ms)} never start")
+
+
 def a_stream_of_small_jobs_starves_no_entitled_job(case):
     """It makes a timeline of its own from the case's seed, so it is not among PROPERTIES."""
-    timeline, deadline = stream(Random(f"stream {case.seed}"))
+    _check_stream(case, *stream(Random(f"stream {case.seed}")))
+
+
+def nor_does_a_stream_with_time_limits_under_either_order(case):
+    _check_stream(case, *stream(Random(f"stream {case.seed}"), ORDERS[case.seed % 2], has_limits=True))
+
+
+def _check_stream(case, timeline, deadline):
     run = CheckedReplay(timeline, case.regime)
     for now_ms in run.moments():
         require(now_ms <= 1000 * deadline, "starvation", "the large job has not started in time")

@@ -1,5 +1,6 @@
 """Replaying a timeline in one regime, with its faults injected and the checker following."""
 
+from collections import Counter
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.timed.checker import ReplayChecker
 from tests.support.timed.timelines import MODES
 
-MAX_MOMENTS = 5000
+MAX_MOMENTS, MAX_DECISIONS_PER_JOB = 5000, 50
 
 
 class CheckedReplay:
@@ -23,6 +24,7 @@ class CheckedReplay:
         self.state = self.replay.state
         self.scheduler = self.replay.scheduler = regime.scheduler(self.state, Mode.SIMULATED)
         self.checker = ReplayChecker(self.cluster, self.state, lambda: self.replay.now_ms)
+        self.replay.commit, self._decisions_at = partial(self._commit, self.replay.commit), Counter()
         for second, kind, number in timeline.faults:
             self.replay.at(1000 * second, partial(self._inject, kind, number))
 
@@ -57,6 +59,16 @@ class CheckedReplay:
     def holds(self):
         """Each time that a hold was "set", "lifted" or "expired", as (second, that word, job)."""
         return [(at_ms / 1000, how, job) for at_ms, how, job in self.checker.hold_log]
+
+    def _commit(self, commit, decision, shares=None):
+        self._decisions_at[self.replay.now_ms] += 1
+        is_few = self._decisions_at[self.replay.now_ms] < MAX_DECISIONS_PER_JOB * len(self.cluster["jobs"])
+        require(is_few, "loop", "the decisions of one moment do not end")
+        self.checker.decision = decision
+        try:
+            return commit(decision, shares)
+        finally:
+            self.checker.decision = None
 
     def _inject(self, kind, number):
         replay, state = self.replay, self.replay.state

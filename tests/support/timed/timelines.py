@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
+from tests.support.engine.time_fields import with_settings
+
 MODES = ["disabled", "withinQuota", "strictPriority"]
+LIMITS = {"exact": [1], "generous": [1, 1.5, 3], "mixed": [1, 1, 2, 0.5, None, None], "absent": [None]}
+"""For each kind of timeline, the time limits of its jobs, as multiples of their durations."""
+
+_BATCH_FEATURES = "priorities protected limits fractions cpu elastic failing"
 
 
 class Timeline(NamedTuple):
@@ -46,7 +52,57 @@ def eventful(cluster, random):
     return Timeline(cluster, {job["name"]: pick(delays) for job in cluster["jobs"]}, faults)
 
 
-def stream(random):
+def with_times(timeline, random):
+    """An eventful timeline with the fields that concern time. A replica without an age has no known end."""
+    pick, cluster = random.choice, timeline.cluster
+    for job in cluster["jobs"]:
+        for replica in job.get("running", ()) if random.random() < 0.7 else ():
+            replica["age"] = pick([0, 10, 60])
+    _limit(cluster["jobs"], random, pick(list(LIMITS)))
+    return timeline._replace(cluster=with_settings(cluster, random, span_s=600))
+
+
+def batch(random, limits=None):
+    """Hours of work for a few nodes, so that large jobs wait and the others are backfilled. Victims stop in time."""
+    pick, size = random.choice, random.choice([2, 4, 4, 8])
+    nodes = [{"name": f"n{n}", "resources": {"gpu": size, "cpu": 16}} for n in range(pick([1, 2, 2, 3, 4]))]
+    gpus, has = size * len(nodes), {it for it in _BATCH_FEATURES.split() if random.random() < 0.3}
+
+    def either(usual, feature, others):
+        return pick([usual, *others]) if feature in has else usual
+
+    shard = {"name": "default", "holdAfter": pick([0, 0, 60, 600]), "placement": pick(["defrag", "binpack", "spread"])}
+    shard |= {"inQuotaReclaim": either("disabled", "priorities", MODES), "minRuntime": either(0, "protected", [300])}
+    queues = []
+    for n in range(pick([1, 1, 2, 2, 3])):
+        bounds = {"quota": pick([0, gpus // 2, gpus, gpus]), "limit": either("unlimited", "limits", [size, gpus - 1])}
+        queues.append({"name": f"q{n}", "priority": either(100, "priorities", [50]), "resources": {"gpu": bounds}})
+    leaves, jobs, last_arrival = [queue["name"] for queue in queues], [], pick([0, 600, 7200])
+    if "limits" in has and queues[1:]:
+        top = {"name": "top", "resources": {"gpu": {"quota": gpus // 2, "limit": pick([size, gpus - 1])}}}
+        queues = [top, *(queue | {"parent": "top"} for queue in queues[:2]), *queues[2:]]
+    for n in range(random.randint(5, 16)):
+        gpu, replicas = pick([(either(1, "fractions", [0.5]), 1)] * 3 + [(2, 1), (size, 1), (size, len(nodes)), (1, 3)])
+        job = {"name": f"j{n}", "queue": pick(leaves), "resources": {"gpu": gpu, "cpu": either(1, "cpu", [4, 8])}}
+        job |= {"replicas": replicas, "minReplicas": either(replicas, "elastic", [1])}
+        job |= {"priority": either(50, "priorities", [25, 75]), "preemptible": either(True, "protected", [False])}
+        job |= {"arrival": random.randint(0, last_arrival), "gracePeriod": pick([0, 30, 30, 120])}
+        job["duration"] = pick([30, 300, 900, 1800, 3600, 7200]) + random.randint(0, 60)
+        if "failing" in has and not limits and random.random() < 0.25:
+            job |= {"duration": pick([5, 100, 700]), "exitCode": 1, "retries": 6, "priority": 75}
+        jobs.append(job)
+    _limit(jobs, random, limits or pick([*LIMITS, "mixed", "mixed"]))
+    cluster = with_settings({"shards": [shard], "queues": queues, "nodes": nodes, "jobs": jobs}, random, span_s=14_400)
+    return Timeline(cluster, {job["name"]: pick([0, job["gracePeriod"]]) for job in jobs}, [])
+
+
+def _limit(jobs, random, limits):
+    for job in jobs:
+        if (factor := random.choice(LIMITS[limits])) and job.get("duration"):
+            job["timeLimit"] = -(-job["duration"] * factor // 1)
+
+
+def stream(random, order="submitted", has_limits=False):
     """Small jobs that keep a shard full, and one named `large`, within its quota, that needs much of it at once.
 
     Returns the timeline, and the second by which that job must have started. The stream goes on until then.
@@ -77,9 +133,14 @@ def stream(random):
     jobs.append({"name": "large", "queue": "ours", "arrival": second, "preemptible": pick([True, False]), **gang})
     # It may have to wait for older jobs, for a short hold to expire, and for those that overtake it before the next.
     deadline = second + hold_after + 5 * (longest + 30)
+    if has_limits:  # Under `smallestFirst`, smaller jobs also pass it for as long as it may use GPUs in all.
+        jobs[-1]["timeLimit"] = jobs[-1]["duration"] = longest // 2
+        deadline += gpus * longest // 2 * (order == "smallestFirst")
     while second < deadline:
         second += random.expovariate(load * gpus / (0.75 * longest))
         jobs.append(small(f"{round(1000 * second)}ms"))
-    cluster = {"shards": [shard], "queues": queues, "jobs": jobs}
+    if has_limits:
+        _limit([job for job in jobs if job["name"] != "large"], random, pick(["exact", "generous", "mixed"]))
+    cluster = {"shards": [shard | {"order": order}], "queues": queues, "jobs": jobs}
     cluster["nodes"] = [{"name": f"n{n}", "resources": {"gpu": size}} for n in range(nodes)]
     return Timeline(cluster, {job["name"]: pick([0, 30]) for job in jobs}, []), deadline
