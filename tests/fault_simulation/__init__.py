@@ -25,9 +25,10 @@ And checkers/ judges it, with a model of its own:
     model.py      the shard, as of the last commit
     hooks.py      which command or decision caused each change
     commits.py    checks each change that reaches the store
+    reservations.py   which commands about reservations must be accepted
     states.py     checks the services' states, and the proposers' plans
     outside.py    checks the jobs' processes, and the answers to commands
-    checker.py    calls those three, and checks that all work finishes once the faults stop
+    checker.py    calls those, and checks that all work finishes once the faults stop
 
 What a seed does changes with the services' timing and with the generators, so do not keep a seed as a regression test.
 Write its cluster to regressions/, and script its fault in test_regressions.py.

@@ -6,7 +6,7 @@ from collections import deque
 from heapq import heappop, heappush
 from itertools import count
 
-_UNIX_START_S = 1_800_000_000
+UNIX_START_S = 1_800_000_000
 
 
 class Call:
@@ -28,7 +28,7 @@ class Clock:
         self.failure = None
 
     def now_ms(self):
-        return _UNIX_START_S * 1000 + int(self.now * 1e9) // 10**6
+        return UNIX_START_S * 1000 + int(self.now * 1e9) // 10**6
 
     def monotonic_s(self):
         return self.now

@@ -7,7 +7,7 @@ from apportion.cluster import Node
 from apportion_agent.shim.main import ABANDON_GRACE_S, FENCE_GRACE_S
 from apportion_protocol.node_messages import Condition, Offer, Report
 
-_TERMINATED, _KILLED = 128 + signal.SIGTERM, 128 + signal.SIGKILL
+_TERMINATED, _KILLED, _TIMED_OUT = 128 + signal.SIGTERM, 128 + signal.SIGKILL, 124
 
 
 class Machine:
@@ -73,10 +73,13 @@ class Run:
     def __init__(self, data_dir, allocation, launch):
         self.data_dir, self.machine, self.allocation, self.launch = data_dir, data_dir.machine, allocation, launch
         self.is_alive, self.has_finished, self.report = True, False, None
+        self._has_timed_out = False
         self._behaviour, self._ending, clock = self.machine.behaviours[launch.job], None, self.machine.clock
         clock.guarded(self.machine.checker.process_starts, self)
         self.machine.runs[allocation] = self
         clock.after(self._behaviour.duration_s, self._exit, self._behaviour.exit_code)
+        if limit_ms := launch.terms.time_limit_ms:
+            clock.after(limit_ms / 1000, self._time_out)
 
     def stop(self, event="exited", message=None, max_grace_s=float("inf")):
         clock, behaviour = self.machine.clock, self._behaviour
@@ -91,10 +94,17 @@ class Run:
             self._die()
             self._record(Report(self.allocation, "lost", message="its machine restarted"))
 
+    def _time_out(self):
+        if self.is_alive and not self._ending:
+            self._has_timed_out = True
+            self.machine.tally["fault: time limit reached"] += 1
+            self.stop(message="it reached its time limit")
+
     def _exit(self, exit_code):
         if not self.is_alive:
             return
         self._die()
+        exit_code = _TIMED_OUT if self._has_timed_out else exit_code
         event, message = self._ending or ("exited", None)
         self.has_finished = not self._ending and exit_code == 0
         report = Report(self.allocation, event, None if event == "lost" else exit_code, message)

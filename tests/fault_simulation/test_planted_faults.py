@@ -5,14 +5,16 @@ from math import inf
 import pytest
 
 from apportion_agent.sync import agent
-from apportion_engine import views
-from apportion_engine.applier import backoff
+from apportion_engine import changes, views
+from apportion_engine.applier import backoff, stops
 from apportion_engine.model.entities import Node
 from apportion_ledger.api.endpoints import Endpoints
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.machine.reservations import Reservations
+from apportion_ledger.machine.standing import StandingEntries
 from apportion_registry.directory import NodeDirectory
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.stores import MemoryLedgerStore
@@ -90,6 +92,8 @@ def starting_before_the_victims_have_gone(patch):
 
 
 def losing_failures_in_a_restart(patch):
+    _losing_in_a_restart(patch, changes.Backoff)
+
     @around(patch, Ledger, "restore_jobs")
     def _(restore, ledger, jobs, _failed, closed):
         restore(ledger, jobs, (), closed)
@@ -101,6 +105,28 @@ def no_backoff(patch):
 
 def editing_a_busy_queue(patch):
     patch.setattr(Catalog, "_first_busy_queue", lambda *_: None)
+
+
+def _losing_in_a_restart(patch, kind):
+    @around(patch, StandingEntries, "restore")
+    def _(restore, standing, state, entries):
+        restore(standing, state, [it for it in entries if not isinstance(it, kind)])
+
+
+def losing_holds_in_a_restart(patch):
+    _losing_in_a_restart(patch, changes.HoldSet)
+
+
+def losing_past_usage_in_a_restart(patch):
+    _losing_in_a_restart(patch, changes.UsageSet)
+
+
+def losing_reservations_in_a_restart(patch):
+    patch.setattr(Reservations, "restore", lambda *_: None)
+
+
+def leaving_jobs_on_reserved_nodes(patch):
+    patch.setattr(stops, "on_reserved_nodes", lambda *_: ())
 
 
 @pytest.mark.parametrize(
@@ -117,6 +143,10 @@ def editing_a_busy_queue(patch):
         (losing_failures_in_a_restart, ["restart_postgres"], {"books"}),
         (no_backoff, ["crash"], {"poison job"}),
         (editing_a_busy_queue, ["crash"], {"tree"}),
+        (losing_holds_in_a_restart, ["restart_postgres"], {"books"}),
+        (losing_past_usage_in_a_restart, ["restart_postgres"], {"past usage"}),
+        (losing_reservations_in_a_restart, ["restart_postgres"], {"reservation"}),
+        (leaving_jobs_on_reserved_nodes, ["crash"], {"reservation"}),
     ],
 )
 def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants):

@@ -6,6 +6,7 @@ Each scenario also runs with its fix taken out, and must then fail. So it cannot
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from apportion_agent.sync import agent
 from apportion_engine.model.damping import Damping
@@ -36,9 +37,9 @@ def a_victim_does_not_evict_its_preemptor():
 def let_a_victim_evict_its_preemptor(patch):
     record = Damping.record
 
-    def record_without_the_pair(damping, victim, stop):
-        record(damping, victim, stop)
-        damping.evicted_for.clear()
+    def record_without_the_pair(damping, *facts):
+        record(damping, *facts)
+        damping.by_job = {job: replace(known, evicted_for=()) for job, known in damping.by_job.items()}
 
     patch.setattr(Damping, "record", record_without_the_pair)
 

@@ -20,6 +20,7 @@ needs_many_seeds = pytest.mark.skipif(len(SEEDS) < 60, reason="too few seeds to 
 INVARIANTS = [
     *("capacity", "quota", "books", "arithmetic", "shares", "loop", "futile eviction", "over-eviction", "entitlement"),
     *("missed reclaim", "starvation", "gang", "poison job", "tree", "node", "duplicate run", "explanation", "liveness"),
+    *("backfill", "reservation", "lost work", "past usage"),
 ]
 FAULTS = [
     *("message lost", "message repeated", "message delayed", "messages reordered", "partition"),
@@ -27,7 +28,7 @@ FAULTS = [
     *("NATS down", "Postgres down", "ledger deposed", "registry deposed", "ledger lost its lock", "commit fenced off"),
     *("unclear commit, made", "unclear commit, not made", "slow exit", "node fenced itself", "node shrank"),
     *("machine restarted", "machine gone for good", "agent stopped cleanly", "agent lost its folder"),
-    *("node under pressure", "node away with a launch on its way"),
+    *("time limit reached", "node under pressure", "node away with a launch on its way"),
     *(f"{role} {how}" for role in ("placement", "preemption") for how in ("crashed", "frozen")),
 ]
 
@@ -46,6 +47,7 @@ def test_every_invariant_holds_and_all_work_that_can_finish_does(swept):
 def test_every_invariant_is_judged_and_every_fault_happens(swept):
     tally, _ = swept
     expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
+    expected += ["timed holds", "starts that end before a hold", "loans", "starts in a reservation"]
     assert [what for what in expected if not tally[what]] == []
 
 

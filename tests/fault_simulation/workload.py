@@ -1,14 +1,18 @@
 """What is asked of the cluster: its nodes, its first file, and the commands of its users and its admin over time."""
 
 from collections import namedtuple
+from datetime import UTC, datetime
+from math import ceil
 from random import Random
 from typing import NamedTuple
 
 import yaml
 
 from apportion import subjects
+from tests.fault_simulation.clock import UNIX_START_S
 from tests.support.engine.clusters import GIB, JOBS_THAT_NEVER_FIT, cluster_of
-from tests.support.timed.timelines import MODES
+from tests.support.engine.time_fields import with_settings
+from tests.support.timed.timelines import LIMITS, MODES
 
 FAULTY_S = 300  # Commands are sent, and faults begin, within this time from the start.
 _DEFAULTS = {"command": ["work"], "gracePeriod": 30, "retries": 0}
@@ -28,7 +32,10 @@ class Behaviour(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """Specs are written as in a cluster file. `jobs` and `behaviours` are by name, and `bad_jobs` must be refused."""
+    """Specs are written as in a cluster file. `jobs` and `behaviours` are by name, and `bad_jobs` must be refused.
+
+    `reservations` are those of the commands, by name, with their times in Unix seconds.
+    """
 
     nodes: list
     first_file: dict
@@ -36,11 +43,12 @@ class Workload(NamedTuple):
     jobs: dict
     behaviours: dict
     bad_jobs: set
+    reservations: dict
 
     @classmethod
     def random(cls, seed):
         drawn = _Generator(seed)
-        return cls(drawn.nodes, drawn.first_file, drawn.commands, drawn.jobs, drawn.behaviours, drawn.bad_jobs)
+        return cls(*(getattr(drawn, field) for field in cls._fields))
 
     @classmethod
     def from_file(cls, path):
@@ -52,16 +60,36 @@ class Workload(NamedTuple):
         jobs = {job["name"]: _DEFAULTS | job for job in file["jobs"]}
         behaviours = {name: Behaviour(job.pop("duration")) for name, job in jobs.items()}
         commands = [Command(job.pop("arrival"), subjects.SUBMIT, {"jobs": [job]}) for job in jobs.values()]
-        return cls(
-            file["nodes"], {"shards": file["shards"], "queues": file["queues"]}, commands, jobs, behaviours, set()
-        )
+        first_file = {"shards": file["shards"], "queues": file["queues"]}
+        return cls(file["nodes"], first_file, commands, jobs, behaviours, set(), {})
+
+
+def _with_held_room(shards, random):
+    """One node is held for long enough that its idle GPUs are backfilled and lent."""
+    one = {"queue": "q0", "resources": {"gpu": 1}}
+    jobs = [
+        {"name": "long", **one, "duration": 850, "timeLimit": 1001, "running": []},
+        {"name": "wide", "queue": "q0", "resources": {"gpu": 4}, "running": []},
+        {"name": "short", **one, "timeLimit": 200},
+        {"name": "borrower", **one, "duration": random.choice([0, 900])},
+    ]
+    queues = [{"name": "q0", "priority": 100, "minRuntime": 0, "resources": {}}]
+    nodes = [{"name": "n0", "resources": {"gpu": 4, "cpu": 8, "memory": 32 * GIB}}]
+    return {"shards": shards, "queues": queues, "nodes": nodes, "jobs": jobs}
 
 
 class _Generator:
     def __init__(self, seed):
         self._random = random = Random(f"workload {seed}")
         self._pick = pick = random.choice
-        cluster = cluster_of(seed)
+        cluster, self._limits = cluster_of(seed), LIMITS["absent"]
+        if random.random() < 0.08:
+            cluster = _with_held_room(cluster["shards"], random)
+        elif random.random() < 0.6:
+            cluster["nodes"], self._limits = cluster["nodes"][:3], LIMITS[pick(list(LIMITS))]
+            with_settings(cluster, random, span_s=FAULTY_S)
+            for queue in cluster["queues"]:
+                queue.pop("usedGpuHours", None)  # A live cluster measures it.
         self.shard, self.queues = cluster["shards"][0] | {"holdAfter": pick([0, 10, 60])}, cluster["queues"]
         self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
         self.nodes = [node | {"cordoned": False} for node in self.nodes]
@@ -71,10 +99,13 @@ class _Generator:
         first = [self._job(job) for job in self._templates if "running" in job]
         self.first_file = {"shards": [self.shard], "queues": self.queues, "jobs": first}
         later = [job for job in self._templates if "running" not in job]
-        later += [pick(self._templates) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
+        brief = [job for job in self._templates if "duration" not in job]
+        later += [pick(brief) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
         for job in later:
             self._add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, FAULTY_S])))
         self._add_extras()
+        self.reservations = {}
+        self._add_reservations(cluster.get("reservations", []))
         for _ in range(random.randint(1, 3) * ("admin" in self._has)):
             self._add_node_command()
         for _ in range(random.randint(1, 3) * ("edits" in self._has)):
@@ -91,19 +122,35 @@ class _Generator:
     def _job(self, template):
         """Its CPU and memory are always given, since the checkers do not know the defaults for a job with a command."""
         pick, has = self._pick, self._has
-        job = {field: value for field, value in template.items() if field != "running"}
+        job = {field: value for field, value in template.items() if field not in ("running", "duration")}
         job |= {"command": ["work"], "gracePeriod": pick([0, 30, 30, 60]), "retries": pick([0, 1, 3])}
         job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
-        fails = "failing" in has and self._random.random() < 0.25
+        fails = "failing" in has and "duration" not in template and self._random.random() < 0.25
         self.jobs[job["name"]] = job
         self.behaviours[job["name"]] = Behaviour(
-            duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]),
+            duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]) + template.get("duration", 0),
             exit_code=int(fails),
             stops_after_s=pick([0, 10, 45, 1000]) if "slow" in has else 0.1,
             stops_cleanly=pick([True, False]),
             reports_after_s=pick([0, 0, 150]) if "stuck" in has else 0,
         )
+        if factor := pick(self._limits):
+            job["timeLimit"] = ceil(factor * self.behaviours[job["name"]].duration_s) + 1
         return job
+
+    def _add_reservations(self, drawn):
+        """Each is applied before or after its start, and some are deleted. A rival may overlap one, or be mistaken."""
+        random, pick = self._random, self._pick
+        if drawn and random.random() < 0.4:
+            mistake = pick([{}, {}, {"queues": ["none"]}])
+            drawn = [*drawn, pick(drawn) | {"name": "rival"} | mistake]
+        for spec in drawn:
+            start_s, until_s = 40 + spec["from"], 40 + spec["until"]  # By then the nodes have joined.
+            self.reservations[spec["name"]] = spec | {"from": UNIX_START_S + start_s, "until": UNIX_START_S + until_s}
+            times = {it: datetime.fromtimestamp(self.reservations[spec["name"]][it], UTC) for it in ("from", "until")}
+            self._add(subjects.APPLY, {"reservations": [spec | times]}, random.uniform(20, min(start_s + 10, FAULTY_S)))
+            if random.random() < 0.3:
+                self._add(subjects.DELETE, {"reservations": [spec["name"]]})
 
     def _add_extras(self):
         pick, random = self._pick, self._random

@@ -2,6 +2,7 @@
 
 from random import Random
 
+from apportion_engine import changes
 from tests.fault_simulation.checkers.commits import CommitChecker
 from tests.fault_simulation.checkers.outside import OutsideChecker
 from tests.fault_simulation.checkers.states import StateChecker
@@ -17,7 +18,7 @@ class Checker:
     def __init__(self, cluster, workload):
         self._cluster, self._clock, self._tally = cluster, cluster.clock, cluster.tally
         self._tables, self._random = cluster.ledger_tables, Random(f"checker {cluster.seed}")
-        self._commits = CommitChecker(workload, self._tables, self.check)
+        self._commits = CommitChecker(workload, self._tables, self.check, self._tally)
         self.model = self._commits.model
         self.outside = OutsideChecker(workload, self._tables, self.model, self.check)
         self._commits.on_placed = self.outside.placed
@@ -50,7 +51,9 @@ class Checker:
     def _check_batch(self, ledger, batch, log, now_ms):
         self._commits.check_batch(batch, log, now_ms)
         if batch.changes:
-            self._changed_s, state, drawn = self._clock.now, ledger.shard("default").state, self._random.random()
+            state, drawn = ledger.shard("default").state, self._random.random()
+            if not all(isinstance(it, changes.UsageSet) for it in log):
+                self._changed_s = self._clock.now
             if drawn < _COMPARE_LEDGER:
                 self._states.compare(state, "the ledger")
             if drawn < _CHECK_THOROUGHLY:

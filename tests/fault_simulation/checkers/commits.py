@@ -1,38 +1,40 @@
 """Applies each committed batch to the model, change by change, and checks each change against the model before it.
 
 From a change it takes only the job, the node and the time. What an attempt is charged and how it ended come from the
-stored rows.
+stored rows. The rules over time are those of tests/support/timed/log_rules.
 """
-
-from collections import Counter
 
 from msgspec import json
 
 from apportion import subjects
 from apportion_engine import changes
+from tests.fault_simulation.checkers import reservations
 from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins, PlanBegins
 from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
 from tests.support.checker import search
 from tests.support.checker.rules import Rules
 from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of, within
+from tests.support.timed.log_rules.checker import LogChecker
+from tests.support.timed.log_rules.history import History
+from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
 
 
 class CommitChecker:
-    def __init__(self, workload, tables, check):
+    def __init__(self, workload, tables, check, tally):
         self.model, self._workload, self._tables, self._check = Model(), workload, tables, check
         self.on_placed = lambda attempt: None
         self._first_specs = {node["name"]: node for node in workload.nodes}
-        self._shares, self._decision, self._evictions = None, None, Counter()
+        self._shares, self._decision = None, None
+        history = History(lambda: self.model.model, workload.jobs, lambda: self.model.now_ms)
+        self._log_checker = LogChecker(history, check, tally)
 
     def restart(self, epoch):
         """Drop what a new ledger does not restore, as docs/architecture.md lists it."""
         model = self.model
-        model.head, model.holds = (epoch, 0), {}
-        for tracked in model.jobs.values():
-            tracked.in_backoff, tracked.failed_ms, tracked.failed_in_a_row = False, float("-inf"), 0
+        model.head = epoch, 0
         for attempt in model.attempts_in("overdue"):
             attempt.phase = "stopping"
-        self._evictions.clear()
+        self._log_checker.restart()
 
     def check_batch(self, batch, log, now_ms):
         """`log` has the batch's changes, each after the command, plan or decision that caused it."""
@@ -43,6 +45,9 @@ class CommitChecker:
         self._cluster_changed = bool(batch.nodes or batch.queues or batch.shards)
         for item in log:
             self._apply(item)
+            self._check_over_time(item)
+        if log:
+            self._log_checker.at_rest()
         for tracked in self._withdrawn:
             is_excused = self._cluster_changed or tracked in self._excused or tracked.is_closed
             self._check(is_excused, "loop", f"{tracked.name} loses the resources that were freed for it")
@@ -88,9 +93,12 @@ class CommitChecker:
                 self._release(model.attempts.pop(item.allocation))
             case changes.HoldSet():
                 tracked = model.jobs[item.job]
+                model.last_holds[tracked] = item
                 model.holds[tracked] = [self._attempt(0, tracked, None, *place) for place in item.placements]
             case changes.HoldLifted():
                 model.holds.pop(model.jobs[item.job], None)
+            case changes.UsageSet():
+                model.past_usage = item.by_queue
             case changes.NodeSet():
                 sizes = {name: size // SCALES[RESOURCES.index(name)] for name, size in item.hardware.resources}
                 found = {"resources": sizes, "cordoned": item.state != "ready", "state": item.state}
@@ -99,8 +107,24 @@ class CommitChecker:
             case changes.NodeRemoved():
                 del model.nodes[item.name]
                 model.invalidate()
-        if isinstance(item, _OUTSIDE_CHANGES):
-            self._evictions.clear()
+
+    def _check_over_time(self, item):
+        log_checker, rows = self._log_checker, self._tables.allocations
+        match item:
+            case PlanBegins() | CommandBegins():
+                pass
+            case DecisionBegins():
+                log_checker.decided(item.decision, is_up_to_date=False)
+            case changes.Stopping():
+                log_checker.changed(item)
+                log_checker.stopped(item.allocation, rows[item.allocation].rule)
+            case changes.Released():
+                tracked = self.model.jobs[rows[item.allocation].job_id]
+                log_checker.changed(item)
+                log_checker.ended(rows[item.allocation].outcome)
+                self._excused |= {tracked} if log_checker.may_withdraw() else set()
+            case _:
+                log_checker.changed(item)
 
     def _attempt(self, id, tracked, number, node, gpus, resources):
         cost = self.model.remaining(tracked).footprint_on(self.model.model.nodes[node], resources.pool is not None)
@@ -145,12 +169,13 @@ class CommitChecker:
         self._excused.add(tracked)
         if row.outcome == "succeeded":
             tracked.done.add(attempt.number)
+        tracked.setbacks += row.outcome in ("failed", "lost")
+        if now_ms - attempt.since_ms >= HEALTHY_RUN_MS:
+            tracked.failed_in_a_row = 0
         if row.outcome == "failed":
             tracked.failures += 1
             if now_ms >= tracked.backs_off_until_ms:
                 tracked.failed_ms, tracked.failed_in_a_row = now_ms, tracked.failed_in_a_row + 1
-        if attempt.phase != "stopping" or row.outcome == "succeeded":
-            self._evictions.clear()
 
     def _finish(self, job):
         model = self.model
@@ -172,7 +197,6 @@ class CommitChecker:
             self._excused.add(tracked)
         if decision.rule == "brokenGang":
             self._check(model.is_broken(tracked), "gang", f"{tracked.name} is stopped as broken, and is whole")
-            self._evictions.clear()
         elif decision.victims:
             is_whole = len(decision.placements) == model.increment_of(tracked) > 0
             self._check(is_whole, "futile eviction", f"{tracked.name} evicts for less than a whole increment")
@@ -195,14 +219,14 @@ class CommitChecker:
             if world.mode == "disabled" and (pair := rules.subtrees(victim)):
                 is_safe = within(rules.usage[pair[1]], map(min, pair[1].quota, pair[1].limit))
                 self._check(not is_safe, "entitlement", f"{pair[1].name} loses work within its quota")
-            self._evictions[job.name, victim.name] += 1
-            is_mutual = self._evictions[victim.name, job.name]
-            self._check(not is_mutual, "loop", f"{job.name} and {victim.name} evict each other")
 
     def _check_command(self, command, is_accepted):
         """A command must be accepted exactly if it leaves a valid tree."""
         model, body = self.model, command.body
         if command.subject == subjects.CANCEL:
+            return
+        if "reservations" in body:
+            self._check_reservation_command(command, is_accepted)
             return
         if command.subject == subjects.DELETE:
             edited, deleted, submitted, deleted_jobs = (), body.get("queues", ()), (), body.get("jobs", ())
@@ -212,10 +236,22 @@ class CommitChecker:
         queues |= {it["name"]: it for it in edited}
         jobs = [*submitted, *(it.spec for it in model.jobs.values() if it.name not in deleted_jobs)]
         is_legal = model.queues.keys() >= set(deleted) and is_valid_tree(queues, [it["queue"] for it in jobs])
+        named = (it["queues"] for it in model.reservations.values() if it["until"] > model.now_ms / 1000)
+        is_legal = is_legal and all(set(deleted).isdisjoint(queues) for queues in named)
+        for name in deleted if is_accepted else ():
+            self._log_checker.usage.forget(name)
         if not deleted_jobs:  # A delete of jobs may be refused because of one of them.
             self._check(is_legal == is_accepted, "tree", f"{command} is answered wrongly")
         if is_accepted and (body.get("shards") or edited or deleted):
             model.shard, model.queues = (body.get("shards") or [model.shard])[0], queues
+            model.invalidate()
+
+    def _check_reservation_command(self, command, is_accepted):
+        model = self.model
+        is_legal, after = reservations.after_command(model, self._workload.reservations, command)
+        self._check(is_legal == is_accepted, "reservation", f"{command} is answered wrongly")
+        if is_accepted:
+            model.reservations = after
             model.invalidate()
 
     def _check_stored_tree(self):
@@ -224,19 +260,6 @@ class CommitChecker:
         busy = [job.queue for job in tables.live_jobs()]
         parents = [{name: it.get("parent") for name, it in tree.items()} for tree in (stored, self.model.queues)]
         self._check(is_valid_tree(stored, busy) and parents[0] == parents[1], "tree", f"the tables have {stored}")
-
-
-# After one of these, two jobs may have a new reason to evict each other.
-_OUTSIDE_CHANGES = (
-    changes.JobAdded
-    | changes.JobClosed
-    | changes.JobRemoved
-    | changes.Backoff
-    | changes.Overdue
-    | changes.NodeSet
-    | changes.NodeRemoved
-    | changes.Configured
-)
 
 
 def is_valid_tree(queues, busy):

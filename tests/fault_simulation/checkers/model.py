@@ -16,13 +16,14 @@ from tests.support.checker.shard_model import GPU, Footprint, Replica, ShardMode
 class TrackedJob:
     """A job that has not ended. `done` has the numbers of its replicas that have succeeded.
 
-    `failures` counts against its retries. `failed_ms` and `failed_in_a_row` decide its backoff, and a new ledger
-    starts them afresh.
+    `failures` counts against its retries. `failed_ms` and `failed_in_a_row` decide its backoff. `setbacks` counts
+    the attempts that have failed or got lost.
     """
 
     spec: dict
     done: set = field(default_factory=set)
     failures: int = 0
+    setbacks: int = 0
     is_closed: bool = False
     in_backoff: bool = False
     failed_ms: float = -inf
@@ -52,9 +53,13 @@ class Attempt:
 
 
 class Model:
+    """`reservations` are by name, with their times in Unix seconds. `past_usage` is the log's, which is checked."""
+
     def __init__(self):
         self.shard, self.queues, self.nodes = {"name": "default"}, {}, {}
         self.jobs, self.attempts, self.holds = {}, {}, {}
+        self.last_holds = {}  # By job: its latest `HoldSet`.
+        self.reservations, self.past_usage = {}, {}
         self.now_ms, self.head = 0, None
         self._model, self._world_jobs = None, {}
 
@@ -66,11 +71,11 @@ class Model:
     def model(self):
         if not self._model:
             top_down = sorted(self.queues.values(), key=self._depth)
-            self._model = ShardModel(
-                {"shards": [self.shard], "queues": top_down, "nodes": self.nodes.values(), "jobs": ()}
-            )
+            cluster = {"shards": [self.shard], "queues": top_down, "nodes": self.nodes.values(), "jobs": ()}
+            self._model = ShardModel(cluster | {"reservations": self.reservations.values()})
             for position, name in enumerate(self.queues):
                 self._model.queues[name].position = position
+        self._model.now = self.now_ms / 1000
         return self._model
 
     def remaining(self, tracked):
@@ -96,6 +101,9 @@ class Model:
         """The nodes and queues, as the attempts in these phases occupy them."""
         return Occupancy(self.model, map(self.replica, self.attempts_in(*phases)))
 
+    def hold_terms(self):
+        return {it.name: (self.last_holds[it].start_ms, self.last_holds[it].lent_to) for it in self.holds}
+
     def increment_of(self, tracked):
         """How many replicas the job would start next, or 0 if it is not waiting."""
         job, has = self.remaining(tracked), len(self.attempts_in("nominated", "live", of=tracked))
@@ -111,10 +119,13 @@ class Model:
     def judge(self):
         """A judge of plans that start from the present. Its jobs are in the order of `jobs`."""
         judge, world = PlanChecker.__new__(PlanChecker), self.model
+        for queue in world.queues.values():
+            queue.used = self.past_usage.get(queue.name, 0)
         world.jobs = list(map(self.remaining, self.jobs.values()))
         world.running = list(map(self.replica, self.attempts_in("nominated", "live")))
         waiting = {self.remaining(tracked) for tracked in self.jobs.values() if self.increment_of(tracked)}
         judge.model, judge.possible, judge.counts = world, could_ever_run(world) & waiting, Counter()
+        judge.checks_known_ends = False  # It does not know how long a job has waited.
         return judge
 
     def fitting(self):
@@ -126,7 +137,8 @@ class Model:
 
     def could_start(self):
         """The jobs that could start an increment if nothing ran."""
-        empty, jobs = Occupancy(self.model, ()), (self.remaining(it) for it in self.jobs.values() if not it.is_closed)
+        empty = Occupancy(self.model, (), ignores_reservations=True)
+        jobs = (self.remaining(it) for it in self.jobs.values() if not it.is_closed)
         return [job.name for job in jobs if can_start(empty, job, job.minimum)]
 
     def _depth(self, queue):

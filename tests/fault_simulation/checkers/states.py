@@ -1,6 +1,7 @@
 """Compares the services' states with the model, and checks the plans of proposers that are up to date."""
 
 import re
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -50,6 +51,16 @@ class StateChecker:
         self._check(theirs == ours, "books", f"{whose} charges {theirs}, not {ours}")
         theirs = {name: node.spec.state for name, node in state.nodes.items()}
         self._check(theirs == {name: it["state"] for name, it in model.nodes.items()}, "books", f"{whose}'s nodes")
+        theirs = {job.name: [(node.name, gpus) for node, _, gpus in it.bindings] for job, it in state.holds.items()}
+        ours = {job.name: [(it.node, it.gpus) for it in places] for job, places in model.holds.items()}
+        self._check(theirs == ours, "books", f"{whose} has the holds {theirs}, not {ours}")
+        theirs = {job.name: (it.start_ms, it.lent_to) for job, it in state.holds.items()}
+        self._check(theirs == model.hold_terms(), "backfill", f"{whose} has other start times or loans: {theirs}")
+        theirs = {job.name for job in state.backoffs if job.in_backoff and job.remaining}
+        ours = {it.name for it in model.jobs.values() if it.in_backoff and not it.is_closed}
+        self._check(theirs == ours, "books", f"{whose} has {theirs} backing off, not {ours}")
+        theirs = state.past_usage.by_queue
+        self._check(theirs == model.past_usage, "past usage", f"{whose} has {theirs}, not {model.past_usage}")
 
     def after_placement(self, decisions):
         if not decisions and self._model.jobs:
@@ -69,12 +80,15 @@ class StateChecker:
             return
         judge, index = model.judge(), {job: number for number, job in enumerate(model.jobs)}
         if evicting:
-            judge.follow([_renumbered(it, index) for it in decisions if it.rule not in ("hold", "lift")])
+            until_a_hold = takewhile(lambda it: it.rule not in ("hold", "timedHold"), decisions)
+            judge.follow([_renumbered(it, index) for it in until_a_hold])
             served = sum(bool(it.placements) for it in evicting)
             self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
-        elif search.is_small(judge.model) and not state.damping.counter_evictions:
-            # A job whose own replica is still stopping waits for that. One that is missed counts once.
-            missed = judge.missed().keys() - {it.job.name for it in model.attempts_in("stopping")} - self._missed
+        elif search.is_small(judge.model) and not state.damping.by_job:
+            # A job whose own replica is still stopping waits for that, and one that keeps failing has no victims.
+            waiting = {it.job.name for it in model.attempts_in("stopping")}
+            waiting |= {job.name for job, backoff in state.backoffs.items() if backoff.streak >= 3}
+            missed = judge.missed().keys() - waiting - self._missed  # One that is missed counts once.
             self._missed |= missed
             self._tally.update({"judged: missed reclaim": 1, "missed": len(missed)})
 
@@ -104,6 +118,8 @@ class StateChecker:
             timed = {
                 "^waiting for other jobs to stop": model.attempts_in("nominated", of=tracked),
                 "^backing off": tracked.in_backoff,
+                "^waiting for free room, since its last": tracked.setbacks >= 3,
+                "^waiting for free room, since it and other": state.damping.by_job,
                 "^resources are held for it": tracked in model.holds,
                 "^it fits": model.room("nominated", "live").count(
                     model.remaining(tracked), model.remaining(tracked).minimum
@@ -128,7 +144,6 @@ class StateChecker:
 
     def _check_poison(self, state):
         plain, poisoned = rebuilt(state), rebuilt(state)
-        plain.damping.clear()
         leaf = next(queue for queue in state.tree.top_down if not queue.children)
         poison = Job.model_validate({"name": "poison", "queue": leaf.name, "command": ["work"], **_NEVER_FITS})
         poisoned.apply(translate.job_added(poison, 1 << 62, self._model.now_ms))
