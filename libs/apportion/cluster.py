@@ -123,6 +123,10 @@ class Shard(Input):
         default=timedelta(hours=1),
         description="The GPU time that moves may throw away for each GPU that they let start, or `unlimited`.",
     )
+    max_patience: Duration = Field(
+        default=timedelta(hours=12),
+        description="While jobs keep ending, how long a job may wait for room before it throws others' work away.",
+    )
     usage_half_life: Duration | None = Field(
         default=None, description="If set, a queue's past use lowers its part of the surplus, and fades at this rate."
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from apportion_engine.model.columns import GPU, Charge, total
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, total
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Node
 from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
@@ -55,6 +55,12 @@ def earliest_room(
         if room is None or room.at_ms == at_ms or not state.reservations.reservations:
             return room
         at_ms = room.at_ms
+
+
+def share_for_holds(session: Session, job: Job) -> list[int]:
+    """The fair share. That leaves out reserved nodes, so it is no bound while some are reserved for the queue."""
+    fair_share = session.shares[job.queue].fair_share
+    return [UNBOUNDED] * len(fair_share) if session.access(job).own else fair_share
 
 
 def closed_to_a_hold(session: Session, job: Job, start_ms: int) -> frozenset[Node]:
@@ -156,7 +162,7 @@ class _Bounds:
             for column, amount in charge:
                 limit = queue.limit[column]
                 if within_fair_share and queue is job.queue:
-                    limit = min(limit, session.shares[queue].fair_share[column])
+                    limit = min(limit, share_for_holds(session, job)[column])
                 if (excess := allocated[column] + amount - limit) > 0:
                     self._excess[queue, column, False] = excess
                 if (

@@ -26,7 +26,7 @@ from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Binding, H
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.eligibility import keeps_failing
-from apportion_engine.policy.forecast import free_by_ms
+from apportion_engine.policy.forecast import free_by_ms, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks
 from apportion_engine.session import Session
 
@@ -75,13 +75,13 @@ def is_due_a_hold(session: Session, job: Job) -> bool:
         and job.increment > 0
         and not keeps_failing(session, job)
         and session.now_ms - job.waiting_since_ms >= state.settings.hold_after_ms
-        and within(plus(nothing, session.layout.estimate(job)), session.shares[job.queue].fair_share)
+        and within(plus(nothing, session.layout.estimate(job)), share_for_holds(session, job))
     )
 
 
 def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
     """What ends before the start of the job's timed hold does not count either."""
-    state, fair_share = session.state, session.shares[job.queue].fair_share
+    state, fair_share = session.state, share_for_holds(session, job)
     start_ms = hold.start_ms if (hold := state.holds.get(job)) and hold.start_ms is not None else -NEVER
     usage = plus(job.queue.allocated, session.layout.estimate(job))
     overtakers = (it for it in reversed(state.running[job.queue]) if it.end_ms <= start_ms or overtook(state, it, job))

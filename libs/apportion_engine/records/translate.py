@@ -25,6 +25,7 @@ def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configu
         order=shard.order,
         max_move_loss_ms=None if isinstance(shard.max_move_loss, str) else milliseconds(shard.max_move_loss),
         usage_half_life_ms=optional_milliseconds(shard.usage_half_life),
+        max_patience_ms=milliseconds(shard.max_patience),
     )
 
 

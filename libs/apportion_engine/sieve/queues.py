@@ -52,6 +52,9 @@ class QueueArrays:
                     for it in map(shares.__getitem__, stale)
                 ]
                 self.queues[[self.number[queue] for queue in stale], t.CEILING : t.SPARE] = rows
+        self.tree[:, t.HAS_RESERVED_NODES] = False
+        for each in self._state.reservations.begun:
+            self.tree[self.leaves_of(each.queues), t.HAS_RESERVED_NODES] = True
         self.columns[t.VARIES] = self._state.varying_columns
 
     def leaves_of(self, names: Iterable[str]) -> list[int]:

@@ -74,7 +74,10 @@ def _has_room_but_for_overtakers(r: Room, w: Work, job: Array) -> bool:
     r.counters[t.WORK] += w.tree[leaf, t.END_RUN] - w.tree[leaf, t.FIRST_RUN]
     for column in range(w.columns.shape[1]):
         usage = (w.queues[leaf, t.ALLOCATED, column] + bounds.estimate(r, job, column)) * t.ALMOST
-        if usage - w.columns[t.FREED, column] > w.queues[leaf, t.FAIR_SHARE, column]:
+        if (
+            usage - w.columns[t.FREED, column] > w.queues[leaf, t.FAIR_SHARE, column]
+            and not w.tree[leaf, t.HAS_RESERVED_NODES]
+        ):
             return False
     if bounds.admission(r, w, job, True) != bounds.ADMITTED and not _is_admitted_without_them(r, w, job):
         return False

@@ -50,8 +50,8 @@ GAINS, TRIALS, WORK, COUNTER_FIELDS = range(4)
 # `tree`. A leaf's runs are from FIRST_RUN to before END_RUN in `order`. The root's are the holds.
 (
     PARENT, QUEUE_PRIORITY, LISTED, MIN_RUNTIME, SHRINKS, CHILDREN, FIRST_CHILD, FIRST_RUN, END_RUN, HOLDER,
-    ACCESS, SUBTREE, CURSOR, HEAD, HEAP_SIZE, HEAP_PLACE, TREE_FIELDS,
-) = range(17)  # fmt: skip
+    ACCESS, SUBTREE, CURSOR, HEAD, HEAP_SIZE, HEAP_PLACE, HAS_RESERVED_NODES, TREE_FIELDS,
+) = range(18)  # fmt: skip
 ROOT = 0
 # The bits of ACCESS. An OUTRANKED queue may lose down to its floors, and a RECLAIMABLE one its SUBTREE's SPARE.
 CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
