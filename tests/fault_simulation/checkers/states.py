@@ -84,7 +84,7 @@ class StateChecker:
             judge.follow([_renumbered(it, index) for it in until_a_hold])
             served = sum(bool(it.placements) for it in evicting)
             self._tally.update({"judged: over-eviction": served, "served by an eviction": served})
-        elif search.is_small(judge.model) and not state.damping.by_job:
+        elif search.is_small(judge.model) and not (state.damping.by_job or state.are_jobs_patient(model.now_ms)):
             # A job whose own replica is still stopping waits for that, and one that keeps failing has no victims.
             waiting = {it.job.name for it in model.attempts_in("stopping")}
             waiting |= {job.name for job, backoff in state.backoffs.items() if backoff.streak >= 3}

@@ -2,7 +2,7 @@
 
 A failed property prints its cluster as YAML. Save that in tests/property/regressions, under a name that says what it
 shows, and add a test of that behaviour to test_regressions.py. A timed file has a second YAML document, with the
-`stopDelays` and `faults` of its `Timeline`.
+`stopDelays` and `faults` of its `Timeline`. One in the folder replays/ or promises/ there needs no test of its own.
 """
 
 import time
@@ -22,6 +22,10 @@ _MAX_SHRINKING_S = 60
 def read(name):
     """The documents of a frozen file."""
     return list(yaml.safe_load_all((_FOLDER / f"{name}.yaml").read_text()))
+
+
+def names_in(folder):
+    return sorted(f"{folder}/{path.stem}" for path in (_FOLDER / folder).glob("*.yaml"))
 
 
 def as_yaml(*documents):

@@ -18,7 +18,7 @@ from tests.support.checker.shard_model import RESOURCES, ShardModel
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
-from tests.support.engine.time_fields import aged_cluster_of
+from tests.support.engine.time_fields import aged_cluster_of, crowded_cluster
 
 
 class Case:
@@ -35,6 +35,10 @@ class Case:
     @classmethod
     def of_aged_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(aged_cluster_of(seed), regime, seed, tally)
+
+    @classmethod
+    def of_crowded_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(crowded_cluster(Random(f"crowded {seed}")), regime, seed, tally)
 
     @cached_property
     def planned(self):

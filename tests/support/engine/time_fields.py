@@ -18,6 +18,26 @@ def aged_cluster(random):
     return aged(small_cluster(random), random)
 
 
+def crowded_cluster(random):
+    """Nearly full of work of all ages, with one job that has a wide choice of victims among it."""
+    pick, nodes, jobs = random.choice, [f"n{n}" for n in range(random.choice([1, 2, 3]))], []
+    queues = [{"name": name, "resources": {"gpu": {"quota": pick([0, 0, 2])}}} for name in ("a", "b")]
+    queues.append({"name": "owner", "resources": {"gpu": {"quota": 12}}})
+    owners, priorities = pick([["a"], ["a", "b"], ["a", "b", "owner"], ["owner"]]), pick([[50], [25, 50]])
+    for node in nodes:
+        left = list(range(pick([4, 4, 3])))
+        while left and len(jobs) < 8:
+            gpus = [left.pop() for _ in range(min(pick([1, 1, 2, 4]), len(left)))]
+            job = {"name": f"r{len(jobs)}", "queue": pick(owners), "resources": {"gpu": len(gpus)}}
+            job |= {"checkpointEvery": 600} if random.random() < 0.2 else {}
+            running = [{"node": node, "gpus": sorted(gpus), "age": random.randint(1, pick([1000, 100_000]))}]
+            jobs.append(job | {"priority": pick(priorities), "running": running})
+    waiting = {"name": "w", "queue": "owner", "priority": 75, "replicas": pick([1, 1, 2])}
+    jobs.append(waiting | {"resources": {"gpu": pick([1, 2, 2, 4])}})
+    nodes = [{"name": name, "resources": {"gpu": 4}} for name in nodes]
+    return {"shards": [{"name": "default"}], "queues": queues, "nodes": nodes, "jobs": jobs}
+
+
 def aged(cluster, random):
     """For a plan. Most running replicas get an age, and some of them are near their time limits."""
     pick, has_limits = random.choice, random.random() < 0.5
@@ -33,7 +53,7 @@ def aged(cluster, random):
 def with_settings(cluster, random, span_s):
     """All but the ages and the time limits. `span_s` is about how long the cluster has work."""
     pick, shard = random.choice, cluster["shards"][0]
-    features = "checkpoints moves order shrink usage reservations"
+    features = "checkpoints moves patience order shrink usage reservations"
     has = {feature for feature in features.split() if random.random() < 0.4}
 
     def some_of(things, feature, share=0.5):
@@ -41,6 +61,8 @@ def with_settings(cluster, random, span_s):
 
     if "moves" in has:
         shard["maxMoveLoss"] = pick([0, span_s // 20, span_s // 4, "unlimited"])
+    if "patience" in has:
+        shard["maxPatience"] = pick([0, span_s // 10, span_s])
     if "order" in has:
         shard["order"] = pick(["smallestFirst", *ORDERS])
     if "usage" in has:

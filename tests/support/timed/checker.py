@@ -53,6 +53,7 @@ class ReplayChecker(Observer):
             it.since_ms = logged.since_ms = -1000 * seconds(self.specs[it.job]["running"][it.number].get("age", inf))
         self.log_checker = LogChecker(history, require, self.counts)
         self.decision = None  # The one that the applier has been given, until its first change shows it accepted.
+        self.is_forged = False  # Then that decision has to be allowed, but need not be a good one.
         self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
         self.backoffs = {}  # For each job: when its last pause ends, and how many times in a row it has failed.
         self.excused_at = None  # The last time that something happened which may cost a job its nomination.
@@ -76,7 +77,7 @@ class ReplayChecker(Observer):
     def changed(self, change):
         self.change_count += 1
         if self.decision:
-            self.log_checker.decided(self.decision, is_up_to_date=True)
+            self.log_checker.decided(self.decision, is_up_to_date=not self.is_forged)
             self.decision = None
         self.log_checker.changed(change)
         if not isinstance(change, changes.Released | changes.Placed):

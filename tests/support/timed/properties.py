@@ -6,6 +6,7 @@ no job waits while it fits. The properties here add what takes a second replay, 
 
 from collections import Counter
 from functools import cached_property
+from itertools import islice
 from random import Random
 
 from apportion_engine import PendingReasons, changes
@@ -15,8 +16,9 @@ from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of, small
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.states import contents, rebuilt
 from tests.support.engine.time_fields import ORDERS
+from tests.support.timed.forgery import forged
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.timelines import batch, eventful, stream, with_times
+from tests.support.timed.timelines import batch, eventful, long_jobs, stream, with_times
 
 
 class Case:
@@ -38,6 +40,10 @@ class Case:
     @classmethod
     def of_seed_with_exact_limits(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(batch(Random(f"exact {seed}"), "exact"), regime, seed, tally)
+
+    @classmethod
+    def of_seed_with_long_jobs(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(long_jobs(Random(f"long {seed}")), regime, seed, tally)
 
     @cached_property
     def played(self):
@@ -122,6 +128,17 @@ def a_held_job_starts_by_every_time_that_it_was_shown(case):
             if (start_ms := reasons.outlook(job).start_ms) is not None:
                 promised_ms[job.name] = min(start_ms, promised_ms.get(job.name, start_ms))
     require(not promised_ms, "backfill", f"{list(promised_ms)} never start")
+
+
+def the_recheck_accepts_no_forged_decision_that_breaks_a_rule(case):
+    """The checker judges those that are committed. Each moment gets one at most, so that the replay moves on."""
+    run, random, last_ms = CheckedReplay(case.timeline, case.regime), Random(case.seed), None
+    for now_ms in islice(run.moments(), 60):
+        for _ in range(20 * (now_ms != last_ms)):
+            if (decision := forged(run.state, random)) and run.forge(decision):
+                case.tally[f"forged and legal: {decision.rule}"] += 1
+                break
+        last_ms = now_ms
 
 
 def a_stream_of_small_jobs_starves_no_entitled_job(case):

@@ -60,6 +60,15 @@ class CheckedReplay:
         """Each time that a hold was "set", "lifted" or "expired", as (second, that word, job)."""
         return [(at_ms / 1000, how, job) for at_ms, how, job in self.checker.hold_log]
 
+    def forge(self, decision):
+        """Between moments, send a decision that the scheduler has not made. Returns whether it is committed."""
+        self.checker.is_forged = True
+        is_committed = self.replay.commit_plan([decision])
+        self.checker.is_forged = False
+        if is_committed:
+            self.replay.at(self.replay.now_ms)
+        return is_committed
+
     def _commit(self, commit, decision, shares=None):
         self._decisions_at[self.replay.now_ms] += 1
         is_few = self._decisions_at[self.replay.now_ms] < MAX_DECISIONS_PER_JOB * len(self.cluster["jobs"])

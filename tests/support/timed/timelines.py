@@ -91,9 +91,45 @@ def batch(random, limits=None):
         if "failing" in has and not limits and random.random() < 0.25:
             job |= {"duration": pick([5, 100, 700]), "exitCode": 1, "retries": 6, "priority": 75}
         jobs.append(job)
-    _limit(jobs, random, limits or pick([*LIMITS, "mixed", "mixed"]))
+    has_borrowers = not limits and pick([True, False])
+    _limit(jobs, random, limits or ("generous" if has_borrowers else pick(list(LIMITS))))
+    jobs += _borrowers(random, leaves, size, len(nodes)) if has_borrowers else ()
     cluster = with_settings({"shards": [shard], "queues": queues, "nodes": nodes, "jobs": jobs}, random, span_s=14_400)
     return Timeline(cluster, {job["name"]: pick([0, job["gracePeriod"]]) for job in jobs}, [])
+
+
+def long_jobs(random):
+    """A few jobs that each run for longer than past usage takes to shift the shares, and do not all fit at once."""
+    pick, hour = random.choice, 3600
+    queues = [
+        {"name": name, "resources": {"gpu": {"quota": pick([0, 0, 1]), "weight": pick([1, 3])}}} for name in "abc"
+    ]
+    jobs = [
+        {
+            "name": f"j{n}",
+            "queue": "abc"[n % 3],
+            "resources": {"gpu": pick([1, 2, 2])},
+            "duration": pick([10, 30]) * hour,
+        }
+        for n in range(random.randint(2, 4))
+    ]
+    for job in jobs:
+        job |= {"checkpointEvery": pick([1, 6]) * hour} if random.random() < 0.25 else {}
+    _limit(jobs, random, pick(["exact", "absent"]))
+    shard = {"name": "default", "usageHalfLife": pick([6, 24]) * hour}
+    nodes = [{"name": "n0", "resources": {"gpu": pick([2, 3])}}]
+    return Timeline({"shards": [shard], "queues": queues, "nodes": nodes, "jobs": jobs}, {}, [])
+
+
+def _borrowers(random, leaves, size, nodes):
+    """A job that soon needs whole nodes, and small ones without limits that come while those are held."""
+    wide = {"name": "wide", "resources": {"gpu": size}, "replicas": random.choice([1, nodes]), "arrival": 1}
+    jobs = [{"name": "first", "resources": {"gpu": 1}, "timeLimit": 3600, "preemptible": False}, wide]
+    for n in range(random.randint(1, 4)):
+        small = {"resources": {"gpu": 1}, "replicas": random.choice([1, 1, 2]), "arrival": random.randint(100, 3000)}
+        jobs.append({"name": f"b{n}", **small, "minReplicas": random.choice([1, small["replicas"]])})
+    rest = ({"gracePeriod": random.choice([0, 120]), "duration": random.choice([900, 3600])} for _ in jobs)
+    return [job | more | {"queue": random.choice([leaves[0], *leaves])} for job, more in zip(jobs, rest, strict=True)]
 
 
 def _limit(jobs, random, limits):
