@@ -14,7 +14,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, rebind
-from apportion_engine.actions.backfill import backfill, backfill_before_holders
+from apportion_engine.actions.backfill import backfill, backfill_before_holders, lend
 from apportion_engine.actions.evict import RULES, evict
 from apportion_engine.actions.hold import StaleHolds, new_holds
 from apportion_engine.actions.search_budget import SearchBudget
@@ -110,8 +110,8 @@ class Scheduler:
             yield from (timed := list(self._timed_holds.make(session, self.tools, victims)))
             yield from new_holds(session, self.tools, victims, is_live=self._mode is Mode.LIVE)
             if timed and not victims:  # Before placement gives what is left to longer jobs.
-                yield from backfill(session, self.tools, borrows=False)
-            yield from backfill(session, self.tools, borrows=True)
+                yield from backfill(session, self.tools)
+            yield from lend(session, self.tools)
 
     def _really_runs(self, victim: Victim) -> bool:
         active = self.state.jobs[victim.job].active

@@ -10,12 +10,20 @@ from itertools import islice
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.devices import bind_in
-from apportion_engine.model.entities import BY_ID, Binding, Job
+from apportion_engine.model.entities import BY_ID, NEVER, Binding, Job
 from apportion_engine.model.shapes import SchedulingKey
-from apportion_engine.policy.backfill import HeldRoom, can_claim, lenders_if_allowed, may_borrow
+from apportion_engine.policy.backfill import (
+    SHORTEST_LOAN_MS,
+    HeldRoom,
+    can_claim,
+    lenders_if_allowed,
+    may_borrow,
+    may_lend_for_ms,
+)
 from apportion_engine.policy.holds import slack_ms
 from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
+from apportion_engine.sieve import Only, Shortlist
 
 _STEPS_PER_JOB, _STEPS_PER_NODE = 8, 2
 
@@ -34,19 +42,39 @@ def backfill_before_holders(session: Session, tools: Tools) -> Iterator[Decision
         min(hold.start_ms - now_ms, slack_ms(job, hold.since_ms)) for job, hold in holds if hold.start_ms is not None
     )
     if (for_ms := max(slacks, default=0)) > 0:
-        yield from backfill(session, tools, borrows=False, for_ms=for_ms)
+        yield from backfill(session, tools, for_ms)
 
 
-def backfill(session: Session, tools: Tools, *, borrows: bool, for_ms: int | None = None) -> Iterator[Decision]:
-    """With `borrows`, also the jobs that may have to be stopped for a holder. `for_ms` is the most that any may run."""
-    state, until = session.state, session.work + tools.limits.work_per_rule // 2
-    if not (state.holds if borrows else any(hold.start_ms is not None for hold in state.holds.values())):
+def backfill(session: Session, tools: Tools, for_ms: int = NEVER) -> Iterator[Decision]:
+    """The jobs that delay no holder. `for_ms` is the most that any may run."""
+    holds, now_ms, gaps = session.state.holds, session.now_ms, list[tuple[int, int]]()
+    if all(hold.start_ms is None for hold in holds.values()):
         return
-    shortlist = tools.sieve.fitting_but_for_holds(session, only_preemptible=borrows, for_ms=for_ms)
+    for node in tools.sieve.idle_in_holds():
+        if starts := [start_ms for holder in node.holds if (start_ms := holds[holder].start_ms) is not None]:
+            idle, free = node.free_but_for_holds()[0][GPU], max(node.free[GPU], 0)
+            ending = sum([each.footprint.gpu for each in node.allocations if each.end_ms <= max(starts)])
+            spare = max(min(node.free[GPU] + ending, idle), free)
+            gaps += (NEVER, spare - free), (max(starts) - now_ms, idle - spare)
+    yield from _serve(session, tools, tools.sieve.fitting_but_for_holds(session, gaps, Only(for_ms)), borrows=False)
+
+
+def lend(session: Session, tools: Tools) -> Iterator[Decision]:
+    """The jobs that may have to be stopped for a holder."""
+    holds = session.state.holds
+    idle = tools.sieve.idle_in_holds() if holds else []
+    lenders = {node: [it for it in node.holds if may_lend_for_ms(session, it) >= SHORTEST_LOAN_MS] for node in idle}
+    if gaps := [(NEVER, node.free_but_for_holds()[0][GPU]) for node in idle if lenders[node]]:
+        are_timed = all(holds[holder].start_ms is not None for holders in lenders.values() for holder in holders)
+        only = Only(preemptible=True, open_ended=are_timed)
+        yield from _serve(session, tools, tools.sieve.fitting_but_for_holds(session, gaps, only), borrows=True)
+
+
+def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) -> Iterator[Decision]:
+    until = session.work + tools.limits.work_per_rule // 2
     keys, failed, has_started = shortlist.shortest_first(), set[object](), False
     while keys and session.work < until:
         key = keys.pop()
-        job = _first_job(session, key)
         # A longer job passes no more holds. Whether it may borrow depends on its queue and its times.
         kind = (
             key.shape,
@@ -55,7 +83,7 @@ def backfill(session: Session, tools: Tools, *, borrows: bool, for_ms: int | Non
             key.preemptible,
             borrows and (not key.time_limit_ms, key.checkpoint_ms),
         )
-        if job is None or kind in failed or (borrows and not may_borrow(session, job)):
+        if kind in failed or not (job := _first_job(session, key)) or (borrows and not may_borrow(session, job)):
             continue
         if decision := _try(session, tools, job, borrows):
             keys.append(key)

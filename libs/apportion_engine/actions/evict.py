@@ -71,7 +71,7 @@ def evict(session: Session, tools: Tools, budget: SearchBudget | None) -> Iterat
         if rule == "allocate":
             yield from evictor.serve_holders()
             yield from claim_holds(session)
-            yield from backfill(session, tools, borrows=False)
+            yield from backfill(session, tools)
         if budget and rule in budget.rules_cut_short and session.savepoint() > before:
             work //= 8  # A milder rule has more to do, so this round should soon end.
     if budget:
@@ -111,11 +111,12 @@ class _Evictor:
 
     def __init__(self, session: Session, tools: Tools, search: _Search) -> None:
         self._session, self._tools, self._search = session, tools, search
-        self._uses_the_sieve = tools.limits.needs_the_sieve(session.state)
+        self._uses_the_sieve = tools.limits.needs_the_sieve(session)
+        self._failed_at: dict[object, int] = {}  # Keys that differ only in their times have the same victims.
 
     @classmethod
     def ordinary(cls, session: Session, tools: Tools) -> "_Evictor":
-        if not tools.limits.allows_chains(session.state):
+        if not tools.limits.allows_chains(session):
             return cls(session, tools, lambda it: find_victims_with_the_sieve(session, tools, it))
         return cls(session, tools, lambda it: find_victims(session, tools, it, _with_victims(session, it)))
 
@@ -193,14 +194,26 @@ class _Evictor:
         way = Way.HELD if rule == "allocate" else Way[rule.upper()]
         if way is Way.RECLAIM and session.state.settings.in_quota_reclaim != "disabled":
             way = Way.IN_QUOTA_MOVING_ANYONE
-        moves = Moves.ANYWHERE if self._tools.limits.allows_chains(session.state) else Moves.TO_WHAT_IS_FREE
+        moves = Moves.ANYWHERE if self._tools.limits.allows_chains(session) else Moves.TO_WHAT_IS_FREE
         hopeful = self._tools.sieve.hopeful(session, way, moves, newest)
         return SievedOrder(session, hopeful, sits_out) if hopeful else None
 
     def _serve_one(self, order: JobOrder, job: Job, rules: Sequence[Rule], sweep: Sweep | None) -> Decision | None:
         session, state = self._session, self._session.state
         session.work += _STEPS_PER_JOB
-        if session.layout.fit(job.shape).could_ever_fit(job.increment) and (decision := self.try_rules(job, rules)):
+        alike = (
+            rules[-1],
+            job.shape,
+            job.queue,
+            job.increment,
+            job.min_remaining,
+            job.record.preemptible,
+            session.access(job),
+        )
+        is_hopeless = self._failed_at.get(alike) == session.savepoint() or not session.layout.fit(
+            job.shape
+        ).could_ever_fit(job.increment)
+        if not is_hopeless and (decision := self.try_rules(job, rules)):
             order.update(job)
             session.evicted_for.update((victim.job, job.id) for victim in decision.victims if not victim.moves_to)
             for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
@@ -209,6 +222,8 @@ class _Evictor:
         # Skip all jobs with this key, unless the failure may be this job's own: it may have no victims, or it has
         # running replicas, which it cannot move but the next job can.
         alone = not may_have_victims(session, job) or (bool(job.active) and self._tools.limits.is_small(state))
+        if not alone and "allocate" not in rules and not job.active:
+            self._failed_at[alike] = session.savepoint()
         if sweep and not alone:
             sweep.count_failure(job)
         order.skip(job, alone)

@@ -6,6 +6,8 @@ They are values, not constants, so that tests can take each short cut on a clust
 from typing import NamedTuple
 
 from apportion_engine.model.state import State
+from apportion_engine.policy.loss import lost_ms
+from apportion_engine.session import Session
 
 
 class SearchLimits(NamedTuple):
@@ -16,6 +18,9 @@ class SearchLimits(NamedTuple):
     chain_allocations: int = 256
     """Up to this, a search goes through all victims in Python, and tries chains of moves: A makes room for B, which
     makes room for the job. Above it, the sieve finds the nodes, and a job is moved only to what is free."""
+
+    chain_allocations_with_loss: int = 64
+    """The same once stopping a replica loses work. The rules then refuse most chains, after a long search."""
 
     unsieved_nodes: int = 16
     unsieved_groups: int = 32
@@ -32,12 +37,18 @@ class SearchLimits(NamedTuple):
     hold_searches_per_round: int = 16
     """Live, a round looks for jobs that are due a hold among so many groups, and for nodes for so many of those."""
 
-    def needs_the_sieve(self, state: State) -> bool:
+    def needs_the_sieve(self, session: Session) -> bool:
+        state = session.state
         is_tiny = len(state.nodes) <= self.unsieved_nodes and state.backlog.group_count <= self.unsieved_groups
-        return not (is_tiny and self.allows_chains(state))
+        return not (is_tiny and self.allows_chains(session))
 
-    def allows_chains(self, state: State) -> bool:
-        return len(state.allocations) <= self.chain_allocations
+    def allows_chains(self, session: Session) -> bool:
+        allocations = session.state.allocations.values()
+        if len(allocations) > self.chain_allocations:
+            return False
+        return len(allocations) <= self.chain_allocations_with_loss or not any(
+            lost_ms(it, session.now_ms) for it in allocations
+        )
 
     def is_small(self, state: State) -> bool:
         return len(state.nodes) <= self.exhaustive_nodes and len(state.allocations) <= self.exhaustive_allocations

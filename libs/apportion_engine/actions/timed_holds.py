@@ -14,7 +14,7 @@ from apportion_engine.records.values import WHOLE_GPU
 from apportion_engine.session import Session
 
 _LEAST_GAIN_MS = 60_000
-_RETRY_AFTER_MS = 60_000
+_RETRY_AFTER_MS, _TRIES_PER_WAIT = 60_000, 8
 
 
 class _Try(NamedTuple):
@@ -24,7 +24,7 @@ class _Try(NamedTuple):
 
 
 class TimedHolds:
-    """It belongs to one state. On a large shard, it looks for the same job at most once a minute.
+    """It belongs to one state. On a large shard, it looks for the same job only every 1 to 15 minutes.
 
     A timed hold never gives way to one of another leaf. So if only such holds are in the way of a job that has waited
     longer, no more are made until it has had its turn.
@@ -50,7 +50,12 @@ class TimedHolds:
         hold = state.holds.get(job)
         if hold and (hold.lent_to or (hold.start_ms is not None and last and last.early_ends == state.ends.early)):
             return False
-        return not last or tools.limits.allows_chains(state) or session.now_ms >= last.at_ms + _RETRY_AFTER_MS
+        if not last or tools.limits.is_small(state):
+            return True
+        wait_ms = hold.start_ms - last.at_ms if hold and hold.start_ms else last.at_ms - job.waiting_since_ms
+        return session.now_ms >= last.at_ms + max(
+            min(wait_ms // _TRIES_PER_WAIT, 15 * _RETRY_AFTER_MS), _RETRY_AFTER_MS
+        )
 
 
 def _first_of_each_leaf(session: Session, tools: Tools, victims: Collection[int]) -> list[Job]:

@@ -121,12 +121,17 @@ def may_borrow(session: Session, job: Job) -> bool:
     return is_stoppable and job not in state.holds and not state.damping.of(job.id, session.now_ms).is_evicted
 
 
+def may_lend_for_ms(session: Session, holder: Job) -> int:
+    hold = session.state.holds[holder]
+    return min(hold.until_ms, hold.start_or_never_ms) - session.now_ms
+
+
 def may_lend(session: Session, holder: Job, job: Job) -> bool:
     """Not for only a few minutes, and not if limits say that the job would be stopped before it saves anything."""
     hold, record, needed_ms = session.state.holds[holder], job.record, SHORTEST_LOAN_MS
     if hold.start_ms is not None and record.time_limit_ms is not None:
         needed_ms = max(record.checkpoint_ms or NEVER, needed_ms)
-    if min(hold.until_ms, hold.start_or_never_ms) - session.state.grace_ms(job) - session.now_ms < needed_ms:
+    if may_lend_for_ms(session, holder) - session.state.grace_ms(job) < needed_ms:
         return False
     return may_take_back(session, holder, job, is_running=False)
 

@@ -24,7 +24,7 @@ tests/property/test_sieve.py compares it with the actions.
 """
 
 from apportion_engine.sieve.groups import Shortlist
-from apportion_engine.sieve.sieve import Sieve
+from apportion_engine.sieve.sieve import Only, Sieve
 from apportion_engine.sieve.tables import Moves, Way
 
-__all__ = ["Moves", "Shortlist", "Sieve", "Way"]
+__all__ = ["Moves", "Only", "Shortlist", "Sieve", "Way"]

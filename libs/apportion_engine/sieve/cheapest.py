@@ -82,7 +82,7 @@ def _list_candidates(r: Room, w: Work, s: Setting, job: Array, way: int, tier: f
                 continue
             if w.runs[run, t.RUN_PRIORITY] != priority:
                 priority, knock_on = w.runs[run, t.RUN_PRIORITY], least
-            loss = rights.loss(w, s, run) * w.runs[run, t.GROUP_SIZE]
+            loss = rights.loss(w, s, run)
             least, gpus = min(least, loss), w.runs[run, t.RUN_FIELDS + width + GPU] * w.runs[run, t.GROUP_SIZE]
             cost = loss + (0.0 if way == t.CONSOLIDATE or s.are_jobs_patient or knock_on == inf else knock_on)
             keys[run], out[size] = cost / min(max(gpus, 1), needed), run

@@ -79,7 +79,7 @@ class GroupArrays:
         of_key = key.increment, key.preemptible, key.time_limit_ms or t.NO_LIMIT, key.grace_ms or 0
         is_broken = not standing and key.increment < key.min_remaining
         of_rank = -(rank >> PRIORITY_SHIFT), standing, turn_of(rank), rank & ID_MASK
-        return request, self._number[key.queue], *of_key, is_broken, *of_rank
+        return request, self._number[key.queue], *of_key, bool(key.checkpoint_ms), is_broken, *of_rank
 
     def _waits(self, job: Job) -> tuple[int, int]:
         return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)

@@ -147,10 +147,12 @@ def may_preempt(w: Work, run: int, job: Array) -> bool:
 
 @compiled
 def loss(w: Work, s: Setting, run: int) -> float:
-    """`loss.loss_of`, for this replica alone."""
-    ran_ms = s.now_ms + w.runs[run, t.NEGATED_SINCE]
+    """`loss.loss_of`, for its victim group, as if all of that were as young as the newest."""
+    ran_ms = s.now_ms - w.runs[run, t.GROUP_SINCE]
     lost_ms = min(max(ran_ms, 0), w.runs[run, t.CHECKPOINT]) if ran_ms < t.NO_LIMIT // 2 else 0
-    return float(lost_ms) * float(max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1))
+    return float(lost_ms) * float(
+        max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1) * w.runs[run, t.GROUP_SIZE]
+    )
 
 
 @compiled

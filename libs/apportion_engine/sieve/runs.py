@@ -30,6 +30,7 @@ class RunArrays:
         self._order, self._length = np.zeros(0, np.int64), 0
         self._row_of: dict[Node, dict[_Run, int]] = {}
         self._minimum_of: dict[Job, set[Allocation]] = {}  # For the jobs that run more than their minimum.
+        self._gang_of: dict[Job, tuple[int, int]] = {}  # GROUP_SIZE and GROUP_SINCE, for a minimum of several.
         self._numbers = RowNumbers()
         self._tree: Ints | None = None
 
@@ -76,7 +77,7 @@ class RunArrays:
 
     def _compare(self, nodes: Iterable[Node]) -> tuple[list[int], dict[tuple[Node, _Run], None]]:
         """The rows that are out of date, and the runs that need one."""
-        gone, new, elastic = list[int](), dict[tuple[Node, _Run], None](), set[Job]()
+        gone, new, of_several = list[int](), dict[tuple[Node, _Run], None](), set[Job]()
         for node in nodes:
             now: set[_Run] = {(each, each.phase) for each in node.allocations}
             if node.holds:
@@ -87,20 +88,24 @@ class RunArrays:
                     new[node, run] = None
                 else:
                     gone.append(row_of.pop(run))
-                if isinstance(run[0], Allocation) and run[0].job.record.min_replicas < run[0].job.record.replicas:
-                    elastic.add(run[0].job)
-        for each in (each for job in elastic for each in self._with_a_new_standing(job)):
+                if isinstance(run[0], Allocation) and run[0].job.record.replicas > 1:
+                    of_several.add(run[0].job)
+        for each in (each for job in of_several for each in self._with_a_new_standing(job)):
             if (row := self._row_of[each.node].pop((each, each.phase), None)) is not None:
                 gone.append(row)
                 new[each.node, (each, each.phase)] = None
         return gone, new
 
     def _with_a_new_standing(self, job: Job) -> Iterable[Allocation]:
-        """Which replicas of an elastic job are its minimum depends on all of them."""
-        before = self._minimum_of.pop(job, None)
+        """Which replicas of an elastic job are its minimum depends on all of them, and so does what that loses."""
+        before, gang = self._minimum_of.pop(job, None), self._gang_of.pop(job, None)
         if len(job.active) > job.min_remaining:
             self._minimum_of[job] = set(job.oldest_first()[: job.min_remaining])
         now = self._minimum_of.get(job)
+        if len(minimum := now or job.active.values()) > 1 and not job.shape.varying:
+            self._gang_of[job] = len(minimum), max(each.since_ms for each in minimum)
+        if gang != self._gang_of.get(job):
+            return job.active.values()
         if before is None or now is None:
             return job.active.values() if before is not now else ()
         return [each for each in before ^ now if job.active.get(each.replica) is each]
@@ -138,7 +143,10 @@ class RunArrays:
                 replica,
             )
             values += self._number[job.queue], self._layout.fit(job.shape).row, is_stoppable, job in self._minimum_of
-            values += job.record.checkpoint_ms or t.NO_LIMIT, len(job.active) if is_minimum else 1
+            values += (
+                job.record.checkpoint_ms or t.NO_LIMIT,
+                *((is_minimum and self._gang_of.get(job)) or (1, since_ms)),
+            )
             values += *_devices(gpus), *amounts[footprint]
         self.table = with_room(self.table, self._numbers.end)
         self.table[rows] = np.array(values, np.int64).reshape(len(rows), self.table.shape[1])

@@ -6,6 +6,7 @@ from importlib import import_module
 from itertools import compress
 from math import inf
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
 from apportion_engine.model.layout import Reservations
+from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
 from apportion_engine.session import Session
@@ -25,6 +27,14 @@ from apportion_engine.sieve.tables import Moves, Way
 
 _RUNS_PER_STEP = 200  # Looking at so many takes as long as one step of `Session.work`.
 _NO_RUNS, _NO_ORDER = np.zeros((1, t.RUN_FIELDS), np.int64), np.zeros(0, np.int64)
+
+
+class Only(NamedTuple):
+    """A job is *open ended* if it has no time limit, or saves checkpoints."""
+
+    for_ms: int = NEVER
+    preemptible: bool = False
+    open_ended: bool = False
 
 
 class Sieve:
@@ -43,14 +53,30 @@ class Sieve:
         free_on = Node.free_later if counts_stopping_as_free else Node.free_now
         return self._fitting(session, self._current().all_rows(), free_on)
 
-    def fitting_but_for_holds(self, session: Session, only_preemptible: bool, for_ms: int | None) -> Shortlist:
-        """As `fitting`, if nothing were held. With `for_ms`, only those whose limit and grace are no longer."""
+    def idle_in_holds(self) -> list[Node]:
+        """The nodes on which holds keep GPUs idle."""
+        self._current()
+        free, unheld = (self._nodes(it).current().free for it in (Node.free_later, Node.free_but_for_holds))
+        rows = self._state.layout.rows
+        is_idle = unheld[: len(rows), t.ACTUAL, GPU] > np.maximum(free[: len(rows), t.ACTUAL, GPU], 0)
+        return list(map(rows.__getitem__, is_idle.nonzero()[0].tolist()))
+
+    def fitting_but_for_holds(self, session: Session, gaps: Sequence[tuple[int, int]], only: Only) -> Shortlist:
+        """As `fitting`, if nothing were held.
+
+        Of held GPUs, a job gets only the `gaps`: thousandths of a GPU, each with the longest limit and grace it allows.
+        """
         rows = self._current().oldest_first()
-        table = self._groups.table[rows]
-        is_short = table[:, t.TIME_LIMIT] + table[:, t.GRACE] <= (NEVER if for_ms is None else for_ms)
-        return self._fitting(
-            session, rows[is_short & (table[:, t.PREEMPTIBLE] >= only_preemptible)], Node.free_but_for_holds
-        )
+        table, room = self._groups.table[rows], self._nodes(Node.free_later).current()
+        lengths = table[:, t.TIME_LIMIT] + table[:, t.GRACE]
+        longest, gpus = np.array(sorted(gaps), np.int64).reshape(-1, 2).T
+        unheld = np.maximum(room.free[: len(room.nodes), t.ACTUAL, GPU], 0).sum()
+        most = np.append(gpus[::-1].cumsum()[::-1], 0)[longest.searchsorted(lengths)] + unheld
+        request = room.requests[table[:, t.REQUEST]]
+        may_fit = request[:, rq.ESTIMATE, GPU] * (request[:, rq.UNIT, GPU] == rq.FIXED) * table[:, t.INCREMENT] <= most
+        is_wanted = (lengths <= only.for_ms) & (table[:, t.PREEMPTIBLE] >= only.preemptible)
+        is_wanted &= (table[:, t.SAVES_WORK] | (table[:, t.TIME_LIMIT] == t.NO_LIMIT)) >= only.open_ended
+        return self._fitting(session, rows[may_fit & is_wanted], Node.free_but_for_holds)
 
     def _fitting(self, session: Session, rows: Ints, free_on: FreeOn) -> Shortlist:
         def sift(rows: Ints, closed: Reservations) -> Ints:

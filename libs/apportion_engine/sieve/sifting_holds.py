@@ -47,7 +47,7 @@ def sift_within_fair_share(r: Room, w: Work, groups: Array, rows: Array) -> int:
 def _is_within_fair_share(r: Room, w: Work, job: Array) -> bool:
     for column in range(w.columns.shape[1]):
         if bounds.estimate(r, job, column) * t.ALMOST > w.queues[job[t.LEAF], t.FAIR_SHARE, column]:
-            return False
+            return bool(w.tree[job[t.LEAF], t.HAS_RESERVED_NODES])
     return True
 
 

@@ -58,18 +58,19 @@ CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
 
 # `groups`, and a single job. The last six are of the group's first job. A row with no INCREMENT is unused.
 (
-    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, IS_BROKEN,
+    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, SAVES_WORK, IS_BROKEN,
     PRIORITY, STANDING, TURN, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS,
-) = range(14)  # fmt: skip
+) = range(15)  # fmt: skip
 UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 
 # `runs`. The first eight sort them in victim order. What each takes of its node follows, and then its charge.
 # GPU_BITS has its devices from FIRST_GPU on, and MORE_GPUS counts those that do not fit in it.
+# Its victim group has GROUP_SIZE replicas, of which the newest started at GROUP_SINCE.
 (
     BUCKET, RUN_PRIORITY, IS_MINIMUM, NEGATED_TURN, NEGATED_JOB, NEGATED_SINCE, NODE, REPLICA,
-    RUN_LEAF, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, CHECKPOINT, GROUP_SIZE,
+    RUN_LEAF, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, CHECKPOINT, GROUP_SIZE, GROUP_SINCE,
     FIRST_GPU, GPU_BITS, MORE_GPUS, PER_DEVICE, RUN_FIELDS,
-) = range(19)  # fmt: skip
+) = range(20)  # fmt: skip
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 
