@@ -8,9 +8,10 @@ with WhatIf(state, now_ms) as what_if:
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple, Self
 
-from apportion_engine.actions.backfill import backfill
+from apportion_engine.actions.backfill import backfill, lend
 from apportion_engine.actions.evict import decide_for, reclaim_between
 from apportion_engine.applier.stops import on_reserved_nodes
 from apportion_engine.model.columns import UNBOUNDED, plus, within
@@ -77,7 +78,7 @@ class WhatIf:
         if not self._could_ever_fit(job):
             return None
         session, tools = self._session, self._scheduler.tools
-        in_held_room = (it for borrows in (False, True) for it in backfill(session, tools, borrows=borrows))
+        in_held_room = chain(backfill(session, tools), lend(session, tools))
         return decide_for(session, tools, job) or next((it for it in in_held_room if it.job == job.id), None)
 
     def postponed(self, job: Job) -> Postponed | None:

@@ -39,7 +39,9 @@ def backfill_before_holders(session: Session, tools: Tools) -> Iterator[Decision
     """The jobs that are gone within the few seconds by which a holder's start time is later than its room is free."""
     now_ms, holds = session.now_ms, session.state.holds.items()
     slacks = (
-        min(hold.start_ms - now_ms, slack_ms(job, hold.since_ms)) for job, hold in holds if hold.start_ms is not None
+        min(hold.start_ms - now_ms, slack_ms(job, hold.since_ms))
+        for job, hold in holds
+        if hold.start_ms is not None and slack_ms(job, hold.since_ms) and can_claim(session, job)
     )
     if (for_ms := max(slacks, default=0)) > 0:
         yield from backfill(session, tools, for_ms)
