@@ -16,6 +16,7 @@ With `strictPriority`, a higher priority even gets its surplus before a lower on
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from operator import add, sub
 from typing import Literal, NamedTuple
@@ -58,7 +59,13 @@ def compute_shares(state: State) -> Shares:
     requested = {leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).feasible)) for leaf in leaves}
     _divide_tree(division, state.tree, capacity, requested, state.settings.in_quota_reclaim)
     state.last_division = division
-    return division.shares
+    if not state.settings.usage_half_life_ms:
+        return division.shares
+    plain = division.plain = division.plain or Division({}, {}, counts_past_usage=False)
+    _divide_tree(plain, state.tree, capacity, requested, state.settings.in_quota_reclaim)
+    return division.shares | {
+        state.tree.root: replace(division.shares[state.tree.root], without_past_usage=plain.shares)
+    }
 
 
 def divide_gpus(queues: list[QueueSpec], gpus: int, requested: Mapping[str, int]) -> tuple[Tree, Shares]:
@@ -102,7 +109,7 @@ def _divide_tree(
     shares = division.shares = old.copy() or {tree.root: Share([], [], capacity, [], [])}
     parents = [tree.root]
     for parent in parents:
-        _divide_among_children(shares, parent, requested, capacity, mode)
+        _divide_among_children(division, parent, capacity, mode)
         for queue in parent.children:
             before, share = old.get(queue), shares[queue]
             if queue.children and (queue in stale or before is None or before.fair_share != share.fair_share):
@@ -111,15 +118,16 @@ def _divide_tree(
                 shares[queue] = old[queue]
 
 
-def _divide_among_children(
-    shares: Shares, parent: Queue, requested: Mapping[Queue, list[int]], capacity: list[int], mode: InQuotaReclaim
-) -> None:
+def _divide_among_children(division: Division, parent: Queue, capacity: list[int], mode: InQuotaReclaim) -> None:
+    shares, requested = division.shares, division.requested
     width, tiers = len(capacity), _priority_tiers(parent)
     for queue in parent.children:
         shares[queue] = Share(list(map(min, requested[queue], queue.limit)), [0] * width, [0] * width, [], [])
     for column, amount in enumerate(requested[parent]):
         if amount:
-            _Divider(shares, column, None).divide(shares[parent].fair_share[column], tiers, mode)
+            _Divider(shares, column, None, division.counts_past_usage).divide(
+                shares[parent].fair_share[column], tiers, mode
+            )
     for queue in parent.children:
         share = shares[queue]
         share.entitlement = list(map(min, queue.limit, map(max, queue.quota, share.fair_share)))
@@ -141,9 +149,13 @@ class _Divider(NamedTuple):
     shares: Shares
     column: int
     trace: list[Grant] | None
+    counts_past_usage: bool = True
+
+    def _weights(self, tier: list[Queue]) -> dict[Queue, int]:
+        return {it: it.surplus_weight(self.column) if self.counts_past_usage else it.weight[self.column] for it in tier}
 
     def divide(self, whole: int, tiers: list[list[Queue]], mode: InQuotaReclaim) -> None:
-        shares, column, trace = self
+        shares, column, trace, _ = self
         left, mode = whole, mode if tiers[1:] else "disabled"
         for number, tier in enumerate(tiers):
             available = UNBOUNDED if mode == "disabled" or not number else max(left, 0)
@@ -157,17 +169,17 @@ class _Divider(NamedTuple):
             if mode == "strictPriority":
                 lower = (queue for lower_tier in tiers[number + 1 :] for queue in lower_tier)
                 floors = sum(min(queue.floor[column], shares[queue].demand[column]) for queue in lower)
-                left -= self._share_surplus(left - floors, {queue: queue.surplus_weight(column) for queue in tier})
+                left -= self._share_surplus(left - floors, self._weights(tier))
                 left -= self._share_surplus(left - floors, {queue: 1 for queue in tier if not queue.weight[column]})
         if mode != "strictPriority":
             for tier in tiers:
-                left -= self._share_surplus(left, {queue: queue.surplus_weight(column) for queue in tier})
+                left -= self._share_surplus(left, self._weights(tier))
 
     def _share_surplus(self, surplus: int, weights: Mapping[Queue, int]) -> int:
         """Give the surplus, by weight, to the queues that want more. Returns how much they took."""
         if surplus <= 0:
             return 0
-        (shares, column, trace), left = self, surplus
+        (shares, column, trace, _), left = self, surplus
         lack = {queue: shares[queue].demand[column] - shares[queue].fair_share[column] for queue in weights}
         wanting = {queue: weight for queue, weight in weights.items() if weight and lack[queue] > 0}
 

@@ -84,7 +84,8 @@ class Scheduler:
             if self._mode is Mode.INSTANT:  # Its callers have let placement finish.
                 return list(self.make_room(session, self._budget))
             # Placement runs at the same time. Assume its work done, so that nothing stops for a job that fits anyway.
-            allocate(session, self.tools.scorer, self.tools.sieve, _WORK_PER_PLACEMENT_ROUND)
+            if self._mode is Mode.LIVE or self.state.stopping:  # A simulation has let placement finish.
+                allocate(session, self.tools.scorer, self.tools.sieve, _WORK_PER_PLACEMENT_ROUND)
             if session.work >= _WORK_PER_PLACEMENT_ROUND:
                 return []
             session.nominates = True

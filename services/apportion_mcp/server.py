@@ -29,7 +29,7 @@ _INSTRUCTIONS = (
     "`notModelled` lists what may change the answer beside it: pass it on with that answer."
 )
 _READ_ONLY = ToolAnnotations(read_only_hint=True, idempotent_hint=True, open_world_hint=False)
-_LISTS = ("pairs", "unpaired", "idle", "unused", "starvation", "activity")
+_LISTS = ("pairs", "unpaired", "idle", "unused", "starvation", "activity", "reservations")
 _MaxEntries = Annotated[int, Field(ge=1, le=10_000, description="The most entries in each list.")]
 
 

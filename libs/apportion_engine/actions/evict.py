@@ -32,10 +32,11 @@ from apportion_engine.actions.search_budget import SearchBudget, Sweep
 from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.actions.tools import Tools
 from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
-from apportion_engine.model.entities import BY_ID, Allocation, Job
+from apportion_engine.model.entities import BY_ID, Allocation, Hold, Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.eligibility import may_have_victims, may_try
-from apportion_engine.policy.forecast import ends_make_room_as_soon
+from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
 from apportion_engine.policy.patience import most_loss
@@ -234,22 +235,36 @@ class _Evictor:
         if rule != "allocate" and not may_try(session, job, rule):
             return None
         savepoint, holders = session.savepoint(), holders_yielding_to(session, job) if session.state.holds else []
-        lifted = tuple(holder.id for holder in holders if holder is not job)
+        others = {holder: session.state.holds[holder] for holder in holders if holder is not job}
         for holder in holders:
             session.lift_hold(holder)
         if rule == "allocate" and holders and (started := place_increment(session, self._tools.scorer, job)):
-            return _decision(job, rule, Scenario(started, {}), lifted)
+            return self._decide(job, rule, Scenario(started, {}), others)
         for preemptor in self._preemptors(job, rule) if rule != "allocate" else ():
             session.work += _STEPS_PER_SEARCH
             before = session.savepoint()
             if scenario := self._search(preemptor):
-                if self._had_better_wait(job, scenario, before, had_a_hold=job in holders):
+                if self._had_better_wait(job, scenario, before, had_a_hold=job in holders) or is_too_late(
+                    session, scenario
+                ):
                     break
                 if moves := self._moves_that_lose_less(preemptor, scenario, before):
-                    return _decision(job, "consolidate", moves, lifted)
-                return _decision(job, preemptor.rule, scenario, lifted)
+                    return self._decide(job, "consolidate", moves, others)
+                return self._decide(job, preemptor.rule, scenario, others)
         session.roll_back(savepoint)
         return None
+
+    def _decide(self, job: Job, rule: Rule, scenario: Scenario, lifted: dict[Job, Hold]) -> Decision:
+        """Of the holds that were lifted for the search, the timed ones come back where they are not in its way."""
+        session, started = self._session, list(chain(scenario.started, *scenario.victims.values()))
+        nodes = {each.node for each in started}
+        for holder, hold in lifted.items():
+            if hold.start_ms is not None and nodes.isdisjoint(node for node, _, _ in hold.bindings):
+                savepoint = session.savepoint()
+                session.set_hold(holder, hold)
+                if any(exceeded_bound(each.job, each.footprint.charge, replicas=0) for each in started):
+                    session.roll_back(savepoint)
+        return _decision(job, rule, scenario, tuple(it.id for it in lifted if it not in session.state.holds))
 
     def _moves_that_lose_less(self, preemptor: Preemptor, scenario: Scenario, savepoint: int) -> Scenario | None:
         """Patience may have kept the job from moves that are cheaper than this. If so, they take its place."""

@@ -41,7 +41,10 @@ class StaleHolds:
         for job in sorted(state.holds, key=BY_ID):
             share = session.shares[job.queue]
             is_as_before = before.get(job) is share and job.queue not in changed and not state.reservations.reservations
-            is_due = is_as_before or (is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job))
+            start_ms = state.holds[job].start_ms
+            is_due = is_as_before or (
+                is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job, start_ms)
+            )
             is_due = is_due or (has_same_settings and is_promised(session, job))
             if is_due and not _is_on_reserved_nodes(session, job):
                 self._due_with[job] = share

@@ -80,8 +80,9 @@ def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preem
         in_queue, suffice = for_limits(session, preemptor, fit.least if exceeded else fit.most)
         if exceeded and not suffice:
             return None
-    on_nodes = Walks(session, tools.sieve, preemptor).lists(missing) if missing else [[]]
-    search = _VictimSearch(session, tools, preemptor, FitCheck(session, job, fit_already), _PASS_BUDGET_WITH_THE_SIEVE)
+    check = FitCheck(session, job, fit_already)
+    on_nodes = Walks(session, tools.sieve, preemptor, check).lists(missing) if missing else [[]]
+    search = _VictimSearch(session, tools, preemptor, check, _PASS_BUDGET_WITH_THE_SIEVE)
     return search.run(dict.fromkeys((*victims, *in_queue)) for victims in on_nodes)
 
 

@@ -13,9 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import chain, islice
-from operator import itemgetter
 
 from apportion_engine.actions.candidates import Candidates, evictable
+from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.entities import Allocation, Job, Node
 from apportion_engine.model.layout import Cost
@@ -61,8 +61,8 @@ def _charged_to(session: Session, preemptor: Preemptor, queue: Queue, column: in
 
 
 class Walks:
-    def __init__(self, session: Session, sieve: Sieve, preemptor: Preemptor) -> None:
-        self._session, self._preemptor = session, preemptor
+    def __init__(self, session: Session, sieve: Sieve, preemptor: Preemptor, check: FitCheck) -> None:
+        self._session, self._preemptor, self._check = session, preemptor, check
         self._walk = partial(
             sieve.take_in_order, session, preemptor.job, _way(preemptor), most_loss=preemptor.most_loss
         )
@@ -79,7 +79,9 @@ class Walks:
         preemptor = self._preemptor
         if taken := self._walk(1, Moves.TO_WHAT_IS_FREE):
             usual = self._groups(each for each, _ in taken)
-            yield from self._losing_less(missing, taken, sum(map(preemptor.loss, usual)))
+            if any(map(preemptor.loss, usual)):
+                trimmed = map(self._without_the_dearest, (usual, *self._by_loss(missing, taken)))
+                yield from sorted(trimmed, key=lambda victims: sum(map(preemptor.loss, victims)))
             yield usual
             more_nodes = (_FEW_NODES, _MANY_NODES) if missing == 1 else [len(_on_each_node(taken)) + _MANY_NODES]
             yield from self._on_more_nodes(missing, more_nodes, Moves.TO_WHAT_IS_FREE)
@@ -87,9 +89,21 @@ class Walks:
         if preemptor.reclaims and preemptor.moves_anyone:
             yield from map(self._with_room_for_moves, self._on_more_nodes(missing, [_FEW_NODES], Moves.ANYWHERE))
 
-    def _losing_less(self, missing: int, usual: _Taken, loss: int) -> Iterator[list[VictimGroup]]:
-        if not loss:
-            return
+    def _without_the_dearest(self, victims: list[VictimGroup]) -> list[VictimGroup]:
+        """Those that are needed, if the dearest are spared first. A minimum goes after its elastic ones."""
+        check, needed = self._check, dict.fromkeys(victims)
+        if not victims[1:]:
+            return victims
+        check.take_all(victims)
+        for victim in sorted(victims, key=self._preemptor.loss, reverse=True) if check.fits else ():
+            is_bound = not victim.is_minimum and any(it.is_minimum and it.job is victim.job for it in needed)
+            if len(needed) > 1 and not is_bound and check.put_back_if_spare(victim):
+                del needed[victim]
+        check.put_back_all(needed)
+        self._session.work += 3 * len(victims)
+        return list(needed)
+
+    def _by_loss(self, missing: int, usual: _Taken) -> list[list[VictimGroup]]:
         refused, nodes = self._refused[Moves.TO_WHAT_IS_FREE], _CHEAPEST_NODES if missing == 1 else 1
         for _ in range(_WALKS_BY_LOSS):
             taken = self._walk_by_loss(nodes, [each for each, _ in usual], refused)
@@ -98,10 +112,8 @@ class Walks:
             spoilt = {each.node for each in more}
             by_node = [there for there in _on_each_node(taken) if there[0].node not in spoilt]
             if by_node if missing == 1 else not more:
-                lists = map(self._groups, by_node if missing == 1 else [[each for each, _ in taken]])
-                losses = [(sum(map(self._preemptor.loss, victims)), victims) for victims in lists]
-                yield from (victims for its, victims in sorted(losses, key=itemgetter(0)) if its < loss)
-                return
+                return list(map(self._groups, by_node if missing == 1 else [[each for each, _ in taken]]))
+        return []
 
     def _on_more_nodes(self, missing: int, numbers: Iterable[int], moves: Moves) -> Iterator[list[VictimGroup]]:
         for nodes in numbers:

@@ -289,6 +289,10 @@ class Applier:
     def _launch_if_clear(self, job: Job) -> None:
         nominated = list(self.state.nominated[job])
         if not job.is_broken and can_launch(nominated):
+            closed = Session(self.state, self.now_ms, lazy_shares=True).closed_to(job)
+            if any(each.node in closed for each in nominated):
+                self._withdraw_nominations(job, "it would no longer end before a reservation of its node")
+                return
             for allocation in nominated:
                 self.apply(changes.Launched(allocation.id, self.now_ms))
                 self._observer.launched(allocation)
@@ -376,7 +380,7 @@ class Applier:
             # Next time it gets twice as long as it took. Otherwise it could be evicted in vain, again and again.
             self._time_to_stop_ms[job] = max(self._time_to_stop_ms.get(job, 0), 2 * (self.now_ms - stop.at_ms))
         self._meter.note_end(allocation, self.now_ms)
-        self._lenders_to_check.update(allocation.node.holds)
+        self._lenders_to_check.update(stops.holders_helped_by(self.state, allocation))
         backoff, ran_ms = (
             self.state.backoffs.get(job),
             0 if allocation.is_nominated else self.now_ms - allocation.since_ms,

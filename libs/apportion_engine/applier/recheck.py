@@ -15,7 +15,7 @@ from apportion_engine.model.entities import Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
 from apportion_engine.policy.eligibility import keeps_failing
-from apportion_engine.policy.forecast import ends_make_room_as_soon
+from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import are_paused, holders_yielding_to, is_due_a_hold, new_hold
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup, victim_group
@@ -100,6 +100,8 @@ def _start_increment(
             scenario.victims[group] = _start(session, group.job, replicas, victim.moves_to)
         if preemptor and not preemptor.allows(scenario):
             raise RefusedError("the rules do not allow these evictions")
+        if is_too_late(session, scenario):
+            raise RefusedError("a reservation begins too soon after the victims have stopped")
         session.roll_back(savepoint)
         if groups and ends_make_room_as_soon(
             session, job, groups, lambda: {it.node for it in scenario.started}, job in lifted

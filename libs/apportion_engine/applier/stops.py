@@ -28,6 +28,14 @@ def borrowers_of(state: State, holder: Job) -> list[Allocation]:
     return sorted((each for each in lent if each and not each.stop), key=BY_ID)
 
 
+def holders_helped_by(state: State, ended: Allocation) -> Iterator[Job]:
+    """Those on its node, and those that may have waited for it because of a queue's limit or quota."""
+    yield from ended.node.holds
+    for queue in ended.job.queue.path:
+        if any(queue.held) and (queue.has_limit or not ended.job.record.preemptible):
+            yield from (holder for holder in state.holds if queue in holder.queue.path)
+
+
 def loan_ends_at_ms(state: State, holder: Job, borrower: Allocation) -> int:
     """A timed hold gets its room back early enough to start on time."""
     start_ms = state.holds[holder].start_ms

@@ -83,6 +83,7 @@ class Share:
     fair_share: list[int]  # What it deserves, plus its part of the surplus.
     entitlement: list[int]  # The greater of its quota and its fair share, up to its limit.
     full_load: list[int]  # The entitlement, made fit to divide by: never unbounded, and never 0.
+    without_past_usage: Shares | None = None  # Only the root has this, and only with `usageHalfLife`.
 
     @property
     def reclaim_ceiling(self) -> list[int]:
@@ -100,6 +101,8 @@ class Division:
 
     requested: dict[Queue, list[int]]
     shares: Shares
+    counts_past_usage: bool = True
+    plain: Division | None = None  # The same without past usage.
 
 
 class Tree:

@@ -17,7 +17,7 @@ from apportion_engine.model.free_resources import FreeResources, count_in, is_ov
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.reservations import is_for
 from apportion_engine.policy.admission import usage_with_holds
-from apportion_engine.policy.scenario import VictimGroup
+from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.session import Session
 
 _ENDS_PER_STEP = 4  # Looking at so many takes as long as one step of `Session.work`.
@@ -150,6 +150,14 @@ def ends_make_room_as_soon(
         return False
     room = earliest_room(session, job, with_room(), until_ms=session.now_ms + soon_ms)
     return room is not None and room.at_ms > session.now_ms
+
+
+def is_too_late(session: Session, scenario: Scenario) -> bool:
+    """Whether a reservation will have closed one of its nodes by the time that its victims' grace is over."""
+    if not session.state.reservations.reservations:
+        return False
+    begin_ms = session.now_ms + max((session.state.grace_ms(it.job) for it in scenario.victims), default=0)
+    return any(each.node in session.closed_to(each.job, begin_ms) for each in scenario.started)
 
 
 class _Bounds:

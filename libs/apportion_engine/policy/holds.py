@@ -27,7 +27,7 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms, share_for_holds
-from apportion_engine.policy.subtrees import job_outranks
+from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.session import Session
 
 _SHORTEST_HOLD_MS = 1000
@@ -43,6 +43,8 @@ def new_hold(session: Session, job: Job, bindings: list[Binding], is_timed: bool
     if (free_ms := free_by_ms(session, job, bindings)) is None:
         return None
     start_ms = free_ms + slack_ms(job, now_ms)
+    if not fits_fair_share_but_for_overtakers(session, job, start_ms):  # It would be lifted again at once.
+        return None
     return Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
 
 
@@ -79,10 +81,10 @@ def is_due_a_hold(session: Session, job: Job) -> bool:
     )
 
 
-def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
-    """What ends before the start of the job's timed hold does not count either."""
+def fits_fair_share_but_for_overtakers(session: Session, job: Job, start_ms: int | None = None) -> bool:
+    """What ends by the start of a timed hold does not count either."""
     state, fair_share = session.state, share_for_holds(session, job)
-    start_ms = hold.start_ms if (hold := state.holds.get(job)) and hold.start_ms is not None else -NEVER
+    start_ms = -NEVER if start_ms is None else start_ms
     usage = plus(job.queue.allocated, session.layout.estimate(job))
     overtakers = (it for it in reversed(state.running[job.queue]) if it.end_ms <= start_ms or overtook(state, it, job))
     while not within(usage, fair_share):
@@ -93,14 +95,23 @@ def fits_fair_share_but_for_overtakers(session: Session, job: Job) -> bool:
 
 
 def is_promised(session: Session, holder: Job) -> bool:
-    """A timed hold outlasts a fall in its queue's fair share, unless another queue's job has come since, and waits."""
+    """A timed hold outlasts a fall in its queue's fair share, unless that is to give another queue its quota.
+
+    So it is no promise while it takes its queue above the quota, and a job that has come since waits within its own.
+    """
     state, hold = session.state, session.state.holds[holder]
     if hold.start_ms is None or holder.active or not holder.increment:
         return False
-    others = (
-        job for leaf in session.backlog.by_leaf if leaf is not holder.queue for job, _ in state.first_pending_jobs(leaf)
-    )
-    return not any(job.submitted_ms > hold.since_ms for job in others)
+    if all(stays_in_quota(queue, hold.charge) for queue in holder.queue.path):
+        return True
+    leaves = (it for it in session.backlog.by_leaf if it is not holder.queue and stays_in_quota(it, ()))
+    newcomers = (job for leaf in leaves for job, _ in state.first_pending_jobs(leaf) if _is_newcomer(job, hold))
+    return not any(stays_in_quota(job.queue, session.layout.estimate(job)) for job in newcomers)
+
+
+def _is_newcomer(job: Job, hold: Hold) -> bool:
+    """It was submitted after the hold was made, and has not run yet."""
+    return job.waiting_since_ms == job.submitted_ms > hold.since_ms and not job.active
 
 
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:
@@ -117,18 +128,26 @@ def holders_yielding_to(session: Session, job: Job) -> list[Job]:
 
 def _goes_before(session: Session, job: Job, holder: Job) -> bool:
     """If it could evict the holder by priority, or is a smaller job that has come since the hold was made."""
+    hold = session.state.holds[holder]
+    if hold.start_ms is not None and job.waiting_since_ms > max(hold.since_ms, job.submitted_ms):
+        return False  # It was running when the promise was made.
     if holder.queue is not job.queue:
         return job_outranks(session, job, holder.queue)
     if holder.record.priority != job.record.priority or not job.queue.smallest_first:
         return holder.record.priority < job.record.priority
-    return job.rank < holder.rank and job.submitted_ms > session.state.holds[holder].since_ms
+    return job.rank < holder.rank and _is_newcomer(job, hold)
+
+
+def goes_before_in_its_leaf(session: Session, job: Job, holder: Job) -> bool:
+    """Whether a job of the holder's own queue may take its room, or get the hold in its place."""
+    return _goes_before(session, job, holder) or hold_gives_way(session, holder, job)
 
 
 def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:
     """Whether the job's hold may replace the holder's."""
     if session.state.holds[holder].start_ms is None:
         return has_waited_longer(session, job, holder)
-    is_new = job.submitted_ms > session.state.holds[holder].since_ms
+    is_new = _is_newcomer(job, session.state.holds[holder])
     return is_new and holder.queue is job.queue and job.base_rank < holder.base_rank
 
 

@@ -6,7 +6,7 @@ hours, or 1 with `checkpointEvery: 30m`. A replica of unknown age loses nothing.
 
 from collections.abc import Iterable
 
-from apportion_engine.model.entities import LONG_AGO_MS, Allocation
+from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation
 
 
 def lost_ms(allocation: Allocation, now_ms: int) -> int:
@@ -14,6 +14,11 @@ def lost_ms(allocation: Allocation, now_ms: int) -> int:
         return 0
     ran_ms = max(now_ms - allocation.since_ms, 0)
     return min(ran_ms, allocation.job.record.checkpoint_ms or ran_ms)
+
+
+def loses_all_its_run(allocations: Iterable[Allocation], now_ms: int) -> bool:
+    """Whether one has run for a while, and has no checkpoint to show for it."""
+    return any(0 < lost_ms(each, now_ms) < (each.job.record.checkpoint_ms or NEVER) for each in allocations)
 
 
 def loss_of(allocations: Iterable[Allocation], now_ms: int) -> int:

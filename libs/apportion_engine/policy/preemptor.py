@@ -24,7 +24,7 @@ from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
 from apportion_engine.policy.eligibility import may_shrink_others
-from apportion_engine.policy.loss import loss_of
+from apportion_engine.policy.loss import loses_all_its_run, loss_of
 from apportion_engine.policy.queue_order import order_key
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.session import Session
@@ -59,6 +59,7 @@ class Preemptor:
             session.state.settings.max_move_loss_ms,
         )
         self._evicted_for = session.state.damping.of(job.id, session.now_ms).evicted_for
+        self._without_past_usage = self.shares[session.state.tree.root].without_past_usage
         self._shrinks_others = may_shrink_others(job)
         self._just_evicted_for = session.evicted_for
         self._protected_until_ms = session.state.protected_until_ms
@@ -201,7 +202,7 @@ class Preemptor:
 
         # 1. They borrow. This is judged before the eviction, so the last gang to go may take them below their quota.
         bound = None if ours is theirs else self._borrows_above(ours, theirs, their_usage, charge)
-        if not bound:
+        if not bound or self._rests_on_past_usage(victim, charge, their_usage):
             return None
 
         # 2. If they asked for these resources back, we would still be served first.
@@ -218,6 +219,17 @@ class Preemptor:
             if is_above and we_end_with[column] * their_fair >= in_the_end[theirs][column] * our_fair:
                 return None
         return bound
+
+    def _rests_on_past_usage(self, victim: VictimGroup, charge: Charge, their_usage: list[int]) -> bool:
+        """Whether only past usage lets it restart a victim that has saved nothing.
+
+        Running lowers a queue's share. So two long jobs would otherwise evict each other in turns, and neither finish.
+        """
+        (ours, theirs), leaf, plain = self.subtrees(victim.job.queue), self.job.queue, self._without_past_usage
+        if plain is None or not loses_all_its_run(victim.allocations, self._now_ms):
+            return False
+        borrows = subtrees.borrows_above(theirs, plain[theirs], their_usage, self._stays_in_quota(ours, charge))
+        return not (borrows and within(plus(self.usage[leaf], charge), plain[leaf].reclaim_ceiling))
 
     def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
         if not self._can_afford(moved):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.forecast import earliest_room
-from apportion_engine.policy.subtrees import job_outranks
+from apportion_engine.policy.holds import goes_before_in_its_leaf, is_promised
+from apportion_engine.policy.subtrees import subtrees
 from apportion_engine.reporting.shortages import ShortageFinder
 from apportion_engine.session import Session
 
@@ -62,16 +63,15 @@ class Outlooks:
         return min((room.at_ms for room in rooms if room), default=None)
 
     def _may_lose_its_hold(self, job: Job) -> bool:
-        """Whether a job waits that may take the room when it comes free."""
+        """Whether a job waits that may take the room when it comes free, or for whose sake the hold may be lifted."""
         state = self._state
         leaves = [job.queue] if state.settings.in_quota_reclaim == "disabled" else state.backlog.by_leaf
-        return any(
-            (
-                it.record.priority > job.record.priority
-                if leaf is job.queue
-                else job_outranks(self._session, it, job.queue)
-            )
-            and state.layout.fit(it.shape).could_ever_fit(it.increment)
-            for leaf in leaves
-            for it, _ in state.first_pending_jobs(leaf)
-        )
+        for leaf in leaves:
+            ours, theirs = subtrees(job.queue, leaf)
+            waiting = (it for it, _ in state.first_pending_jobs(leaf) if it.rank < job.rank or ours is not theirs)
+            rivals = (it for it in waiting if state.layout.fit(it.shape).could_ever_fit(it.increment))
+            if ours is theirs and any(goes_before_in_its_leaf(self._session, it, job) for it in rivals):
+                return True
+            if ours is not theirs and theirs.spec.priority > ours.spec.priority and any(rivals):
+                return True
+        return not is_promised(self._session, job)
