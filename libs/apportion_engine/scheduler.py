@@ -83,13 +83,14 @@ class Scheduler:
         with Session(self.state, now_ms) as session:
             if self._mode is Mode.INSTANT:  # Its callers have let placement finish.
                 return list(self.make_room(session, self._budget))
+            lifts = list(self.stale_holds.lift(session))  # On the real state, by which the ledger accepts a hold too.
             # Placement runs at the same time. Assume its work done, so that nothing stops for a job that fits anyway.
             if self._mode is Mode.LIVE or self.state.stopping:  # A simulation has let placement finish.
                 allocate(session, self.tools.scorer, self.tools.sieve, _WORK_PER_PLACEMENT_ROUND)
             if session.work >= _WORK_PER_PLACEMENT_ROUND:
-                return []
+                return lifts
             session.nominates = True
-            decisions = list(self.make_room(session, self._budget))
+            decisions = [*lifts, *self.make_room(session, self._budget)]
         # A victim that was only assumed to run need not be stopped. The nomination on its node keeps it from starting.
         return [replace(each, victims=tuple(filter(self._really_runs, each.victims))) for each in decisions]
 
@@ -101,7 +102,6 @@ class Scheduler:
         """The actions of preemption, in order. Their decisions stay in effect in the session."""
         manages_holds, victims = self._mode is not Mode.INSTANT, set[int]()
         if manages_holds:
-            yield from self.stale_holds.lift(session)
             yield from backfill_before_holders(session, self.tools)
         for decision in evict(session, self.tools, budget):
             victims.update(victim.job for victim in decision.victims)

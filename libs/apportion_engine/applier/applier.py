@@ -13,6 +13,7 @@ A job is *closed* when it is cancelled or fails. It *finishes* once it has no re
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -38,7 +39,6 @@ from apportion_engine.reporting.evictions import describe_stop
 from apportion_engine.session import Session
 
 OVERDUE_AFTER_GRACE_MS = 60_000
-_HOLDS = ("hold", "timedHold")
 
 
 class Applier:
@@ -69,21 +69,13 @@ class Applier:
 
         The proposer made them all with one set of shares, so they are all checked with the shares from before the plan.
         """
-        needs_shares = any(decision.victims or decision.rule in _HOLDS for decision in decisions)
+        needs_shares = any(decision.victims or decision.rule in ("hold", "timedHold") for decision in decisions)
         shares = Session(self.state, self.now_ms).shares if needs_shares else None
-        committed, has_refused, has_placed = 0, False, False
+        committed = 0
         for decision in decisions:
-            # A hold is chosen for what the earlier decisions leave. If one is refused and nothing else changes,
-            # the next round can find the hold stale, lift it, and propose it again, for ever.
-            if decision.rule in _HOLDS and has_refused and not has_placed:
-                continue
-            try:
+            with suppress(RefusedError):
                 self.commit(decision, shares)
-            except RefusedError:
-                has_refused = True
-            else:
                 committed += 1
-                has_placed = has_placed or (decision.rule not in _HOLDS and bool(decision.placements))
         return committed
 
     def commit(self, decision: Decision, shares: Shares | None = None) -> list[Eviction]:

@@ -203,7 +203,7 @@ def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_time
         session.lift_hold(job)
         hold = new_hold(session, job, [_binding(session, job, it) for it in placements], is_timed)
     if hold is None:
-        raise RefusedError("it is unknown when those places are free")
+        raise RefusedError("the job would exceed its fair share, or it is unknown when those places are free")
     if own and (own.lent_to or hold.start_or_never_ms >= own.start_or_never_ms):
         raise RefusedError("the job has a hold that is as good")
     return Accepted([hold.replacing(own).as_change(job)], [])

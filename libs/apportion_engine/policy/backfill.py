@@ -106,7 +106,7 @@ def lenders_if_allowed(session: Session, job: Job, bindings: list[Binding], *, b
 def can_claim(session: Session, holder: Job) -> bool:
     """Whether it can start now, in exactly the places that are held for it."""
     bindings = session.state.holds[holder].bindings
-    if len(bindings) != holder.increment or holder in session.state.stopping:
+    if len(bindings) != holder.increment or holder.active or holder in session.state.stopping:
         return False
     closed = session.closed_to(holder)
     if any(node in closed or not footprint.count_in(*node.free_but_for_holds()) for node, footprint, _ in bindings):

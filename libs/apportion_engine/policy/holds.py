@@ -36,16 +36,16 @@ _WAIT_PER_SLACK_MS = 1000
 
 
 def new_hold(session: Session, job: Job, bindings: list[Binding], is_timed: bool) -> Hold | None:
-    """None if it is to be timed, and it is unknown when those places are free."""
+    """None if it would be lifted again at once, or is to be timed and it is unknown when those places are free."""
     now_ms, waited_ms = session.now_ms, session.now_ms - job.waiting_since_ms
     if not is_timed:
-        return Hold(bindings, now_ms + max(2 * waited_ms, _SHORTEST_HOLD_MS), now_ms)
-    if (free_ms := free_by_ms(session, job, bindings)) is None:
+        hold = Hold(bindings, now_ms + max(2 * waited_ms, _SHORTEST_HOLD_MS), now_ms)
+    elif (free_ms := free_by_ms(session, job, bindings)) is not None:
+        start_ms = free_ms + slack_ms(job, now_ms)
+        hold = Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
+    else:
         return None
-    start_ms = free_ms + slack_ms(job, now_ms)
-    if not fits_fair_share_but_for_overtakers(session, job, start_ms):  # It would be lifted again at once.
-        return None
-    return Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
+    return hold if fits_fair_share_but_for_overtakers(session, job, hold.start_ms) else None
 
 
 def slack_ms(job: Job, now_ms: int) -> int:

@@ -1,30 +1,14 @@
 """Committing plans, and the life-cycle tables that the applier follows."""
 
 from itertools import count
-from pathlib import Path
 from typing import get_args
 
 import pytest
 
-from apportion import clusterfile
 from apportion.cluster import Cluster
 from apportion.views import AllocationOutcome, AllocationState, JobState
-from apportion_engine import NEVER, Applier, JobProgress, Observer, changes, job_state, load
+from apportion_engine import Applier, JobProgress, Observer, changes, job_state, load
 from apportion_engine.model import life_cycle
-from apportion_simulator.replay import replays
-
-
-def test_a_hold_that_rests_on_a_refused_reclaim_is_not_made_again_and_again():
-    class Holds(Observer):
-        made = 0
-
-        def held(self, job):
-            self.made += 1
-            assert self.made < 20
-
-    cluster = clusterfile.load(Path(__file__).with_name("hold_after_refused_reclaim.yaml"))
-    replay = replays(cluster, lambda it: 400_000 * it.job.name.startswith("slow"))["default"]
-    assert list(replay.moments(Holds(), NEVER))[-1] > 400_000
 
 
 def test_the_tables_give_every_public_state_and_outcome():

@@ -10,8 +10,8 @@ from apportion_engine.model import life_cycle
 from apportion_engine.records.changes import StopCause
 from tests.support.paths import ROOT
 
-SCHEDULING, IN_QUOTA, LIFE_CYCLE = (
-    (ROOT / "docs" / f"{name}.md").read_text() for name in ("scheduling", "in-quota-reclaim", "life-cycle")
+SCHEDULING, IN_QUOTA, LIFE_CYCLE, OVER_TIME = (
+    (ROOT / "docs" / f"{name}.md").read_text() for name in ("scheduling", "in-quota-reclaim", "life-cycle", "over-time")
 )
 
 # What a column of an example's table shows, from a job or a queue and the whole result.
@@ -78,8 +78,8 @@ def test_an_example_of_scheduling_matches_its_table(run, text, table):
     assert_matches(table, run("plan", text))
 
 
-@pytest.mark.parametrize(("text", "table"), examples(LIFE_CYCLE))
-def test_an_example_of_the_life_cycle_matches_its_table(simulate, text, table):
+@pytest.mark.parametrize(("text", "table"), examples(LIFE_CYCLE) + examples(OVER_TIME))
+def test_an_example_that_takes_time_matches_its_table(simulate, text, table):
     assert_matches(table, simulate(text))
 
 
