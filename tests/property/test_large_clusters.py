@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from apportion_engine.session import Session
 from tests.support.engine import properties
 from tests.support.engine.clusters import large_cluster
 from tests.support.engine.regimes import AS_SHIPPED, AS_SHIPPED_LIVE
@@ -63,7 +64,7 @@ def test_hundreds_of_pending_groups(seed):
 @on_seeds(0)
 def test_so_many_pending_groups_that_they_are_sieved_on_a_small_shard(seed):
     state = state_of(cluster := large_cluster(Random(seed), nodes=24, pending=60))
-    assume(LIMITS.allows_chains(state) and LIMITS.needs_the_sieve(state))
+    assume(LIMITS.allows_chains(Session(state, 0)) and LIMITS.needs_the_sieve(Session(state, 0)))
     check_every_property(cluster, seed)
 
 

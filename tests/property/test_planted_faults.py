@@ -108,7 +108,10 @@ def test_giving_up_after_the_first_set_of_victims(monkeypatch):
 
 def test_giving_up_after_the_first_set_of_victims_on_a_large_cluster(monkeypatch):
     monkeypatch.setattr(_VictimSearch, "run", with_only_the_first_candidate)
-    case = properties.Case(large_cluster(Random(0), nodes=24, pending=10), AS_SHIPPED)
+    cluster = large_cluster(Random(0), nodes=24, pending=10)
+    for replica in (each for job in cluster["jobs"] for each in job.get("running", ())):
+        replica.pop("age", None)  # With work to lose, the sieve would find the victims.
+    case = properties.Case(cluster, AS_SHIPPED)
     properties.count_missed_jobs_node_by_node(case)
     assert case.tally["missed"] > 0.3 * (case.tally["missed"] + case.tally["served"])
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support.engine.cluster_files import read
+from tests.support.engine.cluster_files import names_in, read
 from tests.support.engine.regimes import LIVE
 from tests.support.engine.runs import Run
+from tests.support.timed import properties as timed
 from tests.support.timed.replays import CheckedReplay
 from tests.support.timed.timelines import Timeline
 
@@ -31,6 +32,18 @@ def test_a_victim_does_not_move_the_job_that_evicted_it_in_the_same_round():
     """The ledger would refuse that, and `plan` would fail."""
     run = Run(*read("victim-strikes-back-in-the-same-round"), LIVE).as_plan()
     assert {"reclaim", "consolidate"} <= {decision.rule for plan in run.plans for decision in plan}
+
+
+@pytest.mark.parametrize("name", names_in("replays"))
+def test_the_timed_properties_hold(name):
+    case = timed.Case(Timeline.from_documents(*read(name)))
+    timed.every_moment_is_sound_and_evictions_end(case)
+    timed.copies_of_the_state_agree_and_nothing_is_left_at_the_end(case)
+
+
+@pytest.mark.parametrize("name", names_in("promises"))
+def test_a_held_job_starts_by_every_time_that_it_was_shown(name):
+    timed.a_held_job_starts_by_every_time_that_it_was_shown(timed.Case(Timeline.from_documents(*read(name))))
 
 
 def test_a_failure_just_as_a_backoff_ends_starts_a_longer_one():

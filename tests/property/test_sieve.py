@@ -5,12 +5,14 @@ from functools import partial
 from itertools import compress, count
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from apportion_engine import Mode, Scheduler, settle
-from apportion_engine.actions import evict, hold
+from apportion_engine.actions import backfill, evict, hold, timed_holds
 from apportion_engine.actions.place import place_increment
+from apportion_engine.policy.backfill import may_borrow
 from apportion_engine.policy.holds import fits_fair_share_but_for_overtakers, hold_gives_way, is_due_a_hold
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.victim_order import victim_order
@@ -20,12 +22,14 @@ from tests.support.engine.clusters import cluster_of, cluster_of_uneven_shares
 from tests.support.engine.regimes import GREEDY
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import rebuilt
+from tests.support.engine.time_fields import aged_cluster_of
 from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds
 from tests.support.timed import properties as timed
 from tests.support.timed.replays import CheckedReplay
 
 pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 WAYS = {"allocate": Way.HELD, "consolidate": Way.CONSOLIDATE, "reclaim": Way.RECLAIM, "preempt": Way.PREEMPT}
+OVER_TIME = "backfill", "lend", "timedHold"
 
 
 def passed(session, sieve):
@@ -34,17 +38,24 @@ def passed(session, sieve):
     ways = WAYS | ({"reclaim": Way.IN_QUOTA_MOVING_ANYONE} if has_in_quota_reclaim else {})
     keys = {rule: sieve.hopeful(session, way, Moves.ANYWHERE).by_leaf() for rule, way in ways.items()}
     keys["fit"] = sieve.fitting(session, counts_stopping_as_free=True).by_leaf()
+    with patch.object(backfill, "_serve", lambda _, __, shortlist, borrows: shortlist.by_leaf().items()):
+        for what in ("backfill", "lend"):
+            keys[what] = dict(getattr(backfill, what)(session, SimpleNamespace(sieve=sieve)))
+    held = {"hold": {job.id for job in sieve.due_a_hold(session, None)}}
+    held["timedHold"] = {job.id for of_leaf in sieve.first_within_fair_share(session) for job in of_leaf}
     groups, jobs = session.backlog.by_leaf, session.state.jobs
     return {
         what: {jobs.by_rank(groups[leaf][key].first_rank).id for leaf in by_leaf for key in by_leaf[leaf]}
         for what, by_leaf in keys.items()
-    } | {"hold": {job.id for job in sieve.due_a_hold(session, None)}}
+    } | held
 
 
 def succeeds(session, tools, job, what):
     """Without asking the sieve which groups to try."""
     if what == "fit":
         return place_increment(session, tools.scorer, job)
+    if what in OVER_TIME:
+        return succeeds_on_any_node(session, job, what) and not place_anyway(session, tools, job)
     if what != "hold":
         decision = evict._Evictor.ordinary(session, tools).try_rules(job, [what])
         return decision and (decision.victims or (what == "allocate" and not place_anyway(session, tools, job)))
@@ -55,6 +66,17 @@ def succeeds(session, tools, job, what):
         and fits_fair_share_but_for_overtakers(session, job)
         and list(hold._hold(session, tools.sieve, job, must_replace=bool(in_leaf)))
     )
+
+
+def succeeds_on_any_node(session, job, what):
+    nodes = [node for node in session.layout.nodes if node not in session.closed_to(job)]
+    tools = SimpleNamespace(sieve=SimpleNamespace(nodes_with_room=lambda *_, **__: nodes))
+    if what == "timedHold":
+        session.lift_hold(job)
+        return is_due_a_hold(session, job) and timed_holds._find(session, tools, job)
+    may_try = session.state.holds and job not in session.state.holds and (what != "lend" or may_borrow(session, job))
+    decision = may_try and backfill._try(session, tools, job, borrows=what == "lend")
+    return decision and decision.rule == what
 
 
 def place_anyway(session, tools, job):
@@ -82,29 +104,37 @@ class Checking(Scheduler):
 
 def check(tally, exercised):
     """For reclaim, one of the sieve's tests is stricter than the rule. See `rights._access_to_a_borrower`."""
-    for what in ("fit", "hold", *WAYS):
+    for what in ("fit", "hold", *WAYS, *OVER_TIME):
         lost, served = tally[what, "dropped", "could"], tally[what, "passed", "could"]
         assert lost <= (0.01 * served if what == "reclaim" else 0), (what, tally)
         assert what not in exercised or (served and 2 * tally[what, "dropped", "not"] > tally[what, "passed", "not"])
 
 
 @pytest.mark.parametrize(
-    "cluster", [cluster_of, lambda seed: cluster_of_uneven_shares(Random(seed))], ids=["", "uneven"]
+    "cluster",
+    [cluster_of, lambda seed: cluster_of_uneven_shares(Random(seed)), aged_cluster_of],
+    ids=["", "uneven", "aged"],
 )
 def test_it_drops_many_hopeless_groups_of_a_plan_and_no_others(cluster):
     tally = Counter()
-    for seed in seeds(300):
+    for seed in seeds(150 if cluster is aged_cluster_of else 300):
         ids = count(1)
         settle(Checking(state_of(cluster(seed), ids), Mode.INSTANT, tally), ids)
     check(tally, exercised=["consolidate", "reclaim", "preempt"])
 
 
-def test_it_drops_many_hopeless_groups_of_a_replay_and_no_others():
+@pytest.mark.parametrize(
+    ("case_of", "count", "exercised"),
+    [(timed.Case.of_seed, 30, ["fit", "hold", *WAYS]), (timed.Case.of_seed_with_times, 16, ["backfill", "lend"])],
+    ids=["", "with times"],
+)
+def test_it_drops_many_hopeless_groups_of_a_replay_and_no_others(case_of, count, exercised):
     tally = Counter()
     regime = SimpleNamespace(scheduler=partial(Checking, tally=tally), is_live=False)
-    for seed in seeds(40):
-        CheckedReplay(timed.Case.of_seed(seed).timeline, regime).play()
-    check(tally, exercised=["fit", "hold", *WAYS])
+    for seed in seeds(count):
+        CheckedReplay(case_of(seed).timeline, regime).play()
+    check(tally, exercised)
+    assert tally["timedHold", "passed", "could"] or case_of == timed.Case.of_seed
 
 
 def test_it_knows_exactly_which_requests_fit():

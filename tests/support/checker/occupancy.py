@@ -64,7 +64,7 @@ class Occupancy:
         for resource, amount in enumerate(footprint.charge):
             if amount > max(free[resource], 0) and (resource != CPU or footprint.pool is None):
                 return False
-        return (footprint.pool or 0) <= self.pool[node]
+        return (footprint.pool or 0) <= max(self.pool[node], 0)
 
     def has_devices(self, node, footprint, gpus):
         gpu, devices = footprint.charge[GPU], self.devices[node]

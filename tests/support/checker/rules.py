@@ -113,8 +113,8 @@ class Rules:
             self.usage[queue], charge_of(each for group in gone for each in group if queue in each.job.queue.path)
         )
 
-    def _borrows(self, ours, theirs, their_usage, charge):
-        return not within(their_usage, self.shares.entitlement[theirs]) or (
+    def _borrows(self, ours, theirs, their_usage, charge, shares=None):
+        return not within(their_usage, (shares or self.shares).entitlement[theirs]) or (
             not within(their_usage, theirs.quota) and within(plus(self.usage[ours], charge), ours.quota)
         )
 
@@ -123,6 +123,11 @@ class Rules:
         before, freed = self._usage_without(theirs, earlier), charge_of(group)
         if not self._borrows(ours, theirs, before, charge):
             return False
+        if any(-inf < each.since < 0 and -each.since < each.job.checkpoint_every for each in group):
+            plain, leaf = self.shares.plain, self.job.queue  # Past usage alone restarts nothing that has saved nothing.
+            may_ask = within(plus(self.usage[leaf], charge), map(max, plain.fair[leaf], plain.deserved[leaf]))
+            if plain is not self.shares and not (may_ask and self._borrows(ours, theirs, before, charge, plain)):
+                return False
         if self._sort_key(theirs, minus(before, freed), before) < self._sort_key(
             ours, self.usage[ours], plus(self.usage[ours], charge)
         ):

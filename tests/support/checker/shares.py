@@ -9,14 +9,15 @@ from tests.support.checker.shard_model import GPU, NOTHING, RESOURCES, charge_of
 
 
 class Shares:
-    """`possible` are the jobs whose minimum would fit the empty shard."""
+    """`possible` are the jobs whose minimum would fit the empty shard. `plain` are the shares without past usage."""
 
-    def __init__(self, model, possible):
+    def __init__(self, model, possible, with_past_usage=True):
+        self.plain = Shares(model, possible, with_past_usage=False) if with_past_usage and model.half_life else self
         self.mode, queues = model.mode, model.queues.values()
         shared = {node for node in model.nodes.values() if node.usable and not is_reserved(model, node)}
         capacity = map(sum, zip(NOTHING, *(node.size for node in shared), strict=True))
         self.total = plus(capacity, charge_of(each for each in model.running if each.node not in shared))
-        self._factor = _factors(model)
+        self._factor = _factors(model) if with_past_usage else dict.fromkeys(queues, 1)
         runs = Counter(each.job for each in model.running)
         demands = [(each.job, each.footprint.charge) for each in model.running]
         demands += [(job, [requested * (job.replicas - runs[job]) for requested in job.estimate]) for job in possible]
