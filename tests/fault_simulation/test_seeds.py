@@ -48,6 +48,7 @@ def test_every_invariant_is_judged_and_every_fault_happens(swept):
     tally, _ = swept
     expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
     expected += ["timed holds", "starts that end before a hold", "loans", "starts in a reservation"]
+    expected += ["stopped: backfill", "stopped: reservation"]
     assert [what for what in expected if not tally[what]] == []
 
 

@@ -64,18 +64,19 @@ class Workload(NamedTuple):
         return cls(file["nodes"], first_file, commands, jobs, behaviours, set(), {})
 
 
-def _with_held_room(shards, random):
+def _with_held_room(shard, random):
     """One node is held for long enough that its idle GPUs are backfilled and lent."""
     one = {"queue": "q0", "resources": {"gpu": 1}}
     jobs = [
         {"name": "long", **one, "duration": 850, "timeLimit": 1001, "running": []},
         {"name": "wide", "queue": "q0", "resources": {"gpu": 4}, "running": []},
         {"name": "short", **one, "timeLimit": 200},
-        {"name": "borrower", **one, "duration": random.choice([0, 900])},
+        {"name": "borrower", **one, "duration": 900},
+        {"name": "another", **one, "duration": random.choice([0, 900])},
     ]
     queues = [{"name": "q0", "priority": 100, "minRuntime": 0, "resources": {}}]
     nodes = [{"name": "n0", "resources": {"gpu": 4, "cpu": 8, "memory": 32 * GIB}}]
-    return {"shards": shards, "queues": queues, "nodes": nodes, "jobs": jobs}
+    return {"shards": [shard | {"holdAfter": 0}], "queues": queues, "nodes": nodes, "jobs": jobs}
 
 
 class _Generator:
@@ -84,13 +85,13 @@ class _Generator:
         self._pick = pick = random.choice
         cluster, self._limits = cluster_of(seed), LIMITS["absent"]
         if random.random() < 0.08:
-            cluster = _with_held_room(cluster["shards"], random)
+            cluster = _with_held_room(cluster["shards"][0], random)
         elif random.random() < 0.6:
             cluster["nodes"], self._limits = cluster["nodes"][:3], LIMITS[pick(list(LIMITS))]
             with_settings(cluster, random, span_s=FAULTY_S)
             for queue in cluster["queues"]:
                 queue.pop("usedGpuHours", None)  # A live cluster measures it.
-        self.shard, self.queues = cluster["shards"][0] | {"holdAfter": pick([0, 10, 60])}, cluster["queues"]
+        self.shard, self.queues = {"holdAfter": pick([0, 10, 60])} | cluster["shards"][0], cluster["queues"]
         self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
         self.nodes = [node | {"cordoned": False} for node in self.nodes]
         self._has = {kind for kind in ("slow", "stuck", "failing", "admin", "edits") if random.random() < 0.5}

@@ -24,7 +24,7 @@ class CommitChecker:
         self.model, self._workload, self._tables, self._check = Model(), workload, tables, check
         self.on_placed = lambda attempt: None
         self._first_specs = {node["name"]: node for node in workload.nodes}
-        self._shares, self._decision = None, None
+        self._shares, self._decision, self._tally = None, None, tally
         history = History(lambda: self.model.model, workload.jobs, lambda: self.model.now_ms)
         self._log_checker = LogChecker(history, check, tally)
 
@@ -118,6 +118,7 @@ class CommitChecker:
             case changes.Stopping():
                 log_checker.changed(item)
                 log_checker.stopped(item.allocation, rows[item.allocation].rule)
+                self._tally[f"stopped: {rows[item.allocation].rule}"] += 1
             case changes.Released():
                 tracked = self.model.jobs[rows[item.allocation].job_id]
                 log_checker.changed(item)
