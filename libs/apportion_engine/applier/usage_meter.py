@@ -12,12 +12,14 @@ from apportion_engine.model.state import State
 from apportion_engine.records.changes import UsageSet
 
 _SHORTEST_PERIOD_MS, _LONGEST_PERIOD_MS, _PERIODS_PER_HALF_LIFE = 1000, 600_000, 32
+_RUNS_REMEMBERED = 8
 
 
 class UsageMeter:
     def __init__(self, state: State) -> None:
         self._state = state
         self._of_ended = Counter[str]()  # Since the last `UsageSet`.
+        self._runs_ms: list[int] = []  # The same.
 
     @property
     def due_ms(self) -> int | None:
@@ -32,6 +34,7 @@ class UsageMeter:
         """A replica counts from its launch until it has exited."""
         if self._state.settings.usage_half_life_ms and (used := self._used(allocation, now_ms)):
             self._of_ended[allocation.job.queue.name] += used
+            self._runs_ms.append(round(self._faded_ms(now_ms - max(allocation.since_ms, 0))))
 
     def read(self, now_ms: int) -> UsageSet:
         state, used, self._of_ended = self._state, self._of_ended, Counter()
@@ -39,13 +42,19 @@ class UsageMeter:
         used.update({name: int(amount * left) for name, amount in state.past_usage.by_queue.items()})
         for allocation in state.allocations.values():
             used[allocation.job.queue.name] += self._used(allocation, now_ms)
-        return UsageSet({name: used[name] for name in state.tree.by_name if used[name]}, now_ms)
+        typical_ms = state.past_usage.typical_run_ms
+        for run_ms in self._runs_ms:
+            typical_ms += (run_ms - typical_ms) // _RUNS_REMEMBERED if typical_ms else run_ms
+        self._runs_ms.clear()
+        return UsageSet({name: used[name] for name in state.tree.by_name if used[name]}, now_ms, typical_ms)
 
     @property
     def _mean_life_ms(self) -> float:
         return (self._state.settings.usage_half_life_ms or 1) / log(2)
 
     def _used(self, allocation: Allocation, now_ms: int) -> int:
-        ran_ms = max(now_ms - max(allocation.since_ms, self._state.past_usage.at_ms), 0)
-        faded_ms = -expm1(-ran_ms / self._mean_life_ms) * self._mean_life_ms
+        faded_ms = self._faded_ms(now_ms - max(allocation.since_ms, self._state.past_usage.at_ms))
         return 0 if allocation.is_nominated else round(allocation.footprint.gpu * faded_ms)
+
+    def _faded_ms(self, ran_ms: int) -> float:
+        return -expm1(-max(ran_ms, 0) / self._mean_life_ms) * self._mean_life_ms

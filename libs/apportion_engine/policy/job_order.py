@@ -16,7 +16,7 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 
 from apportion_engine.model.backlog import PendingGroup
-from apportion_engine.model.columns import plus
+from apportion_engine.model.columns import GPU, plus
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import ID_MASK
@@ -136,4 +136,6 @@ class JobOrder:
     def _order_key(self, queue: Queue, job: Job) -> OrderKey:
         after = plus(queue.allocated, self._session.layout.fit(job.shape).estimate, job.increment)
         key = order_key(queue, self._shares[queue], queue.allocated, after, self._strict_priority)
-        return with_past_usage(key, queue) if self._state.settings.usage_half_life_ms else key
+        if not self._state.settings.usage_half_life_ms:
+            return key
+        return with_past_usage(key, queue, (after[GPU] - queue.allocated[GPU]) * self._state.past_usage.typical_run_ms)

@@ -224,11 +224,15 @@ class Preemptor:
         """Whether only past usage lets it restart a victim that has saved nothing.
 
         Running lowers a queue's share. So two long jobs would otherwise evict each other in turns, and neither finish.
+        For the same reason, a victim that started while this job waited keeps its turn, unless a quota is at stake.
         """
         (ours, theirs), leaf, plain = self.subtrees(victim.job.queue), self.job.queue, self._without_past_usage
         if plain is None or not loses_all_its_run(victim.allocations, self._now_ms):
             return False
-        borrows = subtrees.borrows_above(theirs, plain[theirs], their_usage, self._stays_in_quota(ours, charge))
+        in_quota = self._stays_in_quota(ours, charge)
+        if not in_quota and min(each.since_ms for each in victim.allocations) >= self.job.waiting_since_ms:
+            return True
+        borrows = subtrees.borrows_above(theirs, plain[theirs], their_usage, in_quota)
         return not (borrows and within(plus(self.usage[leaf], charge), plain[leaf].reclaim_ceiling))
 
     def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:

@@ -40,10 +40,14 @@ class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
 
 
 class UsageSet(Record, frozen=True, tag="UsageSet"):
-    """Each queue's own past use up to this time, already faded, in thousandths of a GPU times milliseconds."""
+    """Each queue's own past use up to this time, already faded, in thousandths of a GPU times milliseconds.
+
+    `typical_run_ms` is how long the replicas that ended lately had run, faded in the same way.
+    """
 
     by_queue: dict[str, int]
     at_ms: int
+    typical_run_ms: int = 0
 
 
 class NodeSet(Record, frozen=True, tag="NodeSet"):
