@@ -1,5 +1,6 @@
 """A hold's start time is true, nothing that starts beside it delays its job, and lent room is given back."""
 
+from tests.support.checker.reservations import is_closed
 from tests.support.checker.shard_model import charge_of, plus, within
 
 
@@ -65,7 +66,8 @@ class HeldRoom:
                 others = [*history.attempts_in("overdue"), *history.held_places(but_for=[hold.job])]
                 is_owed = all(self._may_take_back(hold, it, running) for it in borrowers)
                 is_owed = is_owed and self._has_room(hold, [*self._but_for_borrowers(hold), *others])
-                is_late = is_owed and not self._has_room(hold, running)
+                is_open = not any(is_closed(history.model, it.job, it.node) for it in map(history.replica, hold.places))
+                is_late = is_owed and is_open and not self._has_room(hold, running)
                 self._check(not is_late, "backfill", f"{hold.job.name} waits only for the jobs that it lent room to")
 
     def _check_loan(self, attempt):
