@@ -1,7 +1,8 @@
 """The backfill action: start jobs in room that is held, where `policy/backfill.py` allows it.
 
 Placement sees held room as taken, so these starts are decided with preemption. The shortest jobs go first, since more
-of them fit before a hold's start, and they gain most for the room that they take.
+of them fit before a hold's start, and they gain most for the room that they take. Those that outlast every hold
+can only have what no hold needs, and get that in their usual order.
 """
 
 from collections.abc import Iterator
@@ -74,7 +75,9 @@ def lend(session: Session, tools: Tools) -> Iterator[Decision]:
 
 def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) -> Iterator[Decision]:
     until = session.work + tools.limits.work_per_rule // 2
-    keys, failed, has_started = shortlist.shortest_first(), set[object](), False
+    starts = (hold.start_ms - session.now_ms for hold in session.state.holds.values() if hold.start_ms is not None)
+    longest_ms = NEVER if borrows else max(starts, default=0)
+    keys, failed, has_started = shortlist.shortest_first(longest_ms), set[object](), False
     while keys and session.work < until:
         key = keys.pop()
         # A longer job passes no more holds. Whether it may borrow depends on its queue and its times.
@@ -95,7 +98,7 @@ def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) 
         failed.add(kind)
         if has_started:
             shortlist.sift_again()
-            left = set(shortlist.shortest_first())
+            left = set(shortlist.shortest_first(longest_ms))
             keys, has_started = [it for it in keys if it in left], False
 
 

@@ -98,10 +98,12 @@ class Shortlist:
         """Drop those that the tentative changes since have left without a chance."""
         self._rows = self._sift(self._rows)
 
-    def shortest_first(self) -> list[SchedulingKey]:
-        """By time limit and grace, and then by rank, the first last."""
+    def shortest_first(self, up_to_ms: int) -> list[SchedulingKey]:
+        """By time limit and grace, and then by rank, the first last. All that are longer than this count as equal."""
         table = self._groups.table[self._rows]
-        order = np.lexsort((*_rank_columns(table), table[:, t.TIME_LIMIT] + table[:, t.GRACE]))[::-1]
+        order = np.lexsort(
+            (*_rank_columns(table), np.minimum(table[:, t.TIME_LIMIT] + table[:, t.GRACE], up_to_ms + 1))
+        )[::-1]
         keys: list[SchedulingKey] = self._groups.keys[self._rows[order]].tolist()
         return keys
 
