@@ -10,7 +10,7 @@ import pytest
 
 from apportion_engine.session import Session
 from tests.support.engine import properties
-from tests.support.engine.clusters import large_cluster
+from tests.support.engine.clusters import large_cluster, without_ages
 from tests.support.engine.regimes import AS_SHIPPED, AS_SHIPPED_LIVE
 from tests.support.engine.runs import Run, state_of
 from tests.support.sweep import IS_LONG_RUN, NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
@@ -63,7 +63,7 @@ def test_hundreds_of_pending_groups(seed):
 
 @on_seeds(0)
 def test_so_many_pending_groups_that_they_are_sieved_on_a_small_shard(seed):
-    state = state_of(cluster := large_cluster(Random(seed), nodes=24, pending=60))
+    state = state_of(cluster := without_ages(large_cluster(Random(seed), nodes=24, pending=60)))
     assume(LIMITS.allows_chains(Session(state, 0)) and LIMITS.needs_the_sieve(Session(state, 0)))
     check_every_property(cluster, seed)
 

@@ -24,7 +24,7 @@ from tests.support import strategies
 from tests.support.checker.plan_checker import ViolationError
 from tests.support.engine import properties, states
 from tests.support.engine.cluster_files import check_drawn
-from tests.support.engine.clusters import large_cluster, small_cluster
+from tests.support.engine.clusters import large_cluster, small_cluster, without_ages
 from tests.support.engine.regimes import AS_SHIPPED
 from tests.support.timed import properties as timed
 
@@ -108,10 +108,7 @@ def test_giving_up_after_the_first_set_of_victims(monkeypatch):
 
 def test_giving_up_after_the_first_set_of_victims_on_a_large_cluster(monkeypatch):
     monkeypatch.setattr(_VictimSearch, "run", with_only_the_first_candidate)
-    cluster = large_cluster(Random(0), nodes=24, pending=10)
-    for replica in (each for job in cluster["jobs"] for each in job.get("running", ())):
-        replica.pop("age", None)  # With work to lose, the sieve would find the victims.
-    case = properties.Case(cluster, AS_SHIPPED)
+    case = properties.Case(without_ages(large_cluster(Random(0), nodes=24, pending=10)), AS_SHIPPED)
     properties.count_missed_jobs_node_by_node(case)
     assert case.tally["missed"] > 0.3 * (case.tally["missed"] + case.tally["served"])
 

@@ -43,6 +43,13 @@ def large_cluster(random, nodes, pending):
     return _Generator(random).large_cluster(nodes, pending)
 
 
+def without_ages(cluster):
+    """Stopping a replica then loses nothing, so chains of moves are tried on more allocations."""
+    for replica in (each for job in cluster["jobs"] for each in job.get("running", ())):
+        replica.pop("age", None)
+    return cluster
+
+
 class _Generator:
     """Each cluster has only some of the features, since one that had them all would seldom stress any."""
 
