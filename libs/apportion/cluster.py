@@ -124,7 +124,7 @@ class Shard(Input):
         description="The GPU time that moves may throw away for each GPU that they let start, or `unlimited`.",
     )
     max_patience: Duration = Field(
-        default=timedelta(hours=12),
+        default=timedelta(hours=4),
         description="While jobs keep ending, how long a job may wait for room before it throws others' work away.",
     )
     usage_half_life: Duration | None = Field(

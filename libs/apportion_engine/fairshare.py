@@ -49,7 +49,7 @@ def compute_shares(state: State) -> Shares:
     capacity = layout.capacity
     reserved = layout.reserved.nodes(state.reservations.begun)
     for node in reserved.intersection(layout.nodes) if reserved else ():  # They are not there to be shared.
-        capacity = plus(capacity, tuple((state.columns.index[it], of) for it, of in node.spec.hardware.resources), -1)
+        capacity = plus(capacity, state.offered_by(node), -1)
     for node in reserved.union(layout.unusable):  # What runs on these counts as usage, so it counts as capacity too.
         for allocation in node.allocations:
             capacity = plus(capacity, allocation.footprint.charge)

@@ -76,7 +76,7 @@ def test_the_seeds_reach_every_rule():
 
 
 @needs_many_seeds
-@pytest.mark.parametrize(("regime", "bar"), [(EXHAUSTIVE, 0.03), (NO_CHAINS, 0.25)], ids=str)
+@pytest.mark.parametrize(("regime", "bar"), [(EXHAUSTIVE, 0.03), (NO_CHAINS, 0.05)], ids=str)
 def test_few_decisions_have_victims_that_lose_more_than_others_would(regime, bar):
     case_of = partial(untimed.Case.of_crowded_seed, regime=regime)
     tally, failures = sweep(case_of, [untimed.count_cheaper_victims], seeds(150))

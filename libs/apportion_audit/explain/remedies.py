@@ -23,7 +23,6 @@ from apportion_engine import (
     Decision,
     Job,
     QueueBounds,
-    ReservationSpec,
     State,
     WhatIf,
     access_of,
@@ -134,22 +133,13 @@ class RemedyFinder:
             yield in_its_terms(self._survey, "Submit it with minReplicas 1"), self._with_job(min_replicas=1)
 
     def _without_reservations(self) -> Iterator[tuple[str, str]]:
-        """The fewest of those that keep it off nodes, taken in the order in which they end."""
-        state, current = self._state, self._state.reservations
-        closed = sorted(access_of(state, self._job, self._now_ms).closed, key=lambda it: it.until_ms)
-
-        def without(gone: list[ReservationSpec]) -> str | None:
-            state.apply(replace(current, reservations=tuple(it for it in current.reservations if it not in gone)))
-            how = self._how_it_starts()
-            state.apply(current)
-            return how
-
-        if closed and without(closed):
-            gone = closed[: bisect_left(range(len(closed)), True, key=lambda count: bool(without(closed[:count])))]
-            gone = gone[-1:] if without(gone[-1:]) else gone
-            if how := without(gone):
-                names = f"reservation{'s' * (len(gone) > 1)} {some([it.name for it in gone])}"
-                yield f"Wait {time_to(self._survey, gone[-1].until_ms)} for the end of {names}", how
+        """The first end of a reservation at which it could start."""
+        if not access_of(self._state, self._job, self._now_ms).closed:
+            return
+        for each in sorted(self._state.reservations.reservations, key=lambda it: it.until_ms)[:_MAX_TRIES]:
+            if how := self._how_it_starts(max(each.until_ms - self._now_ms, 0)):
+                yield f"Wait {time_to(self._survey, each.until_ms)} for the end of reservation {each.name}", how
+                return
 
     def _with_more_move_loss(self) -> Iterator[tuple[str, str | None]]:
         def with_loss(loss_ms: int | None) -> str | None:

@@ -1,17 +1,20 @@
 """The backfill action: start jobs in room that is held, where `policy/backfill.py` allows it.
 
-Placement sees held room as taken, so these starts are decided with preemption. The shortest jobs go first, since more
+Placement sees held room as taken, so these starts are decided with preemption. Queues take their usual turns.
+In each, the shortest jobs go first, since more
 of them fit before a hold's start, and they gain most for the room that they take. Those that outlast every hold
 can only have what no hold needs, and get that in their usual order.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.devices import bind_in
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Job
+from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.policy.backfill import (
     SHORTEST_LOAN_MS,
@@ -22,6 +25,8 @@ from apportion_engine.policy.backfill import (
     may_lend_for_ms,
 )
 from apportion_engine.policy.holds import slack_ms
+from apportion_engine.policy.job_order import queue_key
+from apportion_engine.policy.queue_order import Tournament
 from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
 from apportion_engine.sieve import Only, Shortlist
@@ -74,38 +79,35 @@ def lend(session: Session, tools: Tools) -> Iterator[Decision]:
 
 
 def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) -> Iterator[Decision]:
+    if not shortlist:
+        return
     until = session.work + tools.limits.work_per_rule // 2
     starts = (hold.start_ms - session.now_ms for hold in session.state.holds.values() if hold.start_ms is not None)
-    longest_ms = NEVER if borrows else max(starts, default=0)
-    keys, failed, has_started = shortlist.shortest_first(longest_ms), set[object](), False
-    while keys and session.work < until:
-        key = keys.pop()
-        # A longer job passes no more holds. Whether it may borrow depends on its queue and its times.
-        kind = (
-            key.shape,
-            key.increment,
-            key.queue,
-            key.preemptible,
-            borrows and (not key.time_limit_ms, key.checkpoint_ms),
-        )
-        if kind in failed or not (job := _first_job(session, key)) or (borrows and not may_borrow(session, job)):
-            continue
+    keys, failed = shortlist.by_leaf(NEVER if borrows else max(0, *starts)), set[object]()
+
+    def kind_of(key: SchedulingKey) -> object:
+        """If a job fails, a longer one of its kind does too."""
+        may_borrow_alike = borrows and (not key.time_limit_ms, key.checkpoint_ms)
+        return key.shape, key.increment, key.queue, key.preemptible, may_borrow_alike
+
+    def first_in(leaf: Queue) -> Job | None:
+        while keys[leaf]:
+            group = (
+                None if kind_of(keys[leaf][-1]) in failed else session.backlog.by_leaf.get(leaf, {}).get(keys[leaf][-1])
+            )
+            for job in map(session.state.jobs.by_rank, group.read_after(None) if group else ()):
+                if job not in session.state.stopping and (not borrows or may_borrow(session, job)):
+                    return job
+            keys[leaf].pop()
+        return None
+
+    queues = Tournament({leaf: first_in(leaf) for leaf in keys}, partial(queue_key, session))
+    while session.work < until and (job := queues.winner):
         if decision := _try(session, tools, job, borrows):
-            keys.append(key)
-            has_started = True
             yield decision
-            continue
-        failed.add(kind)
-        if has_started:
-            shortlist.sift_again()
-            left = set(shortlist.shortest_first(longest_ms))
-            keys, has_started = [it for it in keys if it in left], False
-
-
-def _first_job(session: Session, key: SchedulingKey) -> Job | None:
-    group = session.backlog.by_leaf.get(key.queue, {}).get(key)
-    jobs = map(session.state.jobs.by_rank, group.read_after(None) if group else ())
-    return next((job for job in jobs if job not in session.state.stopping), None)
+        else:
+            failed.add(kind_of(job.key))
+        queues.enter(job.queue, first_in(job.queue))
 
 
 def _try(session: Session, tools: Tools, job: Job, borrows: bool) -> Decision | None:

@@ -1,19 +1,18 @@
 """The sets of victims that lose less work than the one that victim order gives, on a small shard.
 
-Two things keep a cheap victim from only passing the loss on. One whose queue runs a job of a lower priority would go on
-to preempt that, so it costs that job's loss too. And no victim comes from a subtree that is better protected than those
-which victim order has needed, since it would reclaim from those. Where jobs are patient (`policy/patience.py`), a
-victim would rather wait, so only quotas and queue priorities count.
+A cheap victim is no gain if it only passes the loss on. So one that could go on to evict another candidate costs that
+one's loss too, unless jobs are patient (`policy/patience.py`), when it would rather wait. And an in-quota reclaim takes
+from no subtree that is better protected than those which victim order has needed.
 
 `sieve/cheapest.py` does the same for a large shard, more roughly.
 """
 
 from collections.abc import Iterable
-from itertools import groupby
 
 from apportion_engine.actions.candidates import by_node
 from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.model.columns import GPU, UNBOUNDED, within
+from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
@@ -28,12 +27,12 @@ def cheaper_sets(
     session: Session, scorer: Scorer, preemptor: Preemptor, check: FitCheck, usual: Scenario | None
 ) -> list[list[VictimGroup]]:
     """The cheapest first. `usual` is what victim order gives, and must not be in effect."""
-    leaves, are_patient = preemptor.victim_leaves(), session.state.are_jobs_patient(session.now_ms)
-    if usual and preemptor.reclaims and usual.evicted:
-        last = max(victim_tier(preemptor, victim.job.queue, are_patient) for victim in usual.evicted)
-        leaves = [leaf for leaf in leaves if victim_tier(preemptor, leaf, are_patient) <= last]
+    leaves = preemptor.victim_leaves()
+    if usual and preemptor.rule == "inQuotaReclaim" and usual.evicted:
+        last = max(victim_tier(preemptor, victim.job.queue)[:2] for victim in usual.evicted)
+        leaves = [leaf for leaf in leaves if victim_tier(preemptor, leaf)[:2] <= last]
     candidates = list(victim_order(session, preemptor, leaves))
-    costs = _costs(preemptor, {*candidates, *(usual.victims if usual else ())}, are_patient)
+    costs = _costs(session, preemptor, {*candidates, *(usual.victims if usual else ())})
     if not any(costs.values()):
         return []
     most = sum(map(costs.__getitem__, usual.victims)) if usual else UNBOUNDED
@@ -52,31 +51,35 @@ def cheaper_sets(
     return search.found[::-1][:_MAX_SETS]
 
 
-def victim_tier(preemptor: Preemptor, leaf: Queue, are_patient: bool) -> tuple[int, int, bool]:
+def victim_tier(preemptor: Preemptor, leaf: Queue) -> tuple[int, int, bool]:
     """How well its subtree is protected, as in queue order. One that is within its entitlement could reclaim."""
     theirs = preemptor.subtrees(leaf)[1]
     usage, priority = preemptor.usage[theirs], theirs.spec.priority
     in_quota, is_entitled = (
         within(usage, theirs.quota),
-        not are_patient and within(usage, preemptor.shares[theirs].entitlement),
+        within(usage, preemptor.shares[theirs].entitlement),
     )
     return (priority, in_quota, is_entitled) if preemptor.strict_priority else (in_quota, priority, is_entitled)
 
 
-def _costs(preemptor: Preemptor, victims: Iterable[VictimGroup], are_patient: bool) -> dict[VictimGroup, int]:
-    costs, least_in = dict[VictimGroup, int](), dict[Queue, int]()
-    in_order = sorted(victims, key=_queue_and_priority)
-    for _, equals in groupby(in_order, _queue_and_priority):
-        losses = {victim: preemptor.loss(victim) for victim in equals}
-        leaf, least = next(iter(losses)).job.queue, min(losses.values())
-        knock_on = 0 if are_patient or preemptor.rule == "consolidate" else least_in.get(leaf, 0)
-        costs |= {victim: loss + knock_on for victim, loss in losses.items()}
-        least_in[leaf] = min(least_in.get(leaf, least), least)
-    return costs
+def _costs(session: Session, preemptor: Preemptor, victims: Iterable[VictimGroup]) -> dict[VictimGroup, int]:
+    losses = {victim: preemptor.loss(victim) for victim in victims}
+    if preemptor.rule == "consolidate" or not any(losses.values()) or session.state.are_jobs_patient(session.now_ms):
+        return losses
+    tiers = {leaf: victim_tier(preemptor, leaf) for leaf in {victim.job.queue for victim in losses}}
+    cheapest_first = sorted(losses, key=losses.__getitem__)
 
+    def could_evict(job: Job, other: VictimGroup) -> bool:
+        if other.job.queue is job.queue:
+            is_weaker = other.job.record.priority < job.record.priority
+        else:
+            is_weaker = tiers[other.job.queue] < tiers[job.queue]
+        return is_weaker and any(session.layout.fit(job.shape).options_on(each.node) for each in other.allocations)
 
-def _queue_and_priority(victim: VictimGroup) -> tuple[int, int]:
-    return victim.job.queue.index, victim.job.record.priority
+    return {
+        victim: loss + next((losses[other] for other in cheapest_first if could_evict(victim.job, other)), 0)
+        for victim, loss in losses.items()
+    }
 
 
 class _Search:

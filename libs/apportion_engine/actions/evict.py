@@ -9,7 +9,7 @@ The rules are tried from the mildest to the harshest, each for all waiting jobs 
 Say `vision` is 4 GPUs below its quota, its job `train` needs 4, and `batch` has borrowed them. Under "reclaim":
 
 1. The sieve drops the jobs that have no chance, and `policy/job_order.py` gives the first of the rest, `train`.
-2. `policy/eligibility.py` checks that it may try this rule: `vision` would stay within its fair share.
+2. `attempt.py` asks `policy/eligibility.py` whether it may try this rule: `vision` would stay within its fair share.
 3. `policy/preemptor.py` says whom it may take from: `batch`, which is above its entitlement.
 4. `candidates.py`, or on a large shard `walks.py`, lists the jobs of `batch`, the most expendable first.
 5. `victim_search.py` takes from that list until `train` fits, and `reprieve.py` puts back or moves all that it can.
@@ -19,31 +19,22 @@ The ledger makes a `Preemptor` of its own and checks that decision again (`appli
 victims to stop, nominates `train` for their GPUs, and launches it when they have exited (`applier/applier.py`).
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
 from apportion.views import Rule
+from apportion_engine.actions.attempt import Attempts, decision_of, victim_of
 from apportion_engine.actions.backfill import backfill, claim_holds
-from apportion_engine.actions.exhaustive_search import ExhaustiveSearch
 from apportion_engine.actions.place import place_increment
-from apportion_engine.actions.reprieve import restore_scenario
 from apportion_engine.actions.search_budget import SearchBudget, Sweep
 from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.actions.tools import Tools
-from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
-from apportion_engine.model.entities import BY_ID, Allocation, Hold, Job
+from apportion_engine.model.entities import BY_ID, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.eligibility import may_have_victims, may_try
-from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
-from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
-from apportion_engine.policy.patience import most_loss
-from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario
-from apportion_engine.policy.subtrees import job_outranks
-from apportion_engine.records.decisions import Decision, Victim
+from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
 from apportion_engine.sieve import Moves, Way
 
@@ -51,17 +42,14 @@ RULES: tuple[Rule, ...] = ("allocate", "consolidate", "reclaim", "preempt")
 """Placement sees held resources as taken, so the jobs that may use them start here, under the rule "allocate"."""
 
 _WITH_VICTIMS = RULES[1:]
-_EXHAUSTIVE_SEARCH_BUDGET, _EXHAUSTIVE_JOBS = 2000, 100
+_EXHAUSTIVE_JOBS = 100
 _NEWEST_GROUPS = 64
-_STEPS_PER_JOB, _STEPS_PER_SEARCH = 8, 30
-
-_Search = Callable[[Preemptor], Scenario | None]
-"""Finds a scenario that the preemptor allows, and leaves it in effect in the session."""
+_STEPS_PER_JOB = 8
 
 
 def evict(session: Session, tools: Tools, budget: SearchBudget | None) -> Iterator[Decision]:
     """Each decision stays in effect in the session. Without a budget, it searches for every job that waits."""
-    savepoint, evictor = session.savepoint(), _Evictor.ordinary(session, tools)
+    savepoint, evictor = session.savepoint(), _Evictor(session, tools, Attempts.ordinary(session, tools))
     if budget:
         budget.begin_round(session.state.version)
     session.evicted_for.clear()
@@ -80,7 +68,7 @@ def evict(session: Session, tools: Tools, budget: SearchBudget | None) -> Iterat
     yield from _stop_broken_gangs(session)
     if session.savepoint() == savepoint and tools.limits.is_small(session.state):
         # A last resort, for one decision only: after any change, the ordinary search comes first again.
-        serve = _Evictor.exhaustive(session, tools).serve_the_first
+        serve = _Evictor(session, tools, Attempts.exhaustive(session, tools)).serve_the_first
         yield from islice(chain.from_iterable(map(serve, _WITH_VICTIMS)), 1)
 
 
@@ -88,43 +76,26 @@ def reclaim_between(
     session: Session, tools: Tools, waiting: Collection[Queue], running: Collection[Queue]
 ) -> Iterator[Decision]:
     """Reclaim only for the jobs that wait in some leaves, and only from others. Its cost is that of those leaves."""
-
-    def search(preemptor: Preemptor) -> Scenario | None:
-        return find_victims(session, tools, preemptor, _with_victims(session, preemptor, running))
-
     by_leaf = session.backlog.by_leaf
     order = JobOrder(session, keys_by_leaf(group for leaf in waiting for group in by_leaf.get(leaf, {}).values()))
-    return _Evictor(session, tools, search).serve("reclaim", order)
+    return _Evictor(session, tools, Attempts.among(session, tools, running)).serve("reclaim", order)
 
 
 def decide_for(session: Session, tools: Tools, job: Job) -> Decision | None:
     """How the job would start its next increment, if it were first in the order."""
     if started := place_increment(session, tools.scorer, job):
-        return _decision(job, "allocate", Scenario(started, {}), ())
-    evictors = [_Evictor.ordinary(session, tools)]
-    if tools.limits.is_small(session.state):
-        evictors.append(_Evictor.exhaustive(session, tools))
-    return next(filter(None, (evictor.try_rules(job, RULES) for evictor in evictors)), None)
+        return decision_of(job, "allocate", Scenario(started, {}), ())
+    kinds = [Attempts.ordinary, *[Attempts.exhaustive] * tools.limits.is_small(session.state)]
+    return next(filter(None, (kind(session, tools).try_rules(job, RULES) for kind in kinds)), None)
 
 
 class _Evictor:
-    """Serves waiting jobs with one kind of search."""
+    """Gives each waiting job its attempt, in order."""
 
-    def __init__(self, session: Session, tools: Tools, search: _Search) -> None:
-        self._session, self._tools, self._search = session, tools, search
+    def __init__(self, session: Session, tools: Tools, attempts: Attempts) -> None:
+        self._session, self._tools, self._try_rules = session, tools, attempts.try_rules
         self._uses_the_sieve = tools.limits.needs_the_sieve(session)
         self._failed_at: dict[object, int] = {}  # Keys that differ only in their times have the same victims.
-
-    @classmethod
-    def ordinary(cls, session: Session, tools: Tools) -> "_Evictor":
-        if not tools.limits.allows_chains(session):
-            return cls(session, tools, lambda it: find_victims_with_the_sieve(session, tools, it))
-        return cls(session, tools, lambda it: find_victims(session, tools, it, _with_victims(session, it)))
-
-    @classmethod
-    def exhaustive(cls, session: Session, tools: Tools) -> "_Evictor":
-        search = ExhaustiveSearch(session, _EXHAUSTIVE_SEARCH_BUDGET).search
-        return cls(session, tools, lambda it: search(it, _with_victims(session, it)))
 
     def serve(self, rule: Rule, order: JobOrder | None = None) -> Iterator[Decision]:
         """Try one rule for each job that waits, in order."""
@@ -149,7 +120,7 @@ class _Evictor:
         for job in sorted(state.holds, key=BY_ID):
             group = self._session.backlog.by_leaf.get(job.queue, {}).get(job.key) if job.increment else None
             is_behind = group and group.first_rank != job.rank and job in state.holds and job not in state.stopping
-            if is_behind and (decision := self._try_rule(job, "allocate")):
+            if is_behind and (decision := self._try_rules(job, ["allocate"])):
                 yield decision
 
     def _serve_some(
@@ -169,6 +140,9 @@ class _Evictor:
         keys = (
             self._tools.sieve.everything().by_leaf() if self._uses_the_sieve else keys_by_leaf(session.backlog.groups())
         )
+        if not session.state.reservations.reservations:  # Of keys that differ only in their times, the best will do.
+            best = {key.without_times: key for its in keys.values() for key in its}
+            keys = {leaf: [key for key in its if best[key.without_times] is key] for leaf, its in keys.items()}
         order = JobOrder(session, keys)
         for _ in range(_EXHAUSTIVE_JOBS):
             if (job := order.first) and (decision := self._serve_one(order, job, [rule], None)):
@@ -177,11 +151,8 @@ class _Evictor:
     def repair_broken_gangs(self, rules: Sequence[Rule]) -> Iterator[Decision]:
         """A broken gang is about to be stopped, so it cannot wait for its turn under the rules that were cut short."""
         for job in sorted(self._session.backlog.broken, key=BY_ID) if rules else ():
-            if job.is_broken and job.increment and (repair := self.try_rules(job, rules)):
+            if job.is_broken and job.increment and (repair := self._try_rules(job, rules)):
                 yield repair
-
-    def try_rules(self, job: Job, rules: Sequence[Rule]) -> Decision | None:
-        return next(filter(None, (self._try_rule(job, rule) for rule in rules)), None)
 
     def _order(self, rule: Rule, sweep: Sweep | None, newest: int = 0) -> JobOrder | None:
         """None if no job could use the rule."""
@@ -202,19 +173,10 @@ class _Evictor:
     def _serve_one(self, order: JobOrder, job: Job, rules: Sequence[Rule], sweep: Sweep | None) -> Decision | None:
         session, state = self._session, self._session.state
         session.work += _STEPS_PER_JOB
-        alike = (
-            rules[-1],
-            job.shape,
-            job.queue,
-            job.increment,
-            job.min_remaining,
-            job.record.preemptible,
-            session.access(job),
-        )
-        is_hopeless = self._failed_at.get(alike) == session.savepoint() or not session.layout.fit(
-            job.shape
-        ).could_ever_fit(job.increment)
-        if not is_hopeless and (decision := self.try_rules(job, rules)):
+        alike = rules[-1], job.key.without_times, session.access(job)
+        has_a_chance = session.layout.fit(job.shape).could_ever_fit(job.increment)
+        has_a_chance = has_a_chance and self._failed_at.get(alike) != session.savepoint()
+        if has_a_chance and (decision := self._try_rules(job, rules)):
             order.update(job)
             session.evicted_for.update((victim.job, job.id) for victim in decision.victims if not victim.moves_to)
             for leaf in {state.jobs[victim.job].queue for victim in decision.victims}:
@@ -230,98 +192,10 @@ class _Evictor:
         order.skip(job, alone)
         return None
 
-    def _try_rule(self, job: Job, rule: Rule) -> Decision | None:
-        session = self._session
-        if rule != "allocate" and not may_try(session, job, rule):
-            return None
-        savepoint, holders = session.savepoint(), holders_yielding_to(session, job) if session.state.holds else []
-        others = {holder: session.state.holds[holder] for holder in holders if holder is not job}
-        for holder in holders:
-            session.lift_hold(holder)
-        if rule == "allocate" and holders and (started := place_increment(session, self._tools.scorer, job)):
-            return self._decide(job, rule, Scenario(started, {}), others)
-        for preemptor in self._preemptors(job, rule) if rule != "allocate" else ():
-            session.work += _STEPS_PER_SEARCH
-            before = session.savepoint()
-            if scenario := self._search(preemptor):
-                if self._had_better_wait(job, scenario, before, had_a_hold=job in holders) or is_too_late(
-                    session, scenario
-                ):
-                    break
-                if moves := self._moves_that_lose_less(preemptor, scenario, before):
-                    return self._decide(job, "consolidate", moves, others)
-                return self._decide(job, preemptor.rule, scenario, others)
-        session.roll_back(savepoint)
-        return None
-
-    def _decide(self, job: Job, rule: Rule, scenario: Scenario, lifted: dict[Job, Hold]) -> Decision:
-        """Of the holds that were lifted for the search, the timed ones come back where they are not in its way."""
-        session, started = self._session, list(chain(scenario.started, *scenario.victims.values()))
-        nodes = {each.node for each in started}
-        for holder, hold in lifted.items():
-            if hold.start_ms is not None and nodes.isdisjoint(node for node, _, _ in hold.bindings):
-                savepoint = session.savepoint()
-                session.set_hold(holder, hold)
-                if any(exceeded_bound(each.job, each.footprint.charge, replicas=0) for each in started):
-                    session.roll_back(savepoint)
-        return _decision(job, rule, scenario, tuple(it.id for it in lifted if it not in session.state.holds))
-
-    def _moves_that_lose_less(self, preemptor: Preemptor, scenario: Scenario, savepoint: int) -> Scenario | None:
-        """Patience may have kept the job from moves that are cheaper than this. If so, they take its place."""
-        session, job, loss = self._session, preemptor.job, sum(map(preemptor.loss, scenario.victims))
-        if preemptor.rule == "consolidate" or not loss:
-            return None
-        session.roll_back(savepoint)
-        if most_loss(session, job, "consolidate") < loss and may_try(session, job, "consolidate"):
-            session.work += _STEPS_PER_SEARCH
-            if moves := self._search(Preemptor(session, job, "consolidate", most_loss=loss)):
-                return moves
-        restore_scenario(session, scenario)
-        return None
-
-    def _had_better_wait(self, job: Job, scenario: Scenario, savepoint: int, had_a_hold: bool) -> bool:
-        """The scenario stays in effect either way."""
-        session = self._session
-        if not scenario.victims or not (
-            session.state.ends or any(it.job.record.time_limit_ms for it in scenario.victims)
-        ):
-            return False
-        session.roll_back(savepoint)
-        with_room = partial(self._tools.sieve.nodes_with_room, session, job)
-        waits = ends_make_room_as_soon(session, job, scenario.victims, with_room, had_a_hold)
-        restore_scenario(session, scenario)
-        return waits
-
-    def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
-        """The ways to search under a rule, the mildest first."""
-        session = self._session
-        yield Preemptor(session, job, rule, most_loss=most_loss(session, job, rule))
-        may_outrank = rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled"
-        if may_outrank and any(job_outranks(session, job, leaf) for leaf in session.backlog.running):
-            yield Preemptor(session, job, "inQuotaReclaim")
-            yield Preemptor(session, job, "inQuotaReclaim", moves_anyone=True)
-
-
-def _with_victims(session: Session, preemptor: Preemptor, among: Collection[Queue] = ()) -> list[Queue]:
-    """The leaves that run preemptible jobs and that its rule could concern, among these or else among all."""
-    running = session.backlog.running
-    return [it for it in ([preemptor.job.queue] if preemptor.rule == "preempt" else among or running) if it in running]
-
 
 def _stop_broken_gangs(session: Session) -> Iterator[Decision]:
     """A gang that is still below its minimum does no useful work, so the rest of it is stopped."""
     for job in sorted(session.backlog.broken, key=BY_ID):
         allocations = job.in_replica_order()
         session.stop_all(allocations)
-        yield Decision("brokenGang", job.id, (), (_victim(allocations, ()),))
-
-
-def _decision(job: Job, rule: Rule, scenario: Scenario, lifted_holds: tuple[int, ...]) -> Decision:
-    victims = tuple(_victim(group.allocations, moved_to) for group, moved_to in scenario.victims.items())
-    placements = tuple(each.placement for each in scenario.started)
-    return Decision(rule if victims else "allocate", job.id, placements, victims, lifted_holds)
-
-
-def _victim(allocations: Sequence[Allocation], moved_to: Sequence[Allocation]) -> Victim:
-    replicas = tuple([(each.replica, each.node.name) for each in allocations])
-    return Victim(allocations[0].job.id, replicas, tuple([each.placement for each in moved_to]))
+        yield Decision("brokenGang", job.id, (), (victim_of(allocations, ()),))

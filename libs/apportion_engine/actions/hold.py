@@ -12,7 +12,7 @@ from apportion_engine.model.free_resources import shift
 from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Share
 from apportion_engine.policy.admission import exceeded_bound
-from apportion_engine.policy.forecast import closed_to_a_hold
+from apportion_engine.policy.hold_bounds import closed_to_a_hold
 from apportion_engine.policy.holds import (
     are_paused,
     fits_fair_share_but_for_overtakers,

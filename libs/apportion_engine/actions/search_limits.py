@@ -19,8 +19,9 @@ class SearchLimits(NamedTuple):
     """Up to this, a search goes through all victims in Python, and tries chains of moves: A makes room for B, which
     makes room for the job. Above it, the sieve finds the nodes, and a job is moved only to what is free."""
 
+    chain_nodes_with_loss: int = 16
     chain_allocations_with_loss: int = 64
-    """The same once stopping a replica loses work. The rules then refuse most chains, after a long search."""
+    """The same, up to both of these, once stopping a replica loses work. The rules then refuse most chains."""
 
     unsieved_nodes: int = 16
     unsieved_groups: int = 32
@@ -46,9 +47,11 @@ class SearchLimits(NamedTuple):
         allocations = session.state.allocations.values()
         if len(allocations) > self.chain_allocations:
             return False
-        return len(allocations) <= self.chain_allocations_with_loss or not any(
-            lost_ms(it, session.now_ms) for it in allocations
+        is_small = (
+            len(allocations) <= self.chain_allocations_with_loss
+            and len(session.state.nodes) <= self.chain_nodes_with_loss
         )
+        return is_small or not any(lost_ms(each, session.now_ms) for each in allocations)
 
     def is_small(self, state: State) -> bool:
         return len(state.nodes) <= self.exhaustive_nodes and len(state.allocations) <= self.exhaustive_allocations

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.devices import bind_in
 from apportion_engine.model.entities import BY_ID, Binding, Hold, Job, placements_of
-from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import Room, earliest_room
-from apportion_engine.policy.holds import has_waited_longer, hold_gives_way, is_due_a_hold, new_hold
+from apportion_engine.policy.holds import could_get_a_hold, has_waited_longer, hold_gives_way, is_due_a_hold, new_hold
 from apportion_engine.records.decisions import Decision
 from apportion_engine.records.values import WHOLE_GPU
 from apportion_engine.session import Session
@@ -36,7 +35,7 @@ class TimedHolds:
     def make(self, session: Session, tools: Tools, victims: Collection[int]) -> Iterator[Decision]:
         """Apart from this round's `victims`. A hold is made anew if jobs have ended early, and it can start sooner."""
         state, until = session.state, session.work + tools.limits.work_per_rule
-        jobs = _first_of_each_leaf(session, tools, victims) if state.ends else []
+        jobs = _first_of_each_leaf(session, tools, victims) if state.ends or state.reservations.reservations else []
         self._tries = {job: self._tries[job] for job in jobs if job in self._tries}
         for job in sorted(jobs, key=lambda job: (job.waiting_since_ms, job.id)):
             if session.work < until and self._is_worth_a_try(session, tools, job):
@@ -62,11 +61,12 @@ def _first_of_each_leaf(session: Session, tools: Tools, victims: Collection[int]
     state, firsts = session.state, list[Job]()
     holder_in = {holder.queue: holder for holder in state.holds}
     for jobs in tools.sieve.first_within_fair_share(session):
-        job = next((it for it in jobs if it not in state.stopping and not keeps_failing(session, it)), None)
+        job = next((it for it in jobs if could_get_a_hold(session, it)), None)
         if job is None:
             continue
         holder = holder_in.get(job.queue, job)
-        if holder is not job and not (is_due_a_hold(session, job) and hold_gives_way(session, holder, job)):
+        is_promised = holder in state.holds and state.holds[holder].start_ms is not None
+        if is_promised and not (is_due_a_hold(session, job) and hold_gives_way(session, holder, job)):
             job = holder
         if job.id not in victims and is_due_a_hold(session, job):
             firsts.append(job)
@@ -105,7 +105,7 @@ def _try(session: Session, tools: Tools, job: Job) -> Generator[Decision, None, 
 
 
 def _find(session: Session, tools: Tools, job: Job) -> Hold | None:
-    room = earliest_room(session, job, tools.sieve.nodes_with_room(session, job), for_a_hold=True)
+    room = earliest_room(session, job, tools.sieve.nodes_with_room(session, job, with_reserved=True), for_a_hold=True)
     if room is None or room.at_ms <= session.now_ms:  # If it fits now, the next round starts it.
         return None
     return new_hold(session, job, _bindings(session, job, room), is_timed=True)

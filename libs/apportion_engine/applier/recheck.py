@@ -14,7 +14,7 @@ from apportion.views import Eviction
 from apportion_engine.model.entities import Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
-from apportion_engine.policy.eligibility import keeps_failing
+from apportion_engine.policy.eligibility import may_have_victims
 from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import are_paused, holders_yielding_to, is_due_a_hold, new_hold
 from apportion_engine.policy.preemptor import Preemptor
@@ -60,7 +60,9 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
         return _start_one_replica(session, job, decision.placements[0], ids)
     preemptor = None
     if decision.victims:
-        if decision.rule not in ("consolidate", "reclaim", "inQuotaReclaim", "preempt") or keeps_failing(session, job):
+        if decision.rule not in ("consolidate", "reclaim", "inQuotaReclaim", "preempt") or not may_have_victims(
+            session, job
+        ):
             raise RefusedError("the job may have no victims")
         leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
         preemptor = Preemptor(session, job, decision.rule, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
@@ -156,8 +158,8 @@ def _admitted_binding(session: Session, job: Job, placement: Placement) -> Bindi
     return node, footprint, gpus
 
 
-def _binding(session: Session, job: Job, placement: Placement) -> Binding:
-    if (node := session.state.nodes.get(placement.node)) and node not in session.closed_to(job):
+def _binding(session: Session, job: Job, placement: Placement, starts_now: bool = True) -> Binding:
+    if (node := session.state.nodes.get(placement.node)) and not (starts_now and node in session.closed_to(job)):
         for footprint in session.layout.fit(job.shape).options_on(node):
             if footprint.is_pooled == placement.pooled:
                 gpus = tuple(sorted({device for device in placement.gpus if 0 <= device < len(node.devices)}))
@@ -201,7 +203,9 @@ def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_time
         raise RefusedError("its queue's holds are paused")
     with session:
         session.lift_hold(job)
-        hold = new_hold(session, job, [_binding(session, job, it) for it in placements], is_timed)
+        hold = new_hold(
+            session, job, [_binding(session, job, it, starts_now=not is_timed) for it in placements], is_timed
+        )
     if hold is None:
         raise RefusedError("the job would exceed its fair share, or it is unknown when those places are free")
     if own and (own.lent_to or hold.start_or_never_ms >= own.start_or_never_ms):

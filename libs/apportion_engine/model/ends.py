@@ -1,6 +1,6 @@
 """When allocations end: those that must, because their jobs have a time limit, and those that lately have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sortedcontainers import SortedList
 
@@ -14,6 +14,7 @@ LEAST_PATIENT_LOSS_MS, MOST_PATIENCE_TO_PREEMPT_MS = 60_000, 1_800_000
 """See `policy/patience.py`. A loss of a minute for each GPU is not worth a wait."""
 
 _EARLY_MS = 60_000
+_REMEMBERED_ENDS = 64
 
 
 class Ends:
@@ -22,7 +23,7 @@ class Ends:
     def __init__(self) -> None:
         self._sorted: SortedList[tuple[int, int, Allocation]] = SortedList()
         self.early = 0  # How many allocations have ended well before they had to, which may bring a hold forward.
-        self.recent_ms: tuple[int, ...] = ()  # When the last few jobs stopped running by themselves.
+        self.recent: tuple[tuple[int, str], ...] = ()  # When and where the last GPU jobs ended by themselves.
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
@@ -32,12 +33,17 @@ class Ends:
 
     def note_end(self, allocation: Allocation, now_ms: int) -> None:
         self.early += allocation.end_ms - now_ms > _EARLY_MS
-        if allocation.phase == "live" and not allocation.job.active:
-            self.recent_ms = (*self.recent_ms, now_ms)[-RECENT_ENDS:]
+        if allocation.phase == "live" and allocation.footprint.gpu and not allocation.job.active:
+            self.recent = (*self.recent, (now_ms, allocation.node.name))[-_REMEMBERED_ENDS:]
 
-    def quiet_ms(self, now_ms: int) -> int:
-        """How far back one must look to see `RECENT_ENDS` jobs end."""
-        return now_ms - self.recent_ms[0] if len(self.recent_ms) == RECENT_ENDS else NEVER
+    def quiet_ms(self, now_ms: int, counts: Callable[[str], bool] | None = None) -> int:
+        """How far back one must look to see `RECENT_ENDS` jobs end, on the nodes that count."""
+        times = (
+            [at_ms for at_ms, node in self.recent if counts(node)]
+            if counts
+            else [it[0] for it in self.recent[-RECENT_ENDS:]]
+        )
+        return now_ms - times[-RECENT_ENDS] if len(times) >= RECENT_ENDS else NEVER
 
     def soonest_first(self, now_ms: int, until_ms: int = NEVER) -> Iterator[Allocation]:
         """Nothing may start or stop while this is read."""
@@ -45,4 +51,5 @@ class Ends:
 
 
 def latest_end_ms(begin_ms: int, time_limit_ms: int | None, grace_ms: int) -> int:
-    return NEVER if time_limit_ms is None or begin_ms <= LONG_AGO_MS else begin_ms + time_limit_ms + grace_ms
+    """A replica of unknown age began at a file's time 0 at the latest."""
+    return NEVER if time_limit_ms is None else (0 if begin_ms <= LONG_AGO_MS else begin_ms) + time_limit_ms + grace_ms

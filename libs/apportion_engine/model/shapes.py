@@ -35,3 +35,7 @@ class SchedulingKey(NamedTuple):
     time_limit_ms: int | None  # These three decide whether the job may use held or reserved room.
     grace_ms: int | None
     checkpoint_ms: int | None
+
+    @property
+    def without_times(self) -> tuple[object, ...]:
+        return self[:5]

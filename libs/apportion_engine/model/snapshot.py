@@ -28,7 +28,7 @@ def snapshot(state: State) -> Iterator[Change]:
     yield from state.backoffs.values()
     yield from (changes.HoldLifted(job.id, at_ms) for job, at_ms in state.hold_expired_ms.items())
     yield from (state.holds[job].as_change(job) for job in sorted(state.holds, key=BY_ID))  # A rollback reorders them.
-    if state.ends.recent_ms:
-        yield changes.EndsRestored(state.ends.recent_ms)
+    if state.ends.recent:
+        yield changes.EndsRestored(state.ends.recent)
     if state.damping.by_job or state.stopping:
         yield state.damping.as_change()

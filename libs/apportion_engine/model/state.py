@@ -19,7 +19,7 @@ from msgspec.structs import astuple
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.columns import Columns, Footprint, plus
+from apportion_engine.model.columns import Charge, Columns, Footprint, plus
 from apportion_engine.model.damping import Damping
 from apportion_engine.model.ends import MOST_PATIENCE_TO_PREEMPT_MS, Ends, latest_end_ms
 from apportion_engine.model.entities import NEVER, Allocation, Hold, Job, Node
@@ -106,6 +106,9 @@ class State:
         groups = self.backlog.by_leaf.get(leaf, {}).values()
         return ((self.jobs.by_rank(group.first_rank), group.replicas) for group in groups)
 
+    def offered_by(self, node: Node) -> Charge:
+        return tuple((self.columns.index[name], amount) for name, amount in node.spec.hardware.resources)
+
     def grace_ms(self, job: Job) -> int:
         return min(job.record.grace_ms, self.settings.max_grace_ms)
 
@@ -191,7 +194,7 @@ class State:
             case changes.DampingRestored():
                 self.damping.restore(change)
             case changes.EndsRestored():
-                self.ends.recent_ms = change.recent_ms
+                self.ends.recent = change.recent
             case _:
                 assert_never(change)
 

@@ -6,22 +6,26 @@ lifted.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, total
+from apportion_engine.model.columns import GPU, Charge, total
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Node
 from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.reservations import is_for
+from apportion_engine.model.reservations import access_of
 from apportion_engine.policy.admission import usage_with_holds
+from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
+from apportion_engine.policy.loss import loss_of
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.session import Session
 
+_MAX_RESERVATIONS_AHEAD = 8
 _ENDS_PER_STEP = 4  # Looking at so many takes as long as one step of `Session.work`.
-_LEAST_LEEWAY_MS, _MOST_LEEWAY_MS = 60_000, 600_000
+_LEEWAY_MS = 60_000
 
 
 class Room(NamedTuple):
@@ -32,59 +36,46 @@ class Room(NamedTuple):
     freed_ms: dict[Node, int]
 
 
-def earliest_room(
-    session: Session,
-    job: Job,
-    with_room: Iterable[Node],
-    *,
-    begin_ms: int | None = None,
-    until_ms: int = NEVER,
-    for_a_hold: bool = False,
-) -> Room | None:
-    """From `begin_ms` on, or else from now. `with_room` are the nodes on which a replica may fit already.
+def earliest_room(session: Session, job: Job, with_room: Iterable[Node], *, for_a_hold: bool = False) -> Room | None:
+    """`with_room` are the nodes on which a replica may fit already. `for_a_hold`, it must be within its fair share too.
 
-    It leaves out the nodes that a reservation closes to the job at the time that it finds. `for_a_hold`, the job must
-    also be within its fair share by then.
+    It leaves out the nodes that a reservation closes to the job at the time that it finds, or waits for that to end.
     """
-    state, closed = session.state, frozenset[Node]()
-    begin_ms, with_room = session.now_ms if begin_ms is None else begin_ms, list(with_room)
-    at_ms = begin_ms
-    while True:
-        closed |= (closed_to_a_hold if for_a_hold else Session.closed_to)(session, job, at_ms)
-        room = _first_room(session, job, with_room, closed, (begin_ms, until_ms), for_a_hold)
-        if room is None or room.at_ms == at_ms or not state.reservations.reservations:
-            return room
-        at_ms = room.at_ms
+    state, with_room, best = session.state, list(with_room), None
+    closed_at = partial(closed_to_a_hold, session, job) if for_a_hold else partial(session.closed_to, job)
+    for begin_ms in (session.now_ms, *_reservation_ends_ms(session)[:_MAX_RESERVATIONS_AHEAD]):
+        if best and best.at_ms <= begin_ms:
+            break
+        room, closed = None, closed_at(begin_ms)
+        while room is None or not closed_at(room.at_ms) <= closed:
+            closed |= closed_at(room.at_ms) if room else closed
+            ends = state.ends.soonest_first(session.now_ms)
+            if (room := _first_room(session, job, with_room, closed, begin_ms, ends, for_a_hold)) is None:
+                break
+        best = room if room and (best is None or room.at_ms < best.at_ms) else best
+    return best
 
 
-def share_for_holds(session: Session, job: Job) -> list[int]:
-    """The fair share. That leaves out reserved nodes, so it is no bound while some are reserved for the queue."""
-    fair_share = session.shares[job.queue].fair_share
-    return [UNBOUNDED] * len(fair_share) if session.access(job).own else fair_share
-
-
-def closed_to_a_hold(session: Session, job: Job, start_ms: int) -> frozenset[Node]:
-    """Also those that are reserved for other queues before its start, whose jobs the hold would keep out."""
-    current = session.state.reservations.reservations
-    for_others = tuple(it for it in current if it.queues and it.from_ms <= start_ms and not is_for(it, job.queue))
-    return session.closed_to(job, start_ms) | session.layout.reserved.nodes(for_others)
+def _reservation_ends_ms(session: Session) -> list[int]:
+    return sorted({each.until_ms for each in session.state.reservations.reservations if each.until_ms > session.now_ms})
 
 
 def _first_room(
     session: Session,
     job: Job,
-    with_room: list[Node],
+    with_room: Collection[Node],
     closed: frozenset[Node],
-    between_ms: tuple[int, int],
-    within_fair_share: bool,
+    at_ms: int,
+    ends: Iterable[Allocation],
+    within_fair_share: bool = False,
 ) -> Room | None:
-    fit, increment, (at_ms, until_ms) = session.layout.fit(job.shape), job.increment, between_ms
+    fit, increment = session.layout.fit(job.shape), job.increment
     charge = tuple((column, amount * increment) for column, amount in fit.least.charge)
     bounds, least_gpu = _Bounds(session, job, charge, within_fair_share), dict(fit.least.charge).get(GPU, 0)
     free, freed_ms = dict[Node, FreeResources](), dict[Node, int]()
     counts = {it: count_in(fit.options_on(it), it.free, it.devices) for it in with_room if it not in closed}
     count, seen = sum(counts.values()), 0
-    for seen, each in enumerate(session.state.ends.soonest_first(session.now_ms, until_ms), 1):  # noqa: B007
+    for seen, each in enumerate(ends, 1):  # noqa: B007
         if count >= increment and bounds.are_kept and each.end_ms > at_ms:
             break
         node, at_ms = each.node, max(at_ms, each.end_ms)
@@ -125,8 +116,9 @@ def free_by_ms(session: Session, job: Job, bindings: list[Binding]) -> int | Non
             break
         bounds.count_as_ended(each)
         at_ms = max(at_ms, each.end_ms)
-    is_open = by_node.keys().isdisjoint(closed_to_a_hold(session, job, at_ms))
-    return at_ms if bounds.are_kept and is_open else None
+    starts_ms = (at_ms, *(end_ms for end_ms in _reservation_ends_ms(session) if end_ms > at_ms))
+    open_ms = (it for it in starts_ms if by_node.keys().isdisjoint(closed_to_a_hold(session, job, it)))
+    return next(open_ms, None) if bounds.are_kept else None
 
 
 def ends_make_room_as_soon(
@@ -138,26 +130,33 @@ def ends_make_room_as_soon(
 ) -> bool:
     """Whether the job should wait for known ends, instead of stopping these victims, which must still be running.
 
-    *As soon* allows the victims' grace again, between 1 and 10 minutes. Other jobs may take the room when it comes, so
-    a job that has waited that long already goes ahead, unless room is held for it.
+    *As soon* is a time limit within a minute of the end of the victims' grace. Other jobs may take the room when it
+    comes, so a job that has waited that long already goes ahead, unless room is held for it.
     """
-    state = session.state
+    state, now_ms = session.state, session.now_ms
     grace_ms = max((state.grace_ms(victim.job) for victim in victims), default=0)
-    soon_ms = grace_ms + min(max(grace_ms, _LEAST_LEEWAY_MS), _MOST_LEEWAY_MS)
-    if job.is_broken or not (had_a_hold or session.now_ms - job.waiting_since_ms < soon_ms):
+    limit_by_ms, exit_within_ms = now_ms + grace_ms + _LEEWAY_MS, max(grace_ms, _LEEWAY_MS)
+    if job.is_broken or not (had_a_hold or now_ms - job.waiting_since_ms < limit_by_ms + exit_within_ms - now_ms):
         return False
-    if not any(state.ends.soonest_first(session.now_ms, session.now_ms + soon_ms)):
+    soon = state.ends.soonest_first(now_ms, limit_by_ms + exit_within_ms)
+    if not (ends := [each for each in soon if each.end_ms - state.grace_ms(each.job) <= limit_by_ms]):
         return False
-    room = earliest_room(session, job, with_room(), until_ms=session.now_ms + soon_ms)
-    return room is not None and room.at_ms > session.now_ms
+    room = _first_room(session, job, list(with_room()), session.closed_to(job, ends[-1].end_ms), now_ms, ends)
+    return room is not None and room.at_ms > now_ms
 
 
 def is_too_late(session: Session, scenario: Scenario) -> bool:
-    """Whether a reservation will have closed one of its nodes by the time that its victims' grace is over."""
-    if not session.state.reservations.reservations:
+    """Whether a reservation will close one of its nodes before the victims' grace is over, or will stop the job before
+    it has done as much work as they lose.
+    """
+    state, job = session.state, scenario.started[0].job
+    if not state.reservations.reservations or not scenario.victims:
         return False
-    begin_ms = session.now_ms + max((session.state.grace_ms(it.job) for it in scenario.victims), default=0)
-    return any(each.node in session.closed_to(each.job, begin_ms) for each in scenario.started)
+    begin_ms = session.now_ms + max(state.grace_ms(victim.job) for victim in scenario.victims)
+    nodes, gpus = {each.node for each in scenario.started}, dict(scenario.charge).get(GPU, 1)
+    loss = sum(loss_of(victim.allocations, session.now_ms) for victim in scenario.victims)
+    too_soon = tuple(it for it in access_of(state, job, begin_ms).last_resort if (it.from_ms - begin_ms) * gpus < loss)
+    return not nodes.isdisjoint(session.closed_to(job, begin_ms) | session.layout.reserved.nodes(too_soon))
 
 
 class _Bounds:

@@ -26,7 +26,8 @@ from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Binding, H
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.eligibility import keeps_failing
-from apportion_engine.policy.forecast import free_by_ms, share_for_holds
+from apportion_engine.policy.forecast import free_by_ms
+from apportion_engine.policy.hold_bounds import share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.session import Session
 
@@ -70,13 +71,19 @@ def are_paused(session: Session, leaf: Queue) -> bool:
 
 def is_due_a_hold(session: Session, job: Job) -> bool:
     """The conditions that do not depend on what else runs."""
+    return session.now_ms - job.waiting_since_ms >= session.state.settings.hold_after_ms and could_get_a_hold(
+        session, job
+    )
+
+
+def could_get_a_hold(session: Session, job: Job) -> bool:
+    """Once it has waited for long enough."""
     state, nothing = session.state, [0] * len(job.queue.allocated)
     return (
         not job.active
         and job not in state.stopping
         and job.increment > 0
         and not keeps_failing(session, job)
-        and session.now_ms - job.waiting_since_ms >= state.settings.hold_after_ms
         and within(plus(nothing, session.layout.estimate(job)), share_for_holds(session, job))
     )
 

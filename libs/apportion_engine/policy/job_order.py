@@ -12,6 +12,7 @@ The order changes as jobs start, because a queue that has just been served may n
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 
@@ -53,7 +54,6 @@ class JobOrder:
         self, session: Session, keys: KeysByLeaf, sits_out: Callable[[PendingGroup], bool] | None = None
     ) -> None:
         self._session, self._state, self._groups = session, session.state, session.backlog.by_leaf
-        self._strict_priority = session.state.settings.in_quota_reclaim == "strictPriority"
         self._serials = count()
         self._skipped: set[SchedulingKey | Job] = set()
         self._unreached, self._sits_out = keys, sits_out
@@ -62,7 +62,8 @@ class JobOrder:
         self._heaps: dict[Queue, list[_Cursor]] = {leaf: [] for leaf in keys}
         for leaf in keys:
             self._reach_next(leaf)
-        self._shares = session.shares if len(self._heaps) > 1 else {}  # One leaf has no rival to be compared with.
+        if len(self._heaps) > 1:  # Lazy shares are read before anything changes. One leaf has no rival, and needs none.
+            _ = session.shares
         self._hold_tournament(keys)
 
     @property
@@ -99,7 +100,9 @@ class JobOrder:
 
     def _hold_tournament(self, leaves: Collection[Queue]) -> None:
         self._a_leaf_below = {queue: leaf for leaf in leaves for queue in leaf.path}
-        self._tournament = Tournament({leaf: self._first_in(leaf) for leaf in leaves}, self._order_key)
+        self._tournament = Tournament(
+            {leaf: self._first_in(leaf) for leaf in leaves}, partial(queue_key, self._session)
+        )
 
     def _reach_next(self, leaf: Queue) -> None:
         keys = self._unreached.get(leaf)
@@ -133,9 +136,14 @@ class JobOrder:
                 self._reach_next(leaf)
         return None
 
-    def _order_key(self, queue: Queue, job: Job) -> OrderKey:
-        after = plus(queue.allocated, self._session.layout.fit(job.shape).estimate, job.increment)
-        key = order_key(queue, self._shares[queue], queue.allocated, after, self._strict_priority)
-        if not self._state.settings.usage_half_life_ms:
-            return key
-        return with_past_usage(key, queue, (after[GPU] - queue.allocated[GPU]) * self._state.past_usage.typical_run_ms)
+
+def queue_key(session: Session, queue: Queue, job: Job) -> OrderKey:
+    """Where the queue comes among its siblings, if it is to start this job's next increment."""
+    settings, shares = session.state.settings, session.shares
+    after = plus(queue.allocated, session.layout.fit(job.shape).estimate, job.increment)
+    key = order_key(queue, shares[queue], queue.allocated, after, settings.in_quota_reclaim == "strictPriority")
+    if not settings.usage_half_life_ms:
+        return key
+    gpus = after[GPU] - queue.allocated[GPU]
+    takes_all = after[GPU] > queue.quota[GPU] and gpus >= shares[queue.parent].fair_share[GPU]
+    return with_past_usage(key, queue, gpus * session.state.past_usage.typical_run_ms, takes_all)

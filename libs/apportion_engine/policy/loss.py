@@ -6,7 +6,7 @@ hours, or 1 with `checkpointEvery: 30m`. A replica of unknown age loses nothing.
 
 from collections.abc import Iterable
 
-from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation
+from apportion_engine.model.entities import LONG_AGO_MS, Allocation
 
 
 def lost_ms(allocation: Allocation, now_ms: int) -> int:
@@ -16,9 +16,9 @@ def lost_ms(allocation: Allocation, now_ms: int) -> int:
     return min(ran_ms, allocation.job.record.checkpoint_ms or ran_ms)
 
 
-def loses_all_its_run(allocations: Iterable[Allocation], now_ms: int) -> bool:
-    """Whether one has run for a while, and has no checkpoint to show for it."""
-    return any(0 < lost_ms(each, now_ms) < (each.job.record.checkpoint_ms or NEVER) for each in allocations)
+def has_saved_work(allocations: Iterable[Allocation], now_ms: int) -> bool:
+    """Whether each has reached a checkpoint."""
+    return all(lost_ms(each, now_ms) == each.job.record.checkpoint_ms for each in allocations)
 
 
 def loss_of(allocations: Iterable[Allocation], now_ms: int) -> int:

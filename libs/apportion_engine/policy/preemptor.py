@@ -24,7 +24,7 @@ from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
 from apportion_engine.policy.eligibility import may_shrink_others
-from apportion_engine.policy.loss import loses_all_its_run, loss_of
+from apportion_engine.policy.loss import has_saved_work, loss_of
 from apportion_engine.policy.queue_order import order_key
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.session import Session
@@ -227,11 +227,13 @@ class Preemptor:
         For the same reason, a victim that started while this job waited keeps its turn, unless a quota is at stake.
         """
         (ours, theirs), leaf, plain = self.subtrees(victim.job.queue), self.job.queue, self._without_past_usage
-        if plain is None or not loses_all_its_run(victim.allocations, self._now_ms):
+        if plain is None or has_saved_work(victim.allocations, self._now_ms):
             return False
         in_quota = self._stays_in_quota(ours, charge)
         if not in_quota and min(each.since_ms for each in victim.allocations) >= self.job.waiting_since_ms:
             return True
+        if not self.loss(victim):
+            return False
         borrows = subtrees.borrows_above(theirs, plain[theirs], their_usage, in_quota)
         return not (borrows and within(plus(self.usage[leaf], charge), plain[leaf].reclaim_ceiling))
 

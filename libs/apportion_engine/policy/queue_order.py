@@ -34,15 +34,16 @@ def order_key(queue: Queue, share: Share, before: list[int], after: list[int], s
     )
 
 
-def with_past_usage(key: OrderKey, queue: Queue, step: int) -> OrderKey:
+def with_past_usage(key: OrderKey, queue: Queue, step: int, takes_all: bool) -> OrderKey:
     """Of the siblings that would go beyond their entitlements, the one that has used least for its weight goes first.
 
     Half of the `step` that its next job is likely to add counts too, or long jobs would favour the lower weights.
+    A job that `takes_all` of the parent's share counts as beyond, even if rounding has given its queue that much.
 
     Within the entitlements, past usage has counted already, in the fair shares, and only breaks ties. If it counted
     again, one queue would get all free GPUs for a while, and the others would have to reclaim their shares.
     """
-    is_beyond, used = key[2] > 1, (queue.past_usage + step // 2) / (queue.gpu_weight or 1)
+    is_beyond, used = key[2] > 1 or takes_all, (queue.past_usage + step // 2) / (queue.gpu_weight or 1)
     return *key[:2], is_beyond, is_beyond * used, *key[2:4], used, *key[4:]
 
 

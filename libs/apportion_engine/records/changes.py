@@ -25,7 +25,7 @@ class Configured(Record, frozen=True, tag="Configured"):
     order: Order = "submitted"
     max_move_loss_ms: int | None = 3_600_000  # None is unlimited.
     usage_half_life_ms: int | None = None
-    max_patience_ms: int = 12 * 3_600_000
+    max_patience_ms: int = 4 * 3_600_000
 
 
 class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
@@ -203,9 +203,9 @@ class DampingRestored(Record, frozen=True, tag="Rebounded"):
 
 
 class EndsRestored(Record, frozen=True, tag="EndsRestored"):
-    """`Ends.recent_ms`. Only a snapshot has this. In the log, it follows from the `Released` entries."""
+    """`Ends.recent`. Only a snapshot has this. In the log, it follows from the `Released` entries."""
 
-    recent_ms: tuple[int, ...]
+    recent: tuple[tuple[int, str], ...]
 
 
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted

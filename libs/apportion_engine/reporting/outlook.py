@@ -58,9 +58,8 @@ class Outlooks:
         if ahead or not job.increment or not state.layout.fit(job.shape).could_ever_fit(job.increment):
             return None
         with_room = self._shortages.of(state.layout.fit(job.shape)).with_enough
-        ends_ms = sorted({each.until_ms for each in state.reservations.reservations})
-        rooms = (earliest_room(self._session, job, with_room, begin_ms=it) for it in (self._session.now_ms, *ends_ms))
-        return min((room.at_ms for room in rooms if room), default=None)
+        room = earliest_room(self._session, job, with_room)
+        return room.at_ms if room else None
 
     def _may_lose_its_hold(self, job: Job) -> bool:
         """Whether a job waits that may take the room when it comes free, or for whose sake the hold may be lifted."""

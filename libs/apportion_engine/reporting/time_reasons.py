@@ -14,7 +14,8 @@ from apportion_engine.model.layout import EXCLUDED
 from apportion_engine.policy.eligibility import HEALTHY_RUN_MS, keeps_failing, may_try
 from apportion_engine.policy.holds import are_paused
 from apportion_engine.policy.loss import lost_ms
-from apportion_engine.policy.patience import most_loss
+from apportion_engine.policy.patience import most_loss, most_patience_ms
+from apportion_engine.policy.subtrees import stays_in_quota
 from apportion_engine.records.values import ReservationSpec
 from apportion_engine.session import Session
 
@@ -74,32 +75,45 @@ class TimeReasons:
         """For a job that does not fit. They are the same for all jobs with its scheduling key."""
         if about_reservations := self.reservations(job):
             yield about_reservations
-        if self._last_start_ms > self._now_ms:
-            left = length(self._last_start_ms - self._now_ms)
+        if (last_ms := self._last_start_ms(job)) > self._now_ms:
+            left = length(last_ms - self._now_ms)
             yield f"A job may start in held room if its timeLimit and grace end in time, which is within {left} at most"
         if are_paused(self._session, job.queue):
             left = length(self._state.holds_paused_until_ms[job.queue.name] - self._now_ms)
             yield f"A hold for queue {job.queue.name} has kept GPUs idle, so for {left} it gets one only by time limits"
         if self._moves_lose_work and may_try(self._session, job, "consolidate"):
-            yield self._about_moves(job)
+            yield from filter(None, [self._about_moves(job)])
         rules: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
-        losses = [most_loss(self._session, job, rule) for rule in rules if may_try(self._session, job, rule)]
-        if self._moves_lose_work and losses and min(losses) < UNBOUNDED:
-            yield "Since jobs keep ending, it may wait for as long as its victims would lose (maxPatience)"
+        rules = tuple(
+            it for it in rules if may_try(self._session, job, it) and most_loss(self._session, job, it) < UNBOUNDED
+        )
+        if self._moves_lose_work and rules:
+            most = length(max(most_patience_ms(self._session, job, rule) for rule in rules))
+            yield f"Since GPU jobs keep ending, it may wait for room for up to {most} in all before it throws work away"
 
     def _about_moves(self, job: Job) -> str:
         most_ms = self._state.settings.max_move_loss_ms
         if most_ms == 0:
             return "No job is moved to make room for it, since maxMoveLoss is 0s"
-        in_quota = "restart no work of a queue within its quota for one above its own"
-        if most_ms is None:
-            return f"Moves that make room for it may {in_quota}"
-        gpus = dict(self._session.layout.estimate(job)).get(GPU, 0) / MILLI
-        return f"Moves for it may lose at most {gpus * most_ms / 3_600_000:.3g} GPU hours (maxMoveLoss), and {in_quota}"
+        gpus, notes = dict(self._session.layout.estimate(job)).get(GPU, 0) / MILLI, list[str]()
+        if most_ms is not None:
+            notes.append(
+                f"Moving other jobs for it may lose at most {gpus * most_ms / 3_600_000:.3g} GPU hours (maxMoveLoss)"
+            )
+        if self._state.tree.top_down[1:] and not stays_in_quota(job.queue, self._session.layout.estimate(job)):
+            notes.append("Since it would exceed its queue's quota, it may not move jobs that are within theirs")
+        return ". ".join(notes)
+
+    def _last_start_ms(self, job: Job) -> int:
+        """Of the timed holds that keep GPUs idle where it could run."""
+        fit = self._session.layout.fit(job.shape)
+        return next((start_ms for start_ms, node in self._idle_in_holds if fit.options_on(node)), 0)
 
     @cached_property
-    def _last_start_ms(self) -> int:
-        return max((hold.start_ms or 0 for hold in self._state.holds.values()), default=0)
+    def _idle_in_holds(self) -> list[tuple[int, Node]]:
+        """The latest start first."""
+        places = {(it.start_ms, node) for it in self._state.holds.values() if it.start_ms for node, _, _ in it.bindings}
+        return sorted((it for it in places if it[1].free_but_for_holds()[0][GPU] > 0), key=lambda it: -it[0])
 
     @cached_property
     def _moves_lose_work(self) -> bool:

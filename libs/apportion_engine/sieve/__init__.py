@@ -18,8 +18,7 @@ nothing: the actions work out each job that it lets through, with the rules of `
     entries.py         the kernels that Python calls
     sieve.py           the one interface to them
 
-Where it is unsure, it lets a job through. There are two exceptions: `rights._access_to_a_borrower`, and that it does
-not move a victim to a node which a reservation closes to the waiting job.
+Where it is unsure, it lets a job through. The one exception is in `rights._access_to_a_borrower`.
 tests/property/test_sieve.py compares it with the actions.
 """
 

@@ -63,6 +63,8 @@ def _tier(w: Work, s: Setting, leaf: int, way: int) -> float:
         return -inf
     theirs = w.tree[leaf, t.SUBTREE]
     in_quota = not rights.is_above(w, theirs, t.ALLOCATED, t.QUOTA)
+    if s.are_jobs_patient and way == t.RECLAIM:
+        return -inf
     is_entitled = not s.are_jobs_patient and not rights.is_above(w, theirs, t.ALLOCATED, t.ENTITLEMENT)
     return float(4 * w.tree[theirs, t.QUEUE_PRIORITY] + in_quota * (2 if s.strict_priority else 1 << 40) + is_entitled)
 

@@ -77,9 +77,9 @@ class GroupArrays:
     def _fields(self, key: SchedulingKey, rank: int) -> tuple[int, ...]:
         request, standing = self._layout.fit(key.shape).row, rank >> STANDING_SHIFT & 3
         of_key = key.increment, key.preemptible, key.time_limit_ms or t.NO_LIMIT, key.grace_ms or 0
-        is_broken = not standing and key.increment < key.min_remaining
+        may_not_wait = (not standing and key.increment < key.min_remaining) or bool(key.shape.request.require)
         of_rank = -(rank >> PRIORITY_SHIFT), standing, turn_of(rank), rank & ID_MASK
-        return request, self._number[key.queue], *of_key, bool(key.checkpoint_ms), is_broken, *of_rank
+        return request, self._number[key.queue], *of_key, bool(key.checkpoint_ms), may_not_wait, *of_rank
 
     def _waits(self, job: Job) -> tuple[int, int]:
         return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)
@@ -98,21 +98,21 @@ class Shortlist:
         """Drop those that the tentative changes since have left without a chance."""
         self._rows = self._sift(self._rows)
 
-    def shortest_first(self, up_to_ms: int) -> list[SchedulingKey]:
-        """By time limit and grace, and then by rank, the first last. All that are longer than this count as equal."""
-        table = self._groups.table[self._rows]
-        order = np.lexsort(
-            (*_rank_columns(table), np.minimum(table[:, t.TIME_LIMIT] + table[:, t.GRACE], up_to_ms + 1))
-        )[::-1]
-        keys: list[SchedulingKey] = self._groups.keys[self._rows[order]].tolist()
-        return keys
+    def by_leaf(self, shortest_up_to_ms: int = -1) -> dict[Queue, list[SchedulingKey]]:
+        """Each leaf's keys by the rank of their first jobs, the best last.
 
-    def by_leaf(self) -> dict[Queue, list[SchedulingKey]]:
-        """Each leaf's keys by the rank of their first jobs, the best last."""
+        Better than those are the ones whose time limit and grace are no longer than `shortest_up_to_ms`, by that
+        length.
+        """
         if not self._rows.size:
             return {}
         table = self._groups.table[self._rows]
-        order = np.lexsort((*_rank_columns(table), table[:, t.LEAF]))[::-1]
+        lengths = (
+            [np.minimum(table[:, t.TIME_LIMIT] + table[:, t.GRACE], shortest_up_to_ms + 1)]
+            if shortest_up_to_ms >= 0
+            else []
+        )
+        order = np.lexsort((*_rank_columns(table), *lengths, table[:, t.LEAF]))[::-1]
         keys, leaves = self._groups.keys[self._rows[order]].tolist(), table[order, t.LEAF]
         starts = [0, *((leaves[1:] != leaves[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
         return {keys[start].queue: keys[start:end] for start, end in pairwise(starts)}

@@ -52,9 +52,9 @@ class QueueArrays:
                     for it in map(shares.__getitem__, stale)
                 ]
                 self.queues[[self.number[queue] for queue in stale], t.CEILING : t.SPARE] = rows
-        self.tree[:, t.HAS_RESERVED_NODES] = False
-        for each in self._state.reservations.begun:
-            self.tree[self.leaves_of(each.queues), t.HAS_RESERVED_NODES] = True
+        state = self._state
+        # Then a job may hold more than its fair share (`policy/hold_bounds.py`).
+        self.columns[t.MAY_EXCEED_SHARE] = bool(state.reservations.begun or state.settings.usage_half_life_ms)
         self.columns[t.VARIES] = self._state.varying_columns
 
     def leaves_of(self, names: Iterable[str]) -> list[int]:

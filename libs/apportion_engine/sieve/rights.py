@@ -165,7 +165,7 @@ def set_most_loss(r: Room, w: Work, s: Setting, job: Array, way: int) -> None:
         is_patient = patience_ms < MOST_PATIENCE_TO_PREEMPT_MS
     else:
         is_patient = way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA)
-    is_patient = is_patient and patience_ms < s.max_patience_ms and not job[t.IS_BROKEN]
+    is_patient = is_patient and patience_ms < s.max_patience_ms and not job[t.MAY_BE_IMPATIENT]
     w.columns[t.MOST_LOSS, 0] = patience_ms * max(estimate(r, job, GPU), 1.0) if is_patient else inf
 
 

@@ -94,7 +94,9 @@ class Sieve:
 
         def sift(rows: Ints, closed: Reservations) -> Ints:
             room, work = self._arrays(session, way, Node.free_later, closed)
-            setting, movers = self._setting(session, moves), np.empty(len(work.order), np.int64)
+            setting, movers = self._setting(session, moves, closed), np.empty(len(work.order), np.int64)
+            if closed:  # A move to a closed node frees something in total.
+                work.columns[t.VARIES] = True
             passed = self._kernels.sift_hopeful(room, work, setting, self._groups.table, rows, int(way), movers)
             session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
             return rows[:passed]
@@ -127,12 +129,14 @@ class Sieve:
         for leaf, keys in Shortlist(self._groups, rows, lambda it: it).by_leaf().items():
             yield (jobs.by_rank(groups[leaf][key].first_rank) for key in reversed(keys))
 
-    def nodes_with_room(self, session: Session, job: Job, but_for_holds: bool = False) -> list[Node]:
+    def nodes_with_room(
+        self, session: Session, job: Job, but_for_holds: bool = False, with_reserved: bool = False
+    ) -> list[Node]:
         """Those on which a replica may fit, once the stopping ones have exited."""
         self._current()
         request = session.layout.fit(job.shape).row
         room = self._nodes(Node.free_but_for_holds if but_for_holds else Node.free_later).without(
-            session.access(job).closed
+            () if with_reserved else session.access(job).closed
         )
         self._kernels.count_on_each_node(room, request)
         session.work += len(room.nodes) // _RUNS_PER_STEP
@@ -183,7 +187,7 @@ class Sieve:
         row = self._current().row_for(job)
         wanted = (session.layout.fit(instead).row, 1) if instead else (row.item(t.REQUEST), row.item(t.INCREMENT))
         room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
-        out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves)
+        out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves, session.access(job).closed)
         work.columns[t.MOST_LOSS, 0] = most_loss
         with self._runs.protecting(without):
             count = self._kernels.walk(room, work, setting, row, int(way), *wanted, min_nodes, out)
@@ -203,7 +207,7 @@ class Sieve:
         row = self._current().row_for(job)
         room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
         setting, usual_rows = (
-            self._setting(session, Moves.TO_WHAT_IS_FREE),
+            self._setting(session, Moves.TO_WHAT_IS_FREE, session.access(job).closed),
             np.array(self._runs.rows_of(usual), np.int64),
         )
         keys, out = np.empty(len(work.runs)), np.empty(len(work.order), np.int64)
@@ -260,7 +264,9 @@ class Sieve:
             self._node_arrays[free_on] = NodeArrays(self._state, self._kernels, free_on)
         return self._node_arrays[free_on]
 
-    def _setting(self, session: Session, moves: Moves = Moves.NONE) -> t.Setting:
+    def _setting(self, session: Session, moves: Moves = Moves.NONE, closed: Reservations = ()) -> t.Setting:
+        """The kernels do not see the `closed` nodes, though a victim may move there."""
+        moves = Moves.ANYWHERE if closed and moves else moves
         settings = self._state.settings
         mode = settings.in_quota_reclaim
         return t.Setting(

@@ -47,7 +47,7 @@ def sift_within_fair_share(r: Room, w: Work, groups: Array, rows: Array) -> int:
 def _is_within_fair_share(r: Room, w: Work, job: Array) -> bool:
     for column in range(w.columns.shape[1]):
         if bounds.estimate(r, job, column) * t.ALMOST > w.queues[job[t.LEAF], t.FAIR_SHARE, column]:
-            return bool(w.tree[job[t.LEAF], t.HAS_RESERVED_NODES])
+            return bool(w.columns[t.MAY_EXCEED_SHARE, 0])
     return True
 
 
@@ -76,7 +76,7 @@ def _has_room_but_for_overtakers(r: Room, w: Work, job: Array) -> bool:
         usage = (w.queues[leaf, t.ALLOCATED, column] + bounds.estimate(r, job, column)) * t.ALMOST
         if (
             usage - w.columns[t.FREED, column] > w.queues[leaf, t.FAIR_SHARE, column]
-            and not w.tree[leaf, t.HAS_RESERVED_NODES]
+            and not w.columns[t.MAY_EXCEED_SHARE, 0]
         ):
             return False
     if bounds.admission(r, w, job, True) != bounds.ADMITTED and not _is_admitted_without_them(r, w, job):

@@ -50,15 +50,16 @@ GAINS, TRIALS, WORK, COUNTER_FIELDS = range(4)
 # `tree`. A leaf's runs are from FIRST_RUN to before END_RUN in `order`. The root's are the holds.
 (
     PARENT, QUEUE_PRIORITY, LISTED, MIN_RUNTIME, SHRINKS, CHILDREN, FIRST_CHILD, FIRST_RUN, END_RUN, HOLDER,
-    ACCESS, SUBTREE, CURSOR, HEAD, HEAP_SIZE, HEAP_PLACE, HAS_RESERVED_NODES, TREE_FIELDS,
-) = range(18)  # fmt: skip
+    ACCESS, SUBTREE, CURSOR, HEAD, HEAP_SIZE, HEAP_PLACE, TREE_FIELDS,
+) = range(17)  # fmt: skip
 ROOT = 0
 # The bits of ACCESS. An OUTRANKED queue may lose down to its floors, and a RECLAIMABLE one its SUBTREE's SPARE.
 CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
 
 # `groups`, and a single job. The last six are of the group's first job. A row with no INCREMENT is unused.
+# MAY_BE_IMPATIENT is for a broken gang, and for a job that counts the ends on only some nodes.
 (
-    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, SAVES_WORK, IS_BROKEN,
+    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, SAVES_WORK, MAY_BE_IMPATIENT,
     PRIORITY, STANDING, TURN, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS,
 ) = range(15)  # fmt: skip
 UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
@@ -74,8 +75,8 @@ UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 
-# `columns`. LARGEST_GPU and MOST_LOSS are not by column. The last three are scratch space.
-IS_EVERYWHERE, VARIES, LARGEST_GPU, FREE_IN_TOTAL, FREED, LEFT, MOST_LOSS, COLUMN_FIELDS = range(8)
+# `columns`. LARGEST_GPU, MAY_EXCEED_SHARE and MOST_LOSS are not by column. The last three are scratch space.
+IS_EVERYWHERE, VARIES, LARGEST_GPU, MAY_EXCEED_SHARE, FREE_IN_TOTAL, FREED, LEFT, MOST_LOSS, COLUMN_FIELDS = range(9)
 
 ALMOST = 1 - 1e-12
 """The queues' amounts are floats, since their sums may not fit 64 bits. Rounding must not refuse what just fits."""

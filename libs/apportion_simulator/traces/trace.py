@@ -20,7 +20,7 @@ _SKIPS: dict[Skip, tuple[str, str]] = {
     "partial": ("partial run", " of a job that is listed whole"),
     "repeated": ("repeated line", ""),
     "unreadable": ("unreadable line", ""),
-    "noResources": ("job", " that used nothing that the nodes offer"),
+    "noResources": ("job", " whose AllocTRES or processors name nothing that the nodes offer"),
     "tooLarge": ("job", " too large for the nodes"),
     "aboveQuota": ("job", " larger than the queue's quota, which only --preemptible allows"),
 }

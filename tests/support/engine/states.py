@@ -49,7 +49,7 @@ def contents(state):
             for a in state.allocations.values()
         },
         "ends": [(a.id, a.end_ms) for a in state.ends.soonest_first(-NEVER)],
-        "recent ends": state.ends.recent_ms,
+        "recent ends": state.ends.recent,
         "shapes": {request: (shape.jobs, shape.gangs.copy()) for request, shape in state.jobs.shapes.items()},
         "nominated": {job.id: _ids(them) for job, them in state.nominated.items()},
         "stopping": {job.id: _ids(them) for job, them in state.stopping.items()},
