@@ -166,9 +166,9 @@ def test_a_queue_above_its_quota_restarts_only_work_that_loses_nothing(quota, ag
     assert accepts_a_move(old, queues=[queue("a", quota), queue("b")]) == is_legal
 
 
-@twins("left_s", 61, 60)
+@twins("left_s", 91, 90)
 def test_nobody_is_evicted_for_room_that_known_ends_free_as_soon(left_s, is_legal):
-    """The victim's grace is 30 s, so *as soon* is within 90 s."""
+    """The victim's grace is 30 s, so *as soon* is a limit within 90 s."""
     ending = job("ending", 2, on=[("m", 0, 1)], timeLimit=HOUR + left_s)
     ledger = Ledger(job("old", 2, on=[("n", 0, 1)]), ending, job("high", 2, priority=75))
     assert ledger.accepts("preempt", "high", ("n", 0, 1), victims=[ledger.victim("old")]) == is_legal
@@ -221,4 +221,5 @@ def test_a_reservation_keeps_others_off_its_nodes(rule, start, queues, fields, i
         is_legal = is_legal and fields.get("preemptible", True)
         assert accepts_a_move(job("old", on=[("n", 0)], age=0, **fields), **settings) == is_legal
     else:
+        is_legal |= rule == "timedHold" and not queues  # It is then for the end of the maintenance.
         assert Ledger(job("new", **fields), **settings).accepts(rule, "new", ("m", 0)) == is_legal

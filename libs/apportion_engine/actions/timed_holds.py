@@ -1,6 +1,7 @@
 """Making timed holds: for the first job of each leaf, on the nodes that time limits free soonest."""
 
 from collections.abc import Collection, Generator, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from apportion_engine.actions.tools import Tools
@@ -8,6 +9,7 @@ from apportion_engine.model.devices import bind_in
 from apportion_engine.model.entities import BY_ID, Binding, Hold, Job, placements_of
 from apportion_engine.policy.forecast import Room, earliest_room
 from apportion_engine.policy.holds import could_get_a_hold, has_waited_longer, hold_gives_way, is_due_a_hold, new_hold
+from apportion_engine.policy.subtrees import stays_in_quota
 from apportion_engine.records.decisions import Decision
 from apportion_engine.records.values import WHOLE_GPU
 from apportion_engine.session import Session
@@ -37,7 +39,7 @@ class TimedHolds:
         state, until = session.state, session.work + tools.limits.work_per_rule
         jobs = _first_of_each_leaf(session, tools, victims) if state.ends or state.reservations.reservations else []
         self._tries = {job: self._tries[job] for job in jobs if job in self._tries}
-        for job in sorted(jobs, key=lambda job: (job.waiting_since_ms, job.id)):
+        for job in sorted(jobs, key=partial(_turn, session)):
             if session.work < until and self._is_worth_a_try(session, tools, job):
                 is_behind_holds = yield from _try(session, tools, job)
                 self._tries[job] = _Try(session.now_ms, state.ends.early, is_behind_holds)
@@ -55,6 +57,11 @@ class TimedHolds:
         return session.now_ms >= last.at_ms + max(
             min(wait_ms // _TRIES_PER_WAIT, 15 * _RETRY_AFTER_MS), _RETRY_AFTER_MS
         )
+
+
+def _turn(session: Session, job: Job) -> tuple[bool, int, int]:
+    """Those within their quotas go first, and then the one that has waited longest."""
+    return not stays_in_quota(job.queue, session.layout.estimate(job)), job.waiting_since_ms, job.id
 
 
 def _first_of_each_leaf(session: Session, tools: Tools, victims: Collection[int]) -> list[Job]:

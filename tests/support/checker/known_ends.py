@@ -6,8 +6,8 @@ from tests.support.checker.times import latest_end
 
 
 def soon_after(grace):
-    """*About as soon* is the victims' grace and as much again, but between 1 and 10 minutes more."""
-    return grace + min(max(grace, 60), 600)
+    """*About as soon* is a limit within a minute of the victims' grace, and an exit within that grace or a minute."""
+    return grace + 60 + max(grace, 60)
 
 
 def may_wait_for_ends(model, job):
@@ -20,8 +20,10 @@ def may_wait_for_ends(model, job):
 
 def must_wait_for_ends(model, job, victims, held=()):
     """It counts only on what is sure: replicas that run already, and nodes that no reservation puts in doubt."""
-    soon, increment = soon_after(max(each.job.grace for each in victims)), model.increment_of(job)
+    grace, increment = max(each.job.grace for each in victims), model.increment_of(job)
+    soon = soon_after(grace)
     ending = {each for each in model.running if each.since < 0 <= latest_end(each) <= soon}
+    ending = {each for each in ending if latest_end(each) - each.job.grace <= grace + 60}
     if not ending or Occupancy(model, [*model.running, *held]).count(job, increment) == increment:
         return False
     then = Occupancy(model, [*(each for each in model.running if each not in ending), *held])

@@ -15,9 +15,10 @@ def seconds(written):
 
 
 def latest_end(replica):
-    """From the present. It is unknown without a time limit, or without an age."""
+    """From the present. It is unknown without a time limit. A replica without an age has only just begun, at worst."""
     job = replica.job
-    return inf if job.time_limit is None or replica.since == -inf else replica.since + job.time_limit + job.grace
+    since = 0 if replica.since == -inf else replica.since
+    return inf if job.time_limit is None else since + job.time_limit + job.grace
 
 
 def loss_of(*groups):

@@ -89,7 +89,7 @@ def test_a_replay_lasts_beyond_a_reservation_whose_dates_count_from_now(runs, fi
     until = datetime.now(UTC) + timedelta(days=500)
     file.write_text(OVERSOLD + f"reservations: [{{name: r, nodes: [n], from: 0s, until: '{until.isoformat()}'}}]")
     (run,) = runs("--compare", "none").values()
-    assert (run["cutShort"], run["jobs"][1]["startedAt"]) == (False, pytest.approx(500 * 86_400, abs=600))
+    assert (run["cutShort"], run["jobs"][0]["startedAt"]) == (False, pytest.approx(500 * 86_400, abs=600))
 
 
 @pytest.mark.parametrize(
