@@ -17,7 +17,7 @@ from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.eligibility import may_try
 from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import holders_yielding_to
-from apportion_engine.policy.patience import most_loss
+from apportion_engine.policy.patience import patience_of
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.policy.subtrees import job_outranks
@@ -91,7 +91,8 @@ class Attempts:
         # Patience may have kept the job from moves that are cheaper than this.
         if (
             rule != "consolidate"
-            and most_loss(session, job, "consolidate") < loss
+            and loss
+            and patience_of(session, job, "consolidate")
             and may_try(session, job, "consolidate")
         ):
             moves = self._search_once(Preemptor(session, job, "consolidate", most_loss=loss))
@@ -108,7 +109,7 @@ class Attempts:
     def _preemptors(self, job: Job, rule: Rule) -> Iterator[Preemptor]:
         """The ways to search under a rule, the mildest first."""
         session = self._session
-        yield Preemptor(session, job, rule, most_loss=most_loss(session, job, rule))
+        yield Preemptor(session, job, rule, patience=patience_of(session, job, rule))
         may_outrank = rule == "reclaim" and session.state.settings.in_quota_reclaim != "disabled"
         if may_outrank and any(job_outranks(session, job, leaf) for leaf in session.backlog.running):
             yield Preemptor(session, job, "inQuotaReclaim")

@@ -27,7 +27,7 @@ from apportion_engine.policy.scenario import VictimGroup, victim_group
 from apportion_engine.policy.victim_order import victim_order, victims_of_job
 from apportion_engine.records.values import PART_SHIFT
 from apportion_engine.session import Session
-from apportion_engine.sieve import Moves, Sieve, Way
+from apportion_engine.sieve import Moves, Sieve, Thrift, Way
 
 _FEW_NODES, _MANY_NODES = 4, 24
 _CHEAPEST_NODES, _WALKS_BY_LOSS = 4, 3
@@ -63,12 +63,9 @@ def _charged_to(session: Session, preemptor: Preemptor, queue: Queue, column: in
 class Walks:
     def __init__(self, session: Session, sieve: Sieve, preemptor: Preemptor, check: FitCheck) -> None:
         self._session, self._preemptor, self._check = session, preemptor, check
-        self._walk = partial(
-            sieve.take_in_order, session, preemptor.job, _way(preemptor), most_loss=preemptor.most_loss
-        )
-        self._walk_by_loss = partial(
-            sieve.take_by_loss, session, preemptor.job, _way(preemptor), most_loss=preemptor.most_loss
-        )
+        thrift = Thrift(preemptor.most_loss, preemptor.patience)
+        self._walk = partial(sieve.take_in_order, session, preemptor.job, _way(preemptor), thrift=thrift)
+        self._walk_by_loss = partial(sieve.take_by_loss, session, preemptor.job, _way(preemptor), thrift=thrift)
         self._minimum_of, self._group_of = cache(self._find_minimum), cache(self._find_group)
         self._refused = defaultdict[Moves, list[Allocation]](list)
         self._may_evict = cache(preemptor.may_evict_alone)

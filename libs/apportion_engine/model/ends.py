@@ -1,6 +1,7 @@
 """When allocations end: those that must, because their jobs have a time limit, and those that lately have."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
@@ -15,6 +16,21 @@ LEAST_PATIENT_LOSS_MS, MOST_PATIENCE_TO_PREEMPT_MS = 60_000, 1_800_000
 
 _EARLY_MS = 60_000
 _REMEMBERED_ENDS = 64
+
+
+class Patience(NamedTuple):
+    """What a waiting job of so many `gpus`, in thousandths, lets one victim group lose.
+
+    That is `affords_ms` for each of the job's GPUs, but for at most twice the victim's own, since a job may need
+    several small victims. A victim of up to `exempt_gpus` may lose anything.
+    """
+
+    affords_ms: int
+    gpus: int
+    exempt_gpus: int
+
+    def allows(self, loss: int, victim_gpus: int) -> bool:
+        return victim_gpus <= self.exempt_gpus or loss <= self.affords_ms * min(self.gpus, 2 * victim_gpus)
 
 
 class Ends:

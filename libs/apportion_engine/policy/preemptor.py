@@ -20,6 +20,7 @@ from typing import Literal
 
 from apportion.views import Rule
 from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, plus, within
+from apportion_engine.model.ends import Patience
 from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
@@ -40,7 +41,8 @@ class Preemptor:
     """It judges by each queue's `usage` at the moment that it is made, so tentative changes do not sway it.
 
     It can be asked only about the leaves that it is given, or `include`s. With `moves_anyone`, an in-quota reclaim may
-    also move jobs that it could not evict. It allows no victims that together lose more than `most_loss`.
+    also move jobs that it could not evict. It allows no victims that together lose more than `most_loss`, or that
+    its `patience` spares.
     """
 
     def __init__(
@@ -51,8 +53,10 @@ class Preemptor:
         leaves: Iterable[Queue] = (),
         moves_anyone: bool = False,
         most_loss: int = UNBOUNDED,
+        patience: Patience | None = None,
     ) -> None:
         self.job, self.rule, self.shares, self.most_loss = job, rule, session.shares, most_loss
+        self.patience = patience
         self._now_ms, self._leaves = session.now_ms, dict[Queue, None]()
         self._mode, self._max_move_loss_ms = (
             session.state.settings.in_quota_reclaim,
@@ -172,8 +176,11 @@ class Preemptor:
             _subtract(so_far, run)
         return justifications
 
-    def _can_afford(self, victims: Iterable[VictimGroup]) -> bool:
-        return self.most_loss == UNBOUNDED or sum(map(self.loss, victims)) <= self.most_loss
+    def _can_afford(self, victims: Collection[VictimGroup]) -> bool:
+        if self.most_loss != UNBOUNDED and sum(map(self.loss, victims)) > self.most_loss:
+            return False
+        patience = self.patience
+        return not patience or all(patience.allows(self.loss(it), dict(it.charge).get(GPU, 1)) for it in victims)
 
     def _may_ask(self, charge: Charge) -> bool:
         leaf = self.job.queue

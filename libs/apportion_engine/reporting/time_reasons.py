@@ -8,13 +8,13 @@ from apportion.amounts import MILLI
 from apportion.durations import write_duration
 from apportion.views import Rule
 from apportion.words import counted, some
-from apportion_engine.model.columns import GPU, UNBOUNDED
+from apportion_engine.model.columns import GPU
 from apportion_engine.model.entities import Hold, Job, Node
 from apportion_engine.model.layout import EXCLUDED
 from apportion_engine.policy.eligibility import HEALTHY_RUN_MS, keeps_failing, may_try
 from apportion_engine.policy.holds import are_paused
 from apportion_engine.policy.loss import lost_ms
-from apportion_engine.policy.patience import most_loss, most_patience_ms
+from apportion_engine.policy.patience import patience_of
 from apportion_engine.policy.subtrees import stays_in_quota
 from apportion_engine.records.values import ReservationSpec
 from apportion_engine.session import Session
@@ -84,12 +84,9 @@ class TimeReasons:
         if self._moves_lose_work and may_try(self._session, job, "consolidate"):
             yield from filter(None, [self._about_moves(job)])
         rules: tuple[Rule, ...] = ("consolidate", "reclaim", "preempt")
-        rules = tuple(
-            it for it in rules if may_try(self._session, job, it) and most_loss(self._session, job, it) < UNBOUNDED
-        )
+        rules = tuple(it for it in rules if may_try(self._session, job, it) and patience_of(self._session, job, it))
         if self._moves_lose_work and rules:
-            most = length(max(most_patience_ms(self._session, job, rule) for rule in rules))
-            yield f"Since GPU jobs keep ending, it may wait for room for up to {most} in all before it throws work away"
+            yield "Since GPU jobs keep ending, it spares a victim that would lose more than it has waited"
 
     def _about_moves(self, job: Job) -> str:
         most_ms = self._state.settings.max_move_loss_ms

@@ -23,7 +23,7 @@ tests/property/test_sieve.py compares it with the actions.
 """
 
 from apportion_engine.sieve.groups import Shortlist
-from apportion_engine.sieve.sieve import Only, Sieve
+from apportion_engine.sieve.sieve import Only, Sieve, Thrift
 from apportion_engine.sieve.tables import Moves, Way
 
-__all__ = ["Moves", "Only", "Shortlist", "Sieve", "Way"]
+__all__ = ["Moves", "Only", "Shortlist", "Sieve", "Thrift", "Way"]

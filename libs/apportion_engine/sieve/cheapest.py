@@ -71,7 +71,7 @@ def _tier(w: Work, s: Setting, leaf: int, way: int) -> float:
 
 @compiled
 def _list_candidates(r: Room, w: Work, s: Setting, job: Array, way: int, tier: float, keys: Array, out: Array) -> int:
-    size, needed, width = 0, max(bounds.estimate(r, job, GPU), 1.0), w.columns.shape[1]
+    size, needed = 0, max(bounds.estimate(r, job, GPU), 1.0)
     for leaf in w.top_down:
         if w.tree[leaf, t.ACCESS] == t.CLOSED or _tier(w, s, leaf, way) > tier:
             continue
@@ -85,9 +85,9 @@ def _list_candidates(r: Room, w: Work, s: Setting, job: Array, way: int, tier: f
             if w.runs[run, t.RUN_PRIORITY] != priority:
                 priority, knock_on = w.runs[run, t.RUN_PRIORITY], least
             loss = rights.loss(w, s, run)
-            least, gpus = min(least, loss), w.runs[run, t.RUN_FIELDS + width + GPU] * w.runs[run, t.GROUP_SIZE]
+            least = min(least, loss)
             cost = loss + (0.0 if way == t.CONSOLIDATE or s.are_jobs_patient or knock_on == inf else knock_on)
-            keys[run], out[size] = cost / min(max(gpus, 1), needed), run
+            keys[run], out[size] = cost / min(rights.group_gpus(w, run), needed), run
             size += 1
     return size
 

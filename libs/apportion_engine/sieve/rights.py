@@ -150,28 +150,35 @@ def loss(w: Work, s: Setting, run: int) -> float:
     """`loss.loss_of`, for its victim group, as if all of that were as young as the newest."""
     ran_ms = s.now_ms - w.runs[run, t.GROUP_SINCE]
     lost_ms = min(max(ran_ms, 0), w.runs[run, t.CHECKPOINT]) if ran_ms < t.NO_LIMIT // 2 else 0
-    return float(lost_ms) * float(
-        max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1) * w.runs[run, t.GROUP_SIZE]
-    )
+    return lost_ms * group_gpus(w, run)
 
 
 @compiled
-def set_most_loss(r: Room, w: Work, s: Setting, job: Array, way: int) -> None:
-    """`patience.most_loss`."""
-    patience_ms = max(s.now_ms - job[t.WAITING_SINCE], s.quiet_ms, LEAST_PATIENT_LOSS_MS)
+def set_patience(r: Room, w: Work, s: Setting, job: Array, way: int) -> None:
+    """`patience.patience_of`."""
+    affords_ms = max(s.now_ms - job[t.WAITING_SINCE], s.quiet_ms, LEAST_PATIENT_LOSS_MS)
     if way == t.CONSOLIDATE:
         is_patient = s.max_move_loss_ms >= 0
-    elif way == t.PREEMPT:
-        is_patient = patience_ms < MOST_PATIENCE_TO_PREEMPT_MS
     else:
-        is_patient = way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA)
-    is_patient = is_patient and patience_ms < s.max_patience_ms and not job[t.MAY_BE_IMPATIENT]
-    w.columns[t.MOST_LOSS, 0] = patience_ms * max(estimate(r, job, GPU), 1.0) if is_patient else inf
+        is_patient = way == t.PREEMPT or (way == t.RECLAIM and not stays_within(r, w, job, job[t.LEAF], t.QUOTA))
+    is_patient = is_patient and affords_ms < s.max_patience_ms and not job[t.MAY_BE_IMPATIENT]
+    gpus, is_urgent = max(estimate(r, job, GPU), 1.0), way == t.PREEMPT and affords_ms >= MOST_PATIENCE_TO_PREEMPT_MS
+    w.columns[t.THRIFT, t.MOST_LOSS], w.columns[t.THRIFT, t.AFFORDS_MS] = inf, affords_ms
+    w.columns[t.THRIFT, t.JOB_GPUS], w.columns[t.THRIFT, t.EXEMPT_GPUS] = gpus, gpus * is_urgent if is_patient else inf
 
 
 @compiled
 def is_affordable(w: Work, s: Setting, run: int) -> bool:
-    return bool(w.columns[t.MOST_LOSS, 0] == inf or loss(w, s, run) * t.ALMOST <= w.columns[t.MOST_LOSS, 0])
+    """`Preemptor._can_afford`."""
+    most, gpus = w.columns[t.THRIFT, t.MOST_LOSS], group_gpus(w, run)
+    if gpus > w.columns[t.THRIFT, t.EXEMPT_GPUS]:
+        most = min(most, w.columns[t.THRIFT, t.AFFORDS_MS] * min(w.columns[t.THRIFT, t.JOB_GPUS], 2 * gpus))
+    return bool(most == inf or loss(w, s, run) * t.ALMOST <= most)
+
+
+@compiled
+def group_gpus(w: Work, run: int) -> float:
+    return float(max(w.runs[run, t.RUN_FIELDS + w.columns.shape[1] + GPU], 1) * w.runs[run, t.GROUP_SIZE])
 
 
 @compiled

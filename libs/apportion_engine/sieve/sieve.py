@@ -12,6 +12,7 @@ import numpy as np
 
 from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
+from apportion_engine.model.ends import Patience
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
 from apportion_engine.model.layout import Reservations
 from apportion_engine.model.layout import request_rows as rq
@@ -35,6 +36,16 @@ class Only(NamedTuple):
     for_ms: int = NEVER
     preemptible: bool = False
     open_ended: bool = False
+
+
+class Thrift(NamedTuple):
+    """The two bounds on lost work that a `Preemptor` has."""
+
+    most_loss: float = inf
+    patience: Patience | None = None
+
+
+_ANY_LOSS = Thrift()
 
 
 class Sieve:
@@ -177,7 +188,7 @@ class Sieve:
         moves: Moves,
         without: Collection[Allocation] = (),
         instead: Shape | None = None,
-        most_loss: float = inf,
+        thrift: Thrift = _ANY_LOSS,
     ) -> list[tuple[Allocation, bool]]:
         """Count allocations as gone, in victim order, until the increment fits and `min_nodes` nodes have more room.
 
@@ -188,7 +199,7 @@ class Sieve:
         wanted = (session.layout.fit(instead).row, 1) if instead else (row.item(t.REQUEST), row.item(t.INCREMENT))
         room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
         out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves, session.access(job).closed)
-        work.columns[t.MOST_LOSS, 0] = most_loss
+        work.columns[t.THRIFT][: t.THRIFT_FIELDS] = thrift.most_loss, *(thrift.patience or (0, 0, inf))
         with self._runs.protecting(without):
             count = self._kernels.walk(room, work, setting, row, int(way), *wanted, min_nodes, out)
         return self._taken(session, room, out[:count])
@@ -201,7 +212,7 @@ class Sieve:
         min_nodes: int,
         usual: Collection[Allocation],
         without: Collection[Allocation],
-        most_loss: float = inf,
+        thrift: Thrift = _ANY_LOSS,
     ) -> list[tuple[Allocation, bool]]:
         """As `take_in_order`, those that lose least first. `usual` is what that has given."""
         row = self._current().row_for(job)
@@ -211,7 +222,7 @@ class Sieve:
             np.array(self._runs.rows_of(usual), np.int64),
         )
         keys, out = np.empty(len(work.runs)), np.empty(len(work.order), np.int64)
-        work.columns[t.MOST_LOSS, 0] = most_loss
+        work.columns[t.THRIFT][: t.THRIFT_FIELDS] = thrift.most_loss, *(thrift.patience or (0, 0, inf))
         with self._runs.protecting(without):
             count = self._kernels.walk_by_loss(room, work, setting, row, int(way), min_nodes, usual_rows, keys, out)
         return self._taken(session, room, out[:count])

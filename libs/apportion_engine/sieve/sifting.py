@@ -47,7 +47,7 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
         if verdict == bounds.OVER_A_QUOTA or (verdict == bounds.OVER_A_LIMIT and way <= t.CONSOLIDATE):
             continue
         missing = _take_holds(r, w, s, job)
-        rights.set_most_loss(r, w, s, job, way)
+        rights.set_patience(r, w, s, job, way)
         if way > t.CONSOLIDATE:
             kept += _has_room_without_victims(r, w, s, job, way, missing, verdict == bounds.OVER_A_LIMIT)
             continue

@@ -75,8 +75,10 @@ UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 
-# `columns`. LARGEST_GPU, MAY_EXCEED_SHARE and MOST_LOSS are not by column. The last three are scratch space.
-IS_EVERYWHERE, VARIES, LARGEST_GPU, MAY_EXCEED_SHARE, FREE_IN_TOTAL, FREED, LEFT, MOST_LOSS, COLUMN_FIELDS = range(9)
+# `columns`. LARGEST_GPU, MAY_EXCEED_SHARE and THRIFT are not by column. The last three are scratch space.
+IS_EVERYWHERE, VARIES, LARGEST_GPU, MAY_EXCEED_SHARE, FREE_IN_TOTAL, FREED, LEFT, THRIFT, COLUMN_FIELDS = range(9)
+# What THRIFT has in place of columns: the most that a victim may lose, and then the fields of `Patience`.
+MOST_LOSS, AFFORDS_MS, JOB_GPUS, EXEMPT_GPUS, THRIFT_FIELDS = range(5)
 
 ALMOST = 1 - 1e-12
 """The queues' amounts are floats, since their sums may not fit 64 bits. Rounding must not refuse what just fits."""

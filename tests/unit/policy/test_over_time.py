@@ -91,7 +91,10 @@ class TestPatience:
         return starts(simulate(jobs, nodes, queues, until=3 * HOUR, **shard))["waiting"] - HOUR
 
     def test_preempting_waits_for_half_an_hour_at_most(self):
-        assert self.start_of({"priority": 90}) == 1800
+        assert self.start_of({"priority": 90, "resources": {"gpu": 4}}) == 1800
+
+    def test_but_for_longer_before_it_stops_a_larger_job(self):
+        assert self.start_of({"priority": 90}, maxPatience="50m") == 3000
 
     def test_reclaiming_the_surplus_waits_for_max_patience_at_most(self):
         assert self.start_of({"queue": "other"}, maxPatience="45m") == 2700
