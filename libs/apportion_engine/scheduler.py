@@ -17,7 +17,7 @@ from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, rebin
 from apportion_engine.actions.backfill import backfill, backfill_before_holders, lend
 from apportion_engine.actions.evict import RULES, evict
 from apportion_engine.actions.hold import StaleHolds, new_holds
-from apportion_engine.actions.search_budget import SearchBudget
+from apportion_engine.actions.search_budget import Rests, SearchBudget
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.actions.timed_holds import TimedHolds
 from apportion_engine.actions.tools import Tools
@@ -30,6 +30,7 @@ from apportion_engine.session import Session
 from apportion_engine.sieve import Sieve
 
 _WORK_PER_PLACEMENT_ROUND = 1000 * STEPS_PER_REPLICA
+_LEND_EVERY_MS = 10_000  # On a large shard. Room is lent for 10 minutes or more, so these seconds matter little.
 _DEFAULT_LIMITS = SearchLimits()
 
 
@@ -61,11 +62,12 @@ class Scheduler:
         self.state, self._mode = state, mode
         self._budget, self.stale_holds = SearchBudget(RULES), StaleHolds()
         self._timed_holds = TimedHolds()
+        self._next_lending_ms = 0
         # Placement can use only what is free now. Preemption also counts on what stopping replicas are about to free.
         is_instant = mode is Mode.INSTANT
         self.scorer = Scorer(state, scoring, counts_stopping_as_free=is_instant, clock=clock)
         preemption_scorer = self.scorer if is_instant else Scorer(state, "cpu", counts_stopping_as_free=True)
-        self.tools = Tools(preemption_scorer, Sieve(state, limits.runs_per_sifting), limits)
+        self.tools = Tools(preemption_scorer, Sieve(state, limits.runs_per_sifting), limits, Rests())
 
     @property
     def has_unsearched_jobs(self) -> bool:
@@ -112,7 +114,9 @@ class Scheduler:
             yield from new_holds(session, self.tools, victims, is_live=self._mode is Mode.LIVE)
             if timed and not victims:  # Before placement gives what is left to longer jobs.
                 yield from backfill(session, self.tools)
-            yield from lend(session, self.tools)
+            if session.now_ms >= self._next_lending_ms or self.tools.limits.is_small(self.state):
+                self._next_lending_ms = session.now_ms + _LEND_EVERY_MS
+                yield from lend(session, self.tools)
 
     def _really_runs(self, victim: Victim) -> bool:
         active = self.state.jobs[victim.job].active

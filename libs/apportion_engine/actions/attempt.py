@@ -58,7 +58,7 @@ class Attempts:
 
     def _try_rule(self, job: Job, rule: Rule) -> Decision | None:
         session = self._session
-        if rule != "allocate" and not may_try(session, job, rule):
+        if rule != "allocate" and (self._tools.rests.has(job, rule, session.now_ms) or not may_try(session, job, rule)):
             return None
         savepoint = session.savepoint()
         lifted = {holder: session.state.holds[holder] for holder in holders_yielding_to(session, job)}
@@ -80,6 +80,8 @@ class Attempts:
             if scenario := self._search_once(preemptor):
                 break
         else:
+            if preemptor.patience and not self._tools.limits.allows_chains(session):
+                self._tools.rests.begin(job, rule, session.now_ms)
             return None
         loss = sum(map(preemptor.loss, scenario.victims))
         if not scenario.victims or not (loss or session.state.ends or _have_limits(scenario.victims)):

@@ -18,6 +18,8 @@ from apportion_engine.model.entities import Job
 from apportion_engine.model.ranks import PRIORITY_SHIFT
 from apportion_engine.model.shapes import SchedulingKey
 
+_LEAST_REST_MS, _RESTS_PER_WAIT = 30_000, 16
+
 
 @dataclass(slots=True)
 class Sweep:
@@ -32,6 +34,26 @@ class Sweep:
 
     def count_failure(self, job: Job) -> None:
         self.failed[job.key] = job.rank >> PRIORITY_SHIFT
+
+
+class Rests:
+    """On a large shard, a patient job whose search has failed is not searched for again at once. It is waiting anyway.
+
+    It rests for a sixteenth of its wait, and at least 30 s.
+    """
+
+    def __init__(self) -> None:
+        self._until_ms: dict[tuple[Rule, int], int] = {}
+        self._sweep_at = 0
+
+    def has(self, job: Job, rule: Rule, now_ms: int) -> bool:
+        return self._until_ms.get((rule, job.id), now_ms) > now_ms
+
+    def begin(self, job: Job, rule: Rule, now_ms: int) -> None:
+        if len(self._until_ms) >= self._sweep_at:
+            self._until_ms = {key: until_ms for key, until_ms in self._until_ms.items() if until_ms > now_ms}
+            self._sweep_at = 2 * len(self._until_ms) + 1024
+        self._until_ms[rule, job.id] = now_ms + max((now_ms - job.waiting_since_ms) // _RESTS_PER_WAIT, _LEAST_REST_MS)
 
 
 class SearchBudget:

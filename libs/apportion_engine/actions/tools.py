@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from apportion_engine.actions.search_budget import Rests
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.scoring.scorer import Scorer
 from apportion_engine.sieve import Sieve
@@ -11,3 +12,4 @@ class Tools(NamedTuple):
     scorer: Scorer
     sieve: Sieve
     limits: SearchLimits
+    rests: Rests
