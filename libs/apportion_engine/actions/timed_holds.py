@@ -33,10 +33,13 @@ class TimedHolds:
 
     def __init__(self) -> None:
         self._tries: dict[Job, _Try] = {}
+        self._looked_at: tuple[int, set[Job]] | None = None  # When it last looked, and the holders that it left.
 
     def make(self, session: Session, tools: Tools, victims: Collection[int]) -> Iterator[Decision]:
         """Apart from this round's `victims`. A hold is made anew if jobs have ended early, and it can start sooner."""
         state, until = session.state, session.work + tools.limits.work_per_rule
+        if self._looked_at == (session.now_ms, set(state.holds)) and not tools.limits.is_small(state):
+            return
         jobs = _first_of_each_leaf(session, tools, victims) if state.ends or state.reservations.reservations else []
         self._tries = {job: self._tries[job] for job in jobs if job in self._tries}
         for job in sorted(jobs, key=partial(_turn, session)):
@@ -44,7 +47,8 @@ class TimedHolds:
                 is_behind_holds = yield from _try(session, tools, job)
                 self._tries[job] = _Try(session.now_ms, state.ends.early, is_behind_holds)
             if job in self._tries and self._tries[job].is_behind_holds:
-                return
+                break
+        self._looked_at = session.now_ms, set(state.holds)
 
     def _is_worth_a_try(self, session: Session, tools: Tools, job: Job) -> bool:
         state, last = session.state, self._tries.get(job)

@@ -56,7 +56,7 @@ class GroupArrays:
             self.table[row, t.WAITING_SINCE :] = self._waits(self._state.jobs[self.table.item(row, t.JOB)])
 
     def in_rank_order(self, rows: Ints) -> Ints:
-        return rows[np.lexsort(_rank_columns(self.table[rows]))]
+        return rows[np.lexsort(rank_columns(self.table[rows]))]
 
     def row_for(self, job: Job) -> Ints:
         """One job, in the form of a row of the table."""
@@ -112,12 +112,12 @@ class Shortlist:
             if shortest_up_to_ms >= 0
             else []
         )
-        order = np.lexsort((*_rank_columns(table), *lengths, table[:, t.LEAF]))[::-1]
+        order = np.lexsort((*rank_columns(table), *lengths, table[:, t.LEAF]))[::-1]
         keys, leaves = self._groups.keys[self._rows[order]].tolist(), table[order, t.LEAF]
         starts = [0, *((leaves[1:] != leaves[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
         return {keys[start].queue: keys[start:end] for start, end in pairwise(starts)}
 
 
-def _rank_columns(table: Ints) -> tuple[Ints, ...]:
+def rank_columns(table: Ints) -> tuple[Ints, ...]:
     """For `np.lexsort`."""
     return table[:, t.JOB], table[:, t.TURN], table[:, t.STANDING], -table[:, t.PRIORITY]

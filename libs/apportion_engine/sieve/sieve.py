@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from importlib import import_module
-from itertools import compress
+from itertools import compress, pairwise
 from math import inf
 from types import ModuleType
 from typing import NamedTuple
@@ -20,13 +20,14 @@ from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
 from apportion_engine.session import Session
 from apportion_engine.sieve import tables as t
-from apportion_engine.sieve.groups import GroupArrays, Shortlist
+from apportion_engine.sieve.groups import GroupArrays, Shortlist, rank_columns
 from apportion_engine.sieve.nodes import FreeOn, NodeArrays
 from apportion_engine.sieve.queues import QueueArrays
 from apportion_engine.sieve.runs import RunArrays
 from apportion_engine.sieve.tables import Moves, Way
 
 _RUNS_PER_STEP = 200  # Looking at so many takes as long as one step of `Session.work`.
+_FAILED_SLOTS = 509
 _NO_RUNS, _NO_ORDER = np.zeros((1, t.RUN_FIELDS), np.int64), np.zeros(0, np.int64)
 
 
@@ -108,7 +109,9 @@ class Sieve:
             setting, movers = self._setting(session, moves, closed), np.empty(len(work.order), np.int64)
             if closed:  # A move to a closed node frees something in total.
                 work.columns[t.VARIES] = True
-            passed = self._kernels.sift_hopeful(room, work, setting, self._groups.table, rows, int(way), movers)
+            passed = self._kernels.sift_hopeful(
+                room, work, setting, self._groups.table, rows, int(way), movers, np.full(_FAILED_SLOTS, -1)
+            )
             session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
             return rows[:passed]
 
@@ -136,9 +139,11 @@ class Sieve:
         room, work = self._arrays(session, Way.FREE, Node.free_later)
         self._queues.update_shares(session.shares)
         rows = rows[: self._kernels.sift_within_fair_share(room, work, self._groups.table, rows)]
-        jobs, groups = self._state.jobs, session.backlog.by_leaf
-        for leaf, keys in Shortlist(self._groups, rows, lambda it: it).by_leaf().items():
-            yield (jobs.by_rank(groups[leaf][key].first_rank) for key in reversed(keys))
+        table = self._groups.table[rows]
+        table = table[np.lexsort((*rank_columns(table), table[:, t.LEAF]))]
+        starts = np.flatnonzero(np.diff(table[:, t.LEAF], prepend=-1)).tolist()
+        for start, end in pairwise([*starts, len(rows)]):
+            yield (self._state.jobs[table.item(at, t.JOB)] for at in range(start, end))
 
     def nodes_with_room(
         self, session: Session, job: Job, but_for_holds: bool = False, with_reserved: bool = False

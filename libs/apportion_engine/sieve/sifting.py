@@ -27,14 +27,22 @@ def sift_fitting(r: Room, w: Work, groups: Array, rows: Array, with_holds: bool)
 
 
 @_entry
-def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: int, movers: Array) -> int:
-    """The same for the rows that could start in this way. `movers` is scratch space, as long as `order`."""
+def sift_hopeful(
+    r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: int, movers: Array, failed: Array
+) -> int:
+    """The same for the rows that could start in this way. `movers` is scratch space, as long as `order`.
+
+    `failed` is a hash table of the rows that have just failed, and starts out as -1.
+    """
     r, w = by_reference(r), by_reference(w)
     kept, mover_count, r.counters[t.WORK] = 0, -1, 0
     _sum_free(r, w)
     for row in rows:
         job = groups[row]
         if not (room.could_ever_fit(r, job) and _may_try(r, w, s, job, way)):
+            continue
+        slot = (job[t.REQUEST] * 31 + job[t.LEAF] * 7 + job[t.INCREMENT] * 131) % len(failed)
+        if failed[slot] >= 0 and _has_no_more_rights(job, groups[failed[slot]]) and not _may_use_a_hold(w, s, job):
             continue
         rows[kept] = row
         if r.counters[t.WORK] > s.max_work:
@@ -49,7 +57,8 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
         missing = _take_holds(r, w, s, job)
         rights.set_patience(r, w, s, job, way)
         if way > t.CONSOLIDATE:
-            kept += _has_room_without_victims(r, w, s, job, way, missing, verdict == bounds.OVER_A_LIMIT)
+            has_room = _has_room_without_victims(r, w, s, job, way, missing, verdict == bounds.OVER_A_LIMIT)
+            kept, failed[slot] = kept + has_room, failed[slot] if has_room else row
             continue
         if way == t.CONSOLIDATE and _fits_in_total(r, w, job, True):
             mover_count = _list_movers(r, w, s, movers) if mover_count < 0 else mover_count
@@ -61,6 +70,15 @@ def sift_hopeful(r: Room, w: Work, s: Setting, groups: Array, rows: Array, way: 
                 r.counters[t.WORK] += 1
         kept += missing <= 0
     return kept
+
+
+@compiled
+def _has_no_more_rights(job: Array, other: Array) -> bool:
+    """Whether it differs from the other only in its times, and in having waited no longer."""
+    for field in (t.REQUEST, t.LEAF, t.INCREMENT, t.PREEMPTIBLE, t.PRIORITY, t.STANDING, t.MAY_BE_IMPATIENT):
+        if job[field] != other[field]:
+            return False
+    return bool(job[t.WAITING_SINCE] >= other[t.WAITING_SINCE])
 
 
 @compiled
