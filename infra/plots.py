@@ -48,5 +48,16 @@ def speed() -> None:
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
+def over_time() -> None:
+    figure, both = plt.subplots(1, 2, figsize=(7.5, 2.2), layout="constrained", sharey=True)
+    for axes, column in zip(both, ("slowdown", "longest delay (h)"), strict=True):
+        values = table("Over time")[column]
+        colours = [OURS if name.startswith("Apportion") else OTHERS[0] for name in values]
+        axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="{:,g}", padding=3)
+        axes.set(xlabel=column, xlim=(0, 1.2 * max(values.values())), ylim=(len(values) - 0.5, -0.5))
+    figure.savefig(DOCS / "over-time.svg", metadata={"Date": None, "Creator": None})
+
+
 packing()
 speed()
+over_time()

@@ -1,9 +1,8 @@
 """The backfill action: start jobs in room that is held, where `policy/backfill.py` allows it.
 
-Placement sees held room as taken, so these starts are decided with preemption. Queues take their usual turns.
-In each, the shortest jobs go first, since more
-of them fit before a hold's start, and they gain most for the room that they take. Those that outlast every hold
-can only have what no hold needs, and get that in their usual order.
+Placement sees held room as taken, so these starts are decided with preemption. Queues take their usual turns. In each,
+the shortest jobs go first, since more of them fit before a hold's start, and they gain most for the room that they
+take. Those that outlast every hold can only have what no hold needs, and get that in their usual order.
 """
 
 from collections.abc import Iterator

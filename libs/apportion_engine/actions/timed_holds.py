@@ -15,7 +15,7 @@ from apportion_engine.records.values import WHOLE_GPU
 from apportion_engine.session import Session
 
 _LEAST_GAIN_MS = 60_000
-_RETRY_AFTER_MS, _TRIES_PER_WAIT = 60_000, 8
+_SOONEST_RETRY_MS, _LATEST_RETRY_MS, _TRIES_PER_WAIT = 60_000, 900_000, 8
 
 
 class _Try(NamedTuple):
@@ -58,9 +58,7 @@ class TimedHolds:
         if not last or tools.limits.is_small(state):
             return True
         wait_ms = hold.start_ms - last.at_ms if hold and hold.start_ms else last.at_ms - job.waiting_since_ms
-        return session.now_ms >= last.at_ms + max(
-            min(wait_ms // _TRIES_PER_WAIT, 15 * _RETRY_AFTER_MS), _RETRY_AFTER_MS
-        )
+        return session.now_ms - last.at_ms >= min(max(wait_ms // _TRIES_PER_WAIT, _SOONEST_RETRY_MS), _LATEST_RETRY_MS)
 
 
 def _turn(session: Session, job: Job) -> tuple[bool, int, int]:

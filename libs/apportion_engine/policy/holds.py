@@ -71,9 +71,8 @@ def are_paused(session: Session, leaf: Queue) -> bool:
 
 def is_due_a_hold(session: Session, job: Job) -> bool:
     """The conditions that do not depend on what else runs."""
-    return session.now_ms - job.waiting_since_ms >= session.state.settings.hold_after_ms and could_get_a_hold(
-        session, job
-    )
+    has_waited = session.now_ms - job.waiting_since_ms >= session.state.settings.hold_after_ms
+    return has_waited and could_get_a_hold(session, job)
 
 
 def could_get_a_hold(session: Session, job: Job) -> bool:

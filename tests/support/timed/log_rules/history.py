@@ -147,4 +147,6 @@ class History:
     def end_ms(self, attempt, since_ms=None):
         """When it has exited at the latest, if it is launched at `since_ms` or else at its own."""
         limit, since_ms = self.modelled(attempt.job).time_limit, attempt.since_ms if since_ms is None else since_ms
-        return inf if limit is None else (0 if since_ms == -inf else since_ms) + 1000 * limit + self.grace_ms(attempt.job)
+        return (
+            inf if limit is None else (0 if since_ms == -inf else since_ms) + 1000 * limit + self.grace_ms(attempt.job)
+        )
