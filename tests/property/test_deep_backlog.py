@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from apportion.cluster import Cluster
 from apportion_engine import Applier, Mode, Observer, Scheduler, load, plan, settle
-from apportion_engine.actions import evict
+from apportion_engine.actions import attempt, evict
 from apportion_engine.actions.search_limits import SearchLimits
 from apportion_engine.actions.victim_search import find_victims
 from apportion_engine.model import backlog
@@ -71,7 +71,7 @@ def behind_hopeless_jobs(monkeypatch):
         session.work += SearchLimits().work_per_rule // 4
         return None
 
-    monkeypatch.setattr(evict, "find_victims", fails_after_a_try)
+    monkeypatch.setattr(attempt, "find_victims", fails_after_a_try)
 
     def rounds(hopeless, own_priority):
         one = {"resources": {"gpu": 1}, "running": [{"node": "n"}]}
@@ -106,6 +106,7 @@ def test_a_job_that_reclaim_has_not_reached_does_not_preempt_its_own_queue(behin
         return may_try(session, job, rule) and (rule != "preempt" or job.name == "last")
 
     monkeypatch.setattr(evict, "may_try", only_the_last_preempts)
+    monkeypatch.setattr(attempt, "may_try", only_the_last_preempts)
     assert behind_hopeless_jobs(9, 1) == (0, "reclaim", "guest")
 
 

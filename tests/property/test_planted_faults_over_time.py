@@ -6,7 +6,7 @@ import pytest
 
 from apportion_engine import State, changes, snapshot
 from apportion_engine.actions import backfill as backfilling
-from apportion_engine.actions import evict, hold, timed_holds, victim_search
+from apportion_engine.actions import attempt, hold, timed_holds, victim_search
 from apportion_engine.applier import recheck, stops
 from apportion_engine.applier.usage_meter import UsageMeter
 from apportion_engine.model import entities
@@ -160,7 +160,7 @@ def test_shrinking_a_job_below_its_minimum():
 
 
 def test_evicting_for_room_that_comes_as_soon(monkeypatch):
-    plant = [(module, "ends_make_room_as_soon", returning(False)) for module in (evict, recheck)]
+    plant = [(module, "ends_make_room_as_soon", returning(False)) for module in (attempt, recheck)]
     jobs = [job("old", 4, duration=100, timeLimit=100, gracePeriod=0), job("high", 4, arrival=50, priority=75)]
     catches("known ends make room", plant, jobs)
     for it in plant:

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from apportion_engine import Mode, Scheduler, settle
-from apportion_engine.actions import backfill, evict, hold, timed_holds
+from apportion_engine.actions import attempt, backfill, hold, timed_holds
 from apportion_engine.actions.place import place_increment
 from apportion_engine.policy.backfill import may_borrow
 from apportion_engine.policy.holds import fits_fair_share_but_for_overtakers, hold_gives_way, is_due_a_hold
@@ -57,7 +57,7 @@ def succeeds(session, tools, job, what):
     if what in OVER_TIME:
         return succeeds_on_any_node(session, job, what) and not place_anyway(session, tools, job)
     if what != "hold":
-        decision = evict._Evictor.ordinary(session, tools).try_rules(job, [what])
+        decision = attempt.Attempts.ordinary(session, tools).try_rules(job, [what])
         return decision and (decision.victims or (what == "allocate" and not place_anyway(session, tools, job)))
     in_leaf = [holder for holder in session.state.holds if holder.queue is job.queue]
     return (

@@ -50,7 +50,7 @@ def test_only_the_admitted_options_are_used():
 
     def nodes_with(*kinds):
         admitted = bytes(kind in kinds and option == DEDICATED for kind in range(2) for option in range(2))
-        return [node.name for node, _, _ in shard.scorer.place([(Ask(shape, admitted), 9)])]
+        return [node.name for node, _, _ in shard.scorer.place([(Ask(shape, admitted=admitted), 9)])]
 
     assert nodes_with(1) == ["large", "large"]
     assert nodes_with(0) == ["small", "small"]
