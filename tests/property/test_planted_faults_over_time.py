@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from apportion_engine import State, changes, snapshot
-from apportion_engine.actions import backfill as backfilling
 from apportion_engine.actions import attempt, hold, timed_holds, victim_search
+from apportion_engine.actions import backfill as backfilling
 from apportion_engine.applier import recheck, stops
 from apportion_engine.applier.usage_meter import UsageMeter
 from apportion_engine.model import entities
