@@ -18,6 +18,7 @@ from apportion_engine.policy.holds import (
     fits_fair_share_but_for_overtakers,
     hold_gives_way,
     is_due_a_hold,
+    is_on_closed_nodes,
     is_promised,
     new_hold,
     overtook,
@@ -46,17 +47,11 @@ class StaleHolds:
                 is_due_a_hold(session, job) and fits_fair_share_but_for_overtakers(session, job, start_ms)
             )
             is_due = is_due or (has_same_settings and is_promised(session, job))
-            if is_due and not _is_on_reserved_nodes(session, job):
+            if is_due and not is_on_closed_nodes(session, job, state.holds[job]):
                 self._due_with[job] = share
             else:
                 session.lift_hold(job)
                 yield Decision("lift", job.id, ())
-
-
-def _is_on_reserved_nodes(session: Session, holder: Job) -> bool:
-    hold = session.state.holds[holder]
-    closed = closed_to_a_hold(session, holder, max(hold.start_ms or 0, session.now_ms))
-    return bool(closed) and any(node in closed for node, _, _ in hold.bindings)
 
 
 def new_holds(session: Session, tools: Tools, victims: Collection[int], is_live: bool) -> Iterator[Decision]:
@@ -102,15 +97,15 @@ def _hold(session: Session, sieve: Sieve, job: Job, must_replace: bool) -> Itera
     if bindings and (hold := new_hold(session, job, bindings, is_timed=False)):
         for holder in replaced:
             session.lift_hold(holder)
-            yield Decision("lift", holder.id, ())
         session.set_hold(job, hold)
-        yield Decision("hold", job.id, placements_of(bindings))
+        yield Decision("hold", job.id, placements_of(bindings), (), tuple(it.id for it in replaced))
 
 
 def _bindings_but_for_overtakers(session: Session, sieve: Sieve, job: Job) -> list[Binding]:
     """Where the increment would run once its overtakers have ended, on the nodes that are nearest to free. Or empty."""
     state, fit, bindings = session.state, session.layout.fit(job.shape), list[Binding]()
-    for node in sieve.nodes_but_for_overtakers(session, job):
+    closed = closed_to_a_hold(session, job, session.now_ms)
+    for node in (it for it in sieve.nodes_but_for_overtakers(session, job) if it not in closed):
         overtakers = [each for each in node.allocations if overtook(state, each, job)]
         bindings += _bindings_on(node, fit, overtakers, job.increment - len(bindings))
         if len(bindings) == job.increment:

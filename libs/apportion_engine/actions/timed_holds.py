@@ -107,9 +107,10 @@ def _try(session: Session, tools: Tools, job: Job) -> Generator[Decision, None, 
     if hold:
         for holder in replaced:
             session.lift_hold(holder)
-            yield from [Decision("lift", holder.id, ())] if holder is not job else ()
         session.set_hold(job, hold.replacing(own))
-        yield Decision("timedHold", job.id, placements_of(hold.bindings))
+        yield Decision(
+            "timedHold", job.id, placements_of(hold.bindings), (), tuple(it.id for it in replaced if it is not job)
+        )
     return False
 
 

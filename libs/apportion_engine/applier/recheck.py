@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from apportion.views import Eviction
-from apportion_engine.model.entities import Allocation, Binding, Job, Node
+from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
 from apportion_engine.policy.eligibility import may_have_victims
@@ -53,7 +53,7 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
     if len(decision.placements) != job.increment or not job.increment:
         raise RefusedError("the job now needs another number of replicas")
     if decision.rule in ("hold", "timedHold"):
-        return _hold(session, job, decision.placements, is_timed=decision.rule == "timedHold")
+        return _hold(session, job, decision)
     if decision.rule in ("backfill", "lend"):
         return _backfill(session, job, decision.placements, ids, borrows=decision.rule == "lend")
     if len(decision.placements) == 1 and not (decision.victims or decision.lifted_holds or job in state.holds):
@@ -194,15 +194,21 @@ def _rebind(session: Session, job: Job, placements: tuple[Placement, ...], ids: 
     return Accepted([*released, *(_placed(each, next(ids), now_ms, nominated=False) for each in started)], [])
 
 
-def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_timed: bool) -> Accepted:
-    """A job's hold is replaced only by one that starts sooner."""
-    own = session.state.holds.get(job)
-    if not is_due_a_hold(session, job) or any(it.queue is job.queue and it is not job for it in session.state.holds):
+def _hold(session: Session, job: Job, decision: Decision) -> Accepted:
+    """A job's hold is replaced only by one that starts sooner.
+
+    The holds that it displaces are lifted only with it. Otherwise they could be lifted and made again for ever.
+    """
+    own, placements, is_timed = session.state.holds.get(job), decision.placements, decision.rule == "timedHold"
+    others = sorted((it for it in session.state.holds if it is not job), key=BY_ID)
+    displaced = [it for it in others if it.id in decision.lifted_holds]
+    if not is_due_a_hold(session, job) or any(it.queue is job.queue and it not in displaced for it in others):
         raise RefusedError("the job is not due a hold")
     if not is_timed and are_paused(session, job.queue):
         raise RefusedError("its queue's holds are paused")
     with session:
-        session.lift_hold(job)
+        for holder in (job, *displaced):
+            session.lift_hold(holder)
         hold = new_hold(
             session, job, [_binding(session, job, it, starts_now=not is_timed) for it in placements], is_timed
         )
@@ -210,7 +216,7 @@ def _hold(session: Session, job: Job, placements: tuple[Placement, ...], is_time
         raise RefusedError("the job would exceed its fair share, or it is unknown when those places are free")
     if own and (own.lent_to or hold.start_or_never_ms >= own.start_or_never_ms):
         raise RefusedError("the job has a hold that is as good")
-    return Accepted([hold.replacing(own).as_change(job)], [])
+    return Accepted([*(changes.HoldLifted(it.id) for it in displaced), hold.replacing(own).as_change(job)], [])
 
 
 def _backfill(

@@ -27,7 +27,7 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
-from apportion_engine.policy.hold_bounds import share_for_holds
+from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.session import Session
 
@@ -46,7 +46,14 @@ def new_hold(session: Session, job: Job, bindings: list[Binding], is_timed: bool
         hold = Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
     else:
         return None
+    if is_on_closed_nodes(session, job, hold):
+        return None
     return hold if fits_fair_share_but_for_overtakers(session, job, hold.start_ms) else None
+
+
+def is_on_closed_nodes(session: Session, job: Job, hold: Hold) -> bool:
+    closed = closed_to_a_hold(session, job, max(hold.start_ms or 0, session.now_ms))
+    return bool(closed) and any(node in closed for node, _, _ in hold.bindings)
 
 
 def slack_ms(job: Job, now_ms: int) -> int:

@@ -35,7 +35,7 @@ class Decision(Record, frozen=True):
     - "brokenGang" stops what is left of a gang, whose job is then its own victim;
     - "rebind" trades the job's nominations for placements where it can start at once.
 
-    `lifted_holds` names the other jobs whose held resources this job takes.
+    `lifted_holds` names the other jobs whose held resources this job takes, to start or for its own hold.
     """
 
     rule: Literal[Rule, "lend", "hold", "timedHold", "lift", "rebind"]
