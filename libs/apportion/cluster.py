@@ -46,10 +46,11 @@ from apportion.model import (
     any_case,
     at_most,
 )
-from apportion.resources import MAX_GPUS_PER_NODE, Offers, Quotas, Requests, size_of, written_as
+from apportion.resources import MAX_GPUS_PER_NODE, Caps, GpuBounds, Offers, Quotas, Requests, size_of, written_as
 
 DEFAULT_SHARD = "default"
 MAX_REPLICAS = 100_000
+MAX_GPU_CLASSES = 64
 MAX_COMMAND_BYTES = 2 << 20  # As much as Linux passes to a program by default.
 _NAME_RULE = "Letters, digits, '-', '_' and '.'."
 
@@ -57,6 +58,7 @@ InQuotaReclaim = Literal["disabled", "withinQuota", "strictPriority"]
 Placement = Literal["defrag", "binpack", "spread"]
 CpuMode = Literal["dedicated", "shared"]
 Order = Literal["submitted", "smallestFirst"]
+OnDisconnect = Literal["stop", "keepRunning"]
 
 
 def _refuse_assignments(env: object) -> object:
@@ -93,6 +95,7 @@ _OneOrMoreValues = Annotated[
 Selector = Tidy[Annotated[dict[LabelKey, _OneOrMoreValues], FAIL_FAST, at_most(16)]]
 Labels = Tidy[Annotated[dict[LabelKey, ShortText], FAIL_FAST, at_most(256)]]
 Environment = Tidy[Annotated[dict[Variable, Text], FAIL_FAST, BeforeValidator(_refuse_assignments), at_most(1000)]]
+_Count = Annotated[int, Field(ge=0, le=10**9), NUMERIC]
 _Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
 _GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
@@ -130,6 +133,12 @@ class Shard(Input):
     usage_half_life: Duration | None = Field(
         default=None, description="If set, a queue's past use lowers its part of the surplus, and fades at this rate."
     )
+    lost_after: Duration = Field(
+        default=timedelta(minutes=3), description="How long a node may be silent before its jobs are requeued."
+    )
+    on_disconnect: Annotated[OnDisconnect, any_case(OnDisconnect)] = Field(
+        default="stop", description="What a node that cannot reach the control plane does with its jobs."
+    )
 
     @field_validator("usage_half_life")
     @classmethod
@@ -137,6 +146,14 @@ class Shard(Input):
         if value == timedelta(0):
             raise ValueError("a half-life of 0 would remember nothing; leave it out to ignore past usage")
         return value
+
+
+class PerUser(Input):
+    resources: Caps = Field(default_factory=dict, description="The most that one user's jobs may hold together.")
+    running: _Count | None = Field(default=None, description="How many jobs one user may run at once.")
+    waiting: _Count | None = Field(
+        default=None, description="How many jobs one user may have waiting. A submission past that is refused."
+    )
 
 
 class Queue(Input):
@@ -161,6 +178,21 @@ class Queue(Input):
     )
     used_gpu_hours: Annotated[float, Field(ge=0, le=10**12), NUMERIC] | None = Field(
         default=None, description="Its past use, already faded by the shard's `usageHalfLife`. `apply` ignores it."
+    )
+    gpu_classes: Tidy[Annotated[dict[ShortText, GpuBounds], FAIL_FAST, at_most(MAX_GPU_CLASSES)]] = Field(
+        default_factory=dict, description="The quota, limit, weight and floor of the GPUs on nodes of each `class`."
+    )
+    per_user: PerUser | None = Field(
+        default=None, description="What one user may hold, run and queue, here and in the queues below."
+    )
+    max_priority: Priority | None = Field(
+        default=None, description="A job of a higher priority is refused, here and in the queues below."
+    )
+    max_time_limit: Duration | None = Field(
+        default=None, description="A job with a longer `timeLimit` is refused, here and in the queues below."
+    )
+    default_time_limit: Duration | None = Field(
+        default=None, description="The `timeLimit` of a job that gives none, here and in the queues below."
     )
 
 
@@ -273,6 +305,12 @@ class Job(Input):
     )
     succeeded: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NUMERIC] = Field(
         default=0, description="How many replicas have already succeeded. `apply` ignores it."
+    )
+    user: OrBlank[Name] = Field(
+        default=None, description="Whose job it is. By default the submitter's, and only an admin may name another."
+    )
+    on_disconnect: Annotated[OnDisconnect, any_case(OnDisconnect)] | None = Field(
+        default=None, description="Overrides the shard's `onDisconnect` for this job."
     )
 
     @property

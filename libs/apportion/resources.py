@@ -136,6 +136,20 @@ def read_bounds(resource: str, written: object) -> Bounds:
     return bounds
 
 
+def read_gpu_bounds(written: object) -> Bounds:
+    """A queue's settings for the GPUs of one class."""
+    if not isinstance(written, dict | Bounds):
+        raise ValueError("expected a mapping such as {quota: 4, limit: 8}")
+    return read_bounds(GPU, written)
+
+
+def read_cap(resource: str, written: object) -> Amount | None:
+    """The most that one user may hold of a resource."""
+    if resource == GPU_MEMORY:
+        raise ValueError("GPU memory is charged as a share of a GPU; give the amount under gpu")
+    return None if written is None else parse_amount(resource, written)
+
+
 def _read_weight(written: object) -> float:
     try:
         weight = float(str(written))
@@ -150,15 +164,16 @@ def _write_amounts(amounts: dict[str, Amount]) -> dict[str, int | float | str]:
     return {name: write_amount(name, amount) for name, amount in amounts.items()}
 
 
-def _write_bounds(resources: dict[str, Bounds]) -> dict[str, dict[str, int | float | str]]:
+def _write_bounds(resource: str, bounds: Bounds) -> dict[str, int | float | str]:
     return {
-        name: {
-            setting: write_amount(name, value) if isinstance(value, Amount) else value
-            for setting, value in bounds._asdict().items()
-            if setting == "quota" or value != Bounds._field_defaults[setting]
-        }
-        for name, bounds in resources.items()
+        setting: write_amount(resource, value) if isinstance(value, Amount) else value
+        for setting, value in bounds._asdict().items()
+        if setting == "quota" or value != Bounds._field_defaults[setting]
     }
+
+
+def _write_quotas(resources: dict[str, Bounds]) -> dict[str, dict[str, int | float | str]]:
+    return {name: _write_bounds(name, bounds) for name, bounds in resources.items()}
 
 
 def size_of(resource: str) -> PlainValidator:
@@ -173,4 +188,6 @@ Requests = Annotated[
     dict[str, Amount], PlainValidator(partial(read_each, read_request)), PlainSerializer(_write_amounts)
 ]
 Offers = Annotated[dict[str, Amount], PlainValidator(partial(read_each, read_offer)), PlainSerializer(_write_amounts)]
-Quotas = Annotated[dict[str, Bounds], PlainValidator(partial(read_each, read_bounds)), PlainSerializer(_write_bounds)]
+Quotas = Annotated[dict[str, Bounds], PlainValidator(partial(read_each, read_bounds)), PlainSerializer(_write_quotas)]
+Caps = Annotated[dict[str, Amount], PlainValidator(partial(read_each, read_cap)), PlainSerializer(_write_amounts)]
+GpuBounds = Annotated[Bounds, PlainValidator(read_gpu_bounds), PlainSerializer(lambda it: _write_bounds(GPU, it))]

@@ -50,6 +50,7 @@ class JobView(Output):
     reason: str | None
     expected_start: float | datetime | None = None
     jobs_ahead: int | None = None
+    user: str | None = None
 
 
 class LiveJobView(JobView):
@@ -64,10 +65,31 @@ class LiveJobView(JobView):
     submitted_by: str | None = None
 
 
+class GpuClassView(Output):
+    """A queue's GPUs of one class. A `quota` or `limit` of null means that the queue has none for the class."""
+
+    quota: int | float | None
+    limit: int | float | None
+    allocated: int | float
+    requested: int | float
+    fair_share: int | float
+
+
+class UserView(Output):
+    """One user's jobs in a leaf queue: what they hold, and how many run and wait."""
+
+    name: str
+    allocated: Numbers
+    running: int
+    waiting: int
+    used_gpu_hours: float | None = None
+
+
 class QueueView(Output):
     """A resource that `quota` or `limit` does not name is unlimited.
 
     `usedGpuHours` is its past use with its children's, already faded. It is null unless its shard has a half-life.
+    `gpuClasses` has every class for which some queue of its shard has terms. Only a leaf has `users`.
     """
 
     name: str
@@ -80,6 +102,8 @@ class QueueView(Output):
     requested: Numbers
     fair_share: Numbers
     used_gpu_hours: float | None = None
+    gpu_classes: dict[str, GpuClassView] = Field(default_factory=dict)
+    users: list[UserView] = Field(default_factory=list)
 
 
 class PoolView(Output):

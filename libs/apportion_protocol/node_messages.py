@@ -117,12 +117,22 @@ class Report(msgspec.Struct, array_like=True):
     by_itself: bool = False  # It succeeded before it was told to stop.
 
 
+class Measure(msgspec.Struct, array_like=True, gc=False):
+    """What an attempt has used since it started. A figure that its node cannot measure is None."""
+
+    allocation: int
+    cpu_ms: Annotated[int, msgspec.Meta(ge=0, le=1 << 60)] | None = None
+    peak_memory: Annotated[int, msgspec.Meta(ge=0, le=1 << 60)] | None = None
+    gpu_utilisation: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # The mean over time and over its GPUs.
+
+
 class Sync(msgspec.Struct):
     """`since` is the stamp of the last reply. The reply acknowledges the reports, which are safe to repeat."""
 
     agent: str
     since: tuple[int, int] | None = None
     reports: list[Report] = []
+    measures: list[Measure] = []  # An attempt's last one comes with the report of its end.
 
 
 class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
@@ -140,6 +150,8 @@ class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
     rendezvous: str | None = None  # Without one, a replica of a gang opens its own.
     is_kept_apart: bool = False  # It came from an issued credential, and must not reach the jobs of other queues.
     resources: dict[str, int] = {}  # All that it was allocated, by name. The agent picks its MIG instances from this.
+    account: str | None = None  # The Unix account of the personal credential that submitted it.
+    keeps_running: bool = False  # It is not stopped when the node's lease expires.
 
 
 class Launch(msgspec.Struct, array_like=True):

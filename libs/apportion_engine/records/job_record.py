@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from apportion import cluster
+from apportion.callers import OWNER
 from apportion.durations import milliseconds, optional_milliseconds
 from apportion.resources import CONTAINER_ENGINE_LABEL, CONTAINER_ENGINES, DEFAULT_REQUESTS
 from apportion_engine.records.values import Record, Request, Selector
@@ -31,6 +32,7 @@ class JobRecord(Record, frozen=True, cache_hash=True):
     retries: int
     time_limit_ms: int | None = None
     checkpoint_ms: int | None = None
+    user: str = OWNER.name
 
     @classmethod
     def of(cls, job: cluster.Job) -> Self:
@@ -45,6 +47,7 @@ class JobRecord(Record, frozen=True, cache_hash=True):
             retries=job.retries,
             time_limit_ms=optional_milliseconds(job.time_limit),
             checkpoint_ms=optional_milliseconds(job.checkpoint_every),
+            user=job.user or OWNER.name,
         )
 
 

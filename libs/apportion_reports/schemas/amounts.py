@@ -74,8 +74,12 @@ def offer(resource: str) -> Schema:
     return size(resource)
 
 
+def cap(resource: str) -> Schema:
+    return size(resource, percent=True, unlimited=True)
+
+
 def bounds(resource: str) -> Schema:
-    amount = size(resource, percent=True, unlimited=True)
+    amount = cap(resource)
     weight = {"type": "number", "minimum": 0, "maximum": MAX_WEIGHT}
     settings = {
         "quota": amount | {"description": "What the queue is guaranteed. More is borrowed, and can be reclaimed."},

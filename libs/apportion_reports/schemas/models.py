@@ -9,13 +9,19 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
+from apportion.amounts import GPU
 from apportion.durations import parse_duration, parse_duration_or_unlimited, parse_time, write_duration
 from apportion.model import Input
-from apportion.resources import read_bounds, read_offer, read_request, read_size
+from apportion.resources import read_bounds, read_cap, read_gpu_bounds, read_offer, read_request, read_size
 from apportion_reports.schemas import amounts
 from apportion_reports.schemas.amounts import Schema
 
-_READERS = {read_request: amounts.request, read_offer: amounts.offer, read_bounds: amounts.bounds}
+_READERS = {
+    read_request: amounts.request,
+    read_offer: amounts.offer,
+    read_bounds: amounts.bounds,
+    read_cap: amounts.cap,
+}
 _OF_TIME = {parse_duration: amounts.DURATION, parse_duration_or_unlimited: amounts.MOVE_LOSS, parse_time: amounts.TIME}
 
 
@@ -36,6 +42,8 @@ class _Generator(GenerateJsonSchema):
         read = schema["function"]["function"]
         if read in _OF_TIME:
             return dict(_OF_TIME[read])
+        if read is read_gpu_bounds:
+            return amounts.bounds(GPU)
         assert isinstance(read, partial), f"{read} has no schema"
         return amounts.size(read.args[0]) if read.func is read_size else amounts.resources(_READERS[read.args[0]])
 

@@ -23,7 +23,7 @@ JSON = {
     node.NodeFacts: "facts guarded action",
 }
 MAPS = {
-    node.Sync: "agent since reports",
+    node.Sync: "agent since reports measures",
     node.Desired: "stamp full nodes",
     audit.Readings: "agent readings",
     audit.Lookback: "length_ms",
@@ -47,7 +47,8 @@ ARRAYS = {  # Only the order of these is encoded.
     node.Launch: "job queue replica replicas command gpus grace_ms duration_ms started_ms exit_code share gpu_usage"
     " terms job_id",
     node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart"
-    " resources",
+    " resources account keeps_running",
+    node.Measure: "allocation cpu_ms peak_memory gpu_utilisation",
     audit.Reading: "queue job gpus utilisation",
     audit.Evicted: "rule replicas queue lost_gpu_hours",
     audit.Totals: "hours allocated starved borrowed peak_requested",
