@@ -4,9 +4,13 @@ NATS does not tell a service who published a message, so the subject has to. An 
 ROLE~NAME[~QUEUE...], and NATS lets that user publish only under `apportion.as.USER`. For example, a request on
 `apportion.as.submitter~ann~vision.v1.submit` can only come from the submitter ann, who may use the queue vision.
 
+Marks may follow the queues: `+user=ACCOUNT`, `+lead` and `+until=SECONDS`. No name can pass for one, since a name has
+no `+`, and nobody can add or drop one, since that makes another user name.
+
 Only the cluster's owner may use the plain subjects, such as `apportion.v1.submit`.
 """
 
+import re
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple, get_args
 
@@ -16,24 +20,48 @@ from apportion.subjects import token
 Role = Literal["admin", "viewer", "submitter", "agent", "simulator", "ledger", "registry", "placement", "preemption"]
 ROLES: tuple[Role, ...] = get_args(Role)
 _SEPARATOR = "~"
+_ACCOUNT, _LEAD, _UNTIL = "+user=", "+lead", "+until="
+_USER_NAME = re.compile(
+    r"(?P<role>\w+)~(?P<name>[^~]*)(?P<queues>(?:~[^~]*)*?)"
+    r"(?:~\+user=(?P<account>[^~]+))?(?P<lead>~\+lead)?(?:~\+until=(?P<until>[1-9][0-9]{0,10}))?"
+)
 
 
 class Caller(NamedTuple):
-    """An agent has the name of its node. Only a submitter has `queues`."""
+    """An agent has the name of its node. Only a submitter has `queues`.
+
+    A personal credential has the Unix `account` that its jobs run as. `expires_s` is a Unix time.
+    """
 
     role: Role
     name: str
     queues: tuple[str, ...] = ()
+    account: str | None = None
+    is_lead: bool = False
+    expires_s: int | None = None
 
     @staticmethod
     def of(user: str) -> "Caller":
         """A user name of any other form counts as the owner. NATS still decides which subjects it may use."""
-        role, *names = user.split(_SEPARATOR)
-        return Caller(role, names[0], tuple(names[1:])) if role in ROLES and names else OWNER
+        if not (parts := _USER_NAME.fullmatch(user)) or (role := parts["role"]) not in ROLES:
+            return OWNER
+        queues, until = tuple(parts["queues"].split(_SEPARATOR)[1:]), parts["until"]
+        return Caller(role, parts["name"], queues, parts["account"], bool(parts["lead"]), int(until) if until else None)
 
     @property
     def user(self) -> str:
-        return _SEPARATOR.join((self.role, self.name, *self.queues))
+        """Its user name in NATS."""
+        marks = (
+            self.account and f"{_ACCOUNT}{self.account}",
+            self.is_lead and _LEAD,
+            self.expires_s and f"{_UNTIL}{self.expires_s}",
+        )
+        return _SEPARATOR.join((self.role, self.name, *self.queues, *(mark for mark in marks if mark)))
+
+    @property
+    def job_user(self) -> str:
+        """The `user` of the jobs that it submits."""
+        return self.account or self.name
 
     @property
     def inbox(self) -> str:
@@ -49,8 +77,29 @@ class Caller(NamedTuple):
 
     def require_queue(self, lineage: Iterable[str], action: str) -> None:
         """Raises ForbiddenError unless the caller may use a queue. `lineage` is that queue and its ancestors."""
-        if self.role != "admin" and not any(queue in self.queues for queue in lineage):
+        if not self.may_use(lineage):
             raise self.refusal(f"{action}; it is for {', '.join(self.queues)} and what is below")
+
+    def may_use(self, lineage: Iterable[str]) -> bool:
+        return self.role == "admin" or any(queue in self.queues for queue in lineage)
+
+    def may_change(self, user: str, lineage: Iterable[str]) -> bool:
+        """Whether it may cancel or delete a job of this user and queue, and read its output.
+
+        In its queues, a person may do that to their own jobs, and a lead or a shared credential to all.
+        """
+        is_for_own_jobs = self.role == "submitter" and self.account is not None and not self.is_lead
+        return self.may_use(lineage) and (user == self.account or not is_for_own_jobs)
+
+    def may_see_command(self, user: str, lineage: Iterable[str]) -> bool:
+        """As `may_change`, except that a submitter's shared credential sees no command."""
+        return (self.role == "admin" or self.account is not None) and self.may_change(user, lineage)
+
+    def require_job(self, user: str, lineage: Collection[str], action: str) -> None:
+        """Raises ForbiddenError unless `may_change`. An action is, for example, "cancel job 'train'"."""
+        self.require_queue(lineage, action)
+        if not self.may_change(user, lineage):
+            raise ForbiddenError(f"not allowed: the job belongs to {user}, so {self.job_user} may not {action}")
 
     def require_nodes(self, nodes: Collection[str], simulated: bool) -> None:
         """An agent may act only for the real node of its own name, and a simulator for any simulated nodes."""

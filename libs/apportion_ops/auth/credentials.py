@@ -98,7 +98,13 @@ def issue(home: Path, caller: Caller) -> str:
         raise BadInputError(f"{caller.name!r} already has a credential; revoke it first, or choose another name")
     if len(caller.user) + 2 * caller.user.count(".") > MAX_USER_CHARACTERS:
         raise BadInputError(f"the names exceed {MAX_USER_CHARACTERS:,} characters in all; name the queues' parent")
-    new = Credential(**caller._asdict(), issued_at=datetime.now(UTC), password_hash=hashed(password))
+    new = Credential(
+        name=caller.name,
+        role=caller.role,
+        queues=caller.queues,
+        issued_at=datetime.now(UTC),
+        password_hash=hashed(password),
+    )
     _save(home, [*issued, new])
     return password
 
