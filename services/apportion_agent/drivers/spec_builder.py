@@ -70,6 +70,7 @@ class SpecBuilder:
             mig_instances=instances,
             port=port,
             memlock=-1 if memlock == UNLIMITED else memlock.value,
+            keeps_running=process.keeps_running,
         )
         if process.image is not None:
             return self._in_container(spec, attempt, launch, account, limits, process.image)

@@ -8,7 +8,7 @@ The agent writes a `Spec` to the attempt's folder and starts `main.main`. The sh
 4. removes the sandbox and the scratch folder, writes the file `end`, and exits.
 
 The agent keeps renewing a file that says until when jobs may run. If that time passes, the shim stops the job by
-itself, because the ledger will soon start it on another node.
+itself, because the ledger will soon start it on another node. A job that `keeps_running` is exempt.
 
     main.py           the steps above
     spec.py           the files and control bytes that the agent and the shim share

@@ -145,7 +145,7 @@ class _Shim:
                 threading.Thread(target=self._poll_limit, args=(is_exceeded, message), daemon=True).start()
         while job.reap():
             if _now_s() >= next_tick_s:
-                if (expired_s := self._lease_expired_for_s()) > 0:
+                if not spec.keeps_running and (expired_s := self._lease_expired_for_s()) > 0:
                     # The grace counts from the expiry, since after a long freeze the job may already run elsewhere.
                     grace_s = max(FENCE_GRACE_S - expired_s, 0)
                     job.stop(("lost", None, "its node lost contact with the cluster for too long"), grace_s)

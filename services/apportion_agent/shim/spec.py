@@ -61,6 +61,7 @@ class Spec(NamedTuple):
     memlock: int | None = None  # How many bytes plain processes may lock, where -1 means no limit.
     users: Sequence[str] = ()  # The lines that the job needs in /etc/passwd and /etc/group; see users.py.
     controllers: Sequence[str] = ("cpuset", "memory")  # The cgroup controllers with which the engine limits it.
+    keeps_running: bool = False  # It is not stopped when the lease expires.
 
     @property
     def private_folder(self) -> str:

@@ -155,6 +155,16 @@ async def test_without_an_agent_the_job_is_stopped_when_the_lease_ends(node):
     assert "lost contact" in report.message
 
 
+async def test_a_job_that_keeps_running_outlasts_the_lease_and_its_agent_and_can_still_be_stopped(node):
+    node.driver.renew(time.clock_gettime(time.CLOCK_BOOTTIME) - 3600)
+    [job] = await node.shell("echo $$; exec sleep 60", keeps_running=True)
+    node.restart()
+    assert (await node.run("sleep", "60", number=2)).event == "lost"
+    assert alive(job)
+    node.driver.stop(1)
+    assert await node.end() == Report(1, "exited", 143)
+
+
 async def test_a_job_whose_lease_ended_long_ago_gets_no_grace(node):
     [job] = await node.shell("trap 'echo warned' TERM; echo $$; while :; do sleep 0.05; done")
     node.driver.renew(time.clock_gettime(time.CLOCK_BOOTTIME) - 60)
