@@ -9,7 +9,7 @@ from apportion.messages import Query
 from apportion.subjects import Subject
 from apportion_protocol.audit_messages import Evictions, Lookback, Readings, UtilisationReport, Window
 from apportion_protocol.checkup_messages import Checkup
-from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, Sync
+from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, ShardTimers, Sync
 
 PREFIX = "apportion.internal.v1"
 
@@ -21,6 +21,7 @@ UTILISATION = Subject(
 )
 
 NODE_FACTS = Subject(f"{PREFIX}.ledger.nodes", NodeFacts, bytes, "The registry tells the ledger of changed nodes.")
+SHARD_TIMERS = Subject(f"{PREFIX}.ledger.timers", Query, ShardTimers, "The registry asks for each shard's `lostAfter`.")
 SYNC = Subject(f"{PREFIX}.ledger.sync", Sync, Desired, "An agent reports starts and exits, and learns what to run.")
 EVICTIONS = Subject(f"{PREFIX}.ledger.evictions", Lookback, Evictions, "The audit asks for recent evictions.")
 WINDOW = Subject(f"{PREFIX}.ledger.window", Lookback, Window, "The audit asks for each queue's GPUs over time.")

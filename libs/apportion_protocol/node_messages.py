@@ -78,6 +78,10 @@ class Lease(Output):
     nodes: int
 
 
+class ShardTimers(Output):
+    lost_after_s: dict[str, float]
+
+
 class NodeFact(Input):
     """Without a `spec`, the node is deleted. The ledger ignores a version that is not above the one it has."""
 

@@ -18,6 +18,7 @@ JSON = {
     node.Condition: "pressure faults enforces",
     node.Heartbeat: "agent leaving",
     node.Lease: "nodes",
+    node.ShardTimers: "lostAfterS",
     node.Status: "order reason condition",
     node.NodeFact: "name version spec agent simulated presence status",
     node.NodeFacts: "facts guarded action",
@@ -57,7 +58,7 @@ ARRAYS = {  # Only the order of these is encoded.
 ADDRESSES = """
     registry.offer registry.heartbeat registry.readings registry.usage ledger.nodes ledger.sync ledger.fetch
     ledger.propose ledger.claim ledger.heads ledger.evictions ledger.window heads log.{shard} nudge.node.{node}
-    nudge.simulator.{agent} blocked.{shard} status.{service} ledger.checkup registry.checkup
+    nudge.simulator.{agent} blocked.{shard} status.{service} ledger.checkup registry.checkup ledger.timers
 """
 
 
