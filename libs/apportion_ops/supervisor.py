@@ -39,7 +39,7 @@ _WATCH_EVERY_S = 0.1
 _REMIND_EVERY_S = 15
 _MAX_RESTART_DELAY_S = 30
 _AGENT_TIMEOUT_S = 60
-_SERVICE_TIMEOUT_S = 5
+_SERVICE_TIMEOUT_S = 10  # The registry takes up to 5 s to extend the leases.
 
 
 class Component(NamedTuple):
@@ -214,6 +214,8 @@ class Supervisor:
         deadline = time.monotonic() + _SERVICE_TIMEOUT_S
         for child in self._components:
             child.finish(deadline - time.monotonic())
+            if child.name == "registry" and (warning := child.warning()):  # Such as leases that it could not extend.
+                note(f"registry: {warning}")
 
 
 async def _restart_for_ever(child: Child, start: Callable[[], None]) -> None:

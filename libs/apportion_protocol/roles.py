@@ -32,7 +32,7 @@ _REQUESTS: dict[Role, tuple[str, ...]] = {
     "agent": _AGENT_REQUESTS,
     "simulator": _AGENT_REQUESTS,
     "ledger": (),
-    "registry": (internal.NODE_FACTS,),
+    "registry": (internal.NODE_FACTS, internal.SHARD_TIMERS),
     "placement": _PROPOSER_REQUESTS,
     "preemption": _PROPOSER_REQUESTS,
 }
@@ -86,7 +86,7 @@ def denied_subjects(caller: Caller) -> tuple[str, ...]:
     They need a deny list instead of an allow list, because the owner's programs may name any subject for their replies.
     """
     others = sorted({it for each in _REQUESTS.values() for it in each}.difference(_REQUESTS[caller.role]))
-    plain = [it for it in (*others, internal.NODE_FACTS, subjects.INBOX) if it != subjects.logs("*")]
+    plain = [it for it in (*others, *_REQUESTS["registry"], subjects.INBOX) if it != subjects.logs("*")]
     ledger_only = "$JS.>", subjects.ALL_EVENTS, subjects.logs("*"), *_LOG
     return *plain, *(as_user("*", it) for it in others), *(ledger_only if caller.role == "registry" else ())
 
