@@ -77,3 +77,20 @@ class Window(Struct):
     totals: dict[str, Totals]
     step_ms: int
     steps: list[WindowStep]
+
+
+class MeasuredAttempt(Struct, array_like=True, gc=False):
+    """An attempt that runs now, and the mean utilisation of its GPUs since it started."""
+
+    job: str
+    queue: str
+    user: str
+    gpus: int
+    age_ms: int
+    utilisation: float
+
+
+class MeasuredAttempts(Struct):
+    """The ledger's reply, oldest first. An attempt without GPUs, or whose node cannot measure them, is left out."""
+
+    attempts: list[MeasuredAttempt]

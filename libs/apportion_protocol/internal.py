@@ -7,7 +7,7 @@ from types import NoneType
 
 from apportion.messages import Query
 from apportion.subjects import Subject
-from apportion_protocol.audit_messages import Evictions, Lookback, Readings, UtilisationReport, Window
+from apportion_protocol.audit_messages import Evictions, Lookback, MeasuredAttempts, Readings, UtilisationReport, Window
 from apportion_protocol.checkup_messages import Checkup
 from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, ShardTimers, Sync
 
@@ -25,6 +25,7 @@ SHARD_TIMERS = Subject(f"{PREFIX}.ledger.timers", Query, ShardTimers, "The regis
 SYNC = Subject(f"{PREFIX}.ledger.sync", Sync, Desired, "An agent reports starts and exits, and learns what to run.")
 EVICTIONS = Subject(f"{PREFIX}.ledger.evictions", Lookback, Evictions, "The audit asks for recent evictions.")
 WINDOW = Subject(f"{PREFIX}.ledger.window", Lookback, Window, "The audit asks for each queue's GPUs over time.")
+ATTEMPTS = Subject(f"{PREFIX}.ledger.attempts", Query, MeasuredAttempts, "The audit asks how busy each attempt is.")
 
 LEDGER_CHECKUP = Subject(f"{PREFIX}.ledger.checkup", Query, Checkup, "`doctor` asks for the ledger and the proposers.")
 REGISTRY_CHECKUP = Subject(f"{PREFIX}.registry.checkup", Query, Checkup, "`doctor` asks for the registry.")

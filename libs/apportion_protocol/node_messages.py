@@ -137,6 +137,7 @@ class Sync(msgspec.Struct):
     since: tuple[int, int] | None = None
     reports: list[Report] = []
     measures: list[Measure] = []  # An attempt's last one comes with the report of its end.
+    knows_accounts: bool = False  # An older agent would run a personal job as someone else, so it is given none.
 
 
 class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):

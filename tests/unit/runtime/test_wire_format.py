@@ -24,13 +24,14 @@ JSON = {
     node.NodeFacts: "facts guarded action",
 }
 MAPS = {
-    node.Sync: "agent since reports measures",
+    node.Sync: "agent since reports measures knows_accounts",
     node.Desired: "stamp full nodes",
     audit.Readings: "agent readings",
     audit.Lookback: "length_ms",
     audit.UtilisationReport: "now hours",
     audit.Evictions: "now_ms counts",
     audit.Window: "since_ms totals step_ms steps",
+    audit.MeasuredAttempts: "attempts",
     checkup.Checkup: "release now_ms proposers",
     checkup.Proposer: "release ahead_ms",
     log.Heads: "shards",
@@ -51,6 +52,7 @@ ARRAYS = {  # Only the order of these is encoded.
     " resources account keeps_running",
     node.Measure: "allocation cpu_ms peak_memory gpu_utilisation",
     audit.Reading: "queue job gpus utilisation",
+    audit.MeasuredAttempt: "job queue user gpus age_ms utilisation",
     audit.Evicted: "rule replicas queue lost_gpu_hours",
     audit.Totals: "hours allocated starved borrowed peak_requested",
     audit.WindowStep: "queue number allocated requested quota",
@@ -59,6 +61,7 @@ ADDRESSES = """
     registry.offer registry.heartbeat registry.readings registry.usage ledger.nodes ledger.sync ledger.fetch
     ledger.propose ledger.claim ledger.heads ledger.evictions ledger.window heads log.{shard} nudge.node.{node}
     nudge.simulator.{agent} blocked.{shard} status.{service} ledger.checkup registry.checkup ledger.timers
+    ledger.attempts
 """
 
 
