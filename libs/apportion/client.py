@@ -132,9 +132,15 @@ class Client:
         return await self._ask(subjects.DRAIN, build(Cordon, nodes=_names("node", nodes), reason=reason))
 
     async def jobs(
-        self, names: Iterable[str] | None = None, *, queue: str | None = None, state: JobState | None = None
+        self,
+        names: Iterable[str] | None = None,
+        *,
+        queue: str | None = None,
+        state: JobState | None = None,
+        user: str | None = None,
     ) -> list[LiveJobView]:
-        query = build(JobsQuery, names=_names("job", names), queue=_name("queue", queue), state=state, limit=5000)
+        filters = {"names": _names("job", names), "queue": _name("queue", queue), "state": state, "user": user}
+        query = build(JobsQuery, **filters, limit=5000)
         return await self._all_pages(subjects.JOBS, query)
 
     async def job(self, name: str) -> LiveJobView:
@@ -160,11 +166,17 @@ class Client:
         return (await self._ask(subjects.RESERVATIONS, Query())).items
 
     async def history(
-        self, *, job: str | None = None, queue: str | None = None, node: str | None = None, current: bool = False
+        self,
+        *,
+        job: str | None = None,
+        queue: str | None = None,
+        node: str | None = None,
+        current: bool = False,
+        user: str | None = None,
     ) -> list[AllocationView]:
         """Allocations, oldest first. `current` leaves out those of deleted jobs."""
         filters = {"job": _name("job", job), "queue": _name("queue", queue), "node": _name("node", node)}
-        query = build(HistoryQuery, **filters, current=current, limit=5000)
+        query = build(HistoryQuery, **filters, current=current, user=user, limit=5000)
         return await self._all_pages(subjects.HISTORY, query)
 
     async def actions(self, *, by: str | None = None, name: str | None = None) -> list[Action]:
@@ -174,7 +186,7 @@ class Client:
     async def snapshot(self, *, hide_env: bool = False, warn: Callable[[str], None] | None = None) -> Cluster:
         """`warn` is told of each way in which the file differs from the cluster, such as a backoff that it lacks."""
         subject = Subject(subjects.SNAPSHOT, SnapshotQuery, _Snapshot, subjects.SNAPSHOT.summary)
-        taken = await self._ask(subject, SnapshotQuery(hide_env=hide_env, warnings=warn is not None))
+        taken = await self._ask(subject, SnapshotQuery(hide_env=hide_env, warnings=warn is not None, users=True))
         if warn:
             for warning in taken.warnings:
                 warn(warning)

@@ -37,6 +37,8 @@ class EventData(Output):
     rule: Rule | None = None
     for_job: str | None = None
     lost_gpu_seconds: float | None = None
+    user: str | None = None
+    cancelled_by: str | None = None
 
 
 class JobEvent(Output):

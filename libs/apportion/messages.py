@@ -121,6 +121,7 @@ class PagedQuery(Query):
 class JobsQuery(PagedQuery):
     names: Many[Name] | None = None
     state: Annotated[JobState, any_case(JobState)] | None = None
+    user: Name | None = None
 
 
 class HistoryQuery(PagedQuery):
@@ -129,6 +130,7 @@ class HistoryQuery(PagedQuery):
     job: Name | None = None
     node: Name | None = None
     current: bool = False
+    user: Name | None = None
 
 
 class EventsQuery(PagedQuery):
@@ -145,13 +147,15 @@ class ActionsQuery(Query):
 
 
 class SnapshotQuery(Query):
-    """Only an admin is shown commands and the values of variables.
+    """Only an admin is shown the values of variables. A person sees their own commands, and a lead those of its queues.
 
     With `warnings`, the reply has a further list of that name, which says where the file differs from the cluster.
+    Jobs have their `user` only with `users`, since the clients of earlier releases refuse that field.
     """
 
     hide_env: bool = False
     warnings: bool = False
+    users: bool = False
 
 
 class Page(Output, Generic[T]):

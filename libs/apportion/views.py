@@ -54,7 +54,11 @@ class JobView(Output):
 
 
 class LiveJobView(JobView):
-    """`expectedStart` is null unless the job waits and its start can be known, and `jobsAhead` unless it waits."""
+    """`expectedStart` is null unless the job waits and its start can be known, and `jobsAhead` unless it waits.
+
+    `command` is null unless the job was asked for by name, by someone who may see it. Of all its measured attempts,
+    `cpuSeconds` is the sum, `peakMemory` the highest, and `gpuUtilisation` the mean by GPU time, from 0 to 1.
+    """
 
     expected_start: datetime | None = None
     priority: int
@@ -63,6 +67,12 @@ class LiveJobView(JobView):
     submitted_at: datetime
     ended_at: datetime | None
     submitted_by: str | None = None
+    cancelled_by: str | None = None
+    command: list[str] | None = None
+    time_limit_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    gpu_utilisation: float | None = None
 
 
 class GpuClassView(Output):
@@ -169,7 +179,10 @@ class PlanView(Output):
 
 
 class AllocationView(ReplicaView):
-    """One attempt to run one replica."""
+    """One attempt to run one replica. `gpuClass` is the `class` that its node had when it was placed.
+
+    `cpuSeconds`, `peakMemory` and `gpuUtilisation`, a mean from 0 to 1, are null unless its node has measured them.
+    """
 
     id: int
     job: str
@@ -187,3 +200,8 @@ class AllocationView(ReplicaView):
     started_at: datetime | None
     ended_at: datetime | None
     submitted_by: str | None = None
+    user: str | None = None
+    gpu_class: str | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    gpu_utilisation: float | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import get_args
 
-from apportion.amounts import GPU, KNOWN_RESOURCES, from_plain, show
+from apportion.amounts import GPU, KNOWN_RESOURCES, MEMORY, from_plain, show
 from apportion.callers import OWNER
 from apportion.durations import write_duration
 from apportion.events import JobEvent
@@ -27,21 +27,33 @@ from apportion_reports.terminal import table
 
 _MAX_NAMES = 3
 _MAX_RESULTS_LISTED = 20
+_MEASURES = "CPU TIME", "PEAK MEMORY", "GPU USE"
 _OUTLOOK = "AHEAD", "STARTS", "REASON"
 
 
-def jobs(views: Iterable[LiveJobView]) -> list[str]:
+def jobs(views: Iterable[LiveJobView], *, in_full: bool = False) -> list[str]:
+    """`in_full` adds each job's time limit, what it has used, and its command."""
     now = datetime.now(UTC)
-    return table(
-        ("JOB", "QUEUE", "BY", "STATE", "REPLICAS", "REQUEST", "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK),
-        (
-            (
-                *(job.name, job.queue, _submitter(job.submitted_by), job.state),
-                *(_replicas(job), _pairs(job.resources), _nodes_of(job)),
-                *(_duration(now - job.submitted_at), job.evicted or None, job.exit_code, *_outlook(job, now)),
-            )
-            for job in views
-        ),
+
+    def row(job: LiveJobView) -> Sequence[object]:
+        details = (_seconds(job.time_limit_seconds), *_measures(job), shlex.join(job.command or ()))
+        *use, command = details if in_full else [None] * len(details)
+        return (
+            *(job.name, job.queue, *_whose(job), job.state, _replicas(job), _pairs(job.resources), *use),
+            *(_nodes_of(job), _duration(now - job.submitted_at), job.evicted or None, job.exit_code),
+            *(*_outlook(job, now), command),
+        )
+
+    asked = "JOB", "QUEUE", "USER", "BY", "STATE", "REPLICAS", "REQUEST", "TIME LIMIT"
+    return table((*asked, *_MEASURES, "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK, "COMMAND"), map(row, views))
+
+
+def _measures(it: LiveJobView | AllocationView) -> tuple[str | None, ...]:
+    memory, busy = it.peak_memory, it.gpu_utilisation
+    return (
+        _seconds(it.cpu_seconds),
+        None if memory is None else show(MEMORY, memory),
+        None if busy is None else f"{busy:.0%}",
     )
 
 
@@ -95,10 +107,10 @@ def plan(outcome: PlanView) -> list[str]:
 def _planned_jobs(views: Iterable[JobView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("JOB", "QUEUE", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", *_OUTLOOK),
+        ("JOB", "QUEUE", "USER", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", *_OUTLOOK),
         (
             (
-                *(job.name, job.queue, job.state, _replicas(job), _nodes_of(job)),
+                *(job.name, job.queue, _unless_owner(job.user), job.state, _replicas(job), _nodes_of(job)),
                 *(job.evicted or None, job.moved or None, *_outlook(job, now)),
             )
             for job in views
@@ -172,11 +184,12 @@ def reservations(views: Iterable[ReservationView]) -> list[str]:
 def history(views: Iterable[AllocationView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("JOB", "REPLICA", "QUEUE", "BY", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
+        ("JOB", "REPLICA", "QUEUE", "USER", "BY", "WHERE", "PLACED", "RAN", *_MEASURES, "STATE", "EXIT", "REASON"),
         (
             (
-                *(it.job, it.replica, it.queue, _submitter(it.submitted_by), place(it), _local_time(it.placed_at)),
+                *(it.job, it.replica, it.queue, *_whose(it), place(it), _local_time(it.placed_at)),
                 _duration((it.ended_at or now) - it.started_at) if it.started_at else None,
+                *_measures(it),
                 *(
                     it.outcome if it.state == "ended" else it.state.replace("reserved", "nominated"),
                     it.exit_code,
@@ -280,9 +293,20 @@ def _first_few(names: Sequence[str]) -> str:
     return ",".join(names[:_MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _submitter(by: str | None) -> str | None:
+def _whose(it: LiveJobView | AllocationView) -> tuple[str | None, str | None]:
+    """Its user, and the credential that submitted it if that has another name."""
+    return _unless_owner(it.user), None if it.submitted_by == (it.user or OWNER.name) else it.submitted_by
+
+
+def _unless_owner(user: str | None) -> str | None:
     """Empty for the owner, so that the column is left out of a cluster with no other users."""
-    return None if by == OWNER.name else by
+    return None if user == OWNER.name else user
+
+
+def _seconds(length_s: float | None) -> str | None:
+    if length_s is None:
+        return None
+    return f"{length_s:.3g}s" if length_s < 10 else _duration(timedelta(seconds=length_s))
 
 
 def _duration(length: timedelta) -> str:

@@ -28,11 +28,14 @@ class JobRow:
     spec: Raw
     record: JobRecord
     submitted_ms: int
+    user_name: str
     submitted_by: str | None
+    account: str | None
     outcome: str | None = None
     exit_code: int | None = None
     reason: str | None = None
     ended_ms: int | None = None
+    cancelled_by: str | None = None
 
 
 class LedgerTables:
@@ -158,7 +161,7 @@ class MemoryLedgerStore(Store):
     @_on_server
     def closed_jobs(self):
         closed = (it for it in self._tables.live_jobs() if it.outcome)
-        return [(it.id, it.queue, Ending(it.outcome, it.exit_code, it.reason)) for it in closed]
+        return [(it.id, it.queue, Ending(it.outcome, it.exit_code, it.reason), it.cancelled_by) for it in closed]
 
     @_on_server
     def replace_records(self, records):
@@ -168,7 +171,7 @@ class MemoryLedgerStore(Store):
     @_on_server_unless_empty
     def specs(self, jobs):
         rows = (self._tables.jobs[job] for job in jobs if job in self._tables.jobs)
-        return {it.id: StoredSpec(bytes(it.spec).decode(), it.submitted_by is not None) for it in rows}
+        return {it.id: StoredSpec(bytes(it.spec).decode(), it.submitted_by is not None, it.account) for it in rows}
 
     @_on_server_unless_empty
     def rendezvous(self, jobs):
@@ -180,7 +183,8 @@ class MemoryLedgerStore(Store):
     @_on_server_unless_empty
     def look_up(self, names, keys):
         tables = self._tables
-        jobs = {it.name: StoredJob(it.id, it.queue, bytes(it.spec)) for it in tables.jobs.values() if it.name in names}
+        named = (it for it in tables.jobs.values() if it.name in names)
+        jobs = {it.name: StoredJob(it.id, it.queue, bytes(it.spec), it.record, it.account) for it in named}
         return jobs, {key: tables.keys[key] for key in keys if key in tables.keys}
 
     @_on_server

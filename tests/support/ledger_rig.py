@@ -14,12 +14,13 @@ from apportion_engine import Mode, Scheduler, State, snapshot
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.snapshots import Snapshots
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_ledger.machine.commands import Edits, Submission
+from apportion_ledger.machine.commands import Edits
+from apportion_ledger.machine.new_jobs import Submission
 from apportion_ledger.reads.memory import Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.storage.loading import load_ledger
 from apportion_ledger.storage.postgres import PostgresStore
-from apportion_protocol.node_messages import NodeFact, Report, Sync
+from apportion_protocol.node_messages import Measure, NodeFact, Report, Sync
 from apportion_runtime import database
 
 AGENT = "agent"
@@ -98,26 +99,30 @@ class Rig:
                 self.followers.setdefault(shard, State()).apply(change)
         return outcomes
 
-    async def query(self, name, view, query):
-        """The items of one page, such as `query("jobs", LiveJobView, JobsQuery())`."""
-        queries = Queries(self.connection, self.query_reader, Slicer(self.commit_loop.has_writes), self.clock)
-        return Page[view].model_validate_json(await getattr(queries, name)(query)).items
+    @property
+    def queries(self):
+        return Queries(self.connection, self.query_reader, Slicer(self.commit_loop.has_writes), self.clock)
 
-    async def snapshot(self, **options):
+    async def query(self, name, view, query, caller=OWNER):
+        """The items of one page, such as `query("jobs", LiveJobView, JobsQuery())`."""
+        arguments = (caller, query) if name == "jobs" else (query,)
+        return Page[view].model_validate_json(await getattr(self.queries, name)(*arguments)).items
+
+    async def snapshot(self, caller=OWNER, **options):
         slicer = Slicer(self.commit_loop.has_writes)
         snapshots = Snapshots(self.ledger.commands, self.connection, self.query_reader, slicer, self.clock)
-        return await snapshots.take(OWNER, SnapshotQuery(**options))
+        return await snapshots.take(caller, SnapshotQuery(**options))
 
-    def apply(self, **sections):
+    def apply(self, caller=OWNER, **sections):
         command = Apply.model_validate(sections)
         submissions = list(map(Submission.of, command.jobs))
-        return lambda: self.ledger.commands.apply(Edits.of(command), submissions)
+        return lambda: self.ledger.commands.apply(Edits.of(command), submissions, caller)
 
-    def cancel(self, *jobs):
-        return lambda: self.ledger.commands.cancel(jobs)
+    def cancel(self, *jobs, caller=OWNER):
+        return lambda: self.ledger.commands.cancel(jobs, caller)
 
-    def delete(self, jobs=(), queues=(), reservations=()):
-        return lambda: self.ledger.commands.delete(jobs, queues, reservations)
+    def delete(self, jobs=(), queues=(), reservations=(), caller=OWNER):
+        return lambda: self.ledger.commands.delete(jobs, queues, reservations, caller)
 
     def node(self, name, presence="ready", status=None, simulated=True, **spec):
         """Without a spec, the node is deleted."""
@@ -128,6 +133,9 @@ class Rig:
 
     def report(self, allocation, event, exit_code=None, agent=AGENT):
         return lambda: self.ledger.fleet.report(Sync(agent, None, [Report(allocation, event, exit_code)]))
+
+    def measure(self, allocation, agent=AGENT, **figures):
+        return lambda: self.ledger.fleet.report(Sync(agent, measures=[Measure(allocation, **figures)]))
 
     def plan(self, shard="default", *, evicting=False):
         """Decided now, on the follower's copy, so it is stale by the time that other acts have gone before it."""

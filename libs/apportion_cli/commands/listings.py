@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import product
 from typing import TypeVar, get_args
 
@@ -40,9 +41,12 @@ _STATES = {
 @click.argument("kind", metavar="jobs|queues|nodes|reservations", type=KIND)
 @click.argument("names", metavar="[NAME]...", type=NAME, nargs=-1)
 @filter_option("--queue", "-q", "queues", type=QUEUE, help="Only the jobs of these queues and those below them.")
+@filter_option("--user", "-u", "users", metavar="USER", help="Only the jobs of these users.")
 @filter_option("--state", "states", metavar="STATE", type=str.lower, help="Only those in these states.")
 @output_option
-def get(kind: str, names: tuple[str, ...], queues: list[str], states: list[str], as_json: bool) -> None:
+def get(
+    kind: str, names: tuple[str, ...], queues: list[str], users: list[str], states: list[str], as_json: bool
+) -> None:
     """List jobs, queues, nodes or reservations.
 
     A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, pressured,
@@ -58,14 +62,14 @@ def get(kind: str, names: tuple[str, ...], queues: list[str], states: list[str],
       apportion get jobs --queue research --state pending,running
       apportion get nodes gpu-01 --output json
     """
-    if queues and kind != "job":
-        raise click.UsageError("--queue applies only to jobs")
+    if (queues or users) and kind != "job":
+        raise click.UsageError(f"{'--queue' if queues else '--user'} applies only to jobs")
     if unknown := [state for state in states if state not in _STATES[kind]]:
         known = f"; its states are {', '.join(_STATES[kind])}" if _STATES[kind] else ""
         raise click.UsageError(f"a {kind} has no state {unknown[0]!r}{known}")
     if kind == "job":
-        jobs = ask(lambda client: _jobs(client, names, queues, states))
-        report(jobs, as_json, tables.jobs)
+        jobs = ask(lambda client: _jobs(client, names, queues, users, states))
+        report(jobs, as_json, partial(tables.jobs, in_full=bool(names)))
         if not as_json and (hint := tables.explain_hint(jobs)):
             note(*hint)
     elif kind == "queue":
@@ -115,8 +119,9 @@ def events(jobs: list[str], queues: list[str], follow: bool, as_json: bool) -> N
 @filter_option("--job", "jobs", type=JOB, help="Only the allocations of these jobs.")
 @filter_option("--queue", "-q", "queues", type=QUEUE, help="Only the allocations of these queues and those below them.")
 @filter_option("--node", "nodes", type=NODE, help="Only the allocations on these nodes.")
+@filter_option("--user", "-u", "users", metavar="USER", help="Only the allocations of these users.")
 @output_option
-def history(jobs: list[str], queues: list[str], nodes: list[str], as_json: bool) -> None:
+def history(jobs: list[str], queues: list[str], nodes: list[str], users: list[str], as_json: bool) -> None:
     """List allocations, past and present, oldest first.
 
     An allocation is one attempt to run one replica. The allocations of deleted jobs are listed too.
@@ -128,8 +133,12 @@ def history(jobs: list[str], queues: list[str], nodes: list[str], as_json: bool)
     """
 
     async def allocations(client: Client) -> list[AllocationView]:
-        filters = product(_each(jobs), _each(await _subtrees(client, queues)), _each(nodes))
-        found = [it for job, queue, node in filters for it in await client.history(job=job, queue=queue, node=node)]
+        filters = product(_each(jobs), _each(await _subtrees(client, queues)), _each(nodes), _each(users))
+        found = [
+            it
+            for job, queue, node, user in filters
+            for it in await client.history(job=job, queue=queue, node=node, user=user)
+        ]
         return sorted(found, key=lambda allocation: allocation.id)
 
     report(ask(allocations), as_json, tables.history)
@@ -156,7 +165,9 @@ def actions(name: str | None, by: list[str], as_json: bool) -> None:
     report(ask(done), as_json, tables.actions)
 
 
-async def _jobs(client: Client, names: Sequence[str], queues: list[str], states: list[str]) -> list[LiveJobView]:
+async def _jobs(
+    client: Client, names: Sequence[str], queues: list[str], users: list[str], states: list[str]
+) -> list[LiveJobView]:
     """An unknown name is an error, but a name that a filter leaves out is not."""
     if names:
         _named("job", names, await client.jobs(names))
@@ -164,8 +175,8 @@ async def _jobs(client: Client, names: Sequence[str], queues: list[str], states:
     in_order = [state for state in get_args(JobState) if state in states]
     found = {
         job.name: job
-        for queue, state in product(_each(await _subtrees(client, queues)), in_order or [None])
-        for job in await client.jobs(names or None, queue=queue, state=state)
+        for queue, user, state in product(_each(await _subtrees(client, queues)), _each(users), in_order or [None])
+        for job in await client.jobs(names or None, queue=queue, state=state, user=user)
     }
     if without_jobs := sorted(set(queues).difference(job.queue for job in found.values())):
         _named("queue", without_jobs, await client.queues())

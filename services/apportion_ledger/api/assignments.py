@@ -4,32 +4,39 @@ from datetime import timedelta
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from apportion.amounts import CPU, DISK, MEMORY, MILLI, parse_amount
-from apportion.durations import milliseconds, parse_duration
+from apportion.cluster import OnDisconnect
+from apportion.durations import parse_duration
 from apportion_engine import Allocation, translate
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
-from apportion_ledger.storage.store import Rendezvous, Store
-from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec, Sync
+from apportion_ledger.storage.store import Rendezvous, Store, StoredSpec
+from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec, Report, Sync
 
 _NO_RENDEZVOUS = Rendezvous()
+_CANNOT_RUN = 126  # As in a shell.
+
+
+class AgentTooOldError(Exception):
+    """The agent would run personal jobs as someone else. These reports fail their attempts instead."""
+
+    def __init__(self, ends: list[Report]) -> None:
+        self.ends = ends
 
 
 class _Program(msgspec.Struct, rename="camel"):
-    """The part of a job's spec that only its agent needs."""
+    """The part of a job's spec that only its agent needs. Whom it runs as is never read from there."""
 
     command: list[str] = []
     image: str | None = None
     env: dict[str, str] = {}
     workdir: str | None = None
-    time_limit: str | None = None
     burst_cpu: float | str = 0
     duration: str | None = None
     exit_code: int = 0
     gpu_usage: float | None = None
-    is_kept_apart: bool = False
+    on_disconnect: OnDisconnect | None = None
 
 
 _decode_program = msgspec.json.Decoder(_Program).decode
@@ -38,16 +45,17 @@ _decode_program = msgspec.json.Decoder(_Program).decode
 async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
     """Call it between two batches, when the memory and the store agree.
 
-    A real replica of a gang is left out until the first one has started, and has said where the gang meets.
+    A real replica of a gang is left out until the first one has started, and has said where the gang meets. Raises
+    AgentTooOldError.
     """
     stamp, full, nodes = ledger.fleet.updates_for(sync)
     # An agent that has synced before, even with an earlier leader, knows how its running attempts were launched.
     needs_launch = ("starting",) if sync.since else ("starting", "running")
     launching = [each for launched in nodes.values() for each, row in launched if _state(row) in needs_launch]
-    programs = {
-        job: replace(_decode_program(spec.text), is_kept_apart=spec.is_from_issued_credential)
-        for job, spec in (await store.specs({each.job.id for each in launching})).items()
-    }
+    specs = await store.specs({each.job.id for each in launching})
+    if not sync.knows_accounts:
+        _require_no_account(ledger, [each for each in launching if specs[each.job.id].account])
+    programs = {job: _decode_program(spec.text) for job, spec in specs.items()}
     gangs = await store.rendezvous({each.job.id for each in launching if _needs_rendezvous(each)})
     assignments: dict[str, list[Assignment]] = {name: [] for name in nodes}
     for name, launched in nodes.items():
@@ -57,10 +65,20 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
                 rendezvous = gangs.get(row.job_id, _NO_RENDEZVOUS) if _needs_rendezvous(allocation) else _NO_RENDEZVOUS
                 if rendezvous.is_awaited and assignment.state == "starting":
                     continue
-                grace_ms = ledger.shard(row.shard).state.grace_ms(allocation.job)
-                assignment.launch = _launch(allocation, row, programs[row.job_id], grace_ms, rendezvous.address)
+                assignment.launch = _launch(ledger, allocation, specs[row.job_id], programs[row.job_id], rendezvous)
             assignments[name].append(assignment)
     return Desired(stamp, full, assignments)
+
+
+def _require_no_account(ledger: Ledger, personal: list[Allocation]) -> None:
+    """Those that run already are not started again, and a simulated node starts no process."""
+    cause = "the agent of node {} is too old to run a job as its user; upgrade it"
+    if ends := [
+        Report(each.id, "exited", _CANNOT_RUN, cause.format(each.node.name))
+        for each in personal
+        if not each.node.spec.simulated and ledger.allocations.rows[each.id].started_ms is None
+    ]:
+        raise AgentTooOldError(ends)
 
 
 def _state(row: AllocationRow) -> Literal["starting", "running", "stopping"]:
@@ -74,13 +92,15 @@ def _needs_rendezvous(allocation: Allocation) -> bool:
     return allocation.replica > 0 and not allocation.node.spec.simulated
 
 
-def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int, rendezvous: str | None) -> Launch:
-    time_limit = _duration(program.time_limit)
-    duration_ms, exit_code = translate.simulated_end(_duration(program.duration), program.exit_code, time_limit)
+def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program, rendezvous: Rendezvous) -> Launch:
+    row, limit_ms = ledger.allocations.rows[it.id], it.job.record.time_limit_ms
+    duration = None if program.duration is None else parse_duration(program.duration)
+    time_limit = None if limit_ms is None else timedelta(milliseconds=limit_ms)
+    duration_ms, exit_code = translate.simulated_end(duration, program.exit_code, time_limit)
     how = (
         [] if it.node.spec.simulated else program.command,
         list(row.gpus),
-        grace_ms,
+        ledger.shard(row.shard).state.grace_ms(it.job),
         duration_ms,
         row.started_ms,
         exit_code,
@@ -90,22 +110,21 @@ def _launch(it: Allocation, row: AllocationRow, program: _Program, grace_ms: int
     )
     launch.job_id = row.job_id
     if not it.node.spec.simulated:
+        on_disconnect = program.on_disconnect or ledger.catalog.definitions.shards[row.shard].on_disconnect
         launch.terms = ProcessSpec(
             cpu=row.pool_cpu or row.resources.get(CPU, int(CPU in dict(it.job.shape.request.amounts))),
             pooled=row.pool_cpu is not None,
             burst_cpu=parse_amount(CPU, program.burst_cpu).value,
             memory=row.resources.get(MEMORY, 0),
             disk=row.resources.get(DISK, 0),
-            time_limit_ms=None if time_limit is None else milliseconds(time_limit),
+            time_limit_ms=limit_ms,
             env=program.env,
             workdir=program.workdir,
             image=program.image,
-            rendezvous=rendezvous,
-            is_kept_apart=program.is_kept_apart,
+            rendezvous=rendezvous.address,
+            is_kept_apart=spec.is_from_issued_credential,
             resources=row.resources,
+            account=spec.account,
+            keeps_running=on_disconnect == "keepRunning",
         )
     return launch
-
-
-def _duration(written: str | None) -> timedelta | None:
-    return None if written is None else parse_duration(written)

@@ -7,14 +7,15 @@ from functools import partial
 
 from apportion.callers import OWNER, Caller
 from apportion.messages import Apply, Cancel, Command, Delete, Query, Submit
-from apportion_ledger.api.assignments import desired
+from apportion_ledger.api.assignments import AgentTooOldError, desired
 from apportion_ledger.api.checkups import Checkups
 from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.api.submissions import read_command
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_ledger.machine.commands import KEY_SEPARATOR, Edits, Submission
+from apportion_ledger.machine.commands import KEY_SEPARATOR, Edits
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.machine.new_jobs import Submission
 from apportion_ledger.machine.receipts import receipt
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.storage.store import Store
@@ -59,7 +60,8 @@ class Endpoints:
 
         if is_dry_run:  # It does not use up its key.
             return self._commit_loop.write(act, names)
-        parts = [each.to_json().encode() for section in edits for each in section] + [each.spec for each in submissions]
+        parts = [each.to_json().encode() for section in edits for each in section]
+        parts += [each.spec + each.user.encode() if each.user else each.spec for each in submissions]
         return self._once(caller, command, parts, act, names)
 
     async def cancel(self, caller: Caller, command: Cancel) -> bytes:
@@ -108,17 +110,21 @@ class Endpoints:
         return self._log.heads()
 
     async def sync(self, caller: Caller, sync: Sync) -> Desired:
-        def report() -> None:
+        def report(told: Sync) -> None:
             self._ledger.fleet.require_agent(caller, sync.agent)
-            self._ledger.fleet.report(sync)
+            self._ledger.fleet.report(told)
 
         async def look() -> Desired:
             self._ledger.fleet.require_agent(caller, sync.agent)
             return await desired(self._ledger, self._store, sync)
 
-        if sync.reports:
-            await self._commit_loop.write(report)
-        return await self._commit_loop.read_with_store(look)
+        if sync.reports or sync.measures:
+            await self._commit_loop.write(partial(report, sync))
+        while True:
+            try:
+                return await self._commit_loop.read_with_store(look)
+            except AgentTooOldError as error:
+                await self._commit_loop.write(partial(report, Sync(sync.agent, sync.since, error.ends)))
 
     def _grant(self, caller: Caller, request: LeaseRequest) -> bool:
         if caller is not OWNER and caller.role != request.service:
@@ -134,7 +140,9 @@ class Endpoints:
         act: Callable[[], bytes],
         jobs: Collection[str],
     ) -> asyncio.Future[bytes]:
-        key = f"{caller.name}{KEY_SEPARATOR}{command.key}" if command.key and caller is not OWNER else command.key
+        # A name may be issued again to another person, who must not get the first one's receipts.
+        whose = f"{caller.name} {caller.account}" if caller.account else caller.name
+        key = f"{whose}{KEY_SEPARATOR}{command.key}" if command.key and caller is not OWNER else command.key
         fingerprint = hashlib.sha256(b"\n".join(parts)).hexdigest() if key else ""
         return self._commit_loop.write(partial(self._ledger.commands.once, key, fingerprint, act), jobs, key)
 

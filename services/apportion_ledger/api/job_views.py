@@ -5,28 +5,33 @@ wait come from the state in memory, a moment later.
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
 import msgspec
 
-from apportion.callers import OWNER
+from apportion.callers import OWNER, Caller
 from apportion.views import AllocationState, JobOutcome, JobState, LiveJobView, ReplicaView, moment
 from apportion_engine import JobProgress, JobRecord, Outlook, allocation_state, job_state
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 
-SELECT_JOBS = """
+_SELECT_JOBS = """
     SELECT id, name, queue, record, coalesce(spec -> 'resources', '{}') AS resources, submitted_ms, submitted_by,
-           outcome, exit_code, reason, ended_ms, evicted, moved, succeeded, coalesce(live, '[]') AS allocations
+           outcome, exit_code, reason, ended_ms, evicted, moved, succeeded, coalesce(live, '[]') AS allocations,
+           cancelled_by, cpu_ms, peak_memory, gpu_utilisation, %s AS command
     FROM jobs, LATERAL (
         SELECT count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'evicted') AS evicted,
                count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'moved') AS moved,
                count(*) FILTER (WHERE a.outcome = 'succeeded') AS succeeded,
+               sum(cpu_ms) AS cpu_ms, max(peak_memory) AS peak_memory,
+               sum(gpu_utilisation * gpu_time) / sum(gpu_time) FILTER (WHERE gpu_utilisation IS NOT NULL)
+                   AS gpu_utilisation,
                json_agg(json_build_array(
                    a.id, replica, node, gpus, pool_cpu, a.reason, launched_ms, started_ms, stopping_ms
                )) FILTER (WHERE a.ended_ms IS NULL) AS live
-        FROM allocations a WHERE job = jobs.name AND job_id = jobs.id
+        FROM allocations a, greatest(1, (resources -> 'gpu')::float8 * (coalesce(a.ended_ms, $2) - started_ms)) gpu_time
+        WHERE job = jobs.name AND job_id = jobs.id
     ) of_allocations
 """
 # For a job that was pending when its page was read, and has started or ended before its reason was looked up. A small
@@ -76,6 +81,11 @@ class ListedJob(msgspec.Struct, gc=False):
     moved: int
     succeeded: int
     allocations: list[_Allocation]  # Those that have not ended.
+    cancelled_by: str | None
+    cpu_ms: int | None
+    peak_memory: int | None
+    gpu_utilisation: float | None
+    command: list[str] | None
     state: JobState = "pending"  # Set by `decode_job`.
 
     def allocations_in(self, *states: AllocationState) -> list[_Allocation]:
@@ -83,6 +93,11 @@ class ListedJob(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(ListedJob).decode
+
+
+def select_jobs(*, with_commands: bool) -> str:
+    """Its argument $2 is the present time."""
+    return _SELECT_JOBS % ("coalesce(spec -> 'command', '[]')" if with_commands else "NULL")
 
 
 def decode_job(row: str) -> ListedJob:
@@ -96,6 +111,16 @@ def decode_job(row: str) -> ListedJob:
     )
     job.state = job_state(progress)
     return job
+
+
+async def hide_commands(memory: MemoryReader, jobs: Collection[ListedJob], caller: Caller) -> None:
+    """Of the jobs whose commands the caller may not see."""
+    queues = {job.queue for job in jobs if job.command is not None}
+    if queues and caller.role != "admin":
+        lineages = await memory.read(_lineages, queues, cost=Cost(once=len(queues)))
+        for job in jobs:
+            if not caller.may_see_command(job.record.user, lineages[job.queue]):
+                job.command = None
 
 
 async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], now_ms: int) -> Reasons:
@@ -115,7 +140,10 @@ def view(job: ListedJob, pending_reasons: Mapping[int, Wait]) -> LiveJobView:
         reason = next((each.reason for each in job.allocations_in("starting", "running") if each.reason), reason)
     elif job.state == "stopping":
         first = min(job.allocations_in("stopping"), key=lambda each: (each.stopping_ms, each.id))
-        reason = "The job was cancelled." if job.outcome == "cancelled" else first.reason
+        by = f" by {job.cancelled_by}" if job.cancelled_by else ""
+        reason = f"The job was cancelled{by}." if job.outcome == "cancelled" else first.reason
+    elif job.cancelled_by:
+        reason = f"cancelled by {job.cancelled_by}"
     return LiveJobView(
         name=job.name,
         queue=job.queue,
@@ -136,7 +164,22 @@ def view(job: ListedJob, pending_reasons: Mapping[int, Wait]) -> LiveJobView:
         submitted_at=moment(job.submitted_ms),
         ended_at=None if job.ended_ms is None else moment(job.ended_ms),
         submitted_by=job.submitted_by or OWNER.name,
+        user=job.record.user,
+        cancelled_by=job.cancelled_by,
+        command=job.command,
+        time_limit_seconds=seconds(job.record.time_limit_ms),
+        cpu_seconds=seconds(job.cpu_ms),
+        peak_memory=job.peak_memory,
+        gpu_utilisation=job.gpu_utilisation and round(job.gpu_utilisation, 6),
     )
+
+
+def seconds(length_ms: int | None) -> float | None:
+    return None if length_ms is None else length_ms / 1000
+
+
+def _lineages(memory: Memory, queues: Iterable[str]) -> dict[str, list[str]]:
+    return {queue: list(memory.ledger.catalog.lineage(queue)) for queue in queues}
 
 
 def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> Reasons:

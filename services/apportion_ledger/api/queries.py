@@ -10,8 +10,9 @@ import asyncpg
 import msgspec
 from pydantic import BaseModel
 
-from apportion.callers import OWNER
-from apportion.messages import Action, ActionsQuery, HistoryQuery, JobsQuery, PagedQuery, Query
+from apportion.amounts import GPU
+from apportion.callers import OWNER, Caller
+from apportion.messages import Action, ActionsQuery, HistoryQuery, JobsQuery, Query
 from apportion.views import AllocationView, moment
 from apportion_engine import allocation_state, views
 from apportion_ledger.api import job_views
@@ -20,6 +21,8 @@ from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
 from apportion_ledger.storage.postgres import as_json
+from apportion_protocol.audit_messages import MeasuredAttempt, MeasuredAttempts
+from apportion_protocol.bodies import encode
 from apportion_runtime.clock import Clock
 
 _HISTORY = f"""
@@ -48,13 +51,14 @@ class Queries:
     def __init__(self, tables: TableReader, memory: MemoryReader, slicer: Slicer, clock: Clock) -> None:
         self._tables, self._memory, self._slicer, self._clock = tables, memory, slicer, clock
 
-    async def jobs(self, query: JobsQuery) -> bytes:
+    async def jobs(self, caller: Caller, query: JobsQuery) -> bytes:
         """A page may be short: if it is filtered by a live state, which SQL cannot do, or if its reasons take long."""
         has_ended = query.state in ("succeeded", "failed", "cancelled")
         filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
         fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
+        source = job_views.select_jobs(with_commands=query.names is not None)
         for _ in range(2):
-            rows = await self._tables.fetch(*_page_query(job_views.SELECT_JOBS, query, filters, fixed))
+            rows = await self._tables.fetch(*_page_query(source, query, filters, fixed, self._clock.now_ms()))
             jobs = await self._slicer.map(lambda row: job_views.decode_job(row[0]), rows)
             wanted = [job for job in jobs if query.state in (None, job.state)]
             reasons, cut_after = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
@@ -63,6 +67,7 @@ class Queries:
             # A job that is looked up right after its submission often starts between the two reads.
             if len(rows) > _MAX_REREAD_ROWS or all(job.id in reasons for job in wanted if job.state == "pending"):
                 break
+        await job_views.hide_commands(self._memory, wanted, caller)
         items = await self._slicer.map(lambda job: _json(job_views.view(job, reasons)), wanted)
         return _page(items, cut_after or (jobs[-1].id if len(jobs) == query.limit else None))
 
@@ -83,8 +88,20 @@ class Queries:
     async def nodes(self, _: Query) -> bytes:
         return await self._memory.read(_nodes_page, cost=Cost(node=50, allocation=5, reservation=30), shared=True)
 
+    async def measured_attempts(self, _: Query) -> bytes:
+        return await self._memory.read(_measured_attempts, self._clock.now_ms(), cost=Cost(allocation=1))
+
     async def reservations(self, _: Query) -> bytes:
         return await self._memory.read(_reservations_page, cost=Cost(node=3, reservation=30), shared=True)
+
+
+def _measured_attempts(memory: Memory, now_ms: int) -> bytes:
+    attempts = [
+        MeasuredAttempt(it.job, it.queue, it.user_name, gpus, max(now_ms - it.started_ms, 0), it.gpu_utilisation)
+        for it in memory.ledger.allocations.rows.values()
+        if it.started_ms is not None and it.gpu_utilisation is not None and (gpus := it.resources.get(GPU))
+    ]
+    return encode(MeasuredAttempts(attempts))
 
 
 def _queues_page(memory: Memory) -> bytes:
@@ -101,12 +118,18 @@ def _reservations_page(memory: Memory) -> bytes:
     return _page(map(_json, memory.ledger.reservations.views()))
 
 
-def _page_query(source: str, query: PagedQuery, filters: dict[str, Any], fixed: Sequence[str]) -> tuple[Any, ...]:
-    """A statement and its arguments. A filter without a value is left out, so each combination gets its own plan."""
-    every = {"id > {}": query.after, "queue = {}": query.queue, **filters}
+def _page_query(
+    source: str, query: JobsQuery | HistoryQuery, filters: dict[str, Any], fixed: Sequence[str], *own: object
+) -> tuple[Any, ...]:
+    """A statement and its arguments. A filter without a value is left out, so each combination gets its own plan.
+
+    `own` are the arguments of `source`, from $2 on.
+    """
+    every = {"id > {}": query.after, "queue = {}": query.queue, "user_name = {}": query.user, **filters}
     given = {condition: value for condition, value in every.items() if value is not None}
-    conditions = [*(condition.format(f"${number}") for number, condition in enumerate(given, 2)), *fixed]
-    return as_json(f"{source} WHERE {' AND '.join(conditions)} ORDER BY id LIMIT $1"), query.limit, *given.values()
+    conditions = [*(condition.format(f"${number}") for number, condition in enumerate(given, 2 + len(own))), *fixed]
+    statement = as_json(f"{source} WHERE {' AND '.join(conditions)} ORDER BY id LIMIT $1")
+    return statement, query.limit, *own, *given.values()
 
 
 def _json(item: BaseModel) -> bytes:
@@ -143,4 +166,9 @@ def _allocation_view(row: _ListedAllocation) -> AllocationView:
         started_at=None if row.started_ms is None else moment(row.started_ms),
         ended_at=None if row.ended_ms is None else moment(row.ended_ms),
         submitted_by=row.submitted_by,
+        user=row.user_name,
+        gpu_class=row.gpu_class,
+        cpu_seconds=job_views.seconds(row.cpu_ms),
+        peak_memory=row.peak_memory,
+        gpu_utilisation=row.gpu_utilisation,
     )

@@ -32,12 +32,15 @@ class Relay:
         self._log_slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LOG_READS_PER_NODE))
 
     async def logs(self, caller: Caller, query: LogsQuery) -> bytes:
-        rows = await self._tables.fetch("SELECT queue, node FROM allocations WHERE id = $1", query.allocation)
+        rows = await self._tables.fetch(
+            "SELECT job, user_name, queue, node FROM allocations WHERE id = $1", query.allocation
+        )
         if not rows:
             raise NotFoundError(f"unknown allocation {query.allocation}")
-        [(queue, node)] = rows
+        [(job, user, queue, node)] = rows
         lineage = await self._commit_loop.read(lambda: list(self._catalog.lineage(queue)))
         caller.require_queue(lineage, f"read the logs of queue {queue!r}")
+        caller.require_job(user, lineage, f"read the logs of job {job!r}")
         # A piece of a log fits in one message. Parts are not followed, so an agent cannot make the ledger fetch more.
         try:
             async with asyncio.timeout(_TIMEOUT_S), self._log_slots[node]:

@@ -6,10 +6,10 @@ job has been deleted meanwhile. For that case, the ledger keeps the specs of del
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,7 +25,9 @@ from apportion.views import GPU_HOUR, moment
 from apportion_engine import Job, JobBatch, State, views
 from apportion_ledger.api.snapshot_gaps import gaps, reservations_in_a_file
 from apportion_ledger.machine import redaction
+from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
+from apportion_ledger.machine.new_jobs import settled_fields
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
@@ -36,11 +38,20 @@ _SPECS = "SELECT id, spec FROM jobs WHERE id = ANY($1)"
 _COST = Cost(queue=20, node=30, job=2, allocation=50, reservation=50)
 
 
+class _Kind(NamedTuple):
+    """How the specs of the jobs of one queue and record are written."""
+
+    queue: str
+    settled: dict[str, Any]
+    hides_command: bool
+
+
 class _FromMemory(NamedTuple):
     """All of a snapshot but the jobs' specs."""
 
     sections: bytes  # A JSON object with the other sections, and the warnings if they were asked for.
-    jobs: NDArray[np.int64]  # Their ids, in order.
+    jobs: NDArray[np.int64]  # A row for each, in order: its id, and its index in `kinds`.
+    kinds: list[_Kind]
     progress: dict[int, bytes]  # For each job that has any, a JSON object with `running` and `succeeded`.
 
 
@@ -55,35 +66,38 @@ class Snapshots:
         async with self._turn:
             with self._commands.keeping_deleted_specs() as deleted:
                 now_ms = self._clock.now_ms()
-                sections, jobs, progress = await self._memory.read(_from_memory, now_ms, query.warnings, cost=_COST)
-                parts = [sections.removesuffix(b"}"), b',"jobs":[']
-                for start in range(0, len(jobs), _JOBS_PER_PAGE):
-                    ids = jobs[start : start + _JOBS_PER_PAGE].tolist()
-                    specs = {job: spec for job, spec in await self._tables.fetch(_SPECS, ids)}  # noqa: C416
-                    write = partial(_write_job, specs, deleted, progress, caller.role == "admin", query.hide_env)
-                    parts += [b"," if start else b"", b",".join(await self._slicer.map(write, ids))]
+                taken = await self._memory.read(_from_memory, now_ms, caller, query, cost=_COST)
+                parts = [taken.sections.removesuffix(b"}"), b',"jobs":[']
+                for start in range(0, len(taken.jobs), _JOBS_PER_PAGE):
+                    page = taken.jobs[start : start + _JOBS_PER_PAGE]
+                    rows = await self._tables.fetch(_SPECS, page[:, 0].tolist())
+                    specs = {job: spec for job, spec in rows}  # noqa: C416
+                    write = partial(_write_job, specs, deleted, taken, query.hide_env or caller.role != "admin")
+                    parts += [b"," if start else b"", b",".join(await self._slicer.map(write, page.tolist()))]
             return await asyncio.to_thread(b"".join, [*parts, b"]}"])  # A large join releases the GIL.
 
 
 def _write_job(
     specs: Mapping[int, str],
     deleted_specs: Mapping[int, bytes],
-    progress: Mapping[int, bytes],
-    is_admin: bool,
+    taken: _FromMemory,
     hide_env: bool,
-    job: int,
+    row: list[int],
 ) -> bytes:
+    job, kind, progress = row[0], taken.kinds[row[1]], taken.progress
     spec = specs[job].encode() if job in specs else deleted_specs.get(job)
     if spec is None:  # It has ended since, and retention has already deleted it.
         raise UnavailableError("the snapshot took longer than history is kept; try again")
-    if not is_admin or (hide_env and b'"env"' in spec):
-        spec = msgspec.json.encode(redaction.hidden(msgspec.json.decode(spec), command=not is_admin))
+    has_moved = f'"queue":"{kind.queue}"'.encode() not in spec
+    if has_moved or kind.settled or kind.hides_command or (hide_env and b'"env"' in spec):
+        fields = msgspec.json.decode(spec) | kind.settled | {"queue": kind.queue}
+        spec = msgspec.json.encode(redaction.hidden(fields, command=kind.hides_command) if hide_env else fields)
     return b"%b,%b" % (spec.removesuffix(b"}"), progress[job].removeprefix(b"{")) if job in progress else spec
 
 
-def _from_memory(memory: Memory, now_ms: int, with_warnings: bool) -> _FromMemory:
+def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQuery) -> _FromMemory:
     """A node that takes no new jobs counts as cordoned. A job that is closed is left out."""
-    catalog, nodes, ids, progress = memory.ledger.catalog, [], [], {}
+    catalog, nodes, pages, kinds, progress = memory.ledger.catalog, [], [], list[_Kind](), {}
     for applier in catalog.appliers.values():
         state = applier.state
         for node in state.nodes.values():
@@ -92,7 +106,10 @@ def _from_memory(memory: Memory, now_ms: int, with_warnings: bool) -> _FromMemor
             nodes.append(spec.model_copy(update={"cordoned": node.spec.state != "ready"}))
         batch = JobBatch.unpack(state.jobs.as_batch())
         is_open = ~np.isin(batch.rows[JobBatch.ID], [job.id for job in applier.endings])
-        ids.append(batch.rows[JobBatch.ID][is_open])
+        cells = batch.rows[JobBatch.QUEUE] * len(batch.templates) + batch.rows[JobBatch.TEMPLATE]
+        cells, kind_of = np.unique(cells[is_open], return_inverse=True)
+        pages.append(np.column_stack([batch.rows[JobBatch.ID][is_open], kind_of + len(kinds)]))
+        kinds += _kinds(catalog, state, batch, cells.tolist(), caller, query)
         has_succeeded = np.array([bool(it.succeeded) for it in batch.templates], np.bool_)
         with_progress = batch.rows[JobBatch.ID][has_succeeded[batch.rows[JobBatch.TEMPLATE]]].tolist()
         for job_id in {*with_progress, *(each.job.id for each in state.allocations.values() if not each.stop)}:
@@ -105,8 +122,22 @@ def _from_memory(memory: Memory, now_ms: int, with_warnings: bool) -> _FromMemor
         sections["reservations"] = reservations
     written = {name: [msgspec.Raw(each.to_json()) for each in specs] for name, specs in sections.items()}
     of_shards = (gap for it in catalog.appliers.values() for gap in gaps(it.state))
-    warnings = {"warnings": [*of_shards, *differences]} if with_warnings else {}
-    return _FromMemory(msgspec.json.encode({**written, **warnings}), np.sort(np.concatenate(ids)), progress)
+    warnings = {"warnings": [*of_shards, *differences]} if query.warnings else {}
+    jobs = np.concatenate(pages)
+    return _FromMemory(msgspec.json.encode({**written, **warnings}), jobs[jobs[:, 0].argsort()], kinds, progress)
+
+
+def _kinds(
+    catalog: Catalog, state: State, batch: JobBatch, cells: list[int], caller: Caller, query: SnapshotQuery
+) -> Iterator[_Kind]:
+    """A cell stands for a queue and a template of the batch."""
+    names = {queue.index: name for name, queue in state.tree.by_name.items()}
+    for queue, template in (divmod(cell, len(batch.templates)) for cell in cells):
+        name, record = names[queue], batch.templates[template].record
+        settled = settled_fields(record)
+        if not query.users:
+            settled.pop("user", None)
+        yield _Kind(name, settled, not caller.may_see_command(record.user, catalog.lineage(name)))
 
 
 def _with_usage(queue: Queue, state: State) -> Queue:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from apportion.cluster import Job, require_unique
 from apportion.errors import BadInputError
 from apportion.messages import Submit
-from apportion_ledger.machine.commands import Submission
+from apportion_ledger.machine.new_jobs import Submission
 from apportion_protocol.bodies import decode, require_parsable
 
 _is_name = re.compile(r"[A-Za-z0-9._-]{1,253}").fullmatch
@@ -78,13 +78,13 @@ def _submission(fields: dict[str, Any]) -> Submission:
     rest = msgspec.json.encode({"name": "-", "queue": "-"} | fields)
     template = (_checked_cached if len(rest) <= _MAX_CACHED_BYTES else _checked)(rest)
     spec = _HEAD % (name.encode(), queue.encode()) + template.spec
-    return Submission(spec, replace(template.added, name=name, queue=queue), template.mistakes)
+    return Submission(spec, replace(template.added, name=name, queue=queue), *template[2:])
 
 
 def _checked(job: bytes) -> Submission:
     """Its spec starts after the name and the queue."""
-    spec, added, mistakes = Submission.of(Job.model_validate_json(job))
-    return Submission(spec.removeprefix(_HEAD % _BLANK), added, mistakes)
+    whole = Submission.of(Job.model_validate_json(job))
+    return whole._replace(spec=whole.spec.removeprefix(_HEAD % _BLANK))
 
 
 _checked_cached = lru_cache(maxsize=4096)(_checked)

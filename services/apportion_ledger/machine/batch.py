@@ -42,12 +42,14 @@ class EventData(Struct, rename="camel", omit_defaults=True, gc=False):
     job: str
     queue: str
     message: str
+    user: str | None = None
     replica: int | None = None
     placement: Placement | None = None
     exit_code: int | None = None
     rule: Rule | None = None
     for_job: str | None = None
     lost_gpu_seconds: float | None = None
+    cancelled_by: str | None = None
 
 
 class CloudEvent(Struct, gc=False):
@@ -92,7 +94,7 @@ class Batch:
     job_ends: dict[int, JobEndRow] = field(default_factory=dict)
     deleted_jobs: list[int] = field(default_factory=list)
     allocations: dict[int, AllocationRow] = field(default_factory=dict)
-    only_started: set[int] = field(default_factory=set)  # Allocations of which nothing but `started_ms` has changed.
+    only_progress: set[int] = field(default_factory=set)  # Allocations that have changed only in a `ProgressRow`.
     keys: list[KeyRow] = field(default_factory=list)
     actions: list[ActionRow] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)

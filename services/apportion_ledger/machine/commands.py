@@ -7,41 +7,26 @@ from typing import NamedTuple, Self
 from msgspec import Raw
 from msgspec.structs import replace
 
-from apportion import cluster, mistakes, tree
+from apportion import cluster, mistakes
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, NotFoundError
 from apportion.messages import Apply, Effect
 from apportion.views import moment
-from apportion_engine import Request, changes, translate
-from apportion_ledger.machine import redaction
+from apportion_engine import Applier, Job, JobRecord, Request
 from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog, Definitions
 from apportion_ledger.machine.hooks import Hooks
+from apportion_ledger.machine.new_jobs import Submission, records_of_new
 from apportion_ledger.machine.receipts import AnyResult, PlainResult
 from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
 
 MAX_JOBS = 2_000_000
 KEY_SEPARATOR = "\n"  # Between a caller's name and its key. A key cannot contain it.
-_NOT_STORED = {"running", "succeeded", "arrival"}
 
 
 class FullError(BadInputError):
     """The cluster has too many live jobs. The same command may succeed once some have ended."""
-
-
-class Submission(NamedTuple):
-    """A job that has been checked and translated. That needs no state, so it is done before the batch."""
-
-    spec: bytes
-    added: changes.JobAdded
-    mistakes: tuple[str, ...] = ()  # Those that can be told without knowing the nodes.
-
-    @classmethod
-    def of(cls, job: cluster.Job) -> Self:
-        cluster.require_small(job)
-        spec = job.model_dump_json(exclude_defaults=True, exclude=_NOT_STORED)
-        return cls(spec.encode(), translate.job_added(job, 0), tuple(mistakes.in_job(job)))
 
 
 class Edits(NamedTuple):
@@ -61,6 +46,14 @@ class Edits(NamedTuple):
         return cls(command.shards, queues, command.reservations, command.planned_nodes)
 
 
+class _Checked(NamedTuple):
+    """What a command defines, as it will be, and the records of its new jobs by name."""
+
+    definitions: Definitions
+    reservations: dict[str, cluster.Reservation]
+    records: dict[str, JobRecord]
+
+
 class Commands:
     """Job names and the receipts of keyed commands are kept only in Postgres.
 
@@ -72,6 +65,7 @@ class Commands:
         self.max_jobs = MAX_JOBS
         self.jobs: dict[str, StoredJob] = {}
         self.keys: dict[str, KeyRow] = {}
+        self.cancelled_by: dict[int, str] = {}  # For each cancelled job that has not ended yet.
         self._deleted_specs: dict[int, bytes] | None = None
 
     @contextmanager
@@ -99,15 +93,15 @@ class Commands:
         return receipt
 
     def apply(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
-        definitions, reserved = self._check(edits, submissions, caller)
+        definitions, reserved, records = self._check(edits, submissions, caller)
         edited = self._catalog.edit(definitions, edits.shards, edits.queues)
         edited += self._reservations.edit(edits.reservations, reserved)
-        by = None if caller is OWNER else caller.name
-        return self._recorded(caller, [*edited, *(self._submit(each, by) for each in submissions)])
+        jobs = (self._submit(each, records.get(each.added.name), caller) for each in submissions)
+        return self._recorded(caller, [*edited, *jobs])
 
     def preview(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
         """What `apply` would return or raise. Changes nothing."""
-        _, reserved = self._check(edits, submissions, caller)
+        reserved = self._check(edits, submissions, caller).reservations
         names = (each.added.name for each in submissions)
         jobs = [PlainResult("job", it, "unchanged" if it in self.jobs else "created") for it in names]
         reservations = self._reservations.results_of(edits.reservations, reserved)
@@ -126,64 +120,39 @@ class Commands:
             for it in edits.reservations:
                 found.add("reservation", it.name, mistakes.in_reservation(it, coverage, queues, offered, now))
         of_request: dict[Request, tuple[str, ...]] = {}
-        for _, job, its_own in submissions:
-            request = job.record.request
+        for each in submissions:
+            request = each.added.record.request
             if (causes := of_request.get(request)) is None:
                 selectors = request.require + request.prefer
                 causes = of_request[request] = tuple(mistakes.in_request(request.amounts, selectors, offered))
-            if causes or its_own:
-                found.add("job", job.name, causes + its_own)
+            if causes or each.mistakes:
+                found.add("job", each.added.name, causes + each.mistakes)
         return found.warnings()
 
-    def _check(
-        self, edits: Edits, submissions: Sequence[Submission], caller: Caller
-    ) -> tuple[Definitions, dict[str, cluster.Reservation]]:
-        """Raises BadInputError unless all of it can be applied, and returns what it defines as that would be."""
+    def _check(self, edits: Edits, submissions: Sequence[Submission], caller: Caller) -> _Checked:
+        """Raises BadInputError unless all of it can be applied."""
         if (edits.shards or edits.queues) and caller.role != "admin":
             raise caller.refusal("change shards or queues; apply a file that has only jobs")
         if edits.reservations and caller.role != "admin":
             raise caller.refusal("change reservations; apply a file that has only jobs")
         for queue in dict.fromkeys(each.added.queue for each in submissions):
             caller.require_queue(self._catalog.lineage(queue), f"submit to queue {queue!r}")
-        definitions, new = self._catalog.with_edits(edits.shards, edits.queues), 0
+        definitions = self._catalog.with_edits(edits.shards, edits.queues)
         reserved = self._reservations.with_edits(edits.reservations, edits.planned_nodes, definitions.queues)
-        for spec, job, _ in submissions:
-            stored = self.jobs.get(job.name)
-            if stored is None:
-                new += 1
-                tree.require_leaf(job.name, job.queue, definitions.queues, definitions.child_of)
-                if redaction.has_hidden_parts(spec):
-                    raise BadInputError(
-                        f"job {job.name!r} is from a snapshot that hides its secrets; fill them in, or take the "
-                        "snapshot with --show-env"
-                    )
-            elif stored.spec != spec and (
-                field := "queue" if stored.queue != job.queue else _first_difference(stored.spec, spec)
-            ):
-                raise BadInputError(
-                    f"job {job.name!r} already exists, and its {field} differs; choose another name, or first "
-                    f"`apportion delete job {job.name}`"
-                )
-        if (
-            new
-            and new + (live := sum(len(applier.state.jobs) for applier in self._catalog.appliers.values()))
-            > self.max_jobs
-        ):
+        records = records_of_new(submissions, caller, self.jobs, self._catalog, definitions)
+        new, live = len(records), sum(len(applier.state.jobs) for applier in self._catalog.appliers.values())
+        if new and new + live > self.max_jobs:
             raise FullError(
                 f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
                 f"{self.max_jobs:,}; submit them later"
             )
-        return definitions, reserved
+        return _Checked(definitions, reserved, records)
 
     def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> Sequence[AnyResult]:
         results = []
         for name, stored in self._require_jobs(names, caller, "cancel").items():
-            effect: Effect = "unchanged"
-            if found := self._catalog.find(stored.queue, stored.id):
-                applier, job = found
-                if job not in applier.endings:
-                    applier.cancel(job)
-                    effect = "cancelled"
+            found = self._catalog.find(stored.queue, stored.id)
+            effect: Effect = "cancelled" if found and self._cancel(*found, caller) else "unchanged"
             results.append(PlainResult("job", name, effect))
         return self._recorded(caller, results)
 
@@ -212,14 +181,16 @@ class Commands:
         definitions = self._catalog.without(queues, {job.id for _, job in live})
         self._reservations.require_deletable(reservations, queues)
         for applier, job in live:
-            applier.cancel(job)
+            self._cancel(applier, job, caller)
         for name, stored in jobs.items():
             del self.jobs[name]
             if self._deleted_specs is not None:
                 self._deleted_specs[stored.id] = stored.spec
             if not batch.new_jobs.pop(stored.id, None):
                 batch.deleted_jobs.append(stored.id)
-            self._builder.emit("deleted", EventData(name, stored.queue, "Deleted; its name is free again."))
+            self._builder.emit(
+                "deleted", EventData(name, stored.queue, "Deleted; its name is free again.", stored.record.user)
+            )
         self._reservations.delete(reservations)
         self._catalog.delete(definitions, queues)
         gone = [PlainResult("job", name, "deleted") for name in jobs]
@@ -230,18 +201,28 @@ class Commands:
         self._builder.record_actions(caller.name, results)
         return results
 
-    def _submit(self, submission: Submission, by: str | None) -> PlainResult:
-        (spec, job, _), builder = submission, self._builder
-        if job.name in self.jobs:
+    def _cancel(self, applier: Applier, job: Job, caller: Caller) -> bool:
+        """False if the job is closed already."""
+        if is_open := job not in applier.endings:
+            self.cancelled_by[job.id] = caller.job_user
+            applier.cancel(job)
+        return is_open
+
+    def _submit(self, submission: Submission, record: JobRecord | None, caller: Caller) -> PlainResult:
+        """Without a record, the job exists already."""
+        spec, job, builder = submission.spec, submission.added, self._builder
+        if record is None:
             return PlainResult("job", job.name, "unchanged")
-        added = replace(job, id=next(builder), waiting_since_ms=builder.now_ms)
+        added = replace(job, id=next(builder), record=record, waiting_since_ms=builder.now_ms)
         self._catalog.appliers[self._catalog.definitions.shard_of[job.queue]].apply(added)
-        self.jobs[job.name] = StoredJob(added.id, job.queue, spec)
-        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), added.record, builder.now_ms, by)
+        # A job that an admin gives to another user runs as neither of them.
+        account = caller.account if caller.account == record.user else None
+        self.jobs[job.name] = StoredJob(added.id, job.queue, spec, record, account)
+        whose = record.user, None if caller is OWNER else caller.name, account
+        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), record, builder.now_ms, *whose)
         builder.batch.new_jobs[row.id] = row
-        builder.emit_traced(
-            TracedEvent("submitted", EventData(job.name, job.queue, f"Submitted to queue {job.queue}."), row.id)
-        )
+        data = EventData(job.name, job.queue, f"Submitted to queue {job.queue}.", record.user)
+        builder.emit_traced(TracedEvent("submitted", data, row.id))
         return PlainResult("job", job.name, "created")
 
     def _require_jobs(self, names: Iterable[str], caller: Caller, verb: str) -> dict[str, StoredJob]:
@@ -249,14 +230,8 @@ class Commands:
             jobs = {name: self.jobs[name] for name in names}
         except KeyError as error:
             raise NotFoundError(f"unknown job {error.args[0]!r}") from None
-        for queue in dict.fromkeys(stored.queue for stored in jobs.values()):
-            caller.require_queue(self._catalog.lineage(queue), f"{verb} the jobs of queue {queue!r}")
+        for (queue, user), name in {(it.queue, it.record.user): name for name, it in jobs.items()}.items():
+            lineage = list(self._catalog.lineage(queue))
+            caller.require_queue(lineage, f"{verb} the jobs of queue {queue!r}")
+            caller.require_job(user, lineage, f"{verb} job {name!r}")
         return jobs
-
-
-def _first_difference(stored: bytes, given: bytes) -> str | None:
-    """The field in which two specs differ in meaning, and not only in how they are written."""
-    jobs = map(cluster.Job.model_validate_json, (stored, given))
-    one, other = (job.model_dump() | {"minReplicas": job.minimum} for job in jobs)
-    other = redaction.filled_in(other, one)
-    return next((field for field in one if one[field] != other[field]), None)

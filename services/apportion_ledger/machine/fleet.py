@@ -20,7 +20,7 @@ from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.recorder import LiveAllocations
 from apportion_ledger.machine.rows import AllocationRow, NodeRow
-from apportion_protocol.node_messages import LOST_AFTER_S, NodeFact, Status, Sync
+from apportion_protocol.node_messages import NodeFact, Status, Sync
 
 _NULL = Raw(b"null")
 _BY_ID = attrgetter("id")
@@ -103,11 +103,13 @@ class Fleet:
         caller.require_nodes(self._assignments.nodes_of(agent), agent in self._assignments.simulators)
 
     def report(self, sync: Sync) -> None:
-        """A report on an attempt that has ended, or that is not on one of the agent's nodes, changes nothing."""
+        """What it says of an attempt that has ended, or that is not on one of the agent's nodes, changes nothing."""
         seen = self._last_batch_seen(sync)
+        for measure in sync.measures:  # First, since an attempt's last one comes with the report of its end.
+            if self._launched_by(sync.agent, measure.allocation):
+                self._allocations.measure(measure)
         for report in sync.reports:
-            row = self._allocations.rows.get(report.allocation)
-            if row is None or row.launched_ms is None or self._assignments.agent_of.get(row.node) != sync.agent:
+            if not (row := self._launched_by(sync.agent, report.allocation)):
                 continue
             applier = self._catalog.appliers[row.shard]
             allocation = applier.state.allocations[row.id]
@@ -148,6 +150,12 @@ class Fleet:
                 fields = {"enforces": status.condition.enforces, "reason": "; ".join(reasons) or None}
                 yield view.model_copy(update={"state": "draining" if draining else view.state, **fields})
 
+    def _launched_by(self, agent: str, allocation: int) -> AllocationRow | None:
+        row = self._allocations.rows.get(allocation)
+        return (
+            row if row and row.launched_ms is not None and self._assignments.agent_of.get(row.node) == agent else None
+        )
+
     def _last_batch_seen(self, sync: Sync) -> int | None:
         """The last batch that the agent knows the effects of."""
         return sync.since[1] if sync.since and sync.since[0] == self._epoch else None
@@ -161,7 +169,7 @@ class Fleet:
             advice = (
                 f"drain it in shard {old.spec.shard!r} before it moves"
                 if fact.agent == old.agent
-                else f"wait until it has been silent for {LOST_AFTER_S} s, or if its machine is off, run "
+                else "wait until `apportion get nodes` shows it as lost, or if its machine is off, run "
                 f"`apportion delete node {fact.name} --force`"
             )
             raise BadInputError(f"node {fact.name!r} may still run job {busy!r}, which would then run twice; {advice}")

@@ -30,13 +30,14 @@ class Ledger:
 
         def new_applier(shard: str) -> Applier:
             standing = self._standing[shard] = StandingEntries(shard, builder)
-            recorder = Recorder(shard, builder, allocations, assignments, standing, lambda: self.shard(shard).state)
+            parts = builder, allocations, assignments, standing
+            recorder = Recorder(shard, *parts, lambda: self.shard(shard).state, self.commands.cancelled_by)
             return hooks.new_applier(builder, recorder)
 
         self.catalog: Catalog = Catalog(builder, new_applier)
         self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
         self.reservations = Reservations(builder, self.catalog, self.fleet.specs)
-        self.commands = Commands(builder, self.catalog, self.reservations, hooks)
+        self.commands: Commands = Commands(builder, self.catalog, self.reservations, hooks)
         self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
     @property
@@ -88,19 +89,21 @@ class Ledger:
         self,
         by_shard: Mapping[str, changes.JobsAdded],
         failed: Iterable[tuple[int, str, int]],
-        closed: Iterable[tuple[int, str, Ending]],
+        closed: Iterable[tuple[int, str, Ending, str | None]],
     ) -> None:
-        """`failed` and `closed` have a job's id and queue, and then its count of failures or its ending.
+        """`failed` has a job's id, its queue and its count of failures. `closed` is as the store gives it.
 
         A stored backoff replaces that count later. A database from before those were stored has only the count.
         """
         appliers, shard_of = self.catalog.appliers, self.catalog.definitions.shard_of
         for shard, added in by_shard.items():
             appliers[shard].state.apply(added)
-        for job, queue, ending in closed:
+        for job, queue, ending, by in closed:
             applier = appliers[shard_of[queue]]
             applier.state.apply(changes.JobClosed(job))
             applier.endings[applier.state.jobs[job]] = ending
+            if by:
+                self.commands.cancelled_by[job] = by
         for job, queue, failures in failed:
             if (state := appliers[shard_of[queue]].state).jobs[job].remaining:
                 state.apply(changes.Backoff(job, failures, 0, None))

@@ -12,6 +12,7 @@ from apportion_ledger.machine.batch import BatchBuilder, EventData, Placement, T
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.rows import AllocationRow, JobEndRow
 from apportion_ledger.machine.standing import StandingEntries
+from apportion_protocol.node_messages import Measure
 
 _REQUEUED = {
     "evicted": "its eviction",
@@ -34,21 +35,30 @@ class LiveAllocations:
     def edit(self, allocation: int) -> AllocationRow:
         """The row, which the current batch will write."""
         row = self._builder.batch.allocations[allocation] = self.rows[allocation]
-        self._builder.batch.only_started.discard(allocation)
+        self._builder.batch.only_progress.discard(allocation)
         return row
 
     def start(self, allocation: int, rendezvous: str | None) -> None:
-        batch = self._builder.batch
-        is_only_change = rendezvous is None and allocation not in batch.allocations
-        row = self.edit(allocation)
+        row = self._edit_progress(allocation) if rendezvous is None else self.edit(allocation)
         row.started_ms, row.rendezvous = self._builder.now_ms, rendezvous
-        if is_only_change:
-            batch.only_started.add(allocation)
+
+    def measure(self, measure: Measure) -> None:
+        """A figure that is missing keeps its last value, since a process that has gone may leave none."""
+        for figure in ("cpu_ms", "peak_memory", "gpu_utilisation"):
+            if (value := getattr(measure, figure)) not in (None, getattr(self.rows[measure.allocation], figure)):
+                setattr(self._edit_progress(measure.allocation), figure, value)
+
+    def _edit_progress(self, allocation: int) -> AllocationRow:
+        """As `edit`, for the columns of a `ProgressRow`, which are quicker to write than the whole row."""
+        batch = self._builder.batch
+        if allocation not in batch.allocations:
+            batch.only_progress.add(allocation)
+        return batch.allocations.setdefault(allocation, self.rows[allocation])
 
     def emit(self, kind: EventKind, row: AllocationRow, message: str, since_ms: int | None = None) -> None:
         placement = Placement(row.node, row.gpus, "dedicated" if row.pool_cpu is None else "shared")
         why = row.rule, row.for_job, row.lost_gpu_seconds
-        data = EventData(row.job, row.queue, message, row.replica, placement, row.exit_code, *why)
+        data = EventData(row.job, row.queue, message, row.user_name, row.replica, placement, row.exit_code, *why)
         self._builder.emit_traced(TracedEvent(kind, data, row.job_id, since_ms, row.for_job_id))
 
 
@@ -61,8 +71,9 @@ class Recorder(Observer):
         assignments: NodeAssignments,
         standing: StandingEntries,
         state: Callable[[], State],
+        cancelled_by: dict[int, str],
     ) -> None:
-        self._standing, self._state = standing, state
+        self._standing, self._state, self._cancelled_by = standing, state, cancelled_by
         self._shard, self._builder, self._allocations, self._assignments = shard, builder, allocations, assignments
 
     def changed(self, change: Change) -> None:
@@ -75,7 +86,8 @@ class Recorder(Observer):
         job, resources, node = allocation.job, allocation.footprint.resources, allocation.node.name
         whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
         where = node, allocation.gpus, dict(resources.amounts), resources.pool
-        self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, self._builder.now_ms)
+        rest = self._builder.now_ms, job.record.user, allocation.node.spec.labels.get("class")
+        self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, *rest)
         waits = ", and starts when the replicas in its way have stopped" if allocation.is_nominated else ""
         message = f"Replica {allocation.replica} is placed on {node}{waits}."
         waited_since_ms = self._state().waits_since_ms(job) if len(job.active) == 1 and not job.succeeded else None
@@ -95,6 +107,8 @@ class Recorder(Observer):
         assert stop
         row.stopping_ms, row.stop_cause, row.for_job_id = stop.at_ms, stop.cause, stop.for_job
         row.reason = why if isinstance(why, str) else why.message
+        if by := self._cancelled_by.get(row.job_id):
+            row.reason = f"The job was cancelled by {by}."
         if stop.cause != "cancelled":
             row.rule, row.for_job = ("brokenGang", None) if isinstance(why, str) else (why.rule, why.for_job)
             row.lost_gpu_seconds = gpu_seconds([allocation], stop.at_ms)
@@ -128,19 +142,21 @@ class Recorder(Observer):
         else:
             start = write_time(moment(-(-start_ms // 1000) * 1000))
             message = f"Resources are held for it, and by the time limits it is expected to start by {start}."
-        self._builder.emit_traced(TracedEvent("held", EventData(job.name, job.queue.name, message), job.id))
+        self._builder.emit_traced(TracedEvent("held", _about(job, message), job.id))
 
     def requeued(self, job: Job, cause: AllocationOutcome) -> None:
         message = f"Waits in queue {job.queue.name} again, after {_REQUEUED.get(cause, 'a stop')}."
-        self._builder.emit_traced(TracedEvent("requeued", EventData(job.name, job.queue.name, message), job.id))
+        self._builder.emit_traced(TracedEvent("requeued", _about(job, message), job.id))
 
     def closed(self, job: Job, ending: Ending) -> None:
-        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, None)
+        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, None, self._cancelled_by.get(job.id))
 
     def finished(self, job: Job, ending: Ending) -> None:
-        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, self._builder.now_ms)
-        message = f"{ending.outcome.capitalize()}{f': {ending.reason}' if ending.reason else ''}."
-        data = EventData(job.name, job.queue.name, message, exit_code=ending.exit_code)
+        by = self._cancelled_by.pop(job.id, None)
+        self._builder.batch.job_ends[job.id] = JobEndRow(job.id, *ending, self._builder.now_ms, by)
+        why = f" by {by}" if by else f": {ending.reason}" if ending.reason else ""
+        data = _about(job, f"{ending.outcome.capitalize()}{why}.")
+        data.exit_code, data.cancelled_by = ending.exit_code, by
         self._builder.emit_traced(TracedEvent(ending.outcome, data, job.id))
 
     def _tell_borrowers(self, change: changes.HoldSet | changes.HoldLifted) -> None:
@@ -152,3 +168,7 @@ class Recorder(Observer):
                 lent = f"It {_LENT.format(self._state().jobs[change.job].name)}"
                 if allocation in after or row.reason == lent:  # It may be another hold's borrower too.
                     self._allocations.edit(allocation).reason = lent if allocation in after else None
+
+
+def _about(job: Job, message: str) -> EventData:
+    return EventData(job.name, job.queue.name, message, job.record.user)

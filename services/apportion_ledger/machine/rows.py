@@ -1,6 +1,6 @@
 """The rows of the ledger's tables. The migrations say what the columns mean."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec import Raw, Struct
 
@@ -57,7 +57,9 @@ class NewJobRow(Row):
     spec: Raw
     record: JobRecord
     submitted_ms: int
+    user_name: str
     submitted_by: str | None = None
+    account: str | None = None
 
 
 class JobEndRow(Row):
@@ -66,6 +68,7 @@ class JobEndRow(Row):
     exit_code: int | None
     reason: str | None
     ended_ms: int | None
+    cancelled_by: str | None = None
 
 
 class AllocationRow(Row):
@@ -80,6 +83,8 @@ class AllocationRow(Row):
     resources: dict[str, int]
     pool_cpu: int | None
     placed_ms: int
+    user_name: str
+    gpu_class: str | None = None
     launched_ms: int | None = None
     started_ms: int | None = None
     stopping_ms: int | None = None
@@ -93,6 +98,23 @@ class AllocationRow(Row):
     exit_code: int | None = None
     ended_ms: int | None = None
     rendezvous: str | None = None
+    cpu_ms: int | None = None
+    peak_memory: int | None = None
+    gpu_utilisation: float | None = None
+
+
+class ProgressRow(Row):
+    """The columns of an allocation that change while it simply runs."""
+
+    id: int
+    started_ms: int | None = None
+    cpu_ms: int | None = None
+    peak_memory: int | None = None
+    gpu_utilisation: float | None = None
+
+    @classmethod
+    def of(cls, row: AllocationRow) -> Self:
+        return cls(row.id, row.started_ms, row.cpu_ms, row.peak_memory, row.gpu_utilisation)
 
 
 class KeyRow(Row):
@@ -117,3 +139,5 @@ class StoredJob(NamedTuple):
     id: int
     queue: str
     spec: bytes
+    record: JobRecord
+    account: str | None

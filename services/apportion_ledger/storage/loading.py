@@ -19,6 +19,7 @@ from apportion import cluster
 from apportion_engine import JOB_RECORD_VERSION, JobBatch, JobRecord, changes
 from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.machine.new_jobs import settled_fields
 from apportion_ledger.storage.store import JobColumns, Store
 
 _JOBS_PER_PAGE = 20_000  # Postgres groups so many within its default `work_mem`.
@@ -86,7 +87,7 @@ async def _rebuild_old_records(store: Store, jobs: JobBatch) -> bool:
     """Store a new record, made from its spec, for each job whose record has an older version. True if there were any.
 
     The job keeps its stored request. The defaults in a request may have changed since, and its running replicas were
-    given their resources by the old ones.
+    given their resources by the old ones. It also keeps what the ledger has settled, which its spec does not have.
     """
     is_old = np.array([it.record.version < JOB_RECORD_VERSION for it in jobs.templates], np.bool_)
     old_jobs = np.flatnonzero(is_old[jobs.rows[JobBatch.TEMPLATE]])
@@ -96,8 +97,10 @@ async def _rebuild_old_records(store: Store, jobs: JobBatch) -> bool:
         ids, templates = rows[JobBatch.ID].tolist(), rows[JobBatch.TEMPLATE].tolist()
         specs, records = await store.specs(ids), {}
         for job, template in zip(ids, templates, strict=True):
-            nameless = msgspec.json.encode(msgspec.json.decode(specs[job].text) | {"name": "-", "queue": "-"})
-            records[job] = replace(record_of(nameless), request=jobs.templates[template].record.request)
+            old = jobs.templates[template].record
+            fields = msgspec.json.decode(specs[job].text) | settled_fields(old)
+            nameless = msgspec.json.encode(fields | {"name": "-", "queue": "-"})
+            records[job] = replace(record_of(nameless), request=old.request)
         await store.replace_records(records)
     return len(old_jobs) > 0
 

@@ -4,7 +4,7 @@ Rows travel as one JSON list for each table.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from apportion_ledger.machine.rows import (
     AllocationRow,
     KeyRow,
     NodeRow,
+    ProgressRow,
     QueueRow,
     ReservationRow,
     Row,
@@ -64,17 +65,20 @@ _REPLACE_RECORDS = """
     WHERE jobs.id = new.id
 """
 _LOOK_UP = """
-    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec FROM jobs WHERE name = ANY($1)
-    UNION ALL SELECT false, key, at_ms, fingerprint, receipt FROM command_keys WHERE key = ANY($2)
+    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec, record, account
+    FROM jobs WHERE name = ANY($1)
+    UNION ALL SELECT false, key, at_ms, fingerprint, receipt, NULL, NULL FROM command_keys WHERE key = ANY($2)
 """
-_CLOSED_JOBS = "SELECT id, queue, outcome, exit_code, reason FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL"
+_CLOSED_JOBS = """
+    SELECT id, queue, outcome, exit_code, reason, cancelled_by FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL
+"""
 _PAST_ATTEMPTS = """
     SELECT job_id, array_agg(replica ORDER BY replica) FILTER (WHERE a.outcome = 'succeeded'),
            count(*) FILTER (WHERE a.outcome = 'failed'), max(a.ended_ms)
     FROM jobs JOIN allocations a ON a.job = jobs.name AND a.job_id = jobs.id
     WHERE jobs.ended_ms IS NULL AND a.ended_ms IS NOT NULL AND a.launched_ms IS NOT NULL GROUP BY job_id
 """
-_SPECS = "SELECT id, spec, submitted_by IS NOT NULL FROM jobs WHERE id = ANY($1)"
+_SPECS = "SELECT id, spec, submitted_by IS NOT NULL, account FROM jobs WHERE id = ANY($1)"
 _RENDEZVOUS = """
     SELECT jobs.id, rendezvous, is_awaited FROM jobs, LATERAL (
         SELECT rendezvous, started_ms IS NULL AND ended_ms IS NULL AS is_awaited FROM allocations
@@ -84,14 +88,19 @@ _RENDEZVOUS = """
 # They are stored as bytes, because an event may quote a NUL character, which Postgres cannot parse in JSON.
 _STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, events)"
 _END_JOBS = """
-    UPDATE jobs SET (outcome, exit_code, reason, ended_ms) = (new.outcome, new.exit_code, new.reason, new.ended_ms)
+    UPDATE jobs SET (outcome, exit_code, reason, ended_ms, cancelled_by)
+        = (new.outcome, new.exit_code, new.reason, new.ended_ms, new.cancelled_by)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
 """
 # EXECUTE plans it each time. A plan that was kept from when the table was small would read the whole table.
-_START = """
-    EXECUTE 'UPDATE allocations SET started_ms = new.started_ms
-             FROM json_to_recordset($1) new (id bigint, started_ms bigint) WHERE allocations.id = new.id' USING $1
+_PROGRESS = """
+    EXECUTE 'UPDATE allocations SET (started_ms, cpu_ms, peak_memory, gpu_utilisation)
+                 = (new.started_ms, new.cpu_ms, new.peak_memory, new.gpu_utilisation)
+             FROM json_to_recordset($1)
+                 new (id bigint, started_ms bigint, cpu_ms bigint, peak_memory bigint, gpu_utilisation float8)
+             WHERE allocations.id = new.id' USING $1
 """
+_decode_record = lru_cache(maxsize=4096)(msgspec.json.Decoder(JobRecord).decode)
 
 
 def _insert(table: str) -> str:
@@ -122,7 +131,7 @@ _STEPS = {
     "new jobs": _insert("jobs"),
     "job ends": _END_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
-    "starts": _START,
+    "progress": _PROGRESS,
     "new allocations": _insert("allocations"),
     "keys": _insert("command_keys"),
     "actions": _insert("actions"),
@@ -185,8 +194,9 @@ class PostgresStore:
     async def past_attempts(self) -> list[PastAttempts]:
         return [PastAttempts(*row) for row in await self._connection.fetch(_PAST_ATTEMPTS)]
 
-    async def closed_jobs(self) -> list[tuple[int, str, Ending]]:
-        return [(job, queue, Ending(*ending)) for job, queue, *ending in await self._connection.fetch(_CLOSED_JOBS)]
+    async def closed_jobs(self) -> list[tuple[int, str, Ending, str | None]]:
+        rows = await self._connection.fetch(_CLOSED_JOBS)
+        return [(job, queue, Ending(*ending), by) for job, queue, *ending, by in rows]
 
     async def replace_records(self, records: Mapping[int, JobRecord]) -> None:
         texts = [msgspec.json.encode(record).decode() for record in records.values()]
@@ -194,7 +204,7 @@ class PostgresStore:
 
     async def specs(self, jobs: Collection[int]) -> dict[int, StoredSpec]:
         rows = await self._connection.fetch(_SPECS, list(jobs)) if jobs else []
-        return {job: StoredSpec(text, is_issued) for job, text, is_issued in rows}
+        return {job: StoredSpec(*rest) for job, *rest in rows}
 
     async def rendezvous(self, jobs: Collection[int]) -> dict[int, Rendezvous]:
         rows = await self._connection.fetch(_RENDEZVOUS, list(jobs)) if jobs else []
@@ -204,8 +214,12 @@ class PostgresStore:
         self, names: Collection[str], keys: Collection[str]
     ) -> tuple[dict[str, StoredJob], dict[str, KeyRow]]:
         rows = await self._connection.fetch(_LOOK_UP, list(names), list(keys)) if names or keys else []
-        jobs = {name: StoredJob(job, queue, spec.encode()) for is_job, name, job, queue, spec in rows if is_job}
-        answered = (row[1:] for row in rows if not row[0])
+        jobs = {
+            name: StoredJob(job, queue, spec.encode(), _decode_record(record), account)
+            for is_job, name, job, queue, spec, record, account in rows
+            if is_job
+        }
+        answered = (row[1:5] for row in rows if not row[0])
         return jobs, {
             key: KeyRow(key, command, msgspec.Raw(receipt), at_ms) for key, at_ms, command, receipt in answered
         }
@@ -217,7 +231,7 @@ class PostgresStore:
         await require_epoch(self._connection, self._epoch)
 
     async def commit(self, batch: Batch, last_id: int) -> None:
-        allocations = sorted(batch.allocations.keys() - batch.only_started)
+        allocations = sorted(batch.allocations.keys() - batch.only_progress)
         steps: dict[str, Iterable[object]] = {
             "fence": (self._epoch, self._serial, last_id),
             "shards": batch.shards.values(),
@@ -234,7 +248,7 @@ class PostgresStore:
             # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
             "allocations": (batch.allocations[each] for each in allocations if each <= self._last_id),
             "new allocations": (batch.allocations[each] for each in allocations if each > self._last_id),
-            "starts": ({"id": it, "started_ms": batch.allocations[it].started_ms} for it in sorted(batch.only_started)),
+            "progress": (ProgressRow.of(batch.allocations[each]) for each in sorted(batch.only_progress)),
             "keys": batch.keys,
             "actions": batch.actions,
             "events": batch.events,

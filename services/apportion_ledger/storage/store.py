@@ -46,6 +46,7 @@ class PastAttempts(NamedTuple):
 class StoredSpec(NamedTuple):
     text: str
     is_from_issued_credential: bool
+    account: str | None
 
 
 class Rendezvous(NamedTuple):
@@ -86,8 +87,8 @@ class Store(Protocol):
 
     async def past_attempts(self) -> list[PastAttempts]: ...
 
-    async def closed_jobs(self) -> list[tuple[int, str, Ending]]:
-        """The id, queue and ending of each job that has an outcome but has not ended."""
+    async def closed_jobs(self) -> list[tuple[int, str, Ending, str | None]]:
+        """Each job that has an outcome but has not ended: its id, queue and ending, and who cancelled it."""
 
     async def replace_records(self, records: Mapping[int, JobRecord]) -> None: ...
 

@@ -5,6 +5,8 @@ from importlib.resources import files
 import msgspec
 from msgspec.structs import replace
 
+from apportion.messages import HistoryQuery, JobsQuery
+from apportion.views import AllocationView, LiveJobView
 from apportion_engine import JOB_RECORD_VERSION, JobRecord, Request
 from apportion_ledger.storage import loading
 from apportion_registry.postgres import PostgresNodeStore
@@ -80,6 +82,34 @@ async def test_an_old_record_of_a_live_job_is_rebuilt_from_its_spec_but_keeps_it
     live = {name: replace(fresh[name], request=request) for name in "abc"} | {"new": fresh["new"]}
     assert {job.name: job.record for job in rig.states["default"].jobs.values()} == live
     assert await stored() == live | {"ended": old}
+
+
+async def test_jobs_and_allocations_get_the_names_of_their_credentials_as_users_even_if_deleted(database_url, tmp_path):
+    request = "[[], false, [], [], false]"
+    rows = f"""
+        INSERT INTO queues VALUES ('q', 1, NULL, '{{"name": "q"}}');
+        INSERT INTO nodes VALUES ('n', 2, 1, '{{"name": "n", "labels": {{"class": "a100"}}}}', 'agent', true, 'ready');
+        INSERT INTO jobs (id, name, queue, spec, record, submitted_ms, submitted_by, outcome, ended_ms) VALUES
+            (30, 'old', 'q', '{{}}', '[1,50,true,1,1,{request},0,0]', 1, 'ann', NULL, NULL),
+            (40, 'reused', 'q', '{{}}', '[2,50,true,1,1,{request},0,0,7,null]', 1, 'bob', 'failed', 2),
+            (50, 'owned', 'q', '{{}}', '[2,50,true,1,1,{request},0,0,null,null]', 1, NULL, NULL, NULL);
+        INSERT INTO actions VALUES (11, 1, 'team', 'job', 'created', '{{x,reused}}'),
+            (21, 1, 'owner', 'job', 'created', '{{reused}}'), (41, 1, 'bob', 'job', 'created', '{{reused}}');
+        INSERT INTO allocations (id, job_id, job, queue, shard, replica, node, gpus, resources, placed_ms, ended_ms)
+        SELECT job + 2, job, 'reused', 'q', 'default', 0, node, '{{}}', '{{}}', 1, 2
+        FROM (VALUES (10, 'gone'), (20, 'n'), (40, 'n')) placed (job, node);
+    """
+    await store_at(7, "ledger", rows, tmp_path)
+    async with Rig.open() as rig:
+        assert {it.name: it.record.user for it in rig.states["default"].jobs.values()} == {
+            "old": "ann",
+            "owned": "owner",
+        }
+        [ended] = await rig.query("jobs", LiveJobView, JobsQuery(user="bob"))
+        assert (ended.user, ended.time_limit_seconds) == ("bob", 0.007)
+        history = await rig.query("history", AllocationView, HistoryQuery())
+        assert [(it.user, it.gpu_class) for it in history] == [("team", None), ("owner", "a100"), ("bob", "a100")]
+        assert not await rig.connection.fetchval("SELECT count(account) FROM jobs")
 
 
 async def test_a_node_from_before_cordons_has_none(database_url, tmp_path):

@@ -247,7 +247,8 @@ async def test_a_page_of_jobs_ends_where_its_reasons_take_too_long(bus, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("max_reread_rows", "shown"), [(1, ("cancelled", None)), (0, ("pending", "its wait is about to end"))]
+    ("max_reread_rows", "shown"),
+    [(1, ("cancelled", "cancelled by owner")), (0, ("pending", "its wait is about to end"))],
 )
 async def test_only_a_small_page_is_read_again_if_a_wait_ends_meanwhile(bus, monkeypatch, max_reread_rows, shown):
     async def after_cancelling(*arguments):

@@ -89,7 +89,7 @@ async def test_a_start_is_stored_alone_and_together_with_other_changes_of_its_ro
     alone, stopped_before, stopped_after, _ = (await fill(rig)).allocations.values()
     starts = [rig.report(it.id, "started") for it in (alone, stopped_before, stopped_after)]
     await rig.batch(rig.cancel(stopped_before.job.name), *starts, rig.cancel(stopped_after.job.name))
-    assert rig.ledger.builder.batch.only_started == {alone.id}
+    assert rig.ledger.builder.batch.only_progress == {alone.id}
     await rig.restart()
     times = [(row.started_ms, row.stopping_ms) for row in rig.ledger.allocations.rows.values()]
     assert times == [(rig.now_ms, None), (rig.now_ms, rig.now_ms), (rig.now_ms, rig.now_ms), (None, None)]

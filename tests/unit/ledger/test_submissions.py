@@ -9,7 +9,7 @@ from apportion.errors import BadInputError
 from apportion.messages import Apply
 from apportion_ledger.api import submissions
 from apportion_ledger.api.submissions import read_command
-from apportion_ledger.machine.commands import Submission
+from apportion_ledger.machine.new_jobs import Submission
 from apportion_protocol.bodies import decode
 
 FIELDS = {
@@ -18,6 +18,7 @@ FIELDS = {
     "resources": [{"gpu": 1}, {"gpu": 1.0}, {"gpu": True}, {"GPU": "500m", "cpu": 0.1}, {"memory": 10**30}, None],
     "command": [["é", 1], ["x" * 5000], "text", []],
     "priority": [1, "2", 1.5],
+    "user": ["ann", " bob ", "", "a b"],
     "Name": ["z", None],
     "min_replicas": [1, 2],
     "running": [[{"node": "n"}]],
