@@ -3,6 +3,7 @@
     lock                keeps a second agent out
     id                  the agent's identity, which outlasts restarts
     lease               until when jobs may run, on CLOCK_BOOTTIME. The shims read it.
+    lease.kill          by when they must be gone, if that time passes
     gpus                the GPU that each number stands for, as JSON
     live/ALLOCATION/    an attempt whose end the ledger has not acknowledged; shim/spec.py lists its files
     ended/ALLOCATION/   the output of an attempt whose end it has acknowledged
@@ -27,7 +28,7 @@ from apportion_agent.fingerprint.gpus import Gpus, Numbering
 from apportion_agent.shim import scratch
 from apportion_agent.shim.files import overwrite, write_atomically
 from apportion_agent.shim.logs import read_chunk
-from apportion_agent.shim.spec import END_FILE, STREAMS
+from apportion_agent.shim.spec import END_FILE, KILL_SUFFIX, STREAMS
 
 LOG_CHUNK_BYTES = 256 << 10
 MAX_ENDED = 10_000
@@ -73,7 +74,8 @@ class DataDir:
                 raise BadInputError(f"cannot use {root} ({error.strerror}); set APPORTION_HOME") from None
             yield data_dir
 
-    def renew(self, until_s: float) -> None:
+    def renew(self, until_s: float, kill_by_s: float) -> None:
+        overwrite(f"{self.lease_file}{KILL_SUFFIX}", f"{kill_by_s:020.3f}")
         overwrite(str(self.lease_file), f"{until_s:020.3f}")
 
     def keep_gpu_numbers(self, gpus: Gpus) -> None:

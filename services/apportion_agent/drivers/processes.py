@@ -24,6 +24,7 @@ from apportion_protocol.node_messages import Launch, Report
 from apportion_runtime.waiting import wait_at_most
 
 _KILL_AGAIN_S = 0.05
+_USUAL_GRACE_S = 30
 
 
 class ProcessDriver:
@@ -53,6 +54,11 @@ class ProcessDriver:
             DISK: "polling",
         }
         return {limit: how for limit, how in mechanisms.items() if how}
+
+    @property
+    def has_fixed_grace(self) -> bool:
+        """Whether the shim of an earlier release still runs. It gives its job 30 s, however short the lease is."""
+        return any(it.spec and it.spec.keeps_running is None for it, _ in self._running.values())
 
     def is_pinned(self, pid: int) -> bool:
         """Whether a process belongs to one of this agent's jobs, and so is kept to that job's threads.
@@ -96,9 +102,14 @@ class ProcessDriver:
         self._watch(attempt)
         return attempt.rendezvous
 
-    def stop(self, allocation: int) -> None:
-        if allocation in self._running:
-            self._running[allocation][0].send(STOP)
+    def stop(self, allocation: int, is_orphan: bool = False) -> None:
+        if allocation not in self._running:
+            return
+        attempt, _ = self._running[allocation]
+        if is_orphan:
+            attempt.abandon("the cluster has given it up")
+        else:
+            attempt.send(STOP)
 
     def abandon(self) -> None:
         for attempt, _ in self._running.values():
@@ -113,8 +124,8 @@ class ProcessDriver:
     def delete(self, allocation: int) -> None:
         self._data_dir.archive(allocation)
 
-    def renew(self, until_s: float) -> None:
-        self._data_dir.renew(until_s)
+    def renew(self, until_s: float, kill_by_s: float | None = None) -> None:
+        self._data_dir.renew(until_s, until_s + _USUAL_GRACE_S if kill_by_s is None else kill_by_s)
 
     async def next_ends(self) -> list[Report]:
         while True:

@@ -45,6 +45,8 @@ class Timers:
 class SimulatedDriver:
     """It stores nothing and ignores the lease, because the next agent can rebuild every timer from the ledger."""
 
+    has_fixed_grace = False
+
     def __init__(self, stop_delay_ms: int) -> None:
         self._timers = Timers(stop_delay_ms)
         self._changed = asyncio.Event()
@@ -53,7 +55,7 @@ class SimulatedDriver:
         self._timers.start(allocation, launch, now_ms())
         self._changed.set()
 
-    def stop(self, allocation: int) -> None:
+    def stop(self, allocation: int, is_orphan: bool = False) -> None:
         self._timers.stop(allocation, now_ms())
         self._changed.set()
 
@@ -67,7 +69,7 @@ class SimulatedDriver:
     def delete(self, allocation: int) -> None:
         pass
 
-    def renew(self, until_s: float) -> None:
+    def renew(self, until_s: float, kill_by_s: float | None = None) -> None:
         pass
 
     def abandon(self) -> None:

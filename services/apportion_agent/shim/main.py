@@ -23,7 +23,17 @@ from apportion_agent.shim.files import overwrite, read, write_atomically
 from apportion_agent.shim.logs import Log
 from apportion_agent.shim.sandbox import Sandbox, set_affinity
 from apportion_agent.shim.spawn import StartError, spawn
-from apportion_agent.shim.spec import ABANDON, END_FILE, MAIN_PROCESS_FILE, REPIN, STOP, STREAMS, THREADS_FILE, Spec
+from apportion_agent.shim.spec import (
+    ABANDON,
+    END_FILE,
+    KILL_SUFFIX,
+    MAIN_PROCESS_FILE,
+    REPIN,
+    STOP,
+    STREAMS,
+    THREADS_FILE,
+    Spec,
+)
 
 ABANDON_GRACE_S = 5
 FENCE_GRACE_S = 30  # After the lease expires, the job must be gone well before the ledger requeues it.
@@ -145,9 +155,9 @@ class _Shim:
                 threading.Thread(target=self._poll_limit, args=(is_exceeded, message), daemon=True).start()
         while job.reap():
             if _now_s() >= next_tick_s:
-                if not spec.keeps_running and (expired_s := self._lease_expired_for_s()) > 0:
-                    # The grace counts from the expiry, since after a long freeze the job may already run elsewhere.
-                    grace_s = max(FENCE_GRACE_S - expired_s, 0)
+                if not spec.keeps_running and _read_time(self._lease_file, max) < _now_s():
+                    # The grace ends at a fixed time, since after a long freeze the job may already run elsewhere.
+                    grace_s = max(_read_time(self._lease_file + KILL_SUFFIX, min) - _now_s(), 0)
                     job.stop(("lost", None, "its node lost contact with the cluster for too long"), grace_s)
                 if throttled_message and sandbox.is_throttled():
                     self._note_in_stderr(throttled_message)
@@ -225,12 +235,12 @@ class _Shim:
     def _note_in_stderr(self, message: str) -> None:
         self._logs[1].write(f"apportion: {message}\n".encode())
 
-    def _lease_expired_for_s(self) -> float:
-        """Negative while the lease is valid. One that cannot be read counts as just expired."""
-        with suppress(OSError, ValueError):
-            # It is read twice, because one read may see a write that is half done.
-            return _now_s() - max(float(read(self._lease_file)) for _ in range(2))
-        return _TICK_S
+
+def _read_time(file: str, choose: Callable[[float, float], float]) -> float:
+    """It is read twice, because one read may see a write that is half done. One that cannot be read has passed."""
+    with suppress(OSError, ValueError):
+        return choose(float(read(file)), float(read(file)))
+    return 0
 
 
 def main(folder: str, lease_file: str) -> None:

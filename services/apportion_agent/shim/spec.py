@@ -27,6 +27,7 @@ SPEC_FILE, THREADS_FILE, MAIN_PROCESS_FILE, END_FILE, ERRORS_FILE = "spec", "thr
 OOM_FILE, SOURCE_FILE = "oom", "source"
 CONTROL_PIPE, ALIVE_PIPE = "orders", "alive"
 STREAMS = "stdout", "stderr"
+KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be gone if the lease expires.
 
 STOP = b"s"  # Stop the job within its grace period.
 ABANDON = b"a"  # Stop it within a few seconds and report it as lost, so that it is requeued.
@@ -61,7 +62,8 @@ class Spec(NamedTuple):
     memlock: int | None = None  # How many bytes plain processes may lock, where -1 means no limit.
     users: Sequence[str] = ()  # The lines that the job needs in /etc/passwd and /etc/group; see users.py.
     controllers: Sequence[str] = ("cpuset", "memory")  # The cgroup controllers with which the engine limits it.
-    keeps_running: bool = False  # It is not stopped when the lease expires.
+    # It is not stopped when the lease expires. None if an earlier release started it, whose shim then takes 30 s.
+    keeps_running: bool | None = None
 
     @property
     def private_folder(self) -> str:

@@ -11,9 +11,13 @@ allocation 7, from its placement to its eviction:
 
 A report is repeated until a reply acknowledges it. An attempt is tracked until its end is acknowledged. That reply no
 longer lists it, and replies come in order, so nothing is started twice.
+
+A live attempt that the ledger does not list at all is an *orphan*, as when a lost node returns. The ledger counts its
+GPUs as free, so nothing starts on that node until its orphans have ended.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,7 +34,10 @@ class Start:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """An orphan gets only a few seconds of grace, since its replacement may already run."""
+
     allocation: int
+    is_orphan: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +53,7 @@ Instruction = Start | Stop | Delete
 @dataclass(slots=True)
 class _Attempt:
     node: str
-    state: Literal["running", "stopping", "ended"] = "running"
+    state: Literal["running", "stopping", "orphan", "ended"] = "running"
 
 
 class Reconciler:
@@ -90,6 +97,8 @@ class Reconciler:
 
     def ended(self, report: Report) -> None:
         attempt = self._attempts[report.allocation]
+        if attempt.state == "orphan":  # The starts that waited for it must be sent again.
+            self.request_full_sync()
         attempt.state = "ended"
         self._live[attempt.node].remove(report.allocation)
         self._reports.append(report)
@@ -103,19 +112,29 @@ class Reconciler:
             nodes = {node: [] for node in self._live} | nodes
         instructions: list[Instruction] = []
         for node, assignments in nodes.items():
-            wanted = {assignment.allocation for assignment in assignments if assignment.state != "stopping"}
-            for allocation in sorted(self._live[node] - wanted):
-                if self._attempts[allocation].state == "running":
-                    self._attempts[allocation].state = "stopping"
-                    instructions.append(Stop(allocation))
+            instructions += self._stops(node, assignments)
+            has_orphans = any(self._attempts[each].state == "orphan" for each in self._live[node])
             for assignment in assignments:
-                if assignment.allocation not in self._attempts and (start := self._accept(node, assignment)):
+                if assignment.allocation in self._attempts or (has_orphans and assignment.state == "starting"):
+                    continue
+                if start := self._accept(node, assignment):
                     instructions.append(start)
         for report in request.reports:
             if report.event != "started":
                 del self._attempts[report.allocation]
                 instructions.append(Delete(report.allocation))
         return instructions
+
+    def _stops(self, node: str, assignments: list[Assignment]) -> Iterator[Stop]:
+        listed = {assignment.allocation: assignment.state for assignment in assignments}
+        for allocation in sorted(self._live[node]):
+            attempt = self._attempts[allocation]
+            if allocation not in listed and attempt.state != "orphan":
+                attempt.state = "orphan"
+                yield Stop(allocation, is_orphan=True)
+            elif listed.get(allocation) == "stopping" and attempt.state == "running":
+                attempt.state = "stopping"
+                yield Stop(allocation)
 
     def _accept(self, node: str, assignment: Assignment) -> Start | None:
         """Handle an assignment that is not tracked yet."""

@@ -165,6 +165,20 @@ async def test_a_job_that_keeps_running_outlasts_the_lease_and_its_agent_and_can
     assert await node.end() == Report(1, "exited", 143)
 
 
+async def test_the_grace_after_the_lease_is_cut_where_the_agent_says(node):
+    await node.shell("trap 'echo warned' TERM; echo up; while :; do sleep 0.05; done", grace_ms=3_600_000)
+    now_s = time.clock_gettime(time.CLOCK_BOOTTIME)
+    node.driver.renew(now_s - 3600, now_s + 3)
+    assert not node.driver.has_fixed_grace
+    assert ((await node.end()).event, node.log().data) == ("lost", b"up\nwarned\n")
+
+
+async def test_an_orphan_is_abandoned(node):
+    await node.shell("echo up; exec sleep 60", keeps_running=True)
+    node.driver.stop(1, is_orphan=True)
+    assert await node.end() == Report(1, "lost", None, "the cluster has given it up")
+
+
 async def test_a_job_whose_lease_ended_long_ago_gets_no_grace(node):
     [job] = await node.shell("trap 'echo warned' TERM; echo $$; while :; do sleep 0.05; done")
     node.driver.renew(time.clock_gettime(time.CLOCK_BOOTTIME) - 60)

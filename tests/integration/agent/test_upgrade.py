@@ -117,6 +117,7 @@ async def test_an_exit_during_the_upgrade_is_reported(old_attempt, node_with, en
 async def test_an_old_shim_follows_the_new_agents_lease(old_attempt, node_with):
     await old_attempt(1, IDLE)
     node = node_with()
+    assert node.driver.has_fixed_grace
     node.driver.renew(time.clock_gettime(time.CLOCK_BOOTTIME))
     assert await node.end() == Report(1, "lost", None, "its node was out of touch with the cluster for too long")
 

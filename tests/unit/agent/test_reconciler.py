@@ -51,11 +51,21 @@ def test_a_stop_is_ordered_once_and_reported_only_when_it_is_over(busy):
 
 def test_an_attempt_that_is_no_longer_wanted_is_stopped(busy):
     assert sync(busy, other=[]) == []
-    assert sync(busy, n=[]) == [Stop(1)]
+    assert sync(busy, n=[]) == [Stop(1, is_orphan=True)]
+
+
+def test_an_orphan_has_its_grace_cut_and_nothing_starts_on_its_node_until_it_has_ended(busy):
+    assert sync(busy, n=[STOPPING]) == [Stop(1)]
+    here, elsewhere = ([Assignment(number, "starting", LAUNCH)] for number in (2, 3))
+    assert sync(busy, n=here, other=elsewhere) == [Stop(1, is_orphan=True), Start(3, LAUNCH)]
+    assert sync(busy, n=here) == []
+    busy.ended(Report(1, "lost"))
+    assert busy.request().since is None
+    assert sync(busy, n=here, other=elsewhere) == [Start(2, LAUNCH), Delete(1)]
 
 
 def test_a_node_that_a_full_reply_leaves_out_is_emptied(busy):
-    assert sync(busy, full=True, other=[]) == [Stop(1)]
+    assert sync(busy, full=True, other=[]) == [Stop(1, is_orphan=True)]
 
 
 @pytest.mark.parametrize(
