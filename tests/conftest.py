@@ -54,6 +54,7 @@ def home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(variable)
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("APPORTION_HOME", str(folder))
+    monkeypatch.setenv("XDG_CONFIG_HOME", f"{folder}-config")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{folder}/no-engine")
     return folder
 

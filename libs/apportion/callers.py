@@ -12,8 +12,10 @@ Only the cluster's owner may use the plain subjects, such as `apportion.v1.submi
 
 import re
 from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 
+from apportion.durations import write_time
 from apportion.errors import ForbiddenError
 from apportion.subjects import token
 
@@ -23,7 +25,7 @@ _SEPARATOR = "~"
 _ACCOUNT, _LEAD, _UNTIL = "+user=", "+lead", "+until="
 _USER_NAME = re.compile(
     r"(?P<role>\w+)~(?P<name>[^~]*)(?P<queues>(?:~[^~]*)*?)"
-    r"(?:~\+user=(?P<account>[^~]+))?(?P<lead>~\+lead)?(?:~\+until=(?P<until>[1-9][0-9]{0,10}))?"
+    r"(?:~\+user=(?P<account>[^~]+))?(?P<lead>~\+lead)?(?:~\+until=(?P<until>[1-9][0-9]{0,11}))?"
 )
 
 
@@ -62,6 +64,17 @@ class Caller(NamedTuple):
     def job_user(self) -> str:
         """The `user` of the jobs that it submits."""
         return self.account or self.name
+
+    @property
+    def expiry(self) -> str | None:
+        return write_time(datetime.fromtimestamp(self.expires_s, UTC)) if self.expires_s else None
+
+    def has_expired(self, now_s: float) -> bool:
+        return self.expires_s is not None and self.expires_s <= now_s
+
+    def require_unexpired(self, now_s: float) -> None:
+        if self.has_expired(now_s):
+            raise ForbiddenError(f"not allowed: the credential {self.name} expired at {self.expiry}; ask for a new one")
 
     @property
     def inbox(self) -> str:

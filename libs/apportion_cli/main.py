@@ -21,6 +21,7 @@ from apportion_cli.commands import (
     files,
     jobs,
     listings,
+    login,
     nodes,
     processes,
     provision,
@@ -82,6 +83,7 @@ def _drop_unwritable_output() -> None:
         *processes.COMMANDS,
         *doctor.COMMANDS,
         *credentials.COMMANDS,
+        *login.COMMANDS,
         *provision.COMMANDS,
         *files.COMMANDS,
         *run.COMMANDS,
@@ -102,7 +104,7 @@ def main() -> None:
     """A fair, explainable scheduler for shared GPU clusters.
 
     Commands find the cluster through APPORTION_NATS_URL, or else in APPORTION_HOME (~/.apportion), where `up` keeps
-    its data. The exit status is 0 for success, 2 for bad input and 3 for no connection.
+    its data, or else through `login`. The exit status is 0 for success, 2 for bad input and 3 for no connection.
 
     \b
     Examples:

@@ -47,6 +47,12 @@ def preemption(shards: Collection[str]) -> None:
     _run("preemption", partial(serve, shards=shards))
 
 
+def issuer() -> None:
+    from apportion_ops.issuer import serve
+
+    _run("credentials", serve)
+
+
 def node_name(file: str | None, flags: dict[str, object]) -> str:
     """The node name of an agent with these settings. Raises BadInputError if the settings are invalid."""
     from apportion_agent.settings import read_settings

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from apportion import subjects
 from apportion.callers import OWNER, Caller, Role, as_user
-from apportion_protocol import internal
+from apportion_protocol import credential_messages, internal
 from apportion_protocol.internal import LogAddress
 
 REFUSALS = "refused"  # A request with someone else's reply subject is refused at this name in the sender's inbox.
@@ -22,11 +22,12 @@ _QUERIES = (
 )
 _JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.logs("*")
 _NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
+_CREDENTIAL_REQUESTS = credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST
 _AGENT_REQUESTS = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC, *_CHECKUPS
 _PROPOSER_REQUESTS = LogAddress.ASK_HEADS, LogAddress.FETCH, LogAddress.LEASE, LogAddress.PROPOSE
 _LOG = LogAddress.HEADS, f"{LogAddress.ENTRIES}.*"
 _REQUESTS: dict[Role, tuple[str, ...]] = {
-    "admin": (*_QUERIES, *_JOB_REQUESTS, *_NODE_COMMANDS),
+    "admin": (*_QUERIES, *_JOB_REQUESTS, *_NODE_COMMANDS, *_CREDENTIAL_REQUESTS),
     "submitter": (*_QUERIES, *_JOB_REQUESTS),
     "viewer": _QUERIES,
     "agent": _AGENT_REQUESTS,
@@ -40,7 +41,9 @@ _REGISTRY_SERVES = (
     *_NODE_COMMANDS,
     *(internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.UTILISATION, internal.REGISTRY_CHECKUP),
 )
-_LEDGER_SERVES = tuple(sorted({it for each in _REQUESTS.values() for it in each}.difference(_REGISTRY_SERVES)))
+_LEDGER_SERVES = tuple(
+    sorted({it for each in _REQUESTS.values() for it in each}.difference(_REGISTRY_SERVES, _CREDENTIAL_REQUESTS))
+)
 _STREAM_CALLS = (
     *("$JS.API.STREAM.INFO.{}", "$JS.API.STREAM.CREATE.{}", "$JS.API.STREAM.UPDATE.{}", "$JS.API.STREAM.MSG.GET.{}"),
     *("$JS.API.CONSUMER.INFO.{}.*", "$JS.API.CONSUMER.CREATE.{}.>", "$JS.API.CONSUMER.DURABLE.CREATE.{}.*"),

@@ -13,6 +13,7 @@ Two jobs that FastStream can do are done here instead:
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
@@ -50,6 +51,7 @@ class Requests:
         """Raises the error with which the request is refused."""
         if reply_to and caller is not OWNER and not _may_get_replies_at(caller, reply_to):
             raise caller.refusal(f"have replies sent to {reply_to!r:.100}; use the inbox prefix {caller.inbox}")
+        caller.require_unexpired(time.time())  # An outside NATS lets it in until its admin reloads the users.
         roles.require(caller, subject)
         limit = MAX_IN_FLIGHT_FOR_THE_OWNER if caller is OWNER else MAX_IN_FLIGHT
         if self._in_flight[caller] >= limit:

@@ -40,6 +40,7 @@ class Up:
             server(self.home, any_port=True)  # Stores a spare port, which keeps the test off the usual ones.
         self.environment = {name: it for name, it in os.environ.items() if not name.startswith(("APPORTION_", "OTEL_"))}
         self.environment["APPORTION_HOME"] = str(self.home)
+        self.environment["XDG_CONFIG_HOME"] = str(folder / "config")
         self.environment["DOCKER_HOST"] = f"unix://{folder}/no-engine"
         self.process = None
         self._others = []

@@ -7,6 +7,7 @@ import logging
 import re
 import socket
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,7 @@ class NatsConnection(Client):
             if denied := _DENIED.search(str(error)):
                 self._fail_denied(denied[1])
             elif _is_unauthorized(error):  # nats-py keeps trying, in case the server's list of users is mended.
-                self._fail_all(UnavailableError, f"NATS refuses it {_cause(error)}")
+                self._fail_all(UnavailableError, f"NATS refuses it {_cause(error, self.caller)}")
             if on_error and connecting.done():
                 await on_error(error)
 
@@ -99,7 +100,7 @@ class NatsConnection(Client):
             failed_first = connecting.cancel()
         if error := all_failed.result() if failed_first else connecting.exception():
             where = f"{without_credentials(url)}{origin_of(url)}"
-            raise UnavailableError(f"no connection to NATS at {where} {_cause(error)}")
+            raise UnavailableError(f"no connection to NATS at {where} {_cause(error, self.caller)}")
         await self.subscribe(subjects.TAKEOVERS, cb=self._on_takeover)
 
     async def request(
@@ -150,7 +151,7 @@ class NatsConnection(Client):
 
     async def _closed(self) -> None:
         self.ended.set()
-        self._fail_all(UnavailableError, f"NATS has closed it {_cause(self.last_error)}")
+        self._fail_all(UnavailableError, f"NATS has closed it {_cause(self.last_error, self.caller)}")
 
     def _fail_all(self, kind: type[UnavailableError], cause: str) -> None:
         for request in self._requests:
@@ -182,6 +183,11 @@ def checked_servers(url: str) -> list[str]:
     return servers
 
 
+def caller_of(url: str) -> Caller:
+    """Whose address it is. Raises BadInputError."""
+    return _parse_url(checked_servers(url)[0])[0]
+
+
 def _parse_url(url: str) -> tuple[Caller, ssl.SSLContext | None]:
     """`?ca=` has the one certificate to trust, as DER in URL-safe base64."""
     try:
@@ -197,8 +203,10 @@ def _is_unauthorized(error: BaseException | None) -> bool:
     return "authorization" in str(error).lower()
 
 
-def _cause(error: BaseException | None) -> str:
+def _cause(error: BaseException | None, caller: Caller) -> str:
     text = str(error) or type(error).__name__
+    if _is_unauthorized(error) and caller.has_expired(time.time()):
+        return f"({text}). The credential {caller.name} expired at {caller.expiry}; ask for a new one."
     if _is_unauthorized(error):
         return f"({text}). Its credential is wrong, or has been revoked."
     if isinstance(error, ssl.SSLCertVerificationError):

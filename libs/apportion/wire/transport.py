@@ -31,6 +31,10 @@ _SECONDS_PER_PART = 3
 _MAX_DEADLINE_RESETS = 3
 
 
+class NobodyListensError(UnavailableError):
+    """NATS is there, but no service has the subject."""
+
+
 class Part(NamedTuple):
     transfer: str
     number: int
@@ -121,7 +125,8 @@ async def round_trip(
         with cancellable():
             reply = await connection.request(subject, body, timeout=timeout_s, headers=headers)
     except nats.errors.NoRespondersError:
-        raise UnavailableError(f"no connection: no service listens on {subject}. Is `apportion up` running?") from None
+        cause = f"no connection: no service listens on {subject}. Is `apportion up` running?"
+        raise NobodyListensError(cause) from None
     except nats.errors.TimeoutError:
         raise UnavailableError(f"no connection: no answer on {subject} within {timeout_s:g} s") from None
     except nats.errors.Error as error:

@@ -62,6 +62,7 @@ def up(
       apportion up --listen 10.0.0.1 --nats-port 4333
       APPORTION_HOME=/srv/apportion apportion up --no-agent
     """
+    from apportion_ops import issuer
     from apportion_ops.supervisor import AGENT, Component, Listening, Supervisor, services
 
     components = services(scoring)
@@ -89,7 +90,7 @@ def up(
     async def serve() -> None:
         signals.cancel_on_stop()
         with suppress(asyncio.CancelledError):
-            async with Supervisor.running(components, listening=listening) as cluster:
+            async with Supervisor.running(components, listening=listening) as cluster, issuer.beside_up():
                 note(
                     *(f"{name}: {cluster.statuses[name]}" for name in ("placement", AGENT) if name in cluster.statuses)
                 )

@@ -1,38 +1,32 @@
 """The credentials that an admin has issued. The home keeps only hashes of their passwords."""
 
 import fcntl
+import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import bcrypt
 from pydantic import TypeAdapter, ValidationError
 
-from apportion.callers import OWNER, Caller, Role
+from apportion.callers import OWNER, Caller
+from apportion.durations import write_time
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.home import read_text
-from apportion.model import Name, Output, describe
+from apportion.model import describe
 from apportion_ops.private_files import write_private
+from apportion_protocol.credential_messages import Issued
 
 FILE = "credentials.json"
+LOG_FILE = "credentials.log"
 OWNER_USER = "apportion"  # The owner's user name, in NATS and in Postgres.
 MAX_USER_CHARACTERS = 1000  # A request has the user name twice in one line, which NATS limits to 4,096.
 _BCRYPT_ROUNDS = 4  # The minimum is enough, since a password of 160 random bits cannot be guessed.
-
-
-class Issued(Output):
-    name: Name
-    role: Role
-    queues: tuple[Name, ...] = ()
-    issued_at: datetime
-
-    @property
-    def caller(self) -> Caller:
-        return Caller(self.role, self.name, self.queues)
 
 
 class Credential(Issued):
@@ -89,9 +83,10 @@ def restored_on_failure(home: Path) -> Iterator[None]:
         raise
 
 
-def issue(home: Path, caller: Caller) -> str:
-    """Store a new credential, and return its password."""
-    issued, password = load(home), new_password()
+def issue(home: Path, caller: Caller, by: str = OWNER.name) -> str:
+    """Store a new credential, in place of an expired one of that name, and return its password."""
+    now, password = datetime.now(UTC), new_password()
+    issued = [it for it in load(home) if it.name != caller.name or not it.caller.has_expired(now.timestamp())]
     if caller.name.lower() == OWNER.name:
         raise BadInputError(f"the name {OWNER.name!r} is taken by the credential in nats.url; choose another name")
     if any(it.name == caller.name for it in issued):
@@ -102,7 +97,11 @@ def issue(home: Path, caller: Caller) -> str:
         name=caller.name,
         role=caller.role,
         queues=caller.queues,
-        issued_at=datetime.now(UTC),
+        user=caller.account,
+        lead=caller.is_lead,
+        expires_at=datetime.fromtimestamp(caller.expires_s, UTC) if caller.expires_s else None,
+        issued_at=now,
+        issued_by=by,
         password_hash=hashed(password),
     )
     _save(home, [*issued, new])
@@ -115,6 +114,13 @@ def revoke(home: Path, names: tuple[str, ...]) -> None:
         if name not in issued:
             raise NotFoundError(f"unknown credential {name!r}{did_you_mean(name, issued)}")
     _save(home, [it for name, it in issued.items() if name not in names])
+
+
+def log(home: Path, by: str, effect: str, callers: Iterable[Caller]) -> None:
+    """Add a line for each credential, with its user name in NATS, which says all that it allows."""
+    now = write_time(datetime.now(UTC).replace(microsecond=0))
+    with open(home / LOG_FILE, "a", opener=partial(os.open, mode=0o600)) as file:
+        file.writelines(f"{now} {by} {effect} {it.name} {it.user}\n" for it in callers)
 
 
 def _save(home: Path, issued: list[Credential]) -> None:

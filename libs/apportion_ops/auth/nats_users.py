@@ -1,6 +1,7 @@
 """The users of a NATS server and their permissions, as a file for it to include."""
 
 import json
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,10 +16,11 @@ _ANSWER_WITHIN = "1m"
 
 
 def write(home: Path, owner_password: str | None, others: Mapping[Caller, str], owner: str = OWNER_USER) -> None:
-    """Write the owner, the issued credentials and `others`, which gives passwords. It needs `credentials.locked`."""
+    """Write the owner, the unexpired credentials and `others`, with their passwords. It needs `credentials.locked`."""
     users: list[object] = [{"user": owner, "password": owner_password}] if owner_password else []
     users += [_user(caller, password, is_private=True) for caller, password in others.items()]
-    users += [_user(it.caller, it.password_hash) for it in credentials.load(home)]
+    valid = (it for it in credentials.load(home) if not it.caller.has_expired(time.time()))
+    users += [_user(it.caller, it.password_hash) for it in valid]
     # A server without users would let everybody in.
     users = users or [_user(Caller("viewer", "nobody"), credentials.hashed(credentials.new_password()))]
     write_private(home / FILE, f"authorization {json.dumps({'users': users}, indent=1)}")

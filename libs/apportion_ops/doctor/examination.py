@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeVar
 from apportion import home
 from apportion.callers import OWNER, Caller
 from apportion.errors import ApportionError
+from apportion.wire.connection import caller_of
 from apportion_ops import launcher
 from apportion_ops.doctor import clocks, cluster, installation, nats_servers, postgres
 from apportion_ops.doctor.clocks import Offset
-from apportion_ops.doctor.installation import has_address
+from apportion_ops.doctor.installation import has_address, has_nats_address
 from apportion_runtime.checkup.findings import Check, Finding
 from apportion_runtime.checkup.probes import Outcome, Probe, cause_and_advice, stopping_probes
 
@@ -46,7 +47,7 @@ class Request(NamedTuple):
 def examine(request: Request) -> list[Finding]:
     caller, is_alone = OWNER, True
     with suppress(ApportionError, ValueError):  # The check of NATS says what is wrong with its address.
-        caller, is_alone = nats_servers.caller_of(home.nats_url()), nats_servers.is_on_this_machine(home.nats_url())
+        caller, is_alone = caller_of(home.nats_url()), nats_servers.is_on_this_machine(home.nats_url())
     of_node, node = _node_checks(request, caller)
     with stopping_probes():
         servers = _Servers(request, caller, node.node_name if node else None) if request.cluster else None
@@ -124,7 +125,7 @@ class _Servers:
         return Probe(check, lambda: asyncio.new_event_loop().run_until_complete(work()), timeout_s, _STUCK_NETWORK)
 
     async def _nats(self) -> Outcome[list[Offset]]:
-        if not has_address(home.NATS_URL_VARIABLE, home.NATS_URL_FILE):
+        if not has_nats_address():
             check, advice = nats_servers.NATS, f"start one with `apportion up`, or set {home.NATS_URL_VARIABLE}"
             if self._needs_cluster:
                 return [check.problem("there is no address of a cluster", advice)], []

@@ -38,6 +38,10 @@ def has_address(variable: str, file: str) -> bool:
         return True
 
 
+def has_nats_address() -> bool:
+    return has_address(home.NATS_URL_VARIABLE, home.NATS_URL_FILE) or home.is_from_login()
+
+
 def is_the_units() -> bool:
     """Whether this is a worker with the systemd unit, and nothing says that another cluster is meant."""
     is_own_home = home.home() == _UNIT_HOME or not os.environ.get("APPORTION_HOME")
@@ -74,7 +78,7 @@ def agent_command() -> AgentCommand | None:
 
 def server_programs() -> Iterator[Finding]:
     """`up` runs a server itself unless a variable names one. Its home then has a file with that server's port."""
-    is_new = not has_address(home.NATS_URL_VARIABLE, home.NATS_URL_FILE) and not is_the_units()
+    is_new = not has_nats_address() and not is_the_units()
     needed = [
         name
         for name, variable in (("nats", home.NATS_URL_VARIABLE), ("postgres", home.DATABASE_URL_VARIABLE))

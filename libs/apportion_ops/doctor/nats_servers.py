@@ -23,7 +23,7 @@ from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, UnavailableError
 from apportion.wire import transport
 from apportion.wire.addresses import Endpoint
-from apportion.wire.connection import checked_servers
+from apportion.wire.connection import caller_of, checked_servers
 from apportion_runtime.checkup.findings import Check, Finding
 from apportion_runtime.checkup.probes import cause_and_advice
 
@@ -48,10 +48,6 @@ class Reached(NamedTuple):
 
     findings: list[Finding]
     usable: str
-
-
-def caller_of(url: str) -> Caller:
-    return Caller.of(urlsplit(checked_servers(url)[0]).username or "")
 
 
 def is_on_this_machine(url: str) -> bool:

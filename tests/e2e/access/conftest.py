@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -33,15 +34,30 @@ def issue(guarded, home, monkeypatch, capfd):
     """The URL of a credential, which is issued the first time that it is named."""
     monkeypatch.setenv("APPORTION_HOME", str(guarded.home))
 
-    def issue(role, name=None, *queues):
+    def issue(role, name=None, *queues, options=()):
         name = name or f"a-{role}"
         if name not in guarded.urls:
             queues = queues or ["vision"] * (role == "submitter")
             capfd.readouterr()
             arguments = ["credential", "issue", name, "--role", role, "-o", "json", *(f"-q{it}" for it in queues)]
+            arguments += options
             with ThreadPoolExecutor() as thread:  # The command runs an event loop, and so may the test.
                 thread.submit(main, arguments, standalone_mode=False).result()
             guarded.urls[name] = json.loads(capfd.readouterr().out)["url"]
         return guarded.urls[name]
 
     return issue
+
+
+@pytest.fixture
+def elsewhere(issue, monkeypatch, tmp_path):
+    """`with elsewhere(url):` runs commands as on a machine that has that address, if any, and no home."""
+
+    @contextmanager
+    def elsewhere(url=""):
+        with monkeypatch.context() as patch:
+            patch.setenv("APPORTION_HOME", str(tmp_path / "no-home"))
+            patch.setenv("APPORTION_NATS_URL", url)
+            yield
+
+    return elsewhere

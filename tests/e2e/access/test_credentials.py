@@ -20,16 +20,15 @@ from tests.support.waiting import eventually, wait_until
 
 
 def test_a_submitter_runs_a_job_and_a_viewer_looks_on(issue, call, monkeypatch, tmp_path):
-    submitter, viewer, admin = issue("submitter"), issue("viewer"), issue("admin")
+    submitter, viewer = issue("submitter"), issue("viewer")
     monkeypatch.setenv("APPORTION_HOME", str(tmp_path))
     monkeypatch.setenv("APPORTION_NATS_URL", submitter)
     assert call("run", "-q", "detect", "--name", "hi", "--", "sh", "-c", "echo hi; exit 5", status=5).out == "hi\n"
     assert "may not submit to queue 'speech'" in call("run", "-q", "speech", "true", status=2).err
-    for url in submitter, admin:
+    for url in submitter, viewer:
         monkeypatch.setenv("APPORTION_NATS_URL", url)
         for words in "issue x --role admin", "revoke a-viewer", "list":
             assert "may not issue or revoke" in call("credential", *words.split(), status=2).err
-    monkeypatch.setenv("APPORTION_NATS_URL", viewer)
     wait_until(lambda: "failed" in call("events", "--job", "hi").out)
     for command in ("get jobs hi", "history --job hi", "actions hi"):
         assert "a-submitter" in call(*command.split()).out
@@ -107,6 +106,20 @@ async def test_revoking_ends_the_connection_and_no_other(guarded, issue, call, c
         ("issue a~b --role viewer", "a name is made of"),
         ("issue x --role submitter -q >", "a name is made of"),
         (f"issue x --role submitter -q {','.join(f'{n:0200}' for n in range(5))}", "1,000 characters"),
+        ("issue x --role submitter -q a --user Root", "no job runs as root"),
+        ("issue x --role submitter -q a --user owner", "the cluster's owner"),
+        ("issue x --role submitter -q a --user 0", "the name of a Unix account"),
+        ("issue x --role submitter -q a --user=-rf", "the name of a Unix account"),
+        ("issue x --role submitter -q a --user=", "a name is made of"),
+        ("issue x --role submitter -q a --user ann~+lead", "a name is made of"),
+        ("issue x --role submitter -q a,+user=ann", "a name is made of"),
+        ("issue x --role viewer --user ann", "no other role runs jobs"),
+        ("issue x --role submitter -q a --lead", "with --user"),
+        ("issue x --role viewer --expires 90", "has no unit"),
+        ("issue x --role viewer --expires 0s", "not in the future"),
+        ("issue x --role viewer --expires 2020-01-01T00:00Z", "not in the future"),
+        ("issue x --role viewer --expires soon", "cannot read 'soon'"),
+        ("issue x --role ledger --expires 1d", "cannot expire"),
         ("revoke a-viewer a-veiwer", "did you mean 'a-viewer'"),
     ],
     ids=lambda text: text[:30],

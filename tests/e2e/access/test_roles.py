@@ -15,7 +15,7 @@ from apportion.errors import BadInputError, ForbiddenError
 from apportion.wire import transport
 from apportion.wire.connection import NatsConnection
 from apportion_engine import Decision, Victim
-from apportion_protocol import internal, log_messages, roles
+from apportion_protocol import credential_messages, internal, log_messages, roles
 from apportion_protocol.audit_messages import Reading, Readings
 from apportion_protocol.bodies import encode
 from apportion_protocol.log_messages import LeaseRequest, Plan
@@ -36,6 +36,7 @@ MAY_ASK = {
     **dict.fromkeys((internal.LEDGER_CHECKUP, internal.REGISTRY_CHECKUP), PEOPLE | {"agent", "simulator"}),
     **dict.fromkeys((log_messages.ASK_HEADS, log_messages.FETCH), PEOPLE | PROPOSERS),
     **dict.fromkeys((log_messages.LEASE, log_messages.PROPOSE), PROPOSERS),
+    **dict.fromkeys((credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST), ("admin",)),
     subjects.logs(NODE): {"admin", "submitter", "ledger"},
     internal.NODE_FACTS: {"registry"},
 }
@@ -65,6 +66,7 @@ MAY_SUBSCRIBE = {
     "apportion.as.>": (),
     subjects.SUBMIT: ("ledger",),
     as_user("*", subjects.SUBMIT): ("ledger",),
+    as_user("*", credential_messages.ISSUE): (),
     as_user("*", internal.SYNC): ("ledger",),
     as_user("*", internal.OFFER): ("registry",),
     subjects.logs(NODE): ("ledger",),

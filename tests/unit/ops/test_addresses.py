@@ -73,3 +73,20 @@ def test_a_failure_says_where_the_command_looked(call, home):
     assert f"cannot read {file} (it has no address" in call("get", "jobs", status=3).err
     file.write_text(f"nats://u:p@127.0.0.1:{(port := spare_port())}")
     assert f"NATS at 127.0.0.1:{port}, from {file} (" in call("get", "jobs", status=3).err
+
+
+def test_the_variable_comes_before_the_home_and_the_home_before_a_login(home, monkeypatch):
+    homes.login_file().parent.mkdir(parents=True)
+    homes.login_file().write_text("nats://login")
+    assert (homes.nats_url(), homes.origin_of("nats://login")) == ("nats://login", f", from {homes.login_file()}")
+    (home / "nats.url").write_text("nats://home")
+    assert homes.nats_url() == "nats://home"
+    monkeypatch.setenv("APPORTION_NATS_URL", "nats://variable")
+    assert homes.nats_url() == "nats://variable"
+
+
+@pytest.mark.parametrize("folder", ["", "relative"])
+def test_a_login_is_in_dot_config_unless_xdg_gives_a_full_path(monkeypatch, folder):
+    monkeypatch.setenv("HOME", "/home/ann")
+    monkeypatch.setenv("XDG_CONFIG_HOME", folder)
+    assert str(homes.login_file()) == "/home/ann/.config/apportion/nats.url"
