@@ -8,10 +8,15 @@ from typing import Any
 
 import click
 
+from apportion import home
+from apportion.callers import OWNER, Caller
 from apportion.client import Client
 from apportion.cluster import Job
+from apportion.errors import ApportionError
 from apportion.messages import Receipt
 from apportion.model import build
+from apportion.wire.connection import caller_of
+from apportion_cli import here
 from apportion_cli.commands.completion import QUEUE
 from apportion_cli.commands.options import ask, key_values, output_option, report, resources_of, with_client
 from apportion_cli.foreground import run_in_foreground
@@ -33,7 +38,7 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--queue", "-q", type=QUEUE, required=True, help="The queue to submit the job to.")
+@click.option("--queue", "-q", type=QUEUE, help="The queue to submit it to. With --here, by default your only one.")
 @click.option("--name", metavar="NAME", help="The job's name; by default one is generated.")
 @click.option("--cpu", metavar="AMOUNT", help="Threads for each replica, such as 4, 500m or 25%; by default 250m.")
 @click.option("--memory", metavar="AMOUNT", help="Memory for each replica, such as 8Gi or 25%; by default 1Gi.")
@@ -69,8 +74,16 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
     callback=_variables,
     help="Set a variable. Without =VALUE, copy it from this shell.",
 )
-@click.option("--workdir", "-w", metavar="FOLDER", help="The working folder; by default its scratch folder.")
+@click.option("--workdir", "-w", metavar="FOLDER", help="The working folder; by default this one with --here.")
+@click.option(
+    "--here/--no-here",
+    "is_here",
+    default=None,
+    help="Start in this folder, with this shell's variables.  [default: on with a personal credential]",
+)
 @click.option("--image", metavar="IMAGE", help="Run it in this container image.")
+@click.option("--user", metavar="NAME", help="For an admin: whose job it is. It does not run as their account.")
+@click.option("--on-disconnect", metavar="MODE", help="stop, or keepRunning while its node cannot reach the cluster.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's name and leave it running.")
 @output_option
 @click.argument("command", metavar="-- COMMAND...", nargs=-1)
@@ -79,22 +92,30 @@ def run(
     name: str | None,
     node_class: str | None,
     non_preemptible: bool,
+    is_here: bool | None,
     detach: bool,
     as_json: bool,
     **fields: Any,
 ) -> None:
     """Run a command as a job, and exit with its status.
 
-    The command starts on a node in an empty scratch folder, which is removed afterwards, so name files by their full
-    paths or give --workdir. Only the job's own output goes to standard output. An evicted job goes back to its queue
-    and runs again. Ctrl-C cancels the job.
+    With a personal credential or --here, the command starts in this folder with this shell's variables. No files are
+    copied, so the node must have the folder too. Otherwise it starts in an empty scratch folder, which is removed
+    afterwards. Only the job's own output goes to standard output. An evicted job goes back to its queue and runs again.
+    Ctrl-C cancels the job.
 
     \b
     Examples:
       apportion run --queue research -- echo hello
-      apportion run --queue research --gpu 2 --cpu 8 --memory 32Gi --workdir . -- python3 train.py
+      apportion run --here --gpu 2 --cpu 8 --memory 32Gi -- python3 train.py
       apportion run --queue batch --detach --retries 3 --image python:3.13 -- python -m this
     """
+    caller = _caller()
+    if is_here is None:
+        is_here = caller.account is not None and fields["user"] in (None, caller.account)
+    queue = fields.pop("queue")
+    if queue is None and not is_here and not caller.account:
+        raise click.MissingParameter(param_hint="'--queue' / '-q'", param_type="option")
     if not command and not fields["image"]:
         raise click.UsageError("nothing to run; name the command after --, or give --image")
     if as_json and not detach:
@@ -105,15 +126,29 @@ def run(
         fields["cpu_mode"] = fields["cpu_mode"] or "shared"
     if fields["workdir"]:
         fields["workdir"] = str(Path(fields["workdir"]).absolute())
+    elif is_here and command:  # An image's own command needs the image's own folder.
+        fields["workdir"] = here.folder()
+    if is_here:
+        fields["env"] = here.environment(fields["env"], has_image=bool(fields["image"]))
     fields["resources"] = resources_of(fields, "gpu", "gpu_memory", "cpu", "memory", "disk", "network")
     name = _generate_name(command[0] if command else fields["image"]) if name is None else name
-    job = build(Job, name=name, command=list(command), preemptible=not non_preemptible, **fields)
+    if queue is None:
+        queue = here.only_queue(caller, ask(Client.queues))
+    job = build(Job, name=name, queue=queue, command=list(command), preemptible=not non_preemptible, **fields)
     if job.burst_cpu and job.cpu_mode != "shared":
         raise click.UsageError("--burst-cpu cannot be used with --cpu-mode dedicated, since it applies to a CPU pool")
     if detach:
         report(ask(lambda client: _submit(client, job)), as_json, lambda _: [job.name])
     else:
         click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
+
+
+def _caller() -> Caller:
+    """Without a usable address, the mistakes on the command line are still reported first."""
+    try:
+        return caller_of(home.nats_url())
+    except ApportionError:
+        return OWNER
 
 
 async def _submit(client: Client, job: Job) -> Receipt:

@@ -121,7 +121,9 @@ def command_facts(line, command):
     options = [it for it in command.params if isinstance(it, click.Option)]
     arguments = [it for it in command.params if isinstance(it, click.Argument)]
     required = sorted(it.opts[0] for it in options if it.required)
-    yield f"command {line} requires {required} and {sum(it.required for it in arguments)} arguments"
+    for given in required, *(sorted([*required, it.opts[0]]) for it in options if not it.required):
+        # An option that is no longer required may still be given.
+        yield f"command {line} requires {given} and {sum(it.required for it in arguments)} arguments"
     named = [(name, it) for it in options for name in (*it.opts, *it.secondary_opts)]
     for name, it in [*named, *((f"argument {n}", it) for n, it in enumerate(arguments, 1))]:
         values = "no" if getattr(it, "is_flag", False) else "any number of" if it.nargs < 0 else it.nargs

@@ -41,6 +41,7 @@ def add_option(patch, **settings):
         (lambda patch: patch.setattr(errors.NotFoundError, "code", "missing"), True),
         (lambda patch: patch.delitem(main.commands, "history"), True),
         (lambda patch: add_option(patch, required=True), True),
+        (lambda patch: patch.setattr(main.commands["run"].params[0], "required", True), True),
         (add_option, False),
         (lambda patch: patch.setattr(Client, "new_method", renamed_argument, raising=False), False),
     ],
