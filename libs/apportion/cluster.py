@@ -51,6 +51,7 @@ from apportion.resources import MAX_GPUS_PER_NODE, Caps, GpuBounds, Offers, Quot
 DEFAULT_SHARD = "default"
 MAX_REPLICAS = 100_000
 MAX_GPU_CLASSES = 64
+MIN_LOST_AFTER = timedelta(seconds=10)
 MAX_COMMAND_BYTES = 2 << 20  # As much as Linux passes to a program by default.
 _NAME_RULE = "Letters, digits, '-', '_' and '.'."
 
@@ -145,6 +146,15 @@ class Shard(Input):
     def _half_life_is_positive(cls, value: timedelta | None) -> timedelta | None:
         if value == timedelta(0):
             raise ValueError("a half-life of 0 would remember nothing; leave it out to ignore past usage")
+        return value
+
+    @field_validator("lost_after")
+    @classmethod
+    def _leaves_time_to_stop_jobs(cls, value: timedelta) -> timedelta:
+        if value < MIN_LOST_AFTER:
+            raise ValueError(
+                "must be at least 10s, so that a cut-off node has time to stop its jobs; a bare number is seconds"
+            )
         return value
 
 
@@ -311,6 +321,10 @@ class Job(Input):
     )
     on_disconnect: Annotated[OnDisconnect, any_case(OnDisconnect)] | None = Field(
         default=None, description="Overrides the shard's `onDisconnect` for this job."
+    )
+    accepted: bool = Field(
+        default=False,
+        description="It was accepted under its queue's earlier terms, so today's do not apply. `apply` ignores it.",
     )
 
     @property

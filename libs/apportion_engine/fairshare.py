@@ -56,7 +56,9 @@ def compute_shares(state: State) -> Shares:
     division = state.last_division or Division({}, {})
     changed = state.changed_leaves.take(division)
     leaves = (it for it in (state.tree.top_down if changed is None else changed) if not it.children)
-    requested = {leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).feasible)) for leaf in leaves}
+    requested = {
+        leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).within_caps(leaf))) for leaf in leaves
+    }
     _divide_tree(division, state.tree, capacity, requested, state.settings.in_quota_reclaim)
     state.last_division = division
     if not state.settings.usage_half_life_ms:

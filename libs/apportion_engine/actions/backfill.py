@@ -1,8 +1,8 @@
 """The backfill action: start jobs in room that is held, where `policy/backfill.py` allows it.
 
-Placement sees held room as taken, so these starts are decided with preemption. Queues take their usual turns. In each,
-the shortest jobs go first, since more of them fit before a hold's start, and they gain most for the room that they
-take. Those that outlast every hold can only have what no hold needs, and get that in their usual order.
+Placement sees held room as taken, so these starts are decided with preemption. Queues and users take their usual
+turns. Of a user's jobs the shortest go first, since more of them fit before a hold's start, and they gain most for the
+room that they take. Those that outlast every hold can only have what no hold needs, and get that in their usual order.
 """
 
 from collections.abc import Iterator
@@ -87,7 +87,7 @@ def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) 
     def kind_of(key: SchedulingKey) -> object:
         """If a job fails, a longer one of its kind does too."""
         may_borrow_alike = borrows and (not key.time_limit_ms, key.checkpoint_ms)
-        return key.shape, key.increment, key.queue, key.preemptible, may_borrow_alike
+        return key.shape, key.increment, key.queue, key.user, key.preemptible, may_borrow_alike
 
     def first_in(leaf: Queue) -> Job | None:
         while keys[leaf]:

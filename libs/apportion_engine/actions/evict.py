@@ -32,7 +32,7 @@ from apportion_engine.actions.tools import Tools
 from apportion_engine.model.entities import BY_ID, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.eligibility import may_have_victims, may_try
-from apportion_engine.policy.job_order import JobOrder, keys_by_leaf
+from apportion_engine.policy.job_order import JobOrder, keys_by_user
 from apportion_engine.policy.scenario import Scenario
 from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
@@ -77,7 +77,7 @@ def reclaim_between(
 ) -> Iterator[Decision]:
     """Reclaim only for the jobs that wait in some leaves, and only from others. Its cost is that of those leaves."""
     by_leaf = session.backlog.by_leaf
-    order = JobOrder(session, keys_by_leaf(group for leaf in waiting for group in by_leaf.get(leaf, {}).values()))
+    order = JobOrder(session, keys_by_user(group for leaf in waiting for group in by_leaf.get(leaf, {}).values()))
     return _Evictor(session, tools, Attempts.among(session, tools, running)).serve("reclaim", order)
 
 
@@ -95,7 +95,7 @@ class _Evictor:
     def __init__(self, session: Session, tools: Tools, attempts: Attempts) -> None:
         self._session, self._tools, self._try_rules = session, tools, attempts.try_rules
         self._uses_the_sieve = tools.limits.needs_the_sieve(session)
-        self._failed_at: dict[object, int] = {}  # Keys that differ only in their times have the same victims.
+        self._failed_at: dict[object, int] = {}  # The savepoint at which each kind of job has last failed.
 
     def serve(self, rule: Rule, order: JobOrder | None = None) -> Iterator[Decision]:
         """Try one rule for each job that waits, in order."""
@@ -138,11 +138,11 @@ class _Evictor:
         """As `serve` without the sieve, for the first few jobs."""
         session = self._session
         keys = (
-            self._tools.sieve.everything().by_leaf() if self._uses_the_sieve else keys_by_leaf(session.backlog.groups())
+            self._tools.sieve.everything().by_user() if self._uses_the_sieve else keys_by_user(session.backlog.groups())
         )
         if not session.state.reservations.reservations:  # Of keys that differ only in their times, the best will do.
-            best = {key.without_times: key for its in keys.values() for key in its}
-            keys = {leaf: [key for key in its if best[key.without_times] is key] for leaf, its in keys.items()}
+            best = {(key.kind, key.user): key for its in keys.values() for key in its}
+            keys = {line: [key for key in its if best[key.kind, key.user] is key] for line, its in keys.items()}
         order = JobOrder(session, keys)
         for _ in range(_EXHAUSTIVE_JOBS):
             if (job := order.first) and (decision := self._serve_one(order, job, [rule], None)):
@@ -162,7 +162,7 @@ class _Evictor:
         if not self._uses_the_sieve:
             fit = session.layout.fit
             groups = [it for it in session.backlog.groups() if fit(it.key.shape).could_ever_fit(it.key.increment)]
-            return JobOrder(session, keys_by_leaf(groups), sits_out) if groups else None
+            return JobOrder(session, keys_by_user(groups), sits_out) if groups else None
         way = Way.HELD if rule == "allocate" else Way[rule.upper()]
         if way is Way.RECLAIM and session.state.settings.in_quota_reclaim != "disabled":
             way = Way.IN_QUOTA_MOVING_ANYONE
@@ -173,7 +173,7 @@ class _Evictor:
     def _serve_one(self, order: JobOrder, job: Job, rules: Sequence[Rule], sweep: Sweep | None) -> Decision | None:
         session, state = self._session, self._session.state
         session.work += _STEPS_PER_JOB
-        alike = rules[-1], job.key.without_times, session.access(job)
+        alike = rules[-1], job.key.kind, session.access(job)
         has_a_chance = session.layout.fit(job.shape).could_ever_fit(job.increment)
         has_a_chance = has_a_chance and self._failed_at.get(alike) != session.savepoint()
         if has_a_chance and (decision := self._try_rules(job, rules)):

@@ -12,8 +12,8 @@ from apportion_engine.policy.job_order import JobOrder
 from apportion_engine.session import Session
 from apportion_engine.sieve import Shortlist
 
-# Ordering so many leaves anew, or sifting so many groups, takes as long as one job that fails.
-_LEAVES_PER_FAILURE, _GROUPS_PER_FAILURE = 4, 128
+# Ordering so many lines anew, or sifting so many groups, takes as long as one job that fails.
+_LINES_PER_FAILURE, _GROUPS_PER_FAILURE = 4, 128
 
 
 class SievedOrder(JobOrder):
@@ -22,7 +22,8 @@ class SievedOrder(JobOrder):
     def __init__(
         self, session: Session, shortlist: Shortlist, sits_out: Callable[[PendingGroup], bool] | None = None
     ) -> None:
-        super().__init__(session, shortlist.by_leaf(), sits_out)
+        super().__init__(session, keys := shortlist.by_user(), sits_out)
+        self._lines_count = len(keys)
         self._shortlist, self._listed = shortlist, len(shortlist)
         self._has_changed, self._failures, self._patience = False, 0, min(1 + len(shortlist) // _GROUPS_PER_FAILURE, 32)
 
@@ -36,8 +37,8 @@ class SievedOrder(JobOrder):
         if self._has_changed and self._failures >= self._patience and self.first:
             self._shortlist.sift_again()
             self._has_changed, self._failures = False, 0
-            if (self._listed - len(self._shortlist)) * _LEAVES_PER_FAILURE >= len(self._heaps):
+            if (self._listed - len(self._shortlist)) * _LINES_PER_FAILURE >= self._lines_count:
                 self._listed = len(self._shortlist)
-                self.keep_only(self._shortlist.by_leaf())
+                self.keep_only(self._shortlist.by_user())
             else:
                 self._patience *= 2

@@ -87,8 +87,11 @@ def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preem
 
 
 def _no_victim_helps(preemptor: Preemptor, exceeded: ExceededBound | None) -> bool:
-    """No victim is non-preemptible, so none frees quota for such a job. And a move frees nothing of a limit."""
-    return exceeded is not None and (exceeded.bound == "quota" or preemptor.rule == "consolidate")
+    """No victim is non-preemptible, so none frees quota for such a job. And a move frees nothing of a limit.
+
+    Nobody is evicted to make room under a user's cap.
+    """
+    return exceeded is not None and (exceeded.bound != "limit" or preemptor.rule == "consolidate")
 
 
 def _fit_already(session: Session, tools: Tools, job: Job) -> Counter[Node]:

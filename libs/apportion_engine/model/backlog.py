@@ -20,6 +20,7 @@ from apportion_engine.model.feed import Feed
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey, Shape
+from apportion_engine.model.users import RUNNING
 
 _RANKS_PER_READ = 64
 
@@ -62,16 +63,36 @@ class PendingDemand:
     requested: Counter[str] = field(default_factory=Counter)  # By name, of all jobs.
     extra_parts: int = 0  # What its shares of GPU memory take beyond the thousandths in `requested`.
     stale: set[PendingGroup] = field(default_factory=set)  # Those that have changed since they were counted.
+    by_user: dict[str, Counter[int]] = field(default_factory=dict)  # `feasible`, for each user who has any.
 
-    def count(self, counted: _Counted | None, sign: int) -> None:
-        if counted:
-            replicas, by_name, extra_parts, feasible = counted
+    def count(self, group: PendingGroup, sign: int) -> None:
+        if group.counted:
+            replicas, by_name, extra_parts, feasible = group.counted
             replicas *= sign
+            of_user = self.by_user.get(user := group.key.user) or self.by_user.setdefault(user, Counter())
             for name, amount in by_name.items():
                 self.requested[name] += amount * replicas
             self.extra_parts += extra_parts * replicas
             for column, amount in feasible:
                 self.feasible[column] += amount * replicas
+                of_user[column] += amount * replicas
+            if not any(of_user.values()):
+                del self.by_user[user]
+
+    def within_caps(self, leaf: Queue) -> list[int]:
+        """`feasible`, less what the users' caps would not let start. Only what they hold in this leaf counts."""
+        wanted = self.feasible.copy()
+        for user, of_user in self.by_user.items() if leaf.user_caps else ():
+            allocated, beyond = leaf.users[user].allocated, dict[int, int]()
+            for _, column, most in leaf.user_caps:
+                if (left := most - allocated[column]) <= 0 and column == RUNNING:
+                    beyond = of_user
+                    break
+                if of_user[column] > max(left, 0):
+                    beyond[column] = of_user[column] - max(left, 0)
+            for column, amount in beyond.items():
+                wanted[column] -= amount
+        return wanted
 
 
 _NewRanks = defaultdict[PendingGroup | Queue, list[int]]
@@ -103,10 +124,10 @@ class Backlog:
                 for group in demand.stale:
                     group.counted = None
         for group, fit in [(group, layout.fit(group.key.shape)) for group in demand.stale]:
-            demand.count(group.counted, -1)
+            demand.count(group, -1)
             feasible = fit.estimate if fit.could_ever_fit(group.key.min_remaining) else ()
             group.counted = group.replicas, fit.estimate_by_name, fit.extra_parts, feasible
-            demand.count(group.counted, 1)
+            demand.count(group, 1)
         demand.stale.clear()
         return demand
 
@@ -186,7 +207,7 @@ class Backlog:
                 demand.stale.add(group)
             else:
                 demand.stale.discard(group)
-                demand.count(group.counted, -1)
+                demand.count(group, -1)
 
     def _unindex(self, job: Job) -> None:
         self.broken.discard(job)

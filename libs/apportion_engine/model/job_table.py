@@ -72,6 +72,7 @@ class JobTable(Mapping[int, Job]):
     def add(self, added: JobAdded, queue: Queue) -> None:
         shared = self._shared(added.record)
         self._count(shared, 1)
+        queue.count_jobs(added.record.user, 1)
         since_ms = added.waiting_since_ms
         submitted_ms = since_ms if added.submitted_ms is None else added.submitted_ms
         job = Job(added.id, added.name, queue, shared.record, shared.shape, since_ms, added.succeeded, submitted_ms)
@@ -94,6 +95,7 @@ class JobTable(Mapping[int, Job]):
         for job in map(self._job_of, *rows.compress(~self._is_row, axis=1).tolist()):
             self.objects[job.id] = job
             self._backlog.dirty.add(job)
+            job.queue.count_jobs(job.record.user, 1)
         self._rows_left = int(self._is_row.sum())
         self._index_rows()
 
@@ -112,6 +114,7 @@ class JobTable(Mapping[int, Job]):
             queue, template = divmod(cell, templates)
             example = examples.get(template) or examples.setdefault(template, self._job_at(order[start]))
             example.queue = queues[queue]
+            example.queue.count_jobs(example.record.user, end - start)
             self._backlog.add_rows(example, _ranks(example, ids[start:end], submitted_ms[start:end]))
 
     def update_ranks(self, leaves: Collection[Queue]) -> None:
@@ -125,6 +128,7 @@ class JobTable(Mapping[int, Job]):
         del self.objects[job.id]
         self._backlog.remove(job)
         self._count(self._records[job.record], -1)
+        job.queue.count_jobs(job.record.user, -1)
 
     def queues_in_use(self, but: Collection[int]) -> set[Queue]:
         """The queues that have jobs, not counting the jobs with these ids, which must be objects."""

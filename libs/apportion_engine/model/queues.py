@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from apportion.amounts import GPU as GPU_NAME
 from apportion.amounts import UNLIMITED, Amount
 from apportion.cluster import Order
 from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
+from apportion_engine.model.users import RUNNING, UserLoad, summed
 from apportion_engine.records import values
 from apportion_engine.records.values import WEIGHT_ONE, QueueSpec, nearest_thousandths
 
 FACTOR_ONE = 10**6
+
+
+class UserCap(NamedTuple):
+    """The most that one user may have in a column, or in `RUNNING`, in all of the queue that sets it."""
+
+    queue: Queue
+    column: int
+    most: int
 
 
 class Queue:
@@ -40,6 +50,18 @@ class Queue:
         self.has_limit = False
         self.past_usage = 0  # Its own and that of the queues below it. See `UsageSet`.
         self.weight_factor = FACTOR_ONE  # What that multiplies its weights by.
+
+        self.users: dict[str, UserLoad] = {}
+        self.counting_users: tuple[Queue, ...] = ()  # Those on its path that keep `users`.
+        self.user_caps: tuple[UserCap, ...] = ()  # In each column, that of the nearest queue which sets one.
+
+    def count_jobs(self, user: str, jobs: int) -> None:
+        """So many of the user's jobs are added to this leaf, or removed if that is negative."""
+        for queue in self.counting_users:
+            load = queue.users.get(user) or queue.users.setdefault(user, UserLoad())
+            load.jobs += jobs
+            if not load.jobs:
+                del queue.users[user]
 
     @property
     def gpus_in_use(self) -> int:
@@ -127,6 +149,7 @@ class Tree:
             queue.allocated, queue.non_preemptible = usage.get(spec.name) or ([0] * width, [0] * width)
             if spec.name not in usage:
                 queue.extra_parts = queue.non_preemptible_extra_parts = 0
+                queue.users = {}
         for queue in self.by_name.values():
             queue.parent = self.by_name[queue.spec.parent] if queue.spec.parent else self.root
             queue.parent.children.append(queue)
@@ -141,6 +164,7 @@ class Tree:
                 queue.non_preemptible_extra_parts = sum(it.non_preemptible_extra_parts for it in queue.children)
                 queue.allocated = _sum([child.allocated for child in queue.children])
                 queue.non_preemptible = _sum([child.non_preemptible for child in queue.children])
+                queue.users = summed(leaf.users for leaf in queue.leaves()) if queue.spec.per_user else {}
 
     def resolve(self, capacity: list[int]) -> None:
         """Turn each queue's bounds into vectors. A percentage is of the shard's capacity."""
@@ -155,6 +179,17 @@ class Tree:
                 queue.floor[column] = min(_resolve(bounds.floor, capacity[column]), queue.quota[column])
                 queue.weight[column] = bounds.weight
             queue.has_limit = min(queue.limit) < UNBOUNDED
+            queue.user_caps = self._user_caps(queue, capacity) if queue.spec.per_user else queue.parent.user_caps
+
+    def _user_caps(self, queue: Queue, capacity: list[int]) -> tuple[UserCap, ...]:
+        given, index = queue.spec.per_user, self._columns.index
+        assert given
+        own = {
+            index[name]: _resolve(it, capacity[index[name]]) for name, it in given.resources.items() if name in index
+        }
+        own |= {} if given.running is None else {RUNNING: given.running}
+        inherited = (cap for cap in queue.parent.user_caps if cap.column not in own)
+        return *(UserCap(queue, column, most) for column, most in own.items() if most < UNBOUNDED), *inherited
 
     def weigh_past_usage(self, by_queue: Mapping[str, int]) -> None:
         """A queue that has used r times its part by weight of what its siblings used gets the factor 2 / (1 + r * r).
@@ -181,6 +216,7 @@ def _inherit(queue: Queue) -> None:
     queue.smallest_first = parent.smallest_first if spec.order is None else spec.order == "smallestFirst"
     shrinks = spec.shrinks_for_waiting
     queue.shrinks_for_waiting = parent.shrinks_for_waiting if shrinks is None else shrinks
+    queue.counting_users = (queue,) * bool(spec.per_user or not queue.children) + parent.counting_users
 
 
 def _sum(vectors: list[list[int]]) -> list[int]:

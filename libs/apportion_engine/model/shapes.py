@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from apportion.amounts import GPU, GPU_MEMORY
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.requests import varying_resources
 from apportion_engine.records.values import Request
@@ -10,10 +11,11 @@ from apportion_engine.records.values import Request
 class Shape:
     """A request, and how many jobs make it. `gangs` counts those that need several replicas, by that number."""
 
-    __slots__ = ("gangs", "jobs", "request", "varying")
+    __slots__ = ("gangs", "jobs", "request", "varying", "wants_gpus")
 
     def __init__(self, request: Request) -> None:
         self.request, self.varying = request, varying_resources(request)
+        self.wants_gpus = any(name in (GPU, GPU_MEMORY) for name, _ in request.amounts)
         self.jobs = 0
         self.gangs: dict[int, int] = {}
 
@@ -35,7 +37,9 @@ class SchedulingKey(NamedTuple):
     time_limit_ms: int | None  # These three decide whether the job may use held or reserved room.
     grace_ms: int | None
     checkpoint_ms: int | None
+    user: str
 
     @property
-    def without_times(self) -> tuple[object, ...]:
-        return self[:5]
+    def kind(self) -> tuple[object, ...]:
+        """Equal for keys that have the same victims. They differ only in their times, or in users without caps."""
+        return *self[:5], self.queue.user_caps and self.user

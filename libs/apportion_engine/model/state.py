@@ -13,9 +13,9 @@ A `Session` also makes tentative changes, through `charge`, `bind` and `set_hold
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import assert_never
+from typing import TypeVar, assert_never
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
@@ -29,10 +29,12 @@ from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.life_cycle import NEXT_PHASE
 from apportion_engine.model.queues import Division, Queue, Shares, Tree
+from apportion_engine.model.users import RUNNING
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.values import AllocatedResources
 
+T = TypeVar("T")
 _ByJob = dict[Job, dict[Allocation, None]]  # The inner dicts are sets that keep their order.
 
 
@@ -65,6 +67,7 @@ class State:
         self.version = 0  # How many changes have been applied.
         self._varying = Counter[str]()  # For each resource, the allocations that could be charged less of it elsewhere.
         self.changed_nodes = Feed[Node]()
+        self.changed_users = Feed[str]()  # Those who have caps.
         self.changed_leaves = self._backlog.changed_leaves
         self._layout: Layout | None = None
         self._nodes_to_lay_out: dict[Node, bool] = {}  # With whether each is still there.
@@ -105,6 +108,11 @@ class State:
         """For each scheduling key that waits in the leaf: its first job, and the replicas that all its jobs lack."""
         groups = self.backlog.by_leaf.get(leaf, {}).values()
         return ((self.jobs.by_rank(group.first_rank), group.replicas) for group in groups)
+
+    def waiting_jobs(self, queue: str, user: str) -> int:
+        """Those without a replica, in a leaf or below a queue that has `perUser`."""
+        load = self.tree.by_name[queue].users.get(user)
+        return load.waiting if load else 0
 
     def offered_by(self, node: Node) -> Charge:
         return tuple((self.columns.index[name], amount) for name, amount in node.spec.hardware.resources)
@@ -184,6 +192,8 @@ class State:
                 self._node_changed(self.nodes.pop(change.name), is_there=False)
             case changes.Configured():
                 self._configure(change)
+            case changes.LeafRenamed():
+                self._rename_leaf(change.old, change.new)
             case changes.ReservationsSet():
                 self.reservations = change
             case changes.HoldsPaused():
@@ -195,6 +205,10 @@ class State:
                 self.damping.restore(change)
             case changes.EndsRestored():
                 self.ends.recent = change.recent
+            case changes.LastStartsRestored():
+                for leaf, starts in change.by_leaf.items():
+                    for user, start in starts.items():
+                        self.tree.by_name[leaf].users[user].last_start = start
             case _:
                 assert_never(change)
 
@@ -220,6 +234,14 @@ class State:
             if not preemptible:
                 for column, amount in charge:
                     queue.non_preemptible[column] += sign * amount
+        for queue in job.queue.counting_users:
+            allocated = queue.users[job.record.user].allocated
+            if len(job.active) == (sign > 0):
+                allocated[RUNNING] += sign
+            for column, amount in charge:
+                allocated[column] += sign * amount
+        if job.queue.user_caps:
+            self.changed_users.add(job.record.user)
 
     def bind(self, allocation: Allocation, sign: int) -> None:
         """Count an allocation against its node (1), or stop counting it (-1)."""
@@ -252,6 +274,11 @@ class State:
         for queue in job.queue.path:
             queue.held = plus(queue.held, charge, sign)
             queue.held_non_preemptible = plus(queue.held_non_preemptible, charge, 0 if job.record.preemptible else sign)
+        for holds in (queue.users[job.record.user].holds for queue in job.queue.counting_users):
+            if sign > 0:
+                holds[job.id] = (*charge, (RUNNING, 1))
+            else:
+                del holds[job.id]
         self.changed_leaves.add(job.queue)
 
     def _place(self, placed: changes.Placed) -> None:
@@ -261,6 +288,7 @@ class State:
         if placed.gpus:  # In a snapshot, the node may have lost a GPU since this was placed.
             allocation.node.devices += [0] * (placed.gpus[-1] + 1 - len(allocation.node.devices))
         self.allocations[placed.id] = allocation
+        job.queue.users[job.record.user].last_start = placed.id
         self.set_end(allocation)
         allocation.end_ms = placed.end_ms or allocation.end_ms
         self.charge(allocation, 1)
@@ -356,6 +384,14 @@ class State:
         if self._layout:
             self.tree.resolve(self._layout.capacity)
         self.damping.clear()  # The admin may have just given a victim the right to its GPUs.
+
+    def _rename_leaf(self, old: str, new: str) -> None:
+        def renamed(by_name: dict[str, T]) -> dict[str, T]:
+            return {new if name == old else name: value for name, value in by_name.items()}
+
+        usage, self.tree.by_name[old].name = self.past_usage, new
+        self.tree.by_name, self.holds_paused_until_ms = renamed(self.tree.by_name), renamed(self.holds_paused_until_ms)
+        self.past_usage = replace(usage, by_queue=renamed(usage.by_queue), by_user=renamed(usage.by_user))
 
     def _weigh_past_usage(self) -> None:
         self.tree.weigh_past_usage(self.past_usage.by_queue if self.settings.usage_half_life_ms else {})

@@ -149,4 +149,5 @@ def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> 
         reason=reasons.of(job) if state == "pending" else None,
         expected_start=None if start_ms is None else start_ms / 1000,
         jobs_ahead=ahead,
+        user=job.record.user,
     )

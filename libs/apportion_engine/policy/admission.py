@@ -1,7 +1,8 @@
-"""Admission: the two bounds that every start must respect, in the job's queue and in each of its ancestors.
+"""Admission: the bounds that every start must respect, in the job's queue and in each of its ancestors.
 
 - Nothing may take a queue above its `limit`.
 - Non-preemptible jobs together must stay within its `quota`, since what they use can never be taken back.
+- No user may exceed a cap of `perUser`. No job is evicted to make room under such a cap.
 
 So in a queue with a quota of 4 GPUs and a limit of 8, a fifth GPU is admitted only for a preemptible job, and a ninth
 for nobody. Resources that are held for a job count as used.
@@ -20,7 +21,8 @@ from apportion_engine.arrays import Flags
 from apportion_engine.model.columns import GPU, UNBOUNDED, Charge
 from apportion_engine.model.entities import Job
 from apportion_engine.model.layout import Fit
-from apportion_engine.model.queues import Queue
+from apportion_engine.model.queues import Queue, UserCap
+from apportion_engine.model.users import RUNNING
 from apportion_engine.records.values import PART_SHIFT
 
 Usage = Callable[[Queue], tuple[list[int], list[int]]]
@@ -28,7 +30,7 @@ Usage = Callable[[Queue], tuple[list[int], list[int]]]
 
 
 class ExceededBound(NamedTuple):
-    bound: Literal["limit", "quota"]
+    bound: Literal["limit", "quota", "perUser"]
     queue: Queue
     column: int
 
@@ -37,6 +39,8 @@ def exceeded_bound(
     job: Job, charge: Charge, replicas: int = 1, extra_parts: int = 0, usage: Usage | None = None
 ) -> ExceededBound | None:
     """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
+    if job.queue.user_caps and (cap := exceeded_cap(job, charge, replicas)):
+        return ExceededBound("perUser", cap.queue, cap.column)
     preemptible = job.record.preemptible
     for queue in job.queue.path:
         if preemptible and not queue.has_limit:
@@ -52,6 +56,30 @@ def exceeded_bound(
             if allocated[column] + to_limit > queue.limit[column]:
                 return ExceededBound("limit", queue, column)
     return None
+
+
+def exceeded_cap(job: Job, charge: Charge, replicas: int, with_holds: bool = True) -> UserCap | None:
+    """The first cap of its user that so many more replicas would exceed."""
+    amounts = dict(charge)
+    for cap in job.queue.user_caps:
+        more = int(not job.active) if cap.column == RUNNING else amounts.get(cap.column, 0) * replicas
+        # With no replicas, the question is whether those that it has are within the caps.
+        applies = more or (not replicas and (cap.column == RUNNING or cap.column in amounts))
+        if applies and counted_by_cap(job, cap, with_holds) + more > cap.most:
+            return cap
+    return None
+
+
+def counted_by_cap(job: Job, cap: UserCap, with_holds: bool = True) -> int:
+    """What the job's user has already. The job's own hold does not count."""
+    load = cap.queue.users[job.record.user]
+    holds = (charge for holder, charge in load.holds.items() if holder != job.id) if with_holds else ()
+    return load.allocated[cap.column] + sum(dict(charge).get(cap.column, 0) for charge in holds)
+
+
+def is_capped(job: Job, fit: Fit) -> bool:
+    """Whether its user's caps keep the job from starting, wherever it would go and whichever holds gave way."""
+    return bool(job.queue.user_caps) and exceeded_cap(job, fit.least.charge, job.increment, False) is not None
 
 
 def _rounded_up(parts: int) -> int:
@@ -100,6 +128,14 @@ def admitted_options(job: Job, fit: Fit, replicas: int) -> Flags:
             here = list(map(sub, bound, used))
             here[GPU] = (here[GPU] << PART_SHIFT) - extra_parts
             left = list(map(min, left, here))
+    for cap in job.queue.user_caps:
+        of_cap = cap.most - counted_by_cap(job, cap)
+        if cap.column == GPU:  # Like the cap itself, this leaves out a share's extra parts.
+            left[GPU] = min(left[GPU], ((of_cap // replicas + 1 << PART_SHIFT) - 1) * replicas)
+        elif cap.column != RUNNING:
+            left[cap.column] = min(left[cap.column], of_cap)
+        elif of_cap <= 0 and not job.active:
+            return np.zeros_like(resolved.possible)
     most = [max(amount, 0) // replicas for amount in left]
     most[GPU], most_extra_parts = divmod(most[GPU], 1 << PART_SHIFT)
     charge, gpus = resolved.charge, resolved.charge[..., GPU] + (resolved.extra_parts > most_extra_parts)

@@ -5,7 +5,7 @@
     reclaim       its queue would stay within its fair share, or within what it deserves if that is more
     preempt       its own queue runs a preemptible job of a lower priority, or one that must shrink for it
 
-A job that the damping has stopped, or that keeps failing, may try none of them.
+A job that the damping has stopped, that keeps failing, or whose user is at a cap may try none of them.
 """
 
 from operator import sub
@@ -14,6 +14,7 @@ from apportion.views import Rule
 from apportion_engine.model.columns import UNBOUNDED, Charge
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.policy.admission import is_capped
 from apportion_engine.session import Session
 
 FAILURES_IN_A_ROW = 3
@@ -39,7 +40,7 @@ def may_shrink_others(job: Job) -> bool:
 
 
 def may_try(session: Session, job: Job, rule: Rule) -> bool:
-    if not may_have_victims(session, job):
+    if not may_have_victims(session, job) or is_capped(job, session.layout.fit(job.shape)):
         return False
     if rule == "consolidate":
         return job.record.preemptible and _fits_in(_free_in_total(session, job), session.layout.estimate(job))

@@ -20,15 +20,17 @@ way only to a job that comes later and goes before the holder. Otherwise the hol
 `actions/hold.py` and `actions/timed_holds.py` choose the nodes.
 """
 
-from apportion_engine.model.columns import plus, within
+from apportion_engine.model.columns import GPU, plus, within
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
+from apportion_engine.policy.admission import exceeded_cap, is_capped
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
+from apportion_engine.policy.turns import comes_before, take_turns, turn_of_job
 from apportion_engine.session import Session
 
 _SHORTEST_HOLD_MS = 1000
@@ -46,7 +48,7 @@ def new_hold(session: Session, job: Job, bindings: list[Binding], is_timed: bool
         hold = Hold(bindings, start_ms + OVERRUN_MS, now_ms, start_ms)
     else:
         return None
-    if is_on_closed_nodes(session, job, hold):
+    if is_on_closed_nodes(session, job, hold) or exceeded_cap(job, hold.charge, 1):
         return None
     return hold if fits_fair_share_but_for_overtakers(session, job, hold.start_ms) else None
 
@@ -90,6 +92,7 @@ def could_get_a_hold(session: Session, job: Job) -> bool:
         and job not in state.stopping
         and job.increment > 0
         and not keeps_failing(session, job)
+        and not is_capped(job, session.layout.fit(job.shape))
         and within(plus(nothing, session.layout.estimate(job)), share_for_holds(session, job))
     )
 
@@ -113,7 +116,7 @@ def is_promised(session: Session, holder: Job) -> bool:
     So it is no promise while it takes its queue above the quota, and a job that has come since waits within its own.
     """
     state, hold = session.state, session.state.holds[holder]
-    if hold.start_ms is None or holder.active or not holder.increment:
+    if hold.start_ms is None or holder.active or not holder.increment or exceeded_cap(holder, hold.charge, 1, False):
         return False
     if all(stays_in_quota(queue, hold.charge) for queue in holder.queue.path):
         return True
@@ -128,9 +131,13 @@ def _is_newcomer(job: Job, hold: Hold) -> bool:
 
 
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:
-    """Whether it started after the job began to wait, though it was not ahead of the job in their own queue."""
+    """Whether it started after the job began to wait, though it was not ahead of the job in their own queue.
+
+    Between users no job stays ahead, since their turns change.
+    """
     other = allocation.job
     is_ahead = other.queue is job.queue and other.base_rank < job.base_rank and len(other.active) <= other.min_remaining
+    is_ahead = is_ahead and not take_turns(job, other)
     return not is_ahead and allocation.since_ms > state.hold_expired_ms.get(job, job.waiting_since_ms)
 
 
@@ -140,19 +147,30 @@ def holders_yielding_to(session: Session, job: Job) -> list[Job]:
 
 
 def _goes_before(session: Session, job: Job, holder: Job) -> bool:
-    """If it could evict the holder by priority, or is a smaller job that has come since the hold was made."""
+    """If it could evict the holder by priority, its user has the turn, or it is a smaller job that came since."""
     hold = session.state.holds[holder]
     if hold.start_ms is not None and job.waiting_since_ms > max(hold.since_ms, job.submitted_ms):
         return False  # It was running when the promise was made.
     if holder.queue is not job.queue:
         return job_outranks(session, job, holder.queue)
+    if take_turns(job, holder):
+        return (hold.start_ms is None or _is_newcomer(job, hold)) and _has_the_turn_over(session, job, holder)
     if holder.record.priority != job.record.priority or not job.queue.smallest_first:
         return holder.record.priority < job.record.priority
     return job.rank < holder.rank and _is_newcomer(job, hold)
 
 
+def _has_the_turn_over(session: Session, job: Job, holder: Job) -> bool:
+    """If only their last starts decide, the job must be no smaller. Or small jobs of new users would starve a gang."""
+    ours, theirs = (turn_of_job(session.state, it) for it in (job, holder))
+    gpus, held = (dict(session.layout.estimate(it)).get(GPU, 0) for it in (job, holder))
+    return ours[:-1] < theirs[:-1] or (ours < theirs and gpus >= held)
+
+
 def goes_before_in_its_leaf(session: Session, job: Job, holder: Job) -> bool:
-    """Whether a job of the holder's own queue may take its room, or get the hold in its place."""
+    """Whether a job of the holder's own queue may take its room, or get the hold in its place, now or in its turn."""
+    if take_turns(job, holder):
+        return _is_newcomer(job, session.state.holds[holder])
     return _goes_before(session, job, holder) or hold_gives_way(session, holder, job)
 
 
@@ -161,13 +179,13 @@ def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:
     if session.state.holds[holder].start_ms is None:
         return has_waited_longer(session, job, holder)
     is_new = _is_newcomer(job, session.state.holds[holder])
-    return is_new and holder.queue is job.queue and job.base_rank < holder.base_rank
+    return is_new and holder.queue is job.queue and comes_before(session.state, job, holder)
 
 
 def has_waited_longer(session: Session, job: Job, holder: Job) -> bool:
-    """And the holder does not come first by priority. So this cannot go in a circle."""
+    """And the holder does not come first by priority or by turn. So this cannot go in a circle."""
     if (holder.waiting_since_ms, holder.id) < (job.waiting_since_ms, job.id):
         return False
     if holder.queue is job.queue:
-        return holder.base_rank > job.base_rank
+        return comes_before(session.state, job, holder)
     return not job_outranks(session, holder, job.queue)

@@ -1,4 +1,4 @@
-"""The waiting jobs in the order in which an action serves them: by queue order, and then by rank within a queue.
+"""The waiting jobs in the order in which an action serves them: by queue order, and within a queue by `turns.py`.
 
 The order changes as jobs start, because a queue that has just been served may no longer come first. So an action takes
 `first`, deals with that job, and reports back with `update` or `skip`:
@@ -11,60 +11,49 @@ The order changes as jobs start, because a queue that has just been served may n
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from heapq import heapify, heappop, heappush, heapreplace
-from itertools import count
 
 from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.columns import GPU, plus
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.ranks import ID_MASK
 from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.policy.line import Line
 from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key, with_past_usage
+from apportion_engine.policy.turns import Place, place_of, turn_of_job, turn_of_user
 from apportion_engine.session import Session
 
-_Cursor = tuple[int, int, PendingGroup | None, list[int], int]
-"""A position in a group: the rank there, a serial, the group, the ranks last read from it, and the index among those.
-
-Ranks are read a few at a time, because the backlog may be indexed again meanwhile. A job whose rank has changed gets a
-cursor of its own, without a group.
-"""
+KeysByUser = dict[tuple[Queue, str], list[SchedulingKey]]
+"""For each leaf and user: the keys by the rank of their first jobs, the best last."""
 
 
-KeysByLeaf = dict[Queue, list[SchedulingKey]]
-"""Each leaf's keys by the rank of their first jobs, the best last."""
-
-
-def keys_by_leaf(groups: Iterable[PendingGroup]) -> KeysByLeaf:
+def keys_by_user(groups: Iterable[PendingGroup]) -> KeysByUser:
     keys = defaultdict(list)
     for group in sorted(groups, key=lambda group: -group.first_rank):
-        keys[group.key.queue].append(group.key)
+        keys[group.key.queue, group.key.user].append(group.key)
     return keys
 
 
 class JobOrder:
-    """Each leaf has a heap with a cursor for each group that has been reached, so only the front is ever looked at.
+    """Each leaf has a `Line` for each of its users, and a heap of those. Only the front of either is ever looked at.
 
     It uses up the lists of `keys`, and leaves out the groups for which `sits_out` is true.
     """
 
     def __init__(
-        self, session: Session, keys: KeysByLeaf, sits_out: Callable[[PendingGroup], bool] | None = None
+        self, session: Session, keys: KeysByUser, sits_out: Callable[[PendingGroup], bool] | None = None
     ) -> None:
-        self._session, self._state, self._groups = session, session.state, session.backlog.by_leaf
-        self._serials = count()
+        self._session, self._state = session, session.state
         self._skipped: set[SchedulingKey | Job] = set()
-        self._unreached, self._sits_out = keys, sits_out
-        self._reached: set[SchedulingKey] = set()
-        self._frontier: dict[Queue, _Cursor] = {}  # No group that is still unreached comes before this cursor.
-        self._heaps: dict[Queue, list[_Cursor]] = {leaf: [] for leaf in keys}
-        for leaf in keys:
-            self._reach_next(leaf)
-        if len(self._heaps) > 1:  # Lazy shares are read before anything changes. One leaf has no rival, and needs none.
+        self._lines = defaultdict[Queue, dict[str, Line]](dict)
+        groups = session.backlog.by_leaf
+        for (leaf, user), its_keys in keys.items():
+            self._lines[leaf][user] = Line(self._state, groups, its_keys, self._skipped, sits_out)
+        if len(self._lines) > 1:  # Lazy shares are read before anything changes. One leaf has no rival, and needs none.
             _ = session.shares
-        self._hold_tournament(keys)
+        self._begin()
 
     @property
     def first(self) -> Job | None:
@@ -72,9 +61,11 @@ class JobOrder:
 
     def update(self, job: Job) -> None:
         """The job has started an increment, or one of its increments was rolled back."""
-        heap = self._heaps[job.queue]
-        if job.increment and not (heap and heap[0][0] == job.rank):
-            heappush(heap, (job.rank, next(self._serials), None, [], 0))
+        line = self._lines[job.queue][job.record.user]
+        line.offer(job)
+        if (turns := self._turns.get(job.queue)) is not None and (first := line.first()):
+            is_on_top = turns and turns[0][1] == job.record.user  # Otherwise it may have an entry that is too late.
+            (heapreplace if is_on_top else heappush)(turns, (self._place_of(first), job.record.user))
         self.update_queue(job.queue)
 
     def skip(self, job: Job, alone: bool = False) -> None:
@@ -87,54 +78,44 @@ class JobOrder:
         if near := next((self._a_leaf_below[queue] for queue in leaf.path if queue in self._a_leaf_below), None):
             self._tournament.enter(near, self._first_in(near))
 
-    def keep_only(self, keys: KeysByLeaf) -> None:
+    def keep_only(self, keys: KeysByUser) -> None:
         """Drop the groups that are not among these, which are some of those that it began with."""
-        self._unreached, self._frontier = keys, {}
-        for leaf, heap in self._heaps.items():
-            if leaf in keys or heap:
-                kept = set(keys.get(leaf, ()))
-                heap[:] = [cursor for cursor in heap if cursor[2] is None or cursor[2].key in kept]
-                heapify(heap)
-                self._reach_next(leaf)
-        self._hold_tournament([leaf for leaf, heap in self._heaps.items() if heap])
+        for leaf, lines in self._lines.items():
+            for user, line in lines.items():
+                line.keep_only(keys.get((leaf, user), []))
+        self._begin()
 
-    def _hold_tournament(self, leaves: Collection[Queue]) -> None:
+    def _begin(self) -> None:
+        leaves = [leaf for leaf, lines in self._lines.items() if any(lines.values())]
+        self._turns = {leaf: self._heap_of_turns(leaf) for leaf in leaves if len(self._lines[leaf]) > 1}
         self._a_leaf_below = {queue: leaf for leaf in leaves for queue in leaf.path}
         self._tournament = Tournament(
             {leaf: self._first_in(leaf) for leaf in leaves}, partial(queue_key, self._session)
         )
 
-    def _reach_next(self, leaf: Queue) -> None:
-        keys = self._unreached.get(leaf)
-        while keys:
-            group = self._groups.get(leaf, {}).get(keys.pop())
-            if group and group.key not in self._reached and not (self._sits_out and self._sits_out(group)):
-                self._reached.add(group.key)
-                front = group.front or group.read_after(None)
-                cursor = self._frontier[leaf] = front[0], next(self._serials), group, front, 0
-                heappush(self._heaps[leaf], cursor)
-                return
+    def _heap_of_turns(self, leaf: Queue) -> list[tuple[Place, str]]:
+        """Each user's place is at first a guess that is not too late. `_first_in` corrects it once it is on top."""
+        lines = self._lines[leaf].items()
+        heap = [(place_of(it.best_rank, turn_of_user(self._state, leaf, user)), user) for user, it in lines if it]
+        heapify(heap)
+        return heap
 
     def _first_in(self, leaf: Queue) -> Job | None:
-        heap, skipped, stopping = self._heaps[leaf], self._skipped, self._state.stopping
-        while heap:
-            rank, serial, group, read, at = cursor = heap[0]
-            job = self._state.jobs[rank & ID_MASK]
-            is_skipped = skipped and (job in skipped or job.key in skipped)
-            # A job that is still stopping could not start, so what it was given would stand idle.
-            if job.rank == rank and job.increment and not is_skipped and (job not in stopping or job.is_broken):
+        lines, turns = self._lines[leaf], self._turns.get(leaf)
+        if turns is None:
+            return next(iter(lines.values())).first()
+        while turns:
+            place, user = turns[0]
+            if (job := lines[user].first()) is None:
+                heappop(turns)
+            elif (actual := self._place_of(job)) <= place:
                 return job
-            if group is None or group.key in skipped:
-                heappop(heap)
-            elif at + 1 < len(read):
-                heapreplace(heap, (read[at + 1], serial, group, read, at + 1))
-            elif read := group.read_after(rank):
-                heapreplace(heap, (read[0], serial, group, read, 0))
             else:
-                heappop(heap)
-            if cursor is self._frontier.get(leaf):
-                self._reach_next(leaf)
+                heapreplace(turns, (actual, user))
         return None
+
+    def _place_of(self, job: Job) -> Place:
+        return place_of(job.rank, turn_of_job(self._state, job))
 
 
 def queue_key(session: Session, queue: Queue, job: Job) -> OrderKey:

@@ -5,6 +5,8 @@ Each has a `tag`, which is its name on the wire. A class may be renamed; its tag
 
 from typing import Literal
 
+from msgspec import field
+
 from apportion.cluster import InQuotaReclaim, Order, Placement
 from apportion.views import NodeState
 from apportion_engine.records.job_record import JobRecord
@@ -28,6 +30,16 @@ class Configured(Record, frozen=True, tag="Configured"):
     max_patience_ms: int = 4 * 3_600_000
 
 
+class LeafRenamed(Record, frozen=True, tag="LeafRenamed"):
+    """The leaf gets a name that no queue has, and keeps its jobs. The `Configured` that must follow gives it its place.
+
+    That is how a queue with jobs gets children: its old name then belongs to their new parent.
+    """
+
+    old: str
+    new: str
+
+
 class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
     """All the reservations that had not ended at this time. Those whose `from_ms` is not after it have begun."""
 
@@ -42,12 +54,17 @@ class ReservationsSet(Record, frozen=True, tag="ReservationsSet"):
 class UsageSet(Record, frozen=True, tag="UsageSet"):
     """Each queue's own past use up to this time, already faded, in thousandths of a GPU times milliseconds.
 
-    `typical_run_ms` is how long the replicas that ended lately had run, faded in the same way.
+    `typical_run_ms` is how long the replicas that ended lately had run, faded in the same way. `by_user` divides
+    each leaf's use among its users.
     """
 
     by_queue: dict[str, int]
     at_ms: int
     typical_run_ms: int = 0
+    by_user: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def of_user(self, leaf: str, user: str) -> int:
+        return self.by_user[leaf].get(user, 0) if leaf in self.by_user else 0
 
 
 class NodeSet(Record, frozen=True, tag="NodeSet"):
@@ -208,7 +225,13 @@ class EndsRestored(Record, frozen=True, tag="EndsRestored"):
     recent: tuple[tuple[int, str], ...]
 
 
+class LastStartsRestored(Record, frozen=True, tag="LastStartsRestored"):
+    """Each `UserLoad.last_start`, by leaf and user. Only a snapshot has this. In the log, it follows from `Placed`."""
+
+    by_leaf: dict[str, dict[str, int]]
+
+
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
 AllocationChange = Placed | Launched | Stopping | Overdue | Released
-ShardChange = Configured | ReservationsSet | UsageSet | HoldsPaused | NodeSet | NodeRemoved
-Change = ShardChange | JobChange | AllocationChange | DampingRestored | EndsRestored
+ShardChange = Configured | LeafRenamed | ReservationsSet | UsageSet | HoldsPaused | NodeSet | NodeRemoved
+Change = ShardChange | JobChange | AllocationChange | DampingRestored | EndsRestored | LastStartsRestored

@@ -1,15 +1,16 @@
 """From the cluster file's models to the engine's changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 
 from apportion import cluster
 from apportion.amounts import GPU, MILLI
 from apportion.durations import milliseconds, optional_milliseconds
+from apportion.resources import Bounds
 from apportion.views import NodeState, moment
 from apportion_engine.records.changes import Configured, JobAdded, NodeSet
 from apportion_engine.records.job_record import JobRecord, as_selector
-from apportion_engine.records.values import WEIGHT_ONE, Hardware, QueueBounds, QueueSpec, ReservationSpec
+from apportion_engine.records.values import WEIGHT_ONE, Hardware, QueueBounds, QueueSpec, ReservationSpec, UserCaps
 
 _TIMED_OUT = 124  # The exit status of timeout(1).
 
@@ -30,12 +31,22 @@ def configured(shard: cluster.Shard, queues: Iterable[cluster.Queue]) -> Configu
 
 
 def _queue_spec(queue: cluster.Queue) -> QueueSpec:
-    bounds = {
-        name: QueueBounds(given.quota[:], given.limit[:], given.floor[:], _weight(given.weight))
-        for name, given in queue.resources.items()
-    }
-    rest = optional_milliseconds(queue.min_runtime), bounds, queue.order, queue.shrink_for_waiting
-    return QueueSpec(queue.name, queue.parent, queue.priority, *rest)
+    caps = queue.per_user
+    return QueueSpec(
+        name=queue.name,
+        parent=queue.parent,
+        priority=queue.priority,
+        min_runtime_ms=optional_milliseconds(queue.min_runtime),
+        bounds=_bounds(queue.resources),
+        order=queue.order,
+        shrinks_for_waiting=queue.shrink_for_waiting,
+        per_user=UserCaps({name: it[:] for name, it in caps.resources.items()}, caps.running) if caps else None,
+        gpu_classes=_bounds(queue.gpu_classes),
+    )
+
+
+def _bounds(given: Mapping[str, Bounds]) -> dict[str, QueueBounds]:
+    return {name: QueueBounds(it.quota[:], it.limit[:], it.floor[:], _weight(it.weight)) for name, it in given.items()}
 
 
 def reservation(given: cluster.Reservation, unix_ms_at_zero: int = 0) -> ReservationSpec:

@@ -1,6 +1,6 @@
 """Small immutable values that are sent in the log and stored in Postgres."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from apportion.amounts import MILLI
 from apportion.cluster import Order
@@ -66,6 +66,13 @@ class QueueBounds(Record, frozen=True):
     weight: int
 
 
+class UserCaps(Record, frozen=True):
+    """A queue's `perUser`. The ledger enforces `waiting` when a job is submitted, so that is not here."""
+
+    resources: dict[str, Amount]
+    running: int | None
+
+
 class QueueSpec(Record, frozen=True):
     name: str
     parent: str | None
@@ -74,6 +81,8 @@ class QueueSpec(Record, frozen=True):
     bounds: dict[str, QueueBounds]
     order: Order | None = None
     shrinks_for_waiting: bool | None = None
+    per_user: UserCaps | None = None
+    gpu_classes: dict[str, QueueBounds] = field(default_factory=dict)
 
 
 class ReservationSpec(Record, frozen=True, cache_hash=True):

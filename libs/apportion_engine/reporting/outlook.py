@@ -1,18 +1,17 @@
 """When a waiting job can expect to start, and how many jobs are ahead of it."""
 
-from bisect import bisect_left
 from itertools import chain
 from typing import NamedTuple
 
 from apportion_engine.model.entities import Job
-from apportion_engine.model.queues import Queue
+from apportion_engine.policy.admission import is_capped
 from apportion_engine.policy.forecast import earliest_room
 from apportion_engine.policy.holds import goes_before_in_its_leaf, is_promised
 from apportion_engine.policy.subtrees import subtrees
+from apportion_engine.policy.turns import take_turns
+from apportion_engine.reporting.jobs_ahead import JobsAhead
 from apportion_engine.reporting.shortages import ShortageFinder
 from apportion_engine.session import Session
-
-_FEW_GROUPS = 64
 
 
 class Outlook(NamedTuple):
@@ -27,23 +26,15 @@ class Outlooks:
 
     def __init__(self, session: Session, shortages: ShortageFinder) -> None:
         self._session, self._state, self._shortages = session, session.state, shortages
-        self._ranks_in: dict[Queue, list[int]] = {}
+        self._jobs_ahead = JobsAhead(session.state)
         self._known: dict[Job, Outlook] = {}
 
     def of(self, job: Job) -> Outlook:
         if job not in self._known:
-            ahead = 0 if job in self._state.nominated else self._jobs_ahead(job)
+            ahead = 0 if job in self._state.nominated else self._jobs_ahead.of(job)
             start_ms = self._start_ms(job, ahead)
             self._known[job] = Outlook(None if start_ms is None else max(start_ms, self._session.now_ms), ahead)
         return self._known[job]
-
-    def _jobs_ahead(self, job: Job) -> int:
-        groups = self._state.backlog.by_leaf.get(job.queue, {}).values()
-        if len(groups) <= _FEW_GROUPS:
-            return sum(group.ranks.bisect_left(job.rank) for group in groups)
-        if job.queue not in self._ranks_in:
-            self._ranks_in[job.queue] = sorted(chain.from_iterable(group.ranks for group in groups))
-        return bisect_left(self._ranks_in[job.queue], job.rank)
 
     def _start_ms(self, job: Job, ahead: int) -> int | None:
         state, hold = self._state, self._state.holds.get(job)
@@ -55,10 +46,10 @@ class Outlooks:
             return state.vacated_ms(chain(in_the_way, on_its_nodes, state.stopping.get(job, ())))
         if hold:
             return None if hold.start_ms is None or self._may_lose_its_hold(job) else hold.start_ms
-        if ahead or not job.increment or not state.layout.fit(job.shape).could_ever_fit(job.increment):
+        fit = state.layout.fit(job.shape)
+        if ahead or not job.increment or not fit.could_ever_fit(job.increment) or is_capped(job, fit):
             return None
-        with_room = self._shortages.of(state.layout.fit(job.shape)).with_enough
-        room = earliest_room(self._session, job, with_room)
+        room = earliest_room(self._session, job, self._shortages.of(fit).with_enough)
         return room.at_ms if room else None
 
     def _may_lose_its_hold(self, job: Job) -> bool:
@@ -67,7 +58,8 @@ class Outlooks:
         leaves = [job.queue] if state.settings.in_quota_reclaim == "disabled" else state.backlog.by_leaf
         for leaf in leaves:
             ours, theirs = subtrees(job.queue, leaf)
-            waiting = (it for it, _ in state.first_pending_jobs(leaf) if it.rank < job.rank or ours is not theirs)
+            firsts = (it for it, _ in state.first_pending_jobs(leaf))
+            waiting = (it for it in firsts if it.rank < job.rank or ours is not theirs or take_turns(it, job))
             rivals = (it for it in waiting if state.layout.fit(it.shape).could_ever_fit(it.increment))
             if ours is theirs and any(goes_before_in_its_leaf(self._session, it, job) for it in rivals):
                 return True

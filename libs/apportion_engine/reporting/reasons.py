@@ -7,7 +7,7 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 """
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,11 +17,19 @@ from apportion_engine.model.columns import GPU, Charge, plus, total, within
 from apportion_engine.model.entities import Job, Node
 from apportion_engine.model.free_resources import count_in, shift
 from apportion_engine.model.layout import EXCLUDED, Fit
-from apportion_engine.model.queues import FACTOR_ONE
+from apportion_engine.model.queues import FACTOR_ONE, UserCap
 from apportion_engine.model.requests import amounts_with_defaults
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
-from apportion_engine.policy.admission import admitted_options, exceeded_at_most, exceeded_bound, usage_with_holds
+from apportion_engine.model.users import RUNNING
+from apportion_engine.policy.admission import (
+    admitted_options,
+    counted_by_cap,
+    exceeded_at_most,
+    exceeded_bound,
+    exceeded_cap,
+    usage_with_holds,
+)
 from apportion_engine.records.values import Request, nearest_thousandths
 from apportion_engine.reporting.borrowers import Borrowers
 from apportion_engine.reporting.other_shards import find_elsewhere, write_selector
@@ -117,6 +125,8 @@ class PendingReasons:
         if not fit.uniform and admitted_options(job, fit, job.increment).any():
             return None
         charge, extra_parts = _cheapest(fit)
+        if cap := exceeded_cap(job, charge, job.increment):
+            return self._at_a_cap(job, cap, dict(charge).get(cap.column, 0) * job.increment)
         exceeded = exceeded_bound(job, charge, job.increment, extra_parts)
         assert exceeded
         (bound, queue, column), columns = exceeded, self._state.columns
@@ -137,6 +147,24 @@ class PendingReasons:
         return (
             f"{cause}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
             f"where they already use {used} of {quota}{with_holds}"
+        )
+
+    def _at_a_cap(self, job: Job, cap: UserCap, needed: int) -> str:
+        user, has, columns = job.record.user, counted_by_cap(job, cap), self._state.columns
+        with_holds = ", counting what is held for one of their jobs" * (has > counted_by_cap(job, cap, False))
+        allows = f"Queue {cap.queue.name} allows each user"
+        if cap.column == RUNNING:
+            most = counted(cap.most, "running job")
+            return f"user {user} may run no more jobs. {allows} {most}, and {user} has {has}{with_holds}"
+        name, show_amount = columns.names[cap.column], partial(columns.show, cap.column)
+        cause = (
+            f"user {user} may hold no more {name}"
+            if needed <= cap.most
+            else f"it needs more {name} than a user may hold"
+        )
+        return (
+            f"{cause}. It needs {show_amount(needed)} {name}. {allows} {show_amount(cap.most)}, "
+            f"and {user} has {show_amount(has)}{with_holds}"
         )
 
     def _no_fit(self, job: Job, fit: Fit) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from apportion.amounts import CPU, GPU, MILLI, plain
-from apportion.views import GPU_HOUR, NodeView, Numbers, PoolView, QueueView, ReplicaView
+from apportion.views import GPU_HOUR, NodeView, Numbers, PoolView, QueueView, ReplicaView, UserView
 from apportion_engine.model import columns
 from apportion_engine.model.columns import POOL, UNBOUNDED, Footprint
 from apportion_engine.model.entities import Allocation, Node
@@ -17,7 +17,10 @@ from apportion_engine.session import Session
 
 
 class QueueGpus(NamedTuple):
-    """A queue's GPUs, in thousandths. `requested` is what runs and what waits, even if that could never fit."""
+    """A queue's GPUs, in thousandths. `requested` is what runs and what waits, even if that could never fit.
+
+    It leaves out what waits beyond the caps of `perUser`.
+    """
 
     queue: Queue
     quota: int | None  # None is unlimited.
@@ -116,7 +119,8 @@ def queue_gpus(state: State) -> list[QueueGpus]:
     waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
     for leaf in backlog.by_leaf:
         demand = backlog.demand(leaf, state.layout)
-        waiting[leaf] = demand.requested[GPU] + nearest_thousandths(demand.extra_parts)
+        beyond_caps = demand.feasible[gpu] - demand.within_caps(leaf)[gpu]
+        waiting[leaf] = demand.requested[GPU] - beyond_caps + nearest_thousandths(demand.extra_parts)
     for queue in reversed(state.tree.top_down):
         waiting[queue.parent] += waiting[queue]
     return [
@@ -162,6 +166,19 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
                 requested=numbers((name, requested[name]) for name in shown),
                 fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
                 used_gpu_hours=round(queue.past_usage / GPU_HOUR, 3) if state.settings.usage_half_life_ms else None,
+                users=[] if queue.children else [_user_view(state, queue, user) for user in sorted(queue.users)],
             )
         )
     return views
+
+
+def _user_view(state: State, leaf: Queue, user: str) -> UserView:
+    load, used = leaf.users[user], round(state.past_usage.of_user(leaf.name, user) / GPU_HOUR, 3)
+    allocated = ((name, load.allocated.get(column, 0)) for column, name in enumerate(state.columns.names))
+    return UserView(
+        name=user,
+        allocated=numbers((name, amount) for name, amount in allocated if amount or name == GPU),
+        running=load.running,
+        waiting=load.waiting,
+        used_gpu_hours=used if state.settings.usage_half_life_ms else None,
+    )

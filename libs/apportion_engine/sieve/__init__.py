@@ -5,7 +5,7 @@ The sieve keeps a copy of the state in arrays, and compiled kernels answer in ab
 nothing: the actions work out each job that it lets through, with the rules of `policy/`.
 
     tables.py          what the arrays hold
-    nodes.py, queues.py, groups.py, runs.py
+    nodes.py, queues.py, groups.py, lines.py, runs.py
                        each keeps some arrays in step with the state, at the cost of what has changed
     room.py            kernels: how many replicas fit on a node
     rights.py          kernels: whom a job may take from

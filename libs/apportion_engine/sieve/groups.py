@@ -12,11 +12,14 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import ID_MASK, PRIORITY_SHIFT, STANDING_SHIFT, turn_of
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
+from apportion_engine.policy.job_order import KeysByUser
 from apportion_engine.sieve import tables as t
+from apportion_engine.sieve.lines import Lines
 
 
 class GroupArrays:
-    def __init__(self, state: State, number: Mapping[Queue, int]) -> None:
+    def __init__(self, state: State, number: Mapping[Queue, int], lines: Lines) -> None:
+        self.lines = lines
         self._state, self._layout, self._number = state, state.layout, number
         self.table, self.keys = np.zeros((0, t.GROUP_FIELDS), np.int64), np.zeros(0, object)
         self._row_of: dict[PendingGroup, int] = {}
@@ -58,6 +61,11 @@ class GroupArrays:
     def in_rank_order(self, rows: Ints) -> Ints:
         return rows[np.lexsort(rank_columns(self.table[rows]))]
 
+    def turn_columns(self, table: Ints) -> tuple[Ints, ...]:
+        """As `rank_columns`, with the users' turns."""
+        columns = rank_columns(table)
+        return *columns[:2], self.lines.turns(table), *columns[2:]
+
     def row_for(self, job: Job) -> Ints:
         """One job, in the form of a row of the table."""
         return np.array((*self._fields(job.key, job.rank), *self._waits(job)), np.int64)
@@ -77,9 +85,11 @@ class GroupArrays:
     def _fields(self, key: SchedulingKey, rank: int) -> tuple[int, ...]:
         request, standing = self._layout.fit(key.shape).row, rank >> STANDING_SHIFT & 3
         of_key = key.increment, key.preemptible, key.time_limit_ms or t.NO_LIMIT, key.grace_ms or 0
-        may_not_wait = (not standing and key.increment < key.min_remaining) or bool(key.shape.request.require)
+        is_broken = not standing and key.increment < key.min_remaining
+        may_not_wait, line = is_broken or bool(key.shape.request.require), self.lines.number(key.queue, key.user)
         of_rank = -(rank >> PRIORITY_SHIFT), standing, turn_of(rank), rank & ID_MASK
-        return request, self._number[key.queue], *of_key, bool(key.checkpoint_ms), may_not_wait, *of_rank
+        rest = bool(key.checkpoint_ms), may_not_wait, line, bool(standing or is_broken)
+        return request, self._number[key.queue], *of_key, *rest, *of_rank
 
     def _waits(self, job: Job) -> tuple[int, int]:
         return job.waiting_since_ms, self._state.hold_expired_ms.get(job, job.waiting_since_ms)
@@ -98,24 +108,30 @@ class Shortlist:
         """Drop those that the tentative changes since have left without a chance."""
         self._rows = self._sift(self._rows)
 
-    def by_leaf(self, shortest_up_to_ms: int = -1) -> dict[Queue, list[SchedulingKey]]:
-        """Each leaf's keys by the rank of their first jobs, the best last.
-
-        Better than those are the ones whose time limit and grace are no longer than `shortest_up_to_ms`, by that
-        length.
-        """
-        if not self._rows.size:
-            return {}
+    def by_user(self) -> KeysByUser:
         table = self._groups.table[self._rows]
-        lengths = (
-            [np.minimum(table[:, t.TIME_LIMIT] + table[:, t.GRACE], shortest_up_to_ms + 1)]
-            if shortest_up_to_ms >= 0
-            else []
-        )
-        order = np.lexsort((*rank_columns(table), *lengths, table[:, t.LEAF]))[::-1]
-        keys, leaves = self._groups.keys[self._rows[order]].tolist(), table[order, t.LEAF]
-        starts = [0, *((leaves[1:] != leaves[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
-        return {keys[start].queue: keys[start:end] for start, end in pairwise(starts)}
+        lists = self._split(table, rank_columns(table), t.LINE)
+        return {(keys[0].queue, keys[0].user): keys for keys in lists}
+
+    def by_leaf(self, shortest_up_to_ms: int = -1) -> dict[Queue, list[SchedulingKey]]:
+        """Each leaf's keys by their users' turns, and then by the rank of their first jobs, the best last.
+
+        Of one user's, better than those are the ones whose time limit and grace are no longer than
+        `shortest_up_to_ms`, by that length.
+        """
+        table = self._groups.table[self._rows]
+        lengths = np.minimum(table[:, t.TIME_LIMIT] + table[:, t.GRACE], shortest_up_to_ms + 1)
+        lists = self._split(table, (*rank_columns(table), lengths, self._groups.lines.turns(table)), t.LEAF)
+        return {keys[0].queue: keys for keys in lists}
+
+    def _split(self, table: Ints, columns: tuple[Ints, ...], field: int) -> list[list[SchedulingKey]]:
+        """One list for each value of the field, sorted by these columns, the best last."""
+        if not self._rows.size:
+            return []
+        order = np.lexsort((*columns, table[:, field]))[::-1]
+        keys, values = self._groups.keys[self._rows[order]].tolist(), table[order, field]
+        starts = [0, *((values[1:] != values[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
+        return [keys[start:end] for start, end in pairwise(starts)]
 
 
 def rank_columns(table: Ints) -> tuple[Ints, ...]:

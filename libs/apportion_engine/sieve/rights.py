@@ -209,8 +209,16 @@ def could_move(r: Room, w: Work, s: Setting, run: int) -> bool:
 
 
 @compiled
+def takes_turns(w: Work, run: int, job: Array) -> bool:
+    """`turns.take_turns`, for a run of the job's leaf."""
+    return bool(w.runs[run, t.RUN_PRIORITY] == job[t.PRIORITY] and w.runs[run, t.RUN_LINE] != job[t.LINE])
+
+
+@compiled
 def is_behind(w: Work, run: int, job: Array) -> bool:
-    """Whether the run's job would come after this one in one queue."""
+    """Whether the run's job would come after this one in one queue, or may in their users' turns."""
+    if takes_turns(w, run, job):
+        return True
     theirs = -w.runs[run, t.RUN_PRIORITY], -w.runs[run, t.NEGATED_TURN], -w.runs[run, t.NEGATED_JOB]
     return bool(theirs > (-job[t.PRIORITY], job[t.TURN], job[t.JOB]))
 

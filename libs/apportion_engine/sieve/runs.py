@@ -13,6 +13,7 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import turn_of
 from apportion_engine.model.state import State
 from apportion_engine.sieve import tables as t
+from apportion_engine.sieve.lines import Lines
 
 _MAX_INSERTS = 64  # More than these are quicker to sort anew.
 
@@ -23,7 +24,8 @@ _Run = tuple[Allocation, str] | tuple[Job, int, Footprint, tuple[int, ...]]
 class RunArrays:
     """Only the nodes that have changed are read again, and what was tried and undone there costs no row."""
 
-    def __init__(self, state: State, kernels: ModuleType, number: Mapping[Queue, int]) -> None:
+    def __init__(self, state: State, kernels: ModuleType, number: Mapping[Queue, int], lines: Lines) -> None:
+        self._lines = lines
         self._state, self._layout, self._kernels, self._number = state, state.layout, kernels, number
         self.table = np.zeros((0, t.RUN_FIELDS + 2 * self._layout.width), np.int64)
         self.allocation_at: dict[int, Allocation] = {}
@@ -142,7 +144,8 @@ class RunArrays:
                 node.row,
                 replica,
             )
-            values += self._number[job.queue], self._layout.fit(job.shape).row, is_stoppable, job in self._minimum_of
+            values += self._number[job.queue], self._lines.number(job.queue, job.record.user)
+            values += self._layout.fit(job.shape).row, is_stoppable, job in self._minimum_of
             values += (
                 job.record.checkpoint_ms or t.NO_LIMIT,
                 *((is_minimum and self._gang_of.get(job)) or (1, since_ms)),

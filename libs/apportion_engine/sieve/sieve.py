@@ -20,7 +20,8 @@ from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
 from apportion_engine.session import Session
 from apportion_engine.sieve import tables as t
-from apportion_engine.sieve.groups import GroupArrays, Shortlist, rank_columns
+from apportion_engine.sieve.groups import GroupArrays, Shortlist
+from apportion_engine.sieve.lines import Lines
 from apportion_engine.sieve.nodes import FreeOn, NodeArrays
 from apportion_engine.sieve.queues import QueueArrays
 from apportion_engine.sieve.runs import RunArrays
@@ -121,26 +122,28 @@ class Sieve:
         return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
 
     def due_a_hold(self, session: Session, page: slice | None) -> list[Job]:
-        """By rank, the first jobs of the groups that could get a hold. With `page`, only among those of such ranks."""
+        """In turn, the first jobs of the groups that could get a hold. With `page`, only among those of such ranks."""
         groups = self._current()
         rows = groups.oldest_first()
         rows = groups.in_rank_order(rows)[page].copy() if page else rows
+        rows = self._lines.within_caps(groups.table, rows)
         if not rows.size:
             return []
         groups.note_waits(rows)
         room, work = self._arrays(session, Way.HOLD, Node.free_later)
         rows = rows[: self._kernels.sift_due_a_hold(room, work, self._setting(session), groups.table, rows)]
-        ids = groups.table[groups.in_rank_order(rows), t.JOB].tolist() if rows.size else []
-        return [self._state.jobs[id] for id in ids]
+        table = groups.table[rows]
+        return [self._state.jobs[id] for id in table[np.lexsort(groups.turn_columns(table)), t.JOB].tolist()]
 
     def first_within_fair_share(self, session: Session) -> Iterator[Iterator[Job]]:
-        """For each leaf, by rank: the first jobs of its groups that could get a hold once they have waited."""
+        """For each leaf, in turn: the first jobs of its groups that could get a hold once they have waited."""
         rows = self._current().oldest_first()
+        rows = self._lines.within_caps(self._groups.table, rows)
         room, work = self._arrays(session, Way.FREE, Node.free_later)
         self._queues.update_shares(session.shares)
         rows = rows[: self._kernels.sift_within_fair_share(room, work, self._groups.table, rows)]
         table = self._groups.table[rows]
-        table = table[np.lexsort((*rank_columns(table), table[:, t.LEAF]))]
+        table = table[np.lexsort((*self._groups.turn_columns(table), table[:, t.LEAF]))]
         starts = np.flatnonzero(np.diff(table[:, t.LEAF], prepend=-1)).tolist()
         for start, end in pairwise([*starts, len(rows)]):
             yield (self._state.jobs[table.item(at, t.JOB)] for at in range(start, end))
@@ -237,8 +240,12 @@ class Sieve:
         return [(self._runs.allocation_at[max(run, ~run)], run < 0) for run in runs.tolist()]
 
     def _by_reservations(self, session: Session, sift: Callable[[Ints, Reservations], Ints], rows: Ints) -> Ints:
-        """Sift together the groups to which the same reservations are closed. This repeats `access_of`."""
+        """Sift together the groups to which the same reservations are closed. This repeats `access_of`.
+
+        Those whose users are at a cap are dropped first.
+        """
         given, now_ms = self._state.reservations, session.now_ms
+        rows = self._lines.within_caps(self._groups.table, rows)
         current = [each for each in given.reservations if each.until_ms > now_ms]
         if not current or not rows.size:
             return sift(rows, ())
@@ -260,8 +267,9 @@ class Sieve:
         state = self._state
         if self._layout is not state.layout:
             self._layout, self._queues = state.layout, QueueArrays(state)
-            self._groups = GroupArrays(state, self._queues.number)
-            self._runs = RunArrays(state, self._kernels, self._queues.number)
+            self._lines = Lines(state)
+            self._groups = GroupArrays(state, self._queues.number, self._lines)
+            self._runs = RunArrays(state, self._kernels, self._queues.number, self._lines)
             self._node_arrays: dict[FreeOn, NodeArrays] = {}
         self._queues.update_tree()
         return self._groups

@@ -105,7 +105,7 @@ def _may_use_a_hold(w: Work, s: Setting, job: Array) -> bool:
 def _yields_in_leaf(w: Work, hold: int, job: Array) -> bool:
     is_its_own = -w.runs[hold, t.NEGATED_JOB] == job[t.JOB]
     by_priority, has_a_turn = w.runs[hold, t.RUN_PRIORITY] < job[t.PRIORITY], job[t.TURN] > 0
-    goes_before = by_priority or (has_a_turn and rights.is_behind(w, hold, job))
+    goes_before = by_priority or rights.takes_turns(w, hold, job) or (has_a_turn and rights.is_behind(w, hold, job))
     return bool(w.runs[hold, t.RUN_LEAF] == job[t.LEAF] and (is_its_own or goes_before))
 
 

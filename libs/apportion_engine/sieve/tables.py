@@ -58,10 +58,11 @@ CLOSED, MOVABLE, OUTRANKED, RECLAIMABLE = 0, 1, 2, 4
 
 # `groups`, and a single job. The last six are of the group's first job. A row with no INCREMENT is unused.
 # MAY_BE_IMPATIENT is for a broken gang, and for a job that counts the ends on only some nodes.
+# LINE is the same for one user's jobs in one leaf. IS_RUNNING is set for a job that has replicas.
 (
-    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, SAVES_WORK, MAY_BE_IMPATIENT,
+    REQUEST, LEAF, INCREMENT, PREEMPTIBLE, TIME_LIMIT, GRACE, SAVES_WORK, MAY_BE_IMPATIENT, LINE, IS_RUNNING,
     PRIORITY, STANDING, TURN, JOB, WAITING_SINCE, OVERTAKEN_SINCE, GROUP_FIELDS,
-) = range(15)  # fmt: skip
+) = range(17)  # fmt: skip
 UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 
 # `runs`. The first eight sort them in victim order. What each takes of its node follows, and then its charge.
@@ -69,9 +70,9 @@ UNKNOWN, NO_LIMIT = -(1 << 62), 1 << 60
 # Its victim group has GROUP_SIZE replicas, of which the newest started at GROUP_SINCE.
 (
     BUCKET, RUN_PRIORITY, IS_MINIMUM, NEGATED_TURN, NEGATED_JOB, NEGATED_SINCE, NODE, REPLICA,
-    RUN_LEAF, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, CHECKPOINT, GROUP_SIZE, GROUP_SINCE,
+    RUN_LEAF, RUN_LINE, RUN_REQUEST, IS_STOPPABLE, JOB_IS_ELASTIC, CHECKPOINT, GROUP_SIZE, GROUP_SINCE,
     FIRST_GPU, GPU_BITS, MORE_GPUS, PER_DEVICE, RUN_FIELDS,
-) = range(20)  # fmt: skip
+) = range(21)  # fmt: skip
 SORT_FIELDS = RUN_LEAF
 MAX_GPU_BITS = 62
 

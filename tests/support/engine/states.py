@@ -43,6 +43,11 @@ def contents(state):
             (q.name, *map(named, (q.allocated, q.non_preemptible, q.held, q.held_non_preemptible)))
             for q in state.tree.top_down
         ],
+        "users": {
+            (q.name, user): (it.jobs, {c: n for c, n in it.allocated.items() if n}, it.holds.copy(), it.last_start)
+            for q in state.tree.top_down
+            for user, it in q.users.items()
+        },
         "jobs": [_job(job) for job in state.jobs.values()],
         "allocations": {
             a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)

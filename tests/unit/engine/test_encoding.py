@@ -14,7 +14,7 @@ def test_the_tags_of_the_log():
     assert {change.__struct_config__.tag for change in get_args(Change)} == {
         *("Configured", "NodeSet", "NodeRemoved", "JobAdded", "JobsAdded", "JobClosed", "JobRemoved", "Setback"),
         *("Held", "Lifted", "Placed", "Launched", "Stopping", "Overdue", "Released", "Rebounded"),
-        *("ReservationsSet", "UsageSet", "HoldsPaused", "EndsRestored"),
+        *("ReservationsSet", "UsageSet", "HoldsPaused", "EndsRestored", "LeafRenamed", "LastStartsRestored"),
     }
 
 

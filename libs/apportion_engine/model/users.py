@@ -1,0 +1,42 @@
+"""What each user has in a queue. Every leaf counts that, and so does each queue above it that has `perUser`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from apportion_engine.model.columns import Charge
+
+RUNNING = -1
+"""Stands for a column, in which each job that has a replica counts as 1."""
+
+
+class UserLoad:
+    """It exists while the user has jobs in the queue.
+
+    `last_start` is the id of the user's latest allocation, or 0. `holds` has what is held for their jobs, by id.
+    """
+
+    __slots__ = ("allocated", "holds", "jobs", "last_start")
+
+    def __init__(self) -> None:
+        self.allocated = defaultdict[int, int](int)  # By column.
+        self.holds: dict[int, Charge] = {}
+        self.jobs = self.last_start = 0
+
+    @property
+    def running(self) -> int:
+        return self.allocated[RUNNING]
+
+    @property
+    def waiting(self) -> int:
+        return self.jobs - self.running
+
+
+def summed(of_leaves: Iterable[dict[str, UserLoad]]) -> dict[str, UserLoad]:
+    """Without their holds and last starts."""
+    users = defaultdict[str, UserLoad](UserLoad)
+    for of_leaf in of_leaves:
+        for user, load in of_leaf.items():
+            users[user].jobs += load.jobs
+            for column, amount in load.allocated.items():
+                users[user].allocated[column] += amount
+    return dict(users)
