@@ -79,6 +79,18 @@ services:
     depends_on:
       nats: {condition: service_healthy}
 
+  # Lets admins issue and revoke credentials from the host, and closes the connections of expired ones.
+  credentials:
+    <<: *service
+    profiles: [credentials]
+    command: apportion credential serve
+    init: false # It shares the processes of `nats`, as `cli` does.
+    network_mode: service:nats
+    pid: service:nats
+    volumes: ["admin:/home/apportion", "nats:/home/nats"]
+    depends_on:
+      nats: {condition: service_healthy, restart: true}
+
   nats:
     <<: *confined
     image: nats:2.10.29-alpine

@@ -45,7 +45,7 @@ def stack():
 
 
 def test_these_tests_start_every_service_of_ours():
-    profiles = (name for profile in ("standby", "gpu", "demo") for name in of_profile(profile))
+    profiles = (name for profile in ("standby", "gpu", "demo", "credentials") for name in of_profile(profile))
     assert {"setup", "cli", "agent", *FOUR, *profiles} == set(OURS)
 
 
@@ -86,6 +86,18 @@ def test_issuing_and_revoking_take_effect_at_once(stack):
     stack.run("cli", "apportion credential revoke alice")
     with pytest.raises(UnavailableError, match="revoked"):
         asyncio.run(connect(url))
+
+
+def test_the_credentials_profile_serves_an_admin_outside_the_stack(stack, call, monkeypatch):
+    stack.start("credentials")
+    stack.wait_until_healthy("credentials")
+    monkeypatch.setenv("APPORTION_NATS_URL", stack.json("credential issue ops --role admin")["url"])
+    issued = call("credential", "issue", "wall", "--role", "viewer")
+    assert not issued.err
+    assert "a service's credential" in call("credential", "revoke", "ledger", status=2).err
+    monkeypatch.setenv("APPORTION_NATS_URL", issued.out)
+    assert "research" in call("get", "queues").out
+    assert stack.stop("credentials") == 0
 
 
 @pytest.mark.skipif(not FROM_IMAGE, reason="it tries the image's programs of Postgres: run infra/image")
