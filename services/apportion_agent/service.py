@@ -21,6 +21,7 @@ from apportion_agent.fingerprint.problems import Problem
 from apportion_agent.settings import Settings
 from apportion_agent.shim import scratch
 from apportion_agent.sync.agent import TIMERS, Agent, Timers
+from apportion_agent.sync.measures import MeasureSchedule
 from apportion_agent.sync.reconciler import Reconciler
 from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol.node_messages import Offer
@@ -44,7 +45,7 @@ async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool
         health = HealthMonitor(
             machine, data_dir.agent_id, str(data_dir.root), lambda: driver.enforces, driver.is_pinned
         )
-        reconciler = Reconciler(data_dir.agent_id, adopts=False)
+        reconciler = Reconciler(data_dir.agent_id, adopts=False, measures=MeasureSchedule(driver.measure))
         for allocation, rendezvous in driver.recover().items():
             reconciler.started(name, allocation, rendezvous)
 
@@ -63,6 +64,7 @@ async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool
         agent = Agent(bus, offer, reconciler, driver, UtilisationSampler(gpus.utilisation), timers=timers)
         amounts = ", ".join(f"{it} {show(it, size.value)}" for it, size in machine.node.resources.items())
         detail = f"{driver.accounts.describe()}, with limits on {enforcement(driver.enforces)}"
+        stack.callback(asyncio.create_task(driver.keep_reading_gpus()).cancel)
         try:
             await agent.join()
             # Issued credentials read logs through the ledger, which checks their queue.
@@ -80,7 +82,8 @@ async def serve_simulated(bus: Bus, *, nodes: list[Node], stop_delay_ms: int, ti
     names = " ".join(sorted(node.name for node in nodes))
     identity = f"simulated-{hashlib.sha256(names.encode()).hexdigest()[:16]}"
     offer = Offer(agent=identity, simulated=True, nodes=nodes)
-    reconciler, driver = Reconciler(identity, adopts=True), SimulatedDriver(stop_delay_ms)
+    driver = SimulatedDriver(stop_delay_ms)
+    reconciler = Reconciler(identity, adopts=True, measures=MeasureSchedule(driver.measure))
     agent = Agent(bus, offer, reconciler, driver, UtilisationSampler(), timers=timers)
     try:
         await agent.join()

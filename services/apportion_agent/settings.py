@@ -111,6 +111,7 @@ class Settings(Input):
     shared_cpu: PoolSettings = PoolSettings()
     user: OrBlank[ShortText] = None
     users: Tidy[dict[Name, ShortText]] = Field(default_factory=dict)
+    min_uid: Annotated[int, Field(ge=0, lt=1 << 32), NUMERIC] = 1000
     work_dir: FullPath = "/var/tmp"
     address: OrBlank[Annotated[Address, BeforeValidator(_host)]] = None
     env: Environment = Field(default_factory=dict)

@@ -53,6 +53,9 @@ class NodeRig:
     def log(self, stream="stdout", offset=0, number=1):
         return self.data_dir.read_log(LogsQuery(allocation=number, stream=stream, offset=offset))
 
+    def output(self, number=1):
+        return self.log(number=number).data.decode()
+
     async def shell(self, script, lines=1, number=1, **options):
         """Start a script, and return the words of the first lines that it prints."""
         self.driver.start(number, launch("sh", "-c", script, **options))

@@ -33,7 +33,8 @@ _OPTIONS = (
     ),
     click.option("--shared-cpu", metavar="AMOUNT", help="How many of the threads form a pool for shared jobs."),
     click.option("--overcommit", metavar="FACTOR", help="How many times over the pool may be booked; by default 1."),
-    click.option("--user", metavar="USER", help="The user that a root agent runs jobs as."),
+    click.option("--user", metavar="USER", help="The user that a root agent runs jobs as, unless they are personal."),
+    click.option("--min-uid", metavar="UID", help="The lowest uid that a personal job may run as; by default 1000."),
     click.option("--work-dir", metavar="FOLDER", help="Where the jobs' scratch folders go; by default /var/tmp."),
     click.option(
         "--address", metavar="HOST", help="How other nodes reach this one; by default the address it uses for NATS."

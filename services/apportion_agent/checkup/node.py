@@ -9,7 +9,7 @@ from pathlib import Path
 from apportion import mistakes
 from apportion.amounts import GPU, show
 from apportion.cluster import Cluster
-from apportion_agent.checkup import containers, gpus, host, trial
+from apportion_agent.checkup import containers, gpus, host, people, trial
 from apportion_agent.fingerprint import hardware, pressure
 from apportion_agent.fingerprint.cgroups import Cgroups
 from apportion_agent.fingerprint.gpus import Gpus
@@ -34,6 +34,7 @@ def examine(settings: Settings, timeout_s: float) -> list[Finding]:
         start(host.CGROUPS, host.cgroups),
         start(host.UNIT, host.unit, "see whether `systemctl status` hangs too"),
         start(host.USERS, partial(host.users, settings), _STUCK_USERS),
+        start(people.PEOPLE, partial(people.examine, settings), _STUCK_USERS),
         start(host.WORK_FOLDER, partial(host.work_folder, settings)),
         start(host.HOME, partial(host.home_folder, settings)),
     ]

@@ -7,6 +7,7 @@ The other modules serve `processes.py`:
 
     data_dir.py       the agent's folder, which has a subfolder for each attempt
     attempt.py        one such subfolder, and the pipes to its shim
+    gpu_mean.py       how busy its GPUs have been
     spec_builder.py   turns the ledger's `Launch` into the shim's `Spec`, with the help of these five:
     accounts.py       the user that a job runs as
     cores.py          the hardware threads that it runs on

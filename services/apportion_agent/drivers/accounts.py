@@ -1,15 +1,17 @@
-"""The user that jobs run as, and the environment that they start from."""
+"""The user that jobs run as, and the environment that they start from.
 
-import grp
+Users are looked up only when the agent starts, since that can be slow. The shim looks up a person; see shim/person.py.
+"""
+
 import hashlib
 import os
 import pwd
 import subprocess
-from contextlib import suppress
 from typing import NamedTuple
 
 from apportion.errors import BadInputError
 from apportion_agent.settings import Settings
+from apportion_agent.shim import users
 
 _UNPRIVILEGED = "nobody"
 _FIRST_QUEUE_UID, _QUEUE_UID_COUNT = 0x7000_0000, 0x0FF0_0000  # Above the ids that systemd gives to containers.
@@ -24,6 +26,7 @@ class Account(NamedTuple):
     home: str | None
     ids: list[int]
     is_listed: bool = True  # Whether the machine's own user database has it.
+    group_names: tuple[tuple[int, str | None], ...] = ()
 
     def environment(self) -> dict[str, str]:
         """A job inherits only a few of the agent's variables, since the others may contain credentials."""
@@ -35,25 +38,19 @@ class Account(NamedTuple):
         return {"USER": self.name, "LOGNAME": self.name}
 
     def entries(self, ids: list[int], home: str) -> list[str]:
-        """The user's line for /etc/passwd, and then its groups' lines for /etc/group, where it has these ids."""
-        user, group, *groups = ids
-        lines = [f"{self.name}:x:{user}:{group}::{home}:/bin/sh"]
-        for number in dict.fromkeys((group, *groups)):
-            name = self.name if number == group else f"group-{number}"
-            with suppress(KeyError):
-                name = grp.getgrgid(number).gr_name
-            lines.append(f"{name}:x:{number}:{'' if number == group else self.name}")
-        return lines
+        """Its lines for /etc/passwd and /etc/group, where it has these ids."""
+        return users.entries(self.name, ids, home, dict(self.group_names).get)
 
     def can_enter(self, folder: str) -> bool:
         return not self.ids or self.passes('test -x "$0"', folder)
 
     def passes(self, test: str, folder: str) -> bool:
+        """The test gets none of the agent's variables, since the user's jobs could read them."""
         command = ["/bin/sh", "-c", test, folder]
         if not self.ids:
-            return not subprocess.call(command)
+            return not subprocess.call(command, env={})
         user, group, *groups = self.ids
-        return not subprocess.call(command, user=user, group=group, extra_groups=groups)
+        return not subprocess.call(command, env={}, user=user, group=group, extra_groups=groups)
 
 
 class Accounts:
@@ -63,6 +60,10 @@ class Accounts:
         self.default = find_account(settings.user)
         self._by_queue = {queue: find_account(user) for queue, user in settings.users.items()}
         self._can_isolate_queues = not os.geteuid() and not settings.user
+
+    def for_person(self, name: str) -> Account:
+        """It has no ids yet. An agent that is not root can run the job only as itself."""
+        return self.default if os.geteuid() else Account(name, None, [])
 
     def for_job(self, queue: str, isolate: bool) -> Account:
         """With `isolate` each queue gets its own user, since jobs of one user can signal and spy on each other."""
@@ -104,7 +105,8 @@ def find_account(user: str | None) -> Account:
     if own and entry.pw_uid != own:
         raise BadInputError(f"only an agent that is root can run jobs as {entry.pw_name!r}")
     ids = [entry.pw_uid, entry.pw_gid, *os.getgrouplist(entry.pw_name, entry.pw_gid)] if entry.pw_uid != own else []
-    account = Account(entry.pw_name, entry.pw_dir, ids)
+    names = tuple((number, users.group_name(number)) for number in ids[1:] or [os.getegid()])
+    account = Account(entry.pw_name, entry.pw_dir, ids, group_names=names)
     # A system user's home is often a folder such as / or /usr/sbin, in which no library could keep its cache.
     has_home = account.passes('test -d "$0" && { test -O "$0" || test -w "$0"; }', entry.pw_dir)
     return account if has_home else account._replace(home=None)

@@ -5,15 +5,19 @@ bytes from one, and the other reaches its end of file when the shim exits. Both 
 start the shim. shim/spec.py lists the folder's files.
 """
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
 import psutil
 
+from apportion_agent.drivers.gpu_mean import GpuMean
+from apportion_agent.fingerprint.gpus import utilisation_of
 from apportion_agent.shim import scratch
 from apportion_agent.shim.container import sandbox_for
 from apportion_agent.shim.files import write_atomically
@@ -27,9 +31,10 @@ from apportion_agent.shim.spec import (
     MAIN_PROCESS_FILE,
     REPIN,
     THREADS_FILE,
+    USAGE_FILE,
     Spec,
 )
-from apportion_protocol.node_messages import Report
+from apportion_protocol.node_messages import Measure, Report
 
 ATTEMPT_VARIABLE = "APPORTION_ATTEMPT"
 _START = "import sys; sys.path.append(sys.argv[1]); from apportion_agent.shim.{} import main; main(*sys.argv[2:])"
@@ -50,6 +55,7 @@ class Attempt:
         self.spec: Spec | None = None
         with suppress(OSError, ValueError):
             self.spec = Spec.load(str(folder))
+        self.gpu_mean = GpuMean(folder)
         self._shim: subprocess.Popen[bytes] | None = None
         self._threads = ""
         self._abandoned_because: str | None = None
@@ -68,9 +74,7 @@ class Attempt:
         spec.save(str(self.folder))
         self.spec, self._threads = spec, threads
         write_atomically(str(self.folder / THREADS_FILE), threads)
-        Path(spec.scratch).mkdir(mode=0o700)
-        if spec.account:
-            os.chown(spec.scratch, *spec.account[:2])
+        scratch.create(spec)
         with ExitStack() as opened:
             for pipe in (CONTROL_PIPE, ALIVE_PIPE):
                 os.mkfifo(self.folder / pipe)
@@ -119,6 +123,24 @@ class Attempt:
                 self.send(REPIN)
                 self._threads = threads
 
+    def note_gpus(self, devices: Sequence[float | None]) -> None:
+        spec = self.spec
+        if (
+            spec
+            and spec.gpus
+            and spec.gpu_share
+            and (busy := utilisation_of(spec.gpus, spec.gpu_share, devices)) is not None
+        ):
+            self.gpu_mean.add(busy)
+
+    def measure(self) -> Measure | None:
+        """The shim of an earlier release measures nothing."""
+        cpu_ms = peak_memory = None
+        with suppress(OSError, ValueError):
+            cpu_ms, peak_memory = json.loads((self.folder / USAGE_FILE).read_text())
+        measure = Measure(self.allocation, cpu_ms, peak_memory, self.gpu_mean.value)
+        return None if measure == Measure(self.allocation) else measure
+
     def recorded_end(self) -> Report | None:
         """The outcome that the shim wrote, or None if it was killed first. Call this once the shim has exited."""
         if self._shim:
@@ -142,8 +164,7 @@ class Attempt:
         if (self.spec and not sandbox_for(self.spec).close()) or leftovers:
             return None
         if self.spec:
-            scratch.remove(self.spec.scratch)
-            scratch.remove(self.spec.private_folder)
+            scratch.remove(self.spec)
         return Report(self.allocation, "lost", message=self.lost_reason)
 
     def _would_lose_gpus(self) -> bool:

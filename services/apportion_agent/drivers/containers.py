@@ -8,6 +8,7 @@ from pathlib import Path
 from apportion_agent.fingerprint.cgroups import PERIOD_US, Limits
 from apportion_agent.fingerprint.container_engine import ContainerEngine
 from apportion_agent.shim.scratch import MOUNT_POINTS
+from apportion_agent.shim.spec import DISGUISE
 
 SCRATCH = MOUNT_POINTS[0]
 _SECRET = re.compile(r"(?i)(?!DOCKER|PODMAN|CONTAINER|LD_)(\w+_)?(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|CERT|PEM|JSON)")
@@ -19,12 +20,9 @@ def user_ids(engine: ContainerEngine, account: list[int]) -> list[int]:
     return [0, 0] if engine.is_rootless and not engine.is_podman else account or [os.geteuid(), os.getegid()]
 
 
-def isolation_options(engine: ContainerEngine, name: str, ids: list[int]) -> list[str]:
+def isolation_options(engine: ContainerEngine, name: str) -> list[str]:
     """The container shares the node's network, so that a gang's replicas can meet."""
-    user, group, *groups = ids
-    options = [f"--name={name}", "--init", "--network=host", "--log-driver=none", f"--user={user}:{group}"]
-    options += [f"--group-add={each}" for each in groups if each != group]
-    options.append("--security-opt=no-new-privileges")
+    options = [f"--name={name}", "--init", "--network=host", "--log-driver=none", "--security-opt=no-new-privileges"]
     if engine.is_podman and engine.is_rootless:
         options.append("--userns=keep-id")
     return options
@@ -94,6 +92,12 @@ def env_options(env: dict[str, str], env_file: Path) -> list[str]:
 def folder_options(mounts: list[str], scratch: str, workdir: str | None) -> list[str]:
     volumes = [*(f"{scratch}:{target}" for target in MOUNT_POINTS), *(f"{mount}:{mount}" for mount in mounts)]
     return [*(f"--volume={volume}" for volume in volumes), *([f"--workdir={workdir}"] if workdir else [])]
+
+
+def disguise(env: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Split the variables into those that fit in an env file, and the others, under names that no engine heeds."""
+    fitting = {name: value for name, value in env.items() if _fits_env_file(value)}
+    return fitting, {DISGUISE + name: value for name, value in env.items() if name not in fitting}
 
 
 def inherited_secrets(env: dict[str, str]) -> dict[str, str]:

@@ -63,6 +63,7 @@ class DataDir:
         with ExitStack() as stack:
             try:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
+                root.chmod(0o700)  # Only this keeps the jobs from each other's output and variables.
                 fcntl.flock(stack.enter_context((root / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
                 data_dir = cls(root, max_log_bytes)
             except BlockingIOError:

@@ -20,11 +20,12 @@ from apportion_agent.drivers.rendezvous import local_address
 from apportion_agent.drivers.spec_builder import SpecBuilder, helper_environment
 from apportion_agent.fingerprint.machine import Machine
 from apportion_agent.shim.spec import ABANDON, STOP
-from apportion_protocol.node_messages import Launch, Report
+from apportion_protocol.node_messages import Launch, Measure, Report
 from apportion_runtime.waiting import wait_at_most
 
 _KILL_AGAIN_S = 0.05
 _USUAL_GRACE_S = 30
+_READ_GPUS_EVERY_S = 1
 
 
 class ProcessDriver:
@@ -127,6 +128,20 @@ class ProcessDriver:
     def renew(self, until_s: float, kill_by_s: float | None = None) -> None:
         self._data_dir.renew(until_s, until_s + _USUAL_GRACE_S if kill_by_s is None else kill_by_s)
 
+    def measure(self, allocation: int) -> Measure | None:
+        attempt = self._running[allocation][0] if allocation in self._running else self._data_dir.attempt(allocation)
+        return attempt.measure()
+
+    async def keep_reading_gpus(self) -> None:
+        """Run for ever. A reading each second gives short jobs a fair mean too."""
+        while True:
+            await asyncio.sleep(_READ_GPUS_EVERY_S)
+            if users := [it for it, _ in self._running.values() if it.spec and it.spec.gpus]:
+                devices = await asyncio.to_thread(self._machine.gpus.utilisation)
+                for attempt in users:
+                    if attempt.allocation in self._running:
+                        attempt.note_gpus(devices)
+
     async def next_ends(self) -> list[Report]:
         while True:
             self._shim_exited.clear()
@@ -158,6 +173,7 @@ class ProcessDriver:
         attempt, descriptor = self._running.pop(allocation)
         asyncio.get_running_loop().remove_reader(descriptor)
         os.close(descriptor)
+        attempt.gpu_mean.save()
         return attempt
 
     def _on_shim_exit(self, attempt: Attempt) -> None:

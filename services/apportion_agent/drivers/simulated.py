@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import signal
 
-from apportion_protocol.node_messages import Launch, Report
+from apportion_protocol.node_messages import Launch, Measure, Report
 from apportion_runtime.clock import now_ms
 from apportion_runtime.waiting import wait_at_most
 
@@ -49,10 +49,13 @@ class SimulatedDriver:
 
     def __init__(self, stop_delay_ms: int) -> None:
         self._timers = Timers(stop_delay_ms)
+        self._measures: dict[int, Measure] = {}
         self._changed = asyncio.Event()
 
     def start(self, allocation: int, launch: Launch) -> None:
         self._timers.start(allocation, launch, now_ms())
+        if launch.gpus and launch.gpu_usage is not None:
+            self._measures[allocation] = Measure(allocation, gpu_utilisation=launch.gpu_usage)
         self._changed.set()
 
     def stop(self, allocation: int, is_orphan: bool = False) -> None:
@@ -66,8 +69,11 @@ class SimulatedDriver:
             await wait_at_most(self._changed, None if next_ms is None else (next_ms - now_ms()) / 1000)
         return reports
 
+    def measure(self, allocation: int) -> Measure | None:
+        return self._measures.get(allocation)
+
     def delete(self, allocation: int) -> None:
-        pass
+        self._measures.pop(allocation, None)
 
     def renew(self, until_s: float, kill_by_s: float | None = None) -> None:
         pass

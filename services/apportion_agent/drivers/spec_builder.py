@@ -22,6 +22,7 @@ from apportion_agent.fingerprint.cgroups import Limits
 from apportion_agent.fingerprint.devices import gpu_devices, shared_devices
 from apportion_agent.fingerprint.gpus import VISIBLE_VARIABLE
 from apportion_agent.fingerprint.machine import Machine
+from apportion_agent.shim import users
 from apportion_agent.shim.spec import Spec
 from apportion_protocol.node_messages import Launch, ProcessSpec
 
@@ -38,13 +39,18 @@ class SpecBuilder:
         This assigns the attempt its threads, and names its scratch folder without creating it.
         """
         machine, allocation, process = self._machine, attempt.allocation, launch.terms or ProcessSpec()
-        account = self._accounts.for_job(launch.queue, process.is_kept_apart)
+        if process.account:
+            account = self._accounts.for_person(process.account)
+        else:
+            account = self._accounts.for_job(launch.queue, process.is_kept_apart)
         instances = choose_instances(machine.gpus, launch, others, machine.settings.resources)
         rendezvous, port = self._meeting_place(launch, others, has_gpus=bool(launch.gpus or instances))
         machine.cgroups.restore()
         own_threads = self._cores.assign(allocation, process.cpu, process.pooled)
         limits = self._limits(allocation, process)
-        scratch = f"{machine.scratch_root}/apportion-{secrets.token_hex(6)}"
+        scratch, enclosure = f"{machine.scratch_root}/apportion-{secrets.token_hex(6)}", ""
+        if account.ids or (process.account and not os.geteuid()):
+            scratch, enclosure = f"{scratch}/scratch", scratch
         memlock = machine.settings.memlock
         time_limit = timedelta(milliseconds=process.time_limit_ms or 0)
         throttled = f"the job is throttled by its request of {show(CPU, process.cpu)} cpu; ask for more to speed it up"
@@ -71,6 +77,10 @@ class SpecBuilder:
             port=port,
             memlock=-1 if memlock == UNLIMITED else memlock.value,
             keeps_running=process.keeps_running,
+            person=process.account or "",
+            min_uid=machine.settings.min_uid,
+            enclosure=enclosure,
+            gpu_share=launch.share,
         )
         if process.image is not None:
             return self._in_container(spec, attempt, launch, account, limits, process.image)
@@ -88,32 +98,40 @@ class SpecBuilder:
         machine, name, gpus = self._machine, f"apportion-{attempt.unique_id}", self._gpu_names(spec)
         if not (engine := machine.container_engine):
             raise OSError(0, "it has no container engine")
-        ids = containers.user_ids(engine, account.ids)
-        account = account if ids[0] else account._replace(name="root")
+        process = launch.terms or ProcessSpec()
+        is_guarded = bool(spec.person or (process.is_kept_apart and account.ids))
+        # The shim gives a person's ids, unless they are the agent's own.
+        ids = [] if spec.person and not os.geteuid() else containers.user_ids(engine, account.ids)
+        is_root = ids[:1] == [0]
+        account = account._replace(name="root") if is_root else account
         controllers = containers.usable_controllers(engine, has_gpus=bool(gpus), floats=spec.floats)
         # A container sees only its own GPUs, numbered from 0. A MIG instance has no number.
         gpus_inside = gpus if spec.mig_instances else list(map(str, range(len(gpus))))
         env = {**account.variables, "HOME": containers.SCRATCH}
         env |= self._environment(spec, attempt, launch, containers.SCRATCH, gpus_inside)
         env |= containers.gpu_variables(engine, gpus)
-        workdir = launch.terms.workdir if launch.terms else None
+        env, inherited = containers.disguise(env) if is_guarded else (env, containers.inherited_secrets(env))
         options = [
-            *containers.isolation_options(engine, name, ids),
+            *containers.isolation_options(engine, name),
+            *(users.options(ids) if ids else ()),
             *containers.limit_options(controllers, limits, self._cores.cpuset(attempt.allocation)),
             containers.memlock_option(engine, spec.memlock or 0),
             *containers.gpu_options(engine, gpus, gpu_devices(machine.gpus, launch.gpus, list(spec.mig_instances))),
             *containers.device_options(shared_devices(machine.settings)),
             *containers.env_options(env, attempt.folder / "env"),
-            *containers.folder_options(machine.settings.mounts, spec.scratch, workdir),
+            *containers.folder_options(machine.settings.mounts, spec.scratch, None if is_guarded else process.workdir),
         ]
         return spec._replace(
-            command=[*shim_program("run_image"), image, *options, image, *launch.command],
-            env=helper_environment() | containers.inherited_secrets(env),
+            command=[*shim_program("run_image"), image, *options, *(() if is_guarded else (image, *launch.command))],
+            env=helper_environment() | inherited,
             workdir=str(attempt.folder),
             container=[engine.program, name],
             # Root keeps the image's own files, because a package manager must be able to replace them.
-            users=account.entries(ids, containers.SCRATCH) if ids[0] else (),
+            users=account.entries(ids, containers.SCRATCH) if ids and not is_root else (),
             controllers=controllers,
+            guarded_command=launch.command if is_guarded else None,
+            guarded_workdir=process.workdir,
+            mounts=machine.settings.mounts,
         )
 
     def _gpu_names(self, spec: Spec) -> list[str]:

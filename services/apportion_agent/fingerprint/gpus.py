@@ -6,14 +6,16 @@ that fails or disappears keeps its number. One that MIG has split gets none, and
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
 import pynvml
 
+from apportion.amounts import MILLI
 from apportion_agent.fingerprint import nvml
 from apportion_agent.fingerprint.nvml import Gpu, Instance
 from apportion_agent.fingerprint.problems import Problem
@@ -192,6 +194,12 @@ class Gpus:
                 if not entry.startswith("MIG-"):
                     break
         return list(selected.values()), unknown
+
+
+def utilisation_of(gpus: Sequence[int], share: int, devices: Sequence[float | None]) -> float | None:
+    """How busy a job's share is. A shared GPU cannot tell whose work it does, so each job is credited with it all."""
+    known = [usage for gpu in gpus if gpu < len(devices) and (usage := devices[gpu]) is not None]
+    return min(fmean(known) * MILLI / share, 1) if len(known) == len(gpus) else None
 
 
 def _visible() -> list[str] | None:

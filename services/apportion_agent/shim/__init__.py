@@ -13,10 +13,13 @@ itself, because the ledger will soon start it on another node. A job that `keeps
     main.py           the steps above
     spec.py           the files and control bytes that the agent and the shim share
     spawn.py          starting the job's main process
+    person.py         the account of a personal job
     sandbox.py        limiting and killing a job that runs as plain processes
     container.py      the same for a job in a container
     users.py          an /etc/passwd and /etc/group that have the job's user
-    run_image.py      the first process of a job with an image, which gives it those two files
+    run_image.py      the first process of a job with an image, which gives it its user
+    guard.py          keeping an engine from lending root's rights to a job
+    usage.py          measuring the job's CPU time and peak memory
     logs.py           rotating the job's output, and reading it back
     scratch.py        measuring and removing the scratch folder
     process_tree.py   reading /proc

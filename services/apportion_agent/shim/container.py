@@ -27,6 +27,7 @@ class ContainerSandbox(Sandbox):
         self._init_pid = 0
         self._memory_groups: list[str] = []
         self._cpuset_groups: list[str] = []
+        self._cpu_time_groups: list[str] = []
         self._threads, self._written = "", b""
         self._mask_passes = 0 if "cpuset" in spec.controllers else _MASK_PASSES
         self._was_out_of_memory = False
@@ -69,6 +70,9 @@ class ContainerSandbox(Sandbox):
             return pids_in(self._memory_groups)
         return [self._init_pid, *process_tree.descendants(self._init_pid)] if self._init_pid else []
 
+    def groups(self) -> list[str]:
+        return list({*self._memory_groups[:1], *self._cpu_time_groups[:1]})
+
     def exceeded_memory(self) -> bool:
         """The cgroup goes with the container, often before it is read, and Podman before 5.0 never says OOMKilled.
 
@@ -110,6 +114,7 @@ class ContainerSandbox(Sandbox):
             paths = dict(line.split(":", 2)[1:] for line in read(f"/proc/{int(pid)}/cgroup").decode().splitlines())
             self._memory_groups = _own_groups(paths, "memory", container)
             self._cpuset_groups = _own_groups(paths, "cpuset", container)
+            self._cpu_time_groups = _own_groups(paths, "cpuacct", container)
             self._init_pid = int(pid)
 
     def _read_cpusets(self) -> bytes:

@@ -1,6 +1,6 @@
 """Supervising the job, from its start until nothing of it is left.
 
-One loop waits for output, signals, control bytes and timers. Memory and disk are measured in threads, which wake it.
+One loop waits for output, signals, control bytes and timers. Usage and limits are measured in threads, which wake it.
 Every reason to stop goes through `_Job.stop`. For example, with a grace period of 30 s:
 
      0 s   STOP arrives. Every process of the job gets SIGTERM.
@@ -22,18 +22,21 @@ from apportion_agent.shim.container import sandbox_for
 from apportion_agent.shim.files import overwrite, read, write_atomically
 from apportion_agent.shim.logs import Log
 from apportion_agent.shim.sandbox import Sandbox, set_affinity
-from apportion_agent.shim.spawn import StartError, spawn
+from apportion_agent.shim.spawn import MainProcess
 from apportion_agent.shim.spec import (
     ABANDON,
     END_FILE,
     KILL_SUFFIX,
     MAIN_PROCESS_FILE,
+    REFUSAL_FILE,
     REPIN,
     STOP,
     STREAMS,
     THREADS_FILE,
     Spec,
+    StartError,
 )
+from apportion_agent.shim.usage import Usage
 
 ABANDON_GRACE_S = 5
 FENCE_GRACE_S = 30  # After the lease expires, the job must be gone well before the ledger requeues it.
@@ -46,6 +49,8 @@ _KILL_AGAIN_S = 0.02
 _POLL_S = 0.25
 _POLL_PAUSE_FACTOR = 20  # Each pause is this many times the CPU time of the last poll, which limits polling to 5%.
 _GANG_FAILURE_DELAY_S = 2  # A replica often fails because a peer was lost. The ledger should hear of that cause first.
+_SLOW_START_S = 10
+_SLOW_START = "the job has not started yet; its node is waiting for its account, its home, its workdir or its program"
 _MAX_LOGGING_CPU = 0.1
 _PIPE_BYTES = 1 << 20
 
@@ -97,6 +102,7 @@ class _Shim:
         self._folder, self._lease_file = folder, lease_file
         spec = self._spec = Spec.load(folder)
         self._sandbox = sandbox_for(spec)
+        self._usage = Usage(folder, self._sandbox, in_container=bool(spec.container))
         self._logs = [Log(folder, stream, spec.log_bytes) for stream in STREAMS]
         self._output_pipes: dict[int, Log] = {}
         self._exceeded_limits: list[str] = []
@@ -108,14 +114,13 @@ class _Shim:
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         try:
-            job = _Job(self._spec, self._sandbox, self._start())
-            self._supervise(job)
+            job = self._run_job()
         except StartError as error:
             self._note_in_stderr(str(error).split(" ", 2)[2])
             self._clean_up()
             return str(error)
-        while self._wait(0, control=False) is None:
-            pass
+        self._usage.sample()
+        self._usage.save()
         if self._spec.container:
             self._sandbox.close()  # The engine reports running out of memory only after the container has stopped.
         for is_exceeded, (limit, message) in self._limits():
@@ -129,7 +134,20 @@ class _Shim:
             self._note_in_stderr(f"the job was stopped: {message}")
         return f"{event} {exit_code or job.exit_code} {message}"
 
-    def _start(self) -> int:
+    def _run_job(self) -> _Job:
+        """Returns once none of its processes is left. Raises StartError."""
+        process = self._start()
+        job = _Job(self._spec, self._sandbox, process.pid)
+        self._supervise(job, process)
+        while self._wait(0, control=False) is None:
+            pass
+        if error := process.error():
+            raise StartError(error)
+        with suppress(FileNotFoundError):
+            raise StartError(read(f"{self._folder}/{REFUSAL_FILE}").decode())
+        return job
+
+    def _start(self) -> MainProcess:
         threads, outputs = self._move_to_job_threads(), []
         try:
             self._sandbox.open(threads)
@@ -139,17 +157,16 @@ class _Shim:
             reader, writer = os.pipe()
             self._output_pipes[reader] = log
             outputs.append(writer)
-        main_pid = spawn(self._spec, lambda: self._sandbox.enter(threads), outputs)
-        for writer in outputs:
-            os.close(writer)
+        process = MainProcess(self._spec, lambda: self._sandbox.enter(threads), outputs)
         with suppress(OSError):
-            write_atomically(f"{self._folder}/{MAIN_PROCESS_FILE}", process_tree.identity(main_pid))
-        return main_pid
+            write_atomically(f"{self._folder}/{MAIN_PROCESS_FILE}", process_tree.identity(process.pid))
+        return process
 
-    def _supervise(self, job: _Job) -> None:
+    def _supervise(self, job: _Job, process: MainProcess) -> None:
         spec, sandbox = self._spec, self._sandbox
-        deadline_s = _now_s() + (spec.time_limit[0] or _NEVER)
+        deadline_s, slow_at_s = _now_s() + (spec.time_limit[0] or _NEVER), _now_s() + _SLOW_START_S
         next_tick_s, cpu_at_tick_s, must_pin, throttled_message = 0.0, 0.0, False, spec.throttled
+        threading.Thread(target=_poll, args=(self._usage.sample,), daemon=True).start()
         for is_exceeded, (limit, message) in self._limits():
             if limit:
                 threading.Thread(target=self._poll_limit, args=(is_exceeded, message), daemon=True).start()
@@ -162,6 +179,9 @@ class _Shim:
                 if throttled_message and sandbox.is_throttled():
                     self._note_in_stderr(throttled_message)
                     throttled_message = ""
+                if _now_s() >= slow_at_s and process.is_starting():
+                    self._note_in_stderr(_SLOW_START)
+                    slow_at_s = _NEVER
                 sandbox.refresh()
                 must_pin = must_pin and not sandbox.pin(self._move_to_job_threads())
                 next_tick_s, cpu_at_tick_s = _now_s() + _TICK_S, time.thread_time()
@@ -203,15 +223,7 @@ class _Shim:
         return [(self._sandbox.exceeded_memory, self._spec.memory), (self._exceeded_disk, self._spec.disk)]
 
     def _poll_limit(self, is_exceeded: Callable[[], bool], message: str) -> None:
-        """This runs in a thread, because measuring a million files takes seconds."""
-        pause_s = 0.0
-        while True:
-            time.sleep(max(_POLL_S, pause_s))
-            started_s = time.thread_time()
-            with suppress(OSError):
-                if is_exceeded():
-                    break
-            pause_s = _POLL_PAUSE_FACTOR * (time.thread_time() - started_s)
+        _poll(is_exceeded)
         self._exceeded_limits.append(message)
         os.write(self._wakeup_writer, b"\0")
 
@@ -222,8 +234,7 @@ class _Shim:
     def _clean_up(self) -> None:
         while not self._sandbox.close():
             time.sleep(_TICK_S if self._spec.container else _KILL_AGAIN_S)
-        scratch.remove(self._spec.scratch)
-        scratch.remove(self._spec.private_folder)
+        scratch.remove(self._spec)
 
     def _move_to_job_threads(self) -> str:
         """Return the job's hardware threads. The shim runs on them too, so that it disturbs no other job."""
@@ -234,6 +245,18 @@ class _Shim:
 
     def _note_in_stderr(self, message: str) -> None:
         self._logs[1].write(f"apportion: {message}\n".encode())
+
+
+def _poll(measure: Callable[[], bool | None]) -> None:
+    """Repeat it until it returns True. This runs in a thread, because measuring a million files takes seconds."""
+    pause_s = 0.0
+    while True:
+        time.sleep(max(_POLL_S, pause_s))
+        started_s = time.thread_time()
+        with suppress(OSError):
+            if measure():
+                return
+        pause_s = _POLL_PAUSE_FACTOR * (time.thread_time() - started_s)
 
 
 def _read_time(file: str, choose: Callable[[float, float], float]) -> float:

@@ -1,12 +1,13 @@
 """The processes that descend from this one, as /proc shows them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from apportion_agent.shim.files import read
 
 _PARENT, _GROUP, _START_TIME = 1, 2, 19
+_CPU_TICKS = slice(11, 15)
 
 
 def status(pid: int | str) -> list[bytes]:
@@ -58,14 +59,26 @@ def counters(path: str) -> dict[str, int]:
     return {}
 
 
-def exceeds_memory(processes: Iterable[int], limit: int) -> bool:
-    """Whether these processes together use more than `limit` bytes, not counting the file cache.
+def cpu_s(processes: Iterable[int]) -> float:
+    """The CPU time of these processes, and of the children that they have collected."""
+    ticks = 0
+    for pid in processes:
+        with suppress(OSError):
+            ticks += sum(map(int, status(pid)[_CPU_TICKS]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def memory(processes: Sequence[int], *, exact_above: int) -> int:
+    """The bytes that these processes use together, not counting the file cache.
 
     RSS is quick to read, but counts a shared page once for each process. Only if it is too high is the exact PSS read.
     """
-    processes = list(processes)
     for file, names in (("status", ("RssAnon", "RssShmem")), ("smaps_rollup", ("Pss_Anon", "Pss_Shmem"))):
         found = (counters(f"/proc/{pid}/{file}") for pid in processes)
-        if 1024 * sum(each.get(name, 0) for each in found for name in names) <= limit:
-            return False
-    return True
+        if (total := 1024 * sum(each.get(name, 0) for each in found for name in names)) <= exact_above:
+            break
+    return total
+
+
+def exceeds_memory(processes: Sequence[int], limit: int) -> bool:
+    return memory(processes, exact_above=limit) > limit

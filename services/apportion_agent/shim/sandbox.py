@@ -58,6 +58,10 @@ class Sandbox:
     def pids(self) -> list[int]:
         return pids_in(self._spec.cgroups) if self._spec.cgroups else list(process_tree.descendants())
 
+    def groups(self) -> list[str]:
+        """The folders of the cgroups that count what the job uses."""
+        return list(self._spec.cgroups)
+
     def refresh(self) -> None:
         """Called every second while the job runs."""
 
@@ -117,7 +121,7 @@ def _mount_private_files(spec: Spec) -> None:
     if libc.unshare(_CLONE_NEWNS) or libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC_SLAVE), None):
         return
     if spec.users:
-        for target, source in users.write_files(spec, read).items():
+        for target, source in users.write_files(spec, spec.users, read).items():
             libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_BIND), None)
     if spec.private_shm:
         libc.mount(b"shm", b"/dev/shm", b"tmpfs", ctypes.c_ulong(_MS_NOSUID_NODEV), b"size=100%")

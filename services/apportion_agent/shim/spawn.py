@@ -1,38 +1,52 @@
-"""Starting a job's main process."""
+"""Starting a job's main process.
+
+The shim waits only until that process is in the sandbox. What follows can hang, such as a lookup in LDAP or a workdir
+on NFS, and the job must still obey its limits, its lease and a stop. No path that the job chose is used before the
+process has become the job's user, and its variables reach only its own program.
+"""
 
 import os
+import select
 import signal
 from collections.abc import Callable
 from typing import NoReturn
 
-from apportion_agent.shim.spec import Spec
+from apportion_agent.shim.person import UMASK, Person, become
+from apportion_agent.shim.spec import CANNOT_RUN, Spec, StartError
 
-_CANNOT_RUN, _NOT_FOUND = 126, 127
-
-
-class StartError(Exception):
-    """The job could not start. The error's text has the format of the file `end`."""
+_NOT_FOUND = 127
 
 
-def spawn(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> int:
-    """Fork and run the command, and return its pid. Call this before any thread starts, or the fork is unsafe."""
-    error_reader, error_writer = os.pipe()  # A successful exec closes it with nothing written.
-    if not (pid := os.fork()):
-        try:
-            _exec(spec, enter, outputs)
-        except StartError as error:
-            os.write(error_writer, str(error).encode())
-        finally:
-            os._exit(_CANNOT_RUN)
-    os.close(error_writer)
-    with open(error_reader, "rb") as pipe:
-        if message := pipe.read().decode():
-            os.waitpid(pid, 0)
-            raise StartError(message)
-    return pid
+class MainProcess:
+    """Forks and runs the command. Make it before any thread starts, or the fork is unsafe."""
+
+    def __init__(self, spec: Spec, enter: Callable[[], None], outputs: list[int]) -> None:
+        self._errors, error_writer = os.pipe()  # A successful exec closes it with nothing written.
+        entered, entering = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                _exec(*_set_up(spec, enter, outputs, entering))
+            except StartError as error:
+                os.write(error_writer, str(error).encode())
+            finally:
+                os._exit(CANNOT_RUN)
+        self.pid = pid
+        for writer in (error_writer, entering, *outputs):
+            os.close(writer)
+        os.read(entered, 1)
+        os.close(entered)
+
+    def is_starting(self) -> bool:
+        return not select.select([self._errors], [], [], 0)[0]
+
+    def error(self) -> str:
+        """The text of its StartError, if it had one. Call this once it has exited."""
+        with open(self._errors, "rb") as pipe:
+            return pipe.read().decode()
 
 
-def _exec(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoReturn:
+def _set_up(spec: Spec, enter: Callable[[], None], outputs: list[int], entering: int) -> tuple[Spec, str]:
+    """Returns the spec with its final variables, and the words that name its user in a message."""
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -42,20 +56,27 @@ def _exec(spec: Spec, enter: Callable[[], None], outputs: list[int]) -> NoReturn
         for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), *outputs)):
             os.dup2(source, target)
         enter()
-        if spec.account and not spec.container:
-            user, group, *groups = spec.account
-            for output in outputs:
-                os.fchown(output, user, group)  # Otherwise the job could not open /dev/stdout.
-            os.setgroups(groups)
-            os.setgid(group)
-            os.setuid(user)
+        os.close(entering)
+        if spec.container:  # The engine switches to the user.
+            return spec, ""
+        if spec.person:
+            person = Person.take_over(spec)
+            env = spec.env | person.variables(spec.scratch) | {"SHELL": person.shell or "/bin/sh"}
+            spec = spec._replace(account=person.ids, env=env)
+            os.umask(UMASK)
+        for output in outputs if spec.account else ():
+            os.fchown(output, *spec.account[:2])  # Otherwise the job could not open /dev/stdout.
+        become(spec.account)
     except OSError as error:
         raise StartError(f"lost 0 its node could not set up its sandbox ({error.strerror})") from None
-    who = f" as the user {spec.env.get('USER')!s:.60}" if spec.account and not spec.container else ""
+    return spec, f" as the user {spec.env.get('USER')!s:.60}" if spec.account else ""
+
+
+def _exec(spec: Spec, who: str) -> NoReturn:
     try:
         os.chdir(spec.workdir)
     except OSError as error:
-        raise StartError(f"exited {_CANNOT_RUN} cannot work in {spec.workdir!r:.300}{who}: {error.strerror}") from None
+        raise StartError.refusal(f"cannot work in {spec.workdir!r:.300}{who}: {error.strerror}") from None
     try:
         os.execvpe(spec.command[0], spec.command, spec.env)
     except ValueError:
@@ -77,4 +98,4 @@ def _exec_failure(spec: Spec, error: OSError) -> tuple[int, str | None]:
     searched = "/" not in program and isinstance(error, PermissionError | FileNotFoundError)
     if searched and not any(os.path.isfile(f"{it}/{program}") for it in os.get_exec_path(spec.env)):
         return _NOT_FOUND, "it is not on the PATH"
-    return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN, error.strerror
+    return _NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN, error.strerror

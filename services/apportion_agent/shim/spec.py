@@ -8,6 +8,9 @@
     stdout, stderr   by the shim    the job's output; see logs.py
     source           by the shim    the container from which users are read may exist; see run_image.py
     oom              by Podman      the container ran out of memory; see container.py
+    refusal          by the shim    why the container was not started, in the format of `end`; see run_image.py
+    usage            by the shim    the job's CPU time in ms and its peak memory, as JSON; see usage.py
+    gpu-mean         by the agent   see drivers/gpu_mean.py
     shim.log         by the shim    its own errors
     end              by the shim    "EVENT EXIT_CODE MESSAGE", once nothing of the job is left
 
@@ -24,7 +27,7 @@ from typing import NamedTuple, Self
 from apportion_agent.shim.files import read, write_atomically
 
 SPEC_FILE, THREADS_FILE, MAIN_PROCESS_FILE, END_FILE, ERRORS_FILE = "spec", "threads", "leader", "end", "shim.log"
-OOM_FILE, SOURCE_FILE = "oom", "source"
+OOM_FILE, SOURCE_FILE, REFUSAL_FILE, USAGE_FILE = "oom", "source", "refusal", "usage"
 CONTROL_PIPE, ALIVE_PIPE = "orders", "alive"
 STREAMS = "stdout", "stderr"
 KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be gone if the lease expires.
@@ -32,6 +35,18 @@ KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be
 STOP = b"s"  # Stop the job within its grace period.
 ABANDON = b"a"  # Stop it within a few seconds and report it as lost, so that it is requeued.
 REPIN = b"p"  # The file `threads` has changed.
+
+CANNOT_RUN = 126
+DISGUISE = "APPORTION_VALUE_"  # Before the name of a job's variable in the environment of its engine; see guard.py.
+
+
+class StartError(Exception):
+    """The job could not start. The error's text has the format of the file `end`."""
+
+    @classmethod
+    def refusal(cls, message: str) -> Self:
+        """The job fails, since it would fare no better if it were requeued."""
+        return cls(f"exited {CANNOT_RUN} {message}")
 
 
 class Spec(NamedTuple):
@@ -64,6 +79,14 @@ class Spec(NamedTuple):
     controllers: Sequence[str] = ("cpuset", "memory")  # The cgroup controllers with which the engine limits it.
     # It is not stopped when the lease expires. None if an earlier release started it, whose shim then takes 30 s.
     keeps_running: bool | None = None
+    person: str = ""  # The name of the account to run as, in place of `account`; see person.py.
+    min_uid: int = 0
+    enclosure: str = ""  # Root's folder around the scratch folder, so that the job cannot put a link in its place.
+    gpu_share: int = 0  # Of each of its GPUs, in thousandths.
+    # With these, `command` ends before the image's name, and guard.py writes the rest.
+    guarded_command: Sequence[str] | None = None
+    guarded_workdir: str | None = None
+    mounts: Sequence[str] = ()  # The node's folders that the container sees.
 
     @property
     def private_folder(self) -> str:

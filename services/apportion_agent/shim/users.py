@@ -4,6 +4,7 @@ Many programs fail if they cannot look up their own uid, such as ssh, and PyTorc
 entry anywhere, and an image knows none of the node's users.
 """
 
+import grp
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,13 +15,36 @@ PASSWD, GROUP = "/etc/passwd", "/etc/group"
 _ROOT = b"root:x:0:0::/root:/bin/sh"
 
 
-def write_files(spec: Spec, read_original: Callable[[str], bytes]) -> dict[str, str]:
+def entries(name: str, ids: Sequence[int], home: str, group_name: Callable[[int], str | None]) -> list[str]:
+    """The user's line for /etc/passwd, and then its groups' lines for /etc/group."""
+    user, group, *groups = ids
+    lines = [f"{name}:x:{user}:{group}::{home}:/bin/sh"]
+    for number in dict.fromkeys((group, *groups)):
+        usual, members = (name, "") if number == group else (f"group-{number}", name)
+        lines.append(f"{group_name(number) or usual}:x:{number}:{members}")
+    return lines
+
+
+def group_name(number: int) -> str | None:
+    """This may wait for the machine's directory of users."""
+    with suppress(KeyError):
+        return grp.getgrgid(number).gr_name
+    return None
+
+
+def options(ids: Sequence[int]) -> list[str]:
+    """Those with which an engine runs a container as this user."""
+    user, group, *groups = ids
+    return [f"--user={user}:{group}", *(f"--group-add={each}" for each in groups if each != group)]
+
+
+def write_files(spec: Spec, lines: Sequence[str], read_original: Callable[[str], bytes]) -> dict[str, str]:
     """Returns the file to mount at each path.
 
     There is none if the original will do, if `read_original` raises OSError, or if the disk is full. Most jobs work
     without it.
     """
-    user, *groups = (line.encode() for line in spec.users)
+    user, *groups = (line.encode() for line in lines)
     files = {}
     with suppress(OSError):
         passwd = read_original(PASSWD).splitlines() or [_ROOT]

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from apportion_agent.sync.measures import MeasureSchedule
 from apportion_protocol.node_messages import Assignment, Desired, Launch, Report, Sync
 
 
@@ -59,9 +60,10 @@ class _Attempt:
 class Reconciler:
     """`adopts` is for simulated nodes: an unknown running attempt is resumed, where a real node reports it as lost."""
 
-    def __init__(self, agent: str, *, adopts: bool) -> None:
+    def __init__(self, agent: str, *, adopts: bool, measures: MeasureSchedule | None = None) -> None:
         self._agent = agent
         self._adopts = adopts
+        self._measures = measures or MeasureSchedule()
         self._attempts: dict[int, _Attempt] = {}
         self._live: defaultdict[str, set[int]] = defaultdict(set)
         self._reports: list[Report] = []
@@ -78,7 +80,8 @@ class Reconciler:
         return any(self._live.values())
 
     def request(self) -> Sync:
-        return Sync(self._agent, None if self._needs_full_sync else self._stamp, list(self._reports))
+        since, reports = None if self._needs_full_sync else self._stamp, list(self._reports)
+        return Sync(self._agent, since, reports, self._measures.to_send(reports), knows_accounts=True)
 
     def request_full_sync(self) -> None:
         self._needs_full_sync = True
@@ -105,6 +108,7 @@ class Reconciler:
 
     def synced(self, request: Sync, desired: Desired) -> list[Instruction]:
         del self._reports[: len(request.reports)]
+        self._measures.acknowledged(request)
         self._stamp = desired.stamp
         nodes = desired.nodes
         if desired.full:

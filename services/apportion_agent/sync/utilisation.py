@@ -1,9 +1,8 @@
 """The GPU utilisation of an agent's attempts. One that cannot be measured gets no reading."""
 
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
-from apportion.amounts import MILLI
+from apportion_agent.fingerprint.gpus import utilisation_of
 from apportion_protocol.audit_messages import Reading
 from apportion_protocol.node_messages import Desired, Launch
 
@@ -31,11 +30,7 @@ class UtilisationSampler:
     def read(self, launches: list[Launch]) -> list[Reading]:
         """This may block on NVML."""
         devices = self._read_devices() if self._read_devices and launches else ()
-        found = ((it, _usage_on(devices, it) if self._read_devices else it.gpu_usage) for it in launches)
+        found = (
+            (it, utilisation_of(it.gpus, it.share, devices) if self._read_devices else it.gpu_usage) for it in launches
+        )
         return [Reading(it.queue, it.job, len(it.gpus) * it.share, usage) for it, usage in found if usage is not None]
-
-
-def _usage_on(devices: Sequence[float | None], launch: Launch) -> float | None:
-    """A shared GPU cannot tell whose work it does, so each job on it is credited with all of that work."""
-    known = [usage for gpu in launch.gpus if gpu < len(devices) and (usage := devices[gpu]) is not None]
-    return min(fmean(known) * MILLI / launch.share, 1) if len(known) == len(launch.gpus) else None

@@ -1,8 +1,11 @@
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests.support.agent_rig import NodeRig
+from tests.support.unix_accounts import unix_accounts
 
 
 @pytest.fixture
@@ -20,6 +23,30 @@ async def node_with(monkeypatch, tmp_path):
         yield node_with
         for node in nodes:
             await node.stop_all()
+
+
+@pytest.fixture
+def work_dir():
+    """A work folder that every account can enter, unlike `tmp_path`."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def add_account():
+    with unix_accounts() as add:
+        yield add
+
+
+@pytest.fixture(scope="module")
+def alice(add_account):
+    return add_account("alice", groups=["lab"])
+
+
+@pytest.fixture(scope="module")
+def bob(add_account):
+    return add_account("bob")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import psutil
 import pynvml
 import pytest
 
-from apportion_agent.checkup import host
+from apportion_agent.checkup import host, people
 from apportion_agent.fingerprint import devices
 from apportion_agent.fingerprint.cgroups import Cgroups
 from apportion_ops.doctor import clocks
@@ -259,6 +259,17 @@ def test_the_agents_file_counts(doctor, write, text, check, start):
     said = doctor("--config", write("agent.yaml", f"containerEngine: none\n{text}"))
     assert said[check].startswith(start)
     assert said["nats"].startswith("skipped: there is no cluster yet")
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can run jobs as people")
+def test_it_says_whether_jobs_can_run_as_people(node, monkeypatch):
+    said = node("--work-dir", "/var/tmp", "--min-uid", "500")
+    assert said["people"] == "ok: personal jobs run as their own accounts, from uid 500 up"
+    assert node()["people"].startswith("warning: not every account can enter")
+    monkeypatch.setattr(people, "_UNIT_CREDENTIAL", "/etc/passwd")
+    assert node("--work-dir", "/var/tmp")["people"].startswith("problem: every job can read the credential in")
+    monkeypatch.setattr(os, "geteuid", lambda: 65534)
+    assert node()["people"] == "skipped: an agent that is not root refuses all personal jobs"
 
 
 def test_on_a_worker_it_reads_the_files_of_the_unit(doctor, write, root, nvml, monkeypatch):

@@ -1,0 +1,65 @@
+"""Keeping an engine that runs as root from lending its rights to a job that was submitted with an issued credential.
+
+Such a job chooses its image, its workdir and its variables, and an engine trusts all three:
+
+    the engine                                             so the job
+    enters the workdir, and creates it, as root            starts in /, and the image's shell enters the workdir
+    takes some values only on its command line, which      gets those under other names, and that shell restores them
+      all can read, or in its own environment
+    looks up a group's number among the image's names      is refused if a name there is such a number
+    reads an image such as `oci:/path` from the node       is refused (only Podman does this)
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from apportion_agent.shim.spec import DISGUISE, Spec, StartError
+from apportion_agent.shim.users import GROUP
+
+_TRANSPORTS = "containers-storage", "dir", "docker-archive", "oci", "oci-archive", "ostree", "sif", "tarball"
+_ENTER = """cd "$0" 2>/dev/null || { echo "apportion: cannot work in $0 as $USER" >&2; exit 126; }; unset OLDPWD; """
+_ENGINE_FAILED = 125
+
+
+def describe(engine: str, image: str) -> dict[str, Any]:
+    """The engine's record of the image, which is pulled if need be. If that fails, the job ends as `run` would."""
+    transport, colon, _ = image.partition(":")
+    if colon and transport in _TRANSPORTS:
+        raise StartError.refusal(f"cannot run the image {image!r:.200}: it names the node's files, and no registry")
+    inspect = [engine, "image", "inspect", "--format", "{{json .}}", image]
+    try:
+        with suppress(subprocess.CalledProcessError):
+            return dict(json.loads(subprocess.check_output(inspect, stderr=subprocess.DEVNULL).strip() or "{}"))
+        subprocess.check_call([engine, "pull", image], stdout=sys.stderr)
+        return dict(json.loads(subprocess.check_output(inspect)))
+    except subprocess.CalledProcessError:
+        sys.exit(_ENGINE_FAILED)
+
+
+def check_groups(ids: Sequence[int], read_file: Callable[[str], bytes]) -> None:
+    """With the line `2000:x:0:` in its /etc/group, an image would turn the job's group 2000 into root's."""
+    if added := {str(number).encode() for number in ids[2:] if number != ids[1]}:
+        try:
+            lines = [line.decode(errors="replace").strip().encode() for line in read_file(GROUP).split(b"\n")]
+        except OSError:
+            raise StartError.refusal(f"cannot give it its groups: the image's {GROUP} cannot be read") from None
+        for name, *rest in (line.split(b":") for line in lines):
+            if name in added and rest[1:2] != [name]:
+                raise StartError.refusal(f"cannot give it its groups: the image has a group named {name.decode()}")
+
+
+def start(spec: Spec, record: dict[str, Any], *, sees_node: bool) -> tuple[list[str], list[str]]:
+    """The engine's options, and the container's command. Where nothing needs the shell, the image can do without."""
+    config, command = record.get("Config") or {}, list(spec.guarded_command or ())
+    workdir = spec.guarded_workdir or config.get("WorkingDir") or "/"
+    disguised = [name for name in spec.env if name.startswith(DISGUISE)]
+    if not disguised and (workdir == "/" or not sees_node):
+        return [f"--workdir={workdir}"], command
+    restore = "".join(f'export {name.removeprefix(DISGUISE)}="${name}"; unset {name}; ' for name in disguised)
+    command = [*(config.get("Entrypoint") or ()), *(command or config.get("Cmd") or ())]
+    options = ["--workdir=/", "--entrypoint=/bin/sh", *(f"--env={name}" for name in disguised)]
+    return options, ["-c", f'{_ENTER}{restore}exec "$@"', workdir, *command]
