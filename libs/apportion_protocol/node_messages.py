@@ -20,12 +20,10 @@ from apportion.cluster import Node
 from apportion.messages import Effect, Many
 from apportion.model import Input, Name, Output, ShortText
 
-# A silent node first gets no new jobs. Much later it stops its own jobs, and only after that does the ledger requeue
-# them, so a replica never runs twice at once.
 HEARTBEAT_S = 2
 SILENT_AFTER_S = 10
-SELF_FENCE_AFTER_S = 120
-LOST_AFTER_S = 180
+LOST_AFTER_S = 180  # The default of a shard's `lostAfter`, and the only one that earlier releases know.
+EXTENSION_S = 3600
 
 Presence = Literal["ready", "silent", "lost"]
 Order = Literal["cordoned", "uncordoned", "drained"]
@@ -51,6 +49,49 @@ class Status(Input):
     condition: Condition = Field(default_factory=Condition)
 
 
+class Terms(Output):
+    """The timers of a lease, which count from the request that it answers.
+
+    A silent node first gets no new jobs. Later it stops its own jobs, and only after that does the ledger requeue them,
+    so a replica never runs twice at once. With a `lostAfter` of 3 minutes it stops them at 120 s and kills them at
+    150 s. A registry that is about to stop adds `extension_s` to all three. An earlier release sends no terms.
+    """
+
+    id: str = ""
+    lost_after_s: float = LOST_AFTER_S
+    extension_s: float = 0
+
+    @property
+    def max_heartbeat_s(self) -> float:
+        return self.lost_after_s / 15
+
+    @property
+    def max_silence_s(self) -> float:
+        return self.lost_after_s / 3
+
+    @property
+    def stop_after_s(self) -> float:
+        return self.lost_after_s * 2 / 3 + self.extension_s
+
+    @property
+    def kill_after_s(self) -> float:
+        return self.lost_after_s * 5 / 6 + self.extension_s
+
+
+class Following(Input):
+    """The id of the terms that an agent has passed on to its shims. It will never go back to earlier ones.
+
+    With `has_fixed_grace`, some shims are of an earlier release, and take 30 s to kill a job under any terms.
+    """
+
+    terms: Name
+    has_fixed_grace: bool = False
+
+
+# An agent leaves it out until it has been given terms, since the registry of an earlier release would refuse it.
+_Follows = Annotated[Following | None, Field(exclude_if=lambda it: it is None)]
+
+
 class Offer(Input):
     """All the nodes of one agent.
 
@@ -63,6 +104,7 @@ class Offer(Input):
     again: bool = False
     nodes: Many[Node]
     condition: Condition = Field(default_factory=Condition)
+    follows: _Follows = None
 
 
 class Heartbeat(Input):
@@ -70,15 +112,19 @@ class Heartbeat(Input):
 
     agent: Name
     leaving: bool = False
+    follows: _Follows = None
 
 
 class Lease(Output):
     """How many nodes the agent's lease covers."""
 
     nodes: int
+    terms: Terms = Field(default_factory=Terms)
 
 
 class ShardTimers(Output):
+    """Each shard's `lostAfter`."""
+
     lost_after_s: dict[str, float]
 
 

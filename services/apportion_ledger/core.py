@@ -20,6 +20,7 @@ from apportion_ledger.reads.memory import MAX_QUICK_US, Memory, MemoryReader
 from apportion_ledger.storage.loading import load_ledger
 from apportion_ledger.storage.store import Store
 from apportion_protocol import internal, log_messages
+from apportion_protocol.node_messages import ShardTimers
 from apportion_runtime import gc_control
 from apportion_runtime.bus import Bus
 from apportion_runtime.clock import SYSTEM_CLOCK, Clock
@@ -63,6 +64,10 @@ class Core:
         with closing(self.query_reader), closing(self.bulk_reader):
             await self.commit_loop.run()
 
+    def _shard_timers(self) -> ShardTimers:
+        shards = self.ledger.catalog.definitions.shards
+        return ShardTimers(lost_after_s={name: it.lost_after.total_seconds() for name, it in shards.items()})
+
     async def _subscribe(self) -> None:
         bus, endpoints = self._bus, self.endpoints
         await bus.serve_as(subjects.APPLY.undecoded(), partial(endpoints.apply, subjects.APPLY.body))
@@ -70,6 +75,7 @@ class Core:
         await bus.serve_as(subjects.CANCEL, endpoints.cancel)
         await bus.serve_as(subjects.DELETE, endpoints.delete)
         await bus.serve(internal.NODE_FACTS, endpoints.node_facts)
+        await bus.serve(internal.SHARD_TIMERS, lambda _: self.commit_loop.read(self._shard_timers))
         await bus.serve_as(internal.SYNC, endpoints.sync)
         await bus.serve_as(log_messages.LEASE, endpoints.lease)
         await bus.serve_as(log_messages.PROPOSE, endpoints.propose)

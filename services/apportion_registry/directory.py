@@ -9,14 +9,24 @@ makes them take effect:
     directory.record(facts, now_s)
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from apportion.callers import Caller
 from apportion.cluster import require_unique
 from apportion.errors import BadInputError, NotFoundError, UnavailableError, did_you_mean
-from apportion_protocol.node_messages import NodeFact, NodeFacts, Offer, Order, Presence, Status
-from apportion_registry.leases import Leases
+from apportion_protocol.node_messages import (
+    LOST_AFTER_S,
+    Following,
+    Lease,
+    NodeFact,
+    NodeFacts,
+    Offer,
+    Order,
+    Presence,
+    Status,
+)
+from apportion_registry.leases import Leases, Lengths
 from apportion_registry.timers import TIMERS, Timers
 
 
@@ -29,19 +39,35 @@ class _AgentNodes:
 
 
 class NodeDirectory:
-    def __init__(self, timers: Timers = TIMERS) -> None:
+    def __init__(self, timers: Timers = TIMERS, lengths: Mapping[str, Lengths] | None = None) -> None:
         self.facts: dict[str, NodeFact] = {}
         self._agents: dict[str, _AgentNodes] = {}
-        self._leases = Leases(timers)
+        self.leases = Leases(timers, lengths or {})
+        self._lost_after_s: Mapping[str, float] | None = None  # By shard, once the ledger has said.
         self._silent_after_s = timers.silent_after_s
         self._renewed_since_start: set[str | None] = set()
 
     def node_count(self, agent: str) -> int:
         return len(self._agents[agent].nodes) if agent in self._agents else 0
 
+    def lease(self, agent: str) -> Lease:
+        if agent not in self._agents:
+            return Lease(nodes=0)
+        return Lease(nodes=self.node_count(agent), terms=self.leases.terms(agent))
+
+    def unextended(self) -> dict[str, set[str]]:
+        """The agents whose real nodes may run jobs under a lease that is not extended, each with those nodes."""
+        lacking = (it for it in self._agents if self.leases.lacks_extension(it) and not self._simulates(it))
+        return {agent: self._agents[agent].nodes for agent in lacking}
+
+    def set_timers(self, lost_after_s: Mapping[str, float]) -> None:
+        if lost_after_s != self._lost_after_s:
+            self._lost_after_s = lost_after_s
+            self._pass_on_timers(self._agents)
+
     def require_agent(self, caller: Caller, agent: str) -> None:
         if entry := self._agents.get(agent):
-            caller.require_nodes(entry.nodes, self.facts[next(iter(entry.nodes))].simulated)
+            caller.require_nodes(entry.nodes, self._simulates(agent))
 
     def require_offer(self, caller: Caller, offer: Offer) -> None:
         self.require_agent(caller, offer.agent)
@@ -54,23 +80,23 @@ class NodeDirectory:
 
     def guarded(self, facts: Iterable[NodeFact], now_s: float) -> list[str]:
         """The real nodes whose jobs these facts would requeue, although the machines may still be running them."""
-        return [node for node, agent in self._nodes_losing_jobs(facts) if self._leases.may_run_jobs(agent, now_s)]
+        return [node for node, agent in self._nodes_losing_jobs(facts) if self.leases.may_run_jobs(agent, now_s)]
 
     def agents_losing_jobs(self, change: NodeFacts | None) -> set[str]:
         """The agents whose jobs this change may requeue. The ledger never requeues the jobs of a guarded node."""
         guarded = set(change.guarded if change else ())
         return {agent for node, agent in self._nodes_losing_jobs(change.facts if change else ()) if node not in guarded}
 
-    def renew(self, agent: str, now_s: float, *, leaving: bool = False) -> bool:
+    def renew(self, agent: str, now_s: float, follows: Following | None = None, *, leaving: bool = False) -> bool:
         """Renew the agent's lease, if it has one. True if the facts of its nodes are now out of date."""
         if agent not in self._agents:
             return False
-        self._leases.renew(agent, now_s, leaving=leaving)
+        self.leases.renew(agent, now_s, follows, leaving=leaving, simulated=self._simulates(agent))
         self._renewed_since_start.add(agent)
-        return self._leases.presence(agent) != self._agents[agent].presence
+        return self.leases.presence(agent) != self._agents[agent].presence
 
     def has_left_since(self, agent: str, time_s: float) -> bool:
-        return agent in self._agents and self._leases.has_left_since(agent, time_s)
+        return agent in self._agents and self.leases.has_left_since(agent, time_s)
 
     def offer(self, offer: Offer, version: int, now_s: float) -> list[NodeFact]:
         try:
@@ -116,26 +142,39 @@ class NodeDirectory:
 
     def expire(self, version: int, now_s: float) -> list[NodeFact]:
         """Let leases run out, and give new facts for the nodes whose presence differs from their agent's."""
-        self._leases.advance(now_s)
+        self.leases.advance(now_s)
         changes = []
         for agent, entry in self._agents.items():
-            if (presence := self._leases.presence(agent)) != entry.presence:
+            if (presence := self.leases.presence(agent)) != entry.presence:
                 changes += self._updated(entry.nodes, version=version, presence=presence)
         return changes
 
     def record(self, facts: Iterable[NodeFact], now_s: float) -> None:
+        agents = set()
         for fact in facts:
             old = self.facts.pop(fact.name, None)
+            agents |= {fact.agent, old and old.agent}
             if fact.spec:
                 self.facts[fact.name] = fact
             if fact.agent:
                 if fact.agent not in self._agents:
                     self._agents[fact.agent] = _AgentNodes(fact.presence)
-                    self._leases.grant(fact.agent, fact.presence, now_s)
+                    self.leases.grant(fact.agent, fact.presence, now_s)
                 self._agents[fact.agent].presence = fact.presence
                 self._agents[fact.agent].nodes.add(fact.name)
             if old and old.agent and old.agent != fact.agent:
                 self._remove_node(old.agent, fact.name)
+        self._pass_on_timers(self._agents.keys() & agents)
+
+    def _pass_on_timers(self, agents: Iterable[str]) -> None:
+        """An agent has one lease. If it simulates nodes of several shards, the longest `lostAfter` holds."""
+        if self._lost_after_s is not None:
+            for agent in agents:
+                shards = {spec.shard for node in self._agents[agent].nodes if (spec := self.facts[node].spec)}
+                self.leases.set_lost_after(agent, max(self._lost_after_s.get(it, LOST_AFTER_S) for it in shards))
+
+    def _simulates(self, agent: str) -> bool:
+        return self.facts[next(iter(self._agents[agent].nodes))].simulated
 
     def _nodes_losing_jobs(self, facts: Iterable[NodeFact]) -> Iterator[tuple[str, str]]:
         """The real nodes whose jobs these facts requeue, each with its agent."""
@@ -154,7 +193,7 @@ class NodeDirectory:
         self._agents[agent].nodes.remove(node)
         if not self._agents[agent].nodes:
             del self._agents[agent]
-            self._leases.revoke(agent)
+            self.leases.revoke(agent)
             self._renewed_since_start.discard(agent)
 
     def _may_take_over(self, current: NodeFact, offer: Offer, now_s: float) -> bool:
@@ -170,7 +209,7 @@ class NodeDirectory:
         return True
 
     def _has_live_agent(self, fact: NodeFact, now_s: float) -> bool:
-        return fact.agent is not None and self._leases.is_live(fact.agent, now_s)
+        return fact.agent is not None and self.leases.is_live(fact.agent, now_s)
 
     def _updated(self, names: set[str], **changed: object) -> list[NodeFact]:
         return [self.facts[name].model_copy(update=changed) for name in sorted(names)]

@@ -10,8 +10,11 @@ in three steps:
 After a crash or a lost reply, the unanswered change is pushed again before any other. So the two services differ only
 while the ledger is away.
 
-Heartbeats are answered from memory all the while, except for an agent whose jobs the unanswered change requeues. With a
-renewed lease, that agent could start a job just before the ledger gives it to another node.
+Heartbeats are answered all the while, except for an agent whose jobs the unanswered change requeues. With a renewed
+lease, that agent could start a job just before the ledger gives it to another node.
+
+A lease goes out only after a statement that began after its request arrived. That stores its length, and shows that
+this registry still led at that time. All the heartbeats that wait share one statement.
 """
 
 import asyncio
@@ -25,7 +28,7 @@ from apportion.callers import Caller
 from apportion.errors import ApportionError, BadInputError, UnavailableError
 from apportion.messages import Cordon, DeleteNodes, Effect, Receipt, Result, Uncordon
 from apportion_protocol import internal
-from apportion_protocol.node_messages import Heartbeat, Lease, NodeFact, NodeFacts, Offer, Order
+from apportion_protocol.node_messages import Following, Heartbeat, Lease, NodeFact, NodeFacts, Offer, Order
 from apportion_registry.directory import NodeDirectory
 from apportion_registry.store import NodeStore
 from apportion_registry.timers import Timers
@@ -46,7 +49,9 @@ class NodeEndpoints:
         self._changing = asyncio.Lock()
         self._ledger_has_all = False
         self._agents_losing_jobs = directory.agents_losing_jobs(store.unanswered)
-        self._confirmed_s = self._now_s()
+        self._using_store = asyncio.Lock()  # It takes one statement at a time.
+        self._saves_begun = self._last_save_done = 0
+        self._checked_at = asyncio.get_running_loop().time()
         # Nodes whose deletion went through after its caller was told to try again. That retry must succeed.
         self._deleted_late: set[str] = set()
 
@@ -66,15 +71,15 @@ class NodeEndpoints:
                     raise UnavailableError(str(refusal)) from None
                 raise
         if not self._directory.has_left_since(offer.agent, asked_s):
-            self._renew(offer.agent)
-        return Lease(nodes=self._directory.node_count(offer.agent))
+            self._renew(offer.agent, offer.follows)
+        return await self._stored_lease(offer.agent)
 
     async def heartbeat(self, caller: Caller, beat: Heartbeat) -> Lease:
         self._directory.require_agent(caller, beat.agent)
         # An agent that leaves hands its jobs back next, and they must not be placed on its nodes again.
-        if self._renew(beat.agent, leaving=beat.leaving) and beat.leaving:
+        if self._renew(beat.agent, beat.follows, leaving=beat.leaving) and beat.leaving:
             await self.update_presence()
-        return Lease(nodes=self._directory.node_count(beat.agent))
+        return await self._stored_lease(beat.agent)
 
     async def order(self, order: Order, caller: Caller, command: Uncordon) -> Receipt:
         names, reason = dict.fromkeys(command.nodes), command.reason if isinstance(command, Cordon) else None
@@ -93,14 +98,31 @@ class NodeEndpoints:
 
     async def update_presence(self) -> None:
         with suppress(UnavailableError):
-            await self._change(self._directory.expire)
+            await self._change(self._expire)
 
-    def _renew(self, agent: str, *, leaving: bool = False) -> bool:
-        if self._now_s() - self._confirmed_s > self._timers.leadership_trusted_s:
-            raise UnavailableError("the registry is not sure that it still leads; try again")
+    def _expire(self, version: int, now_s: float) -> list[NodeFact]:
+        """Silence counts only while the control plane is up: not while this is frozen, cut off or without a ledger."""
+        checked_before, self._checked_at = self._checked_at, asyncio.get_running_loop().time()
+        since_s = self._checked_at - checked_before
+        if since_s > self._timers.late_tick_s or not self._bus.is_connected():
+            self._directory.leases.overlook(since_s, now_s)
+        return self._directory.expire(version, now_s)
+
+    def _renew(self, agent: str, follows: Following | None, *, leaving: bool = False) -> bool:
         if agent in self._agents_losing_jobs:
             raise UnavailableError("the ledger has yet to requeue the jobs of this node; try again")
-        return self._directory.renew(agent, self._now_s(), leaving=leaving)
+        return self._directory.renew(agent, self._now_s(), follows, leaving=leaving)
+
+    async def _stored_lease(self, agent: str) -> Lease:
+        lease, leases, begun_before = self._directory.lease(agent), self._directory.leases, self._saves_begun
+        async with self._using_store:
+            if self._last_save_done <= begun_before:
+                self._saves_begun += 1
+                saving = dict(leases.unsaved)
+                await self._store.save_lease_lengths(saving)
+                leases.unsaved = {name: it for name, it in leases.unsaved.items() if saving.get(name) != it}
+                self._last_save_done = self._saves_begun
+        return lease
 
     async def _change(
         self, make_facts: _MakeFacts, action: tuple[str, Effect] | None = None, *, force: bool = False
@@ -111,15 +133,13 @@ class NodeEndpoints:
         except TimeoutError:
             raise UnavailableError("the registry is waiting for the ledger; try again") from None
         try:
-            if (asked_s := self._now_s()) - self._confirmed_s > self._timers.leadership_trusted_s / 10:
-                await self._store.confirm_leadership()
-                self._confirmed_s = asked_s
             await self._reconcile()
             if facts := make_facts(self._store.version + 1, self._now_s()):
                 guarded = [] if force else self._directory.guarded(facts, self._now_s())
                 change = NodeFacts(facts=facts, guarded=guarded, action=action)
                 self._agents_losing_jobs = self._directory.agents_losing_jobs(change)
-                await self._store.begin(change)
+                async with self._using_store:
+                    await self._store.begin(change)
                 await self._push_and_record(change)
         finally:
             self._changing.release()
@@ -140,10 +160,12 @@ class NodeEndpoints:
         try:
             await self._push(change)
         except BadInputError:
-            await self._store.discard()
+            async with self._using_store:
+                await self._store.discard()
             self._agents_losing_jobs = set()
             raise
-        await self._store.accept()
+        async with self._using_store:
+            await self._store.accept()
         self._agents_losing_jobs = set()
         self._directory.record(change.facts, self._now_s())
         counts = Counter(fact.presence if fact.spec else "deleted" for fact in change.facts)

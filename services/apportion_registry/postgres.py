@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Self
 
-from apportion_protocol.node_messages import NodeFact, NodeFacts
+from apportion_protocol.node_messages import EXTENSION_S, LOST_AFTER_S, NodeFact, NodeFacts
+from apportion_registry.leases import Lengths
 from apportion_registry.store import Stores
 from apportion_runtime import database
 from apportion_runtime.buckets import GPU_HOUR, Buckets, Level, span
@@ -27,6 +28,17 @@ _ACCEPT = """
     ON CONFLICT (name) DO UPDATE SET (version, spec, agent, simulated, presence, status) =
         (excluded.version, excluded.spec, excluded.agent, excluded.simulated, excluded.presence, excluded.status)
 """
+_SAVE_LENGTHS = """
+    INSERT INTO leases SELECT * FROM unnest($1::text[], $2::float8[], $3::float8[])
+    ON CONFLICT (agent) DO UPDATE SET (lost_after_s, longest_s) = (excluded.lost_after_s, excluded.longest_s)
+"""
+# A backup knows nothing of the extensions that were granted after it, so `restore` leaves an empty table as a sign.
+_AFTER_A_RESTORE = f"""
+    INSERT INTO leases SELECT DISTINCT agent, {LOST_AFTER_S}, {LOST_AFTER_S + EXTENSION_S} FROM nodes
+    WHERE agent IS NOT NULL AND NOT simulated
+    ON CONFLICT (agent) DO UPDATE SET longest_s = greatest(leases.longest_s, leases.lost_after_s + {EXTENSION_S});
+    DROP TABLE restored
+"""
 _GPU_HOURS = f"""
     SELECT queue, sum(measured) / {GPU_HOUR}, sum(busy) / {GPU_HOUR} FROM usage
     WHERE step_ms = $1 AND start_ms >= $2 GROUP BY queue
@@ -41,6 +53,8 @@ class PostgresNodeStore:
 
     @classmethod
     async def open(cls, connection: Connection) -> Self:
+        if await connection.fetchval("SELECT to_regclass('restored')"):
+            await connection.execute(_AFTER_A_RESTORE)
         [(version, facts)] = await connection.fetch("SELECT version, facts FROM push")
         return cls(connection, version, NodeFacts.model_validate_json(facts) if facts else None)
 
@@ -50,9 +64,16 @@ class PostgresNodeStore:
     async def facts(self) -> list[NodeFact]:
         return NodeFacts.model_validate_json(await self._connection.fetchval(_ALL_FACTS)).facts
 
-    async def confirm_leadership(self) -> None:
+    async def lease_lengths(self) -> dict[str, Lengths]:
+        rows = await self._connection.fetch("SELECT agent, lost_after_s, longest_s FROM leases")
+        return {agent: Lengths(*lengths) for agent, *lengths in rows}
+
+    async def save_lease_lengths(self, lengths: Mapping[str, Lengths]) -> None:
         """The leader's lock belongs to the connection, so any statement fails once the lock is lost."""
-        await self._connection.execute("SELECT")
+        if lengths:
+            await self._connection.execute(_SAVE_LENGTHS, list(lengths), *zip(*lengths.values(), strict=True))
+        else:
+            await self._connection.execute("SELECT")
 
     async def begin(self, change: NodeFacts) -> None:
         await self._connection.execute("UPDATE push SET version = version + 1, facts = $1", change.model_dump_json())

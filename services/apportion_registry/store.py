@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from apportion_protocol.node_messages import NodeFact, NodeFacts
+from apportion_registry.leases import Lengths
 from apportion_runtime.buckets import Level
 from apportion_runtime.clock import Clock
 
@@ -23,8 +24,11 @@ class NodeStore(Protocol):
     async def facts(self) -> list[NodeFact]:
         """In the order of their names."""
 
-    async def confirm_leadership(self) -> None:
-        """Raises if another registry has taken over."""
+    async def lease_lengths(self) -> dict[str, Lengths]:
+        """By agent, for those that have ever had any but the default."""
+
+    async def save_lease_lengths(self, lengths: Mapping[str, Lengths]) -> None:
+        """Raises if another registry has taken over, even if there are none to save."""
 
     async def begin(self, change: NodeFacts) -> None:
         """Store a change as unanswered. Its facts carry the next version."""

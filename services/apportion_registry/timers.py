@@ -1,19 +1,19 @@
-"""The registry's lengths of time."""
+"""The registry's lengths of time. Those of a lease are in its `Terms`."""
 
 from dataclasses import dataclass
 
-from apportion_protocol.node_messages import LOST_AFTER_S, SILENT_AFTER_S
+from apportion_protocol.node_messages import SILENT_AFTER_S
 
 
 @dataclass(frozen=True)
 class Timers:
     tick_s: float = 0.5  # How often leases are checked.
-    silent_after_s: float = SILENT_AFTER_S
-    lost_after_s: float = LOST_AFTER_S
+    late_tick_s: float = 2  # A check that comes this long after the last shows that the registry was held up.
+    silent_after_s: float = SILENT_AFTER_S  # Or less, under a short `lostAfter`.
+    ask_for_timers_every_s: float = 1
     max_wait_s: float = 10  # How long a change waits for the ones before it.
-    # Leases are renewed only this long after Postgres last confirmed that the process leads. After a longer freeze it
-    # may have a successor, which has already declared an agent lost.
-    leadership_trusted_s: float = 30
+    max_extending_s: float = 5  # How long a registry that is told to stop waits for the agents' next heartbeats.
+    extending_poll_s: float = 0.05
     write_utilisation_every_s: float = 60
 
 

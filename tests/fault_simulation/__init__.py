@@ -10,7 +10,8 @@ Nothing is patched. The services are passed these stand-ins:
     clock.py      virtual time, and an event loop for each process, which can be frozen or killed
     network.py    NATS, whose messages can be lost, repeated and delayed
     postgres.py   connections and leaders' locks, which can be lost
-    stores.py     the ledger's and the registry's tables
+    stores.py     the ledger's tables
+    registry_store.py   the registry's
     machines.py   the nodes, and the jobs' processes
 
 These drive a run:
@@ -31,5 +32,6 @@ And checkers/ judges it, with a model of its own:
     checker.py    calls those, and checks that all work finishes once the faults stop
 
 What a seed does changes with the services' timing and with the generators, so do not keep a seed as a regression test.
-Write its cluster to regressions/, and script its fault in test_regressions.py.
+Write its cluster to regressions/, and script its fault in test_regressions.py. test_outages.py has such a script for
+each rule of the leases.
 """

@@ -13,6 +13,7 @@ from msgspec import json
 from apportion import subjects
 from apportion.callers import OWNER
 from apportion.errors import ApportionError, BadInputError
+from apportion_protocol.node_messages import EXTENSION_S
 from tests.fault_simulation.checkers.checker import Checker
 from tests.fault_simulation.clock import Clock, Process
 from tests.fault_simulation.faults import Faults
@@ -20,7 +21,8 @@ from tests.fault_simulation.hosts import Host
 from tests.fault_simulation.machines import Machine
 from tests.fault_simulation.network import MAX_DELAY_S, Bus, Network
 from tests.fault_simulation.postgres import Postgres
-from tests.fault_simulation.stores import LedgerTables, RegistryTables
+from tests.fault_simulation.registry_store import RegistryTables
+from tests.fault_simulation.stores import LedgerTables
 from tests.fault_simulation.workload import Command, Workload
 
 _STANDBY_CHANCES = {"ledger": 0.7, "registry": 0.5, "placement": 0.2, "preemption": 0.2}
@@ -57,6 +59,17 @@ class Cluster:
         self._start_hosts(standbys=())
         return self._run()
 
+    def run_through(self, outage, at_s, length_s):
+        """With this one fault, which must interrupt no job."""
+        self.checker.outside.allows_interruptions = False
+        self.clock.after(at_s, getattr(self.faults, outage), length_s)
+        self.clock.after(at_s + length_s, self.checker.outside.count_survivors, self.machines)
+        self.faults.end_s = at_s + length_s
+        return self.run_scripted()
+
+    def add_standby(self, role):
+        self.hosts[f"{role} 2"] = Host(self, role, f"{role} 2")
+
     def trace(self, *what):
         self.history.append((round(self.clock.now, 6), *what))
 
@@ -66,8 +79,9 @@ class Cluster:
 
     def _start_hosts(self, standbys):
         for role in _STANDBY_CHANCES:
-            for name in [role, f"{role} 2"] if role in standbys else [role]:
-                self.hosts[name] = Host(self, role, name)
+            self.hosts[role] = Host(self, role, role)
+            if role in standbys:
+                self.add_standby(role)
         self.hosts |= {machine.name: Host(self, "agent", machine.name, machine) for machine in self.machines}
 
     def _run(self):
@@ -110,8 +124,9 @@ class Cluster:
         faults_ended_s = clock.now
         for name in [name for name in model.nodes if any(name in it.body.get("nodes", ()) for it in commands)]:
             await self._send(Command(0, subjects.UNCORDON, {"nodes": [name]}))  # A late copy may have cordoned it.
-        while (wrong := checker.wrong_nodes()) or model.attempts or model.could_start():
-            is_late = wrong and clock.now > faults_ended_s + _NODES_SETTLE_WITHIN_S
+        while (wrong := checker.wrong_nodes()) or model.attempts or model.could_start() or self._given_up():
+            waited_s = clock.now - faults_ended_s - _NODES_SETTLE_WITHIN_S
+            is_late = any(waited_s > EXTENSION_S * self._has_extension_out(name) for name in wrong)
             checker.check(not is_late, "node", f"the ledger is wrong about {wrong} for good")
             checker.check(clock.now < _WORK_ENDS_WITHIN_S, "liveness", f"{model.could_start()} never finish")
             checker.check_progress(faults_ended_s)
@@ -119,6 +134,15 @@ class Cluster:
         await self._send(Command(0, subjects.CANCEL, {"jobs": [it.name for it in model.jobs.values()]}))
         checker.check_nothing_is_left()
         self.tally["simulated seconds"] += round(clock.now)
+
+    def _has_extension_out(self, node):
+        """Whether an agent that will never be heard again was sent an extension, so that its node must wait for it."""
+        [machine] = [it for it in self.machines if it.name == node]
+        silent = machine.identities if machine.is_gone else machine.identities[:-1]
+        return any(self.registry_tables.lengths.get(it, (0, 0))[1] > EXTENSION_S for it in silent)
+
+    def _given_up(self):
+        return [run for machine in self.machines for run in machine.runs.values() if run.is_given_up]
 
     async def _send(self, command):
         """Like the real client, it repeats the command under the same key until it is answered."""

@@ -9,7 +9,8 @@ from tests.fault_simulation.workload import FAULTY_S
 
 _COMMON = "crash", "freeze", "partition", "interrupt_a_write", "lose_node_at_launch"
 _OF_SERVERS = "stop_nats", "restart_postgres", "lose_lock"
-_OF_NODES = "lose_power", "lose_machine", "restart_agent", "reinstall", "shrink", "add_pressure"
+_OF_NODES = "lose_power", "lose_machine", "restart_agent", "reinstall", "shrink", "add_pressure", "upgrade_agent"
+_OF_THE_HEAD = "stop_head", "stop_head", "stop_registry", "kill_head", "freeze_head"
 
 
 class Faults:
@@ -26,9 +27,11 @@ class Faults:
         cluster, random = self._cluster, self._random
         cluster.network.rates = FaultRates(*(self._pick([0, 0, 0.02, 0.1]) for _ in FaultRates._fields))
         cluster.postgres.slow_share = self._pick([0, 0, 0.1])
-        kinds = only or random.sample([*_COMMON * 2, *_OF_SERVERS, *_OF_NODES], random.randint(1, 6))
+        kinds = only or random.sample([*_COMMON * 2, *_OF_SERVERS, *_OF_NODES, *_OF_THE_HEAD], random.randint(1, 6))
+        for machine in cluster.machines if "upgrade_agent" in kinds else ():
+            machine.has_older_agent = True
         for _ in range(random.randint(1, 10)):
-            self._clock.after(random.uniform(0, FAULTY_S), getattr(self, f"_{self._pick(kinds)}"))
+            self._clock.after(random.uniform(0, FAULTY_S), getattr(self, self._pick(kinds)))
         self._clock.after(FAULTY_S, self._stop)
         self.end_s = FAULTY_S
         self._depose_unhealthy_leaders()
@@ -57,12 +60,12 @@ class Faults:
             return hosts[leader.process.name]
         return self._pick([host for host in hosts.values() if host.role == role])
 
-    def _crash(self, host=None, length_s=None):
+    def crash(self, host=None, length_s=None):
         host = host or self._pick_host()
         if host.kill(self._duration(length_s)):
             self._record(f"{host.role} crashed")
 
-    def _freeze(self, host=None, length_s=None):
+    def freeze(self, host=None, length_s=None):
         host = host or self._pick_host()
         if (process := host.process).is_dead or process.is_frozen:
             return
@@ -84,7 +87,7 @@ class Faults:
     def _is_healthy(self, process):
         return not process.is_frozen and not self._cluster.network.is_cut(process)
 
-    def _lose_lock(self):
+    def lose_lock(self):
         """As behind a connection pooler. The leader goes on, and only its epoch keeps it from committing."""
         postgres = self._cluster.postgres
 
@@ -96,46 +99,97 @@ class Faults:
 
         return unlock() if self._pick([True, False]) else postgres.write_faults["ledger"].append((True, unlock))
 
-    def _partition(self, host=None, length_s=None):
+    def partition(self, host=None, length_s=None):
         self._cut((host or self._pick_host()).name, self._duration(length_s))
         self._record("partition")
 
-    def _stop_nats(self):
-        self._cut("nats", self._duration())
+    def stop_nats(self, length_s=None):
+        self._cut("nats", self._duration(length_s))
         self._record("NATS down")
 
     def _cut(self, name, length_s):
         cut_until = self._cluster.network.cut_until
         cut_until[name] = max(cut_until[name], self._clock.now + length_s)
 
-    def _restart_postgres(self):
+    def restart_postgres(self, length_s=None):
         postgres = self._cluster.postgres
-        postgres.down_until_s = max(postgres.down_until_s, self._clock.now + self._duration())
+        postgres.down_until_s = max(postgres.down_until_s, self._clock.now + self._duration(length_s))
         for connection in postgres.connections.copy():
             connection.close()
         self._record("Postgres down")
 
-    def _lose_node_at_launch(self):
+    def stop_head(self, length_s=None):
+        """As a reboot: the registries are told to stop, and all else goes once they have."""
+        length_s = length_s or self._outage_s()
+        stopping = {it for it in self._cluster.hosts.values() if it.role == "registry"}
+
+        def has_stopped(host):
+            stopping.remove(host)
+            if not stopping:
+                self._take_head_away(length_s)
+
+        for host in [it for it in self._cluster.hosts.values() if it in stopping]:
+            host.stop(False, self._duration(length_s), partial(has_stopped, host))
+        self._record("head stopped in order")
+
+    def stop_registry(self):
+        """A standby may take over. A node may be cut off while the leases are extended, or soon after."""
+        self._pick_host("registry").stop(False, self._duration())
+        self._cut_off_a_node_soon(30)
+        self._record("registry stopped in order")
+
+    def kill_head(self, length_s=None):
+        self._take_head_away(length_s or self._outage_s())
+        self._record("head killed")
+
+    def freeze_head(self, length_s=None):
+        length_s = length_s or self._duration()
+        self._cut("nats", length_s)
+        for host in self._head():
+            self.freeze(host, length_s)
+        self._record("head frozen")
+
+    def _outage_s(self):
+        """A node may miss the outage's beginning, or its end."""
+        length_s = self._pick([15, 130, 200, 400])
+        self._cut_off_a_node_soon(length_s + 30)
+        return length_s
+
+    def _cut_off_a_node_soon(self, within_s):
+        if self._pick([True, False]):
+            at_s = self._duration(self._random.uniform(0.1, within_s))
+            self._clock.after(at_s, self.partition, self._pick_host("agent"), self._pick([50, 250, 400]))
+
+    def _take_head_away(self, length_s):
+        for host in self._head():
+            host.kill(length_s)
+        self.stop_nats(length_s)
+        self.restart_postgres(length_s)
+
+    def _head(self):
+        return [host for host in self._cluster.hosts.values() if host.role != "agent"]
+
+    def lose_node_at_launch(self):
         self._waits_for_launch = True
 
     def launch_is_read(self, node):
-        """After `_lose_node_at_launch`: with a launch on its way, take the node away until about when it is lost.
+        """After `lose_node_at_launch`: with a launch on its way, take the node away until about when it is lost.
 
         Around then, the ledger or the registry may be away too, and a deposed registry may wake.
         """
         if self._waits_for_launch:
             self._waits_for_launch, uniform = False, self._random.uniform
-            faults = [self._partition, self._crash, self._freeze]
+            faults = [self.partition, self.crash, self.freeze]
             self._pick(faults)(self._cluster.hosts[node], uniform(175, 205))
             role, fault = self._pick(["ledger", "ledger", "registry"]), self._pick([*faults, None])
             for host in self._cluster.hosts.values():
                 if fault and host.role == role:
                     self._clock.after(self._duration(uniform(150, 190)), fault, host, uniform(30, 70))
             if self._pick([False, False, True]):
-                self._freeze(self._pick_host("registry"), uniform(180, 220))
+                self.freeze(self._pick_host("registry"), uniform(180, 220))
             self._record("node away with a launch on its way")
 
-    def _interrupt_a_write(self):
+    def interrupt_a_write(self):
         schema, is_before = self._pick(["ledger", "ledger", "registry"]), self._pick([True, False])
         fault = partial(self._interrupt, self._pick(["cut", "crash", "freeze"]), is_before)
         self._cluster.postgres.write_faults[schema].append((is_before, fault))
@@ -143,34 +197,41 @@ class Faults:
     def _interrupt(self, how, is_before, connection):
         host = self._cluster.hosts[connection.process.name]
         if how == "freeze":
-            return self._freeze(host)
+            return self.freeze(host)
         self._record(f"unclear commit, {'not ' * is_before}made")
-        return connection.close() if how == "cut" else self._crash(host)
+        return connection.close() if how == "cut" else self.crash(host)
 
-    def _lose_power(self):
+    def lose_power(self):
         host = self._pick_host("agent")
         host.kill(self._duration())
         host.machine.lose_power()
         self._record("machine restarted")
 
-    def _lose_machine(self):
+    def lose_machine(self):
         if not any(it.is_gone for it in self._cluster.machines):
             host = self._pick_host("agent")
             host.machine.is_gone = True
             host.kill(None)
             self._record("machine gone for good")
 
-    def _restart_agent(self):
+    def restart_agent(self):
         self._pick_host("agent").stop(hands_back=self._pick([True, False]), away_s=self._duration())
         self._record("agent stopped cleanly")
 
-    def _reinstall(self):
+    def upgrade_agent(self, host=None, length_s=None):
+        """Its jobs keep the shims of the earlier release."""
+        host = host or self._pick_host("agent")
+        host.machine.has_older_agent = False
+        host.stop(hands_back=False, away_s=self._duration(length_s))
+        self._record("agent upgraded")
+
+    def reinstall(self):
         host = self._pick_host("agent")
         if host.kill(self._duration()):
             host.machine.reinstall()
             self._record("agent lost its folder")
 
-    def _shrink(self):
+    def shrink(self):
         machine = self._pick(self._cluster.machines)
         first, name = machine.first_spec, self._pick(["gpu", "gpu", "cpu", "memory"])
         least = first.get("sharedCpu", {}).get("cores", 0) * (name == "cpu")
@@ -179,7 +240,7 @@ class Faults:
             self._clock.after(self._duration(), machine.change_to, first)
         self._record("node shrank")
 
-    def _add_pressure(self):
+    def add_pressure(self):
         machine = self._pick(self._cluster.machines)
         machine.change_to(machine.spec, ("its memory is nearly used up",))
         self._clock.after(self._duration(), lambda: machine.change_to(machine.spec))

@@ -16,6 +16,7 @@ from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_ledger.core import Core, Options
 from apportion_placement import service as placement
 from apportion_preemption import service as preemption
+from apportion_protocol.node_messages import Terms
 from apportion_registry import service as registry
 from apportion_registry.store import Stores
 from apportion_registry.timers import Timers as RegistryTimers
@@ -23,17 +24,27 @@ from tests.fault_simulation.checkers.hooks import LedgerHooks
 from tests.fault_simulation.clock import Process
 from tests.fault_simulation.machines import Driver
 from tests.fault_simulation.network import Bus
-from tests.fault_simulation.stores import MemoryLedgerStore, MemoryNodeStore, NoUtilisation
+from tests.fault_simulation.registry_store import MemoryNodeStore, NoUtilisation
+from tests.fault_simulation.stores import MemoryLedgerStore
 
 _RESTART_DELAY_S = 5
 # Polling is slower than in the product, or it would take nearly all of a run. The timers that a guarantee depends on
 # (a node's lease, the loss of a node, grace periods, backoffs and timeouts) are the product's.
 _LEDGER_OPTIONS = Options(heads_every_s=15, proposer_lease_s=35, max_quick_read_us=inf)
-_REGISTRY_TIMERS = RegistryTimers(tick_s=5, silent_after_s=40)
+_REGISTRY_TIMERS = RegistryTimers(
+    tick_s=5, late_tick_s=20, silent_after_s=40, ask_for_timers_every_s=20, max_extending_s=25, extending_poll_s=1
+)
 _FOLLOWING = {"ask_again_after_s": 5, "renew_lease_every_s": 15, "request_lease_every_s": 15}
 _PLACEMENT_TIMERS = placement.Timers(**_FOLLOWING, replan_after_s=5)
 _PREEMPTION_TIMERS = preemption.Timers(**_FOLLOWING, tick_s=15)
 _AGENT_TIMERS = AgentTimers(heartbeat_s=10, sync_s=20, retry_s=4, sampler_tick_s=60)
+
+
+class OlderAgent(Agent):
+    """As an agent of an earlier release, it knows nothing of terms."""
+
+    def _renew(self, _terms, asked_s, terms_then):
+        super()._renew(Terms(), asked_s, terms_then)
 
 
 class Host:
@@ -55,12 +66,13 @@ class Host:
             self._cluster.clock.after(away_s, self._start)
         return True
 
-    def stop(self, hands_back, away_s):
-        """As SIGTERM does."""
-        if not self.process.is_dead:
-            process, self._hands_back = self.process, hands_back
-            self._main.add_done_callback(lambda _: self.process is process and self.kill(away_s))
-            process.call_soon(self._main.cancel)
+    def stop(self, hands_back, away_s, then=lambda: None):
+        """As SIGTERM does. `then` is called once it has ended."""
+        if self.process.is_dead:
+            return then()
+        process, self._hands_back = self.process, hands_back
+        self._main.add_done_callback(lambda _: (self.process is process and self.kill(away_s), then()))
+        return process.call_soon(self._main.cancel)
 
     def _start(self):
         if not (self.machine and self.machine.is_gone):
@@ -118,7 +130,8 @@ class Host:
         driver, reconciler = Driver(data_dir, self.process), Reconciler(data_dir.agent, adopts=False)
         for allocation, rendezvous in driver.recover().items():
             reconciler.started(machine.name, allocation, rendezvous)
-        agent = Agent(bus, machine.offer(), reconciler, driver, UtilisationSampler(), clock, _AGENT_TIMERS)
+        kind = OlderAgent if driver.is_older else Agent
+        agent = kind(bus, machine.offer(), reconciler, driver, UtilisationSampler(), clock, _AGENT_TIMERS)
         try:
             await agent.join()
             await agent.run(f"agent.{machine.name}", current_offer=machine.offer)

@@ -4,10 +4,11 @@ import asyncio
 import signal
 
 from apportion.cluster import Node
-from apportion_agent.shim.main import ABANDON_GRACE_S, FENCE_GRACE_S
+from apportion_agent.shim.main import ABANDON_GRACE_S
 from apportion_protocol.node_messages import Condition, Offer, Report
 
 _TERMINATED, _KILLED, _TIMED_OUT = 128 + signal.SIGTERM, 128 + signal.SIGKILL, 124
+_OLDER_FENCE_GRACE_S = 30
 
 
 class Machine:
@@ -17,15 +18,19 @@ class Machine:
         self.clock, self.name, self.behaviours = clock, spec["name"], behaviours
         self.checker, self.tally = checker, tally
         self.first_spec = spec
-        self.runs, self.pressure, self._installs = {}, (), 0
-        self.is_gone = False
+        self.runs, self.pressure, self.identities = {}, (), []
+        self.is_gone = self.has_older_agent = False
         self.reinstall()
         self.change_to(spec)
 
     def reinstall(self):
-        """The next agent has a new identity, and knows nothing of what runs."""
-        self._installs += 1
-        self.data_dir = DataDir(self, f"{self.name}-{self._installs}")
+        """The next agent has a new identity, and knows nothing of what runs. No lease would stop a job that keeps
+        running, so those end here, as docs/faults.md asks of the admin.
+        """
+        for run in [it for it in self.runs.values() if it.keeps_running]:
+            run.vanish()
+        self.identities.append(f"{self.name}-{len(self.identities) + 1}")
+        self.data_dir = DataDir(self, self.identities[-1])
         self._offer = None
 
     def change_to(self, spec, pressure=()):
@@ -48,10 +53,10 @@ class DataDir:
     def __init__(self, machine, agent):
         self.machine, self.agent, self.attempts = machine, agent, {}
         self.on_end = lambda run: None
-        self._lease_until_s, self._lease_timer = 0, None
+        self._lease_until_s, self.kill_by_s, self._lease_timer = 0, 0, None
 
-    def renew(self, until_s):
-        self._lease_until_s = until_s
+    def renew(self, until_s, kill_by_s):
+        self._lease_until_s, self.kill_by_s = until_s, kill_by_s
         self.watch_lease()
 
     def watch_lease(self):
@@ -62,18 +67,20 @@ class DataDir:
         self._lease_timer = clock.after(max(self._lease_until_s - clock.now, 0) + 0.9, self.fence)
 
     def fence(self):
-        grace_s = max(self._lease_until_s + FENCE_GRACE_S - self.machine.clock.now, 0)
         for run in self.attempts.values():
-            if run.is_alive:
+            if run.is_alive and not run.keeps_running:
+                kill_by_s = self._lease_until_s + _OLDER_FENCE_GRACE_S if run.has_older_shim else self.kill_by_s
                 self.machine.tally["fault: node fenced itself"] += 1
-                run.stop("lost", "its node was out of touch", grace_s)
+                self.machine.clock.guarded(self.machine.checker.process_is_fenced, run)
+                run.stop("lost", "its node was out of touch", max(kill_by_s - self.machine.clock.now, 0))
 
 
 class Run:
-    def __init__(self, data_dir, allocation, launch):
+    def __init__(self, data_dir, allocation, launch, has_older_shim):
         self.data_dir, self.machine, self.allocation, self.launch = data_dir, data_dir.machine, allocation, launch
+        self.has_older_shim, self.keeps_running = has_older_shim, launch.terms.keeps_running and not has_older_shim
         self.is_alive, self.has_finished, self.report = True, False, None
-        self._has_timed_out = False
+        self._has_timed_out = self.is_given_up = False
         self._behaviour, self._ending, clock = self.machine.behaviours[launch.job], None, self.machine.clock
         clock.guarded(self.machine.checker.process_starts, self)
         self.machine.runs[allocation] = self
@@ -124,22 +131,27 @@ class Driver:
     """Stands for `apportion_agent.drivers.processes.ProcessDriver`."""
 
     def __init__(self, data_dir, process):
-        self._data_dir, self._process = data_dir, process
+        self._data_dir, self._process, self.is_older = data_dir, process, data_dir.machine.has_older_agent
         self._ended, self._some_ended = [run for run in data_dir.attempts.values() if run.report], asyncio.Event()
         data_dir.on_end = self._on_end
+
+    @property
+    def has_fixed_grace(self):
+        return any(run.is_alive and run.has_older_shim for run in self._data_dir.attempts.values())
 
     def recover(self):
         return {allocation: _rendezvous(run) for allocation, run in self._data_dir.attempts.items()}
 
     def start(self, allocation, launch):
         self._process.require_alive()
-        run = self._data_dir.attempts[allocation] = Run(self._data_dir, allocation, launch)
+        run = self._data_dir.attempts[allocation] = Run(self._data_dir, allocation, launch, self.is_older)
         self._data_dir.watch_lease()
         return _rendezvous(run)
 
-    def stop(self, allocation):
+    def stop(self, allocation, *, is_orphan=False):
         self._process.require_alive()
-        self._data_dir.attempts[allocation].stop()
+        how = ("lost", "the cluster has given it up", ABANDON_GRACE_S) if is_orphan else ()
+        self._data_dir.attempts[allocation].stop(*how)
 
     def abandon(self):
         self._process.require_alive()
@@ -150,9 +162,9 @@ class Driver:
         self._process.require_alive()
         self._data_dir.attempts.pop(allocation, None)
 
-    def renew(self, until_s):
+    def renew(self, until_s, kill_by_s):
         self._process.require_alive()
-        self._data_dir.renew(until_s)
+        self._data_dir.renew(until_s, kill_by_s)
 
     async def next_ends(self):
         while not self._ended:

@@ -20,13 +20,17 @@ class FaultRates(NamedTuple):
 
 
 class Network:
-    """A test may set `scripted_delays` to choose the delays of some requests. It returns None for the others."""
+    """A test may set `scripted_delays` to choose the delays of some requests. It returns None for the others.
+
+    It may also set `loses_reply`, and add a sender and a server to `cannot_reach`.
+    """
 
     def __init__(self, clock, seed, tally):
         self.clock, self.rates, self.tally = clock, FaultRates(), tally
         self.subscribers = defaultdict(list)
         self.cut_until = defaultdict(float)  # By host. The server's own is "nats".
         self.scripted_delays = lambda sender, subject, message: None
+        self.loses_reply, self.cannot_reach = lambda subject: False, set()
         self._seed, self._links = seed, {}
 
     def link(self, *ends):
@@ -136,6 +140,8 @@ class Bus:
             there, back = network.draw_delays(link), network.draw_delays(link)
             if (scripted := network.scripted_delays(self.process.name, subject, message)) is not None:
                 there = scripted
+            there = [] if (self.process.name, server.process.name) in network.cannot_reach else there
+            back = [] if network.loses_reply(subject) else back
 
             def respond(outcome, server=server, back=back):
                 network.send(_Link(None), back, server, self, settle, answer, outcome)

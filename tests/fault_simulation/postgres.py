@@ -10,7 +10,7 @@ from typing import NamedTuple
 from apportion.errors import UnavailableError
 from tests.fault_simulation.clock import settle
 
-_WRITES = "commit", "begin", "accept", "discard"
+_WRITES = "commit", "begin", "accept", "discard", "save_lease_lengths"
 
 
 class Statement(NamedTuple):
@@ -19,6 +19,11 @@ class Statement(NamedTuple):
     name: str
     arguments: tuple
     run: Callable
+
+
+def _writes(statement):
+    """Most saves of the leases' lengths have none to save."""
+    return statement.name in _WRITES and statement.arguments != ({},)
 
 
 class Postgres:
@@ -104,7 +109,7 @@ class Connection:
 
     def _run(self, statement, answer):
         postgres = self._postgres
-        faults = postgres.write_faults[self.schema] if self.is_open and statement.name in _WRITES else ()
+        faults = postgres.write_faults[self.schema] if self.is_open and _writes(statement) else ()
         is_before, fault = faults.pop() if faults else (False, None)
         if is_before and (delay_s := fault(self)):
             return postgres.clock.after(delay_s, self._run, statement, answer)

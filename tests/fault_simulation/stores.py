@@ -1,4 +1,4 @@
-"""The ledger's `Store` and the registry's `NodeStore`, in memory. test_stores.py compares them with the real ones.
+"""The ledger's `Store`, in memory. test_stores.py compares it, and the registry's, with the real ones.
 
 The tables outlive every process. A store belongs to one leader, and reaches them through a connection that can fail.
 """
@@ -15,7 +15,6 @@ from apportion.errors import UnavailableError
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.rows import StoredJob
 from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, Store, StoredSpec
-from apportion_registry.store import NodeStore, UtilisationStore
 from tests.fault_simulation.postgres import Statement
 from tests.support.checker.plan_checker import require
 
@@ -211,63 +210,3 @@ class MemoryLedgerStore(Store):
     def _require_lead(self, is_commit=False):
         if self._epoch != self._tables.epoch or (is_commit and self._serial != self._tables.serial):
             raise UnavailableError("another ledger has taken over")
-
-
-class RegistryTables:
-    def __init__(self):
-        self.version, self.unanswered, self.nodes = 0, None, {}
-
-    def read_push(self):
-        return self.version, self.unanswered
-
-    def facts(self):
-        return [self.nodes[name] for name in sorted(self.nodes)]
-
-    def begin(self, change):
-        self.version, self.unanswered = self.version + 1, change
-
-    def accept(self):
-        pushed = {it.name: it for it in self.unanswered.facts} if self.unanswered else {}
-        self.nodes = {name: it for name, it in (self.nodes | pushed).items() if it.spec}
-        self.unanswered = None
-
-    def discard(self):
-        self.unanswered = None
-
-
-class MemoryNodeStore(NodeStore):
-    """`version` and `unanswered` change only once the server's answer has arrived, as in the real one."""
-
-    def __init__(self, connection, tables, version, unanswered):
-        self._connection, self._tables, self.version, self.unanswered = connection, tables, version, unanswered
-
-    @classmethod
-    async def open(cls, connection, tables):
-        return cls(connection, tables, *await connection.execute(Statement("open", (), tables.read_push)))
-
-    def is_closed(self):
-        return self._connection.is_closed()
-
-    @_on_server
-    def facts(self):
-        return self._tables.facts()
-
-    @_on_server
-    def confirm_leadership(self):
-        pass
-
-    async def begin(self, change):
-        await self._connection.execute(Statement("begin", (change,), self._tables.begin))
-        self.version, self.unanswered = self.version + 1, change
-
-    async def accept(self):
-        await self._connection.execute(Statement("accept", (), self._tables.accept))
-        self.unanswered = None
-
-    async def discard(self):
-        await self._connection.execute(Statement("discard", (), self._tables.discard))
-        self.unanswered = None
-
-
-class NoUtilisation(UtilisationStore):
-    """The simulated agents measure nothing, so the interface's empty methods are enough."""

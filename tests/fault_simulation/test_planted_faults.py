@@ -15,6 +15,7 @@ from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.standing import StandingEntries
+from apportion_protocol.node_messages import Terms
 from apportion_registry.directory import NodeDirectory
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.stores import MemoryLedgerStore
@@ -57,7 +58,7 @@ def acknowledging_before_the_commit(patch):
 
 
 def a_lease_that_never_ends(patch):
-    patch.setattr(agent, "SELF_FENCE_AFTER_S", 10**9)
+    patch.setattr(Terms, "stop_after_s", 10**9)
 
 
 def renewing_the_lease_of_a_node_that_is_being_lost(patch):
@@ -65,17 +66,11 @@ def renewing_the_lease_of_a_node_that_is_being_lost(patch):
 
 
 def acting_on_an_answer_from_before_a_freeze(patch):
-    leases = {}
-
-    @around(patch, agent.Agent, "_sync")
-    def _(sync, self):
-        leases[self], self._lease_until_s = self._lease_until_s, inf
-        return sync(self)
-
     @around(patch, agent.Agent, "_ask")
-    def _(ask, self, *arguments):
-        self._lease_until_s = leases.pop(self, self._lease_until_s)
-        return ask(self, *arguments)
+    async def _(ask, self, *arguments):
+        answer = await ask(self, *arguments)
+        self._sync_valid_until_s = inf
+        return answer
 
 
 def handing_over_a_busy_node(patch):

@@ -29,6 +29,7 @@ FAULTS = [
     *("unclear commit, made", "unclear commit, not made", "slow exit", "node fenced itself", "node shrank"),
     *("machine restarted", "machine gone for good", "agent stopped cleanly", "agent lost its folder"),
     *("time limit reached", "node under pressure", "node away with a launch on its way"),
+    *("head stopped in order", "registry stopped in order", "head killed", "head frozen", "agent upgraded"),
     *(f"{role} {how}" for role in ("placement", "preemption") for how in ("crashed", "frozen")),
 ]
 
@@ -48,7 +49,7 @@ def test_every_invariant_is_judged_and_every_fault_happens(swept):
     tally, _ = swept
     expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
     expected += ["timed holds", "starts that end before a hold", "loans", "starts in a reservation"]
-    expected += ["stopped: backfill", "stopped: reservation"]
+    expected += ["stopped: backfill", "stopped: reservation", "ran on after it was given up"]
     assert [what for what in expected if not tally[what]] == []
 
 

@@ -20,7 +20,8 @@ from apportion_registry.postgres import PostgresNodeStore
 from apportion_registry.store import NodeStore
 from apportion_runtime import database
 from tests.fault_simulation.cluster import Cluster
-from tests.fault_simulation.stores import LedgerTables, MemoryLedgerStore, MemoryNodeStore, RegistryTables
+from tests.fault_simulation.registry_store import MemoryNodeStore, RegistryTables
+from tests.fault_simulation.stores import LedgerTables, MemoryLedgerStore
 
 METHODS = {name for kind in (Store, NodeStore) for name, it in vars(kind).items() if iscoroutinefunction(it)}
 UNORDERED = "past_attempts", "closed_jobs"

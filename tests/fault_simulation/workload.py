@@ -16,6 +16,7 @@ from tests.support.timed.timelines import LIMITS, MODES
 
 FAULTY_S = 300  # Commands are sent, and faults begin, within this time from the start.
 _DEFAULTS = {"command": ["work"], "gracePeriod": 30, "retries": 0}
+_LOST_AFTER_S = [60, 180, 180, 180, 300]
 BAD_AMOUNTS = [{"gpu": "NaN"}, {"cpu": "inf"}, {"gpu": -2}, {"memory": 0.5}, {"memory": 10**30}]
 
 Command = namedtuple("Command", "at_s subject body")
@@ -46,8 +47,9 @@ class Workload(NamedTuple):
     reservations: dict
 
     @classmethod
-    def random(cls, seed):
-        drawn = _Generator(seed)
+    def random(cls, seed, shard=None):
+        """With `shard`, those settings hold throughout, and for every job."""
+        drawn = _Generator(seed, shard)
         return cls(*(getattr(drawn, field) for field in cls._fields))
 
     @classmethod
@@ -80,7 +82,8 @@ def _with_held_room(shard, random):
 
 
 class _Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, fixed):
+        self._pick_for_leases, self._has_fixed_leases = Random(f"leases {seed}").choice, bool(fixed)
         self._random = random = Random(f"workload {seed}")
         self._pick = pick = random.choice
         cluster, self._limits = cluster_of(seed), LIMITS["absent"]
@@ -92,6 +95,8 @@ class _Generator:
             for queue in cluster["queues"]:
                 queue.pop("usedGpuHours", None)  # A live cluster measures it.
         self.shard, self.queues = {"holdAfter": pick([0, 10, 60])} | cluster["shards"][0], cluster["queues"]
+        self.shard |= {"lostAfter": self._pick_for_leases(_LOST_AFTER_S)}
+        self.shard |= fixed or {"onDisconnect": self._pick_for_leases(["stop", "stop", "stop", "keepRunning"])}
         self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
         self.nodes = [node | {"cordoned": False} for node in self.nodes]
         self._has = {kind for kind in ("slow", "stuck", "failing", "admin", "edits") if random.random() < 0.5}
@@ -113,6 +118,9 @@ class _Generator:
             at_s = random.uniform(0, FAULTY_S)
             for subject, body in self._racing_edits():
                 self._add(subject, body, at_s + random.uniform(0, 0.01))
+        for _ in range(self._pick_for_leases([0, 0, 1, 3])):
+            changed = self.shard | {"lostAfter": self._pick_for_leases(_LOST_AFTER_S)}
+            self._add(subjects.APPLY, {"shards": [changed]}, self._pick_for_leases(range(FAULTY_S)))
 
     def _add(self, subject, body, at_s=None):
         self.commands.append(Command(self._random.uniform(0, FAULTY_S) if at_s is None else at_s, subject, body))
@@ -126,6 +134,8 @@ class _Generator:
         job = {field: value for field, value in template.items() if field not in ("running", "duration")}
         job |= {"command": ["work"], "gracePeriod": pick([0, 30, 30, 60]), "retries": pick([0, 1, 3])}
         job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
+        if not self._has_fixed_leases and (own := self._pick_for_leases([*[None] * 8, "stop", "keepRunning"])):
+            job["onDisconnect"] = own
         fails = "failing" in has and "duration" not in template and self._random.random() < 0.25
         self.jobs[job["name"]] = job
         self.behaviours[job["name"]] = Behaviour(

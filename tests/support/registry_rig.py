@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from apportion.errors import BadInputError, UnavailableError
 from apportion_protocol import internal
-from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec
+from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec, ShardTimers
 from apportion_runtime.bus import Bus
 
 
@@ -47,6 +47,7 @@ class Ledger:
         self.bus = bus
         self.facts = {}
         self.pushes = []
+        self.lost_after_s = {}
         self.assigned = {}
         self.ends = {}
         self.presence_at_end = {}
@@ -62,6 +63,7 @@ class Ledger:
             ledger = cls(bus)
             await bus.serve(internal.NODE_FACTS, ledger._take_facts)
             await bus.serve(internal.SYNC, ledger._sync)
+            await bus.serve(internal.SHARD_TIMERS, ledger._timers)
             await bus.flush()
             yield ledger
 
@@ -92,6 +94,9 @@ class Ledger:
         if condition:
             self.unanswered += 1
             raise UnavailableError("the ledger is away")
+
+    async def _timers(self, _):
+        return ShardTimers(lost_after_s=self.lost_after_s)
 
     async def _take_facts(self, push):
         self._fail_if(self.away)

@@ -2,7 +2,7 @@
 
 `join` offers the nodes to the registry. `run` then keeps these loops going:
 
-    lease       sends heartbeats to the registry. Each answer lets the driver's jobs run for another two minutes.
+    lease       sends heartbeats to the registry. Each answer lets the driver's jobs run for a while longer.
     sync        sends reports to the ledger, and passes the reconciler's instructions to the driver
     exits       takes ended attempts from the driver, and asks for a sync
     health      sends a new offer when the node's condition changes
@@ -10,8 +10,9 @@
 
 The ledger nudges the agent when it has new work, and the sync also polls in case a nudge is lost.
 
-The lease is what keeps a job from running twice. If the agent is cut off at 0 s, its lease expires at 120 s, the shims
-have killed the jobs by 150 s, and only at 180 s are the jobs requeued.
+The lease is what keeps a job from running twice. If the agent is cut off at 0 s, then by default its lease expires at
+120 s, the shims have killed the jobs by 150 s, and only at 180 s are the jobs requeued. Each answer has the `Terms`
+that set those times, and each request names the terms that the agent follows. The registry's `leases.py` says why.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from apportion_agent.sync.reconciler import Delete, Reconciler, Start, Stop
 from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol import internal
 from apportion_protocol.audit_messages import Readings
-from apportion_protocol.node_messages import HEARTBEAT_S, SELF_FENCE_AFTER_S, Heartbeat, Launch, Offer, Report
+from apportion_protocol.node_messages import HEARTBEAT_S, Following, Heartbeat, Launch, Offer, Report, Terms
 from apportion_runtime.bus import Bus
 from apportion_runtime.clock import BOOT_CLOCK, Clock
 from apportion_runtime.telemetry import traces
@@ -48,7 +49,7 @@ _MAX_READINGS_PER_S = 10_000
 class Timers:
     """How often the agent polls. The length of its lease is not here, since the registry relies on that."""
 
-    heartbeat_s: float = HEARTBEAT_S  # The node's health is checked as often.
+    heartbeat_s: float = HEARTBEAT_S  # Or less, under a short lease. The node's health is checked as often.
     sync_s: float = 2
     retry_s: float = 0.25
     sampler_tick_s: float = 1
@@ -63,7 +64,8 @@ class Driver(Protocol):
     def start(self, allocation: int, launch: Launch) -> str | None:
         """Returns the attempt's rendezvous, if it has one."""
 
-    def stop(self, allocation: int) -> None: ...
+    def stop(self, allocation: int, *, is_orphan: bool = False) -> None:
+        """An orphan gets only a few seconds of grace."""
 
     def delete(self, allocation: int) -> None:
         """Delete the record of an attempt whose end the ledger has acknowledged."""
@@ -71,8 +73,12 @@ class Driver(Protocol):
     async def next_ends(self) -> list[Report]:
         """Wait until some attempts have ended."""
 
-    def renew(self, until_s: float) -> None:
-        """Extend the lease: attempts may run until this time on CLOCK_BOOTTIME."""
+    def renew(self, until_s: float, kill_by_s: float) -> None:
+        """Replace the lease: attempts may run until the first time on CLOCK_BOOTTIME, and be gone by the second."""
+
+    @property
+    def has_fixed_grace(self) -> bool:
+        """Whether some attempts ignore that second time, since an earlier release started them."""
 
     def abandon(self) -> None:
         """The agent is giving up the node. Quickly stop the attempts that no other agent could adopt."""
@@ -100,7 +106,8 @@ class Agent:
         self._timers = timers
         self._sync_due = asyncio.Event()
         self._leased_nodes = 0
-        self._lease_until_s = 0.0
+        self._terms, self._terms_changed = Terms(), asyncio.Event()
+        self._lease_until_s = self._sync_valid_until_s = 0.0
         self._last_errors: dict[str, str] = {}
 
     async def join(self) -> None:
@@ -141,27 +148,31 @@ class Agent:
                     pass
 
     async def _announce_leaving(self) -> None:
-        await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent, leaving=True), _LEAVE_TIMEOUT_S)
+        beat = Heartbeat(agent=self._offer.agent, leaving=True, follows=self._following())
+        await self._ask(internal.HEARTBEAT, beat, _LEAVE_TIMEOUT_S)
 
     async def _make_offer(self, *, again: bool = False) -> None:
         while True:
-            asked_s, offer = self._clock.monotonic_s(), self._offer.model_copy(update={"again": again})
+            asked_s, terms_then = self._clock.monotonic_s(), self._terms
+            offer = self._offer.model_copy(update={"again": again, "follows": self._following()})
             if lease := await self._ask(internal.OFFER, offer):
                 break
             await asyncio.sleep(self._timers.retry_s)
         if not lease.nodes:
             raise ApportionError("another agent has taken over all the nodes of this one")
         self._leased_nodes = lease.nodes
-        self._renew(asked_s)
+        self._renew(lease.terms, asked_s, terms_then)
         self._reconciler.request_full_sync()
 
     async def _keep_lease(self) -> None:
         while True:
-            await asyncio.sleep(self._timers.heartbeat_s)
-            asked_s = self._clock.monotonic_s()
-            lease = await self._ask(internal.HEARTBEAT, Heartbeat(agent=self._offer.agent), self._timers.heartbeat_s)
+            await wait_at_most(self._terms_changed, min(self._timers.heartbeat_s, self._terms.max_heartbeat_s))
+            self._terms_changed.clear()
+            asked_s, terms_then = self._clock.monotonic_s(), self._terms
+            beat = Heartbeat(agent=self._offer.agent, follows=self._following())
+            lease = await self._ask(internal.HEARTBEAT, beat, self._timers.heartbeat_s)
             if lease and lease.nodes >= self._leased_nodes:
-                self._renew(asked_s)
+                self._renew(lease.terms, asked_s, terms_then)
             elif lease:
                 _log.warning(
                     "the lease covers only %d of %d nodes; offering them again", lease.nodes, self._leased_nodes
@@ -172,10 +183,24 @@ class Agent:
                     self._driver.abandon()
                     raise
 
-    def _renew(self, asked_s: float) -> None:
-        """The lease counts from the request, so it expires before the registry's even if the reply was slow."""
-        self._lease_until_s = asked_s + SELF_FENCE_AFTER_S
-        self._driver.renew(self._lease_until_s)
+    def _following(self) -> Following | None:
+        return Following(terms=self._terms.id, has_fixed_grace=self._driver.has_fixed_grace) if self._terms.id else None
+
+    def _renew(self, terms: Terms, asked_s: float, terms_then: Terms) -> None:
+        """The lease counts from the request, so it expires before the registry's even if the reply was slow.
+
+        An offer and a heartbeat can be under way together. Once one has brought new terms, the other's may be older.
+        """
+        if self._terms not in (terms_then, terms):
+            return
+        self._lease_until_s = asked_s + terms.stop_after_s
+        self._sync_valid_until_s = min(self._sync_valid_until_s, self._lease_until_s)
+        self._driver.renew(self._lease_until_s, asked_s + terms.kill_after_s)
+        if terms != self._terms:
+            if terms.extension_s:
+                _log.info("the control plane is stopping; jobs may run for %.0f s without it", terms.stop_after_s)
+            self._terms = terms
+            self._terms_changed.set()
 
     async def _keep_checking_health(self, current_offer: Callable[[], Offer]) -> None:
         """An unchanged offer is also repeated at times, since a delayed older one may have replaced it."""
@@ -221,18 +246,18 @@ class Agent:
 
     async def _sync(self) -> bool:
         self._sync_due.clear()
-        request, lease_until_s = self._reconciler.request(), self._lease_until_s
+        request, self._sync_valid_until_s = self._reconciler.request(), self._lease_until_s
         desired = await self._ask(internal.SYNC, request)
         # If the agent was frozen until its lease expired, the attempts in this reply may have been requeued since.
-        if desired is None or self._clock.monotonic_s() >= lease_until_s:
+        if desired is None or self._clock.monotonic_s() >= self._sync_valid_until_s:
             return False
         self._sampler.track(desired)
         for instruction in self._reconciler.synced(request, desired):
             match instruction:
                 case Start(allocation, launch):
                     self._start(allocation, launch)
-                case Stop(allocation):
-                    self._driver.stop(allocation)
+                case Stop(allocation, is_orphan):
+                    self._driver.stop(allocation, is_orphan=is_orphan)
                 case Delete(allocation):
                     self._driver.delete(allocation)
                     self._sampler.remove(allocation)
@@ -248,6 +273,8 @@ class Agent:
 
     async def _ask(self, subject: Subject[T, R], message: T, timeout_s: float = 10) -> R | None:
         """Returns None after a failure that is worth a retry. A failure that repeats is logged only once."""
+        if not self._bus.is_connected():  # nats-py would keep the requests of a long outage, and send them all at once.
+            return None
         try:
             answer = await self._bus.ask(subject, message, timeout_s=timeout_s)
         except ApportionError as error:

@@ -20,7 +20,7 @@ class Checker:
         self._tables, self._random = cluster.ledger_tables, Random(f"checker {cluster.seed}")
         self._commits = CommitChecker(workload, self._tables, self.check, self._tally)
         self.model = self._commits.model
-        self.outside = OutsideChecker(workload, self._tables, self.model, self.check)
+        self.outside = OutsideChecker(workload, self._tables, self.model, self.check, self._tally)
         self._commits.on_placed = self.outside.placed
         self._states = StateChecker(self.model, self.check, self._tally)
         self._uncommitted, self._checked_at, self._leader, self._changed_s = {}, {}, None, 0
@@ -77,6 +77,8 @@ class Checker:
     def check_progress(self, faults_ended_s):
         """Once the faults have stopped, the services must soon repair whatever they can."""
         model = self.model
+        if self._clock.now - faults_ended_s > _REPAIR_WITHIN_S:
+            self.outside.check_given_up_attempts_have_stopped(self._cluster.machines)
         if self._clock.now - max(self._changed_s, faults_ended_s) > _REPAIR_WITHIN_S:
             self.check(not (fitting := model.fitting()), "starvation", f"{fitting} wait, though they fit")
             if not model.attempts_in("stopping"):

@@ -8,7 +8,10 @@ from tests.support.checker.shard_model import Replica, ShardModel
 
 
 class OutsideChecker:
-    def __init__(self, workload, tables, model, check):
+    """A replica may run twice in one case: it was asked to keep running, and its node's lease has run out."""
+
+    def __init__(self, workload, tables, model, check, tally):
+        self.allows_interruptions, self._tally = True, tally
         self._workload, self._tables, self._model, self._check = workload, tables, model, check
         self._runs, self._acknowledged, self._deleted = {}, set(), set()
         self._cordoned, self._uncordoned = set(), set()
@@ -24,7 +27,7 @@ class OutsideChecker:
         check(run.allocation not in self._runs, "duplicate run", f"an attempt of {who} is started twice")
         is_current = row and row.launched_ms is not None and row.ended_ms is None and row.node == machine.name
         check(is_current, "duplicate run", f"{who} starts on {machine.name}, with no current attempt there")
-        alive = [it for it in self._runs.values() if it.is_alive]
+        alive = [it for it in self._runs.values() if it.is_alive and not it.is_given_up]
         duplicates = [it for it in alive if (it.launch.job, it.launch.replica) == (launch.job, launch.replica)]
         check(not duplicates, "duplicate run", f"{who} runs twice")
         run.cost, node = self._model.attempts[run.allocation].cost, self._first_sizes.nodes[machine.name]
@@ -33,13 +36,28 @@ class OutsideChecker:
         fits = room.has_amounts(node, run.cost) and room.has_devices(node, run.cost, launch.gpus)
         check(fits, "capacity", f"{who} overbooks the machine {machine.name}")
         self._runs[run.allocation] = run
+        asked = self._workload.jobs[launch.job].get("onDisconnect") or self._model.shard.get("onDisconnect")
+        check(asked == "keepRunning" or not run.keeps_running, "duplicate run", f"{who} ignores its lease unasked")
+
+    def process_is_fenced(self, run):
+        self._check(self.allows_interruptions, "outage", f"{run.launch.job} is stopped by its node")
+
+    def count_survivors(self, machines):
+        self._tally["outlasted a lease"] += sum(len(machine.data_dir.attempts) for machine in machines)
+
+    def check_given_up_attempts_have_stopped(self, machines):
+        left = [run.launch.job for it in machines if not it.is_gone for run in it.runs.values() if run.is_given_up]
+        self._check(not left, "duplicate run", f"{left} were given up, and run on though their node is back")
 
     def committed(self, batch):
         for allocation in batch.allocations:
             row, run = self._tables.allocations[allocation], self._runs.get(allocation)
             who = f"replica {row.replica} of {row.job}"
-            if run and row.ended_ms is not None:
-                self._check(not run.is_alive, "duplicate run", f"{who} is {row.outcome}, and still runs")
+            self._check(self.allows_interruptions or row.outcome != "lost", "outage", f"{who} is lost: {row.reason}")
+            if run and run.is_alive and row.ended_ms is not None:
+                run.is_given_up = run.keeps_running and run.machine.clock.now >= run.data_dir.kill_by_s
+                self._tally["ran on after it was given up"] += run.is_given_up
+                self._check(run.is_given_up, "duplicate run", f"{who} is {row.outcome}, and still runs")
             if row.outcome == "succeeded":
                 self._check(run and run.has_finished, "duplicate run", f"{who} succeeds, and has not done its work")
             elif run and run.has_finished and row.exit_code == 0 and row.outcome != "cancelled":

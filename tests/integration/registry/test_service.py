@@ -11,8 +11,6 @@ from apportion_protocol import internal
 from apportion_protocol.node_messages import Heartbeat, Offer
 from apportion_registry.postgres import PostgresNodeStore
 from apportion_registry.service import serve
-from apportion_registry.timers import TIMERS
-from tests.support.clocks import SkippingClock
 from tests.support.registry_rig import Ledger, running, until
 
 RICH = Node.model_validate(
@@ -109,16 +107,22 @@ async def test_while_the_ledger_is_away_heartbeats_are_answered_and_changes_wait
 
 
 async def test_it_renews_no_lease_while_postgres_has_not_confirmed_that_it_leads(ledger, monkeypatch):
-    answers, clock = asyncio.Event(), SkippingClock()
-    async with registry(clock=clock):
+    answers, statements = asyncio.Event(), []
+
+    async def save(*_):
+        statements.append(None)
+        await answers.wait()
+
+    async with registry():
         await offer(ledger, RICH)
-        monkeypatch.setattr(PostgresNodeStore, "confirm_leadership", lambda _: answers.wait())
-        clock.skip(TIMERS.leadership_trusted_s + 1)
-        with pytest.raises(UnavailableError, match="not sure that it still leads"):
-            await beat(ledger)
+        monkeypatch.setattr(PostgresNodeStore, "save_lease_lengths", save)
+        beats = asyncio.gather(*(beat(ledger) for _ in range(20)))
+        with pytest.raises(UnavailableError, match="no answer"):
+            await ledger.bus.ask(internal.HEARTBEAT, Heartbeat(agent="a"), timeout_s=0.5)
+        assert not beats.done()
         answers.set()
-        await delete(ledger)  # Every change confirms the leadership first.
-        assert await beat(ledger) == 1
+        assert await beats == [1] * 20
+    assert len(statements) <= 3  # Those that wait share one.
 
 
 async def test_an_offer_that_is_under_way_does_not_undo_a_goodbye(ledger):

@@ -14,10 +14,12 @@ from apportion_protocol import log_messages as log
 from apportion_protocol import node_messages as node
 
 JSON = {
-    node.Offer: "agent simulated again nodes condition",
+    node.Offer: "agent simulated again nodes condition follows",
     node.Condition: "pressure faults enforces",
-    node.Heartbeat: "agent leaving",
-    node.Lease: "nodes",
+    node.Heartbeat: "agent leaving follows",
+    node.Following: "terms hasFixedGrace",
+    node.Lease: "nodes terms",
+    node.Terms: "id lostAfterS extensionS",
     node.ShardTimers: "lostAfterS",
     node.Status: "order reason condition",
     node.NodeFact: "name version spec agent simulated presence status",
