@@ -13,7 +13,7 @@ import asyncpg
 from apportion import home
 from apportion.errors import ApportionError, BadInputError, UnavailableError
 from apportion_ops import launcher
-from apportion_ops.backup import archive
+from apportion_ops.backup import archive, credential_files
 from apportion_ops.backup.archive import CHUNK_BYTES, Manifest
 from apportion_ops.backup.pg_tools import PgTools
 from apportion_ops.child_process import kill_leftovers
@@ -31,6 +31,8 @@ _CLEAR = f"""
     DO $$ BEGIN IF NOT {_NOBODY_LEADS.format("{0}")} THEN RAISE 'the {{0}} has just started'; END IF; END $$;
     DROP SCHEMA IF EXISTS {{0}} CASCADE;
 """
+# The next registry then reckons with leases that were extended after the backup. It drops the table.
+_TELL_THE_REGISTRY = "CREATE TABLE IF NOT EXISTS registry.restored ();"
 # The tables that are left out have rows as soon as a service has started, even in an empty cluster.
 _TABLES_OF_DATA = """
     SELECT format('%I.%I', schemaname, tablename) FROM pg_tables
@@ -38,7 +40,8 @@ _TABLES_OF_DATA = """
 """
 
 
-async def back_up(file: Path) -> Manifest:
+async def back_up(file: Path, *, with_credentials: bool = False) -> Manifest:
+    credentials = credential_files.read(home.home()) if with_credentials else {}
     with _server(restoring=False) as where:
         async with _connected(where, writes=False) as (connection, tools):
             await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -50,14 +53,16 @@ async def back_up(file: Path) -> Manifest:
             }
             if not schemas:
                 raise BadInputError(f"{where} has no cluster, so there is nothing to back up")
-            manifest = Manifest(release=version("apportion"), taken_at=taken_at, schemas=schemas)
+            manifest = Manifest(
+                release=version("apportion"), taken_at=taken_at, schemas=schemas, credentials=tuple(credentials)
+            )
             options = (
                 *tools.role_options,
                 "--format=custom",
                 f"--snapshot={snapshot}",
                 *(f"--schema={it}" for it in schemas),
             )
-            with archive.writing(file, manifest) as dump:
+            with archive.writing(file, manifest, credentials) as dump:
                 async with tools.running("pg_dump", *tools.connect_options, *options, stdout=PIPE) as process:
                     assert process.stdout
                     while chunk := await process.stdout.read(CHUNK_BYTES):
@@ -65,21 +70,24 @@ async def back_up(file: Path) -> Manifest:
     return manifest
 
 
-async def restore(file: Path, *, replace: bool) -> Manifest:
+async def restore(file: Path, *, replace: bool, with_credentials: bool | None = None) -> Manifest:
     known = launcher.schema_versions()
-    with archive.reading(file, known) as (manifest, dump), _server(restoring=True) as where:
-        async with _connected(where, writes=True) as (connection, tools):
-            for schema in known:
-                if not await connection.fetchval(f"SELECT {_NOBODY_LEADS.format(schema)}"):
-                    raise BadInputError(f"a {schema} is running on {where}; stop it and its standbys first")
-            if not replace and await _has_data(connection, list(known)):
-                raise BadInputError(f"{where} already has a cluster; add --replace to delete it permanently")
-        note(f"restoring into {where}")
-        await _load(tools, dump, known)
+    with archive.reading(file, known) as (manifest, dump, credentials):
+        if with_credentials and not credentials:
+            raise BadInputError(f"{file} has no credentials, since it was made without --credentials")
+        with _server(restoring=True) as where, credential_files.restoring(home.home(), credentials, with_credentials):
+            async with _connected(where, writes=True) as (connection, tools):
+                for schema in known:
+                    if not await connection.fetchval(f"SELECT {_NOBODY_LEADS.format(schema)}"):
+                        raise BadInputError(f"a {schema} is running on {where}; stop it and its standbys first")
+                if not replace and await _has_data(connection, list(known)):
+                    raise BadInputError(f"{where} already has a cluster; add --replace to delete it permanently")
+            note(f"restoring into {where}")
+            await _load(tools, dump, known, _TELL_THE_REGISTRY if "registry" in manifest.schemas else "")
     return manifest
 
 
-async def _load(tools: PgTools, dump: IO[bytes], schemas: Iterable[str]) -> None:
+async def _load(tools: PgTools, dump: IO[bytes], schemas: Iterable[str], closing: str) -> None:
     """Drop the schemas and load the dump in one psql transaction, which commits only if every step succeeds.
 
     pg_restore alone would keep any table that is newer than the backup.
@@ -96,7 +104,7 @@ async def _load(tools: PgTools, dump: IO[bytes], schemas: Iterable[str]) -> None
                 while chunk := await script.stdout.read(CHUNK_BYTES):
                     psql.stdin.write(chunk)
                     await psql.stdin.drain()
-            psql.stdin.write(b"\nCOMMIT;\n")
+            psql.stdin.write(f"\n{closing}\nCOMMIT;\n".encode())
 
 
 async def _has_data(connection: Connection, schemas: list[str]) -> bool:

@@ -97,7 +97,7 @@ def test_a_file_that_is_damaged_foreign_or_newer_is_refused_before_a_home_is_mad
         assert "is damaged, or was not made by" in call("restore", other, status=2).err
     for at in range(0, len(whole), 97):  # A flip is refused, or is in a field of the ZIP that means nothing.
         other.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-        with suppress(BadInputError), archive.reading(other, launcher.schema_versions()) as (_, dump):
+        with suppress(BadInputError), archive.reading(other, launcher.schema_versions()) as (_, dump, _):
             assert dump.read() == bare
     assert "No such file" in call("restore", file.with_name("missing"), status=2).err
     for newer in ({"schemas": {"ledger": 999}}, {"schemas": {"billing": 1}}, {"format": 2}):
