@@ -9,6 +9,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
+from datetime import date
 from typing import Self, TypeVar
 
 import nats
@@ -42,6 +43,9 @@ from apportion.messages import (
     Stream,
     Submit,
     Uncordon,
+    Usage,
+    UsageKey,
+    UsageQuery,
 )
 from apportion.model import In, build
 from apportion.reservations import Coverage
@@ -182,6 +186,19 @@ class Client:
     async def actions(self, *, by: str | None = None, name: str | None = None) -> list[Action]:
         """Who did what, oldest first."""
         return await self._all_pages(subjects.ACTIONS, build(ActionsQuery, by=by, name=getattr(name, "name", name)))
+
+    async def usage(
+        self,
+        by: UsageKey | Iterable[UsageKey] = "user",
+        *,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        users: Iterable[str] = (),
+        queues: Iterable[str] = (),
+    ) -> Usage:
+        """GPU and CPU hours from `since` up to `until`. A date, or a time without a zone, is in UTC."""
+        filters = {"users": _listed(users), "queues": _names("queue", queues)}
+        return await self._ask(subjects.USAGE, build(UsageQuery, by=_listed(by), since=since, until=until, **filters))
 
     async def snapshot(self, *, hide_env: bool = False, warn: Callable[[str], None] | None = None) -> Cluster:
         """`warn` is told of each way in which the file differs from the cluster, such as a backoff that it lacks."""

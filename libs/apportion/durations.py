@@ -26,6 +26,7 @@ _TIME = re.compile(
 )
 _LIKE_A_TIME = re.compile(r"\d+:\d+(?::\d+)?|\d{4,}-.*|\d{8,}(?:\.\d*)?")  # 08:00, 2027-01, or a Unix time.
 _TIME_HINT = "write a time like 2027-01-20T08:00:00Z, or a length from now like 6h"
+_DATE_HINT = "write a day like 2027-01-20, or a time like 2027-01-20T08:00+01:00"
 
 
 class Unitless(timedelta):
@@ -102,7 +103,14 @@ def parse_time(written: object) -> datetime | timedelta:
         return timedelta(milliseconds=milliseconds(parse_duration(written)))
     given = written.isoformat() if isinstance(written, date) else short_text(written)
     if match := _TIME.fullmatch(given.lower()):
-        return _time(given, match)
+        time = _time(given, match, _TIME_HINT)
+        if not match["zone"]:
+            lacks = "time zone" if match[4] else "time of day and no zone"
+            raise ValueError(
+                f"{given!r} is ambiguous, since it has no {lacks}; write {write_time(time)} for UTC, "
+                "or an offset such as +01:00 in place of the Z"
+            )
+        return time
     if _LIKE_A_TIME.fullmatch(given):
         raise ValueError(f"{given!r} could be a time or a length; {_TIME_HINT}")
     try:
@@ -111,22 +119,23 @@ def parse_time(written: object) -> datetime | timedelta:
         raise ValueError(f"cannot read {given!r} as a time; {_TIME_HINT}") from None
 
 
-def _time(given: str, match: re.Match[str]) -> datetime:
+def parse_date(written: object) -> datetime:
+    """The start of a day, or a time. It is in UTC unless it names a zone. Raises ValueError with a hint."""
+    given = written.isoformat() if isinstance(written, date) else short_text(written)
+    if not (match := _TIME.fullmatch(given.lower())):
+        raise ValueError(f"cannot read {given!r} as a date; {_DATE_HINT}")
+    return _time(given, match, _DATE_HINT)
+
+
+def _time(given: str, match: re.Match[str], hint: str) -> datetime:
     year, month, day, hour, minute, second = (int(it or 0) for it in match.groups()[:6])
     try:
         offset = timedelta(hours=int(match["hours"] or 0), minutes=int(match["minutes"] or 0))
         zone = timezone(-offset if match["sign"] == "-" else offset)
         micros = int((match["fraction"] or "")[:3].ljust(3, "0")) * 1000
-        time = datetime(year, month, day, hour, minute, second, micros, zone).astimezone(UTC)
+        return datetime(year, month, day, hour, minute, second, micros, zone).astimezone(UTC)
     except (ValueError, OverflowError):
-        raise ValueError(f"{given!r} is not a time that exists; {_TIME_HINT}") from None
-    if not match["zone"]:
-        lacks = "time zone" if match[4] else "time of day and no zone"
-        raise ValueError(
-            f"{given!r} is ambiguous, since it has no {lacks}; write {write_time(time)} for UTC, "
-            "or an offset such as +01:00 in place of the Z"
-        )
-    return time
+        raise ValueError(f"{given!r} is not a time that exists; {hint}") from None
 
 
 def write_time(time: datetime | timedelta) -> str:

@@ -3,17 +3,19 @@
 from datetime import datetime
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from apportion.cluster import Job, Node, Queue, Reservation, Shard, require_unique
+from apportion.durations import parse_date, write_time
 from apportion.events import JobEvent
 from apportion.model import NUMERIC, Input, Name, Output, ShortText, Tidy, any_case
-from apportion.views import JobState
+from apportion.views import JobState, UsageView
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
+UsageKey = Literal["user", "queue", "class"]
 Kind = Literal["shard", "queue", "node", "job", "reservation"]
 Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted", "cordoned", "uncordoned", "drained"]
 
@@ -146,6 +148,36 @@ class ActionsQuery(Query):
     limit: Annotated[int, Field(ge=1, le=1000), NUMERIC] = 1000
 
 
+_Date = Annotated[datetime, BeforeValidator(parse_date)]
+_UsageKeys = Annotated[
+    Many[Annotated[UsageKey, any_case(UsageKey)]],
+    Field(min_length=1),
+    AfterValidator(lambda keys: list(dict.fromkeys(keys))),
+]
+
+
+class UsageQuery(Query):
+    """The period includes `since`, and not `until`. A date is its midnight, and a time without a zone is in UTC.
+
+    `users` and `queues` keep only those, if they have any. A queue does not stand for the queues below it.
+    """
+
+    by: _UsageKeys = Field(default=["user"])
+    since: _Date | None = None
+    until: _Date | None = None
+    users: Many[Name] = Field(default_factory=list)
+    queues: Many[Name] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.since and self.until and self.until <= self.since:
+            raise ValueError(
+                f"until ({write_time(self.until)}) is not after since ({write_time(self.since)}); "
+                "a period ends where `until` begins, so for one day give the next"
+            )
+        return self
+
+
 class SnapshotQuery(Query):
     """Only an admin is shown the values of variables. A person sees their own commands, and a lead those of its queues.
 
@@ -169,6 +201,14 @@ class EventsPage(Page[JobEvent]):
     """Events that are stored later come after `last`."""
 
     last: int
+
+
+class Usage(Output):
+    """In the order of the keys. Attempts that still run are counted up to `at`."""
+
+    items: list[UsageView]
+    at: datetime
+    warnings: list[str] = Field(default_factory=list)
 
 
 class Action(Output):

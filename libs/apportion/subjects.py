@@ -26,6 +26,8 @@ from apportion.messages import (
     SnapshotQuery,
     Submit,
     Uncordon,
+    Usage,
+    UsageQuery,
 )
 from apportion.views import AllocationView, LiveJobView, NodeView, QueueView, ReservationView
 
@@ -100,6 +102,7 @@ HISTORY = Subject(f"{PREFIX}.get.history", HistoryQuery, Page[AllocationView], "
 SNAPSHOT = Subject(f"{PREFIX}.get.snapshot", SnapshotQuery, Cluster, "Returns the cluster as a cluster file.")
 EVENTS = Subject(f"{PREFIX}.get.events", EventsQuery, EventsPage, "Lists stored events, oldest first.")
 ACTIONS = Subject(f"{PREFIX}.get.actions", ActionsQuery, Page[Action], "Lists who did what, oldest first.")
+USAGE = Subject(f"{PREFIX}.get.usage", UsageQuery, Usage, "Adds up GPU and CPU hours by user, queue or class.")
 logs = Subject(f"{PREFIX}.logs.{{node}}", LogsQuery, LogsReply, "Reads the next bytes of an allocation's output.")
 
 JOB_EVENTS = Subject(events("{queue}", "{job}"), JobEvent, NoneType, "Reports what happens to jobs.")

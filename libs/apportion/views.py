@@ -178,6 +178,23 @@ class PlanView(Output):
     evictions: list[Eviction] = Field(default_factory=list)
 
 
+class UsageView(Output):
+    """What was allocated in a period. It has only the keys that were asked for. `class` is null on nodes without one.
+
+    Of the GPU hours, evictions threw away `lostGpuHours`. `idleGpuHours` is the unused part of `measuredGpuHours`,
+    which are those of the attempts whose utilisation is known.
+    """
+
+    user: str | None = None
+    queue: str | None = None
+    gpu_class: str | None = Field(default=None, alias="class")
+    gpu_hours: float
+    cpu_hours: float
+    lost_gpu_hours: float
+    idle_gpu_hours: float
+    measured_gpu_hours: float
+
+
 class AllocationView(ReplicaView):
     """One attempt to run one replica. `gpuClass` is the `class` that its node had when it was placed.
 

@@ -16,7 +16,7 @@ REFUSALS = "refused"  # A request with someone else's reply subject is refused a
 _CHECKUPS = internal.LEDGER_CHECKUP, internal.REGISTRY_CHECKUP
 _QUERIES = (
     *(subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT),
-    *(subjects.EVENTS, subjects.ACTIONS, subjects.RESERVATIONS, internal.ATTEMPTS),
+    *(subjects.EVENTS, subjects.ACTIONS, subjects.RESERVATIONS, subjects.USAGE, internal.ATTEMPTS),
     *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION),
     *_CHECKUPS,
 )

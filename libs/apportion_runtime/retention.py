@@ -14,11 +14,16 @@ _PAUSE_PER_BATCH_SECOND = 4  # So deleting takes at most a fifth of the connecti
 
 
 class ExpiringRows(NamedTuple):
-    """The rows of a table that may be deleted once they are old. `time` is an indexed column of milliseconds."""
+    """The rows of a table that may be deleted once they are old. `time` is an indexed column of milliseconds.
+
+    `summary` is a statement that keeps something of them. It reads them as the table `gone`, and commits with the
+    deletion.
+    """
 
     table: str
     time: str
     condition: str = "true"
+    summary: str = "SELECT"
 
 
 async def keep_removing(
@@ -43,8 +48,8 @@ async def remove(connection: Connection, lock: asyncio.Lock, rows: ExpiringRows,
             DELETE FROM {rows.table} WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM {rows.table} WHERE {rows.time} >= $1 AND {rows.time} < $2 AND {rows.condition}
                 ORDER BY {rows.time} LIMIT {_ROWS_PER_BATCH} FOR UPDATE SKIP LOCKED
-            )) RETURNING {rows.time}
-        ) SELECT max({rows.time}) FROM gone
+            )) RETURNING *
+        ), summary AS ({rows.summary}) SELECT max({rows.time}) FROM gone
     """
     loop = asyncio.get_running_loop()
     reached_ms: int | None = 0  # Each batch starts here, so that it does not scan the rows that stay again.

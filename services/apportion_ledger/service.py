@@ -7,6 +7,7 @@ from importlib.resources import files
 from apportion import subjects
 from apportion_ledger.accounting.gauges import Gauges
 from apportion_ledger.accounting.queue_history import QueueHistory
+from apportion_ledger.accounting.usage import Accounts
 from apportion_ledger.api.inbox import Inbox
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.relay import Relay
@@ -53,6 +54,7 @@ async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock
     await bus.serve(subjects.NODES, queries.nodes)
     await bus.serve(subjects.RESERVATIONS, queries.reservations)
     await bus.serve(subjects.ACTIONS, queries.actions)
+    await bus.serve(subjects.USAGE, Accounts(tables, slicer, clock).usage)
     await bus.serve(internal.ATTEMPTS, queries.measured_attempts)
     await bus.serve_as(subjects.SNAPSHOT, snapshots.take)
     await bus.serve(subjects.EVENTS, relay.events)

@@ -97,7 +97,7 @@ def events(jobs: list[str], queues: list[str], follow: bool, as_json: bool) -> N
     """
 
     async def show(client: Client) -> None:
-        below = await _subtrees(client, queues)
+        below = await subtrees(client, queues)
         async with aclosing(client.events(job=_only(jobs), queue=_only(below), follow=follow)) as every:
             stream = (it async for it in every if _passes(it.data.job, jobs) and _passes(it.data.queue, below))
             if as_json and not follow:
@@ -133,7 +133,7 @@ def history(jobs: list[str], queues: list[str], nodes: list[str], users: list[st
     """
 
     async def allocations(client: Client) -> list[AllocationView]:
-        filters = product(_each(jobs), _each(await _subtrees(client, queues)), _each(nodes), _each(users))
+        filters = product(_each(jobs), _each(await subtrees(client, queues)), _each(nodes), _each(users))
         found = [
             it
             for job, queue, node, user in filters
@@ -175,7 +175,7 @@ async def _jobs(
     in_order = [state for state in get_args(JobState) if state in states]
     found = {
         job.name: job
-        for queue, user, state in product(_each(await _subtrees(client, queues)), _each(users), in_order or [None])
+        for queue, user, state in product(_each(await subtrees(client, queues)), _each(users), in_order or [None])
         for job in await client.jobs(names or None, queue=queue, state=state, user=user)
     }
     if without_jobs := sorted(set(queues).difference(job.queue for job in found.values())):
@@ -183,7 +183,7 @@ async def _jobs(
     return sorted(found.values(), key=lambda job: job.submitted_at)
 
 
-async def _subtrees(client: Client, queues: list[str]) -> Collection[str]:
+async def subtrees(client: Client, queues: list[str]) -> Collection[str]:
     """The queues and all their descendants, each once."""
     children = defaultdict(list)
     for view in await client.queues() if queues else ():

@@ -30,7 +30,7 @@ _SELECT_JOBS = """
                json_agg(json_build_array(
                    a.id, replica, node, gpus, pool_cpu, a.reason, launched_ms, started_ms, stopping_ms
                )) FILTER (WHERE a.ended_ms IS NULL) AS live
-        FROM allocations a, greatest(1, (resources -> 'gpu')::float8 * (coalesce(a.ended_ms, $2) - started_ms)) gpu_time
+        FROM allocations a, greatest(1, gpu_amount * (coalesce(a.ended_ms, $2) - started_ms)) gpu_time
         WHERE job = jobs.name AND job_id = jobs.id
     ) of_allocations
 """

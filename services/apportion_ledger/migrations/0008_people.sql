@@ -7,13 +7,16 @@ UPDATE jobs SET user_name = submitted_by, record = (
 )::json
 WHERE submitted_by IS NOT NULL;
 
--- `gpu_class` is the node's label `class` when the allocation was placed. The rest is what its agent has measured.
+-- `gpu_class` is the node's label `class` when the allocation was placed. The next three are what its agent has
+-- measured. The last two repeat `resources`, since reading that would take half the time of a report of usage.
 ALTER TABLE allocations
     ADD user_name text COLLATE "C" NOT NULL DEFAULT 'owner',
     ADD gpu_class text COLLATE "C",
     ADD cpu_ms bigint,
     ADD peak_memory bigint,
-    ADD gpu_utilisation double precision;
+    ADD gpu_utilisation double precision,
+    ADD gpu_amount double precision GENERATED ALWAYS AS ((resources -> 'gpu')::bigint) STORED,
+    ADD cpu_amount double precision GENERATED ALWAYS AS ((resources -> 'cpu')::bigint) STORED;
 
 UPDATE allocations SET user_name = submitted_by FROM jobs WHERE jobs.id = job_id AND submitted_by IS NOT NULL;
 

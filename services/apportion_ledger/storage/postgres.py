@@ -17,8 +17,10 @@ from apportion.errors import UnavailableError
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.batch import Batch
 from apportion_ledger.machine.rows import (
+    ActionRow,
     AllocationRow,
     KeyRow,
+    NewJobRow,
     NodeRow,
     ProgressRow,
     QueueRow,
@@ -103,14 +105,16 @@ _PROGRESS = """
 _decode_record = lru_cache(maxsize=4096)(msgspec.json.Decoder(JobRecord).decode)
 
 
-def _insert(table: str) -> str:
-    return f"INSERT INTO {table} SELECT * FROM json_populate_recordset(NULL::{table}, $1)"
+def _insert(table: str, row: type[Row]) -> str:
+    columns = ", ".join(row.__struct_fields__)
+    return f"INSERT INTO {table} ({columns}) SELECT {columns} FROM json_populate_recordset(NULL::{table}, $1)"
 
 
 def _upsert(table: str, row: type[Row]) -> str:
     """The first field is the key."""
     key, *columns = row.__struct_fields__
-    return f"{_insert(table)} ON CONFLICT ({key}) DO UPDATE SET " + ", ".join(f"{it} = excluded.{it}" for it in columns)
+    updates = ", ".join(f"{it} = excluded.{it}" for it in columns)
+    return f"{_insert(table, row)} ON CONFLICT ({key}) DO UPDATE SET {updates}"
 
 
 def _delete(table: str, key: str, kind: str) -> str:
@@ -128,13 +132,13 @@ _STEPS = {
     "ended entries": _delete("standing_entries", "key", "text"),
     "nodes": _upsert("nodes", NodeRow),
     "deleted jobs": _delete("jobs", "id", "bigint"),
-    "new jobs": _insert("jobs"),
+    "new jobs": _insert("jobs", NewJobRow),
     "job ends": _END_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
     "progress": _PROGRESS,
-    "new allocations": _insert("allocations"),
-    "keys": _insert("command_keys"),
-    "actions": _insert("actions"),
+    "new allocations": _insert("allocations", AllocationRow),
+    "keys": _insert("command_keys", KeyRow),
+    "actions": _insert("actions", ActionRow),
     "events": _STORE_EVENTS,
 }
 # Every step of a commit is a call of this one function, so that `executemany` sends them all in one round trip.

@@ -3,16 +3,17 @@
 import asyncio
 from math import inf
 
+from apportion_ledger.storage.usage_sums import KEEP_DAILY_SUMS
 from apportion_runtime import database
 from apportion_runtime.clock import Clock
 from apportion_runtime.retention import ExpiringRows, keep_removing
 
 # This needs no lock against commits. A batch only reads or deletes an ended job, so a batch that has just looked one up
 # behaves as if it had come before the deletion.
-_HISTORY = (
+HISTORY = (
     ExpiringRows("jobs", "ended_ms"),
     # A job's progress, its rendezvous and its count of evictions are all read from its allocations.
-    ExpiringRows("allocations", "ended_ms", "NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"),
+    ExpiringRows("allocations", "ended_ms", "NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)", KEEP_DAILY_SUMS),
     ExpiringRows("actions", "at_ms"),
 )
 
@@ -21,4 +22,4 @@ async def keep_deleting_history(kept_s: float | None, clock: Clock) -> None:
     """It has a connection of its own. Without a limit, it returns at once."""
     if kept_s is not None and kept_s < inf:
         async with database.connect("ledger") as connection:
-            await keep_removing(connection, asyncio.Lock(), _HISTORY, kept_s, clock)
+            await keep_removing(connection, asyncio.Lock(), HISTORY, kept_s, clock)

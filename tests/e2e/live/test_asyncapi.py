@@ -101,6 +101,7 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
             for subject in (subjects.QUEUES, subjects.NODES, subjects.RESERVATIONS):
                 assert (await ask(subject, {}, caller))["items"]
             assert (await ask(subjects.ACTIONS, {"name": "api.docs"}, caller))["items"]
+            assert (await ask(subjects.USAGE, {"by": ["queue", "class"]}, caller))["items"]
             for subject in (subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES):
                 await ask(subject, {"nodes": []}, caller)
         for caller in (OWNER, ADMIN, VIEWER):

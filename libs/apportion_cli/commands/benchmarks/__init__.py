@@ -2,10 +2,10 @@
 
 import click
 
-from apportion_cli.commands.benchmarks import busy, engine, live, soak
+from apportion_cli.commands.benchmarks import busy, engine, live, soak, usage
 
 
-@click.group(commands=[*busy.COMMANDS, *engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS])
+@click.group(commands=[*busy.COMMANDS, *engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS, *usage.COMMANDS])
 def bench() -> None:
     """Measure Apportion on this machine. No running cluster is touched.
 
@@ -18,6 +18,7 @@ def bench() -> None:
       apportion bench scoring --nodes 10000
       apportion bench throughput --trace nodes.csv pods.csv
       apportion bench timed
+      apportion bench usage
     """
 
 
