@@ -9,7 +9,8 @@ Siblings divide their parent's fair share, and the top queues divide the shard:
 For example, two queues with a quota of 3 and weights of 1 and 2 both want all of 16 GPUs. Each gets 3, the surplus of
 10 splits into 3 and 7, and so their fair shares are 6 and 10.
 
-With `usageHalfLife`, past use changes the weights (`Tree.weigh_past_usage`).
+With `usageHalfLife`, past use changes the weights (`Tree.weigh_past_usage`). Each GPU class is divided in the same
+way, by its own terms (`model/gpu_classes.py`).
 
 Under `inQuotaReclaim`, a lower priority gets only as much of its quota as the higher ones leave, but always its floor.
 With `strictPriority`, a higher priority even gets its surplus before a lower one gets its quota.
@@ -45,29 +46,53 @@ class Grant(NamedTuple):
 
 def compute_shares(state: State) -> Shares:
     """Use `Session.shares`, which calls this only when the state has changed."""
-    layout, backlog = state.layout, state.backlog
-    capacity = layout.capacity
-    reserved = layout.reserved.nodes(state.reservations.begun)
-    for node in reserved.intersection(layout.nodes) if reserved else ():  # They are not there to be shared.
-        capacity = plus(capacity, state.offered_by(node), -1)
-    for node in reserved.union(layout.unusable):  # What runs on these counts as usage, so it counts as capacity too.
-        for allocation in node.allocations:
-            capacity = plus(capacity, allocation.footprint.charge)
-    division = state.last_division or Division({}, {})
+    layout, backlog, root = state.layout, state.backlog, state.tree.root
+    division = state.last_division = state.last_division or Division({}, {})
     changed = state.changed_leaves.take(division)
     leaves = (it for it in (state.tree.top_down if changed is None else changed) if not it.children)
-    requested = {
-        leaf: list(map(add, leaf.allocated, backlog.demand(leaf, layout).within_caps(leaf))) for leaf in leaves
-    }
-    _divide_tree(division, state.tree, capacity, requested, state.settings.in_quota_reclaim)
-    state.last_division = division
+    waiting = {leaf: backlog.demand(leaf, layout).within_caps(leaf) for leaf in leaves}
+    shares = _shares_in(state, None, division, waiting)
+    if not state.classes:
+        return shares
+    by_class = {}
+    for name in state.classes.trees:
+        in_class = {leaf: backlog.demand(leaf, layout).in_class(name, it) for leaf, it in waiting.items()}
+        its_own = division.by_class.setdefault(name, Division({}, {}))
+        by_class[name] = _by_real_queue(state, name, _shares_in(state, name, its_own, in_class))
+    return shares | {root: replace(shares[root], by_class=by_class)}
+
+
+def _shares_in(state: State, gpu_class: str | None, division: Division, waiting: Mapping[Queue, list[int]]) -> Shares:
+    """`waiting` has the leaves that have changed since this division."""
+    tree, mode = state.classes.trees[gpu_class] if gpu_class else state.tree, state.settings.in_quota_reclaim
+    leaves = ((leaf.in_class(gpu_class), amounts) for leaf, amounts in waiting.items())
+    requested = {leaf: list(map(add, leaf.allocated, amounts)) for leaf, amounts in leaves}
+    _divide_tree(division, tree, capacity := _to_share(state, gpu_class), requested, mode)
     if not state.settings.usage_half_life_ms:
         return division.shares
     plain = division.plain = division.plain or Division({}, {}, counts_past_usage=False)
-    _divide_tree(plain, state.tree, capacity, requested, state.settings.in_quota_reclaim)
-    return division.shares | {
-        state.tree.root: replace(division.shares[state.tree.root], without_past_usage=plain.shares)
-    }
+    _divide_tree(plain, tree, capacity, requested, mode)
+    return division.shares | {tree.root: replace(division.shares[tree.root], without_past_usage=plain.shares)}
+
+
+def _to_share(state: State, gpu_class: str | None) -> list[int]:
+    layout = state.layout
+    capacity = state.classes.capacity[gpu_class] if gpu_class else layout.capacity
+    apart = layout.reserved.nodes(state.reservations.begun).union(layout.unusable)
+    for node in (it for it in apart if gpu_class in (None, it.gpu_class)):
+        if node.spec.state == "ready":  # It is reserved, and not there to be shared.
+            capacity = plus(capacity, state.offered_by(node), -1)
+        for allocation in node.allocations:  # What runs there counts as usage, so it counts as capacity too.
+            capacity = plus(capacity, allocation.footprint.charge)
+    return capacity
+
+
+def _by_real_queue(state: State, gpu_class: str, shares: Shares) -> Shares:
+    root = state.tree.root
+    real = {queue: shares[queue.by_class[gpu_class]] for queue in (root, *state.tree.top_down)}
+    if plain := real[root].without_past_usage:
+        real[root] = replace(real[root], without_past_usage=_by_real_queue(state, gpu_class, plain))
+    return real
 
 
 def divide_gpus(queues: list[QueueSpec], gpus: int, requested: Mapping[str, int]) -> tuple[Tree, Shares]:

@@ -76,7 +76,7 @@ class Scheduler:
 
     def placement_round(self, now_ms: int) -> list[Decision]:
         """Start what fits in free resources."""
-        with Session(self.state, now_ms, lazy_shares=True) as session:
+        with Session(self.state, now_ms, lazy_shares=not self.state.classes) as session:
             rebound = list(rebind(session, self.scorer, self.tools.sieve))
             return rebound or self.place(session, _WORK_PER_PLACEMENT_ROUND)
 

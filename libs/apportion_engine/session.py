@@ -16,10 +16,11 @@ It owns the three things that every rule needs, so that no caller has to refresh
 A session never commits. What it finds becomes a `Decision`, which the `Applier` checks again and applies.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -27,10 +28,12 @@ from apportion_engine.fairshare import compute_shares
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.columns import Footprint
 from apportion_engine.model.entities import Allocation, Binding, Hold, Job, Node
-from apportion_engine.model.layout import Access
+from apportion_engine.model.layout import Access, ClassNodes
 from apportion_engine.model.queues import Shares
 from apportion_engine.model.reservations import access_of
 from apportion_engine.model.state import State
+
+T = TypeVar("T")
 
 _FIRST_TENTATIVE_ID = 1 << 63
 
@@ -46,11 +49,14 @@ class Session:
 
     Shares take time in a large tree, and plain placement often needs none. With `lazy_shares` they are computed when
     they are first read, which must then be before the first tentative change. `shares` overrides them.
+
+    Inside `in_class`, it shows only the nodes and the shares of one GPU class.
     """
 
     def __init__(self, state: State, now_ms: int, *, lazy_shares: bool = False, shares: Shares | None = None) -> None:
         self.state, self.layout, self.now_ms = state, state.layout, now_ms
         self.nominates = False
+        self.gpu_class: str | None = None
         self.work = 0  # In steps of a few microseconds. Each tentative change is one, and the searches add theirs.
         self.evicted_for: set[tuple[int, int]] = set()  # What `Damping` will note of the evictions decided so far.
         self._ids = count(_FIRST_TENTATIVE_ID)
@@ -65,22 +71,45 @@ class Session:
 
     @property
     def shares(self) -> Shares:
+        return self.shares_in(self.gpu_class)
+
+    def shares_in(self, gpu_class: str | None) -> Shares:
+        """Of a class, or with None of the whole shard."""
         if self._shares is None:
             self._shares = self._current_shares()
-        return self._shares
+        return (self._shares[self.state.tree.root].by_class or {})[gpu_class] if gpu_class else self._shares
+
+    @contextmanager
+    def in_class(self, gpu_class: str | None) -> Iterator[None]:
+        before, self.gpu_class = self.gpu_class, gpu_class
+        try:
+            yield
+        finally:
+            self.gpu_class = before
+
+    def in_each(self, gpu_classes: Iterable[str | None], ask: Callable[[], T]) -> Iterator[T]:
+        """The answer in each of these classes, lazily."""
+        for gpu_class in gpu_classes:
+            with self.in_class(gpu_class):
+                answer = ask()
+            yield answer
 
     @property
     def backlog(self) -> Backlog:
         return self.state.backlog
 
-    def access(self, job: Job) -> Access:
-        """What reservations mean for a replica that would start now."""
-        return access_of(self.state, job, self.now_ms)
+    def access(self, job: Job, begin_ms: int | None = None) -> Access:
+        """What reservations and the session's class mean for a replica that would start at that time, or else now."""
+        access = access_of(self.state, job, self.now_ms if begin_ms is None else begin_ms)
+        return access._replace(other_classes=self.other_classes) if self.gpu_class else access
+
+    @property
+    def other_classes(self) -> tuple[ClassNodes, ...]:
+        return (ClassNodes(frozenset((self.gpu_class,)), all_but=True),) if self.gpu_class else ()
 
     def closed_to(self, job: Job, begin_ms: int | None = None) -> frozenset[Node]:
-        """The nodes that reservations keep it from starting on at that time, or else now."""
-        access = access_of(self.state, job, self.now_ms if begin_ms is None else begin_ms)
-        return self.layout.reserved.nodes(access.closed)
+        """The nodes that `access` keeps it from starting on."""
+        return self.layout.reserved.nodes(self.access(job, begin_ms).barred)
 
     def ranks(self, job: Job) -> np.ndarray:
         """`Fit.ranks`, with the reservations."""

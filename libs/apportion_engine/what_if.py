@@ -6,7 +6,7 @@ with WhatIf(state, now_ms) as what_if:
 # The state is as it was.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain
 from typing import Literal, NamedTuple, Self
@@ -19,6 +19,7 @@ from apportion_engine.model.entities import LONG_AGO_MS, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_at_least
+from apportion_engine.policy.class_rights import claims_of, exceeded_in_every_class
 from apportion_engine.policy.eligibility import keeps_failing, stays_in_fair_share
 from apportion_engine.policy.forecast import ends_make_room_as_soon
 from apportion_engine.policy.preemptor import Preemptor
@@ -107,14 +108,14 @@ class WhatIf:
         """What keeps the job from reclaiming, whatever other queues run."""
         if not self._could_ever_fit(job):
             return "tooLarge"
-        if exceeded_at_least(job, self._session.layout.fit(job.shape)):
+        if exceeded_at_least(job, self._session.layout.fit(job.shape)) or exceeded_in_every_class(self._session, job):
             return "bounds"
         if keeps_failing(self._session, job):
             return "failing"
-        return None if stays_in_fair_share(self._session, job) else "fairShare"
+        return None if self._in_any_claim(job, partial(stays_in_fair_share, self._session, job)) else "fairShare"
 
     def may_reclaim_from(self, job: Job, queue: Queue) -> bool:
-        return bool(Preemptor(self._session, job, "reclaim", queue.leaves()).victim_leaves())
+        return self._in_any_claim(job, lambda: Preemptor(self._session, job, "reclaim", queue.leaves()).victim_leaves())
 
     def is_outranked(self, ours: Queue, theirs: Queue) -> bool:
         """Whether their subtree comes before ours however much it uses, so that ours can take nothing from it."""
@@ -125,6 +126,9 @@ class WhatIf:
         layout = self._session.layout
         others = [self.state.tree.allocated(column) - own for column, own in enumerate(queue.allocated)]
         return within(plus(others, layout.estimate(job)), layout.capacity)
+
+    def _in_any_claim(self, job: Job, test: Callable[[], object]) -> bool:
+        return any(self._session.in_each(claims_of(self._session, job), test))
 
     def _could_ever_fit(self, job: Job) -> bool:
         return self._session.layout.fit(job.shape).could_ever_fit(job.increment)

@@ -10,6 +10,7 @@ from itertools import compress
 
 from apportion_engine.actions.place import place_increment, place_replicas
 from apportion_engine.actions.sieved_order import SievedOrder
+from apportion_engine.model.columns import Footprint
 from apportion_engine.model.entities import BY_ID, Allocation, Job
 from apportion_engine.policy.admission import exceeded_bound
 from apportion_engine.records.decisions import Decision
@@ -62,8 +63,8 @@ class _Allocator:
             if batch := self._charge_batch():
                 self._bind_batch(batch)
                 continue
-            scoring, is_uniform = self._work_of_scoring(job), self._session.layout.fit(job.shape).uniform
-            if not is_uniform and (started := place_increment(self._session, self._scorer, job)):
+            scoring = self._work_of_scoring(job)
+            if not self._known_footprint(job) and (started := place_increment(self._session, self._scorer, job)):
                 self._work_left -= scoring
                 self._decide(job, started)
                 self._order.update(job)
@@ -78,7 +79,7 @@ class _Allocator:
         """It ends before the first increment that is not admitted, cannot fit, or whose charge depends on its node."""
         session, batch, work_left = self._session, list[_Charged](), self._work_left
         while (work_left > 0 or not batch) and len(batch) < self._batch_size and (job := self._order.first):
-            footprint, increment = session.layout.fit(job.shape).uniform, job.increment
+            footprint, increment = self._known_footprint(job), job.increment
             if not footprint or increment >= self._too_many.get(self._ask(job), increment + 1):
                 break
             if exceeded_bound(job, footprint.charge, increment, footprint.extra_parts):
@@ -110,6 +111,11 @@ class _Allocator:
     def _decide(self, job: Job, started: list[Allocation]) -> None:
         self._decisions.append(Decision("allocate", job.id, tuple([each.placement for each in started])))
         self._work_left -= len(started) * STEPS_PER_REPLICA
+
+    def _known_footprint(self, job: Job) -> Footprint | None:
+        """None if what it is charged, or in which class, depends on its node."""
+        session = self._session
+        return None if session.state.classes.trees and job.shape.wants_gpus else session.layout.fit(job.shape).uniform
 
     def _ask(self, job: Job) -> Ask:
         return Ask(job.shape, self._session.access(job))

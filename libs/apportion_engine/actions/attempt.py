@@ -13,8 +13,8 @@ from apportion_engine.actions.tools import Tools
 from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
 from apportion_engine.model.entities import Allocation, Hold, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import exceeded_bound
-from apportion_engine.policy.eligibility import may_try
+from apportion_engine.policy.admission import is_admitted_on
+from apportion_engine.policy.eligibility import claims_under, may_try
 from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import holders_yielding_to
 from apportion_engine.policy.patience import patience_of
@@ -54,11 +54,13 @@ class Attempts:
         return cls(session, tools, lambda it: search(it, _with_victims(session, it)))
 
     def try_rules(self, job: Job, rules: Sequence[Rule]) -> Decision | None:
-        return next(filter(None, (self._try_rule(job, rule) for rule in rules)), None)
+        session = self._session
+        each = (session.in_each(claims_under(session, job, it), partial(self._try_rule, job, it)) for it in rules)
+        return next(filter(None, chain.from_iterable(each)), None)
 
     def _try_rule(self, job: Job, rule: Rule) -> Decision | None:
         session = self._session
-        if rule != "allocate" and (self._tools.rests.has(job, rule, session.now_ms) or not may_try(session, job, rule)):
+        if rule != "allocate" and (self._tools.rests.has(session, job, rule) or not may_try(session, job, rule)):
             return None
         savepoint = session.savepoint()
         lifted = {holder: session.state.holds[holder] for holder in holders_yielding_to(session, job)}
@@ -81,7 +83,7 @@ class Attempts:
                 break
         else:
             if preemptor.patience and not self._tools.limits.allows_chains(session):
-                self._tools.rests.begin(job, rule, session.now_ms)
+                self._tools.rests.begin(session, job, rule)
             return None
         loss = sum(map(preemptor.loss, scenario.victims))
         if not scenario.victims or not (loss or session.state.ends or _have_limits(scenario.victims)):
@@ -125,9 +127,10 @@ class Attempts:
             if hold.start_ms is not None and nodes.isdisjoint(node for node, _, _ in hold.bindings):
                 savepoint = session.savepoint()
                 session.set_hold(holder, hold)
-                if any(exceeded_bound(each.job, each.footprint.charge, replicas=0) for each in started):
+                if not all(is_admitted_on(it.job, it.node, it.footprint, replicas=0) for it in started):
                     session.roll_back(savepoint)
-        return decision_of(job, rule, scenario, tuple(it.id for it in lifted if it not in session.state.holds))
+        still_lifted = tuple(it.id for it in lifted if it not in session.state.holds)
+        return decision_of(job, rule, scenario, still_lifted, session.gpu_class)
 
 
 def _have_limits(victims: Iterable[VictimGroup]) -> bool:
@@ -140,10 +143,12 @@ def _with_victims(session: Session, preemptor: Preemptor, among: Collection[Queu
     return [it for it in ([preemptor.job.queue] if preemptor.rule == "preempt" else among or running) if it in running]
 
 
-def decision_of(job: Job, rule: Rule, scenario: Scenario, lifted_holds: tuple[int, ...]) -> Decision:
+def decision_of(
+    job: Job, rule: Rule, scenario: Scenario, lifted_holds: tuple[int, ...], gpu_class: str | None = None
+) -> Decision:
     victims = tuple(victim_of(group.allocations, moved_to) for group, moved_to in scenario.victims.items())
     placements = tuple(each.placement for each in scenario.started)
-    return Decision(rule if victims else "allocate", job.id, placements, victims, lifted_holds)
+    return Decision(rule if victims else "allocate", job.id, placements, victims, lifted_holds, gpu_class)
 
 
 def victim_of(allocations: Sequence[Allocation], moved_to: Sequence[Allocation]) -> Victim:

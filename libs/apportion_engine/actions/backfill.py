@@ -12,7 +12,7 @@ from itertools import islice
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.devices import bind_in
-from apportion_engine.model.entities import BY_ID, NEVER, Binding, Job
+from apportion_engine.model.entities import BY_ID, NEVER, Binding, Job, Node
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.policy.backfill import (
@@ -23,6 +23,7 @@ from apportion_engine.policy.backfill import (
     may_borrow,
     may_lend_for_ms,
 )
+from apportion_engine.policy.class_rights import rights_by_class
 from apportion_engine.policy.holds import slack_ms
 from apportion_engine.policy.job_order import queue_key
 from apportion_engine.policy.queue_order import Tournament
@@ -110,12 +111,20 @@ def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) 
 
 
 def _try(session: Session, tools: Tools, job: Job, borrows: bool) -> Decision | None:
-    """On the nodes that it prefers, held ones first, so that the others are left for longer jobs, then the fullest."""
+    """In its best class, on the nodes that it prefers, held ones first, and then the fullest.
+
+    That leaves the nodes that are not held for longer jobs.
+    """
     session.work += _STEPS_PER_JOB
     room, fit = HeldRoom(session, job, session.now_ms, borrows=borrows), session.layout.fit(job.shape)
     ranks, bindings = session.ranks(job), list[Binding]()
     nodes = tools.sieve.nodes_with_room(session, job, but_for_holds=True)
-    for node in sorted(nodes, key=lambda node: (ranks.item(node.row), not node.holds, node.free[GPU], node.row)):
+    rights, class_of = rights_by_class(session, job, job.increment), session.state.classes.of
+
+    def order(node: Node) -> tuple[int, ...]:
+        return rights[class_of(node)], ranks.item(node.row), not node.holds, node.free[GPU], node.row
+
+    for node in sorted((it for it in nodes if class_of(it) in rights), key=order):
         session.work += _STEPS_PER_NODE
         free = room.free_on(node)
         tightest = list(zip(free[1], node.devices, strict=True))

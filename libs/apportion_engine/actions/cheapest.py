@@ -56,7 +56,7 @@ def victim_tier(preemptor: Preemptor, leaf: Queue) -> tuple[int, int, bool]:
     theirs = preemptor.subtrees(leaf)[1]
     usage, priority = preemptor.usage[theirs], theirs.spec.priority
     in_quota, is_entitled = (
-        within(usage, theirs.quota),
+        within(usage, preemptor.terms(theirs).quota),
         within(usage, preemptor.shares[theirs].entitlement),
     )
     return (priority, in_quota, is_entitled) if preemptor.strict_priority else (in_quota, priority, is_entitled)

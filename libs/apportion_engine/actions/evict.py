@@ -31,7 +31,7 @@ from apportion_engine.actions.sieved_order import SievedOrder
 from apportion_engine.actions.tools import Tools
 from apportion_engine.model.entities import BY_ID, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.eligibility import may_have_victims, may_try
+from apportion_engine.policy.eligibility import may_have_victims, may_try_somewhere
 from apportion_engine.policy.job_order import JobOrder, keys_by_user
 from apportion_engine.policy.scenario import Scenario
 from apportion_engine.records.decisions import Decision
@@ -129,7 +129,7 @@ class _Evictor:
         session, until, may_stop = self._session, self._session.work + work, False
         milder = budget.rules_cut_short  # If one has not reached a job, it gets its try before this rule is used.
         while order and (job := order.first) and not (may_stop and session.work >= until):
-            key, rules = job.key, [*milder, rule] if milder and may_try(session, job, rule) else [rule]
+            key, rules = job.key, [*milder, rule] if milder and may_try_somewhere(session, job, rule) else [rule]
             if decision := self._serve_one(order, job, rules, sweep):
                 yield decision
             may_stop = decision is not None or key in sweep.failed  # Only then does the next round get further.

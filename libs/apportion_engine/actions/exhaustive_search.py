@@ -17,7 +17,7 @@ from apportion_engine.model.devices import device_choices
 from apportion_engine.model.entities import Allocation, Job, Node
 from apportion_engine.model.layout import EXCLUDED, Layout
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.policy.victim_order import victim_order
@@ -112,7 +112,7 @@ class ExhaustiveSearch:
             return
         session = self._session
         for index, (node, footprint) in enumerate(options):
-            if not node.fits(footprint, ()) or exceeded_bound(job, footprint.charge, 1, footprint.extra_parts):
+            if not node.fits(footprint, ()) or not is_admitted_on(job, node, footprint):
                 continue
             for gpus in device_choices(node.devices, footprint):
                 if self._budget <= 0:

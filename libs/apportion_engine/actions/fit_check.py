@@ -29,7 +29,7 @@ class FitCheck:
         self._count_on: dict[Node, int] = dict(fit_already)
         self._count = fit_already.total()
         self._copies: dict[Node, tuple[tuple[Footprint, ...], list[int], list[int]]] = {}
-        self._over_limit = excess_over_limits(job, *fit.least, job.increment)
+        self._over_limit = excess_over_limits(job, fit.least, session.gpu_class)
 
     @classmethod
     def over_all_nodes(cls, session: Session, job: Job) -> Self:

@@ -5,14 +5,13 @@
 from collections.abc import Collection, Iterator
 
 from apportion_engine.actions.tools import Tools
-from apportion_engine.model.columns import total
 from apportion_engine.model.devices import bind_in
 from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node, placements_of
 from apportion_engine.model.free_resources import shift
 from apportion_engine.model.layout import Fit
 from apportion_engine.model.queues import Share
-from apportion_engine.policy.admission import exceeded_bound
-from apportion_engine.policy.hold_bounds import closed_to_a_hold
+from apportion_engine.policy.admission import are_admitted
+from apportion_engine.policy.hold_bounds import closed_to_a_hold, overtook
 from apportion_engine.policy.holds import (
     are_paused,
     fits_fair_share_but_for_overtakers,
@@ -21,7 +20,6 @@ from apportion_engine.policy.holds import (
     is_on_closed_nodes,
     is_promised,
     new_hold,
-    overtook,
 )
 from apportion_engine.records.decisions import Decision
 from apportion_engine.session import Session
@@ -112,16 +110,14 @@ def _bindings_but_for_overtakers(session: Session, sieve: Sieve, job: Job) -> li
             break
     else:
         return []
-    charge = total(footprint.charge for _, footprint, _ in bindings)
-    extra_parts = sum(footprint.extra_parts for _, footprint, _ in bindings)
-    if not exceeded_bound(job, charge, 1, extra_parts):
+    if are_admitted(job, bindings):
         return bindings
     savepoint = session.savepoint()
     below_its_bounds = [each for leaf in job.queue.path[-1].leaves() for each in state.running[leaf]]
     session.stop_all(
         each for each in below_its_bounds if each.node.spec.state == "ready" and overtook(state, each, job)
     )
-    is_admitted_without_them = not exceeded_bound(job, charge, 1, extra_parts)
+    is_admitted_without_them = are_admitted(job, bindings)
     session.roll_back(savepoint)
     return bindings if is_admitted_without_them else []
 

@@ -9,7 +9,7 @@ from itertools import chain
 from apportion_engine.actions.place import place_increment, place_replicas
 from apportion_engine.model.columns import Charge, total
 from apportion_engine.model.entities import Allocation
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.scoring.scorer import Ask, Scorer
@@ -89,9 +89,8 @@ class _Reprieve:
         return []
 
     def _resumes(self, allocation: Allocation) -> bool:
-        footprint = allocation.footprint
-        fits = allocation.node.fits(footprint, allocation.gpus)
-        if not fits or exceeded_bound(allocation.job, footprint.charge, 1, footprint.extra_parts):
+        node, footprint = allocation.node, allocation.footprint
+        if not (node.fits(footprint, allocation.gpus) and is_admitted_on(allocation.job, node, footprint)):
             return False
         self._session.resume(allocation)
         return True

@@ -17,6 +17,7 @@ from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.entities import Job
 from apportion_engine.model.ranks import PRIORITY_SHIFT
 from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.session import Session
 
 _LEAST_REST_MS, _RESTS_PER_WAIT = 30_000, 16
 
@@ -43,17 +44,19 @@ class Rests:
     """
 
     def __init__(self) -> None:
-        self._until_ms: dict[tuple[Rule, int], int] = {}
+        self._until_ms: dict[tuple[Rule, int, str | None], int] = {}
         self._sweep_at = 0
 
-    def has(self, job: Job, rule: Rule, now_ms: int) -> bool:
-        return self._until_ms.get((rule, job.id), now_ms) > now_ms
+    def has(self, session: Session, job: Job, rule: Rule) -> bool:
+        return self._until_ms.get((rule, job.id, session.gpu_class), session.now_ms) > session.now_ms
 
-    def begin(self, job: Job, rule: Rule, now_ms: int) -> None:
+    def begin(self, session: Session, job: Job, rule: Rule) -> None:
+        now_ms = session.now_ms
         if len(self._until_ms) >= self._sweep_at:
             self._until_ms = {key: until_ms for key, until_ms in self._until_ms.items() if until_ms > now_ms}
             self._sweep_at = 2 * len(self._until_ms) + 1024
-        self._until_ms[rule, job.id] = now_ms + max((now_ms - job.waiting_since_ms) // _RESTS_PER_WAIT, _LEAST_REST_MS)
+        rest_ms = max((now_ms - job.waiting_since_ms) // _RESTS_PER_WAIT, _LEAST_REST_MS)
+        self._until_ms[rule, job.id, session.gpu_class] = now_ms + rest_ms
 
 
 class SearchBudget:

@@ -49,7 +49,9 @@ def find_victims(session: Session, tools: Tools, preemptor: Preemptor, leaves: C
     """Among all that runs in these leaves. The scenario that it returns is in effect in the session."""
     job, fit = preemptor.job, session.layout.fit(preemptor.job.shape)
     preemptor.include(leaves)
-    if not (leaves := preemptor.victim_leaves()) or _no_victim_helps(preemptor, exceeded_at_least(job, fit)):
+    if not (leaves := preemptor.victim_leaves()) or _no_victim_helps(
+        preemptor, exceeded_at_least(job, fit, session.gpu_class)
+    ):
         return None
     savepoint, fit_already = session.savepoint(), _fit_already(session, tools, job)
     check = FitCheck(session, job, fit_already)
@@ -69,7 +71,7 @@ def find_victims(session: Session, tools: Tools, preemptor: Preemptor, leaves: C
 def find_victims_with_the_sieve(session: Session, tools: Tools, preemptor: Preemptor) -> Scenario | None:
     """As `find_victims` in all leaves, at the cost of the nodes that it tries."""
     job, fit = preemptor.job, session.layout.fit(preemptor.job.shape)
-    if _no_victim_helps(preemptor, exceeded := exceeded_at_least(job, fit)):
+    if _no_victim_helps(preemptor, exceeded := exceeded_at_least(job, fit, session.gpu_class)):
         return None
     (may_fit,) = tools.sieve.may_fit([job.shape], counts_stopping_as_free=True)
     if may_fit and not exceeded and (started := place_increment(session, tools.scorer, job)):

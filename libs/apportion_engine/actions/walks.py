@@ -23,7 +23,7 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import Shape
 from apportion_engine.policy.admission import excess_over_limits
 from apportion_engine.policy.preemptor import Preemptor
-from apportion_engine.policy.scenario import VictimGroup, victim_group
+from apportion_engine.policy.scenario import VictimGroup
 from apportion_engine.policy.victim_order import victim_order, victims_of_job
 from apportion_engine.records.values import PART_SHIFT
 from apportion_engine.session import Session
@@ -40,7 +40,7 @@ _Taken = list[tuple[Allocation, bool]]
 def for_limits(session: Session, preemptor: Preemptor, cost: Cost) -> tuple[list[VictimGroup], bool]:
     """The first victims that would bring the job within its limits, with a few to spare, and whether they suffice."""
     job, found, suffice = preemptor.job, dict[VictimGroup, None](), True
-    for (queue, column), excess in excess_over_limits(job, *cost, job.increment, with_holds=True).items():
+    for (queue, column), excess in excess_over_limits(job, cost, session.gpu_class, with_holds=True).items():
         spare = _SPARE_FOR_A_LIMIT
         for victim in _charged_to(session, preemptor, queue, column):
             found[victim], amount = None, dict(victim.charge)[column]
@@ -166,13 +166,13 @@ class Walks:
         if not (preemptor.may_take_from(job.queue) and preemptor.may_disturb(job) and preemptor.may_stop(allocation)):
             return None
         members, group = self._minimum_of(job)
-        return group if allocation in members else victim_group([allocation], is_minimum=False)
+        return group if allocation in members else preemptor.group([allocation], is_minimum=False)
 
     def _find_minimum(self, job: Job) -> tuple[set[Allocation], VictimGroup | None]:
         self._session.work += len(job.active) // _REPLICAS_PER_STEP
         minimum, may_stop = job.oldest_first()[: job.min_remaining], self._preemptor.may_stop
         is_victim = minimum and self._preemptor.may_stop_whole(job) and all(map(may_stop, job.active.values()))
-        return set(minimum), victim_group(minimum, True) if is_victim else None
+        return set(minimum), self._preemptor.group(minimum, True) if is_victim else None
 
 
 def _way(preemptor: Preemptor) -> Way:

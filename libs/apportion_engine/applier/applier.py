@@ -28,7 +28,7 @@ from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Job, Node
 from apportion_engine.model.life_cycle import OUTCOME, End
 from apportion_engine.model.queues import Shares
 from apportion_engine.model.state import State
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.eligibility import HEALTHY_RUN_MS
 from apportion_engine.policy.holds import pause_after_ms
 from apportion_engine.records import changes
@@ -157,7 +157,7 @@ class Applier:
         if self.state.nominated:
             self.state.tree.resolve(self.state.layout.capacity)
         for job, nominated in reversed(list(self.state.nominated.items())):
-            if any(exceeded_bound(job, each.footprint.charge, replicas=0) for each in nominated):
+            if not all(is_admitted_on(job, each.node, each.footprint, replicas=0) for each in nominated):
                 self._withdraw_nominations(job, "it no longer fits a limit or quota of its queue")
 
     def reserve(self, reservations: Iterable[ReservationSpec]) -> None:

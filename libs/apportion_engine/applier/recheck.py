@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from apportion.views import Eviction
 from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
 from apportion_engine.policy.eligibility import may_have_victims
 from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import are_paused, holders_yielding_to, is_due_a_hold, new_hold
 from apportion_engine.policy.preemptor import Preemptor
-from apportion_engine.policy.scenario import Scenario, VictimGroup, victim_group
+from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.decisions import Decision, Placement, Victim
@@ -58,15 +58,20 @@ def recheck(session: Session, decision: Decision, ids: Iterator[int]) -> Accepte
         return _backfill(session, job, decision.placements, ids, borrows=decision.rule == "lend")
     if len(decision.placements) == 1 and not (decision.victims or decision.lifted_holds or job in state.holds):
         return _start_one_replica(session, job, decision.placements[0], ids)
-    preemptor = None
-    if decision.victims:
-        if decision.rule not in ("consolidate", "reclaim", "inQuotaReclaim", "preempt") or not may_have_victims(
-            session, job
-        ):
-            raise RefusedError("the job may have no victims")
-        leaves = {state.jobs[victim.job].queue for victim in decision.victims if victim.job in state.jobs}
-        preemptor = Preemptor(session, job, decision.rule, leaves, moves_anyone=decision.rule == "inQuotaReclaim")
-    return _start_increment(session, job, decision, preemptor, ids)
+    if decision.gpu_class not in (None, *state.classes.accepted_by(job)):
+        raise RefusedError("the job has no claim in that class")
+    with session.in_class(decision.gpu_class):
+        return _start_increment(session, job, decision, _preemptor(session, job, decision), ids)
+
+
+def _preemptor(session: Session, job: Job, decision: Decision) -> Preemptor | None:
+    if not decision.victims:
+        return None
+    rule, jobs = decision.rule, session.state.jobs
+    if rule not in ("consolidate", "reclaim", "inQuotaReclaim", "preempt") or not may_have_victims(session, job):
+        raise RefusedError("the job may have no victims")
+    leaves = {jobs[victim.job].queue for victim in decision.victims if victim.job in jobs}
+    return Preemptor(session, job, rule, leaves, moves_anyone=rule == "inQuotaReclaim")
 
 
 def can_launch(nominated: Iterable[Allocation]) -> bool:
@@ -136,7 +141,7 @@ def _stop(session: Session, preemptor: Preemptor, victim: Victim) -> VictimGroup
             raise RefusedError("a victim's replica is not a candidate")
         session.stop(allocation)
         allocations.append(allocation)
-    return victim_group(allocations, is_minimum=not job.active)
+    return preemptor.group(allocations, is_minimum=not job.active)
 
 
 def _start(session: Session, job: Job, replicas: list[int], placements: tuple[Placement, ...]) -> list[Allocation]:
@@ -153,7 +158,7 @@ def _admitted_binding(session: Session, job: Job, placement: Placement) -> Bindi
     node, footprint, gpus = _binding(session, job, placement)
     if not node.fits(footprint, gpus):
         raise RefusedError("a node has too little free")
-    if exceeded_bound(job, footprint.charge, 1, footprint.extra_parts):
+    if not is_admitted_on(job, node, footprint):
         raise RefusedError("a queue would exceed its limit or quota")
     return node, footprint, gpus
 

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TypeVar
 
 from sortedcontainers import SortedList
 
@@ -21,6 +22,8 @@ from apportion_engine.model.layout import Layout
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey, Shape
 from apportion_engine.model.users import RUNNING
+
+T = TypeVar("T")
 
 _RANKS_PER_READ = 64
 
@@ -64,20 +67,25 @@ class PendingDemand:
     extra_parts: int = 0  # What its shares of GPU memory take beyond the thousandths in `requested`.
     stale: set[PendingGroup] = field(default_factory=set)  # Those that have changed since they were counted.
     by_user: dict[str, Counter[int]] = field(default_factory=dict)  # `feasible`, for each user who has any.
+    by_classes: dict[tuple[str, ...] | None, Counter[int]] = field(default_factory=dict)  # The same by `Shape.classes`.
 
     def count(self, group: PendingGroup, sign: int) -> None:
         if group.counted:
             replicas, by_name, extra_parts, feasible = group.counted
             replicas *= sign
-            of_user = self.by_user.get(user := group.key.user) or self.by_user.setdefault(user, Counter())
             for name, amount in by_name.items():
                 self.requested[name] += amount * replicas
             self.extra_parts += extra_parts * replicas
             for column, amount in feasible:
                 self.feasible[column] += amount * replicas
-                of_user[column] += amount * replicas
-            if not any(of_user.values()):
-                del self.by_user[user]
+            _add(self.by_user, group.key.user, feasible, replicas)
+            if group.key.shape.wants_gpus:
+                _add(self.by_classes, group.key.shape.classes, feasible, replicas)
+
+    def in_class(self, gpu_class: str, most: list[int]) -> list[int]:
+        """That of the GPU jobs which accept the class, up to `most`. One that accepts several counts in each."""
+        parts = [it for classes, it in self.by_classes.items() if classes is None or gpu_class in classes]
+        return [min(sum(it[column] for it in parts), amount) for column, amount in enumerate(most)]
 
     def within_caps(self, leaf: Queue) -> list[int]:
         """`feasible`, less what the users' caps would not let start. Only what they hold in this leaf counts."""
@@ -93,6 +101,14 @@ class PendingDemand:
             for column, amount in beyond.items():
                 wanted[column] -= amount
         return wanted
+
+
+def _add(sums: dict[T, Counter[int]], key: T, charge: Charge, times: int) -> None:
+    amounts = sums.get(key) or sums.setdefault(key, Counter())
+    for column, amount in charge:
+        amounts[column] += amount * times
+    if not any(amounts.values()):
+        del sums[key]
 
 
 _NewRanks = defaultdict[PendingGroup | Queue, list[int]]

@@ -90,6 +90,10 @@ class Columns:
             footprint = self._footprints[resources] = Footprint(resources, charge)
         return footprint
 
+    def name_in_class(self, column: int, gpu_class: str | None) -> str:
+        """Such as "gpu" or "h100 gpu"."""
+        return f"{gpu_class} {self.names[column]}" if gpu_class else self.names[column]
+
     def show(self, column: int, amount: int) -> str:
         """An amount as people write it, such as "0.5" or "16Gi"."""
         return "unlimited" if amount >= UNBOUNDED else amounts.show(self.names[column], amount)

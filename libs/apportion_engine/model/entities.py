@@ -18,6 +18,7 @@ from apportion_engine.model.shapes import SchedulingKey, Shape
 from apportion_engine.records.changes import HoldSet, NodeSet, Stopping
 from apportion_engine.records.decisions import Placement
 from apportion_engine.records.job_record import JobRecord
+from apportion_engine.records.values import CLASS_LABEL
 
 NEVER = 1 << 62
 
@@ -178,7 +179,7 @@ class Node:
     what is free now. So when a node's 8 GPUs are all being vacated, `free` has 8, and `free_now()` has none.
     """
 
-    __slots__ = ("allocations", "devices", "free", "holds", "name", "overdue", "row", "spec", "stopping")
+    __slots__ = ("allocations", "devices", "free", "gpu_class", "holds", "name", "overdue", "row", "spec", "stopping")
 
     def __init__(self, spec: NodeSet, columns: Columns) -> None:
         self.name = spec.name
@@ -191,7 +192,7 @@ class Node:
 
     def update(self, spec: NodeSet, columns: Columns) -> None:
         """A node that shrinks below what runs on it keeps those allocations, and has less than nothing free."""
-        self.spec = spec
+        self.spec, self.gpu_class = spec, spec.labels.get(CLASS_LABEL)
         self.free, self.devices = when_empty(spec.hardware, columns)
         in_use = [device for allocation in self.allocations | self.stopping for device in allocation.gpus]
         self.devices += [0] * (max(in_use, default=-1) + 1 - len(self.devices))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from apportion.amounts import GPU as GPU_NAME
 from apportion.amounts import UNLIMITED, Amount
 from apportion.cluster import Order
-from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, Columns, Footprint, plus
 from apportion_engine.model.users import RUNNING, UserLoad, summed
 from apportion_engine.records import values
 from apportion_engine.records.values import WEIGHT_ONE, QueueSpec, nearest_thousandths
@@ -54,6 +54,29 @@ class Queue:
         self.users: dict[str, UserLoad] = {}
         self.counting_users: tuple[Queue, ...] = ()  # Those on its path that keep `users`.
         self.user_caps: tuple[UserCap, ...] = ()  # In each column, that of the nearest queue which sets one.
+        self.by_class: dict[str, Queue] = {}  # Its copies. See `gpu_classes.py`.
+        self.has_terms = False  # On such a copy: whether it, or a queue above or below it, names the class.
+
+    def in_class(self, gpu_class: str | None) -> Queue:
+        return self.by_class[gpu_class] if gpu_class else self
+
+    def charge(self, footprint: Footprint, preemptible: bool, sign: int) -> None:
+        """Count a replica against this leaf and its ancestors (1), or stop counting it (-1)."""
+        charge, extra_parts = footprint.charge, footprint.extra_parts
+        for queue in self.path:
+            if extra_parts:
+                queue.extra_parts += sign * extra_parts
+                queue.non_preemptible_extra_parts += 0 if preemptible else sign * extra_parts
+            for column, amount in charge:
+                queue.allocated[column] += sign * amount
+            if not preemptible:
+                for column, amount in charge:
+                    queue.non_preemptible[column] += sign * amount
+
+    def hold(self, charge: Charge, preemptible: bool, sign: int) -> None:
+        for queue in self.path:
+            queue.held = plus(queue.held, charge, sign)
+            queue.held_non_preemptible = plus(queue.held_non_preemptible, charge, 0 if preemptible else sign)
 
     def count_jobs(self, user: str, jobs: int) -> None:
         """So many of the user's jobs are added to this leaf, or removed if that is negative."""
@@ -106,6 +129,7 @@ class Share:
     entitlement: list[int]  # The greater of its quota and its fair share, up to its limit.
     full_load: list[int]  # The entitlement, made fit to divide by: never unbounded, and never 0.
     without_past_usage: Shares | None = None  # Only the root has this, and only with `usageHalfLife`.
+    by_class: Mapping[str, Shares] | None = None  # The same, with `gpuClasses`. Their keys are the real queues too.
 
     @property
     def reclaim_ceiling(self) -> list[int]:
@@ -125,6 +149,7 @@ class Division:
     shares: Shares
     counts_past_usage: bool = True
     plain: Division | None = None  # The same without past usage.
+    by_class: dict[str, Division] = field(default_factory=dict)
 
 
 class Tree:

@@ -5,19 +5,27 @@ from typing import NamedTuple
 from apportion.amounts import GPU, GPU_MEMORY
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.requests import varying_resources
-from apportion_engine.records.values import Request
+from apportion_engine.records.values import CLASS_LABEL, Request
 
 
 class Shape:
     """A request, and how many jobs make it. `gangs` counts those that need several replicas, by that number."""
 
-    __slots__ = ("gangs", "jobs", "request", "varying", "wants_gpus")
+    __slots__ = ("classes", "gangs", "jobs", "request", "varying", "wants_gpus")
 
     def __init__(self, request: Request) -> None:
         self.request, self.varying = request, varying_resources(request)
         self.wants_gpus = any(name in (GPU, GPU_MEMORY) for name, _ in request.amounts)
+        self.classes = dict(request.require).get(CLASS_LABEL)  # None if it accepts any.
         self.jobs = 0
         self.gangs: dict[int, int] = {}
+
+    @property
+    def only_class(self) -> str | None:
+        return self.classes[0] if self.classes and not self.classes[1:] else None
+
+    def prefers(self, gpu_class: str | None) -> bool:
+        return gpu_class in dict(self.request.prefer).get(CLASS_LABEL, ())
 
     def count(self, min_replicas: int, jobs: int) -> None:
         """So many jobs are added, or removed if that is negative."""

@@ -19,12 +19,13 @@ from msgspec.structs import astuple, replace
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.columns import Charge, Columns, Footprint, plus
+from apportion_engine.model.columns import Charge, Columns, Footprint
 from apportion_engine.model.damping import Damping
 from apportion_engine.model.ends import MOST_PATIENCE_TO_PREEMPT_MS, Ends, latest_end_ms
 from apportion_engine.model.entities import NEVER, Allocation, Hold, Job, Node
 from apportion_engine.model.feed import Feed
 from apportion_engine.model.free_resources import shift
+from apportion_engine.model.gpu_classes import GpuClasses
 from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.life_cycle import NEXT_PHASE
@@ -44,6 +45,7 @@ class State:
         self.settings = changes.Configured("disabled", "defrag", 0, 0, [])
         self.columns = Columns()
         self.tree = Tree(self.columns)
+        self.classes = GpuClasses(self.tree, self.columns)
         self.nodes: dict[str, Node] = {}
         self.jobs = JobTable(self._backlog)
         self.allocations: dict[int, Allocation] = {}
@@ -83,7 +85,7 @@ class State:
         else:
             return self._layout
         self._nodes_to_lay_out, self.last_division = {}, None
-        self.tree.resolve(self._layout.capacity)
+        self._resolve_bounds(self._layout)
         return self._layout
 
     @property
@@ -224,16 +226,7 @@ class State:
         self.changed_leaves.add(job.queue)
         for name in job.shape.varying:
             self._varying[name] += sign
-        preemptible, extra_parts = job.record.preemptible, allocation.footprint.extra_parts
-        for queue in job.queue.path:
-            if extra_parts:
-                queue.extra_parts += sign * extra_parts
-                queue.non_preemptible_extra_parts += 0 if preemptible else sign * extra_parts
-            for column, amount in charge:
-                queue.allocated[column] += sign * amount
-            if not preemptible:
-                for column, amount in charge:
-                    queue.non_preemptible[column] += sign * amount
+        job.queue.charge(allocation.footprint, job.record.preemptible, sign)
         for queue in job.queue.counting_users:
             allocated = queue.users[job.record.user].allocated
             if len(job.active) == (sign > 0):
@@ -244,7 +237,7 @@ class State:
             self.changed_users.add(job.record.user)
 
     def bind(self, allocation: Allocation, sign: int) -> None:
-        """Count an allocation against its node (1), or stop counting it (-1)."""
+        """Count an allocation against its node and that node's class (1), or stop counting it (-1)."""
         node = allocation.node
         if sign > 0:
             node.allocations.add(allocation)
@@ -252,6 +245,8 @@ class State:
             node.allocations.remove(allocation)
         shift(node.free, node.devices, allocation.footprint, allocation.gpus, -sign)
         self.changed_nodes.add(node)
+        if self.classes.trees:
+            self.classes.count(allocation, sign)
         if allocation.end_ms < NEVER:
             self.ends.count(allocation, sign)
 
@@ -271,9 +266,8 @@ class State:
             shift(node.free, node.devices, footprint, gpus, -sign)
             self.changed_nodes.add(node)
         charge = hold.charge
-        for queue in job.queue.path:
-            queue.held = plus(queue.held, charge, sign)
-            queue.held_non_preemptible = plus(queue.held_non_preemptible, charge, 0 if job.record.preemptible else sign)
+        job.queue.hold(charge, job.record.preemptible, sign)
+        self.classes.count_hold(job, hold, sign)
         for holds in (queue.users[job.record.user].holds for queue in job.queue.counting_users):
             if sign > 0:
                 holds[job.id] = (*charge, (RUNNING, 1))
@@ -351,8 +345,11 @@ class State:
 
     def _set_node(self, spec: changes.NodeSet) -> None:
         self._add_columns(name for name, _ in spec.hardware.resources)
-        if spec.name in self.nodes:
-            self.nodes[spec.name].update(spec, self.columns)
+        if node := self.nodes.get(spec.name):
+            gpu_class = self.classes.of(node)
+            node.update(spec, self.columns)
+            if self.classes.of(node) != gpu_class:
+                self._rebuild_classes()
         else:
             self.nodes[spec.name] = Node(spec, self.columns)
         self._node_changed(self.nodes[spec.name], is_there=True)
@@ -372,6 +369,7 @@ class State:
         for job in holds:
             self.set_hold(job, None)
         self.tree.configure(settings.queues, settings.min_runtime_ms, settings.order)
+        self._rebuild_classes()
         if reordered := {queue for queue, before in orders.items() if queue.smallest_first != before}:
             self.jobs.update_ranks(reordered)
             self._layout = None  # The sieve's copies of the ranks go with it.
@@ -380,9 +378,8 @@ class State:
                 self._update_end(allocation)
         for job, hold in holds.items():
             self.set_hold(job, hold)
-        self._weigh_past_usage()
         if self._layout:
-            self.tree.resolve(self._layout.capacity)
+            self._resolve_bounds(self._layout)
         self.damping.clear()  # The admin may have just given a victim the right to its GPUs.
 
     def _rename_leaf(self, old: str, new: str) -> None:
@@ -394,8 +391,17 @@ class State:
         self.past_usage = replace(usage, by_queue=renamed(usage.by_queue), by_user=renamed(usage.by_user))
 
     def _weigh_past_usage(self) -> None:
-        self.tree.weigh_past_usage(self.past_usage.by_queue if self.settings.usage_half_life_ms else {})
+        for tree in (self.tree, *self.classes.trees.values()):
+            tree.weigh_past_usage(self.past_usage.by_queue if self.settings.usage_half_life_ms else {})
         self.last_division = None
+
+    def _rebuild_classes(self) -> None:
+        self.classes.rebuild(self.allocations.values(), self.holds)
+        self._weigh_past_usage()
+
+    def _resolve_bounds(self, layout: Layout) -> None:
+        self.tree.resolve(layout.capacity)
+        self.classes.resolve(layout.nodes if self.classes else ())
 
     def _footprint(self, resources: AllocatedResources) -> Footprint:
         while (footprint := self.columns.footprint(resources)) is None:
@@ -406,7 +412,7 @@ class State:
         if zeros := [0] * self.columns.add(names):
             for node in self.nodes.values():
                 node.free += zeros
-            for queue in self.tree.top_down:
+            for queue in (it for tree in (self.tree, *self.classes.trees.values()) for it in tree.top_down):
                 queue.allocated += zeros
                 queue.non_preemptible += zeros
                 queue.held += zeros

@@ -2,6 +2,7 @@
 
 - Nothing may take a queue above its `limit`.
 - Non-preemptible jobs together must stay within its `quota`, since what they use can never be taken back.
+- The same two hold for each GPU class that the queue names, on the nodes of that class.
 - No user may exceed a cap of `perUser`. No job is evicted to make room under such a cap.
 
 So in a queue with a quota of 4 GPUs and a limit of 8, a fifth GPU is admitted only for a preemptible job, and a ninth
@@ -10,7 +11,8 @@ for nobody. Resources that are held for a job count as used.
 Shares of GPU memory count exactly here. 1Gi of 80Gi is charged as 0.012, by which a limit of 1 would admit 83.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from operator import add, sub
 from typing import Literal, NamedTuple
 
@@ -18,9 +20,9 @@ import numpy as np
 
 from apportion.amounts import MAX_AMOUNT
 from apportion_engine.arrays import Flags
-from apportion_engine.model.columns import GPU, UNBOUNDED, Charge
-from apportion_engine.model.entities import Job
-from apportion_engine.model.layout import Fit
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, Footprint, total
+from apportion_engine.model.entities import Binding, Job, Node
+from apportion_engine.model.layout import Cost, Fit
 from apportion_engine.model.queues import Queue, UserCap
 from apportion_engine.model.users import RUNNING
 from apportion_engine.records.values import PART_SHIFT
@@ -41,8 +43,56 @@ def exceeded_bound(
     """The first bound that so many more replicas would exceed. Resources that they do not use are not checked."""
     if job.queue.user_caps and (cap := exceeded_cap(job, charge, replicas)):
         return ExceededBound("perUser", cap.queue, cap.column)
-    preemptible = job.record.preemptible
-    for queue in job.queue.path:
+    return _exceeded_in(job.queue.path, job.record.preemptible, charge, replicas, extra_parts, usage)
+
+
+def exceeded_in_class(
+    job: Job, gpu_class: str | None, cost: Cost, replicas: int = 1, usage: Usage | None = None
+) -> ExceededBound | None:
+    """The same for the bounds of a class. Its `queue` is the class's copy."""
+    if gpu_class is None:
+        return None
+    queues = bounding_in_class(job, gpu_class)
+    return _exceeded_in(queues, job.record.preemptible, cost.charge, replicas, cost.extra_parts, usage)
+
+
+def bounding_in_class(job: Job, gpu_class: str) -> list[Queue]:
+    """The class's copies of those of the job's queues that name it."""
+    return [queue.by_class[gpu_class] for queue in job.queue.path if gpu_class in queue.spec.gpu_classes]
+
+
+def is_admitted_on(job: Job, node: Node, footprint: Footprint, replicas: int = 1) -> bool:
+    """By every bound, those of the node's class included."""
+    charge, extra_parts = footprint.charge, footprint.extra_parts
+    if exceeded_bound(job, charge, replicas, extra_parts):
+        return False
+    return not (job.queue.by_class and exceeded_in_class(job, node.gpu_class, Cost(charge, extra_parts), replicas))
+
+
+def are_admitted(job: Job, bindings: list[Binding], usage: Usage | None = None) -> bool:
+    """As `is_admitted_on`, for several replicas together."""
+    charge, extra_parts = _cost_of([footprint for _, footprint, _ in bindings])
+    if exceeded_bound(job, charge, 1, extra_parts, usage):
+        return False
+    by_class = costs_by_class(bindings) if job.queue.by_class else {}
+    return not any(exceeded_in_class(job, name, cost, 1, usage) for name, cost in by_class.items())
+
+
+def costs_by_class(bindings: Iterable[Binding]) -> dict[str | None, Cost]:
+    footprints = defaultdict[str | None, list[Footprint]](list)
+    for node, footprint, _ in bindings:
+        footprints[node.gpu_class].append(footprint)
+    return {name: _cost_of(them) for name, them in footprints.items()}
+
+
+def _cost_of(footprints: Collection[Footprint]) -> Cost:
+    return Cost(total(it.charge for it in footprints), sum(it.extra_parts for it in footprints))
+
+
+def _exceeded_in(
+    queues: Iterable[Queue], preemptible: bool, charge: Charge, replicas: int, extra_parts: int, usage: Usage | None
+) -> ExceededBound | None:
+    for queue in queues:
         if preemptible and not queue.has_limit:
             continue
         allocated, non_preemptible = (usage or usage_with_holds)(queue)
@@ -87,40 +137,41 @@ def _rounded_up(parts: int) -> int:
 
 
 def excess_over_limits(
-    job: Job, charge: Charge, extra_parts: int, replicas: int, with_holds: bool = False
+    job: Job, cost: Cost, gpu_class: str | None, with_holds: bool = False
 ) -> dict[tuple[Queue, int], int]:
-    """By queue and column, how much other work must stop before these replicas are within every limit.
+    """By queue and column, how much other work must stop before the job's increment is within every limit.
 
-    GPUs are in parts.
+    GPUs are in parts. With a class, its limits count too, and that other work must be on its nodes.
     """
-    excesses = {}
-    for queue in job.queue.path:
+    (charge, extra_parts), replicas, excesses = cost, job.increment, dict[tuple[Queue, int], int]()
+    for real, queue in ((it, terms) for it in job.queue.path for terms in (it, it.in_class(gpu_class))):
         for column, amount in charge:
             excess = queue.allocated[column] + with_holds * queue.held[column] + amount * replicas - queue.limit[column]
             if column == GPU:
                 excess = (excess << PART_SHIFT) + queue.extra_parts + extra_parts * replicas
-            if excess > 0:
-                excesses[queue, column] = excess
+            if excess > excesses.get((real, column), 0):
+                excesses[real, column] = excess
     return excesses
 
 
-def exceeded_at_least(job: Job, fit: Fit) -> ExceededBound | None:
+def exceeded_at_least(job: Job, fit: Fit, gpu_class: str | None = None) -> ExceededBound | None:
     """The first bound that its next increment would exceed even where it is charged least."""
     charge, extra_parts = fit.least
-    return exceeded_bound(job, charge, job.increment, extra_parts)
+    exceeded = exceeded_bound(job, charge, job.increment, extra_parts)
+    return exceeded or exceeded_in_class(job, gpu_class, fit.least, job.increment)
 
 
-def exceeded_at_most(job: Job, fit: Fit, replicas: int) -> ExceededBound | None:
+def exceeded_at_most(job: Job, fit: Fit, replicas: int, gpu_class: str | None = None) -> ExceededBound | None:
     """The first bound that so many replicas would exceed where they are charged most."""
     charge, extra_parts = fit.most
-    return exceeded_bound(job, charge, replicas, extra_parts)
+    return exceeded_bound(job, charge, replicas, extra_parts) or exceeded_in_class(job, gpu_class, fit.most, replicas)
 
 
-def admitted_options(job: Job, fit: Fit, replicas: int) -> Flags:
+def admitted_options(job: Job, fit: Fit, replicas: int, gpu_class: str | None = None) -> Flags:
     """`exceeded_bound` for every [kind, option] of a shape at once: where so many replicas would exceed none."""
     resolved = fit.on_kinds()
     left = [UNBOUNDED] * len(job.queue.allocated)  # GPUs are in parts.
-    for queue in job.queue.path:
+    for queue in (*job.queue.path, *(bounding_in_class(job, gpu_class) if gpu_class else ())):
         allocated, non_preemptible = usage_with_holds(queue)
         bounds = [(queue.limit, allocated, queue.extra_parts)]
         bounds += [] if job.record.preemptible else [(queue.quota, non_preemptible, queue.non_preemptible_extra_parts)]

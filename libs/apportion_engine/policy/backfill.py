@@ -13,12 +13,12 @@ A holder may take its own places as soon as they are free, whatever is held ther
 from collections.abc import Collection
 from operator import add
 
-from apportion_engine.model.columns import plus, total
+from apportion_engine.model.columns import plus
 from apportion_engine.model.ends import latest_end_ms
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job, Node
 from apportion_engine.model.free_resources import FreeResources, is_overbooked, shift
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import exceeded_bound
+from apportion_engine.policy.admission import are_admitted
 from apportion_engine.policy.subtrees import stays_in_quota, subtrees
 from apportion_engine.session import Session
 
@@ -59,9 +59,7 @@ class HeldRoom:
             if is_overbooked(*free[node], footprint, gpus):
                 return None
         lenders = {it for node in free for it in node.holds if not self._passes(it) and self._borrows_from(it)}
-        charge = total(footprint.charge for _, footprint, _ in bindings)
-        extra_parts = sum(footprint.extra_parts for _, footprint, _ in bindings)
-        is_admitted = not exceeded_bound(self._job, charge, 1, extra_parts, lambda it: self._usage(it, lenders))
+        is_admitted = are_admitted(self._job, bindings, lambda it: self._usage(it, lenders))
         return sorted(lenders, key=BY_ID) if is_admitted else None
 
     def _passes(self, holder: Job) -> bool:
@@ -80,17 +78,20 @@ class HeldRoom:
         return None if not starts or None in starts else min(filter(None, starts), default=0)
 
     def _usage(self, queue: Queue, lenders: Collection[Job]) -> tuple[list[int], list[int]]:
-        """As `usage_with_holds`: the most that the queue uses while the increment runs."""
-        below = (it for it in self._holds if queue in it.queue.path) if any(queue.held) else ()
+        """As `usage_with_holds`: the most that the queue, or a class's copy of it, uses while the increment runs."""
+        state = self._session.state
+        real = state.tree.by_name[queue.name]
+        below = (it for it in self._holds if real in it.queue.path) if any(queue.held) else ()
         holders = [it for it in below if not self._passes(it) and it not in lenders]
-        changes = [(holder, self._holds[holder].charge, 1) for holder in holders]
+        changes = [(it, node, footprint, 1) for it in holders for node, footprint, _ in self._holds[it].bindings]
         if (first_ms := self._first_start_ms(holders)) is not None:
-            running = (each for leaf in queue.leaves() for each in self._session.state.running[leaf])
-            changes += [(each.job, each.footprint.charge, -1) for each in running if each.end_ms <= first_ms]
+            running = (each for leaf in real.leaves() for each in state.running[leaf])
+            changes += [(each.job, each.node, each.footprint, -1) for each in running if each.end_ms <= first_ms]
         more = more_non_preemptible = [0] * len(queue.allocated)
-        for job, charge, sign in changes:
-            more = plus(more, charge, sign)
-            more_non_preemptible = plus(more_non_preemptible, charge, 0 if job.record.preemptible else sign)
+        for job, node, footprint, sign in changes:
+            if queue in (real, real.in_class(state.classes.of(node))):
+                more = plus(more, footprint.charge, sign)
+                more_non_preemptible = plus(more_non_preemptible, footprint.charge, sign * (not job.record.preemptible))
         return _with_gains(queue.allocated, more), _with_gains(queue.non_preemptible, more_non_preemptible)
 
 

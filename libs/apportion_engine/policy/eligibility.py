@@ -8,13 +8,15 @@
 A job that the damping has stopped, that keeps failing, or whose user is at a cap may try none of them.
 """
 
+from collections.abc import Sequence
 from operator import sub
 
 from apportion.views import Rule
 from apportion_engine.model.columns import UNBOUNDED, Charge
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.policy.admission import is_capped
+from apportion_engine.policy.admission import exceeded_in_class, is_capped
+from apportion_engine.policy.class_rights import claims_of
 from apportion_engine.session import Session
 
 FAILURES_IN_A_ROW = 3
@@ -39,7 +41,26 @@ def may_shrink_others(job: Job) -> bool:
     return job.queue.shrinks_for_waiting and len(job.active) < job.min_remaining
 
 
+def claims_under(session: Session, job: Job, rule: Rule) -> Sequence[str | None]:
+    """Where the job tries the rule, in order: in these GPU classes, and with None in the whole shard.
+
+    Preempting needs a class only to get below its limit.
+    """
+    classes = session.state.classes
+    if rule == "reclaim":
+        return claims_of(session, job)
+    if rule != "preempt" or not classes.limited:
+        return (None,)
+    cost = session.layout.fit(job.shape).most
+    return None, *(it for it in classes.accepted_by(job) if exceeded_in_class(job, it, cost, job.increment))
+
+
+def may_try_somewhere(session: Session, job: Job, rule: Rule) -> bool:
+    return any(session.in_each(claims_under(session, job, rule), lambda: may_try(session, job, rule)))
+
+
 def may_try(session: Session, job: Job, rule: Rule) -> bool:
+    """In the session's class."""
     if not may_have_victims(session, job) or is_capped(job, session.layout.fit(job.shape)):
         return False
     if rule == "consolidate":
@@ -60,7 +81,7 @@ def _fits_in(left: list[int], charge: Charge) -> bool:
 
 
 def _left_of_fair_share(session: Session, leaf: Queue) -> list[int]:
-    return list(map(sub, session.shares[leaf].reclaim_ceiling, leaf.allocated))
+    return list(map(sub, session.shares[leaf].reclaim_ceiling, leaf.in_class(session.gpu_class).allocated))
 
 
 def _outranks_a_running_job(session: Session, job: Job) -> bool:

@@ -17,7 +17,7 @@ from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Nod
 from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.reservations import access_of
-from apportion_engine.policy.admission import usage_with_holds
+from apportion_engine.policy.admission import bounding_in_class, costs_by_class, usage_with_holds
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
 from apportion_engine.policy.loss import loss_of
 from apportion_engine.policy.scenario import Scenario, VictimGroup
@@ -71,7 +71,8 @@ def _first_room(
 ) -> Room | None:
     fit, increment = session.layout.fit(job.shape), job.increment
     charge = tuple((column, amount * increment) for column, amount in fit.least.charge)
-    bounds, least_gpu = _Bounds(session, job, charge, within_fair_share), dict(fit.least.charge).get(GPU, 0)
+    bounds = _Bounds(session, job, {session.gpu_class or job.shape.only_class: charge}, within_fair_share)
+    least_gpu = dict(fit.least.charge).get(GPU, 0)
     free, freed_ms = dict[Node, FreeResources](), dict[Node, int]()
     counts = {it: count_in(fit.options_on(it), it.free, it.devices) for it in with_room if it not in closed}
     count, seen = sum(counts.values()), 0
@@ -110,7 +111,8 @@ def free_by_ms(session: Session, job: Job, bindings: list[Binding]) -> int | Non
             shift(free, devices, each.footprint, each.gpus, 1)
             at_ms = max(at_ms, each.end_ms)
         at_ms = max(at_ms, state.vacated_ms(node.stopping))
-    bounds = _Bounds(session, job, total(footprint.charge for _, footprint, _ in bindings), within_fair_share=True)
+    by_class = {name: cost.charge for name, cost in costs_by_class(bindings).items()}
+    bounds = _Bounds(session, job, by_class, within_fair_share=True)
     for each in state.ends.soonest_first(session.now_ms):
         if bounds.are_kept:
             break
@@ -160,11 +162,17 @@ def is_too_late(session: Session, scenario: Scenario) -> bool:
 
 
 class _Bounds:
-    """How much must end before a charge is within the limits and quotas of a job's queues."""
+    """How much must end before a charge is within the limits and quotas of a job's queues.
 
-    def __init__(self, session: Session, job: Job, charge: Charge, within_fair_share: bool) -> None:
+    The charge is given by the class of its nodes, as far as that is known.
+    """
+
+    def __init__(self, session: Session, job: Job, by_class: dict[str | None, Charge], within_fair_share: bool) -> None:
+        self._classes = session.state.classes
         self._excess: dict[tuple[Queue, int, bool], int] = {}  # With whether only non-preemptible work counts.
-        for queue in job.queue.path:
+        charges = dict.fromkeys(job.queue.path, total(by_class.values()))
+        charges |= {it: charge for name, charge in by_class.items() if name for it in bounding_in_class(job, name)}
+        for queue, charge in charges.items():
             allocated, non_preemptible = usage_with_holds(queue)
             for column, amount in charge:
                 limit = queue.limit[column]
@@ -182,8 +190,11 @@ class _Bounds:
         return not self._excess
 
     def count_as_ended(self, allocation: Allocation) -> None:
+        if not self._excess:
+            return
         job = allocation.job
-        for key in [key for key in self._excess if key[0] in job.queue.path] if self._excess else ():
+        queues = *job.queue.path, *job.queue.in_class(self._classes.of(allocation.node)).path
+        for key in [key for key in self._excess if key[0] in queues]:
             if not (key[2] and job.record.preemptible):
                 self._excess[key] -= dict(allocation.footprint.charge).get(key[1], 0)
                 if self._excess[key] <= 0:

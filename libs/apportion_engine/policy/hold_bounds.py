@@ -1,10 +1,24 @@
 """How much a job may hold, and on which nodes it may not."""
 
 from apportion_engine.model.columns import GPU, UNBOUNDED, plus
-from apportion_engine.model.entities import Job, Node
+from apportion_engine.model.entities import NEVER, Allocation, Job, Node
+from apportion_engine.model.layout import ClassNodes
 from apportion_engine.model.queues import FACTOR_ONE
 from apportion_engine.model.reservations import access_of, is_for
+from apportion_engine.model.state import State
+from apportion_engine.policy.turns import take_turns
 from apportion_engine.session import Session
+
+
+def overtook(state: State, allocation: Allocation, job: Job) -> bool:
+    """Whether it started after the job began to wait, though it was not ahead of the job in their own queue.
+
+    Between users no job stays ahead, since their turns change.
+    """
+    other = allocation.job
+    is_ahead = other.queue is job.queue and other.base_rank < job.base_rank and len(other.active) <= other.min_remaining
+    is_ahead = is_ahead and not take_turns(job, other)
+    return not is_ahead and allocation.since_ms > state.hold_expired_ms.get(job, job.waiting_since_ms)
 
 
 def share_for_holds(session: Session, job: Job) -> list[int]:
@@ -47,12 +61,29 @@ def closed_to_a_hold(session: Session, job: Job, start_ms: int) -> frozenset[Nod
     """The nodes that are closed to the job at that time, and those where a reservation makes the hold do harm.
 
     One for other queues before its start would have its jobs kept out. One that the job's own limit runs into would
-    stop it, with nothing saved.
+    stop it, with nothing saved. Closed too are the GPU classes of which it may not hold so much.
     """
     state, record = session.state, job.record
-    if not (current := state.reservations.reservations):
+    beyond = frozenset(it for it in state.classes.accepted_by(job) if not _may_hold_in_class(session, job, it))
+    if not (current := state.reservations.reservations) and not beyond:
         return frozenset()
     access = access_of(state, job, start_ms)
     for_others = tuple(it for it in current if it.queues and it.from_ms <= start_ms and not is_for(it, job.queue))
     in_vain = access.last_resort if record.time_limit_ms and not record.checkpoint_ms else ()
-    return session.layout.reserved.nodes((*access.closed, *for_others, *in_vain))
+    return session.layout.reserved.nodes((*access.closed, *for_others, *in_vain, ClassNodes(beyond)))
+
+
+def _may_hold_in_class(session: Session, job: Job, gpu_class: str) -> bool:
+    """Up to its queue's fair share of the class, but for its overtakers and for what has a known end.
+
+    Within a quota of `gpu`, it may hold all of the class that no other queue's quota claims.
+    """
+    state, leaf, shares = session.state, job.queue, session.shares_in(gpu_class)
+    gpus, most = dict(session.layout.estimate(job)).get(GPU, 0), shares[leaf].fair_share[GPU]
+    if leaf.allocated[GPU] + gpus <= leaf.quota[GPU] < UNBOUNDED:
+        others = (other for queue in leaf.path for other in queue.parent.children if other is not queue)
+        most = max(most, shares[state.tree.root].fair_share[GPU] - sum(shares[it].deserved[GPU] for it in others))
+    if (excess := leaf.by_class[gpu_class].allocated[GPU] + gpus - most) <= 0:
+        return True
+    there = (each for each in state.running[leaf] if each.node.gpu_class == gpu_class)
+    return excess <= sum(each.footprint.gpu for each in there if each.end_ms < NEVER or overtook(state, each, job))

@@ -22,13 +22,12 @@ way only to a job that comes later and goes before the holder. Otherwise the hol
 
 from apportion_engine.model.columns import GPU, plus, within
 from apportion_engine.model.ends import OVERRUN_MS
-from apportion_engine.model.entities import BY_ID, NEVER, Allocation, Binding, Hold, Job
+from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.state import State
 from apportion_engine.policy.admission import exceeded_cap, is_capped
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
-from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
+from apportion_engine.policy.hold_bounds import closed_to_a_hold, overtook, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.policy.turns import comes_before, take_turns, turn_of_job
 from apportion_engine.session import Session
@@ -128,17 +127,6 @@ def is_promised(session: Session, holder: Job) -> bool:
 def _is_newcomer(job: Job, hold: Hold) -> bool:
     """It was submitted after the hold was made, and has not run yet."""
     return job.waiting_since_ms == job.submitted_ms > hold.since_ms and not job.active
-
-
-def overtook(state: State, allocation: Allocation, job: Job) -> bool:
-    """Whether it started after the job began to wait, though it was not ahead of the job in their own queue.
-
-    Between users no job stays ahead, since their turns change.
-    """
-    other = allocation.job
-    is_ahead = other.queue is job.queue and other.base_rank < job.base_rank and len(other.active) <= other.min_remaining
-    is_ahead = is_ahead and not take_turns(job, other)
-    return not is_ahead and allocation.since_ms > state.hold_expired_ms.get(job, job.waiting_since_ms)
 
 
 def holders_yielding_to(session: Session, job: Job) -> list[Job]:

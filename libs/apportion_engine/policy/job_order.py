@@ -22,8 +22,11 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.policy.line import Line
 from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key, with_past_usage
+from apportion_engine.policy.subtrees import stays_in_quota
 from apportion_engine.policy.turns import Place, place_of, turn_of_job, turn_of_user
 from apportion_engine.session import Session
+
+_WITHIN_THE_QUOTA_OF_GPU = 0.5  # In a key, between within the quota of a class (0) and over every quota (1).
 
 KeysByUser = dict[tuple[Queue, str], list[SchedulingKey]]
 """For each leaf and user: the keys by the rank of their first jobs, the best last."""
@@ -119,12 +122,24 @@ class JobOrder:
 
 
 def queue_key(session: Session, queue: Queue, job: Job) -> OrderKey:
-    """Where the queue comes among its siblings, if it is to start this job's next increment."""
-    settings, shares = session.state.settings, session.shares
+    """Where the queue comes among its siblings, if it is to start this job's next increment.
+
+    For a job that accepts GPU classes with terms, that goes by the class in which the queue comes soonest.
+    """
+    gpu_classes = session.state.classes.accepted_by(job) if session.state.classes else ()
+    if not gpu_classes:
+        return _key_in(session, queue, job, None)
+    key, estimate = min(_key_in(session, queue, job, it) for it in gpu_classes), session.layout.estimate(job)
+    at = int(session.state.settings.in_quota_reclaim == "strictPriority")
+    return (*key[:at], _WITHIN_THE_QUOTA_OF_GPU, *key[at + 1 :]) if key[at] and stays_in_quota(queue, estimate) else key
+
+
+def _key_in(session: Session, real: Queue, job: Job, gpu_class: str | None) -> OrderKey:
+    settings, shares, queue = session.state.settings, session.shares_in(gpu_class), real.in_class(gpu_class)
     after = plus(queue.allocated, session.layout.fit(job.shape).estimate, job.increment)
-    key = order_key(queue, shares[queue], queue.allocated, after, settings.in_quota_reclaim == "strictPriority")
+    key = order_key(queue, shares[real], queue.allocated, after, settings.in_quota_reclaim == "strictPriority")
     if not settings.usage_half_life_ms:
         return key
     gpus = after[GPU] - queue.allocated[GPU]
-    takes_all = after[GPU] > queue.quota[GPU] and gpus >= shares[queue.parent].fair_share[GPU]
+    takes_all = after[GPU] > queue.quota[GPU] and gpus >= shares[real.parent].fair_share[GPU]
     return with_past_usage(key, queue, gpus * session.state.past_usage.typical_run_ms, takes_all)

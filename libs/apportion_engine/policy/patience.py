@@ -27,7 +27,7 @@ def patience_of(session: Session, job: Job, rule: Rule) -> Patience | None:
     estimate = session.layout.estimate(job)
     if rule == "consolidate" and state.settings.max_move_loss_ms is None:
         return None
-    if rule == "reclaim" and stays_in_quota(job.queue, estimate):
+    if rule == "reclaim" and stays_in_quota(job.queue.in_class(session.gpu_class), estimate):
         return None
     gpus, is_urgent = dict(estimate).get(GPU, 1), rule == "preempt" and affords_ms >= MOST_PATIENCE_TO_PREEMPT_MS
     return Patience(affords_ms, gpus, gpus if is_urgent else 0)

@@ -16,22 +16,19 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal
 
 from apportion.views import Rule
-from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, plus, within
+from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, plus, total, within
 from apportion_engine.model.ends import Patience
 from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy import subtrees
+from apportion_engine.policy.class_rights import OtherClaims
 from apportion_engine.policy.eligibility import may_shrink_others
 from apportion_engine.policy.loss import has_saved_work, loss_of
 from apportion_engine.policy.queue_order import order_key
-from apportion_engine.policy.scenario import Scenario, VictimGroup
+from apportion_engine.policy.scenario import Justification, Scenario, VictimGroup
 from apportion_engine.session import Session
-
-Justification = Literal["entitlement", "quota", "queuePriority", "jobPriority", "shrink"]
-"""Why a victim may be evicted: the bound that its subtree is above, a priority, or `shrinkForWaiting`."""
 
 _Usage = dict[Queue, list[int]]
 _QUEUE_AND_CHARGE = attrgetter("job.queue", "charge")
@@ -43,6 +40,8 @@ class Preemptor:
     It can be asked only about the leaves that it is given, or `include`s. With `moves_anyone`, an in-quota reclaim may
     also move jobs that it could not evict. It allows no victims that together lose more than `most_loss`, or that
     its `patience` spares.
+
+    If the session is in a GPU class, then usage, quotas and shares are those of the class.
     """
 
     def __init__(
@@ -71,17 +70,33 @@ class Preemptor:
         self.reclaims = rule in ("reclaim", "inQuotaReclaim")
         self.strict_priority = self._mode == "strictPriority"
         self.estimate = session.layout.estimate(job)
-        self.usage = {queue: queue.allocated.copy() for queue in job.queue.path}
+        self.gpu_class, self.usage = session.gpu_class, dict[Queue, list[int]]()
         self._subtrees: dict[Queue, tuple[Queue, Queue]] = {}
+        self._other_claims = OtherClaims(session, self.subtrees) if self.reclaims and session.state.classes else None
+        self._note_usage(job.queue)
         self.include(leaves)
 
     def include(self, leaves: Iterable[Queue]) -> None:
         """The queues must use what they did when it was made."""
         for leaf in leaves:
             self._leaves[leaf] = None
-            for queue in leaf.path:
-                if queue not in self.usage:
-                    self.usage[queue] = queue.allocated.copy()
+            self._note_usage(leaf)
+
+    def _note_usage(self, leaf: Queue) -> None:
+        for queue in leaf.path:
+            if queue not in self.usage:
+                self.usage[queue] = self.terms(queue).allocated.copy()
+                if self._other_claims:
+                    self._other_claims.include(queue)
+
+    def terms(self, queue: Queue) -> Queue:
+        """What has the queue's quota and floor for this preemptor."""
+        return queue.in_class(self.gpu_class)
+
+    def group(self, allocations: Sequence[Allocation], is_minimum: bool) -> VictimGroup:
+        counted = [it for it in allocations if it.node.gpu_class == self.gpu_class] if self.gpu_class else allocations
+        charge = counted[0].footprint.charge if len(counted) == 1 else total(it.footprint.charge for it in counted)
+        return VictimGroup(allocations[0].job, tuple(allocations), charge, is_minimum)
 
     def subtrees(self, leaf: Queue) -> tuple[Queue, Queue]:
         """Ours and theirs."""
@@ -107,6 +122,8 @@ class Preemptor:
         if job.id in self._evicted_for or (self.job.id, job.id) in self._just_evicted_for:
             return False
         if not job.record.preemptible or job is self.job:
+            return False
+        if self.gpu_class and all(each.node.gpu_class != self.gpu_class for each in job.active.values()):
             return False
         return self.rule != "preempt" or job.record.priority < self.job.record.priority + self._shrinks_others
 
@@ -174,6 +191,8 @@ class Preemptor:
                 return None
             justifications += filter(None, found)
             _subtract(so_far, run)
+        if self._other_claims and not self._other_claims.allow(charge, evicted, justifications):
+            return None
         return justifications
 
     def _can_afford(self, victims: Collection[VictimGroup]) -> bool:
@@ -214,8 +233,8 @@ class Preemptor:
 
         # 2. If they asked for these resources back, we would still be served first.
         strict, without_victim = self.strict_priority, plus(their_usage, victim.charge, -1)
-        our_key = order_key(ours, our_share, our_usage, plus(our_usage, charge), strict)
-        if our_key > order_key(theirs, their_share, without_victim, their_usage, strict):
+        our_key = order_key(self.terms(ours), our_share, our_usage, plus(our_usage, charge), strict)
+        if our_key > order_key(self.terms(theirs), their_share, without_victim, their_usage, strict):
             return None
 
         # 3. Where we end above our fair share, we end less far above it, in proportion, than they do.
@@ -241,7 +260,7 @@ class Preemptor:
             return True
         if not self.loss(victim):
             return False
-        borrows = subtrees.borrows_above(theirs, plain[theirs], their_usage, in_quota)
+        borrows = subtrees.borrows_above(self.terms(theirs), plain[theirs], their_usage, in_quota)
         return not (borrows and within(plus(self.usage[leaf], charge), plain[leaf].reclaim_ceiling))
 
     def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
@@ -279,17 +298,19 @@ class Preemptor:
         return restarted <= dict(charge).get(GPU, 0)
 
     def _borrows_above(self, ours: Queue, theirs: Queue, usage: list[int], charge: Charge) -> Justification | None:
-        return subtrees.borrows_above(theirs, self.shares[theirs], usage, self._stays_in_quota(ours, charge))
+        return subtrees.borrows_above(
+            self.terms(theirs), self.shares[theirs], usage, self._stays_in_quota(ours, charge)
+        )
 
     def _keeps_floors(self, victim: VictimGroup, usage: _Usage, times: int) -> bool:
         return all(
-            usage[queue][column] - times * amount >= queue.floor[column]
+            usage[queue][column] - times * amount >= self.terms(queue).floor[column]
             for queue in victim.job.queue.up_to(self.subtrees(victim.job.queue)[1])
             for column, amount in victim.charge
         )
 
     def _stays_in_quota(self, queue: Queue, charge: Charge) -> bool:
-        return within(plus(self.usage[queue], charge), queue.quota)
+        return within(plus(self.usage[queue], charge), self.terms(queue).quota)
 
 
 def _subtract(usage: _Usage, equal_victims: list[VictimGroup]) -> None:

@@ -1,10 +1,12 @@
 """What an eviction is made of: groups of victims, and a scenario that says what becomes of each."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from apportion_engine.model.columns import Charge, total
 from apportion_engine.model.entities import Allocation, Job
+
+Justification = Literal["entitlement", "quota", "queuePriority", "jobPriority", "shrink"]
+"""Why a victim may be evicted: the bound that its subtree is above, a priority, or `shrinkForWaiting`."""
 
 
 class VictimGroup(NamedTuple):
@@ -12,18 +14,14 @@ class VictimGroup(NamedTuple):
 
     That is either one elastic replica, which the job runs above its minimum, or (`is_minimum`) all the rest. A job with
     `minReplicas: 2` that runs 4 is three groups: its newest replica, the next, and then its two oldest.
+
+    For a preemptor whose claim is in a GPU class, `charge` is that of the replicas on the nodes of the class.
     """
 
     job: Job
     allocations: tuple[Allocation, ...]
     charge: Charge
     is_minimum: bool
-
-
-def victim_group(allocations: Sequence[Allocation], is_minimum: bool) -> VictimGroup:
-    first = allocations[0]
-    charge = total(each.footprint.charge for each in allocations) if allocations[1:] else first.footprint.charge
-    return VictimGroup(first.job, tuple(allocations), charge, is_minimum)
 
 
 class Scenario(NamedTuple):

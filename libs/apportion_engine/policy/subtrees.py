@@ -54,7 +54,12 @@ def job_outranks(session: Session, job: Job, their_leaf: Queue) -> bool:
     if mode == "disabled":
         return False
     estimate = session.layout.estimate(job)
-    return outranks(mode, job.queue, *subtrees(job.queue, their_leaf), lambda it: stays_in_quota(it, estimate))
+    return outranks(
+        mode,
+        job.queue,
+        *subtrees(job.queue, their_leaf),
+        lambda it: stays_in_quota(it.in_class(session.gpu_class), estimate),
+    )
 
 
 def stays_in_quota(queue: Queue, charge: Charge) -> bool:

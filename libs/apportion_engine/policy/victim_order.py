@@ -17,7 +17,7 @@ from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import AT_MINIMUM, ID_MASK
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key
-from apportion_engine.policy.scenario import VictimGroup, victim_group
+from apportion_engine.policy.scenario import VictimGroup
 from apportion_engine.session import Session
 
 
@@ -35,7 +35,9 @@ def _in_queue_order(preemptor: Preemptor, by_leaf: dict[Queue, Iterator[VictimGr
     usage, shares, strict = preemptor.usage.copy(), preemptor.shares, preemptor.strict_priority
 
     def last_first(queue: Queue, victim: VictimGroup) -> OrderKey:
-        key = order_key(queue, shares[queue], usage[queue], plus(usage[queue], victim.charge, -1), strict)
+        key = order_key(
+            preemptor.terms(queue), shares[queue], usage[queue], plus(usage[queue], victim.charge, -1), strict
+        )
         return tuple(map(neg, key))
 
     tournament = Tournament({leaf: next(victims, None) for leaf, victims in by_leaf.items()}, last_first)
@@ -70,9 +72,9 @@ def victims_of_job(preemptor: Preemptor, job: Job) -> list[VictimGroup]:
     is_whole = preemptor.may_stop_whole(job)
     if len(job.active) == 1:
         (only,) = job.active.values()
-        return [VictimGroup(job, (only,), only.footprint.charge, True)] if is_whole and preemptor.may_stop(only) else []
+        return [preemptor.group((only,), True)] if is_whole and preemptor.may_stop(only) else []
     oldest_first, minimum = job.oldest_first(), job.min_remaining
-    elastic = [victim_group([each], False) for each in reversed(oldest_first[minimum:]) if preemptor.may_stop(each)]
+    elastic = [preemptor.group([each], False) for each in reversed(oldest_first[minimum:]) if preemptor.may_stop(each)]
     if is_whole and all(map(preemptor.may_stop, oldest_first)):
-        return [*elastic, victim_group(oldest_first[:minimum], True)]
+        return [*elastic, preemptor.group(oldest_first[:minimum], True)]
     return elastic

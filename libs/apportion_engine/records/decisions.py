@@ -36,6 +36,7 @@ class Decision(Record, frozen=True):
     - "rebind" trades the job's nominations for placements where it can start at once.
 
     `lifted_holds` names the other jobs whose held resources this job takes, to start or for its own hold.
+    `gpu_class` is set if the job's claim is in that class, and not in the whole shard.
     """
 
     rule: Literal[Rule, "lend", "hold", "timedHold", "lift", "rebind"]
@@ -43,3 +44,4 @@ class Decision(Record, frozen=True):
     placements: tuple[Placement, ...]
     victims: tuple[Victim, ...] = ()
     lifted_holds: tuple[int, ...] = ()
+    gpu_class: str | None = None

@@ -11,6 +11,8 @@ Selector = tuple[tuple[str, tuple[str, ...]], ...]
 Amount = tuple[int, bool]
 """As `apportion.amounts.Amount`: the value, and whether it is a percentage."""
 
+CLASS_LABEL = "class"
+
 WEIGHT_ONE = 10**9
 """A queue's weight of 1. Weights are integers, so that every machine computes the same shares."""
 

@@ -21,10 +21,10 @@ class ReplicaCounts(NamedTuple):
 
 
 class Borrowers:
-    """Valid until the state changes."""
+    """In one GPU class, or with None in the whole shard. Valid until the state changes."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, gpu_class: str | None) -> None:
+        self._session, self._gpu_class = session, gpu_class
         self._count_for(None)
 
     def _count_for(self, job: Job | None) -> None:
@@ -32,7 +32,7 @@ class Borrowers:
         imported = state.protected_until_ms
         parts: dict[Queue, list[ReplicaCounts]] = {queue: [] for queue in (state.tree.root, *state.tree.top_down)}
         for allocation in state.allocations.values():
-            if not allocation.stop:
+            if not allocation.stop and self._gpu_class in (None, allocation.node.gpu_class):
                 until_ms = imported(allocation, job, "reclaim") if imported and job else allocation.protected_until_ms
                 parts[allocation.job.queue].append(_count(allocation, until_ms, now_ms))
         self._in_subtree: dict[Queue, ReplicaCounts] = {}
@@ -45,12 +45,14 @@ class Borrowers:
         if self._session.state.protected_until_ms:
             self._count_for(job)
         estimate = self._session.layout.estimate(job)
-        return _sum([self._in_siblings(ours, stays_in_quota(ours, estimate)) for ours in job.queue.path])
+        in_quota = {ours: stays_in_quota(ours.in_class(self._gpu_class), estimate) for ours in job.queue.path}
+        return _sum([self._in_siblings(*each) for each in in_quota.items()])
 
     def _in_siblings(self, ours: Queue, in_quota: bool) -> ReplicaCounts:
-        key, shares = (ours.parent, in_quota), self._session.shares
+        key, shares = (ours.parent, in_quota), self._session.shares_in(self._gpu_class)
         if key not in self._borrowing:
-            found = {it for it in ours.parent.children if borrows_above(it, shares[it], it.allocated, in_quota)}
+            siblings = ((it, it.in_class(self._gpu_class)) for it in ours.parent.children)
+            found = {it for it, terms in siblings if borrows_above(terms, shares[it], terms.allocated, in_quota)}
             self._borrowing[key] = found, _sum(self._in_subtree[each] for each in found)
         borrowing, counts = self._borrowing[key]
         return _sum(self._in_subtree[each] for each in borrowing - {ours}) if ours in borrowing else counts

@@ -7,8 +7,8 @@ from apportion.views import Eviction, Rule
 from apportion_engine.model.entities import LONG_AGO_MS, Allocation, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.loss import lost_ms
-from apportion_engine.policy.preemptor import Justification, Preemptor
-from apportion_engine.policy.scenario import Scenario
+from apportion_engine.policy.preemptor import Preemptor
+from apportion_engine.policy.scenario import Justification, Scenario
 from apportion_engine.session import Session
 
 _TIME_UNITS = ((3600, "hours"), (60, "minutes"), (1, "seconds"))
@@ -68,14 +68,15 @@ def _why_reclaimed(session: Session, preemptor: Preemptor, leaf: Queue, justific
         their_bound, our_bound = preemptor.shares[theirs].entitlement, preemptor.shares[ours].fair_share
         our_word = "fair share"
     else:
-        their_bound, our_bound, our_word = theirs.quota, ours.quota, "quota"
+        their_bound, our_bound, our_word = preemptor.terms(theirs).quota, preemptor.terms(ours).quota, "quota"
     columns, usage = session.state.columns, preemptor.usage
     column = next(column for column, used in enumerate(usage[theirs]) if used > their_bound[column])
     they_use, their_most, we_use, our_most = (
         columns.show(column, vector[column]) for vector in (usage[theirs], their_bound, usage[ours], our_bound)
     )
+    resource = columns.name_in_class(column, preemptor.gpu_class)
     return (
-        f"Queue {theirs.name} was using {they_use} {columns.names[column]}, above its {justification} of {their_most}, "
+        f"Queue {theirs.name} was using {they_use} {resource}, above its {justification} of {their_most}, "
         f"while {ours.name} was using {we_use} of its {our_word} of {our_most}"
     )
 

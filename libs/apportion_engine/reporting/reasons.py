@@ -7,33 +7,25 @@ A reason starts with the cause in a few words, which is all that a table shows. 
 """
 
 from collections.abc import Mapping
-from functools import cached_property, partial
-
-import numpy as np
+from functools import cached_property
 
 from apportion.amounts import GPU_MEMORY, Amount, show, write_amount
 from apportion.words import counted, some
-from apportion_engine.model.columns import GPU, Charge, plus, total, within
-from apportion_engine.model.entities import Job, Node
-from apportion_engine.model.free_resources import count_in, shift
+from apportion_engine.model.columns import GPU
+from apportion_engine.model.entities import Job
+from apportion_engine.model.free_resources import count_in
 from apportion_engine.model.layout import EXCLUDED, Fit
-from apportion_engine.model.queues import FACTOR_ONE, UserCap
 from apportion_engine.model.requests import amounts_with_defaults
 from apportion_engine.model.shapes import SchedulingKey
 from apportion_engine.model.state import State
-from apportion_engine.model.users import RUNNING
 from apportion_engine.policy.admission import (
-    admitted_options,
-    counted_by_cap,
-    exceeded_at_most,
-    exceeded_bound,
-    exceeded_cap,
-    usage_with_holds,
+    is_admitted_on,
 )
-from apportion_engine.records.values import Request, nearest_thousandths
-from apportion_engine.reporting.borrowers import Borrowers
+from apportion_engine.records.values import Request
+from apportion_engine.reporting.bound_reasons import count_admitted, why_not_admitted
 from apportion_engine.reporting.other_shards import find_elsewhere, write_selector
 from apportion_engine.reporting.outlook import Outlook, Outlooks
+from apportion_engine.reporting.reclaim_reasons import ReclaimReasons
 from apportion_engine.reporting.shortages import ShortageFinder, Shortages
 from apportion_engine.reporting.time_reasons import TimeReasons, about_its_hold, length
 from apportion_engine.session import Session
@@ -55,7 +47,9 @@ class PendingReasons:
         key = job.key
         if key not in self._known:
             fit = self._state.layout.fit(job.shape)
-            self._known[key] = self._can_never_fit(job, fit) or self._not_admitted(job, fit) or self._no_fit(job, fit)
+            self._known[key] = (
+                self._can_never_fit(job, fit) or why_not_admitted(self._session, job, fit) or self._no_fit(job, fit)
+            )
         if why := self._time.why_no_victims(job):
             return f"{why}. {self._known[key][0].upper()}{self._known[key][1:]}"
         if self._state.ends and (start_ms := self.outlook(job).start_ms or 0) > self._now_ms:
@@ -119,63 +113,14 @@ class PendingReasons:
         nodes = counted(len(layout.nodes), "node")
         return f"no node is large enough. A replica asks for {self._request(job)}, and of {nodes}, none has all of that"
 
-    def _not_admitted(self, job: Job, fit: Fit) -> str | None:
-        if not exceeded_at_most(job, fit, job.increment):
-            return None
-        if not fit.uniform and admitted_options(job, fit, job.increment).any():
-            return None
-        charge, extra_parts = _cheapest(fit)
-        if cap := exceeded_cap(job, charge, job.increment):
-            return self._at_a_cap(job, cap, dict(charge).get(cap.column, 0) * job.increment)
-        exceeded = exceeded_bound(job, charge, job.increment, extra_parts)
-        assert exceeded
-        (bound, queue, column), columns = exceeded, self._state.columns
-        allocated, non_preemptible = usage_with_holds(queue)
-
-        def exactly(amount: int, parts: int) -> str:
-            return columns.show(column, amount + (nearest_thousandths(parts) if column == GPU else 0))
-
-        name = columns.names[column]
-        needed = exactly(dict(charge)[column] * job.increment, extra_parts * job.increment)
-        cause = f"it would exceed the {name} {bound} of queue {queue.name}. It needs {needed} {name}"
-        with_holds = ", counting resources that are held for a job" if any(queue.held) else ""
-        if bound == "limit":
-            used, limit = exactly(allocated[column], queue.extra_parts), columns.show(column, queue.limit[column])
-            return f"{cause}, and queue {queue.name} already uses {used} of its limit of {limit}{with_holds}"
-        used = exactly(non_preemptible[column], queue.non_preemptible_extra_parts)
-        quota = columns.show(column, queue.quota[column])
-        return (
-            f"{cause}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
-            f"where they already use {used} of {quota}{with_holds}"
-        )
-
-    def _at_a_cap(self, job: Job, cap: UserCap, needed: int) -> str:
-        user, has, columns = job.record.user, counted_by_cap(job, cap), self._state.columns
-        with_holds = ", counting what is held for one of their jobs" * (has > counted_by_cap(job, cap, False))
-        allows = f"Queue {cap.queue.name} allows each user"
-        if cap.column == RUNNING:
-            most = counted(cap.most, "running job")
-            return f"user {user} may run no more jobs. {allows} {most}, and {user} has {has}{with_holds}"
-        name, show_amount = columns.names[cap.column], partial(columns.show, cap.column)
-        cause = (
-            f"user {user} may hold no more {name}"
-            if needed <= cap.most
-            else f"it needs more {name} than a user may hold"
-        )
-        return (
-            f"{cause}. It needs {show_amount(needed)} {name}. {allows} {show_amount(cap.most)}, "
-            f"and {user} has {show_amount(has)}{with_holds}"
-        )
-
     def _no_fit(self, job: Job, fit: Fit) -> str:
         shortages, increment = self._shortages.of(fit), job.increment
         if reserved := self._session.closed_to(job).intersection(shortages.with_enough):
             shortages = shortages._replace(with_enough=[node for node in shortages.with_enough if node not in reserved])
-        exceeded = exceeded_at_most(job, fit, increment)
-        admitted = _count_admitted(job, fit, exceeded.column, shortages.with_enough) if exceeded else increment
+        admitted = count_admitted(self._session, job, fit, shortages.with_enough)
         fit_now = fit_later = 0
         for node in shortages.with_enough:
-            options = tuple(it for it in fit.options_on(node) if not exceeded_bound(job, it.charge, 1, it.extra_parts))
+            options = tuple(it for it in fit.options_on(node) if is_admitted_on(job, node, it))
             fit_later += count_in(options, *node.free_later())
             fit_now += count_in(options, *node.free_now())
             if min(fit_now, admitted) >= increment:
@@ -184,7 +129,7 @@ class PendingReasons:
             return "it fits once replicas that are stopping have exited"
         if reserved:
             about = self._time.reservations(job, list(reserved))
-            return f"nodes with room for it are reserved. {about}. {self._whether_it_can_reclaim(job)}"
+            return f"nodes with room for it are reserved. {about}. {self._reclaim.of(job)}"
         if count:
             within_bounds = " within the limits and quotas of its queue" if count < fit_later else ""
             reason = (
@@ -195,11 +140,14 @@ class PendingReasons:
             reason = f"{self._short_cause(shortages)}. It asks for {self._request(job)}. {self._by_node(shortages)}"
         if others := sorted(other.name for other in (*self._state.holds, *self._state.nominated)):
             reason += f". Some resources are set aside for {some(others)}"
-        return ". ".join((reason, self._whether_it_can_reclaim(job), *self._time.notes(job)))
+        return ". ".join((reason, self._reclaim.of(job), *self._time.notes(job)))
 
     def _short_cause(self, shortages: Shortages) -> str:
         state, lacking = self._state, shortages.lacking
         if shortages.with_enough:
+            classes = {state.classes.of(node) for node in shortages.with_enough}
+            if len(classes) == 1 and None not in classes:
+                return f"only nodes of class {classes.pop()} have room, where it would exceed a limit or quota"
             return "it would exceed a limit or quota on each node where it fits"
         where = "" if shortages.matching == len(state.layout.nodes) else " that it could use"
         if not shortages.too_small and [(it.column, it.most_free) for it in lacking] == [(GPU, 0)]:
@@ -216,34 +164,6 @@ class PendingReasons:
         if shortages.with_enough:
             counts.append(f"on {len(shortages.with_enough)} it would exceed a limit or quota of its queue")
         return f"It could use {counted(shortages.matching, 'node')}: {'; '.join(counts)}"
-
-    def _whether_it_can_reclaim(self, job: Job) -> str:
-        columns, leaf, share = self._state.columns, job.queue, self._session.shares[job.queue]
-        usage = plus(leaf.allocated, self._state.layout.estimate(job))
-        for column, (amount, ceiling) in enumerate(zip(usage, share.reclaim_ceiling, strict=True)):
-            if amount > ceiling:
-                is_lowered = any(queue.weight_factor < FACTOR_ONE for queue in leaf.path)
-                return (
-                    f"It cannot reclaim, because queue {leaf.name} would use {columns.show(column, amount)} "
-                    f"{columns.names[column]}, above its fair share of {columns.show(column, ceiling)}"
-                    f"{', which its past usage counts against' * is_lowered}"
-                )
-        bound = "fair share" if within(usage, share.fair_share) else "quota or fair share"
-        return f"Queue {leaf.name} is within its {bound}, {self._what_borrowers_run(job)}"
-
-    def _what_borrowers_run(self, job: Job) -> str:
-        replicas = self._borrowers.replicas_for(job)
-        if not replicas.total:
-            return "but no other queue has borrowed anything that it may take back"
-        protected = [f"{replicas.non_preemptible} not preemptible"] if replicas.non_preemptible else []
-        if replicas.within_min_runtime:
-            left = self._time_until(replicas.protected_until_ms)
-            protected.append(f"{replicas.within_min_runtime} inside minRuntime for up to another {left}")
-        counts = f"the queues that have borrowed run {replicas.total} replica{'' if replicas.total == 1 else 's'}"
-        counts += f" ({', '.join(protected)})" if protected else ""
-        return (
-            f"and {counts}. It reclaims if evicting some would let it start" if replicas.evictable else f"but {counts}"
-        )
 
     def _request(self, job: Job) -> str:
         request = job.shape.request
@@ -274,35 +194,8 @@ class PendingReasons:
         return TimeReasons(self._session)
 
     @cached_property
-    def _borrowers(self) -> Borrowers:
-        return Borrowers(self._session)
-
-
-def _cheapest(fit: Fit) -> tuple[Charge, int]:
-    """The charge and the extra parts of the footprint that costs least, by the first resource that differs."""
-    if uniform := fit.uniform:
-        return uniform.charge, uniform.extra_parts
-    resolved = fit.on_kinds()
-    first = np.lexsort((resolved.extra_parts[resolved.possible], *resolved.charge[resolved.possible].T[::-1]))[0]
-    kind, is_dedicated = np.argwhere(resolved.possible)[first].tolist()
-    footprint = fit.options(kind)[-is_dedicated]
-    return footprint.charge, footprint.extra_parts
-
-
-def _count_admitted(job: Job, fit: Fit, column: int, nodes: list[Node]) -> int:
-    """How many replicas fit on these nodes within the queue's bounds, if those charged least in a column go first."""
-    free_on = {node: node.free.copy() for node in nodes}
-    options = [(footprint, node) for node in nodes for footprint in fit.options_on(node)]
-    charge: Charge = ()
-    count = extra_parts = 0
-    for footprint, node in sorted(options, key=lambda option: dict(option[0].charge).get(column, 0)):
-        free = free_on[node]
-        for _ in range(min(footprint.count_in(free, node.devices), job.increment - count)):
-            if exceeded_bound(job, more := total((charge, footprint.charge)), 1, extra_parts + footprint.extra_parts):
-                break
-            shift(free, node.devices, footprint, (), -1)
-            charge, extra_parts, count = more, extra_parts + footprint.extra_parts, count + 1
-    return count
+    def _reclaim(self) -> ReclaimReasons:
+        return ReclaimReasons(self._session)
 
 
 def _amount(request: Request, name: str, amount: tuple[int, bool]) -> str:

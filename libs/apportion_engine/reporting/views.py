@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from apportion.amounts import CPU, GPU, MILLI, plain
-from apportion.views import GPU_HOUR, NodeView, Numbers, PoolView, QueueView, ReplicaView, UserView
+from apportion.views import GPU_HOUR, GpuClassView, NodeView, Numbers, PoolView, QueueView, ReplicaView, UserView
 from apportion_engine.model import columns
 from apportion_engine.model.columns import POOL, UNBOUNDED, Footprint
 from apportion_engine.model.entities import Allocation, Node
@@ -113,14 +113,18 @@ def _gpus_installed(node: Node) -> int:
     return dict(hardware.resources).get(GPU, 0) // MILLI + len(hardware.failed_gpus)
 
 
-def queue_gpus(state: State) -> list[QueueGpus]:
-    """In file order."""
-    shares, backlog, gpu = current_shares(state), state.backlog, columns.GPU
+def queue_gpus(state: State, gpu_class: str | None = None) -> list[QueueGpus]:
+    """In file order. In a class, `queue` is the class's copy, and a job that accepts several classes waits in each."""
+    shares, backlog, gpu = Session(state, 0).shares_in(gpu_class), state.backlog, columns.GPU
     waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
     for leaf in backlog.by_leaf:
         demand = backlog.demand(leaf, state.layout)
-        beyond_caps = demand.feasible[gpu] - demand.within_caps(leaf)[gpu]
-        waiting[leaf] = demand.requested[GPU] - beyond_caps + nearest_thousandths(demand.extra_parts)
+        within_caps = demand.within_caps(leaf)
+        if gpu_class:
+            waiting[leaf] = demand.in_class(gpu_class, within_caps)[gpu]
+        else:
+            beyond_caps = demand.feasible[gpu] - within_caps[gpu]
+            waiting[leaf] = demand.requested[GPU] - beyond_caps + nearest_thousandths(demand.extra_parts)
     for queue in reversed(state.tree.top_down):
         waiting[queue.parent] += waiting[queue]
     return [
@@ -129,10 +133,10 @@ def queue_gpus(state: State) -> list[QueueGpus]:
             None if queue.quota[gpu] == UNBOUNDED else queue.quota[gpu],
             None if queue.limit[gpu] == UNBOUNDED else queue.limit[gpu],
             queue.gpus_in_use,
-            queue.gpus_in_use + waiting[queue],
-            shares[queue].fair_share[gpu],
+            queue.gpus_in_use + waiting[real],
+            shares[real].fair_share[gpu],
         )
-        for queue in state.tree.by_name.values()
+        for real, queue in ((it, it.in_class(gpu_class)) for it in state.tree.by_name.values())
     ]
 
 
@@ -148,7 +152,7 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
     def named(vector: list[int]) -> dict[str, int]:
         return {names[column]: amount for column, amount in enumerate(vector) if column != POOL and amount < UNBOUNDED}
 
-    views = []
+    views, by_class = [], {name: queue_gpus(state, name) for name in state.classes.trees}
     for queue in state.tree.by_name.values():
         allocated = named(queue.allocated) | {GPU: queue.gpus_in_use}
         requested = waiting[queue] + Counter(allocated)
@@ -166,10 +170,22 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
                 requested=numbers((name, requested[name]) for name in shown),
                 fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
                 used_gpu_hours=round(queue.past_usage / GPU_HOUR, 3) if state.settings.usage_half_life_ms else None,
+                gpu_classes={name: _class_view(name, rows[queue.index]) for name, rows in by_class.items()},
                 users=[] if queue.children else [_user_view(state, queue, user) for user in sorted(queue.users)],
             )
         )
     return views
+
+
+def _class_view(gpu_class: str, gpus: QueueGpus) -> GpuClassView:
+    has_a_quota = gpus.quota or gpu_class in gpus.queue.spec.gpu_classes
+    return GpuClassView(
+        quota=plain(GPU, gpus.quota) if has_a_quota and gpus.quota is not None else None,
+        limit=None if gpus.limit is None else plain(GPU, gpus.limit),
+        allocated=plain(GPU, gpus.allocated),
+        requested=plain(GPU, gpus.requested),
+        fair_share=plain(GPU, gpus.fair_share),
+    )
 
 
 def _user_view(state: State, leaf: Queue, user: str) -> UserView:

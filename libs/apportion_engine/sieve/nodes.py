@@ -8,7 +8,7 @@ import numpy as np
 from apportion_engine.arrays import with_room
 from apportion_engine.model.entities import Node
 from apportion_engine.model.free_resources import FreeResources
-from apportion_engine.model.layout import Reservations
+from apportion_engine.model.layout import Fences
 from apportion_engine.model.state import State
 from apportion_engine.sieve import tables as t
 
@@ -30,7 +30,7 @@ class NodeArrays:
             np.zeros(it, np.int64) for it in (self._layout.width, _REMEMBERED_GAINS, t.COUNTER_FIELDS)
         )
         self._room = self._views_of = self._arrays()
-        self._views: dict[Reservations, t.Room] = {}
+        self._views: dict[Fences, t.Room] = {}
 
     def current(self) -> t.Room:
         layout, changed = self._layout, self._state.changed_nodes.take(self)
@@ -50,8 +50,8 @@ class NodeArrays:
             self._kernels.load(self._room, np.array(given, np.int64), has_new_nodes)
         return self._room
 
-    def without(self, closed: Reservations) -> t.Room:
-        """`current`, with the nodes of these reservations unusable. Each such view remembers for itself what fits."""
+    def without(self, closed: Fences) -> t.Room:
+        """`current`, with these nodes unusable. Each such view remembers for itself what fits."""
         room = self.current()
         if not closed:
             return room

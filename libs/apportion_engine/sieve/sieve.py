@@ -14,7 +14,7 @@ from apportion_engine.arrays import Flags, Ints
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.ends import Patience
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
-from apportion_engine.model.layout import Reservations
+from apportion_engine.model.layout import EXCLUDED, ClassNodes, Fences
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
@@ -92,12 +92,12 @@ class Sieve:
         return self._fitting(session, rows[may_fit & is_wanted], Node.free_but_for_holds)
 
     def _fitting(self, session: Session, rows: Ints, free_on: FreeOn) -> Shortlist:
-        def sift(rows: Ints, closed: Reservations) -> Ints:
+        def sift(rows: Ints, closed: Fences) -> Ints:
             room, work = self._arrays(session, Way.FREE, free_on, closed)
             with_holds = free_on is not Node.free_but_for_holds
             return rows[: self._kernels.sift_fitting(room, work, self._groups.table, rows, with_holds)]
 
-        return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
+        return Shortlist(self._groups, rows, partial(self._by_closed_nodes, session, sift, self._state.classes.limited))
 
     def hopeful(self, session: Session, way: Way, moves: Moves, newest: int = 0) -> Shortlist:
         """The groups whose increment could start if it took all that this way allows.
@@ -105,10 +105,10 @@ class Sieve:
         With `newest`, only among so many: those whose first jobs came last.
         """
 
-        def sift(rows: Ints, closed: Reservations) -> Ints:
+        def sift(rows: Ints, closed: Fences) -> Ints:
             room, work = self._arrays(session, way, Node.free_later, closed)
             setting, movers = self._setting(session, moves, closed), np.empty(len(work.order), np.int64)
-            if closed:  # A move to a closed node frees something in total.
+            if _has_a_reservation(closed):  # A move to a closed node frees something in total.
                 work.columns[t.VARIES] = True
             passed = self._kernels.sift_hopeful(
                 room, work, setting, self._groups.table, rows, int(way), movers, np.full(_FAILED_SLOTS, -1)
@@ -119,7 +119,10 @@ class Sieve:
         rows = self._current().oldest_first()[-newest:]
         if self._state.ends.quiet_ms(session.now_ms) < self._state.settings.max_patience_ms:
             self._groups.note_waits(rows)
-        return Shortlist(self._groups, rows, partial(self._by_reservations, session, sift))
+        classes = self._state.classes
+        claims = classes.limited if way is Way.PREEMPT else classes.trees if way >= Way.RECLAIM else ()
+        in_one = partial(self._by_closed_nodes, session, sift, ())
+        return Shortlist(self._groups, rows, partial(self._in_any_class, session, in_one, claims))
 
     def due_a_hold(self, session: Session, page: slice | None) -> list[Job]:
         """In turn, the first jobs of the groups that could get a hold. With `page`, only among those of such ranks."""
@@ -140,7 +143,7 @@ class Sieve:
         rows = self._current().oldest_first()
         rows = self._lines.within_caps(self._groups.table, rows)
         room, work = self._arrays(session, Way.FREE, Node.free_later)
-        self._queues.update_shares(session.shares)
+        self._queues.amounts(None, session.shares)
         rows = rows[: self._kernels.sift_within_fair_share(room, work, self._groups.table, rows)]
         table = self._groups.table[rows]
         table = table[np.lexsort((*self._groups.turn_columns(table), table[:, t.LEAF]))]
@@ -155,7 +158,7 @@ class Sieve:
         self._current()
         request = session.layout.fit(job.shape).row
         room = self._nodes(Node.free_but_for_holds if but_for_holds else Node.free_later).without(
-            () if with_reserved else session.access(job).closed
+            session.other_classes if with_reserved else session.access(job).barred
         )
         self._kernels.count_on_each_node(room, request)
         session.work += len(room.nodes) // _RUNS_PER_STEP
@@ -177,7 +180,7 @@ class Sieve:
     def nodes_but_for_overtakers(self, session: Session, job: Job) -> list[Node]:
         """Those that could take a replica once the job's overtakers have ended, the nearest to free first."""
         row = self._current().row_for(job)
-        room, work = self._arrays(session, Way.HOLD, Node.free_later, session.access(job).closed)
+        room, work = self._arrays(session, Way.HOLD, Node.free_later, session.access(job).barred)
         self._kernels.count_but_for_overtakers(room, work, row)
         session.work += (len(work.order) + room.counters.item(t.WORK)) // _RUNS_PER_STEP
         overtakers = room.nodes[:, t.TAKEN]
@@ -205,8 +208,8 @@ class Sieve:
         """
         row = self._current().row_for(job)
         wanted = (session.layout.fit(instead).row, 1) if instead else (row.item(t.REQUEST), row.item(t.INCREMENT))
-        room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
-        out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves, session.access(job).closed)
+        room, work = self._arrays(session, way, Node.free_later, session.access(job).barred)
+        out, setting = np.empty(len(work.order), np.int64), self._setting(session, moves, session.access(job).barred)
         work.columns[t.THRIFT][: t.THRIFT_FIELDS] = thrift.most_loss, *(thrift.patience or (0, 0, inf))
         with self._runs.protecting(without):
             count = self._kernels.walk(room, work, setting, row, int(way), *wanted, min_nodes, out)
@@ -224,9 +227,9 @@ class Sieve:
     ) -> list[tuple[Allocation, bool]]:
         """As `take_in_order`, those that lose least first. `usual` is what that has given."""
         row = self._current().row_for(job)
-        room, work = self._arrays(session, way, Node.free_later, session.access(job).closed)
+        room, work = self._arrays(session, way, Node.free_later, session.access(job).barred)
         setting, usual_rows = (
-            self._setting(session, Moves.TO_WHAT_IS_FREE, session.access(job).closed),
+            self._setting(session, Moves.TO_WHAT_IS_FREE, session.access(job).barred),
             np.array(self._runs.rows_of(usual), np.int64),
         )
         keys, out = np.empty(len(work.runs)), np.empty(len(work.order), np.int64)
@@ -239,25 +242,48 @@ class Sieve:
         session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
         return [(self._runs.allocation_at[max(run, ~run)], run < 0) for run in runs.tolist()]
 
-    def _by_reservations(self, session: Session, sift: Callable[[Ints, Reservations], Ints], rows: Ints) -> Ints:
-        """Sift together the groups to which the same reservations are closed. This repeats `access_of`.
+    def _by_closed_nodes(
+        self, session: Session, sift: Callable[[Ints, Fences], Ints], limited: Sequence[str], rows: Ints
+    ) -> Ints:
+        """Sift together the groups to which the same nodes are closed, once those of users at a cap are dropped.
 
-        Those whose users are at a cap are dropped first.
+        Closed are reservations as in `access_of`, and those of the `limited` classes that have no room for a replica.
         """
         given, now_ms = self._state.reservations, session.now_ms
         rows = self._lines.within_caps(self._groups.table, rows)
         current = [each for each in given.reservations if each.until_ms > now_ms]
-        if not current or not rows.size:
-            return sift(rows, ())
+        if not (current or limited) or not rows.size:
+            return sift(rows, session.other_classes)
         table, is_closed = self._groups.table[rows], list[Flags]()
         for each in current:
             outlasts = (table[:, t.PREEMPTIBLE] == 0) & (now_ms + table[:, t.TIME_LIMIT] > each.from_ms)
             has_begun = each.from_ms <= max(now_ms, given.at_ms)
             is_closed.append((outlasts | has_begun) & ~np.isin(table[:, t.LEAF], self._queues.leaves_of(each.queues)))
+        requests = session.layout.requests[table[:, t.REQUEST], :, GPU]
+        gpus = requests[:, rq.AMOUNT] * (requests[:, rq.UNIT] == rq.FIXED)
+        is_closed += [gpus > self._queues.left_of_limits(name)[table[:, t.LEAF]].clip(0) for name in limited]
+        fences: Fences = *current, *(ClassNodes(frozenset((name,))) for name in limited)
         flags = np.packbits(np.array(is_closed).T.copy(), axis=1)
         _, examples, kinds = np.unique(flags.view(f"V{flags.shape[1]}").ravel(), return_index=True, return_inverse=True)
-        closed = (tuple(compress(current, (it[example] for it in is_closed))) for example in examples)
+        closed = ((*compress(fences, (it[at] for it in is_closed)), *session.other_classes) for at in examples)
         return np.concatenate([sift(rows[kinds == kind], its) for kind, its in enumerate(closed)])
+
+    def _in_any_class(
+        self, session: Session, sift: Callable[[Ints], Ints], classes: Collection[str], rows: Ints
+    ) -> Ints:
+        """The rows that pass in the whole shard, or in one of these classes."""
+        if not classes:
+            return sift(rows)
+        layout, passed = session.layout, [sift(rows.copy())]
+        for name in classes:
+            rest = rows[~np.isin(rows, np.concatenate(passed))]
+            requests = layout.requests[self._groups.table[rest, t.REQUEST]]
+            matches, at = np.unique(requests[:, rq.INFO, rq.MATCH], return_inverse=True)
+            nodes = layout.reserved.rows((ClassNodes(frozenset((name,))),)).nonzero()[0]
+            suits = (layout.matches.ranks[np.ix_(matches, nodes)] != EXCLUDED).any(axis=1)[at]
+            with session.in_class(name):
+                passed.append(sift(rest[suits & (requests[:, rq.AMOUNT, GPU] > 0)]))
+        return rows[np.isin(rows, np.concatenate(passed))]
 
     @cached_property
     def _kernels(self) -> ModuleType:
@@ -274,13 +300,12 @@ class Sieve:
         self._queues.update_tree()
         return self._groups
 
-    def _arrays(self, session: Session, way: Way, free_on: FreeOn, closed: Reservations = ()) -> tuple[t.Room, t.Work]:
+    def _arrays(self, session: Session, way: Way, free_on: FreeOn, closed: Fences = ()) -> tuple[t.Room, t.Work]:
         queues, runs, order = self._queues, _NO_RUNS, _NO_ORDER
-        queues.update_usage()
+        amounts = queues.amounts(session.gpu_class, None if way is Way.FREE else session.shares)
         if way is not Way.FREE:
-            queues.update_shares(session.shares)
             order, runs = self._runs.order(queues.tree), self._runs.table
-        work = t.Work(queues.queues, queues.tree, queues.top_down, queues.heaps, queues.columns, runs, order)
+        work = t.Work(amounts, queues.tree, queues.top_down, queues.heaps, queues.columns, runs, order)
         return self._nodes(free_on).without(closed), work
 
     def _nodes(self, free_on: FreeOn) -> NodeArrays:
@@ -288,9 +313,9 @@ class Sieve:
             self._node_arrays[free_on] = NodeArrays(self._state, self._kernels, free_on)
         return self._node_arrays[free_on]
 
-    def _setting(self, session: Session, moves: Moves = Moves.NONE, closed: Reservations = ()) -> t.Setting:
-        """The kernels do not see the `closed` nodes, though a victim may move there."""
-        moves = Moves.ANYWHERE if closed and moves else moves
+    def _setting(self, session: Session, moves: Moves = Moves.NONE, closed: Fences = ()) -> t.Setting:
+        """The kernels do not see the `closed` nodes, though a victim may move to reserved ones."""
+        moves = Moves.ANYWHERE if moves and _has_a_reservation(closed) else moves
         settings = self._state.settings
         mode = settings.in_quota_reclaim
         return t.Setting(
@@ -305,3 +330,7 @@ class Sieve:
             int(moves),
             self._max_work,
         )
+
+
+def _has_a_reservation(fences: Fences) -> bool:
+    return not all(isinstance(each, ClassNodes) for each in fences)

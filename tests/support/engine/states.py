@@ -41,7 +41,8 @@ def contents(state):
         ],
         "queues": [
             (q.name, *map(named, (q.allocated, q.non_preemptible, q.held, q.held_non_preemptible)))
-            for q in state.tree.top_down
+            for tree in (state.tree, *state.classes.trees.values())
+            for q in tree.top_down
         ],
         "users": {
             (q.name, user): (it.jobs, {c: n for c, n in it.allocated.items() if n}, it.holds.copy(), it.last_start)

@@ -12,6 +12,6 @@ A change to one node updates that node's row, and only the shapes for which it m
 from apportion_engine.model.layout.fit import DEDICATED, POOLED, Cost, Fit
 from apportion_engine.model.layout.layout import Layout
 from apportion_engine.model.layout.matches import EXCLUDED
-from apportion_engine.model.layout.reserved import OPEN, Access, Reservations
+from apportion_engine.model.layout.reserved import OPEN, Access, ClassNodes, Fences
 
-__all__ = ["DEDICATED", "EXCLUDED", "OPEN", "POOLED", "Access", "Cost", "Fit", "Layout", "Reservations"]
+__all__ = ["DEDICATED", "EXCLUDED", "OPEN", "POOLED", "Access", "ClassNodes", "Cost", "Fences", "Fit", "Layout"]

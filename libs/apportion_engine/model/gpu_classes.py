@@ -1,0 +1,92 @@
+"""The GPU classes for which a shard's queues have terms.
+
+Each class has a copy of the queue tree, as if its nodes were a shard of their own. There a queue's `gpu` bounds are its
+terms for the class, it has no other bounds, and it uses only what runs on those nodes:
+
+    vision.in_class("h100").allocated[GPU]  # What vision runs on nodes of class h100.
+    vision.in_class(None) is vision
+
+So the same code divides, orders and reclaims in a class as in the whole shard. A queue that does not name the class has
+no quota of it, or if it is a parent, its children's together. `policy/class_rights.py` says how the two sets of terms
+bear on each other.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from apportion.amounts import GPU as GPU_NAME
+from apportion.amounts import UNLIMITED
+from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
+from apportion_engine.model.entities import Allocation, Hold, Job, Node
+from apportion_engine.model.queues import Queue, Tree
+from apportion_engine.records.values import QueueBounds
+
+_NOTHING = 0, False
+
+
+class GpuClasses:
+    """It is false if no queue has `gpuClasses`."""
+
+    def __init__(self, tree: Tree, columns: Columns) -> None:
+        self._tree, self._columns = tree, columns
+        self.trees: dict[str, Tree] = {}
+        self.capacity: dict[str, list[int]] = {}  # Of the usable nodes.
+        self.limited: tuple[str, ...] = ()  # The classes of which some queue has a limit.
+
+    def __bool__(self) -> bool:
+        return bool(self.trees)
+
+    def of(self, node: Node) -> str | None:
+        """None unless some queue has terms for the node's class."""
+        return node.gpu_class if node.gpu_class in self.trees else None
+
+    def accepted_by(self, job: Job) -> list[str]:
+        """The classes whose GPUs it could use, going by its `require`."""
+        shape = job.shape
+        return [name for name in self.trees if shape.classes is None or name in shape.classes] * shape.wants_gpus
+
+    def rebuild(self, allocations: Iterable[Allocation], holds: Mapping[Job, Hold]) -> None:
+        """Call it when the queues, the columns or a node's class have changed, and then `resolve`."""
+        queues = list(self._tree.by_name.values())
+        self.trees = {name: Tree(self._columns) for name in sorted({it for q in queues for it in q.spec.gpu_classes})}
+        for name, tree in self.trees.items():
+            tree.configure([replace(it.spec, bounds={GPU_NAME: _bounds(it, name)}, per_user=None) for it in queues], 0)
+            for queue in queues:
+                for each in (*queue.path, *queue.leaves()) if name in queue.spec.gpu_classes else ():
+                    for on_path in tree.by_name[each.name].path:
+                        on_path.has_terms = True
+        for queue in (self._tree.root, *queues):
+            queue.by_class = {name: tree.by_name.get(queue.name, tree.root) for name, tree in self.trees.items()}
+        for allocation in allocations if self.trees else ():
+            if not allocation.stop:
+                self.count(allocation, 1)
+        for job, hold in holds.items() if self.trees else ():
+            self.count_hold(job, hold, 1)
+
+    def resolve(self, usable: Iterable[Node]) -> None:
+        """A percentage is of the class's GPUs."""
+        self.capacity = {name: [0] * len(self._columns.names) for name in self.trees}
+        for node in usable if self.trees else ():
+            for resource, amount in node.spec.hardware.resources if (name := self.of(node)) else ():
+                self.capacity[str(name)][self._columns.index[resource]] += amount
+        for name, tree in self.trees.items():
+            tree.resolve(self.capacity[name])
+            for queue in reversed(tree.top_down):
+                if name not in queue.spec.gpu_classes:
+                    queue.quota[GPU] = min(sum(child.quota[GPU] for child in queue.children), UNBOUNDED)
+                    queue.floor[GPU] = min(sum(child.floor[GPU] for child in queue.children), UNBOUNDED)
+        self.limited = tuple(name for name, tree in self.trees.items() if any(it.has_limit for it in tree.top_down))
+
+    def count(self, allocation: Allocation, sign: int) -> None:
+        if name := self.of(allocation.node):
+            allocation.job.queue.by_class[name].charge(allocation.footprint, allocation.job.record.preemptible, sign)
+
+    def count_hold(self, job: Job, hold: Hold, sign: int) -> None:
+        for node, footprint, _ in hold.bindings:
+            if name := self.of(node):
+                job.queue.by_class[name].hold(footprint.charge, job.record.preemptible, sign)
+
+
+def _bounds(queue: Queue, name: str) -> QueueBounds:
+    return queue.spec.gpu_classes.get(name) or QueueBounds(_NOTHING, UNLIMITED[:], _NOTHING, queue.gpu_weight)
