@@ -38,7 +38,7 @@ async def beside_up() -> AsyncIterator[None]:
         yield
         return
     is_stopping = asyncio.Event()
-    task = asyncio.create_task(service._keep_running("credentials", serve, is_stopping))
+    task = asyncio.create_task(service.keep_running("credentials", serve, is_stopping))
     try:
         yield
     finally:

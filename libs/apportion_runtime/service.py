@@ -44,14 +44,15 @@ async def _until_signalled(service: str, main: Callable[[Bus], Awaitable[None]])
         task.cancel()
 
     was_signalled = asyncio.Event()
-    task = asyncio.create_task(_keep_running(service, main, was_signalled))
+    task = asyncio.create_task(keep_running(service, main, was_signalled))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError), metrics.reporting(process_gauges):
         await task
 
 
-async def _keep_running(service: str, main: Callable[[Bus], Awaitable[None]], was_signalled: asyncio.Event) -> None:
+async def keep_running(service: str, main: Callable[[Bus], Awaitable[None]], was_signalled: asyncio.Event) -> None:
+    """As `run`, inside a process that has other work. Set `was_signalled` before cancelling it."""
     connected_before = False
     while True:
         try:

@@ -11,9 +11,11 @@ makes them take effect:
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from apportion.callers import Caller
 from apportion.cluster import require_unique
+from apportion.durations import write_duration
 from apportion.errors import BadInputError, NotFoundError, UnavailableError, did_you_mean
 from apportion_protocol.node_messages import (
     LOST_AFTER_S,
@@ -28,6 +30,8 @@ from apportion_protocol.node_messages import (
 )
 from apportion_registry.leases import Leases, Lengths
 from apportion_registry.timers import TIMERS, Timers
+
+_LONG_LEASE = "its jobs may still run, under a lease of "
 
 
 @dataclass(slots=True)
@@ -146,7 +150,9 @@ class NodeDirectory:
         changes = []
         for agent, entry in self._agents.items():
             if (presence := self.leases.presence(agent)) != entry.presence:
-                changes += self._updated(entry.nodes, version=version, presence=presence)
+                length_s = self.leases.unusual_length_s(agent) if presence == "silent" else None
+                facts = self._updated(entry.nodes, version=version, presence=presence)
+                changes += (_saying_why_it_is_not_lost(it, length_s) for it in facts)
         return changes
 
     def record(self, facts: Iterable[NodeFact], now_s: float) -> None:
@@ -213,3 +219,15 @@ class NodeDirectory:
 
     def _updated(self, names: set[str], **changed: object) -> list[NodeFact]:
         return [self.facts[name].model_copy(update=changed) for name in sorted(names)]
+
+
+def _saying_why_it_is_not_lost(fact: NodeFact, length_s: float | None) -> NodeFact:
+    """`get nodes` shows a node's faults as its reason. Without a length, this takes the words out again."""
+    condition = fact.status.condition
+    faults = tuple(it for it in condition.faults if not it.startswith(_LONG_LEASE))
+    if length_s:
+        faults += (_LONG_LEASE + write_duration(timedelta(seconds=length_s)),)
+    if faults == condition.faults:
+        return fact
+    status = fact.status.model_copy(update={"condition": condition.model_copy(update={"faults": faults})})
+    return fact.model_copy(update={"status": status})

@@ -110,6 +110,11 @@ class Leases:
         lease = self._leases[agent]
         return lease.presence != "lost" and now_s < lease.jobs_end_by_s
 
+    def unusual_length_s(self, agent: str) -> float | None:
+        """The length of the lease that the agent may hold, if that is more than its `lostAfter`."""
+        longest_s = self._lengths.get(agent, Lengths()).longest_s
+        return longest_s if longest_s > self._leases[agent].lost_after_s else None
+
     def lacks_extension(self, agent: str) -> bool:
         lease = self._leases[agent]
         return not (lease.has_extension or lease.leaving or lease.presence == "lost")

@@ -179,14 +179,15 @@ class Faults:
         """
         if self._waits_for_launch:
             self._waits_for_launch, uniform = False, self._random.uniform
+            lost_s = self._cluster.checker.model.shard.get("lostAfter", 180)
             faults = [self.partition, self.crash, self.freeze]
-            self._pick(faults)(self._cluster.hosts[node], uniform(175, 205))
+            self._pick(faults)(self._cluster.hosts[node], lost_s + uniform(-5, 25))
             role, fault = self._pick(["ledger", "ledger", "registry"]), self._pick([*faults, None])
             for host in self._cluster.hosts.values():
                 if fault and host.role == role:
-                    self._clock.after(self._duration(uniform(150, 190)), fault, host, uniform(30, 70))
+                    self._clock.after(self._duration(lost_s + uniform(-30, 10)), fault, host, uniform(30, 70))
             if self._pick([False, False, True]):
-                self.freeze(self._pick_host("registry"), uniform(180, 220))
+                self.freeze(self._pick_host("registry"), lost_s + uniform(0, 40))
             self._record("node away with a launch on its way")
 
     def interrupt_a_write(self):

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _PORT = click.IntRange(1, 65_535)
+_WHEN_THE_HEAD_IS_AWAY = (
+    "note: jobs on other machines outlast an orderly stop of this one by an hour. After a crash they are stopped, by "
+    "default in 2 minutes, unless `onDisconnect` is `keepRunning`. See docs/admin-guide.md#when-the-head-is-away"
+)
 
 
 @click.command()
@@ -54,6 +58,9 @@ def up(
     It starts Postgres, NATS, the four services and an agent, on loopback, and prints a line that starts with "ready".
     Data, credentials and logs stay in APPORTION_HOME (~/.apportion). With APPORTION_NATS_URL or APPORTION_DATABASE_URL
     set, it uses that server and does not start its own. The options from --config onwards configure the agent.
+
+    On Ctrl-C or SIGTERM it first extends the leases of other machines by an hour, so their jobs run on. After a crash
+    they stop their jobs, unless `onDisconnect` is `keepRunning`. docs/admin-guide.md explains that choice.
 
     \b
     Examples:
@@ -94,6 +101,8 @@ def up(
                 note(
                     *(f"{name}: {cluster.statuses[name]}" for name in ("placement", AGENT) if name in cluster.statuses)
                 )
+                if listen:
+                    note(_WHEN_THE_HEAD_IS_AWAY)
                 say(f"ready: NATS at {home.without_credentials(home.nats_url())}, data in {home.home()}; Ctrl-C stops")
                 try:
                     await cluster.keep_running()

@@ -168,7 +168,7 @@ async def test_a_service_that_loses_nats_as_it_starts_warns_and_starts_again(nat
 
     async with Proxy.to(nats_url) as proxy:
         monkeypatch.setenv(NATS_URL_VARIABLE, proxy.url)
-        await service._keep_running("registry", main, asyncio.Event())
+        await service.keep_running("registry", main, asyncio.Event())
     (record,) = (it for it in caplog.records if "starting again" in it.message)
     assert (len(starts), record.levelname) == (2, "WARNING")
     assert "NATS" in record.message

@@ -137,7 +137,7 @@ async def test_the_ledger_follows_a_switchover_without_a_traceback(use, pair, po
 
     primary, standby = pair
     use(*ports)
-    ledger = asyncio.create_task(service._keep_running("ledger", serve, asyncio.Event()))
+    ledger = asyncio.create_task(service.keep_running("ledger", serve, asyncio.Event()))
     try:
         await queues("before")
         await sql(primary.url, "ALTER SYSTEM SET default_transaction_read_only = on")

@@ -159,3 +159,19 @@ def test_the_time_for_which_the_control_plane_was_away_is_no_silence():
     registry.now += 1000
     registry.directory.leases.overlook(1000, registry.now)
     assert registry.seconds_until() == 170
+
+
+def test_a_silent_node_says_when_its_lease_is_longer_than_lost_after():
+    def reasons_once(presence):
+        registry.now += 1
+        registry.seconds_until(presence)
+        registry.directory.record(registry.directory.expire(1, registry.now), registry.now)
+        return registry.directory.facts["in-default"].status.condition.troubles
+
+    registry = Registry()
+    registry.directory.leases.is_extending = True
+    registry.beat(3)
+    registry.restart()
+    assert reasons_once("silent") == ("its jobs may still run, under a lease of 1h3m",)
+    registry.beat(2)
+    assert (reasons_once("ready"), reasons_once("silent")) == ((), ())
