@@ -1,5 +1,7 @@
 """The subjects on which an admin issues, lists and revokes credentials from another machine, with their messages."""
 
+import time
+from datetime import timedelta
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, AwareDatetime, model_validator
@@ -11,6 +13,7 @@ from apportion.subjects import Subject
 from apportion_protocol.internal import PREFIX
 
 SERVICE_ROLES: tuple[Role, ...] = "ledger", "registry", "placement", "preemption"
+_LONGEST = timedelta(days=36_500)
 
 
 def _check_account(account: str) -> str:
@@ -50,6 +53,8 @@ class Issue(_Terms, Input):
             raise ValueError("--lead is for a submitter with --user; any other may already change all jobs that it can")
         if self.expires_at and self.role in SERVICE_ROLES:
             raise ValueError("a service's credential cannot expire; revoke it when it is replaced")
+        if self.expires_at and not 0 < self.expires_at.timestamp() - time.time() <= _LONGEST.total_seconds():
+            raise ValueError(f"--expires must be in the future, and within {_LONGEST.days}d; leave it out for never")
         return self
 
 

@@ -38,16 +38,13 @@ def credential() -> None:
 def _expiry(_context: click.Context, _option: click.Parameter, text: str | None) -> datetime | None:
     if text is None:
         return None
-    now = datetime.now(UTC)
     try:
         given = parse_time(text)
         if isinstance(given, timedelta) and given and isinstance(parse_duration(text), Unitless):
             raise ValueError(f"{text!r} has no unit; write it like 90d or 12h")
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
-    if (end := (now + given if isinstance(given, timedelta) else given).replace(microsecond=0)) <= now:
-        raise click.BadParameter(f"{text!r} is not in the future; leave it out for a credential that never expires")
-    return end
+    return (datetime.now(UTC) + given if isinstance(given, timedelta) else given).replace(microsecond=0)
 
 
 @credential.command()

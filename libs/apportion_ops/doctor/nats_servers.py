@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import ssl
+import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ from apportion_runtime.checkup.probes import cause_and_advice
 NATS, TLS, CREDENTIAL = Check("nats"), Check("nats-tls"), Check("credential")
 _MIN_VERSION, _MIN_CLUSTERED_VERSION = (2, 9), (2, 10)
 _MIN_PAYLOAD = transport.PART_BYTES + (4 << 10)  # A part's headers count too.
-_RENEW_FROM = timedelta(days=30)
+_RENEW_FROM, _RENEW_CREDENTIAL_FROM = timedelta(days=30), timedelta(days=7)
 _RENEW = (
     "give the server a new certificate. For a self-signed one of `up`, remove the home's folder tls, restart `up`, "
     "and give every issued address the new ?ca= of nats.url"
@@ -185,7 +186,11 @@ def _credential(caller: Caller, node: str | None) -> Finding:
         )
         return CREDENTIAL.problem(f"it is for the node {caller.name}, but this node is named {node}", advice)
     queues = f", for {', '.join(caller.queues)}" if caller.role == "submitter" else ""
-    return CREDENTIAL.ok(f"{caller.name} has the role {caller.role}{queues}")
+    account = f", and its jobs run as {caller.account}" if caller.account else ""
+    found = f"{caller.name} has the role {caller.role}{queues}{account}"
+    if caller.has_expired(time.time() + _RENEW_CREDENTIAL_FROM.total_seconds()):
+        return CREDENTIAL.warning(f"{found}, but only until {caller.expiry}", "ask an admin for a new credential")
+    return CREDENTIAL.ok(found)
 
 
 def _endpoint(server: str) -> Endpoint:

@@ -139,7 +139,10 @@ def test_the_certificate(doctor, root, monkeypatch, needs_servers, hours, words)
 
 def test_the_role_decides_what_is_checked(doctor, nats_server, monkeypatch):
     agent, ann, ledger = Caller("agent", "gpu-01"), Caller("submitter", "ann", ("vision",)), Caller("ledger", "one")
-    nats_server.set_components([agent, ann, ledger])
+    guest = Caller("submitter", "guest", ("vision",), "bob", expires_s=int(time.time()) + 3600)
+    nats_server.set_components([agent, ann, guest, ledger])
+    monkeypatch.setenv(NATS_URL_VARIABLE, nats_server.url_of(guest))
+    assert f"its jobs run as bob, but only until {guest.expiry}" in doctor()["credential"]
     monkeypatch.setenv(NATS_URL_VARIABLE, nats_server.url_of(ann))
     said = doctor()
     assert said["credential"] == "ok: ann has the role submitter, for vision"
