@@ -84,6 +84,16 @@ async def test_each_credential_has_the_rights_that_it_had(old):
             pass
 
 
+def test_its_admin_now_issues_credentials_from_another_machine(old, call, monkeypatch):
+    monkeypatch.setenv("APPORTION_NATS_URL", old.issued["operator"])
+    url = call("credential", "issue", "ann", "--role", "submitter", "--queue", "vision", "--user", "ann").out.strip()
+    issued = {it["name"]: (it["user"], it["issuedBy"]) for it in old.up.json("credential", "list")}
+    assert (issued["ann"], issued["vision-team"]) == (("ann", "operator"), (None, "owner"))
+    for each in url, old.issued["vision-team"]:
+        monkeypatch.setenv("APPORTION_NATS_URL", each)
+        call("get", "queues")
+
+
 async def test_agents_join_with_their_old_credentials_and_run_new_jobs(old, monkeypatch):
     """Each job asks for a resource of its own, to keep it off the dump's nodes, whose agents are absent."""
     # The dump limits `lab` to 90% of the memory, which its jobs exceed as soon as those nodes count as silent.
@@ -107,7 +117,8 @@ async def test_agents_join_with_their_old_credentials_and_run_new_jobs(old, monk
 
         await eventually(have_succeeded, 90)
         [attempt] = await client.history(job="new-real")
-        assert (attempt.submitted_by, (await client.logs(attempt)).data) == ("vision-team", b"hi\n")
+        assert (attempt.submitted_by, attempt.user) == ("vision-team", "vision-team")
+        assert (await client.logs(attempt)).data == b"hi\n"
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda it: it.parent.name)
