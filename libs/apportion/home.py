@@ -47,16 +47,15 @@ def own_nats_url() -> str:
 
 
 def database_url() -> str:
-    return _url(_source(DATABASE_URL_VARIABLE, DATABASE_URL_FILE), DATABASE_URL_VARIABLE)
+    return _url(_database_url_source(), DATABASE_URL_VARIABLE)
 
 
 def origin_of(url: str) -> str:
     """Words for a message that say where this address was found, such as ", from APPORTION_NATS_URL", or nothing."""
-    database_source = _source(DATABASE_URL_VARIABLE, DATABASE_URL_FILE)
-    for source, read in (nats_url_source(), nats_url), (database_source, database_url):
+    for source, read in (nats_url_source, nats_url), (_database_url_source, database_url):
         with suppress(UnavailableError):
             if url == read():
-                return f", from {source}"
+                return f", from {source()}"
     return ""
 
 
@@ -89,6 +88,10 @@ def url_in(text: str) -> str:
     """The address in a file or a variable, without comment lines, and without the quotes that an env file leaves."""
     url = " ".join(line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#"))
     return url[1:-1] if url[:1] in ("'", '"') and url.endswith(url[0]) else url
+
+
+def _database_url_source() -> str | Path:
+    return _source(DATABASE_URL_VARIABLE, DATABASE_URL_FILE)
 
 
 def _source(variable: str, file: str) -> str | Path:

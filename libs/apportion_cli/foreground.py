@@ -58,7 +58,8 @@ def exit_status(job: LiveJobView) -> int:
     if job.state == "succeeded":
         return 0
     if job.state == "cancelled":
-        note(f"job {job.name} was cancelled{f' by {job.cancelled_by}' if job.cancelled_by else ''}")
+        by = "" if job.cancelled_by in (None, job.user) else f" by {job.cancelled_by}"
+        note(f"job {job.name} was cancelled{by}")
         return 1
     note(f"job {job.name} failed: {job.reason or f'exit status {job.exit_code}'}")
     return job.exit_code or 1

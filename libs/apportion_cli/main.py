@@ -28,6 +28,7 @@ from apportion_cli.commands import (
     run,
     schema,
     simulate,
+    usage,
 )
 from apportion_cli.cupy_cache import provide_cupy_cache
 from apportion_cli.repeated_options import overridden
@@ -90,6 +91,7 @@ def _drop_unwritable_output() -> None:
         *jobs.COMMANDS,
         *nodes.COMMANDS,
         *listings.COMMANDS,
+        *usage.COMMANDS,
         *backups.COMMANDS,
         *audit.COMMANDS,
         *agents.COMMANDS,

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from apportion import home
+from apportion.callers import Caller
 from apportion.errors import ApportionError
 from apportion_ops import issuing
 from apportion_ops.auth import credentials
@@ -49,13 +50,13 @@ async def beside_up() -> AsyncIterator[None]:
 
 async def _keep_dropping_expired() -> NoReturn:
     """The services refuse an expired credential by themselves, but only NATS can end its subscriptions."""
-    dropped: set[str] = set()
+    dropped: set[Caller] = set()
     last_failure = None
     while True:
         try:
             issued = await asyncio.to_thread(credentials.load, home.home())
-            expired = {it.name for it in issued if it.caller.has_expired(time.time())}
-            if new := sorted(expired - dropped):
+            expired = {it.caller for it in issued if it.caller.has_expired(time.time())}
+            if new := sorted(it.name for it in expired - dropped):
                 notes = await asyncio.to_thread(issuing.drop_expired)
                 _log.warning("; ".join([f"expired credentials: {', '.join(new)}", *notes]))
             dropped, last_failure = expired, None

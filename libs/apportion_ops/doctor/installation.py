@@ -53,6 +53,8 @@ def adopt_unit_environment() -> Path | None:
     file = _UNIT_FOLDER / "agent.env"
     if not is_the_units() or has_address(home.NATS_URL_VARIABLE, home.NATS_URL_FILE):
         return None
+    if home.is_from_login() and not os.access(file, os.R_OK):  # A person's own check, on a worker.
+        return None
     try:
         lines = home.read_text(file).splitlines()
     except FileNotFoundError:

@@ -148,6 +148,14 @@ def test_a_lead_reads_and_cancels_a_teammates_job_and_the_job_says_so(guarded, l
     assert f"was cancelled by {lead.name}" in lab.bob.cli("wait", "runaway", status=1).stderr
 
 
+def test_a_run_without_a_priority_is_within_its_queues_maximum(guarded, issue, elsewhere, call):
+    guarded.apply({"queues": [{"name": "modest", "maxPriority": 10}]})
+    with elsewhere(issue("submitter", "student", "modest")):
+        assert call("run", "-q", "modest", "--", "echo", "hi").out == "hi\n"
+        for priority in "11", "50":
+            assert "maxPriority" in call("run", "-q", "modest", "--priority", priority, "--", "true", status=2).err
+
+
 @pytest.mark.parametrize(("account", "cause"), [("no-such-account", "no-such-account"), ("daemon", "minUid")])
 def test_a_job_of_an_unknown_or_a_system_account_does_not_run(lab, issue, elsewhere, call, account, cause):
     with elsewhere(issue("submitter", account, options=["--user", account])):

@@ -29,7 +29,7 @@ MAY_ASK = {
     **dict.fromkeys(
         (subjects.EVENTS, subjects.ACTIONS, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION), PEOPLE
     ),
-    subjects.RESERVATIONS: PEOPLE,
+    **dict.fromkeys((subjects.RESERVATIONS, subjects.USAGE, internal.ATTEMPTS), PEOPLE),
     **dict.fromkeys((subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE), PEOPLE - {"viewer"}),
     **dict.fromkeys((subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES), frozenset(["admin"])),
     **dict.fromkeys((internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC), ("agent", "simulator")),
@@ -38,7 +38,7 @@ MAY_ASK = {
     **dict.fromkeys((log_messages.LEASE, log_messages.PROPOSE), PROPOSERS),
     **dict.fromkeys((credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST), ("admin",)),
     subjects.logs(NODE): {"admin", "submitter", "ledger"},
-    internal.NODE_FACTS: {"registry"},
+    **dict.fromkeys((internal.NODE_FACTS, internal.SHARD_TIMERS), ("registry",)),
 }
 MAY_PUBLISH = {
     subjects.INBOX: (),
@@ -107,9 +107,15 @@ async def owner(guarded, issue):
     """Whatever a test has tried, the other queue's job still runs as it did."""
     async with Client.connect() as client:
         await eventually(lambda: running(client))
-        before = await client.history(job="theirs")
+        before = await attempts(client)
         yield client
-        assert await client.history(job="theirs") == before
+        assert await attempts(client) == before
+
+
+async def attempts(client):
+    """Without what they have used, which grows."""
+    measures = {"cpu_seconds", "peak_memory", "gpu_utilisation"}
+    return [it.model_dump(exclude=measures) for it in await client.history(job="theirs")]
 
 
 async def running(client):
