@@ -23,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
 from apportion.callers import Caller
 from apportion.errors import ApportionError, BadInputError, UnavailableError
@@ -50,7 +51,7 @@ class NodeEndpoints:
         self._ledger_has_all = False
         self._agents_losing_jobs = directory.agents_losing_jobs(store.unanswered)
         self._using_store = asyncio.Lock()  # It takes one statement at a time.
-        self._saves_begun = self._last_save_done = 0
+        self._save_due, self._next_save_done = asyncio.Event(), asyncio.Event()
         self._checked_at = asyncio.get_running_loop().time()
         # Nodes whose deletion went through after its caller was told to try again. That retry must succeed.
         self._deleted_late: set[str] = set()
@@ -100,6 +101,17 @@ class NodeEndpoints:
         with suppress(UnavailableError):
             await self._change(self._expire)
 
+    async def keep_saving_leases(self) -> NoReturn:
+        leases = self._directory.leases
+        while True:
+            await self._save_due.wait()
+            async with self._using_store:
+                self._save_due.clear()
+                done, self._next_save_done = self._next_save_done, asyncio.Event()
+                lengths, leases.unsaved = leases.unsaved, {}
+                await self._store.save_lease_lengths(lengths)
+            done.set()
+
     def _expire(self, version: int, now_s: float) -> list[NodeFact]:
         """Silence counts only while the control plane is up: not while this is frozen, cut off or without a ledger."""
         checked_before, self._checked_at = self._checked_at, asyncio.get_running_loop().time()
@@ -114,14 +126,9 @@ class NodeEndpoints:
         return self._directory.renew(agent, self._now_s(), follows, leaving=leaving)
 
     async def _stored_lease(self, agent: str) -> Lease:
-        lease, leases, begun_before = self._directory.lease(agent), self._directory.leases, self._saves_begun
-        async with self._using_store:
-            if self._last_save_done <= begun_before:
-                self._saves_begun += 1
-                saving = dict(leases.unsaved)
-                await self._store.save_lease_lengths(saving)
-                leases.unsaved = {name: it for name, it in leases.unsaved.items() if saving.get(name) != it}
-                self._last_save_done = self._saves_begun
+        lease = self._directory.lease(agent)
+        self._save_due.set()
+        await self._next_save_done.wait()
         return lease
 
     async def _change(

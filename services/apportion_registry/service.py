@@ -63,6 +63,7 @@ async def serve(
         await bus.announce_ready("registry")
         loops = [
             tasks.create_task(utilisation.run(timers.write_utilisation_every_s)),
+            tasks.create_task(nodes.keep_saving_leases()),
             tasks.create_task(_keep_checking_leases(stores.nodes, nodes, timers)),
             tasks.create_task(_keep_asking_for_timers(bus, directory, timers)),
         ]
