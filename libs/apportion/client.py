@@ -91,19 +91,19 @@ class Client:
         async with transport.connected(url or home.nats_url()) as connection:
             yield cls(connection, retry_s)
 
-    async def apply(self, cluster: Cluster, *, dry_run: bool = False) -> Receipt:
+    async def apply(self, cluster: Cluster, *, dry_run: bool = False, move_jobs_to: Iterable[str] = ()) -> Receipt:
         """Create or update shards, queues and reservations and submit jobs, all or nothing.
 
         Nodes come from agents, not from here, but a reservation may name one of these before it has joined. With
-        `dry_run`, it only answers what it would do.
+        `dry_run`, it only answers what it would do. A queue with live jobs can be given children only if one of its
+        new leaves is in `move_jobs_to`, and takes them.
         """
         _require_cluster(cluster)
         sections = {"shards": cluster.shards, "queues": cluster.queues, "jobs": cluster.jobs}
         coverage = Coverage(cluster.nodes)
         planned = [coverage.nodes[it] for it in sorted(set[str]().union(*map(coverage.of, cluster.reservations)))]
-        command = build(
-            Apply, key=_new_key(), dry_run=dry_run, reservations=cluster.reservations, planned_nodes=planned, **sections
-        )
+        options = {"dry_run": dry_run, "planned_nodes": planned, "move_jobs_to": _names("queue", move_jobs_to)}
+        command = build(Apply, key=_new_key(), reservations=cluster.reservations, **sections, **options)
         return await self._ask(subjects.APPLY, command)
 
     async def submit(self, jobs: Iterable[Job]) -> Receipt:

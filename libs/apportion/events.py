@@ -18,6 +18,7 @@ EventKind = Literal[
     "evicted",
     "exited",
     "requeued",
+    "reassigned",
     "succeeded",
     "failed",
     "cancelled",

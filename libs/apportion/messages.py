@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json, to_json
 
 from apportion.cluster import Job, Node, Queue, Reservation, Shard, require_unique
 from apportion.durations import parse_date, write_time
@@ -34,11 +35,23 @@ class Submit(Command):
         require_unique("jobs", (job.name for job in self.jobs))
         return self
 
+    def to_json(self) -> str:
+        """A priority that a job gives is kept even if it is the default, since a queue treats the two differently."""
+        text, default = super().to_json(), Job.model_fields["priority"].default
+        given = [at for at, it in enumerate(self.jobs) if it.priority == default and "priority" in it.model_fields_set]
+        if not given:
+            return text
+        fields = from_json(text)
+        for at in given:
+            fields["jobs"][at]["priority"] = default
+        return to_json(fields).decode()
+
 
 class Apply(Submit):
     """With `dryRun`, the answer is the one that the command would get, and nothing changes.
 
     `plannedNodes` are nodes that the reservations may name although they have not joined yet. They are not created.
+    If the command gives children to a queue with live jobs, `moveJobsTo` names the new leaf below it that takes them.
     """
 
     shards: Tidy[Many[Shard]] = Field(default_factory=list)
@@ -47,6 +60,7 @@ class Apply(Submit):
     dry_run: bool = False
     reservations: Tidy[Many[Reservation]] = Field(default_factory=list)
     planned_nodes: Tidy[Many[Node]] = Field(default_factory=list)
+    move_jobs_to: Tidy[Many[Name]] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _unique_settings(self) -> Self:

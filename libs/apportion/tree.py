@@ -1,6 +1,6 @@
 """The rules that tie queues, shards and jobs together. `plan` and the ledger both check them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from apportion.cluster import DEFAULT_SHARD, Queue
 from apportion.errors import BadInputError, did_you_mean
@@ -12,19 +12,34 @@ def shards_of_queues(queues: Mapping[str, Queue], shards: Collection[str]) -> di
     """The shard of each queue. Raises BadInputError unless the queues form a forest inside known shards."""
     shard_of: dict[str, str] = {}
     depth: dict[str | None, int] = {None: 0}
-    for start in queues:
-        for queue in reversed(_path_to_known(queues, start, shard_of)):
-            shard = shard_of[queue.parent] if queue.parent else queue.shard or DEFAULT_SHARD
-            if queue.shard not in (None, shard):
-                raise BadInputError(
-                    f"queue {queue.name!r}: shard is {queue.shard!r}, but its parent {queue.parent!r} is in {shard!r}; "
-                    "a child is in its parent's shard"
-                )
-            require_shard(f"queue {queue.name!r}", shard, shards)
-            shard_of[queue.name], depth[queue.name] = shard, depth[queue.parent] + 1
-            if depth[queue.name] > MAX_DEPTH:
-                raise BadInputError(f"queue {queue.name!r}: the tree is more than {MAX_DEPTH} levels deep")
+    for queue in top_down(queues):
+        shard = shard_of[queue.parent] if queue.parent else queue.shard or DEFAULT_SHARD
+        if queue.shard not in (None, shard):
+            raise BadInputError(
+                f"queue {queue.name!r}: shard is {queue.shard!r}, but its parent {queue.parent!r} is in {shard!r}; "
+                "a child is in its parent's shard"
+            )
+        require_shard(f"queue {queue.name!r}", shard, shards)
+        shard_of[queue.name], depth[queue.name] = shard, depth[queue.parent] + 1
+        if depth[queue.name] > MAX_DEPTH:
+            raise BadInputError(f"queue {queue.name!r}: the tree is more than {MAX_DEPTH} levels deep")
     return shard_of
+
+
+def top_down(queues: Mapping[str, Queue]) -> Iterator[Queue]:
+    """Each after its parent. Raises BadInputError unless they form a forest."""
+    seen: set[str] = set()
+    for start in queues:
+        for queue in reversed(_path_to_known(queues, start, seen)):
+            seen.add(queue.name)
+            yield queue
+
+
+def lineage(queues: Mapping[str, Queue], name: str | None) -> Iterator[str]:
+    """The queue, which may have been deleted, and its ancestors."""
+    while name:
+        yield name
+        name = queues[name].parent if name in queues else None
 
 
 def _path_to_known(queues: Mapping[str, Queue], start: str, known: Collection[str]) -> list[Queue]:

@@ -100,6 +100,7 @@ class QueueView(Output):
 
     `usedGpuHours` is its past use with its children's, already faded. It is null unless its shard has a half-life.
     `gpuClasses` has every class for which some queue of its shard has terms. Only a leaf has `users`.
+    `cappedGpus` is the part of the GPUs in `requested` that waits beyond the caps of `perUser`.
     """
 
     name: str
@@ -114,6 +115,7 @@ class QueueView(Output):
     used_gpu_hours: float | None = None
     gpu_classes: dict[str, GpuClassView] = Field(default_factory=dict)
     users: list[UserView] = Field(default_factory=list)
+    capped_gpus: int | float = 0
 
 
 class PoolView(Output):

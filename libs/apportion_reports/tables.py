@@ -21,6 +21,7 @@ from apportion.views import (
     QueueView,
     ReplicaView,
     ReservationView,
+    UserView,
 )
 from apportion.words import counted, enforcement
 from apportion_reports.terminal import table
@@ -119,7 +120,7 @@ def _planned_jobs(views: Iterable[JobView]) -> list[str]:
 
 
 def queues(views: Sequence[QueueView]) -> list[str]:
-    """The queue tree, with a line for each resource in which a queue has a quota, a limit or a request."""
+    """The queue tree, with a line for each resource or GPU class in which a queue has a bound or a request."""
     rows: list[Sequence[object]] = []
     for branch, trunk, queue in _tree(views):
         head: Sequence[object] = (branch + queue.name, queue.shard, queue.priority)
@@ -134,8 +135,28 @@ def queues(views: Sequence[QueueView]) -> list[str]:
             past = f"{queue.used_gpu_hours:,.1f}" if resource == GPU and queue.used_gpu_hours is not None else None
             rows.append((*head, resource, *bounds, *use, past))
             head = (trunk, None, None)
+        for name, its in queue.gpu_classes.items():
+            if its.quota is not None or its.limit is not None or its.requested:
+                numbers = its.quota, its.limit, its.fair_share, its.allocated, its.requested
+                shown = ("unlimited" if it is None else _amount(GPU, it) for it in numbers)
+                rows.append((*head, f"{GPU} ({name})", *shown, None))
     amounts = "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED", "USED HOURS"
     return table(("QUEUE", "SHARD", "PRIORITY", "RESOURCE", *amounts), rows)
+
+
+def users(views: Iterable[tuple[str, UserView]]) -> list[str]:
+    """Each is a leaf, and a user who has jobs in it."""
+    return table(
+        ("USER", "QUEUE", "RUNNING", "WAITING", "ALLOCATED", "USED HOURS"),
+        (
+            (
+                *(it.name, queue, it.running, it.waiting),
+                _pairs({name: _amount(name, it.allocated[name]) for name in _in_order(it.allocated)}),
+                None if it.used_gpu_hours is None else f"{it.used_gpu_hours:,.1f}",
+            )
+            for queue, it in views
+        ),
+    )
 
 
 def nodes(views: Sequence[NodeView]) -> list[str]:

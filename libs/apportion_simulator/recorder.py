@@ -24,6 +24,7 @@ class JobHistory:
     gpu: int = 0
     waited_ms: int = 0
     gpu_ms: int = 0
+    refusal: str | None = None
 
     def count_until(self, now_ms: int) -> None:
         if self.ended_ms is None:
@@ -121,6 +122,7 @@ class Recorder(Observer):
         history = self.histories[job.id]
         history.count_until(self.replay.now_ms)
         history.ended_ms, history.ending = self.replay.now_ms, ending
+        history.refusal = self.replay.refusals.get(job.id)
 
     def _count(self, allocation: Allocation, sign: int) -> JobHistory:
         history = self.histories[allocation.job.id]

@@ -23,7 +23,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from apportion import tree
+from apportion import terms, tree
 from apportion.cluster import Cluster
 from apportion.cluster import Job as JobSpec
 from apportion.durations import milliseconds
@@ -63,17 +63,22 @@ class _Event(NamedTuple):
 def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) -> dict[str, "Replay"]:
     """One for each shard. Raises BadInputError if the cluster is inconsistent."""
     require_few_replicas(cluster)
-    jobs = sorted(cluster.jobs, key=lambda job: job.arrival)
+    jobs = sorted(terms.applied_to(cluster).jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
     ids = count(1)
     by_shard = {shard: Replay(state, jobs, ids, stop_delay) for shard, state in load(start, ids, unix_ms).items()}
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
+    queues = {queue.name: queue for queue in cluster.queues}
+    terms_of, id_of = terms.of_queues(queues), {job.name: job_id for job_id, job in enumerate(start.jobs)}
+    for job, most in terms.past_waiting(start.jobs, queues):
+        by_queue[job.queue].at(0, partial(by_queue[job.queue].refuse, id_of[job.name], most))
     for job_id, job in enumerate(jobs[len(start.jobs) :], len(start.jobs)):
         tree.require_leaf(job.name, job.queue, by_queue, parents)
         if job.running:
             raise BadInputError(f"job {job.name!r}: is running before its arrival; remove 'running' or 'arrival'")
-        by_queue[job.queue].at(milliseconds(job.arrival), partial(by_queue[job.queue].submit, job_id))
+        most_waiting = None if terms.is_exempt(job) else terms_of[job.queue].waiting
+        by_queue[job.queue].at(milliseconds(job.arrival), partial(by_queue[job.queue].submit, job_id, most_waiting))
     return by_shard
 
 
@@ -84,6 +89,7 @@ class Replay(Applier):
         super().__init__(state, ids, Observer())
         self._specs, self._stop_delay = specs, stop_delay or (lambda allocation: state.grace_ms(allocation.job))
         self.scheduler = Scheduler(state, Mode.SIMULATED)
+        self.refusals: dict[int, str] = {}  # Why each job was refused at its arrival.
         self._events: list[_Event] = []
         self._serials = count()
         self._saved_ms: dict[Job, dict[int, int]] = {}  # By replica: how much of its duration a checkpoint has kept.
@@ -121,10 +127,19 @@ class Replay(Applier):
             heapq.heappop(self._events)
         return min(self.next_due_ms, self._events[0].time_ms if self._events else NEVER)
 
-    def submit(self, job_id: int) -> None:
+    def submit(self, job_id: int, most_waiting: terms.Term | None = None) -> None:
         self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
-        self._schedule_hold_check(self.state.jobs[job_id])
-        self.finish_if_done(self.state.jobs[job_id])
+        job = self.state.jobs[job_id]
+        if most_waiting and self.state.waiting_jobs(most_waiting.queue, job.record.user) > most_waiting.value:
+            self.refuse(job_id, most_waiting)
+        self._schedule_hold_check(job)
+        self.finish_if_done(job)
+
+    def refuse(self, job_id: int, most_waiting: terms.Term) -> None:
+        """The job has been added, so that the report has it. It leaves before the scheduler has seen it."""
+        job = self.state.jobs[job_id]
+        self.refusals[job_id] = terms.too_many_waiting(job.record.user, most_waiting)
+        self.cancel(job)
 
     def apply(self, change: changes.Change) -> None:
         allocations = self.state.allocations

@@ -8,12 +8,16 @@ from apportion.views import Eviction, JobOutcome
 
 
 class Figures(Output):
-    """The figures of a subtree or of a shard. The waits are null without jobs, and the real ones without a trace."""
+    """The figures of a subtree or of a shard. The waits are null without jobs, and the real ones without a trace.
+
+    A job that was refused at its arrival has no wait.
+    """
 
     jobs: int
     succeeded: int
     failed: int
     waiting: int
+    refused: int
     mean_wait_seconds: float | None
     p95_wait_seconds: float | None
     max_wait_seconds: float | None
@@ -45,17 +49,23 @@ class QueueResult(Figures):
     series: Series
 
 
+class UserResult(Figures):
+    name: str
+
+
 class ShardResult(Figures):
     name: str
     gpus: float
     series: Series
     queues: list[QueueResult]
+    users: list[UserResult]
 
 
 class JobResult(Output):
     name: str
     queue: str
-    state: Literal["pending", "running", JobOutcome]
+    user: str
+    state: Literal["pending", "running", "refused", JobOutcome]
     arrived_at: float
     started_at: float | None
     ended_at: float | None

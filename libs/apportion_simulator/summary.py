@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from apportion.amounts import MILLI
-from apportion_engine import GPU_COLUMN, UNBOUNDED, PendingReasons, Queue, State
+from apportion_engine import GPU_COLUMN, UNBOUNDED, Job, PendingReasons, Queue, State
 from apportion_simulator.recorder import JobEviction, JobHistory, QueueSample, Recorder
-from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult
+from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult, UserResult
 from apportion_simulator.traces.trace import TracedJob
 
 _GPU_HOUR = MILLI * 3_600_000
@@ -29,14 +29,15 @@ class RealRuns(NamedTuple):
 def shard_result(name: str, recorder: Recorder, end_ms: int, real: RealRuns) -> ShardResult:
     state = recorder.replay.state
     capacity, root = state.layout.capacity[GPU_COLUMN], state.tree.root
-    histories, evictions = defaultdict[Queue, list[JobHistory]](list), defaultdict[Queue, list[JobEviction]](list)
+    histories = defaultdict[Queue | str, list[JobHistory]](list)  # By queue, and by user.
+    evictions = defaultdict[Queue | str, list[JobEviction]](list)
     for history in recorder.histories.values():
         history.count_until(end_ms)
-        for queue in (*history.job.queue.path, root):
-            histories[queue].append(history)
+        for whose in _counted_for(history.job, root):
+            histories[whose].append(history)
     for eviction in recorder.evictions:
-        for queue in (*eviction.job.queue.path, root):
-            evictions[queue].append(eviction)
+        for whose in _counted_for(eviction.job, root):
+            evictions[whose].append(eviction)
     short = {queue: _short_of_quota(queue, recorder.samples[queue.name], end_ms) for queue in state.tree.top_down}
     short[root] = sum(short[queue] for queue in root.children)
     capacity_gpu_ms = recorder.capacity_gpu_ms(end_ms)
@@ -55,8 +56,16 @@ def shard_result(name: str, recorder: Recorder, end_ms: int, real: RealRuns) -> 
         )
         for queue in _depth_first(root)
     ]
+    users = [
+        UserResult(name=user, **_figures(histories[user], evictions[user], 0, capacity_gpu_ms, real))
+        for user in sorted(whose for whose in histories if isinstance(whose, str))
+    ]
     series = _series(_added_up(recorder.samples[queue.name] for queue in root.children))
-    return ShardResult(name=name, gpus=capacity / MILLI, series=series, queues=queues, **figures(root))
+    return ShardResult(name=name, gpus=capacity / MILLI, series=series, queues=queues, users=users, **figures(root))
+
+
+def _counted_for(job: Job, root: Queue) -> tuple[Queue | str, ...]:
+    return *job.queue.path, root, job.record.user
 
 
 def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State], real: RealRuns) -> Iterator[JobResult]:
@@ -69,12 +78,19 @@ def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State], re
         yield JobResult(
             name=job.name,
             queue=job.queue.name,
-            state=ending.outcome if ending else "running" if history.processes else "pending",
+            user=job.record.user,
+            state="refused"
+            if history.refusal
+            else ending.outcome
+            if ending
+            else "running"
+            if history.processes
+            else "pending",
             arrived_at=history.arrived_ms / 1000,
             started_at=None if history.started_ms is None else history.started_ms / 1000,
             ended_at=None if history.ended_ms is None else history.ended_ms / 1000,
             wait_seconds=history.waited_ms / 1000,
-            reason=ending.reason if ending else None if history.processes else reasons.of(job),
+            reason=history.refusal or ending.reason if ending else None if history.processes else reasons.of(job),
             expected_start=None if outlook is None or outlook.start_ms is None else outlook.start_ms / 1000,
             jobs_ahead=None if outlook is None else outlook.jobs_ahead,
             real_wait_seconds=traced.wait if traced else None,
@@ -87,12 +103,14 @@ def _figures(
 ) -> dict[str, Any]:
     outcomes = [history.ending.outcome for history in histories if history.ending]
     gpu_ms, moves = sum(history.gpu_ms for history in histories), sum(eviction.why.moved for eviction in evictions)
+    accepted = [history for history in histories if not history.refusal]
     return {
         "jobs": len(histories),
         "succeeded": outcomes.count("succeeded"),
         "failed": outcomes.count("failed"),
         "waiting": sum(not (history.ending or history.processes) for history in histories),
-        **_waits("", sorted(history.waited_ms / 1000 for history in histories)),
+        "refused": len(histories) - len(accepted),
+        **_waits("", sorted(history.waited_ms / 1000 for history in accepted)),
         **_waits("real_", sorted(real.waits(histories))),
         "gpu_hours": round(gpu_ms / _GPU_HOUR, 6),
         "utilisation": round(gpu_ms / capacity_gpu_ms, 6) if capacity_gpu_ms else None,

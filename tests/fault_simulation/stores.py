@@ -70,6 +70,8 @@ class LedgerTables:
         for end in batch.job_ends.values():
             if end.id in self.jobs:
                 vars(self.jobs[end.id]).update(asdict(end))
+        for job in batch.moved_jobs.keys() & self.jobs.keys():
+            self.jobs[job].queue = batch.moved_jobs[job]
         for allocation, row in sorted(batch.allocations.items()):
             has_ended = allocation in self.allocations and self.allocations[allocation].ended_ms is not None
             require(not has_ended, "duplicate run", f"an ended attempt of {row.job} is changed")

@@ -17,6 +17,7 @@ it waits, and says why.
 
 from datetime import UTC, datetime
 
+from apportion import terms
 from apportion.cluster import Cluster
 from apportion.mistakes.collector import Collector
 from apportion.mistakes.entries import in_job, in_node, in_queues, in_request
@@ -24,7 +25,7 @@ from apportion.mistakes.offered import Offered
 from apportion.mistakes.reservations import in_reservation
 from apportion.reservations import Coverage
 
-__all__ = ["Collector", "Offered", "in_cluster", "in_job", "in_queues", "in_request", "in_reservation"]
+__all__ = ["Collector", "Offered", "in_cluster", "in_job", "in_queues", "in_request", "in_reservation", "past_waiting"]
 
 
 def in_cluster(cluster: Cluster, now: datetime | None = None) -> list[str]:
@@ -47,4 +48,14 @@ def in_cluster(cluster: Cluster, now: datetime | None = None) -> list[str]:
     coverage, now = Coverage(cluster.nodes), now or datetime.now(UTC)
     for reservation in cluster.reservations:
         found.add("reservation", reservation.name, in_reservation(reservation, coverage, queues, offered, now))
+    return found.warnings()
+
+
+def past_waiting(cluster: Cluster) -> list[str]:
+    """For `plan`, which places such jobs all the same: they may have been submitted one by one as others started."""
+    found = Collector()
+    for job, most in terms.past_waiting(cluster.jobs, {queue.name: queue for queue in cluster.queues}):
+        found.add(
+            "job", job.name, [f"`apply` would refuse it, since {terms.too_many_waiting(terms.user_of(job), most)}"]
+        )
     return found.warnings()

@@ -18,9 +18,8 @@ _SHORT_FOR_A_CHECKPOINT = timedelta(minutes=1)
 
 def in_job(job: Job) -> Iterator[str]:
     """What can be told without knowing the nodes."""
-    if isinstance(limit := job.time_limit, Unitless) and (limit < _SHORT_FOR_A_TIME_LIMIT or _is_in_minutes(limit)):
-        meant = write_duration(limit * 60)
-        yield f"timeLimit {limit.written} is {write_duration(limit)}; did you mean {meant}?"
+    if cause := _meant_in_minutes("timeLimit", limit := job.time_limit):
+        yield cause
     elif limit and job.checkpoint_every and job.checkpoint_every > limit:
         every = write_duration(job.checkpoint_every)
         yield f"checkpointEvery {every} is longer than timeLimit {write_duration(limit)}, so nothing is ever saved"
@@ -34,6 +33,12 @@ def in_job(job: Job) -> Iterator[str]:
     # It does not quote the command, which may hold a secret.
     if job.command and _has_arguments(job.command[0].strip()):
         yield "its program's name has spaces, and no shell splits it; give each argument by itself, or use sh -c"
+
+
+def _meant_in_minutes(field: str, limit: timedelta | None) -> str | None:
+    if isinstance(limit, Unitless) and (limit < _SHORT_FOR_A_TIME_LIMIT or _is_in_minutes(limit)):
+        return f"{field} {limit.written} is {write_duration(limit)}; did you mean {write_duration(limit * 60)}?"
+    return None
 
 
 def _is_in_minutes(limit: Unitless) -> bool:
@@ -63,8 +68,7 @@ def in_request(
 def in_queues(edited: Collection[str], queues: Mapping[str, Queue], offered: Offered) -> Iterator[tuple[str, str]]:
     """Each (queue, cause) of the `edited` queues, and those that their edits bring about in the rest of the tree."""
     for name in edited:
-        for resource, bounds in queues[name].resources.items():
-            yield from ((name, cause) for cause in _in_bounds(resource, bounds, offered))
+        yield from ((name, cause) for cause in _in_queue(queues[name], offered) if cause)
     if edited:
         yield from _unlimited_children(edited, queues)
 
@@ -91,6 +95,22 @@ def _wrong_amount(resource: str, amount: int, offered: Offered, *, of_a_queue: b
     if resource == CPU:
         return in_millicores(amount, offered.largest(CPU), above=offered.largest(CPU))
     return lacks_unit(resource, amount, offered.largest(resource))
+
+
+def _in_queue(queue: Queue, offered: Offered) -> Iterator[str | None]:
+    for resource, bounds in queue.resources.items():
+        yield from _in_bounds(resource, bounds, offered)
+    for resource, (amount, is_percentage) in queue.per_user.resources.items() if queue.per_user else ():
+        wrong = None if is_percentage else _wrong_amount(resource, amount, offered, of_a_queue=True)
+        yield wrong_name(resource, offered) or (wrong and f"the {resource} of perUser {wrong}")
+    classes = offered.labels.get("class", ())
+    # Queues are often applied before any node has joined.
+    for name in (it for it in queue.gpu_classes if offered.nodes and it not in classes):
+        meant = misspelling_of(name, classes)
+        hint = f"; did you mean {meant!r}?" if meant else ""
+        yield f"no node has the class {name!r}, so its gpuClasses entry has no effect yet{hint}"
+    yield _meant_in_minutes("maxTimeLimit", queue.max_time_limit)
+    yield _meant_in_minutes("defaultTimeLimit", queue.default_time_limit)
 
 
 def _in_bounds(resource: str, bounds: Bounds, offered: Offered) -> Iterator[str]:

@@ -12,6 +12,7 @@ from apportion.cluster import Cluster, require_small
 from apportion.words import counted
 from apportion_cli.commands.completion import FILE
 from apportion_cli.commands.options import ask, key_values, output_option, report, scoring_option
+from apportion_cli.repeated_options import filter_option
 from apportion_reports import tables
 from apportion_reports.terminal import note, progress, say, say_json, warn
 from apportion_runtime import gc_control
@@ -27,8 +28,13 @@ if TYPE_CHECKING:
 )
 @click.argument("more_files", metavar="[FILE]...", type=FILE, nargs=-1)
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@filter_option(
+    "--move-jobs-to", metavar="LEAF", help="For a queue that gets children: the new one that takes its jobs."
+)
 @output_option
-def apply(files: tuple[str, ...], more_files: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def apply(
+    files: tuple[str, ...], more_files: tuple[str, ...], dry_run: bool, move_jobs_to: list[str], as_json: bool
+) -> None:
     """Create or update shards, queues and reservations, and submit jobs.
 
     Either all the files are applied, or none is. An entry replaces the whole one of that name, so a field that it
@@ -40,6 +46,7 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], dry_run: bool, as
     Examples:
       apportion apply -f queues.yaml jobs.yaml
       apportion apply -f queues.yaml --dry-run
+      apportion apply -f teams.yaml --move-jobs-to vision-general
       echo 'queues: [{name: research, resources: {gpu: {quota: 8}}}]' | apportion apply -f -
     """
     files += more_files
@@ -50,7 +57,7 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], dry_run: bool, as
         for job in cluster.jobs:
             require_small(job)
         activity = f"{'checking' if dry_run else 'applying'} {counted(len(cluster.jobs), 'job')}"
-        receipt = ask(lambda client: client.apply(cluster, dry_run=dry_run), activity)
+        receipt = ask(lambda client: client.apply(cluster, dry_run=dry_run, move_jobs_to=move_jobs_to), activity)
     report(receipt, as_json, tables.receipt)
     warn(*receipt.warnings)
     if dry_run:
@@ -95,7 +102,7 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
         say(*tables.plan(outcome), choice)
         if hint := tables.explain_hint(outcome.jobs, files):
             note(*hint)
-    warn(*mistakes.in_cluster(cluster))
+    warn(*mistakes.in_cluster(cluster), *mistakes.past_waiting(cluster))
 
 
 @click.command()
@@ -104,7 +111,8 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
 def snapshot(show_env: bool, as_json: bool) -> None:
     """Print the live cluster as a cluster file.
 
-    The values of the jobs' variables are hidden, since they may be secrets. Only an admin sees commands.
+    The values of the jobs' variables are hidden, since they may be secrets. A person sees the commands of their
+    own jobs, a lead those of its queues, and an admin all.
 
     \b
     Examples:

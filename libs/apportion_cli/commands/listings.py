@@ -21,6 +21,7 @@ from apportion.views import (
     QueueView,
     ReservationState,
     ReservationView,
+    UserView,
 )
 from apportion_cli.commands.completion import JOB, NAME, NODE, QUEUE
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
@@ -33,37 +34,45 @@ _STATES = {
     "job": get_args(JobState),
     "node": get_args(NodeState),
     "queue": (),
+    "user": (),
     "reservation": get_args(ReservationState),
 }
+_KIND = type(KIND)([*KIND.choices, "user"])
 
 
 @click.command()
-@click.argument("kind", metavar="jobs|queues|nodes|reservations", type=KIND)
+@click.argument("kind", metavar="jobs|queues|nodes|reservations|users", type=_KIND)
 @click.argument("names", metavar="[NAME]...", type=NAME, nargs=-1)
-@filter_option("--queue", "-q", "queues", type=QUEUE, help="Only the jobs of these queues and those below them.")
+@filter_option(
+    "--queue", "-q", "queues", type=QUEUE, help="Only the jobs or users of these queues and those below them."
+)
 @filter_option("--user", "-u", "users", metavar="USER", help="Only the jobs of these users.")
 @filter_option("--state", "states", metavar="STATE", type=str.lower, help="Only those in these states.")
 @output_option
 def get(
     kind: str, names: tuple[str, ...], queues: list[str], users: list[str], states: list[str], as_json: bool
 ) -> None:
-    """List jobs, queues, nodes or reservations.
+    """List jobs, queues, nodes, reservations or users.
 
     A job is pending, starting, running, stopping, succeeded, failed or cancelled. A node is ready, pressured,
     cordoned, draining, silent or lost, and its resources are shown as allocated/offered. A reservation is upcoming or
     active. For a pending job the table gives the cause, how many jobs of its queue are ahead, and when it should start
-    if that is known; `apportion explain job NAME` has the details. To give a filter several values, repeat it, or
-    write A,B.
+    if that is known; `apportion explain job NAME` has the details. Jobs that are named are shown with their time
+    limit, what they have used and their command. Users are shown with what they hold in each leaf. To give a filter
+    several values, repeat it, or write A,B.
 
     \b
     Examples:
       apportion get queues
       apportion get reservations
       apportion get jobs --queue research --state pending,running
+      apportion get jobs --user ann
+      apportion get job train
+      apportion get users --queue research
       apportion get nodes gpu-01 --output json
     """
-    if (queues or users) and kind != "job":
-        raise click.UsageError(f"{'--queue' if queues else '--user'} applies only to jobs")
+    if (queues or users) and kind not in ("job", "user"):
+        raise click.UsageError(f"{'--queue' if queues else '--user'} applies only to jobs and users")
     if unknown := [state for state in states if state not in _STATES[kind]]:
         known = f"; its states are {', '.join(_STATES[kind])}" if _STATES[kind] else ""
         raise click.UsageError(f"a {kind} has no state {unknown[0]!r}{known}")
@@ -74,6 +83,12 @@ def get(
             note(*hint)
     elif kind == "queue":
         report(_named(kind, names, ask(Client.queues)), as_json, tables.queues)
+    elif kind == "user":
+        found = ask(lambda client: _users(client, [*names, *users], queues))
+        if as_json:
+            say_json([{"queue": queue, **view.model_dump()} for queue, view in found])
+        else:
+            say(*tables.users(found))
     elif kind == "reservation":
         reservations = _named(kind, names, ask(Client.reservations))
         report([it for it in reservations if _passes(it.state, states)], as_json, tables.reservations)
@@ -183,15 +198,28 @@ async def _jobs(
     return sorted(found.values(), key=lambda job: job.submitted_at)
 
 
+async def _users(client: Client, names: list[str], queues: list[str]) -> list[tuple[str, UserView]]:
+    """Each with a leaf in which they have jobs. A user without any is not known, and so is no error."""
+    views = await client.queues()
+    _named("queue", queues, views)
+    below = _below(queues, views)
+    found = [(it.name, user) for it in views if _passes(it.name, below) for user in it.users]
+    return sorted((it for it in found if _passes(it[1].name, names)), key=lambda it: it[1].name)
+
+
 async def subtrees(client: Client, queues: list[str]) -> Collection[str]:
     """The queues and all their descendants, each once."""
+    return _below(queues, await client.queues() if queues else [])
+
+
+def _below(queues: list[str], views: list[QueueView]) -> Collection[str]:
     children = defaultdict(list)
-    for view in await client.queues() if queues else ():
+    for view in views:
         children[view.parent].append(view.name)
     names = queues.copy()
     for name in names:
         names += children.pop(name, ())
-    return dict.fromkeys(names)
+    return dict.fromkeys(names).keys()
 
 
 def _each(values: Collection[str]) -> Collection[str | None]:

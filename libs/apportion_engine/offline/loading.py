@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from apportion import reservations, tree
+from apportion import reservations, terms, tree
 from apportion.amounts import GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI, ZERO
 from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
 from apportion.durations import milliseconds
@@ -57,7 +57,7 @@ def require_few_replicas(cluster: Cluster) -> None:
 
 
 def load(cluster: Cluster, ids: Iterator[int], unix_ms: int = 0) -> dict[str, State]:
-    """A job's id is its index in the file. Every node counts as simulated.
+    """A job's id is its index in the file. Every node counts as simulated, and the queues' terms are applied.
 
     `unix_ms` is the present moment on the calendar, for the reservations that give a date.
     """
@@ -87,7 +87,7 @@ def load(cluster: Cluster, ids: Iterator[int], unix_ms: int = 0) -> dict[str, St
         state.apply(ReservationsSet(current, 0))
     parents = tree.a_child_of_each_parent(cluster.queues)
     running: list[tuple[int, int, int, Job]] = []
-    for index, job in enumerate(cluster.jobs):
+    for index, job in enumerate(terms.applied_to(cluster).jobs):
         tree.require_leaf(job.name, job.queue, shard_of, parents)
         states[shard_of[job.queue]].apply(translate.job_added(job, index))
         running += [(next(ids), index, replica, job) for replica in range(len(job.running))]

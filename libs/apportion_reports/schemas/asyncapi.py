@@ -52,6 +52,7 @@ _EVENTS: dict[EventKind, str] = {
     "evicted": "A replica was told to stop: to make room, for a drain or a reservation, or because its gang broke.",
     "exited": "A replica has exited.",
     "requeued": "The job has no replicas left, and is pending again.",
+    "reassigned": "Its queue was given children, and the job has moved to one of them. What runs is not disturbed.",
     "succeeded": "The job has succeeded.",
     "failed": "The job has failed, and will not be retried.",
     "cancelled": "The job was cancelled.",

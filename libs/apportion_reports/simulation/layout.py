@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from apportion.durations import write_duration
 from apportion.words import counted
-from apportion_simulator.report import Figures, JobResult, QueueResult, Run, ShardResult, Simulation
+from apportion_simulator.report import Figures, JobResult, QueueResult, Run, ShardResult, Simulation, UserResult
 
 
 def span(seconds: float) -> str:
@@ -46,6 +46,7 @@ COLUMNS = (
     Column("succeeded", "Done", number, "Jobs that succeeded.", False),
     Column("failed", "Failed", number, "Jobs that failed with no retry left.", False),
     Column("waiting", "Pending", number, "Jobs that are still pending at the end."),
+    Column("refused", "Refused", number, "Jobs that arrived while their user had all that perUser.waiting allows."),
     Column("mean_wait_seconds", "Mean wait", span, "The time in which none of a job ran, even after an eviction."),
     Column("p95_wait_seconds", "P95 wait", span, "95% of the jobs waited this long or less."),
     Column("max_wait_seconds", "Max wait", span, "The longest that one job waited."),
@@ -58,7 +59,7 @@ COLUMNS = (
     Column("moves", "Moved", number, "How often a job was restarted on another node to make room."),
     Column("lost_gpu_hours", "Lost h", hours, "GPU hours of the replay that evictions and moves threw away."),
 )
-_ONLY_IF_ANY = ("failed", "waiting", "moves")
+_ONLY_IF_ANY = ("failed", "waiting", "refused", "moves")
 
 
 class Group(NamedTuple):
@@ -89,9 +90,25 @@ def groups(simulation: Simulation) -> Iterator[Group]:
                 yield Group(queue.name, shard.name, depths[queue.name], queue.quota, queue.priority, list(queues))
 
 
+def busiest_users(simulation: Simulation, count: int) -> list[tuple[str, tuple[UserResult, ...]]]:
+    """Each with its shard, and its result in every run. A shard's only user would repeat it, and is left out."""
+    users = [
+        (shards[0].name, results)
+        for shards in zip(*(run.shards for run in simulation.runs), strict=True)
+        if shards[0].users[1:]
+        for results in zip(*(each.users for each in shards), strict=True)
+    ]
+    return heapq.nlargest(count, users, key=lambda user: user[1][0].gpu_hours)
+
+
 def columns(simulation: Simulation) -> list[Column]:
     shards = [shard for run in simulation.runs for shard in run.shards]
     return [it for it in COLUMNS if it.field not in _ONLY_IF_ANY or any(getattr(each, it.field) for each in shards)]
+
+
+def user_columns(simulation: Simulation) -> list[Column]:
+    """A user has no quota to be short of."""
+    return [it for it in columns(simulation) if it.field != "short_of_quota_gpu_hours"]
 
 
 def has_real_waits(figures: Figures) -> bool:
@@ -114,6 +131,8 @@ def largest_changes(simulation: Simulation, count: int) -> list[tuple[JobResult,
 
 
 def wait(job: JobResult) -> str:
+    if job.state == "refused":
+        return "refused"
     return span(job.wait_seconds) + (", still pending" if job.state == "pending" else "")
 
 
@@ -123,7 +142,7 @@ def remarks(simulation: Simulation) -> Iterator[str]:
     if not runs[0].jobs:
         yield "No job arrived in that time."
     skipped = simulation.trace.skipped if simulation.trace else {}
-    if left_out := skipped.get("tooLarge", 0) + skipped.get("aboveQuota", 0):
+    if left_out := sum(skipped.get(it, 0) for it in ("tooLarge", "aboveQuota", "aboveTimeLimit")):
         yield f"The replay lacks {counted(left_out, 'job')} that could never start, so it has less load than the trace."
     if cut := [run.label for run in runs if run.cut_short]:
         where = "" if len(cut) == len(runs) else f" under {'; '.join(cut)}"
@@ -132,6 +151,8 @@ def remarks(simulation: Simulation) -> Iterator[str]:
         yield f"{counted(endless, 'job')} without a duration would run for ever. Use --until to choose when to end."
     if any(shard.waiting for run in runs for shard in run.shards):
         yield "Some jobs are still pending at the end. Their waits are counted up to that time."
+    if refused := next((job for run in runs for job in run.jobs if job.state == "refused"), None):
+        yield f"Some jobs were refused, and have no wait. The first is {refused.name}, since {refused.reason}."
     if runs[1:] and runs[0].jobs and all(_outcome(run) == _outcome(runs[0]) for run in runs):
         yield "These settings make no difference to when any job runs."
 

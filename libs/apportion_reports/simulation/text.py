@@ -6,7 +6,7 @@ from apportion_reports.terminal import table
 from apportion_simulator.report import Simulation
 
 _MAX_INDENT = 8
-_MAX_JOBS = 10
+_MAX_JOBS = _MAX_USERS = 10
 _MAX_NAME = 30
 
 
@@ -28,12 +28,25 @@ def lines(simulation: Simulation) -> list[str]:
     header = ["QUEUE", "QUOTA", "SETTING", *(column.heading.upper() for column in columns)]
     return [
         *([*table(header, rows), ""] if rows else []),
+        *_users(simulation, labels),
         *(_jobs(simulation) if has_real else []),
         f"{counted(len(runs[0].jobs), 'job')} over {layout.span(simulation.seconds)}."
         + (" * marks the setting that the files have." if marked else ""),
         "H is GPU hours: used (GPU H), asked for within quota but not given (STARVED H), lost to evictions (LOST H).",
         *layout.remarks(simulation),
     ]
+
+
+def _users(simulation: Simulation, labels: list[str]) -> list[str]:
+    columns = layout.user_columns(simulation)
+    has_shards, rows = len(simulation.runs[0].shards) > 1, []
+    for shard, results in layout.busiest_users(simulation, _MAX_USERS):
+        head = [results[0].name, shard * has_shards]
+        for label, figures in zip(labels, results, strict=True):
+            rows.append([*head, label if labels[1:] else "", *(column.text(figures) for column in columns)])
+            head = ["", ""]
+    header = ["USER", "SHARD", "SETTING", *(column.heading.upper() for column in columns)]
+    return ["The users with the most GPU hours (--output json has all):", *table(header, rows), ""] if rows else []
 
 
 def _jobs(simulation: Simulation) -> list[str]:

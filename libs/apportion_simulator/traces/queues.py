@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from apportion import tree
+from apportion import terms, tree
 from apportion.amounts import GPU, UNLIMITED
 from apportion.cluster import DEFAULT_SHARD, Cluster, Queue
 from apportion.errors import BadInputError
@@ -37,6 +37,7 @@ class Leaves:
             self.of = {owner: self._leaf(owner, named[owner]) for owner in sorted(owners)}
         self._by_name = {queue.name: queue for queue in (*cluster.queues, *self._made_up)}
         self.shard_of = tree.shards_of_queues(self._by_name, {DEFAULT_SHARD, *(it.name for it in cluster.shards)})
+        self.terms_of = terms.of_queues(self._by_name)
 
     def queues(self, used: Collection[str]) -> list[Queue]:
         return [*self._given, *(queue for queue in self._made_up if queue.name in used)]

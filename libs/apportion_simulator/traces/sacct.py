@@ -133,6 +133,7 @@ def _job(row: _Row, owner: Owner) -> TracedJob | Skip:
         size=_size(row),
         title=row.get("jobname", "")[:200] or None,
         is_running=run is None or state.startswith(_NOT_ENDED) or ("end" in row and end is None),
+        user=row.get("user", ""),
     )
 
 

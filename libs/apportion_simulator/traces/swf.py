@@ -94,4 +94,5 @@ def _job(line: _Line, processors: int, start: int, owner: Owner) -> TracedJob:
         run=line.run,
         limit=line.requested_time if line.requested_time > 0 else None,
         size=Size(processors),
+        user=f"user-{line.user:.0f}" if line.user >= 0 else "",
     )

@@ -11,7 +11,17 @@ Format = Literal["swf", "sacct"]
 Owner = Literal["account", "user", "partition", "qos", "none"]
 """What of a job chooses its queue."""
 
-Skip = Literal["step", "neverStarted", "partial", "repeated", "unreadable", "noResources", "tooLarge", "aboveQuota"]
+Skip = Literal[
+    "step",
+    "neverStarted",
+    "partial",
+    "repeated",
+    "unreadable",
+    "noResources",
+    "tooLarge",
+    "aboveQuota",
+    "aboveTimeLimit",
+]
 MAX_SECONDS = 36_500 * 86_400
 MAX_LINE_CHARACTERS = 65_536
 _SKIPS: dict[Skip, tuple[str, str]] = {
@@ -23,6 +33,7 @@ _SKIPS: dict[Skip, tuple[str, str]] = {
     "noResources": ("job", " whose AllocTRES or processors name nothing that the nodes offer"),
     "tooLarge": ("job", " too large for the nodes"),
     "aboveQuota": ("job", " larger than the queue's quota, which only --preemptible allows"),
+    "aboveTimeLimit": ("job", " with a limit above the queue's maxTimeLimit"),
 }
 
 
@@ -37,7 +48,7 @@ class Size(NamedTuple):
 
 
 class TracedJob(NamedTuple):
-    """One run of a job. Times are seconds, and `owner` is empty if it is unknown."""
+    """One run of a job. Times are seconds, and `owner` and `user` are empty if they are unknown."""
 
     id: str
     owner: str
@@ -48,6 +59,7 @@ class TracedJob(NamedTuple):
     size: Size
     title: str | None = None
     is_running: bool = False
+    user: str = ""
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from apportion.amounts import CPU, GPU, MEMORY, ZERO
 from apportion.cluster import DEFAULT_SHARD, Cluster, Job
+from apportion.durations import optional_milliseconds
 from apportion.errors import BadInputError
 from apportion.words import counted, some
 from apportion_simulator.report import TraceSummary
@@ -60,6 +61,8 @@ def workload(cluster: Cluster, trace: Trace, options: Options) -> Workload:
             trace.skip(gang, f"job {job.id}")
         elif gang.resources.get(GPU, ZERO).value * gang.replicas > most_gpus[leaf]:
             trace.skip("aboveQuota", f"job {job.id} in {leaf}")
+        elif leaves.terms_of[leaf].refusal(None, optional_milliseconds(_limit(job, options.time_limits))):
+            trace.skip("aboveTimeLimit", f"job {job.id} in {leaf}")
         else:
             entries.append(_Entry(job, leaf, gang))
     _require_jobs(trace, bool(entries))
@@ -68,7 +71,9 @@ def workload(cluster: Cluster, trace: Trace, options: Options) -> Workload:
     # A trace's run time includes the time that the job took to exit.
     grace = {} if options.preemptible else {"grace_period": timedelta(0)}
     blank = Job(name="traced", queue="traced", preemptible=options.preemptible).model_copy(update=grace)
-    jobs = [_job(blank, names.new(it.job.id), it, start, options.time_limits) for it in entries]
+    user_names = Names(())
+    users = {user: user_names.new(user) for user in dict.fromkeys(it.job.user for it in entries) if user}
+    jobs = [_job(blank, names.new(it.job.id), users.get(it.job.user), it, start, options.time_limits) for it in entries]
     notes += [*leaves.notes(used), *_notes_on_sizes(entries, dividers), *_notes_on_times(entries, options.time_limits)]
     if cluster.jobs:
         notes.append(f"The replay also has the {counted(len(cluster.jobs), 'job')} of the cluster files.")
@@ -106,20 +111,25 @@ def _with_nodes(cluster: Cluster, trace: Trace, machine: Machine | None) -> tupl
     return cluster.model_copy(update={"nodes": machine.nodes(shard)}), notes
 
 
-def _job(blank: Job, name: str, entry: _Entry, start: float, limits: TimeLimits) -> Job:
+def _limit(traced: TracedJob, limits: TimeLimits) -> timedelta | None:
     """It runs for as long as it really did, so a limit that it overran is raised."""
-    traced, gang = entry.job, entry.gang
     run = max(traced.run, 1)
     limit = {"trace": traced.limit and max(traced.limit, run), "exact": run, "none": None}[limits]
+    return None if limit is None else _length(limit)
+
+
+def _job(blank: Job, name: str, user: str | None, entry: _Entry, start: float, limits: TimeLimits) -> Job:
+    traced, gang = entry.job, entry.gang
     fields = {
         "name": name,
         "queue": entry.leaf,
+        "user": user,
         "replicas": gang.replicas,
         "resources": gang.resources,
         "require": {"class": [gang.node_class]} if gang.node_class else {},
         "arrival": _length(traced.arrival - start),
-        "duration": _length(run),
-        "time_limit": None if limit is None else _length(limit),
+        "duration": _length(max(traced.run, 1)),
+        "time_limit": _limit(traced, limits),
     }
     return blank.model_copy(update=fields)
 

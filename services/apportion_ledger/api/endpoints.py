@@ -60,7 +60,7 @@ class Endpoints:
 
         if is_dry_run:  # It does not use up its key.
             return self._commit_loop.write(act, names)
-        parts = [each.to_json().encode() for section in edits for each in section]
+        parts = edits.encoded()
         parts += [each.spec + each.user.encode() if each.user else each.spec for each in submissions]
         return self._once(caller, command, parts, act, names)
 

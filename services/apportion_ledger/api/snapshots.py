@@ -21,8 +21,9 @@ from apportion.durations import write_duration
 from apportion.errors import UnavailableError
 from apportion.messages import SnapshotQuery
 from apportion.model import Input
+from apportion.terms import Terms
 from apportion.views import GPU_HOUR, moment
-from apportion_engine import Job, JobBatch, State, views
+from apportion_engine import Job, JobBatch, JobRecord, State, views
 from apportion_ledger.api.snapshot_gaps import gaps, reservations_in_a_file
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.catalog import Catalog
@@ -135,9 +136,18 @@ def _kinds(
     for queue, template in (divmod(cell, len(batch.templates)) for cell in cells):
         name, record = names[queue], batch.templates[template].record
         settled = settled_fields(record)
+        if _needs_exemption(state, catalog.definitions.terms_of[name], record):
+            settled["accepted"] = True
         if not query.users:
             settled.pop("user", None)
         yield _Kind(name, settled, not caller.may_see_command(record.user, catalog.lineage(name)))
+
+
+def _needs_exemption(state: State, its: Terms, record: JobRecord) -> bool:
+    """Whether its queue's present terms would refuse such a job in a file, or would give it a time limit."""
+    gets_a_limit = not record.time_limit_ms and (its.default_time_limit or its.max_time_limit)
+    is_past_waiting = its.waiting and state.waiting_jobs(its.waiting.queue, record.user) > its.waiting.value
+    return bool(gets_a_limit or is_past_waiting or its.refusal(record.priority, record.time_limit_ms))
 
 
 def _with_usage(queue: Queue, state: State) -> Queue:

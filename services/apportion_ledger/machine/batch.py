@@ -92,6 +92,7 @@ class Batch:
     nodes: dict[str, NodeRow] = field(default_factory=dict)
     new_jobs: dict[int, NewJobRow] = field(default_factory=dict)
     job_ends: dict[int, JobEndRow] = field(default_factory=dict)
+    moved_jobs: dict[int, str] = field(default_factory=dict)  # To these queues.
     deleted_jobs: list[int] = field(default_factory=list)
     allocations: dict[int, AllocationRow] = field(default_factory=dict)
     only_progress: set[int] = field(default_factory=set)  # Allocations that have changed only in a `ProgressRow`.
@@ -105,7 +106,7 @@ class Batch:
 
     @property
     def has_rows(self) -> bool:
-        jobs = self.new_jobs or self.job_ends or self.deleted_jobs
+        jobs = self.new_jobs or self.job_ends or self.moved_jobs or self.deleted_jobs
         records = self.keys or self.actions or self.events or self.standing
         return bool(
             self.shards or self.queues or self.reservations or self.nodes or jobs or self.allocations or records

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from apportion import tree
+from apportion import terms, tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Result
 from apportion.mistakes import Offered
-from apportion_engine import Applier, Job, ReservationSpec, State, require_few_resources, translate
+from apportion_engine import Applier, Job, ReservationSpec, State, changes, require_few_resources, translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.edits import result_of
 from apportion_ledger.machine.rows import QueueRow, ShardRow
@@ -23,12 +23,12 @@ class Definitions(NamedTuple):
     queues: dict[str, Queue]
     shard_of: dict[str, str]
     child_of: dict[str, str]
+    terms_of: dict[str, terms.Terms]
 
 
 def _definitions(shards: dict[str, Shard], queues: dict[str, Queue]) -> Definitions:
-    return Definitions(
-        shards, queues, tree.shards_of_queues(queues, shards), tree.a_child_of_each_parent(queues.values())
-    )
+    shard_of = tree.shards_of_queues(queues, shards)
+    return Definitions(shards, queues, shard_of, tree.a_child_of_each_parent(queues.values()), terms.of_queues(queues))
 
 
 class Catalog:
@@ -47,21 +47,15 @@ class Catalog:
         self._switch_to(_definitions({DEFAULT_SHARD: Shard(name=DEFAULT_SHARD)} | stored, tree_queues))
 
     def with_edits(self, shards: Sequence[Shard], queues: Sequence[Queue]) -> Definitions:
-        """Raises BadInputError unless the edits are allowed. Changes nothing."""
+        """Raises BadInputError unless the edits are allowed. Changes nothing. New parents are left to `job_moves`."""
         old = self.definitions
         if not shards and not queues:
             return old
         new = _definitions(old.shards | {it.name: it for it in shards}, old.queues | {it.name: it for it in queues})
         moved = [name for name, shard in old.shard_of.items() if new.shard_of[name] != shard]
-        if busy := self._first_busy_queue(moved):
-            raise BadInputError(f"queue {busy!r} has live jobs, so it cannot move to shard {new.shard_of[busy]!r}")
-        if busy := self._first_busy_queue(
-            [name for name in new.child_of if name in old.queues and name not in old.child_of]
-        ):
-            raise BadInputError(
-                f"queue {new.child_of[busy]!r}: its parent {busy!r} has live jobs, and only leaves take jobs; "
-                "let them end, or cancel them"
-            )
+        if busy := self.busy_queues(moved):
+            shard = new.shard_of[busy[0]]
+            raise BadInputError(f"queue {busy[0]!r} has live jobs, so it cannot move to shard {shard!r}")
         for shard, its_queues in _by_shard(new).items():
             self.require_few_resources(shard, (name for queue in its_queues for name in queue.resources))
         return new
@@ -97,8 +91,8 @@ class Catalog:
         for queue in left.values():
             if queue.parent in names:
                 raise BadInputError(f"queue {queue.parent!r} still has the child {queue.name!r}; delete that too")
-        if busy := self._first_busy_queue(names, deleted_jobs):
-            raise BadInputError(f"queue {busy!r} has live jobs; let them end, or cancel them")
+        if busy := self.busy_queues(names, deleted_jobs):
+            raise BadInputError(f"queue {busy[0]!r} has live jobs; let them end, or cancel them")
         return _definitions(old.shards, left)
 
     def delete(self, new: Definitions, names: Collection[str]) -> None:
@@ -119,19 +113,27 @@ class Catalog:
         return (applier, applier.state.jobs[job_id]) if applier and job_id in applier.state.jobs else None
 
     def lineage(self, queue: str | None) -> Iterator[str]:
-        """The queue, which may have been deleted, and its ancestors."""
-        while queue:
-            yield queue
-            queue = self.definitions.queues[queue].parent if queue in self.definitions.queues else None
+        return tree.lineage(self.definitions.queues, queue)
+
+    def move_jobs(self, old: str, new: str) -> None:
+        """The `edit` that makes `new` a leaf below `old` must follow."""
+        self.appliers[self.definitions.shard_of[old]].apply(changes.LeafRenamed(old, new))
+
+    def waiting_jobs(self, queue: str, user: str) -> int:
+        """In a leaf, or below a queue that has `perUser`. The engine counts closed jobs too, until they end."""
+        applier = self.appliers[self.definitions.shard_of[queue]]
+        closed = sum(job.record.user == user and queue in self.lineage(job.queue.name) for job in applier.endings)
+        return applier.state.waiting_jobs(queue, user) - closed
 
     def require_few_resources(self, shard: str, names: Iterable[str]) -> None:
         known = (self.appliers[shard].state if shard in self.appliers else State()).columns.resources
         require_few_resources(shard, (*known, *names))
 
-    def _first_busy_queue(self, queues: Collection[str], ignoring: Collection[int] = ()) -> str | None:
+    def busy_queues(self, queues: Collection[str], ignoring: Collection[int] = ()) -> list[str]:
+        """Those that have live jobs, apart from the jobs with these ids."""
         shards = dict.fromkeys(self.definitions.shard_of[queue] for queue in queues)
         busy = {queue.name for shard in shards for queue in self.appliers[shard].state.jobs.queues_in_use(ignoring)}
-        return next((queue for queue in queues if queue in busy), None)
+        return [queue for queue in queues if queue in busy]
 
     def _switch_to(self, definitions: Definitions) -> None:
         if definitions is self.definitions:

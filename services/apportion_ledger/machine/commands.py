@@ -16,7 +16,8 @@ from apportion_engine import Applier, Job, JobRecord, Request
 from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
 from apportion_ledger.machine.catalog import Catalog, Definitions
 from apportion_ledger.machine.hooks import Hooks
-from apportion_ledger.machine.new_jobs import Submission, records_of_new
+from apportion_ledger.machine.job_moves import planned_moves, with_moves
+from apportion_ledger.machine.new_jobs import Intake, Submission
 from apportion_ledger.machine.receipts import AnyResult, PlainResult
 from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
@@ -36,6 +37,7 @@ class Edits(NamedTuple):
     queues: Sequence[cluster.Queue] = ()
     reservations: Sequence[cluster.Reservation] = ()
     planned_nodes: Sequence[cluster.Node] = ()
+    move_jobs_to: Sequence[str] = ()
 
     @classmethod
     def of(cls, command: Apply) -> Self:
@@ -43,14 +45,19 @@ class Edits(NamedTuple):
         queues = [
             it if it.used_gpu_hours is None else it.model_copy(update={"used_gpu_hours": None}) for it in command.queues
         ]
-        return cls(command.shards, queues, command.reservations, command.planned_nodes)
+        return cls(command.shards, queues, command.reservations, command.planned_nodes, command.move_jobs_to)
+
+    def encoded(self) -> list[bytes]:
+        specs = *self.shards, *self.queues, *self.reservations, *self.planned_nodes
+        return [*(it.to_json().encode() for it in specs), *(name.encode() for name in self.move_jobs_to)]
 
 
 class _Checked(NamedTuple):
-    """What a command defines, as it will be, and the records of its new jobs by name."""
+    """What a command defines, as it will be, the leaves whose jobs it moves, and its new jobs' records by name."""
 
     definitions: Definitions
     reservations: dict[str, cluster.Reservation]
+    moves: dict[str, str]
     records: dict[str, JobRecord]
 
 
@@ -93,19 +100,23 @@ class Commands:
         return receipt
 
     def apply(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
-        definitions, reserved, records = self._check(edits, submissions, caller)
-        edited = self._catalog.edit(definitions, edits.shards, edits.queues)
+        definitions, reserved, moves, records = self._check(edits, submissions, caller)
+        for old, new in moves.items():
+            self._catalog.move_jobs(old, new)
+            moved = self._builder.batch.moved_jobs
+            self.jobs |= {name: it._replace(queue=moved[it.id]) for name, it in self.jobs.items() if it.id in moved}
+        edited = with_moves(self._catalog.edit(definitions, edits.shards, edits.queues), moves)
         edited += self._reservations.edit(edits.reservations, reserved)
         jobs = (self._submit(each, records.get(each.added.name), caller) for each in submissions)
         return self._recorded(caller, [*edited, *jobs])
 
     def preview(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
         """What `apply` would return or raise. Changes nothing."""
-        reserved = self._check(edits, submissions, caller).reservations
+        _, reserved, moves, _ = self._check(edits, submissions, caller)
         names = (each.added.name for each in submissions)
         jobs = [PlainResult("job", it, "unchanged" if it in self.jobs else "created") for it in names]
         reservations = self._reservations.results_of(edits.reservations, reserved)
-        return [*self._catalog.results_of(edits.shards, edits.queues), *reservations, *jobs]
+        return [*with_moves(self._catalog.results_of(edits.shards, edits.queues), moves), *reservations, *jobs]
 
     def warnings(self, edits: Edits, submissions: Sequence[Submission]) -> list[str]:
         """For a command that `apply` or `preview` has accepted."""
@@ -131,22 +142,23 @@ class Commands:
 
     def _check(self, edits: Edits, submissions: Sequence[Submission], caller: Caller) -> _Checked:
         """Raises BadInputError unless all of it can be applied."""
-        if (edits.shards or edits.queues) and caller.role != "admin":
+        if (edits.shards or edits.queues or edits.move_jobs_to) and caller.role != "admin":
             raise caller.refusal("change shards or queues; apply a file that has only jobs")
         if edits.reservations and caller.role != "admin":
             raise caller.refusal("change reservations; apply a file that has only jobs")
         for queue in dict.fromkeys(each.added.queue for each in submissions):
             caller.require_queue(self._catalog.lineage(queue), f"submit to queue {queue!r}")
         definitions = self._catalog.with_edits(edits.shards, edits.queues)
+        moves = planned_moves(self._catalog, definitions, edits.move_jobs_to)
         reserved = self._reservations.with_edits(edits.reservations, edits.planned_nodes, definitions.queues)
-        records = records_of_new(submissions, caller, self.jobs, self._catalog, definitions)
+        records = Intake(caller, self._catalog, definitions, moves).records(submissions, self.jobs)
         new, live = len(records), sum(len(applier.state.jobs) for applier in self._catalog.appliers.values())
         if new and new + live > self.max_jobs:
             raise FullError(
                 f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
                 f"{self.max_jobs:,}; submit them later"
             )
-        return _Checked(definitions, reserved, records)
+        return _Checked(definitions, reserved, moves, records)
 
     def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> Sequence[AnyResult]:
         results = []

@@ -24,13 +24,15 @@ def result_of(kind: Kind, spec: Spec, before: Mapping[str, Spec]) -> Result:
 
 
 def _differences(old: Spec, new: Spec) -> Iterator[Difference]:
-    olds, news = (spec.model_dump(mode="json", exclude={"resources"}) for spec in (old, new))
+    olds, news = (spec.model_dump(mode="json", exclude={"resources", "gpu_classes", "per_user"}) for spec in (old, new))
     if isinstance(old, Queue) and isinstance(new, Queue):
         for resource in old.resources | new.resources:
             olds |= _settings(resource, old)
             news |= _settings(resource, new)
-    differing = (field for field in olds if olds[field] != news[field])
-    return (Difference(field=field, old=_flat(olds[field]), new=_flat(news[field])) for field in differing)
+        olds |= _optional_terms(old)
+        news |= _optional_terms(new)
+    pairs = ((field, olds.get(field), news.get(field)) for field in olds | news)
+    return (Difference(field=field, old=_flat(was), new=_flat(now)) for field, was, now in pairs if was != now)
 
 
 def _flat(value: Any) -> Any:
@@ -40,6 +42,20 @@ def _flat(value: Any) -> Any:
     if isinstance(value, list):
         return f"[{', '.join(value)}]" if value else None
     return value
+
+
+def _optional_terms(queue: Queue) -> dict[str, object]:
+    """Those of its classes and users, one value in each. Defaults are left out, as they are in a file."""
+    written = queue.model_dump(mode="json", include={"gpu_classes", "per_user"}, exclude_defaults=True)
+    return dict(pair for field, value in written.items() for pair in _leaves(field, value))
+
+
+def _leaves(path: str, value: object) -> Iterator[tuple[str, object]]:
+    if not isinstance(value, dict):
+        yield path, value
+        return
+    for key, each in value.items():
+        yield from _leaves(f"{path}.{key}", each)
 
 
 def _settings(resource: str, queue: Queue) -> dict[str, object]:

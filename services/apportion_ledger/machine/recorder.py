@@ -80,6 +80,8 @@ class Recorder(Observer):
         self._builder.batch.changes[self._shard].append(change)
         if isinstance(change, changes.HoldSet | changes.HoldLifted):
             self._tell_borrowers(change)
+        elif isinstance(change, changes.LeafRenamed):
+            self._move_jobs(change)
         self._standing.note(change)
 
     def placed(self, allocation: Allocation) -> None:
@@ -158,6 +160,19 @@ class Recorder(Observer):
         data = _about(job, f"{ending.outcome.capitalize()}{why}.")
         data.exit_code, data.cancelled_by = ending.exit_code, by
         self._builder.emit_traced(TracedEvent(ending.outcome, data, job.id))
+
+    def _move_jobs(self, change: changes.LeafRenamed) -> None:
+        """Ended jobs and ended attempts stay in the history of the old queue."""
+        state, (old, new) = self._state(), (change.old, change.new)
+        message = f"Moved from queue {old}, which now has children, to queue {new}."
+        for job in state.jobs.values():
+            if job.queue.name == new:
+                self._builder.batch.moved_jobs[job.id] = new
+                self._builder.emit("reassigned", _about(job, message))
+        for allocation in state.allocations.values():
+            if allocation.job.queue.name == new:
+                self._allocations.edit(allocation.id).queue = new
+        self._standing.leaf_renamed(state, old, new)
 
     def _tell_borrowers(self, change: changes.HoldSet | changes.HoldLifted) -> None:
         """A running allocation has a reason for as long as its room is lent."""

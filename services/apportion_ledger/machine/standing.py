@@ -38,6 +38,14 @@ class StandingEntries:
         """The job's wait begins anew, so it no longer counts that a hold of it ran out."""
         self._forget(_EXPIRY, job)
 
+    def leaf_renamed(self, state: State, old: str, new: str) -> None:
+        """The state has moved these entries to the new name."""
+        if old in self._paused:
+            self._unpause(old)
+            self._holds_paused(changes.HoldsPaused(new, state.holds_paused_until_ms[new]))
+        if new in state.past_usage.by_queue:
+            self._used(state.past_usage)
+
     def restore(self, state: State, entries: Iterable[StandingEntry]) -> None:
         """After the jobs and their allocations. The rows that this notes are not written, since no batch has begun."""
         # A hold comes after the end of the job's earlier one, which would lift it.
@@ -72,8 +80,11 @@ class StandingEntries:
 
     def _configured(self, settings: changes.Configured) -> None:
         for queue in sorted(self._paused.difference(it.name for it in settings.queues)):
-            self._paused.remove(queue)
-            self._write(f"{_PAUSE} {self._shard} {queue}", None)
+            self._unpause(queue)
+
+    def _unpause(self, queue: str) -> None:
+        self._paused.remove(queue)
+        self._write(f"{_PAUSE} {self._shard} {queue}", None)
 
     def _keep(self, kind: str, job: int, entry: StandingEntry) -> None:
         self._kinds_of_job.setdefault(job, set()).add(kind)

@@ -94,6 +94,7 @@ _END_JOBS = """
         = (new.outcome, new.exit_code, new.reason, new.ended_ms, new.cancelled_by)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
 """
+_MOVE_JOBS = "UPDATE jobs SET queue = new.queue FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id"
 # EXECUTE plans it each time. A plan that was kept from when the table was small would read the whole table.
 _PROGRESS = """
     EXECUTE 'UPDATE allocations SET (started_ms, cpu_ms, peak_memory, gpu_utilisation)
@@ -134,6 +135,7 @@ _STEPS = {
     "deleted jobs": _delete("jobs", "id", "bigint"),
     "new jobs": _insert("jobs", NewJobRow),
     "job ends": _END_JOBS,
+    "moved jobs": _MOVE_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
     "progress": _PROGRESS,
     "new allocations": _insert("allocations", AllocationRow),
@@ -249,6 +251,7 @@ class PostgresStore:
             "deleted jobs": batch.deleted_jobs,
             "new jobs": batch.new_jobs.values(),
             "job ends": batch.job_ends.values(),
+            "moved jobs": ({"id": job, "queue": queue} for job, queue in batch.moved_jobs.items()),
             # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
             "allocations": (batch.allocations[each] for each in allocations if each <= self._last_id),
             "new allocations": (batch.allocations[each] for each in allocations if each > self._last_id),

@@ -93,6 +93,9 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
         for kind, name in (("failed", "api-high"), ("rejected", "api-low"), ("succeeded", "api-real")):
             await happened(kind, name)
 
+        await ask(subjects.APPLY, {"queues": [{"name": "api.rest", "parent": "api.docs"}], "moveJobsTo": ["api.rest"]})
+        await happened("reassigned", "api-low")
+
         (attempt,) = (await ask(subjects.HISTORY, {"job": "api-real"}))["items"]
         for caller in (OWNER, ADMIN):
             assert (await ask(subjects.logs(attempt["node"]), {"allocation": attempt["id"]}, caller))["data"]
@@ -120,7 +123,10 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
 
         await ask(subjects.CANCEL, {"jobs": ["api-low", "api-victim"]})
         await happened("cancelled", "api-victim")
-        await ask(subjects.DELETE, {"jobs": ["api-low", "api-victim", "api-high", "api-real"], "queues": ["api.docs"]})
+        await ask(
+            subjects.DELETE,
+            {"jobs": ["api-low", "api-victim", "api-high", "api-real"], "queues": ["api.docs", "api.rest"]},
+        )
         await ask(subjects.DELETE, {"reservations": ["api"]})
         await happened("deleted", "api-real")
 

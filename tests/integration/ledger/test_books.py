@@ -16,7 +16,10 @@ from tests.support.ledger_rig import Rig, copy_of
 SEEDS = range(int(os.environ.get("LEDGER_SEEDS", "6")))
 SHARDS, QUEUES, NODES = ["default", "other"], list("abcde"), ["n0", "n1", "n2"]
 JOBS = [f"j{n}" for n in range(25)]
-NOT_STORED = changes.Overdue, changes.DampingRestored, changes.EndsRestored, changes.ReservationsSet
+NOT_STORED = (
+    *(changes.Overdue, changes.ReservationsSet),
+    *(changes.DampingRestored, changes.EndsRestored, changes.LastStartsRestored),
+)
 IN_ANY_ORDER = changes.Backoff, changes.HoldLifted, changes.HoldsPaused
 
 
@@ -26,12 +29,17 @@ def random_queue(random):
     return {"name": random.choice(QUEUES), **terms, **where}
 
 
+def random_child(random):
+    return {"name": random.choice(QUEUES), "parent": random.choice(QUEUES)}
+
+
 def random_job(random):
     replicas = random.randint(1, 3)
     return {
         "name": random.choice(JOBS),
         "queue": random.choice(QUEUES),
         "priority": random.randint(1, 3),
+        "user": random.choice([None, "ann", "bob"]),
         "replicas": replicas,
         "minReplicas": random.randint(1, replicas),
         "retries": random.randint(0, 2),
@@ -73,6 +81,7 @@ def random_act(rig, random):
         (0.3, lambda: rig.delete(reservations=[random.choice("xy")])),
         (3, lambda: rig.apply(queues=[random_queue(random)])),
         (1, lambda: rig.apply(queues=[random_queue(random)], jobs=[random_job(random)])),
+        (1, lambda: rig.apply(queues=[child := random_child(random)], moveJobsTo=[child["name"]])),
         (10, lambda: rig.apply(jobs=[random_job(random)])),
         (1, lambda: rig.cancel(random.choice(JOBS))),
         (4, lambda: rig.delete([random.choice(JOBS)])),

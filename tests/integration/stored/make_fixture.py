@@ -20,6 +20,7 @@ from apportion import home, subjects
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.wire import transport
+from apportion_ledger.storage.usage_sums import KEEP_DAILY_SUMS
 from apportion_ops.servers import programs
 from apportion_ops.servers.nats_server import NatsServer
 from apportion_ops.servers.postgres import Postgres
@@ -31,7 +32,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 SHARDS = [
     {"name": "default", "holdAfter": "1h", "maxMoveLoss": "unlimited"},
     {"name": "east", "placement": "spread", "inQuotaReclaim": "withinQuota", "maxGracePeriod": "2h"},
-    {"name": "real", "minRuntime": "5m"},
+    {"name": "real", "minRuntime": "5m", "lostAfter": "10m", "onDisconnect": "keepRunning"},
     {"name": "timed", "holdAfter": "1s", "order": "smallestFirst", "usageHalfLife": "1m"},
 ]
 QUEUES = [
@@ -43,6 +44,8 @@ QUEUES = [
     {"name": "machine", "shard": "real"},
     {"name": "dissolved"},
     {"name": "patient", "shard": "timed", "order": "submitted", "shrinkForWaiting": True},
+    {"name": "people", "maxPriority": 10, "defaultTimeLimit": "2d", "perUser": {"running": 1, "waiting": 5}},
+    {"name": "classed", "gpuClasses": {"h100": {"quota": 0, "limit": 2}}, "maxTimeLimit": "7d"},
 ]
 RESERVATIONS = [
     {"name": "deadline", "nodes": ["c"], "from": "now", "until": "7d", "queues": ["vision"]},
@@ -84,6 +87,7 @@ def play(up):
     machine = up.agent("real", "--shard", "real", "--cpu", "2", "--memory", "4Gi", "--disk", "4Gi")
 
     submit(job("done", "dissolved", {"gpu": 1}, duration="1s", gpuUsage=0.9), until="succeeded")
+    submit(job("expired", "classed", {"gpu": 1}, duration="1s", gpuUsage=0.5, user="bob"), until="succeeded")
     submit(job("reborn", "vision", duration="1ms"), until="succeeded")
     up.cli("delete", "job", "reborn")
     up.cli("delete", "queue", "dissolved")
@@ -95,6 +99,11 @@ def play(up):
     leaving.terminate()
     leaving.wait()
     up.cli("delete", "node", "deleted")
+
+    ann = up.cli("credential", "issue", "laptop", "--role", "submitter", "--queue", "people", "--user", "ann")
+    submit(job("hers", "people", {"cpu": 1}, command=["train"]), until="running", url=ann.stdout.strip())
+    submit(job("her-next", "people", {"cpu": 1}, user="ann"), until="pending")
+    up.cli("apply", "-f", up.file({"queues": [{"name": "staff", "parent": "people"}]}), "--move-jobs-to", "staff")
 
     submit(job("drained", "vision", {"cpu": 1}, require={"spare": "yes"}, preemptible=False), until="running")
     up.cli("drain", "c", "--reason", "it's “new” fans; 100% \\ sure")
@@ -126,12 +135,23 @@ def play(up):
     submit(job("half-done", "machine", command=half_done, replicas=2, env=text), until="running", url=issued)
     submit(job("crashed", "machine", command=["sh", "-c", "exit 7"]), until="failed")
     up.cli("cordon", "b")
+    asyncio.run(_expire(up.database_url, "expired"))
     time.sleep(3)  # For GPU time and utilisation to add up.
     asyncio.run(_hold_events_back(up.nats_url))
     machine.send_signal(signal.SIGSTOP)
     submit(job("not-yet", "machine", command=["true"]), until="starting")
     up.cli("audit", "--window", "1h")  # Which writes the samples.
     return machine
+
+
+async def _expire(url, job):
+    """As retention does, but for one job."""
+    connection = await asyncpg.connect(url, server_settings={"search_path": "ledger"})
+    await connection.execute("DELETE FROM jobs WHERE name = $1", job)
+    await connection.execute(
+        f"WITH gone AS (DELETE FROM allocations WHERE job = $1 RETURNING *) {KEEP_DAILY_SUMS}", job
+    )
+    await connection.close()
 
 
 async def _hold_events_back(url):

@@ -43,7 +43,8 @@ async def answers(at_ms):
         for job in found["jobs"]:
             if job["state"] == "pending":
                 del job["reason"], job["expectedStart"]
-        found["snapshot"] = await ask(subjects.SNAPSHOT, {})
+        found["usage"] = (await ask(subjects.USAGE, {"by": ["user", "queue", "class"]}))["items"]
+        found["snapshot"] = await ask(subjects.SNAPSHOT, {"users": True})
         await eventually(_outbox_is_empty)
         found["unsent"] = [it.model_dump(mode="json", exclude_none=True) async for it in client.events()]
         found["retried"] = await ask(subjects.SUBMIT, KEYED)

@@ -20,6 +20,13 @@ def test_text_cannot_steer_the_terminal_or_forge_a_row():
     assert table(("A",), [("\x1b[2J\n\x9b\u202eé",)])[1] == "\\x1b[2J\\n\\x9b\\u202eé"
 
 
+def test_a_queue_has_a_line_for_each_gpu_class_that_it_bounds_or_asks_for():
+    unused = {"quota": None, "limit": None, "allocated": 0, "requested": 0, "fair_share": 0}
+    classes = {"h100": unused | {"quota": 4, "allocated": 2, "requested": 6, "fair_share": 5}, "a100": unused}
+    [_, _, line] = tables.queues([queue("q", gpu_classes=classes)])
+    assert line.split() == ["gpu", "(h100)", "4", "unlimited", "5", "2", "6"]
+
+
 def test_queues_are_drawn_as_a_tree_with_a_line_for_each_resource():
     views = [
         queue("leaf", "a", limit={"gpu": 2}),

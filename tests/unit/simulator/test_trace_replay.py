@@ -41,6 +41,21 @@ def test_the_json_has_the_real_waits_beside_the_simulated_ones(simulate):
     assert set(found["trace"]) <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "simulate.md").read_text()))
 
 
+def test_a_trace_s_jobs_have_their_users_and_meet_the_terms_of_their_queue(simulate):
+    def line(number, user, limit):
+        return f"{number}|{user}|2026-01-05T08:00:00|2026-01-05T08:00:00|01:00:00|{limit}|gres/gpu=1"
+
+    lines = [line(1, "ann", "2:00:00"), line(2, "ann", "2:00:00"), line(3, "b@lab", ""), line(4, "", "9-00:00:00")]
+    Path("sacct.txt").write_text("\n".join(["JobID|User|Submit|Start|Elapsed|Timelimit|AllocTRES", *lines]))
+    Path("c.yaml").write_text("queues: [{name: q, maxTimeLimit: 1d}]")
+    found = simulate("c.yaml", "sacct.txt", "--nodes", "1x1")
+    starts = [(it["user"], it["startedAt"]) for it in found["runs"][0]["jobs"]]
+    assert (starts, found["trace"]["skipped"]) == ([("ann", 0), ("ann", 7200), ("b-lab", 3600)], {"aboveTimeLimit": 1})
+
+    Path("jobs.swf").write_text("; MaxProcs: 1\n1 0 0 60 1 -1 -1 1 60 -1 1 7 3 -1 -1 -1 -1 -1\n")
+    assert simulate("jobs.swf")["runs"][0]["jobs"][0]["user"] == "user-7"
+
+
 def test_a_replay_that_is_cut_off_counts_the_real_waits_up_to_the_same_time(simulate):
     (shard,) = simulate("sacct.txt", "--nodes", "1x4", "--until", "90m")["runs"][0]["shards"]
     assert shard["maxWaitSeconds"] == shard["realMaxWaitSeconds"] == 1800
