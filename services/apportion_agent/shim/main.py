@@ -48,6 +48,7 @@ _TICK_S = 1
 _KILL_AGAIN_S = 0.02
 _POLL_S = 0.25
 _POLL_PAUSE_FACTOR = 20  # Each pause is this many times the CPU time of the last poll, which limits polling to 5%.
+_USAGE_PAUSE_FACTOR = 100  # No limit depends on these polls, so they get only 1%.
 _GANG_FAILURE_DELAY_S = 2  # A replica often fails because a peer was lost. The ledger should hear of that cause first.
 _SLOW_START_S = 10
 _SLOW_START = "the job has not started yet; its node is waiting for its account, its home, its workdir or its program"
@@ -166,7 +167,7 @@ class _Shim:
         spec, sandbox = self._spec, self._sandbox
         deadline_s, slow_at_s = _now_s() + (spec.time_limit[0] or _NEVER), _now_s() + _SLOW_START_S
         next_tick_s, cpu_at_tick_s, must_pin, throttled_message = 0.0, 0.0, False, spec.throttled
-        threading.Thread(target=_poll, args=(self._usage.sample,), daemon=True).start()
+        threading.Thread(target=_poll, args=(self._usage.sample, _USAGE_PAUSE_FACTOR), daemon=True).start()
         for is_exceeded, (limit, message) in self._limits():
             if limit:
                 threading.Thread(target=self._poll_limit, args=(is_exceeded, message), daemon=True).start()
@@ -223,7 +224,7 @@ class _Shim:
         return [(self._sandbox.exceeded_memory, self._spec.memory), (self._exceeded_disk, self._spec.disk)]
 
     def _poll_limit(self, is_exceeded: Callable[[], bool], message: str) -> None:
-        _poll(is_exceeded)
+        _poll(is_exceeded, _POLL_PAUSE_FACTOR)
         self._exceeded_limits.append(message)
         os.write(self._wakeup_writer, b"\0")
 
@@ -247,7 +248,7 @@ class _Shim:
         self._logs[1].write(f"apportion: {message}\n".encode())
 
 
-def _poll(measure: Callable[[], bool | None]) -> None:
+def _poll(measure: Callable[[], bool | None], pause_factor: int) -> None:
     """Repeat it until it returns True. This runs in a thread, because measuring a million files takes seconds."""
     pause_s = 0.0
     while True:
@@ -256,7 +257,7 @@ def _poll(measure: Callable[[], bool | None]) -> None:
         with suppress(OSError):
             if measure():
                 return
-        pause_s = _POLL_PAUSE_FACTOR * (time.thread_time() - started_s)
+        pause_s = pause_factor * (time.thread_time() - started_s)
 
 
 def _read_time(file: str, choose: Callable[[float, float], float]) -> float:
