@@ -8,11 +8,10 @@ from functools import cache, partial
 import pytest
 
 from tests.support.engine import properties as untimed
-from tests.support.engine.cluster_files import shrunk_file
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, NO_CHAINS
 from tests.support.sweep import NO_TIMEOUT_IN_A_LONG_RUN, seeds, sweep
 from tests.support.timed import properties as timed
-from tests.support.timed.timelines import Timeline
+from tests.support.timed.shrinking import shrunk
 
 pytestmark = NO_TIMEOUT_IN_A_LONG_RUN
 in_both_extreme_regimes = pytest.mark.parametrize("regime", [EXHAUSTIVE, LIVE], ids=str)
@@ -38,13 +37,6 @@ def swept(name, regime):
     case_of, checks, count, live_count = SWEEPS[name]
     print(f"\n{name}, {regime}", end="")
     return sweep(partial(case_of, regime=regime), checks, seeds(count if regime is EXHAUSTIVE else live_count))
-
-
-def shrunk(check, case):
-    if isinstance(case, untimed.Case):
-        return shrunk_file(check, [case.cluster], lambda it: untimed.Case(it[0], case.regime, case.seed))
-    documents = case.timeline.as_documents()
-    return shrunk_file(check, documents, lambda it: timed.Case(Timeline.from_documents(*it), case.regime, case.seed))
 
 
 @in_both_extreme_regimes

@@ -19,6 +19,7 @@ from apportion_engine.policy.victim_order import victim_order
 from apportion_engine.session import Session
 from apportion_engine.sieve import Moves, Sieve, Way
 from tests.support.engine.clusters import cluster_of, cluster_of_uneven_shares
+from tests.support.engine.people import cluster_with_people
 from tests.support.engine.regimes import GREEDY
 from tests.support.engine.runs import state_of
 from tests.support.engine.states import rebuilt
@@ -112,8 +113,13 @@ def check(tally, exercised):
 
 @pytest.mark.parametrize(
     "cluster",
-    [cluster_of, lambda seed: cluster_of_uneven_shares(Random(seed)), aged_cluster_of],
-    ids=["", "uneven", "aged"],
+    [
+        cluster_of,
+        lambda seed: cluster_of_uneven_shares(Random(seed)),
+        aged_cluster_of,
+        lambda seed: cluster_with_people(Random(seed)),
+    ],
+    ids=["", "uneven", "aged", "people"],
 )
 def test_it_drops_many_hopeless_groups_of_a_plan_and_no_others(cluster):
     tally = Counter()
@@ -125,8 +131,12 @@ def test_it_drops_many_hopeless_groups_of_a_plan_and_no_others(cluster):
 
 @pytest.mark.parametrize(
     ("case_of", "count", "exercised"),
-    [(timed.Case.of_seed, 30, ["fit", "hold", *WAYS]), (timed.Case.of_seed_with_times, 16, ["backfill", "lend"])],
-    ids=["", "with times"],
+    [
+        (timed.Case.of_seed, 30, ["fit", "hold", *WAYS]),
+        (timed.Case.of_seed_with_times, 16, ["backfill", "lend"]),
+        (timed.Case.of_seed_with_people, 16, ["fit", "reclaim"]),
+    ],
+    ids=["", "with times", "with people"],
 )
 def test_it_drops_many_hopeless_groups_of_a_replay_and_no_others(case_of, count, exercised):
     tally = Counter()

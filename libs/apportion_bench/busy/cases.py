@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from apportion.errors import ApportionError
 from apportion.model import Output
-from apportion_bench.busy import live, node_changes, planning, simulation
+from apportion_bench.busy import live, node_changes, planning, simulation, users
 from apportion_bench.busy.workloads import Size
 from apportion_ops.signals import run_interruptibly
 
@@ -33,6 +33,8 @@ def measure(case: str, percent: int, seed: int, probes: int) -> Measured:
                 return Measured(live.RECLAIM_METHOD, run_interruptibly(live.reclaim(size, seed, probes)))
             case "flood":
                 return Measured(live.FLOOD_METHOD, run_interruptibly(live.flood(size, seed, probes)))
+            case "users":
+                return Measured(users.METHOD, run_interruptibly(users.measure(size, seed, probes)))
     except ApportionError as error:
         error.args = (f"case {case}: {error}",)
         raise

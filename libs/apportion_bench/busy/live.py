@@ -67,7 +67,7 @@ class Reclaim(Output):
     def __str__(self) -> str:
         return (
             f"behind {counted(self.backlog, 'job')} on {counted(self.nodes, 'node')}: {self.waits} "
-            f"({self.waits.probes} probes, {self.with_victims} with victims); {_most_memory(self.peak_bytes)}"
+            f"({self.waits.probes} probes, {self.with_victims} with victims); {most_memory(self.peak_bytes)}"
         )
 
 
@@ -81,7 +81,7 @@ class Flood(Output):
     def __str__(self) -> str:
         return (
             f"behind {counted(self.waiting, 'shape')} on {counted(self.nodes, 'node')}: {self.waits} "
-            f"({self.waits.probes} probes, after a first of {self.first_ms:,.1f} ms); {_most_memory(self.peak_bytes)}"
+            f"({self.waits.probes} probes, after a first of {self.first_ms:,.1f} ms); {most_memory(self.peak_bytes)}"
         )
 
 
@@ -115,7 +115,7 @@ async def reclaim(size: Size, seed: int, probes: int) -> list[Reclaim]:
     busy = BusyCluster(nodes, size.queues(), seed, unassigned_gpus=quota)
     queues, backlog = [*busy.queues, workloads.gpu_queue(_OWNER, quota)], busy.waiting(size.of(10_000))
     names, random, waits_s = [f"probe-{number}" for number in range(probes)], Random(seed), list[float]()
-    async with _filled(busy.nodes, queues, busy.running, _FULL) as live:
+    async with filled(busy.nodes, queues, busy.running, _FULL) as live:
         with progress(f"submitting {counted(len(backlog), 'job')}"):
             await live.submit_encoded(encoded(backlog))
         arrivals = _Arrivals(live, busy.arrivals())
@@ -126,7 +126,7 @@ async def reclaim(size: Size, seed: int, probes: int) -> list[Reclaim]:
                     # Probes stay for a while, or each would only evict what had replaced the one before it.
                     if (oldest := number + 1 - owned_nodes // 2) >= 0:
                         await live.client.cancel([names[oldest]])
-                    await _pause(random, _RECLAIM_PAUSE_S)
+                    await pause(random, _RECLAIM_PAUSE_S)
         peaks = live.peak_memory()
         victims = Counter(allocation.for_job for allocation in await live.client.history())
     with_victims = sum(name in victims for name in names)
@@ -152,7 +152,7 @@ async def flood(size: Size, seed: int, probes: int) -> list[Flood]:
     del jobs  # Collecting garbage among so many objects would pause the process that holds the clock.
     probe = build(Job, name="probe", queue=workloads.ONLY_QUEUE, command=["true"], resources={"cpu": 1})
     random, results = Random(seed), list[Flood]()
-    async with _filled(file["nodes"], file["queues"], file["jobs"], 1) as live:
+    async with filled(file["nodes"], file["queues"], file["jobs"], 1) as live:
         for depth, submissions in zip(depths, bodies, strict=True):
             with progress(f"raising the backlog to {counted(depth, 'job')}"):
                 await live.submit_encoded(submissions)
@@ -160,7 +160,7 @@ async def flood(size: Size, seed: int, probes: int) -> list[Flood]:
             with progress(f"timing jobs behind {counted(depth, 'shape')}"):
                 for number in range(1 + probes):
                     waits_s.append(await live.probe(probe.model_copy(update={"name": f"probe-{depth}-{number}"})))
-                    await _pause(random, _FLOOD_PAUSE_S)
+                    await pause(random, _FLOOD_PAUSE_S)
             first_ms, waits, peaks = 1000 * waits_s[0], Waits.of(waits_s[1:]), live.peak_memory()
             (queue,) = await live.client.queues()
             if (waiting := queue.requested[GPU] - queue.allocated[GPU]) != depth:
@@ -170,7 +170,7 @@ async def flood(size: Size, seed: int, probes: int) -> list[Flood]:
 
 
 @asynccontextmanager
-async def _filled(
+async def filled(
     nodes: list[Entry], queues: list[Entry], running: list[Entry], part: float
 ) -> AsyncIterator[LiveCluster]:
     """A private cluster that has placed this part of the running jobs' GPUs, or more, and has stopped filling."""
@@ -198,11 +198,11 @@ async def _until_allocated(live: LiveCluster, gpus: float) -> None:
         before = allocated
 
 
-async def _pause(random: Random, mean_s: float) -> None:
+async def pause(random: Random, mean_s: float) -> None:
     """The pauses vary, so that the probes do not fall into step with the services' rounds."""
     await asyncio.sleep(mean_s * random.uniform(0.5, 1.5))
 
 
-def _most_memory(peak_bytes: dict[str, int]) -> str:
+def most_memory(peak_bytes: dict[str, int]) -> str:
     peak, service = max((peak, name) for name, peak in peak_bytes.items() if name != AGENT)
     return f"most memory in a service {peak / 1e9:.2f} GB ({service})"

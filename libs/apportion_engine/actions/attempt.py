@@ -11,7 +11,7 @@ from apportion_engine.actions.place import place_increment
 from apportion_engine.actions.reprieve import restore_scenario
 from apportion_engine.actions.tools import Tools
 from apportion_engine.actions.victim_search import find_victims, find_victims_with_the_sieve
-from apportion_engine.model.entities import Allocation, Hold, Job
+from apportion_engine.model.entities import Allocation, Hold, Job, Node
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.eligibility import claims_under, may_try
@@ -89,8 +89,10 @@ class Attempts:
         if not scenario.victims or not (loss or session.state.ends or _have_limits(scenario.victims)):
             return None if is_too_late(session, scenario) else (preemptor.rule, scenario)
         session.roll_back(savepoint)
-        with_room = partial(self._tools.sieve.nodes_with_room, session, job)
-        if ends_make_room_as_soon(session, job, scenario.victims, with_room, had_a_hold):
+        with_room: Callable[[], Iterable[Node]] = partial(self._tools.sieve.nodes_with_room, session, job)
+        # Room that is free now in a class beyond its limit hides later room, which the ledger's recheck does find.
+        views = (with_room, lambda: {each.node for each in scenario.started})[: 1 + bool(session.state.classes)]
+        if any(ends_make_room_as_soon(session, job, scenario.victims, nodes, had_a_hold) for nodes in views):
             return None
         # Patience may have kept the job from moves that are cheaper than this.
         if (

@@ -75,24 +75,30 @@ class ExhaustiveSearch:
             return None
         for victim in victims:
             session.stop_all(victim.allocations)
-        movers: dict[Job, list[Allocation]] = {}
+        movers: dict[tuple[Job, frozenset[str | None]], list[Allocation]] = {}
         for victim in sorted(moved, key=lambda victim: -victim.allocations[0].footprint.gpu):
-            movers.setdefault(victim.job, []).extend(victim.allocations)
+            movers.setdefault(
+                (victim.job, frozenset(session.state.classes.of_replicas(victim.allocations))), []
+            ).extend(victim.allocations)
         replicas = list(islice(job.idle_replicas(), job.increment))
         for _ in self._each_way_to_bind(job, replicas, self._options(job, ())):
             started = [job.active[replica] for replica in replicas]
             charge = total(each.footprint.charge for each in started)
-            if preemptor.allows_victims(charge, evicted, moved) and self._bind_movers(list(movers.items())):
+            if preemptor.allows_victims(charge, evicted, moved) and self._bind_movers(list(movers.values())):
                 moved_to = {it: [it.job.active[each.replica] for each in it.allocations] for it in moved}
                 return Scenario(started, {victim: moved_to.get(victim, []) for victim in victims})
         session.roll_back(savepoint)
         return None
 
-    def _bind_movers(self, movers: list[tuple[Job, list[Allocation]]]) -> bool:
+    def _bind_movers(self, movers: list[list[Allocation]]) -> bool:
+        """Each list has replicas of one job, and of one class unless they cannot be moved."""
         if not movers:
             return True
-        (job, old), *others = movers
-        replicas, options = [each.replica for each in old], self._options(job, {each.node for each in old})
+        old, *others = movers
+        job, replicas, classes = old[0].job, [each.replica for each in old], self._session.state.classes
+        options = self._options(job, {each.node for each in old})
+        if of_gpus := classes.of_replicas(old):
+            options = [(node, footprint) for node, footprint in options if {classes.of(node)} == of_gpus]
         return any(self._bind_movers(others) for _ in self._each_way_to_bind(job, replicas, options))
 
     def _options(self, job: Job, ran_on: Collection[Node]) -> list[_Option]:

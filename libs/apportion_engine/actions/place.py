@@ -8,7 +8,7 @@ from itertools import groupby, islice
 import numpy as np
 
 from apportion_engine.model.entities import Allocation, Binding, Job
-from apportion_engine.model.layout import Access, ClassNodes, Fit
+from apportion_engine.model.layout import Access, Fit
 from apportion_engine.policy.admission import admitted_options, exceeded_at_most, exceeded_in_class
 from apportion_engine.policy.class_rights import rights_by_class
 from apportion_engine.scoring.scorer import Ask, Scorer
@@ -31,13 +31,21 @@ def place_replicas(session: Session, scorer: Scorer, job: Job, replicas: list[in
     return _place_by_right(session, scorer, job, replicas, access)
 
 
+def move_replicas(session: Session, scorer: Scorer, old: list[Allocation]) -> list[Allocation] | None:
+    """As `place_replicas`, for replicas of one job and one class that have been stopped. They keep that class."""
+    job, classes, replicas = old[0].job, session.state.classes, [each.replica for each in old]
+    if not (classes and (of_gpus := classes.of_replicas(old))):
+        return place_replicas(session, scorer, job, replicas)
+    access = session.access(job)._replace(other_classes=(*session.other_classes, classes.outside(of_gpus)))
+    return _place(session, scorer, job, replicas, access, of_gpus.pop())
+
+
 def _place_by_right(
     session: Session, scorer: Scorer, job: Job, replicas: list[int], access: Access
 ) -> list[Allocation] | None:
     """In the GPU class where its queue has the best right. A gang spans classes only if no single one has room."""
     fit, rights = session.layout.fit(job.shape), rights_by_class(session, job, len(replicas))
-    with_terms, accepted = frozenset(session.state.classes.trees), job.shape.classes
-    if accepted and with_terms.issuperset(accepted):
+    if job.shape.classes and all(it in session.state.classes.trees for it in job.shape.classes):
         del rights[None]
     classes = sorted(rights, key=lambda it: (rights[it], not job.shape.prefers(it)))
     if fit.uniform and not replicas[1:]:  # Among equal rights, the scorer chooses.
@@ -46,9 +54,8 @@ def _place_by_right(
     else:
         choices = [[it] for it in classes]
     for choice in choices:
-        named = frozenset(filter(None, choice))
-        others = ClassNodes(with_terms - named) if None in choice else ClassNodes(named, all_but=True)
-        if started := _place(session, scorer, job, replicas, access._replace(other_classes=(others,)), choice[0]):
+        there = access._replace(other_classes=(session.state.classes.outside(choice),))
+        if started := _place(session, scorer, job, replicas, there, choice[0]):
             return started
     if not (replicas[1:] and classes[1:]):
         return None

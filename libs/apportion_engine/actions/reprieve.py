@@ -6,10 +6,11 @@ moved there. Only the rest are evicted. The last victim chosen is the first to b
 
 from itertools import chain
 
-from apportion_engine.actions.place import place_increment, place_replicas
+from apportion_engine.actions.place import move_replicas, place_increment
 from apportion_engine.model.columns import Charge, total
 from apportion_engine.model.entities import Allocation
 from apportion_engine.policy.admission import is_admitted_on
+from apportion_engine.policy.class_rights import keeps_its_class
 from apportion_engine.policy.preemptor import Preemptor
 from apportion_engine.policy.scenario import Scenario, VictimGroup
 from apportion_engine.scoring.scorer import Ask, Scorer
@@ -74,15 +75,17 @@ class _Reprieve:
         ask = Ask(job.shape, session.access(job))
         if _is_elastic_without_minimum(victim) or not self._could_move(ask):
             return []
+        if not keeps_its_class(session, victim.allocations, ()):
+            return []
         if not self._preemptor.is_within_move_loss(self._charge, [victim, *filter(self.displaced.get, self.displaced)]):
             return []
         savepoint, fit, closed = session.savepoint(), session.layout.fit(job.shape), session.closed_to(job)
         to_place = [
-            each.replica
+            each
             for each in victim.allocations
             if each.node in closed or not (each.footprint in fit.options_on(each.node) and self._resumes(each))
         ]
-        if place_replicas(session, self._scorer, job, to_place):
+        if to_place and move_replicas(session, self._scorer, to_place):
             return [job.active[each.replica] for each in victim.allocations]
         session.roll_back(savepoint)
         del self._fits_somewhere[ask]

@@ -14,6 +14,7 @@ from apportion.views import Eviction
 from apportion_engine.model.entities import BY_ID, Allocation, Binding, Job, Node
 from apportion_engine.policy.admission import is_admitted_on
 from apportion_engine.policy.backfill import lenders_if_allowed, may_borrow
+from apportion_engine.policy.class_rights import keeps_its_class
 from apportion_engine.policy.eligibility import may_have_victims
 from apportion_engine.policy.forecast import ends_make_room_as_soon, is_too_late
 from apportion_engine.policy.holds import are_paused, holders_yielding_to, is_due_a_hold, new_hold
@@ -105,6 +106,8 @@ def _start_increment(
         for group, victim in zip(groups, decision.victims, strict=True):
             replicas = [each.replica for each in group.allocations] if victim.moves_to else []
             scenario.victims[group] = _start(session, group.job, replicas, victim.moves_to)
+            if victim.moves_to and not keeps_its_class(session, group.allocations, scenario.victims[group]):
+                raise RefusedError("a victim would move to another class of GPU")
         if preemptor and not preemptor.allows(scenario):
             raise RefusedError("the rules do not allow these evictions")
         if is_too_late(session, scenario):

@@ -11,7 +11,7 @@ no quota of it, or if it is a parent, its children's together. `policy/class_rig
 bear on each other.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from apportion.amounts import GPU as GPU_NAME
 from apportion.amounts import UNLIMITED
 from apportion_engine.model.columns import GPU, UNBOUNDED, Columns
 from apportion_engine.model.entities import Allocation, Hold, Job, Node
+from apportion_engine.model.layout import ClassNodes
 from apportion_engine.model.queues import Queue, Tree
 from apportion_engine.records.values import QueueBounds
 
@@ -40,6 +41,15 @@ class GpuClasses:
     def of(self, node: Node) -> str | None:
         """None unless some queue has terms for the node's class."""
         return node.gpu_class if node.gpu_class in self.trees else None
+
+    def of_replicas(self, allocations: Iterable[Allocation]) -> set[str | None]:
+        """The classes of their GPUs."""
+        return {self.of(each.node) for each in allocations if each.footprint.gpu}
+
+    def outside(self, classes: Collection[str | None]) -> ClassNodes:
+        """The nodes that are of none of these."""
+        named = frozenset(filter(None, classes))
+        return ClassNodes(frozenset(self.trees) - named) if None in classes else ClassNodes(named, all_but=True)
 
     def accepted_by(self, job: Job) -> list[str]:
         """The classes whose GPUs it could use, going by its `require`."""

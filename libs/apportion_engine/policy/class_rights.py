@@ -11,14 +11,14 @@ conflict, the stronger wins, so that nothing is reclaimed back and forth:
 
 For example, `vision` has a quota of 4 H100s, and `speech` runs 8 of them within its `gpu` quota of 8. Then `vision` may
 take 4, but no fifth, and `speech` cannot take those 4 back. Two subtrees of which neither has terms for a class go by
-`gpu` alone.
+`gpu` alone. And a move keeps a job in its class, or it would be a way round all this.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 
 from apportion_engine.model.columns import GPU, Charge, plus, total, within
-from apportion_engine.model.entities import Job
+from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.layout import EXCLUDED, ClassNodes
 from apportion_engine.model.queues import Queue
 from apportion_engine.policy.admission import ExceededBound, exceeded_in_class
@@ -79,6 +79,11 @@ def claims_of(session: Session, job: Job) -> Sequence[str | None]:
     return sorted((*accepted, None), key=lambda it: (right_in(session, job, it, gpus), not job.shape.prefers(it)))
 
 
+def keeps_its_class(session: Session, before: Iterable[Allocation], after: Iterable[Allocation]) -> bool:
+    """For a move. A gang that spans classes is not moved."""
+    return len(session.state.classes.of_replicas((*before, *after))) < 2
+
+
 class OtherClaims:
     """What a reclaim must leave alone because of the victims' other claims.
 
@@ -116,7 +121,7 @@ class OtherClaims:
             terms, entitlement = theirs.by_class[gpu_class], self._session.shares_in(gpu_class)[theirs].entitlement[GPU]
             return usage[terms][GPU] > (min(terms.quota[GPU], entitlement) if is_within_quota else entitlement)
 
-        classes = {self._classes.of(each.node) for each in victim.allocations if each.footprint.gpu}
+        classes = self._classes.of_replicas(victim.allocations)
         return not classes or any(map(has_borrowed, classes))
 
     def _allow_in_class(

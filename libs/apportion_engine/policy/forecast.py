@@ -15,9 +15,10 @@ from apportion_engine.model.columns import GPU, Charge, total
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import NEVER, Allocation, Binding, Job, Node
 from apportion_engine.model.free_resources import FreeResources, count_in, is_overbooked, shift
+from apportion_engine.model.layout import ClassNodes
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.reservations import access_of
-from apportion_engine.policy.admission import bounding_in_class, costs_by_class, usage_with_holds
+from apportion_engine.policy.admission import bounding_in_class, costs_by_class, exceeded_in_class, usage_with_holds
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, share_for_holds
 from apportion_engine.policy.loss import loss_of
 from apportion_engine.policy.scenario import Scenario, VictimGroup
@@ -46,7 +47,7 @@ def earliest_room(session: Session, job: Job, with_room: Iterable[Node], *, for_
     for begin_ms in (session.now_ms, *_reservation_ends_ms(session)[:_MAX_RESERVATIONS_AHEAD]):
         if best and best.at_ms <= begin_ms:
             break
-        room, closed = None, closed_at(begin_ms)
+        room, closed = None, closed_at(begin_ms) | _in_full_classes(session, job)
         while room is None or not closed_at(room.at_ms) <= closed:
             closed |= closed_at(room.at_ms) if room else closed
             ends = state.ends.soonest_first(session.now_ms)
@@ -54,6 +55,15 @@ def earliest_room(session: Session, job: Job, with_room: Iterable[Node], *, for_
                 break
         best = room if room and (best is None or room.at_ms < best.at_ms) else best
     return best
+
+
+def _in_full_classes(session: Session, job: Job) -> frozenset[Node]:
+    """The nodes of the classes whose bounds would not admit it now. With only one, `_Bounds` waits for that."""
+    if job.shape.only_class or not (accepted := session.state.classes.accepted_by(job)):
+        return frozenset()
+    cost = session.layout.fit(job.shape).least
+    full = frozenset(it for it in accepted if exceeded_in_class(job, it, cost, job.increment))
+    return session.layout.reserved.nodes((ClassNodes(full),))
 
 
 def _reservation_ends_ms(session: Session) -> list[int]:
@@ -71,7 +81,7 @@ def _first_room(
 ) -> Room | None:
     fit, increment = session.layout.fit(job.shape), job.increment
     charge = tuple((column, amount * increment) for column, amount in fit.least.charge)
-    bounds = _Bounds(session, job, {session.gpu_class or job.shape.only_class: charge}, within_fair_share)
+    bounds = _Bounds(session, job, {job.shape.only_class: charge}, within_fair_share)
     least_gpu = dict(fit.least.charge).get(GPU, 0)
     free, freed_ms = dict[Node, FreeResources](), dict[Node, int]()
     counts = {it: count_in(fit.options_on(it), it.free, it.devices) for it in with_room if it not in closed}
@@ -143,7 +153,8 @@ def ends_make_room_as_soon(
     soon = state.ends.soonest_first(now_ms, limit_by_ms + exit_within_ms)
     if not (ends := [each for each in soon if each.end_ms - state.grace_ms(each.job) <= limit_by_ms]):
         return False
-    room = _first_room(session, job, list(with_room()), session.closed_to(job, ends[-1].end_ms), now_ms, ends)
+    with session.in_class(None):  # Room in any class will do.
+        room = _first_room(session, job, list(with_room()), session.closed_to(job, ends[-1].end_ms), now_ms, ends)
     return room is not None and room.at_ms > now_ms
 
 

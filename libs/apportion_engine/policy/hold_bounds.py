@@ -76,13 +76,15 @@ def closed_to_a_hold(session: Session, job: Job, start_ms: int) -> frozenset[Nod
 def _may_hold_in_class(session: Session, job: Job, gpu_class: str) -> bool:
     """Up to its queue's fair share of the class, but for its overtakers and for what has a known end.
 
-    Within a quota of `gpu`, it may hold all of the class that no other queue's quota claims.
+    It may hold all that no other queue's quota of the class claims: within its quota of `gpu`, once its start is
+    promised, or while reservations lower the shares.
     """
     state, leaf, shares = session.state, job.queue, session.shares_in(gpu_class)
     gpus, most = dict(session.layout.estimate(job)).get(GPU, 0), shares[leaf].fair_share[GPU]
-    if leaf.allocated[GPU] + gpus <= leaf.quota[GPU] < UNBOUNDED:
+    is_promised = job in state.holds and state.holds[job].start_ms is not None
+    if leaf.allocated[GPU] + gpus <= leaf.quota[GPU] < UNBOUNDED or is_promised or state.reservations.begun:
         others = (other for queue in leaf.path for other in queue.parent.children if other is not queue)
-        most = max(most, shares[state.tree.root].fair_share[GPU] - sum(shares[it].deserved[GPU] for it in others))
+        most = max(most, state.classes.capacity[gpu_class][GPU] - sum(shares[it].deserved[GPU] for it in others))
     if (excess := leaf.by_class[gpu_class].allocated[GPU] + gpus - most) <= 0:
         return True
     there = (each for each in state.running[leaf] if each.node.gpu_class == gpu_class)

@@ -233,8 +233,7 @@ def overtook(w: Work, run: int, job: Array) -> bool:
 
 @compiled
 def gives_way(w: Work, hold: int, job: Array) -> bool:
-    """`holds.has_waited_longer`."""
-    since_ms = -w.runs[hold, t.NEGATED_SINCE]
-    if (since_ms, -w.runs[hold, t.NEGATED_JOB]) < (job[t.WAITING_SINCE], job[t.JOB]):
-        return False
-    return bool(w.runs[hold, t.RUN_LEAF] != job[t.LEAF] or is_behind(w, hold, job))
+    """`holds.hold_gives_way`. In the job's own leaf, a timed hold may give way to a job that has waited less."""
+    if w.runs[hold, t.RUN_LEAF] == job[t.LEAF]:
+        return is_behind(w, hold, job)
+    return bool((-w.runs[hold, t.NEGATED_SINCE], -w.runs[hold, t.NEGATED_JOB]) >= (job[t.WAITING_SINCE], job[t.JOB]))

@@ -140,7 +140,7 @@ class CommitChecker:
         charged = tuple(self._tables.allocations[placed.id].resources.get(it, 0) for it in RESOURCES)
         check(charged == cost.charge, "arithmetic", f"{name} is charged {charged}, not {cost.charge}")
         room = model.room("nominated", "live")
-        check(room.admits(job, cost), "quota", f"{name} exceeds a bound of its queues")
+        check(room.admits(job, node, cost), "quota", f"{name} exceeds a bound of its queues")
         room = model.room("nominated", "live", "overdue") if model.attempts_in("overdue") else room
         check(_fits(room, node, attempt), "capacity", f"{name} is placed on resources that are taken")
         others = [it.number for it in model.attempts_in("nominated", "live", of=tracked)]

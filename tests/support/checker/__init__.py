@@ -10,6 +10,7 @@ rule. It never chooses among legal decisions.
     occupancy.py      what the replicas leave free, and every way to place more
     shares.py         fair shares
     rules.py          who may evict or move whom
+    gpu_classes.py    the same, for a claim in one GPU class
     search.py         exhaustive searches, for a needless victim and for a legal scenario that was missed
     cheapest.py       the same, for victims that lose less
     known_ends.py     whether time limits make room as soon as victims would
@@ -19,12 +20,14 @@ rule. It never chooses among legal decisions.
 A violation names its invariant:
 
     capacity          no node or GPU is overbooked
-    quota             no limit is exceeded, and non-preemptible jobs stay within the quota
+    quota             no limit of a queue, a class or a user is exceeded, and non-preemptible jobs stay within the quota
     gang              a job starts and stops in whole increments and victim groups
     entitlement       the rules allow every eviction and every move
     over-eviction     no victim could have been spared
     futile eviction   the job that victims stop for does start
     starvation        no job waits while it fits
+    turns             no job starts before one that fits, of a teammate who holds fewer GPUs
+    best right        no job borrows one class while it fits within its queue's quota of another
     loop              evictions come to an end, and a nomination is kept
     shares, books     the engine's fair shares and usage equal the checker's
     arithmetic        a total never falls when something is added to it

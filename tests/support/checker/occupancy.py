@@ -21,6 +21,14 @@ class Occupancy:
         self.non_preemptible = {queue: list(NOTHING) for queue in model.queues.values()}
         # What the replicas of a queue take of GPUs beyond their charges: all of them, and the non-preemptible ones.
         self.uncharged, self.uncharged_non_preemptible = defaultdict(int), defaultdict(int)
+        # By queue and class: GPUs as charged, and without rounding, of all replicas and of the non-preemptible ones.
+        self.in_class, self.exact_in_class = defaultdict(int), defaultdict(int)
+        self.of_user, self._replicas_of = (
+            defaultdict(int),
+            defaultdict(int),
+        )  # By queue, user, and resource or "running".
+        self.only_class = None  # If set, nothing is placed elsewhere.
+        self.keeps_class = {}  # For the jobs that are being moved: the classes that they ran in.
         self.tries_left = inf  # When it is spent, `can_place` gives up and answers no.
         for replica in replicas:
             self.add(replica)
@@ -44,6 +52,16 @@ class Occupancy:
         for queue in job.queue.path if share % 1 else ():
             self.uncharged[queue] += sign * (share % 1)
             self.uncharged_non_preemptible[queue] += 0 if job.preemptible else sign * (share % 1)
+        self._replicas_of[job] += sign
+        for queue in job.queue.path:
+            if self._model.classes:
+                self.in_class[queue, node.gpu_class] += sign * charge[GPU]
+                for by_quota in (False, True)[: 2 - job.preemptible]:
+                    self.exact_in_class[queue, node.gpu_class, by_quota] += sign * (charge[GPU] + share % 1)
+            if queue.caps or queue is job.queue:
+                self.of_user[queue, job.user, "running"] += sign * (self._replicas_of[job] == (sign > 0))
+                for resource, amount in enumerate(charge):
+                    self.of_user[queue, job.user, resource] += sign * amount
         self.pool[node] -= sign * (pool or 0)
         for device in gpus:
             self.devices[node][device] -= sign * share
@@ -51,9 +69,12 @@ class Occupancy:
 
     def options(self, job):
         """Those of the job's options that no reservation closes to it now."""
+        options = [it for it in job.options if it[0].gpu_class == self.only_class] if self.only_class else job.options
+        if classes := self.keeps_class.get(job):
+            options = [it for it in options if {self._model.class_of(it[0])} == classes]
         if not self._has_reservations:
-            return job.options
-        return [option for option in job.options if not is_closed(self._model, job, option[0])]
+            return options
+        return [option for option in options if not is_closed(self._model, job, option[0])]
 
     def fits(self, replica):
         node, footprint = replica.node, replica.footprint
@@ -81,7 +102,17 @@ class Occupancy:
             (self.uncharged_non_preemptible if by_quota else self.uncharged)[queue] if resource == GPU else 0
         )
 
-    def admits(self, job, footprint):
+    def admits(self, job, node, footprint):
+        for what, (queue, most) in job.queue.caps.items():
+            more = not self._replicas_of[job] if what == "running" else footprint.charge[what]
+            if more and self.of_user[queue, job.user, what] + more > most:
+                return False
+        gpus, name = exact_amounts(footprint)[GPU], node.gpu_class
+        for queue in (it for it in job.queue.path if name in it.class_terms) if gpus else ():
+            if self.exact_in_class[queue, name, False] + gpus > queue.class_limit[name]:
+                return False
+            if not job.preemptible and self.exact_in_class[queue, name, True] + gpus > queue.class_quota[name]:
+                return False
         for resource, amount in enumerate(exact_amounts(footprint)):
             for queue in job.queue.path if amount else ():
                 if self.exact_usage(queue, resource, False) + amount > queue.limit[resource]:
@@ -109,7 +140,7 @@ class Occupancy:
         job, rest = jobs[0], jobs[1:]
         self.tries_left -= 1
         for index, (node, footprint) in enumerate(self.options(job)):
-            if index < first or not self.has_amounts(node, footprint) or not self.admits(job, footprint):
+            if index < first or not self.has_amounts(node, footprint) or not self.admits(job, node, footprint):
                 continue
             for gpus in self.device_choices(node, footprint):
                 replica = Replica(job, None, node, gpus, footprint, 0, None)

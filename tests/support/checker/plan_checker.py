@@ -4,11 +4,11 @@ from collections import Counter
 
 from tests.support.checker import search
 from tests.support.checker.cheapest import cheaper_scenario
+from tests.support.checker.gpu_classes import has_quota_for, rules_of
 from tests.support.checker.known_ends import may_wait_for_ends, must_wait_for_ends
 from tests.support.checker.occupancy import Occupancy, could_ever_run
 from tests.support.checker.reservations import is_at_risk, is_closed, is_forbidden
-from tests.support.checker.rules import Rules
-from tests.support.checker.shard_model import RESOURCES, ShardModel, charge_of, within
+from tests.support.checker.shard_model import GPU, RESOURCES, ShardModel, charge_of, within
 from tests.support.checker.shares import Shares
 from tests.support.checker.times import loss_of
 
@@ -59,6 +59,7 @@ class PlanChecker:
         """Compare the engine's final state with the model, and check that nothing waits in vain.
 
         `placements` has each job's (node, devices) by replica, and `queues` has each queue's usage and fair share.
+        Under (queue, class) it has those two of the class's GPUs.
         """
         model, shares, occupancy = self.model, self.shares(), Occupancy(self.model, self.model.running)
         for job in model.jobs:
@@ -73,6 +74,13 @@ class PlanChecker:
             require(usage == occupancy.usage[queue], "books", f"{queue.name} is charged {usage}")
             require(fair == shares.fair[queue], "shares", f"{queue.name} has {fair}, not {shares.fair[queue]}")
             require(min(fair) >= 0 and within(fair, shares.demand[queue]), "shares", f"{queue.name} is out of bounds")
+        for name in model.classes:
+            of_class = shares.in_class(name)
+            for queue, it in ((queue, of_class.model.copy_of[queue]) for queue in model.queues.values()):
+                expected = occupancy.in_class[queue, name], of_class.fair[it][GPU]
+                require(
+                    queues[queue.name, name] == expected, "shares", f"{queue.name} should have {expected} of {name}"
+                )
         families = [(model.roots, shares.total), *((q.children, shares.fair[q]) for q in model.queues.values())]
         for siblings, of_parent in families:
             for r, total in enumerate(of_parent):
@@ -108,6 +116,9 @@ class PlanChecker:
         if not groups and any(is_at_risk(model, job, model.nodes[it.node]) for it in decision.placements):
             check_last_resort(model, Occupancy(model, model.running), job, len(decision.placements))
             self.counts["starts before a reservation"] += 1
+        if shares is None:  # A plan with victims serves jobs by the rules that they need, and not only in order.
+            self._check_turn(job)
+            self._check_class(job, [model.nodes[it.node] for it in decision.placements])
         gone = {each for group in groups for each in group}
         stays = [each for each in model.running if each not in gone]
         occupancy, taken = Occupancy(model, stays), {each.number for each in model.replicas_of(job)}
@@ -119,9 +130,44 @@ class PlanChecker:
             require(len(victim.moves_to) in (0, len(group)), "gang", "only part of a victim group is moved")
             for each, placement in zip(group, victim.moves_to, strict=False):
                 started.append(self._start(occupancy, each.job, each.number, placement))
+            classes = model.classes_of((*group, *started[len(started) - len(victim.moves_to) :]))
+            require(not victim.moves_to or len(classes) < 2, "entitlement", "a move changes the class of GPU")
         if groups:
-            self._check_victims(Rules(model, shares, job, decision.rule), charge, evicted, moved)
+            on_its_class = all(
+                decision.gpu_class in (None, each.node.gpu_class) for each in started[: len(decision.placements)]
+            )
+            require(on_its_class, "entitlement", f"{job.name} claims one class, and takes another")
+            self.counts["claims in a class"] += bool(decision.gpu_class)
+            self._check_victims(rules_of(model, shares, job, decision.rule, decision.gpu_class), charge, evicted, moved)
         model.running = stays + started
+
+    def _check_turn(self, job):
+        model, rivals = self.model, [it for it in self.possible if it.queue is job.queue and it.user != job.user]
+        rivals = [it for it in rivals if it.priority == job.priority and not model.replicas_of(it)]
+        if rivals and not model.half_life:
+            occupancy = Occupancy(model, model.running)
+            for rival in rivals:
+                holds_less = occupancy.of_user[job.queue, rival.user, GPU] < occupancy.of_user[job.queue, job.user, GPU]
+                is_passed = holds_less and not 0 < len(model.replicas_of(job)) < job.minimum
+                require(
+                    not (is_passed and occupancy.can_place([rival] * rival.minimum)),
+                    "turns",
+                    f"{job.name} passes {rival.name}",
+                )
+            self.counts["turns"] += 1
+
+    def _check_class(self, job, nodes):
+        model, gpus = self.model, job.estimate[GPU] * len(nodes)
+        if not (model.classes and job.wants_gpus) or model.reservations:
+            return
+        occupancy = Occupancy(model, model.running)
+        with_quota = {it for it in model.classes if has_quota_for(occupancy, job, it, gpus)}
+        for name in with_quota if not with_quota >= {node.gpu_class for node in nodes} else ():
+            occupancy.only_class = name
+            require(
+                not occupancy.can_place([job] * len(nodes)), "best right", f"{job.name} fits in its quota of {name}"
+            )
+        self.counts["starts within the quota of a class"] += not with_quota.isdisjoint(it.gpu_class for it in nodes)
 
     def _victim_group(self, victim):
         job = self.model.jobs[victim.job]
@@ -139,7 +185,7 @@ class PlanChecker:
         require(not is_closed(self.model, job, node), "reservation", f"{node.name} is closed to {job.name}")
         fits = occupancy.has_amounts(node, footprint) and occupancy.has_devices(node, footprint, placement.gpus)
         require(fits, "capacity", f"{job.name} overbooks {node.name}")
-        require(occupancy.admits(job, footprint), "quota", f"{job.name} exceeds a limit or quota of its queues")
+        require(occupancy.admits(job, node, footprint), "quota", f"{job.name} exceeds a limit or quota of its queues")
         replica = self.model.replica(job, number, node, placement.gpus, footprint)
         occupancy.add(replica)
         return replica
@@ -152,7 +198,7 @@ class PlanChecker:
         for group in evicted if self.model.mode == "disabled" else ():
             if pair := rules.subtrees(group[0].job):
                 # A subtree above its limit is above its entitlement whatever its quota, so it may be reclaimed from.
-                is_protected = within(rules.usage[pair[1]], map(min, pair[1].quota, pair[1].limit))
+                is_protected = is_within_every_quota(rules.occupancy, pair[1], group)
                 require(not is_protected, "entitlement", f"{pair[1].name} loses a job within its quota")
         if spare := search.needless_victim(rules, evicted, moved):
             require(self.allows_needless_victims, "over-eviction", f"{name} does not need {spare[0].job.name}")
@@ -170,6 +216,19 @@ class PlanChecker:
         if self.looks_for_cheaper_victims and loss_of(victims) and search.is_small(self.model):
             self.counts["decisions that lose work"] += 1
             self.counts["cheaper victims"] += bool(cheaper_scenario(rules, evicted, moved))
+
+
+def is_within_every_quota(occupancy, queue, replicas):
+    """With classes, a quota of theirs protects these replicas, and the quota of `gpu` alone does not."""
+    classes = {each.node.gpu_class for each in replicas if each.footprint.charge[GPU]}
+    in_class = [
+        occupancy.in_class[queue, it] <= min(queue.class_quota[it], queue.class_limit[it])
+        for it in classes & queue.class_quota.keys()
+    ]
+    if classes and classes <= queue.classes_with_terms and all(each.footprint.charge[GPU] for each in replicas):
+        return all(in_class)
+    has_class_nodes = any(each.node.gpu_class in queue.class_quota for each in replicas)
+    return not has_class_nodes and within(occupancy.usage[queue], map(min, queue.quota, queue.limit))
 
 
 def check_last_resort(model, occupancy, job, increment):

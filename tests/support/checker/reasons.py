@@ -1,12 +1,13 @@
 """Whether the reason given for a pending job is true, figures included."""
 
 import re
+from functools import partial
 from math import isclose
 
 from tests.support.checker.occupancy import Occupancy, exact_amounts
 from tests.support.checker.plan_checker import require
 from tests.support.checker.reservations import is_closed
-from tests.support.checker.shard_model import RESOURCES, SCALES, plus, within
+from tests.support.checker.shard_model import GPU, RESOURCES, SCALES, plus, within
 from tests.support.checker.times import latest_end, seconds
 
 _FIGURE = r"(\d+(?:\.\d+)?(?: ?[KMGT]iB?)?)"
@@ -80,6 +81,28 @@ def _exceeds_bound(checker, job, more, name, queue, shown_usage, shown_bound, by
     )
 
 
+def _exceeds_bound_of_a_class(checker, job, more, name, queue, shown_usage, shown_bound, by_quota=False):
+    occupancy, queue = Occupancy(checker.model, checker.model.running), checker.model.queues[queue]
+    usage = occupancy.exact_in_class[queue, name, by_quota]
+    bound = (queue.class_quota if by_quota else queue.class_limit)[name]
+    is_shown = _shows(shown_usage, GPU, usage) and _shows(shown_bound, GPU, bound)
+    is_its_own = queue in job.queue.path and name in queue.class_terms and not (by_quota and job.preemptible)
+    return (
+        is_shown
+        and is_its_own
+        and usage + 1000 * float(more) > 0.999 * bound
+        and not occupancy.can_place([job] * job.minimum)
+    )
+
+
+def _exceeds_a_cap(checker, job, name, queue, shown_cap, user, shown_usage):
+    occupancy, what = Occupancy(checker.model, checker.model.running), RESOURCES.index(name) if name else "running"
+    (owner, most), r = job.queue.caps[what], what if name else RESOURCES.index("fpga")  # That is a plain count too.
+    usage = occupancy.of_user[owner, job.user, what]
+    is_shown = (owner.name, job.user) == (queue, user) and _shows(shown_cap, r, most) and _shows(shown_usage, r, usage)
+    return is_shown and not occupancy.can_place([job] * job.minimum)
+
+
 def _exceeds_quota(*facts):
     return _exceeds_bound(*facts, by_quota=True)
 
@@ -104,21 +127,34 @@ def _is_kept_off_reserved_nodes(checker, job, rest):
 
 
 def _says_whether_it_can_reclaim(checker, job, occupancy, rest):
-    shares = checker.shares()
+    """It has a sentence for each class that the job accepts, and may have one for the whole shard."""
+    shares, accepted = checker.shares(), [name for name in checker.model.classes if job.accepts(name)]
+    sentences = re.findall(r"(?:It cannot reclaim|Queue \S+ is within its).*?(?=\. [A-Z]|$)", rest)
+    by_class = {re.match(r"It cannot reclaim ?(\w*)|.*?share(?: of (\w+))?,", it): it for it in sentences}
+    by_class = {found[1] or found[2]: it for found, it in by_class.items()}
+    if not by_class or not {*accepted} <= by_class.keys() <= {*accepted, None}:
+        return False
+    for name, text in by_class.items():
+        its = shares.in_class(name) if name else shares
+        there = Occupancy(its.model, its.model.running) if name else occupancy
+        if not _is_true_of_its_claim(its.model.copy_of[job] if name else job, there, its, text):
+            return False
+    return True
+
+
+def _is_true_of_its_claim(job, occupancy, shares, rest):
     then = plus(occupancy.usage[job.queue], [amount * job.minimum for amount in job.estimate])
     bound = list(map(max, shares.fair[job.queue], shares.deserved[job.queue]))
-    if found := re.search(rf"would use {_FIGURE} (\w+), above its fair share of {_FIGURE}", rest):
+    if found := re.search(rf"would use {_FIGURE} (?:\w+ )?(\w+), above its fair share of {_FIGURE}", rest):
         r = RESOURCES.index(found[2])
         return then[r] > bound[r] and _shows(found[1], r, then[r]) and _shows(found[3], r, bound[r])
     claimed = "fair share" if within(then, shares.fair[job.queue]) else "quota or fair share"
     return (
-        f"is within its {claimed}" in rest
-        and within(then, bound)
-        and _counts_borrowers(checker, job, occupancy, shares, rest)
+        f"is within its {claimed}" in rest and within(then, bound) and _counts_borrowers(job, occupancy, shares, rest)
     )
 
 
-def _counts_borrowers(checker, job, occupancy, shares, text):
+def _counts_borrowers(job, occupancy, shares, text):
     """Whether the text counts the replicas of borrowers correctly, and those of them that cannot be evicted."""
 
     def borrows(leaf):
@@ -130,7 +166,7 @@ def _counts_borrowers(checker, job, occupancy, shares, text):
         usage = occupancy.usage[theirs]
         return not within(usage, shares.entitlement[theirs]) or (in_quota and not within(usage, theirs.quota))
 
-    borrowed = [each for each in checker.model.running if borrows(each.job.queue)]
+    borrowed = [each for each in shares.model.running if borrows(each.job.queue)]
     non_preemptible = sum(not each.job.preemptible for each in borrowed)
     within_min_runtime = sum(each.job.preemptible and -each.since < each.job.queue.min_runtime for each in borrowed)
     found = (re.search(rf"(\d+) {what}", text) for what in ("replica(?!s of)", "not preemptible", "inside minRuntime"))
@@ -138,13 +174,23 @@ def _counts_borrowers(checker, job, occupancy, shares, text):
 
 
 _NEEDS = rf"It needs {_FIGURE} (\w+), and "
+_NEEDS_CLASS = rf"It needs {_FIGURE} (\w+) gpu, and "
+_LIMIT = rf"queue (\S+) already uses {_FIGURE} of its limit of {_FIGURE}"
+_QUOTA = rf"non-preemptible .*? queue (\S+), .*? use {_FIGURE} of {_FIGURE}"
 _KINDS = [
     ("no nodes", r"^(?:its shard has no nodes|every node of its shard is cordoned)", _has_no_nodes),
     ("labels", r"^no usable node has the labels", _matches_nothing),
     ("gang too large", r"the empty shard fits only (\d+)$", _is_too_large),
     ("replica too large", r"^no (?:node has any|(?:node|GPU) has enough (?!free)|node is large enough)", _is_too_large),
-    ("limit", rf"{_NEEDS}queue (\S+) already uses {_FIGURE} of its limit of {_FIGURE}", _exceeds_bound),
-    ("quota", rf"{_NEEDS}non-preemptible .* queue (\S+), .* use {_FIGURE} of {_FIGURE}", _exceeds_quota),
+    (
+        "cap",
+        rf"perUser (?:(\w+) )?limit .* Queue (\S+) allows each user {_FIGURE}.*, and (\S+) has {_FIGURE}",
+        _exceeds_a_cap,
+    ),
+    ("class limit", rf"{_NEEDS_CLASS}{_LIMIT}", _exceeds_bound_of_a_class),
+    ("class quota", rf"{_NEEDS_CLASS}{_QUOTA}", partial(_exceeds_bound_of_a_class, by_quota=True)),
+    ("limit", rf"{_NEEDS}{_LIMIT}", _exceeds_bound),
+    ("quota", rf"{_NEEDS}{_QUOTA}", _exceeds_quota),
     ("reserved", r"^nodes with room for it are reserved(.*)", _is_kept_off_reserved_nodes),
     ("no room", r"(?:It could use \d+ nodes?: |there is room for (\d+))(.*)", _lacks_room),
 ]

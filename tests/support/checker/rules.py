@@ -18,6 +18,7 @@ class Rules:
         self.model, self.shares, self.job, self.rule = model, shares, job, rule
         self.occupancy = Occupancy(model, model.running)  # The searches change it, and restore it.
         self.usage = {queue: tuple(usage) for queue, usage in self.occupancy.usage.items()}
+        self._in_class = self.occupancy.in_class.copy()
         self.strict, self.increment = model.mode == "strictPriority", model.increment_of(job)
         self.estimate = tuple(amount * self.increment for amount in job.estimate)
 
@@ -62,20 +63,24 @@ class Rules:
         return None
 
     def may_move(self, charge, moved):
-        """A borrower may restart only work of subtrees within their quota that loses nothing, and at most as many GPUs
-        of it as it starts itself."""
+        return self.may_lose(charge, moved) and self.may_restart(charge, [(group, group) for group in moved])
+
+    def may_lose(self, charge, moved):
         most = self.model.max_move_loss
-        if moved and (not most or round(loss_of(*moved), 3) > most * (charge[GPU] or 1)):
-            return False
+        return not moved or (most and round(loss_of(*moved), 3) <= most * (charge[GPU] or 1))
+
+    def may_restart(self, charge, moved):
+        """A borrower may restart only work of subtrees within their quota that loses nothing, and at most as many GPUs
+        of it as it starts itself. Each group is given as it is charged here, and whole."""
         restarted = 0
-        for group in moved:
+        for group, whole in moved:
             if pair := self.subtrees(group[0].job):
                 ours, theirs = pair
                 in_quota = within(self.usage[theirs], theirs.quota)
                 if self.model.mode != "disabled" and theirs.priority > ours.priority and (in_quota or self.strict):
                     return False
                 if in_quota and not (self.strict and theirs.priority < ours.priority):
-                    if loss_of(group) and not self.stays_in_quota_up_to(ours, charge):
+                    if loss_of(whole) and not self.stays_in_quota_up_to(ours, charge):
                         return False
                     restarted += 0 if within(plus(self.usage[ours], charge), ours.quota) else charge_of(group)[GPU]
         return restarted <= charge[GPU]
@@ -98,9 +103,26 @@ class Rules:
             return self.rule == "preempt"
         if not (pair := self.subtrees(group[0].job)):
             return False
-        return self._may_reclaim(*pair, group, charge, earlier, evicted) or (
-            self.outranks(group[0].job, charge) and self._keeps_floors(pair[1], group, earlier)
+        if not self._has_borrowed_its_class(*pair, group, charge, earlier):
+            return False
+        return self.may_reclaim(*pair, group, charge, earlier, evicted) or (
+            self.outranks(group[0].job, charge) and self.keeps_floors(pair[1], group, earlier)
         )
+
+    def _has_borrowed_its_class(self, ours, theirs, group, charge, earlier):
+        """A claim in the whole shard takes nothing that their terms for a GPU class entitle them to."""
+        classes = {each.node.gpu_class for each in group if each.footprint.charge[GPU]}
+        if not self.model.classes or not classes or classes - ours.classes_with_terms - theirs.classes_with_terms:
+            return True
+        for name in classes:
+            shares, gone = self.shares.in_class(name), (each for it in earlier for each in it)
+            used = self._in_class[theirs, name]
+            used -= charge_of(it for it in gone if it.node.gpu_class == name and theirs in it.job.queue.path)[GPU]
+            if used > shares.entitlement[shares.model.copy_of[theirs]][GPU]:
+                return True
+            if used > theirs.class_quota[name] and within(plus(self.usage[ours], charge), ours.quota):
+                return True
+        return False
 
     def outranks(self, job, charge):
         pair = self.subtrees(job)
@@ -108,7 +130,7 @@ class Rules:
             return False
         return self.strict or self.stays_in_quota_up_to(pair[0], charge)
 
-    def _usage_without(self, queue, gone):
+    def usage_without(self, queue, gone):
         return minus(
             self.usage[queue], charge_of(each for group in gone for each in group if queue in each.job.queue.path)
         )
@@ -118,9 +140,9 @@ class Rules:
             not within(their_usage, theirs.quota) and within(plus(self.usage[ours], charge), ours.quota)
         )
 
-    def _may_reclaim(self, ours, theirs, group, charge, earlier, evicted):
+    def may_reclaim(self, ours, theirs, group, charge, earlier, evicted):
         """Their subtree must still borrow, sort after ours, and not end with a lower ratio of usage to share."""
-        before, freed = self._usage_without(theirs, earlier), charge_of(group)
+        before, freed = self.usage_without(theirs, earlier), charge_of(group)
         if not self._borrows(ours, theirs, before, charge):
             return False
         if any(-inf < each.since < 0 and -each.since < each.job.checkpoint_every for each in group):
@@ -132,7 +154,7 @@ class Rules:
             ours, self.usage[ours], plus(self.usage[ours], charge)
         ):
             return False
-        we_end, they_end = plus(self._usage_without(ours, evicted), charge), self._usage_without(theirs, evicted)
+        we_end, they_end = plus(self.usage_without(ours, evicted), charge), self.usage_without(theirs, evicted)
         for r, (our_share, their_share) in enumerate(
             zip(self.shares.fair[ours], self.shares.fair[theirs], strict=True)
         ):
@@ -150,11 +172,11 @@ class Rules:
         borrows = not (within(now, queue.quota) and within(then, queue.quota))
         return -queue.priority * self.strict, borrows, -queue.priority, loads, entitlement[:3], queue.position
 
-    def _keeps_floors(self, theirs, group, earlier):
+    def keeps_floors(self, theirs, group, earlier):
         freed = charge_of(group)
         return not any(
             freed[r] and left < queue.floor[r]
             for queue in group[0].job.queue.path
             if theirs in queue.path
-            for r, left in enumerate(self._usage_without(queue, [*earlier, group]))
+            for r, left in enumerate(self.usage_without(queue, [*earlier, group]))
         )

@@ -9,7 +9,8 @@ from collections import Counter
 from contextlib import contextmanager
 from itertools import combinations
 
-from tests.support.checker.rules import Rules
+from tests.support.checker.gpu_classes import rules_of
+from tests.support.checker.occupancy import Occupancy
 from tests.support.checker.shard_model import charge_of
 
 MAX_VICTIM_GROUPS = 8
@@ -48,8 +49,10 @@ def is_small(model):
 def legal_scenario(model, shares, job, node_by_node=False):
     """Some (rule, evicted, moved) that starts the job's increment, with up to MAX_MOVES moves. Or None."""
     running_jobs = dict.fromkeys(each.job for each in model.running)
-    for rule in ("consolidate", "reclaim", "inQuotaReclaim", "preempt"):
-        rules = Rules(model, shares, job, rule)
+    claims = [(rule, None) for rule in ("consolidate", "reclaim", "inQuotaReclaim", "preempt")]
+    claims += [(rule, name) for name in model.classes if job.accepts(name) for rule in ("reclaim", "inQuotaReclaim")]
+    for rule, gpu_class in claims if not _is_at_a_cap(model, job) else ():
+        rules = rules_of(model, shares, job, rule, gpu_class)
         if not rules.may_try(rules.estimate):
             continue
         outranked = (other.preemptible and rules.outranks(other, rules.estimate) for other in running_jobs)
@@ -59,6 +62,20 @@ def legal_scenario(model, shares, job, node_by_node=False):
             if found := scenario_among(rules, groups):
                 return rule, *found
     return None
+
+
+def _is_at_a_cap(model, job):
+    """Nobody is evicted to make room under a user's cap."""
+    occupancy, increment = Occupancy(model, model.running), model.increment_of(job)
+    for what, (queue, most) in job.queue.caps.items():
+        more = (
+            not model.replicas_of(job)
+            if what == "running"
+            else increment * min(it.charge[what] for _, it in job.options)
+        )
+        if more and occupancy.of_user[queue, job.user, what] + more > most:
+            return True
+    return False
 
 
 def candidates(rules):
@@ -114,6 +131,11 @@ def _fits_without(rules, evicted, moved, is_legal):
     if len(rules.model.nodes) > _MAX_NODES_WITHOUT_A_BUDGET:
         occupancy.tries_left = _MAX_TRIES_ON_A_LARGE_SHARD
     hardest_first = sorted(moved, key=lambda group: group[0].footprint.charge, reverse=True)
+
+    movers = [each for group in moved for each in group] if rules.model.classes else []
+    occupancy.keeps_class = {
+        it.job: rules.model.classes_of(each for each in movers if each.job is it.job) for it in movers
+    }
 
     def accept(placed):
         charge = charge_of(placed)

@@ -4,6 +4,7 @@ An amount is a tuple with one integer for each of RESOURCES. GPUs and CPUs are i
 """
 
 from collections import namedtuple
+from copy import copy
 from fractions import Fraction
 from functools import cache
 from math import inf
@@ -55,6 +56,7 @@ class Node:
     def __init__(self, spec):
         self.name, self.usable = spec["name"], not spec.get("cordoned")
         self.labels, self.device_memory = spec.get("labels", {}), spec.get("gpuMemory", 0)
+        self.gpu_class = self.labels.get("class")
         self.size = tuple(amount(spec["resources"].get(name, 0), r, 0) for r, name in enumerate(RESOURCES))
         pool = spec.get("sharedCpu", {})
         self.pool_cores, self.overcommit = pool.get("cores", 0) * 1000, pool.get("overcommit", 1)
@@ -79,6 +81,15 @@ class Queue:
             for term, default in (("quota", 0), ("limit", "unlimited"), ("floor", 0))
         )
         self.floor, self.weight = tuple(map(min, floor, self.quota)), [each.get("weight", 1) for each in terms]
+        self.class_terms, per_user = spec.get("gpuClasses", {}), spec.get("perUser", {})
+        self.class_quota, self.class_floor, self.class_limit, self.classes_with_terms = {}, {}, {}, set()
+        # For each resource, or "running": the nearest queue that caps it for each user, and the cap.
+        self.caps = dict(parent.caps if parent else {})
+        for r, name in enumerate(RESOURCES):
+            if name in per_user.get("resources", {}):
+                self.caps[r] = self, amount(per_user["resources"][name], r, capacity[r])
+        if "running" in per_user:
+            self.caps["running"] = self, per_user["running"]
 
 
 class Job:
@@ -92,6 +103,7 @@ class Job:
         self.replicas = spec.get("replicas", 1)
         self.minimum = spec.get("minReplicas", self.replicas)
         self.shared, self.require = spec.get("cpuMode") == "shared", spec.get("require", {})
+        self.user, self.wants_gpus = spec.get("user", "owner"), any(map(self.request.get, ("gpu", "gpuMemory")))
         usable = [node for node in nodes if node.usable]
         self.estimate = self._estimate(usable)
         self.options = [
@@ -100,6 +112,9 @@ class Job:
 
     def matches(self, node):
         return all(node.labels.get(key) in values for key, values in self.require.items())
+
+    def accepts(self, gpu_class):
+        return self.wants_gpus and gpu_class in self.require.get("class", [gpu_class])
 
     def footprints_on(self, node):
         modes = (True, False) if self.shared and node.pool_cores else (False,)
@@ -164,6 +179,9 @@ class ShardModel:
             parent = self.queues.get(spec.get("parent"))
             queue = self.queues[spec["name"]] = Queue(spec, position, parent, self.capacity, shard.get("minRuntime", 0))
             (parent.children if parent else self.roots).append(queue)
+        self.classes = sorted({name for queue in self.queues.values() for name in queue.class_terms})
+        for name in self.classes:
+            self._resolve_class(name)
         self.jobs, self.running, self._serial = [], [], 0
         for spec in cluster["jobs"]:
             job = self.add_job(spec)
@@ -172,6 +190,46 @@ class ShardModel:
                 footprint = job.footprint_on(node, given.get("cpuMode") == "shared")
                 since = -seconds(given.get("age", inf))
                 self.running.append(self.replica(job, number, node, given["gpus"], footprint, since))
+
+    def _resolve_class(self, name):
+        """A queue that does not name the class has the quotas and floors of its children together."""
+        gpus = sum(node.size[GPU] for node in self.nodes.values() if node.usable and node.gpu_class == name)
+        for queue in sorted(self.queues.values(), key=lambda it: -len(it.path)):
+            terms = queue.class_terms.get(name)
+            queue.class_limit[name] = amount((terms or {}).get("limit", "unlimited"), GPU, gpus)
+            if terms is None:
+                queue.class_quota[name] = sum(child.class_quota[name] for child in queue.children)
+                queue.class_floor[name] = sum(child.class_floor[name] for child in queue.children)
+                continue
+            queue.class_quota[name] = amount(terms.get("quota", 0), GPU, gpus)
+            queue.class_floor[name] = min(amount(terms.get("floor", 0), GPU, gpus), queue.class_quota[name])
+            for related in (it for it in self.queues.values() if it in queue.path or queue in it.path):
+                related.classes_with_terms.add(name)
+
+    def class_of(self, node):
+        """None if no queue has terms for it."""
+        return node.gpu_class if node.gpu_class in self.classes else None
+
+    def classes_of(self, replicas):
+        return {self.class_of(each.node) for each in replicas if each.footprint.charge[GPU]}
+
+    def in_class(self, name):
+        """A model of only that class's nodes and terms. `copy_of` gives its copy of each queue and job."""
+        model, others = copy(self), len(RESOURCES) - 1
+        copy_of = model.copy_of = {each: copy(each) for each in (*self.queues.values(), *self.jobs)}
+        for queue in self.queues.values():
+            it, weight = copy_of[queue], queue.class_terms[name].get("weight", 1) if name in queue.class_terms else None
+            it.path, it.children, it.caps = [*map(copy_of.get, queue.path)], [*map(copy_of.get, queue.children)], {}
+            it.quota, it.limit = ((of[name], *[inf] * others) for of in (queue.class_quota, queue.class_limit))
+            it.floor = queue.class_floor[name], *[0] * others
+            it.weight, it.class_terms = [queue.weight[GPU] if weight is None else weight, *[1] * others], {}
+        for job in self.jobs:
+            copy_of[job].queue = copy_of[job.queue]
+        model.queues, model.classes = {key: copy_of[it] for key, it in self.queues.items()}, []
+        model.roots, model.jobs = [*map(copy_of.get, self.roots)], [*map(copy_of.get, self.jobs)]
+        model.nodes = {key: node for key, node in self.nodes.items() if node.gpu_class == name}
+        model.running = [it._replace(job=copy_of[it.job]) for it in self.running if it.node.gpu_class == name]
+        return model
 
     def add_job(self, spec):
         self.jobs.append(Job(spec, self.queues[spec["queue"]], self.nodes.values()))

@@ -11,19 +11,19 @@ from tests.support.checker.shard_model import GPU, NOTHING, RESOURCES, charge_of
 class Shares:
     """`possible` are the jobs whose minimum would fit the empty shard. `plain` are the shares without past usage."""
 
-    def __init__(self, model, possible, with_past_usage=True):
-        self.plain = Shares(model, possible, with_past_usage=False) if with_past_usage and model.half_life else self
+    def __init__(self, model, possible, with_past_usage=True, waiting=None):
+        self.model, self._in_class = model, {}
+        waiting = waiting or _waiting(model, possible)
+        self.plain = Shares(model, possible, False, waiting) if with_past_usage and model.half_life else self
         self.mode, queues = model.mode, model.queues.values()
         shared = {node for node in model.nodes.values() if node.usable and not is_reserved(model, node)}
         capacity = map(sum, zip(NOTHING, *(node.size for node in shared), strict=True))
         self.total = plus(capacity, charge_of(each for each in model.running if each.node not in shared))
         self._factor = _factors(model) if with_past_usage else dict.fromkeys(queues, 1)
-        runs = Counter(each.job for each in model.running)
-        demands = [(each.job, each.footprint.charge) for each in model.running]
-        demands += [(job, [requested * (job.replicas - runs[job]) for requested in job.estimate]) for job in possible]
+        demands = [*((each.job.queue, each.footprint.charge) for each in model.running), *waiting.items()]
         requested = dict.fromkeys(queues, (0, 0, 0, 0))
-        for job, demand in demands:
-            for queue in job.queue.path:
+        for leaf, demand in demands:
+            for queue in leaf.path:
                 requested[queue] = plus(requested[queue], demand)
         self.demand = {queue: tuple(map(min, requested[queue], queue.limit)) for queue in queues}
         self.deserved = {queue: [0] * len(RESOURCES) for queue in queues}
@@ -31,6 +31,14 @@ class Shares:
         for resource, total in enumerate(self.total):
             self._divide(model.roots, resource, total)
         self.entitlement = {q: tuple(map(min, q.limit, map(max, q.quota, self.fair[q]))) for q in queues}
+        for name in model.classes if with_past_usage else ():
+            there, accepting = model.in_class(name), _waiting(model, [it for it in possible if it.accepts(name)], False)
+            of_class = {there.copy_of[leaf]: tuple(map(min, accepting[leaf], waiting[leaf])) for leaf in waiting}
+            self._in_class[name] = Shares(there, (), waiting=of_class)
+
+    def in_class(self, name):
+        """Their keys are the queues of their own `model`."""
+        return self._in_class[name]
 
     def is_oversold(self, siblings, r, total):
         """In strictPriority, a higher priority's surplus also comes before what the lower ones deserve."""
@@ -89,6 +97,22 @@ class Shares:
             for queue, grant in grants.items():
                 self.fair[queue][r] += grant
                 surplus -= grant
+
+
+def _waiting(model, jobs, within_caps=True):
+    """What waits in each queue. Of a user's, only as much counts as the caps leave beside what they run in the leaf."""
+    runs, by_user = Counter(each.job for each in model.running), {}
+    for job in jobs:
+        demand = [requested * (job.replicas - runs[job]) for requested in job.estimate]
+        by_user[job.queue, job.user] = plus(by_user.get((job.queue, job.user), NOTHING), demand)
+    waiting = dict.fromkeys(model.queues.values(), NOTHING)
+    for (leaf, user), demand in by_user.items():
+        caps = {what: most for what, (_, most) in leaf.caps.items()} if within_caps else {}
+        own = [each for each in model.running if each.job.queue is leaf and each.job.user == user] if caps else []
+        if len({each.job for each in own}) < caps.get("running", inf):
+            left = (max(caps.get(r, inf) - used, 0) for r, used in enumerate(charge_of(own)))
+            waiting[leaf] = plus(waiting[leaf], map(min, demand, left))
+    return waiting
 
 
 def _factors(model):

@@ -178,7 +178,7 @@ class _Generator:
                 for footprint in job.footprints_on(node)
                 if job.matches(node)
                 and occupancy.has_amounts(node, footprint)
-                and (not bounded or occupancy.admits(job, footprint))
+                and (not bounded or occupancy.admits(job, node, footprint))
                 for gpus in occupancy.device_choices(node, footprint)
             ]
             if places:

@@ -16,9 +16,10 @@ from tests.support.checker import search
 from tests.support.checker.plan_checker import require
 from tests.support.checker.shard_model import RESOURCES, ShardModel
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
+from tests.support.engine.people import cluster_with_people
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
-from tests.support.engine.time_fields import aged_cluster_of, crowded_cluster
+from tests.support.engine.time_fields import aged, aged_cluster_of, crowded_cluster
 
 
 class Case:
@@ -39,6 +40,13 @@ class Case:
     @classmethod
     def of_crowded_seed(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(crowded_cluster(Random(f"crowded {seed}")), regime, seed, tally)
+
+    @classmethod
+    def of_seed_with_people(cls, seed, tally=None, regime=EXHAUSTIVE):
+        """One in three has the fields that concern time too."""
+        random = Random(f"people {seed}")
+        cluster = cluster_with_people(random)
+        return cls(cluster if seed % 3 else aged(cluster, random), regime, seed, tally)
 
     @cached_property
     def planned(self):

@@ -102,6 +102,10 @@ class Run:
             ]
             for queue in state.tree.top_down
         }
+        for name in state.classes.trees:
+            queues |= {
+                (it.queue.name, name): (it.queue.allocated[0], it.fair_share) for it in views.queue_gpus(state, name)
+            }
         self.checker.check_at_rest(self.placements, queues)
         return self
 

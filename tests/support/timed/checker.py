@@ -10,8 +10,8 @@ from math import inf
 
 from apportion_engine import Observer, changes
 from tests.support.checker.occupancy import Occupancy
-from tests.support.checker.plan_checker import require
-from tests.support.checker.shard_model import RESOURCES, Replica, ShardModel, minus, within
+from tests.support.checker.plan_checker import is_within_every_quota, require
+from tests.support.checker.shard_model import RESOURCES, Replica, ShardModel
 from tests.support.checker.times import seconds
 from tests.support.timed.log_rules.checker import LogChecker
 from tests.support.timed.log_rules.history import History
@@ -59,7 +59,7 @@ class ReplayChecker(Observer):
         self.excused_at = None  # The last time that something happened which may cost a job its nomination.
         self.lost_node = None  # The node whose loss is being reported. Its jobs do not back off.
         self.launching = set()  # The jobs that have been launched since the last check of gangs.
-        self.evicting = None  # Within one decision: each queue's usage less the victims so far, and the last eviction.
+        self.evicting = None  # Within one decision: the occupancy less the victims so far, and the last eviction.
         self.overdue = set()
         self.time_to_stop_ms = {}  # For the jobs that have been overdue before.
         self.rebinding = set()  # Replicas that have given up a nomination, and so must start at once.
@@ -114,7 +114,7 @@ class ReplayChecker(Observer):
         require(attempt.number not in self.done[job.name], "gang", f"{job.name} repeats a replica that succeeded")
         occupancy = self._occupancy("nominated", "live")
         require(occupancy.fits(replica), "capacity", f"{job.name} is nominated for resources that are taken")
-        require(occupancy.admits(job, replica.footprint), "quota", f"{job.name} exceeds a limit or quota")
+        require(occupancy.admits(job, replica.node, replica.footprint), "quota", f"{job.name} exceeds a limit or quota")
         moves = any(each.number == attempt.number for each in self._of(job.name, "stopping"))
         # At the moment of a fault `rebinding` is not kept, so a rebind is known only by its changes.
         rebinds = (job.name, attempt.number) in self.just_withdrawn and not allocation.is_nominated
@@ -241,15 +241,15 @@ class ReplayChecker(Observer):
         require(victim.preemptible, "entitlement", f"{victim.name} is not preemptible")
         has_run = self.clock() - attempt.since_ms >= 1000 * victim.queue.min_runtime
         require(has_run, "entitlement", f"{victim.name} has not had its minRuntime")
-        usage, last = self.evicting or (self._occupancy("nominated", "live").usage, None)
+        occupancy, last = self.evicting or (self._occupancy("nominated", "live"), None)
         if not why.moved:
             if why is not last:
-                self._check_eviction(victim, preemptor, usage)
-            charge = self._replica(attempt).footprint.charge
-            usage = usage | {queue: minus(usage[queue], charge) for queue in victim.queue.path}
-        self.evicting = usage, why
+                group = [self._replica(it) for it in self._of(victim.name, "live") if it.number in why.replicas]
+                self._check_eviction(victim, preemptor, occupancy, group)
+            occupancy.remove(self._replica(attempt))
+        self.evicting = occupancy, why
 
-    def _check_eviction(self, victim, preemptor, usage):
+    def _check_eviction(self, victim, preemptor, occupancy, group):
         if victim.queue is preemptor.queue:
             outranks = victim.priority < preemptor.priority + victim.queue.shrinks
             require(outranks, "entitlement", f"{preemptor.name} does not outrank {victim.name}")
@@ -258,7 +258,7 @@ class ReplayChecker(Observer):
         ours, theirs = next(pair for pair in paths if pair[0] is not pair[1])
         if self.model.mode == "strictPriority":
             require(ours.priority >= theirs.priority, "entitlement", f"{ours.name} takes from a higher priority")
-        if within(usage[theirs], map(min, theirs.quota, theirs.limit)):
+        if is_within_every_quota(occupancy, theirs, group):
             outranks = self.model.mode != "disabled" and ours.priority > theirs.priority
             require(outranks, "entitlement", f"{theirs.name} loses a job within its quota")
 

@@ -13,6 +13,7 @@ from apportion_engine import PendingReasons, changes
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker.plan_checker import require
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of, small_cluster
+from tests.support.engine.people import cluster_with_people, with_people
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.states import contents, rebuilt
 from tests.support.engine.time_fields import ORDERS
@@ -44,6 +45,15 @@ class Case:
     @classmethod
     def of_seed_with_long_jobs(cls, seed, tally=None, regime=EXHAUSTIVE):
         return cls(long_jobs(Random(f"long {seed}")), regime, seed, tally)
+
+    @classmethod
+    def of_seed_with_people(cls, seed, tally=None, regime=EXHAUSTIVE, limits=None):
+        random = Random(f"timed people {seed}")
+        if seed % 2 and not limits:
+            return cls(eventful(cluster_with_people(random), random), regime, seed, tally)
+        timeline = batch(random, limits)
+        with_people(timeline.cluster, random)
+        return cls(timeline, regime, seed, tally)
 
     @cached_property
     def played(self):

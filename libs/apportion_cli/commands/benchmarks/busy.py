@@ -5,7 +5,7 @@ import click
 from apportion_cli.commands.options import output_option
 from apportion_reports.terminal import say, say_json
 
-_CASES = "plan", "shapes", "nodes", "simulate", "reclaim", "flood"
+_CASES = "plan", "shapes", "nodes", "simulate", "reclaim", "flood", "users"
 
 
 @click.command()
@@ -17,9 +17,7 @@ _CASES = "plan", "shapes", "nodes", "simulate", "reclaim", "flood"
     default=100,
     help="Scales down the numbers of nodes, queues and jobs.",
 )
-@click.option(
-    "--probes", type=click.IntRange(2, 10_000), default=100, help="How many jobs to time in reclaim and flood."
-)
+@click.option("--probes", type=click.IntRange(2, 10_000), default=100, help="How many jobs to time in the live cases.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Picks the jobs, and where they run at the start.")
 @output_option
 def busy(cases: tuple[str, ...], size: int, probes: int, seed: int, as_json: bool) -> None:
@@ -36,6 +34,7 @@ def busy(cases: tuple[str, ...], size: int, probes: int, seed: int, as_json: boo
       simulate  simulate an hour of 200 full nodes
       reclaim   live: reclaim 8 GPUs on 2,000 full nodes, while 10,000 jobs wait
       flood     live: place a small job behind 20,000 and then 200,000 distinct requests
+      users     live: place a new user's job behind 1,000,000 jobs of 1,000 users
 
     \b
     Examples:

@@ -94,7 +94,7 @@ class HeldRoom:
         history = self._history
         others = [it for it in self._but_for_borrowers(hold) if it is not attempt]
         occupancy, replica = history.occupancy([*others, *hold.places]), history.replica(attempt)
-        is_beside = occupancy.fits(replica) and occupancy.admits(replica.job, replica.footprint)
+        is_beside = occupancy.fits(replica) and occupancy.admits(replica.job, replica.node, replica.footprint)
         self._check(is_beside, "backfill", f"{attempt.job.name} takes what is held for {hold.job.name}")
 
     def _there_at_the_start(self, hold):
@@ -107,7 +107,7 @@ class HeldRoom:
         """Whether its job fits in its places, and is admitted, beside these."""
         occupancy = self._history.occupancy(attempts)
         for replica in map(self._history.replica, hold.places):
-            if not (occupancy.fits(replica) and occupancy.admits(replica.job, replica.footprint)):
+            if not (occupancy.fits(replica) and occupancy.admits(replica.job, replica.node, replica.footprint)):
                 return False
             occupancy.add(replica)
         return True

@@ -61,7 +61,12 @@ class Victims:
             check(not strikes_back, "loop", f"{job.name} and {other.name} evict each other")
         places = (history.place(logged, it.node, it.gpus, it.pooled) for it in decision.placements)
         rules, charge = Rules(world, None, job, decision.rule), charge_of(map(history.replica, places))
-        check(rules.may_move(charge, moved), "lost work", f"{job.name} may not move those jobs")
+        # In a class, whose work may restart goes by its terms. The plans' checker has that.
+        check(
+            (rules.may_lose if decision.gpu_class else rules.may_move)(charge, moved),
+            "lost work",
+            f"{job.name} may not move those jobs",
+        )
         self._counts["moves that lose work"] += bool(loss_of(*moved))
         victims = [each for group in (*evicted, *moved) for each in group]
         if decision.rule == "preempt":
