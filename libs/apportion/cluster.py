@@ -198,10 +198,10 @@ class Queue(Input):
     max_priority: Priority | None = Field(
         default=None, description="A job of a higher priority is refused, here and in the queues below."
     )
-    max_time_limit: Duration | None = Field(
+    max_time_limit: _KeptAsWritten | None = Field(
         default=None, description="A job with a longer `timeLimit` is refused, here and in the queues below."
     )
-    default_time_limit: Duration | None = Field(
+    default_time_limit: _KeptAsWritten | None = Field(
         default=None, description="The `timeLimit` of a job that gives none, here and in the queues below."
     )
 

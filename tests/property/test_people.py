@@ -4,8 +4,9 @@ from functools import cache, partial
 
 import pytest
 
+from apportion_engine.model import turns
 from apportion_engine.model.gpu_classes import GpuClasses
-from apportion_engine.policy import admission, class_rights, turns
+from apportion_engine.policy import admission, class_rights
 from tests.support.checker.plan_checker import ViolationError
 from tests.support.engine import properties as untimed
 from tests.support.engine.regimes import EXHAUSTIVE, LIVE, NO_CHAINS

@@ -51,3 +51,7 @@ class SchedulingKey(NamedTuple):
     def kind(self) -> tuple[object, ...]:
         """Equal for keys that have the same victims. They differ only in their times, or in users without caps."""
         return *self[:5], self.queue.user_caps and self.user
+
+
+KeysByUser = dict[tuple[Queue, str], list[SchedulingKey]]
+"""For each leaf and user: the keys by the rank of their first jobs, the best last."""

@@ -6,7 +6,7 @@ from apportion_engine.model.layout import ClassNodes
 from apportion_engine.model.queues import FACTOR_ONE
 from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.state import State
-from apportion_engine.policy.turns import take_turns
+from apportion_engine.model.turns import take_turns
 from apportion_engine.session import Session
 
 

@@ -24,12 +24,12 @@ from apportion_engine.model.columns import GPU, plus, within
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
+from apportion_engine.model.turns import comes_before, take_turns, turn_of_job
 from apportion_engine.policy.admission import exceeded_cap, is_capped
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, overtook, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
-from apportion_engine.policy.turns import comes_before, take_turns, turn_of_job
 from apportion_engine.session import Session
 
 _SHORTEST_HOLD_MS = 1000

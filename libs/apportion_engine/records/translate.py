@@ -42,6 +42,8 @@ def _queue_spec(queue: cluster.Queue) -> QueueSpec:
         shrinks_for_waiting=queue.shrink_for_waiting,
         per_user=UserCaps({name: it[:] for name, it in caps.resources.items()}, caps.running) if caps else None,
         gpu_classes=_bounds(queue.gpu_classes),
+        max_priority=queue.max_priority,
+        max_time_limit_ms=optional_milliseconds(queue.max_time_limit),
     )
 
 

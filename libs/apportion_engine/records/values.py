@@ -85,6 +85,8 @@ class QueueSpec(Record, frozen=True):
     shrinks_for_waiting: bool | None = None
     per_user: UserCaps | None = None
     gpu_classes: dict[str, QueueBounds] = field(default_factory=dict)
+    max_priority: int | None = None  # Only `explain` reads these two. The ledger enforces them.
+    max_time_limit_ms: int | None = None
 
 
 class ReservationSpec(Record, frozen=True, cache_hash=True):

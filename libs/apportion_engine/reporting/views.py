@@ -152,7 +152,7 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
     def named(vector: list[int]) -> dict[str, int]:
         return {names[column]: amount for column, amount in enumerate(vector) if column != POOL and amount < UNBOUNDED}
 
-    views, by_class = [], {name: queue_gpus(state, name) for name in state.classes.trees}
+    views, of_shard, by_class = [], queue_gpus(state), {name: queue_gpus(state, name) for name in state.classes.trees}
     for queue in state.tree.by_name.values():
         allocated = named(queue.allocated) | {GPU: queue.gpus_in_use}
         requested = waiting[queue] + Counter(allocated)
@@ -170,8 +170,9 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
                 requested=numbers((name, requested[name]) for name in shown),
                 fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
                 used_gpu_hours=round(queue.past_usage / GPU_HOUR, 3) if state.settings.usage_half_life_ms else None,
+                capped_gpus=plain(GPU, max(requested[GPU] - of_shard[queue.index].requested, 0)),
                 gpu_classes={name: _class_view(name, rows[queue.index]) for name, rows in by_class.items()},
-                users=[] if queue.children else [_user_view(state, queue, user) for user in sorted(queue.users)],
+                users=[] if queue.children else [user_view(state, queue, user) for user in sorted(queue.users)],
             )
         )
     return views
@@ -188,7 +189,7 @@ def _class_view(gpu_class: str, gpus: QueueGpus) -> GpuClassView:
     )
 
 
-def _user_view(state: State, leaf: Queue, user: str) -> UserView:
+def user_view(state: State, leaf: Queue, user: str) -> UserView:
     load, used = leaf.users[user], round(state.past_usage.of_user(leaf.name, user) / GPU_HOUR, 3)
     allocated = ((name, load.allocated.get(column, 0)) for column, name in enumerate(state.columns.names))
     return UserView(

@@ -10,9 +10,8 @@ from apportion_engine.model.backlog import PendingGroup
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import ID_MASK, PRIORITY_SHIFT, STANDING_SHIFT, turn_of
-from apportion_engine.model.shapes import SchedulingKey
+from apportion_engine.model.shapes import KeysByUser, SchedulingKey
 from apportion_engine.model.state import State
-from apportion_engine.policy.job_order import KeysByUser
 from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.lines import Lines
 

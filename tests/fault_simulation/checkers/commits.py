@@ -12,7 +12,7 @@ from tests.fault_simulation.checkers import reservations
 from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins, PlanBegins
 from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
 from tests.support.checker import search
-from tests.support.checker.rules import Rules
+from tests.support.checker.gpu_classes import rules_of
 from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of, within
 from tests.support.timed.log_rules.checker import LogChecker
 from tests.support.timed.log_rules.history import History
@@ -213,7 +213,7 @@ class CommitChecker:
         self._check(not search.breaks_a_gang(world, lost), "gang", f"{job.name} leaves a gang below its minimum")
         costs = (job.footprint_on(world.nodes[placement.node], placement.pooled) for placement in decision.placements)
         increment = charge_of(world.replica(job, None, None, (), cost) for cost in costs)
-        rules = Rules(world, self._shares, job, decision.rule)
+        rules = rules_of(world, self._shares, job, decision.rule, decision.gpu_class)
         objection = rules.objection(increment, lost, moved)
         self._check(not objection, "entitlement", f"{decision.rule} for {job.name}: {objection}")
         for victim in dict.fromkeys(unit[0].job for unit in lost):
