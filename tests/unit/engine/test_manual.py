@@ -10,8 +10,9 @@ from apportion_engine.model import life_cycle
 from apportion_engine.records.changes import StopCause
 from tests.support.paths import ROOT
 
-SCHEDULING, IN_QUOTA, LIFE_CYCLE, OVER_TIME = (
-    (ROOT / "docs" / f"{name}.md").read_text() for name in ("scheduling", "in-quota-reclaim", "life-cycle", "over-time")
+SCHEDULING, IN_QUOTA, LIFE_CYCLE, OVER_TIME, USERS, CLASSES = (
+    (ROOT / "docs" / f"{name}.md").read_text()
+    for name in ("scheduling", "in-quota-reclaim", "life-cycle", "over-time", "users", "gpu-classes")
 )
 
 # What a column of an example's table shows, from a job or a queue and the whole result.
@@ -73,7 +74,7 @@ def simulate(run):
     return lambda text: run("simulate", text, "--compare", "none", "--no-html")["runs"][0]
 
 
-@pytest.mark.parametrize(("text", "table"), examples(SCHEDULING))
+@pytest.mark.parametrize(("text", "table"), examples(SCHEDULING) + examples(USERS) + examples(CLASSES))
 def test_an_example_of_scheduling_matches_its_table(run, text, table):
     assert_matches(table, run("plan", text))
 
