@@ -10,6 +10,7 @@ from tests.fault_simulation.workload import FAULTY_S
 _COMMON = "crash", "freeze", "partition", "interrupt_a_write", "lose_node_at_launch"
 _OF_SERVERS = "stop_nats", "restart_postgres", "lose_lock"
 _OF_NODES = "lose_power", "lose_machine", "restart_agent", "reinstall", "shrink", "add_pressure", "upgrade_agent"
+_OF_NODES += "isolate_node", "isolate_node"
 _OF_THE_HEAD = "stop_head", "stop_head", "stop_registry", "kill_head", "freeze_head"
 
 
@@ -169,6 +170,12 @@ class Faults:
     def _head(self):
         return [host for host in self._cluster.hosts.values() if host.role != "agent"]
 
+    def _lost_after_s(self):
+        return self._cluster.checker.model.shard.get("lostAfter", 180)
+
+    def isolate_node(self):
+        self.partition(self._pick_host("agent"), self._lost_after_s() + self._random.uniform(0, 60))
+
     def lose_node_at_launch(self):
         self._waits_for_launch = True
 
@@ -179,7 +186,7 @@ class Faults:
         """
         if self._waits_for_launch:
             self._waits_for_launch, uniform = False, self._random.uniform
-            lost_s = self._cluster.checker.model.shard.get("lostAfter", 180)
+            lost_s = self._lost_after_s()
             faults = [self.partition, self.crash, self.freeze]
             self._pick(faults)(self._cluster.hosts[node], lost_s + uniform(-5, 25))
             role, fault = self._pick(["ledger", "ledger", "registry"]), self._pick([*faults, None])

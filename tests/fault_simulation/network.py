@@ -88,7 +88,7 @@ class Bus:
         return not (self._is_closed or self.process.is_dead)
 
     def is_connected(self):
-        return not self._network.is_cut(self.process)
+        return self.is_open and not self._network.is_cut(self.process)
 
     def close(self):
         self._is_closed = True

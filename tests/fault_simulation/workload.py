@@ -136,10 +136,12 @@ class _Generator:
         job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
         if not self._has_fixed_leases and (own := self._pick_for_leases([*[None] * 8, "stop", "keepRunning"])):
             job["onDisconnect"] = own
+        keeps_running = job.get("onDisconnect", self.shard["onDisconnect"]) == "keepRunning"
+        longer_s = template.get("duration", 0) + keeps_running * self._pick_for_leases([0, 300])  # To outlast a lease.
         fails = "failing" in has and "duration" not in template and self._random.random() < 0.25
         self.jobs[job["name"]] = job
         self.behaviours[job["name"]] = Behaviour(
-            duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]) + template.get("duration", 0),
+            duration_s=pick([0, 5, 20] if fails else [1, 20, 60, 100, 100, 150]) + longer_s * (not fails),
             exit_code=int(fails),
             stops_after_s=pick([0, 10, 45, 1000]) if "slow" in has else 0.1,
             stops_cleanly=pick([True, False]),
