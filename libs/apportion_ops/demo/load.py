@@ -29,6 +29,7 @@ class _JobSeries(NamedTuple):
 
     name: str
     queue: str
+    user: str
     jobs: int
     gpus: int
     usage: float
@@ -37,7 +38,7 @@ class _JobSeries(NamedTuple):
     more: Mapping[str, object] = {}
 
 
-def _queue(name: str, quota: int, **more: str) -> dict[str, object]:
+def _queue(name: str, quota: int, **more: object) -> dict[str, object]:
     return {"name": name, "shard": _SHARD, "resources": {"gpu": {"quota": quota}}, **more}
 
 
@@ -48,21 +49,21 @@ _QUEUES = build(
         _queue("demo-research", 32),
         _queue("demo-vision", 8, parent="demo-research"),
         _queue("demo-speech", 24, parent="demo-research"),
-        _queue("demo-render", 8, minRuntime="365d"),
+        _queue("demo-render", 8, minRuntime="365d", gpuClasses={"h100": {"quota": 4}, "a100": {"quota": 4}}),
         _queue("demo-archive", 8),
         _queue("demo-batch", 6),
     ],
 )
 _STARTED_FIRST = (
-    _JobSeries("demo-frames", "demo-render", jobs=5, gpus=8, usage=0.95),
-    _JobSeries("demo-notebook", "demo-archive", jobs=1, gpus=8, usage=0.03),
-    _JobSeries("demo-sweep", "demo-batch", jobs=6, gpus=3, usage=0.7, duration_s=30),
+    _JobSeries("demo-frames", "demo-render", "ann", jobs=5, gpus=8, usage=0.95),
+    _JobSeries("demo-notebook", "demo-archive", "bob", jobs=1, gpus=8, usage=0.03),
+    _JobSeries("demo-sweep", "demo-batch", "cat", jobs=6, gpus=3, usage=0.7, duration_s=30),
 )
 _STARTED_LATER = (
-    _JobSeries("demo-finetune", "demo-vision", jobs=2, gpus=4, usage=0.85, duration_s=30, pause_s=45),
-    _JobSeries("demo-pretrain", "demo-speech", jobs=1, gpus=8, usage=0.9, duration_s=60, more={"replicas": 3}),
+    _JobSeries("demo-finetune", "demo-vision", "dan", jobs=2, gpus=4, usage=0.85, duration_s=30, pause_s=45),
+    _JobSeries("demo-pretrain", "demo-speech", "eve", jobs=1, gpus=8, usage=0.9, duration_s=60, more={"replicas": 3}),
     _JobSeries(
-        "demo-urgent", "demo-batch", jobs=1, gpus=3, usage=0.6, duration_s=15, pause_s=60, more={"priority": 90}
+        "demo-urgent", "demo-batch", "cat", jobs=1, gpus=3, usage=0.6, duration_s=15, pause_s=60, more={"priority": 90}
     ),
 )
 
@@ -118,6 +119,7 @@ def _job(series: _JobSeries) -> Job:
         Job,
         name=f"{series.name}-{secrets.token_hex(4)}",
         queue=series.queue,
+        user=series.user,
         resources={"gpu": series.gpus},
         gpuUsage=series.usage,
         duration=series.duration_s and round(_varied(series.duration_s)),

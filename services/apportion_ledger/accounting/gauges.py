@@ -22,6 +22,8 @@ from apportion_runtime.telemetry.metrics import Point
 _STATES = [it for it in get_args(NodeState) if it != "draining"]
 _EVICTING = [it for it in get_args(Rule) if it != "allocate"]
 _GROUPS_LOOKED_AT = 20  # For the longest wait in a leaf. Its oldest pending groups come first.
+_USERS_NAMED = 10  # In a shard: so many who hold most, and so many who have most waiting.
+_OTHER_USERS = "(others)"  # No user can have this name.
 _COST = Cost(queue=80, node=3, pending_group=3)
 _PAUSE_PER_READ_SECOND = 10
 
@@ -85,14 +87,17 @@ class Gauges:
 def _of_state(memory: Memory, now_ms: int) -> list[Point]:
     catalog, points = memory.ledger.catalog, list[Point]()
     for shard, applier in catalog.appliers.items():
-        points += _of_shard(shard, applier.state)
+        points += (
+            *_of_shard(shard, applier.state),
+            *_of_classes(shard, applier.state),
+            *_of_users(shard, applier.state),
+        )
         for it in views.queue_gpus(applier.state):
-            where, is_leaf = {"queue": it.queue.name, "shard": shard}, it.queue.name not in catalog.definitions.child_of
-            labels = where | {"parent": it.queue.spec.parent or "", "leaf": str(is_leaf).lower()}
-            points += _of_queue(it, labels)
+            where, labels = {"queue": it.queue.name, "shard": shard}, _labels(shard, it.queue)
+            points += _of_queue("queue", it, labels)
             if applier.state.settings.usage_half_life_ms:
                 points.append(Point("queue_used_gpu_hours", it.queue.past_usage / GPU_HOUR, labels))
-            if is_leaf:
+            if not it.queue.children:
                 points.append(Point("queue_longest_wait", _longest_wait_s(applier.state, it.queue, now_ms), where))
     return points
 
@@ -115,16 +120,51 @@ def _of_shard(shard: str, state: State) -> Iterator[Point]:
     yield from (Point("shard_nodes", states[it], where | {"state": it}) for it in _STATES)
 
 
-def _of_queue(it: views.QueueGpus, labels: dict[str, str]) -> Iterator[Point]:
+def _of_classes(shard: str, state: State) -> Iterator[Point]:
+    """A queue is left out of a class of which it has no quota, and that it neither uses nor asks for."""
+    for name, tree in state.classes.trees.items():
+        where = {"shard": shard, "class": name}
+        for it in views.queue_gpus(state, name):
+            if it.quota != 0 or it.requested:
+                yield from _of_queue("queue_class", it, _labels(shard, it.queue) | where)
+        yield Point("shard_class_gpus", state.classes.capacity[name][GPU_COLUMN] / MILLI, where)
+        yield Point("shard_class_allocated_gpus", sum(it.gpus_in_use for it in tree.root.children) / MILLI, where)
+
+
+def _of_users(shard: str, state: State) -> Iterator[Point]:
+    """All but a few users are added up under one name, so a thousand users make no more series than twenty."""
+    gpus, running, waiting = Counter[str](), Counter[str](), Counter[str]()
+    for user, load in (each for it in state.tree.top_down if not it.children for each in it.users.items()):
+        gpus[user] += load.allocated[GPU_COLUMN]
+        running[user] += load.running
+        waiting[user] += load.waiting
+    yield Point("shard_users", len(gpus), {"shard": shard})
+    named = {user for amounts in (gpus, waiting) for user, _ in amounts.most_common(_USERS_NAMED)}
+    for name, amounts, unit in (
+        ("allocated_gpus", gpus, MILLI),
+        ("running_jobs", running, 1),
+        ("waiting_jobs", waiting, 1),
+    ):
+        shown = {user: amounts[user] for user in named}
+        shown |= {_OTHER_USERS: amounts.total() - sum(shown.values())} if len(named) < len(gpus) else {}
+        yield from (Point(f"user_{name}", it / unit, {"shard": shard, "user": user}) for user, it in shown.items())
+
+
+def _labels(shard: str, queue: Queue) -> dict[str, str]:
+    is_leaf = str(not queue.children).lower()
+    return {"queue": queue.name, "shard": shard, "parent": queue.spec.parent or "", "leaf": is_leaf}
+
+
+def _of_queue(prefix: str, it: views.QueueGpus, labels: dict[str, str]) -> Iterator[Point]:
     amounts = {
-        "queue_deserved_gpus": it.quota,
-        "queue_allocated_gpus": it.allocated,
-        "queue_requested_gpus": it.requested,
-        "queue_fair_share_gpu": it.fair_share,
-        "queue_starved_gpus": queue_figures.starved(it),
-        "queue_borrowed_gpus": queue_figures.borrowed(it),
+        "deserved_gpus": it.quota,
+        "allocated_gpus": it.allocated,
+        "requested_gpus": it.requested,
+        "fair_share_gpu": it.fair_share,
+        "starved_gpus": queue_figures.starved(it),
+        "borrowed_gpus": queue_figures.borrowed(it),
     }
-    return (Point(name, amount / MILLI, labels) for name, amount in amounts.items() if amount is not None)
+    return (Point(f"{prefix}_{name}", amount / MILLI, labels) for name, amount in amounts.items() if amount is not None)
 
 
 def _longest_wait_s(state: State, leaf: Queue, now_ms: int) -> float:

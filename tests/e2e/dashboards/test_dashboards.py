@@ -115,6 +115,9 @@ def shows_the_demo_load(demo):
         and panel(demo, "Borrowed") == {"": sum(borrowed.values())}
         and next(iter(panel(demo, "What is idle?").items()), None) == ("demo-archive", pytest.approx(8 * 0.97))
         and panel(demo, "GPUs").get("on ready nodes") == 64
+        and panel(demo, "Who holds the GPUs?").items() >= {"ann": 40, "bob": 8}.items()
+        and panel(demo, "Whose jobs wait?").get("eve") == 1
+        and panel(demo, "GPUs by class").get("h100 on ready nodes") == 32
         and panel(demo, "Nodes").get("ready") == 8
         and set(panel(demo, "Leaders").values()) == {1}
     )
