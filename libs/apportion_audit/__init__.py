@@ -15,6 +15,7 @@ Every input becomes a `Survey`, which has what is known of the cluster. Everythi
     verdict      What `--fail-on` concludes.
     overview     The figures of each queue and shard, which are also what `apportion top` shows.
     fairness     What one queue deserves, is starved of, has borrowed and leaves unused.
+    demand       What waits for GPUs, by class, and within the users' caps.
     fair_shares  Fair shares for an input that has no jobs or nodes.
     tree         A shard's queues as a tree.
     survey       The input's types.

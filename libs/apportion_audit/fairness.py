@@ -1,5 +1,7 @@
 """How one queue stands against its quota and its fair share. Each result is None if the input does not show it."""
 
+from collections.abc import Iterable
+
 from apportion.amounts import MILLI
 from apportion_audit.survey import QueueInfo
 
@@ -52,6 +54,16 @@ def mean_allocated(it: QueueInfo) -> float | None:
 
 def unused_quota(it: QueueInfo) -> int | None:
     return 0 if it.quota is None else _excess(it.quota, peak_requested(it))
+
+
+def equal_part(total: int, demands: Iterable[int]) -> int:
+    """The most that anyone gets if the total is divided equally, and nobody gets more than their demand."""
+    ascending = sorted(demands)
+    for served, demand in enumerate(ascending):
+        if demand * (len(ascending) - served) >= total:
+            return total // (len(ascending) - served)
+        total -= demand
+    return ascending[-1]
 
 
 def _excess(amount: int | None, bound: int | None) -> int | None:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 from apportion.amounts import GPU, MILLI, plain
 from apportion_audit import fairness
 from apportion_audit.fair_shares import fill_in_shares
-from apportion_audit.report import QueueRow, Report, ShardRow, WindowView
-from apportion_audit.survey import QueueInfo, Survey
+from apportion_audit.report import ClassRow, ClassSize, QueueRow, Report, ShardRow, WindowView
+from apportion_audit.survey import ClassInfo, QueueInfo, Survey
 from apportion_audit.tree import QueueTree, shard_trees
 from apportion_audit.wording import figure
 
@@ -35,7 +36,8 @@ def overview(survey: Survey) -> Report:
     shards = shard_trees(survey.queues)
     for tree in shards:
         fill_in_shares(survey, tree)
-    rows = [_shard_rows(survey, tree) for tree in shards]
+    classes = class_rows(survey)
+    rows = [_shard_rows(survey, tree, classes) for tree in shards]
     return Report(
         source=survey.source,
         at=survey.at,
@@ -47,7 +49,29 @@ def overview(survey: Survey) -> Report:
     )
 
 
-def _shard_rows(survey: Survey, tree: QueueTree) -> tuple[ShardRow, list[QueueRow]]:
+def class_rows(survey: Survey) -> dict[str, dict[str, ClassRow]]:
+    """By queue, and then by class. It has every queue."""
+    rows: dict[str, dict[str, ClassRow]] = {it.name: {} for it in survey.queues}
+    for name, part in sorted(survey.classes.items()):
+        for it in part.queues:
+            rows[it.name][name] = ClassRow(**_figures(it))
+    return rows
+
+
+def _figures(it: QueueInfo) -> dict[str, Any]:
+    amounts = {"quota": it.quota, "limit": it.limit, "allocated": it.allocated, "requested": it.requested}
+    amounts |= {"fair_share": it.fair_share, "starved": fairness.starved(it), "borrowed": fairness.borrowed(it)}
+    return {name: figure(amount) for name, amount in (amounts | {"unused_quota": fairness.unused_quota(it)}).items()}
+
+
+def _class_size(part: ClassInfo, shard: str) -> ClassSize:
+    allocated = sum(it.allocated or 0 for it in part.queues if it.shard == shard and it.parent is None)
+    return ClassSize(gpus=plain(GPU, part.gpus[shard]), allocated=plain(GPU, allocated))
+
+
+def _shard_rows(
+    survey: Survey, tree: QueueTree, classes: dict[str, dict[str, ClassRow]]
+) -> tuple[ShardRow, list[QueueRow]]:
     totals = defaultdict[str | None, _SubtreeTotals](_SubtreeTotals)
     for each in survey.evictions:
         if each.queue:
@@ -65,11 +89,16 @@ def _shard_rows(survey: Survey, tree: QueueTree) -> tuple[ShardRow, list[QueueRo
         gpus=figure(survey.gpus.get(tree.shard)),
         allocated=figure(sum(filter(None, allocated))) if survey.has_tree and None not in allocated else None,
         measured=plain(GPU, totals[None].measured),
+        gpu_classes={
+            name: _class_size(it, tree.shard) for name, it in sorted(survey.classes.items()) if tree.shard in it.gpus
+        },
     )
-    return shard, [_queue_row(it, tree.depth[it.name], totals[it.name], not survey.is_kai) for it in tree.order]
+    return shard, [_queue_row(survey, it, tree.depth[it.name], totals[it.name], classes[it.name]) for it in tree.order]
 
 
-def _queue_row(it: QueueInfo, depth: int, totals: _SubtreeTotals, knows_losses: bool) -> QueueRow:
+def _queue_row(
+    survey: Survey, it: QueueInfo, depth: int, totals: _SubtreeTotals, classes: dict[str, ClassRow]
+) -> QueueRow:
     utilisation = totals.busy / totals.weight if totals.weight else None
     hours = None
     if window := it.window:
@@ -79,7 +108,7 @@ def _queue_row(it: QueueInfo, depth: int, totals: _SubtreeTotals, knows_losses: 
             borrowed=_rounded(window.borrowed),
             measured=round(totals.hours, 6),
             idle=None if utilisation is None else round(totals.hours * (1 - utilisation), 6),
-            lost=round(totals.lost, 6) if knows_losses else None,
+            lost=None if survey.is_kai else round(totals.lost, 6),
         )
     return QueueRow(
         name=it.name,
@@ -87,21 +116,17 @@ def _queue_row(it: QueueInfo, depth: int, totals: _SubtreeTotals, knows_losses: 
         parent=it.parent,
         shard=it.shard,
         depth=depth,
-        quota=figure(it.quota),
-        limit=figure(it.limit),
-        allocated=figure(it.allocated),
-        requested=figure(it.requested),
-        fair_share=figure(it.fair_share),
-        starved=figure(fairness.starved(it)),
+        **_figures(it),
         below_fair_share=figure(fairness.below_fair_share(it)),
-        borrowed=figure(fairness.borrowed(it)),
         over_fair_share=figure(fairness.over_fair_share(it)),
-        unused_quota=figure(fairness.unused_quota(it)),
         usage=_rounded(utilisation),
         measured=plain(GPU, totals.measured),
         mean_allocated=_rounded(fairness.mean_allocated(it)),
         peak_requested=figure(window.peak_requested) if window else None,
         gpu_hours=hours,
+        capped=plain(GPU, it.capped),
+        gpu_classes=classes,
+        users=[] if survey.is_kai else it.users,
     )
 
 

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from math import floor
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from apportion.model import Output
-from apportion.views import ReservationState
+from apportion.views import ReservationState, UserView
 
 Gpus = int | float
 BlockerKind = Literal[
@@ -27,6 +28,7 @@ BlockerKind = Literal[
     "reservation",
     "failing",
     "knownEnds",
+    "classQuota",
 ]
 CauseKind = Literal["capacity", "parentQuota", "parentLimit", "unlimitedQuota", "reservation", "fit", "unknown"]
 
@@ -62,7 +64,7 @@ class Blocker(Output):
 
 
 class Pair(Finding):
-    """`reclaimable` is null where no dry run was made."""
+    """`reclaimable` is null where no dry run was made. `gpu_class` is null unless the quotas are those of a class."""
 
     label = "Fairness violation"
 
@@ -72,6 +74,7 @@ class Pair(Finding):
     reclaimable: Gpus | None
     victims: list[Victim]
     blockers: list[Blocker]
+    gpu_class: str | None = None
 
 
 class Unpaired(Finding):
@@ -84,6 +87,26 @@ class Unpaired(Finding):
     obtainable: Gpus | None
     kind: CauseKind
     cause: str
+    gpu_class: str | None = None
+
+
+class Holder(Output):
+    user: str
+    gpus: Gpus
+
+
+class StarvedUser(Finding):
+    """`holders` are the first few teammates who hold more than `equal_part`. A file has no `waited_seconds`."""
+
+    label = "Starved user"
+
+    queue: str
+    user: str
+    job: str
+    allocated: Gpus
+    equal_part: Gpus
+    waited_seconds: float | None
+    holders: list[Holder]
 
 
 class Idle(Finding):
@@ -96,11 +119,25 @@ class Idle(Finding):
     recoverable: int
 
 
+class IdleJob(Finding):
+    """`usage` is the mean since it started. `age_seconds` is null if a file does not give it."""
+
+    label = "Idle job"
+
+    job: str
+    queue: str
+    user: str
+    gpus: Gpus
+    usage: float
+    age_seconds: float | None
+
+
 class Unused(Finding):
     label = "Unused quota"
 
     queue: str
     gpus: Gpus
+    gpu_class: str | None = None
 
 
 class Starvation(Finding):
@@ -144,7 +181,22 @@ class WindowView(Output):
     lost: float | None
 
 
+class ClassRow(Output):
+    """A queue's GPUs of one class. A job that accepts several classes counts in the `requested` of each."""
+
+    quota: Gpus | None
+    limit: Gpus | None
+    allocated: Gpus | None
+    requested: Gpus | None
+    fair_share: Gpus | None
+    starved: Gpus | None
+    borrowed: Gpus | None
+    unused_quota: Gpus | None
+
+
 class QueueRow(Output):
+    """`capped` is what waits beyond the caps of `perUser`, and is no part of `requested`. Only a leaf has `users`."""
+
     name: str
     display_name: str | None
     parent: str | None
@@ -165,6 +217,14 @@ class QueueRow(Output):
     mean_allocated: float | None
     peak_requested: Gpus | None
     gpu_hours: WindowView | None
+    capped: Gpus = 0
+    gpu_classes: dict[str, ClassRow] = Field(default_factory=dict)
+    users: list[UserView] = Field(default_factory=list)
+
+
+class ClassSize(Output):
+    gpus: Gpus
+    allocated: Gpus
 
 
 class ShardRow(Output):
@@ -174,6 +234,7 @@ class ShardRow(Output):
     gpus: Gpus | None
     allocated: Gpus | None
     measured: Gpus
+    gpu_classes: dict[str, ClassSize] = Field(default_factory=dict)
 
 
 class Series(Output):
@@ -200,6 +261,8 @@ class Report(Output):
     starvation: list[Starvation] = Field(default_factory=list)
     activity: list[Activity] = Field(default_factory=list)
     reservations: list[Reserved] = Field(default_factory=list)
+    starved_users: list[StarvedUser] = Field(default_factory=list)
+    idle_jobs: list[IdleJob] = Field(default_factory=list)
     unknown: list[str]
     shards: list[ShardRow]
     queues: list[QueueRow]
@@ -215,10 +278,17 @@ class Report(Output):
         return below[None]
 
     @property
+    def recoverable_gpus(self) -> int:
+        """From the idle queues, and from the idle jobs of the others."""
+        queues = {it.queue: it.recoverable for it in self.idle}
+        of_jobs = sum(it.gpus * (1 - it.usage) for it in self.idle_jobs if it.queue not in queues)
+        return sum(queues.values()) + floor(round(of_jobs, 6))
+
+    @property
     def sections(self) -> list[Sequence[Finding]]:
         """The lists of findings that are not empty."""
         kinds: list[Sequence[Finding]] = [
-            *(self.pairs, self.unpaired, self.reservations, self.idle),
+            *(self.pairs, self.unpaired, self.starved_users, self.reservations, self.idle, self.idle_jobs),
             *(self.unused, self.starvation, self.activity),
         ]
         return [findings for findings in kinds if findings]

@@ -1,11 +1,13 @@
 """What is known of a cluster. Amounts are thousandths of a GPU, and None is unknown unless a comment says otherwise."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
+from apportion.callers import OWNER, Caller
 from apportion.cluster import DEFAULT_SHARD
+from apportion.views import UserView
 from apportion_audit.report import Series
 from apportion_engine import State
 
@@ -52,6 +54,29 @@ class QueueInfo:
     mean_allocated: float | None = None  # An estimate, for an input that has no `window`.
     utilisation: Utilisation | None = None
     window: WindowTotals | None = None
+    capped: int = 0  # What waits beyond the caps of `perUser`. It is no part of `requested`.
+    users: list[UserView] = field(default_factory=list)  # Only a leaf has any.
+
+
+@dataclass(slots=True)
+class ClassInfo:
+    """A GPU class for which some queue has terms, as if its nodes were a cluster of their own."""
+
+    queues: list[QueueInfo] = field(default_factory=list)
+    gpus: dict[str, int] = field(default_factory=dict)
+    on_unusable_nodes: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class JobUtilisation:
+    """A running job. `mean` is since it started, and a file need not give its age."""
+
+    job: str
+    queue: str
+    user: str
+    gpus: int
+    mean: float
+    age_ms: int | None
 
 
 @dataclass(slots=True)
@@ -102,3 +127,18 @@ class Survey:
     history: list[Series] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)  # Notes on what the input lacks, and how to add it.
     gaps: list[Gap] = field(default_factory=list)
+    jobs: list[JobUtilisation] = field(default_factory=list)  # Those whose GPUs are measured.
+    classes: dict[str, ClassInfo] = field(default_factory=dict)
+    gpu_class: str | None = None  # Only `in_class` sets it.
+    reader: Caller = OWNER  # Who asks. Whoever has a file can change all of it.
+
+    def in_class(self, name: str | None) -> "Survey":
+        """With the queues' figures, and the shards' sizes, in that class. With None it is the survey itself."""
+        if name is None:
+            return self
+        it = self.classes[name]
+        return replace(self, queues=it.queues, gpus=it.gpus, on_unusable_nodes=it.on_unusable_nodes, gpu_class=name)
+
+    @property
+    def is_for_an_admin(self) -> bool:
+        return self.reader.role == "admin"

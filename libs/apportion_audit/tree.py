@@ -7,10 +7,13 @@ from apportion_audit.survey import QueueInfo
 
 
 class QueueTree:
-    """`children[None]` are the top-level queues. `order` lists all queues depth first."""
+    """`children[None]` are the top-level queues. `order` lists all queues depth first.
 
-    def __init__(self, shard: str, queues: Iterable[QueueInfo]) -> None:
-        self.shard = shard
+    With a `gpu_class`, the queues' figures are those in that class.
+    """
+
+    def __init__(self, shard: str, queues: Iterable[QueueInfo], gpu_class: str | None = None) -> None:
+        self.shard, self.gpu_class = shard, gpu_class
         self.by_name = {queue.name: queue for queue in queues}
         self.children: defaultdict[str | None, list[QueueInfo]] = defaultdict(list)
         for queue in self.by_name.values():
@@ -41,8 +44,8 @@ class QueueTree:
         return dict(sorted(own.items(), key=lambda item: (-item[1], item[0])))
 
 
-def shard_trees(queues: Iterable[QueueInfo]) -> list[QueueTree]:
+def shard_trees(queues: Iterable[QueueInfo], gpu_class: str | None = None) -> list[QueueTree]:
     by_shard = defaultdict(list)
     for queue in queues:
         by_shard[queue.shard].append(queue)
-    return [QueueTree(shard, there) for shard, there in by_shard.items()]
+    return [QueueTree(shard, there, gpu_class) for shard, there in by_shard.items()]

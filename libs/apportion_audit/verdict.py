@@ -22,7 +22,7 @@ def _obstacle(report: Report, name: str) -> str | None:
         return "there are no queues"
     if all(it.allocated is None for it in rows):
         return "the input does not show how many GPUs the queues use; export them with their status"
-    if name == "idle":
+    if name in ("idle", "idle_jobs"):
         is_unmeasured = any(it.allocated for it in rows) and not any(it.measured for it in rows)
         return "the utilisation of no GPU is known" if is_unmeasured else None
     if name == "pairs" and all(it.allocated is None for it in report.shards):

@@ -22,8 +22,13 @@ def number(milli: float | None) -> str:
     return "?" if milli is None else f"{milli / MILLI:,.3f}".rstrip("0").rstrip(".")
 
 
-def gpus(milli: float | None) -> str:
-    return f"{number(milli)} GPU{'' if milli == MILLI else 's'}"
+def gpus(milli: float | None, gpu_class: str | None = None) -> str:
+    return f"{number(milli)} {in_class('GPU', gpu_class)}{'' if milli == MILLI else 's'}"
+
+
+def in_class(noun: str, gpu_class: str | None) -> str:
+    """Such as "h100 quota"."""
+    return f"{gpu_class} {noun}" if gpu_class else noun
 
 
 def figure(milli: int | None) -> int | float | None:

@@ -37,19 +37,23 @@ from apportion_engine.model.entities import LONG_AGO_MS, NEVER, Allocation, Job,
 from apportion_engine.model.job_table import as_added
 from apportion_engine.model.layout import Fit
 from apportion_engine.model.life_cycle import JobProgress, allocation_state, job_state
-from apportion_engine.model.queues import FACTOR_ONE, Queue, Shares, Tree
+from apportion_engine.model.queues import FACTOR_ONE, Queue, Shares, Tree, UserCap
 from apportion_engine.model.requests import with_exact_share
 from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
+from apportion_engine.model.turns import turn_of_job, turn_of_user
+from apportion_engine.model.users import RUNNING
 from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
 from apportion_engine.offline.planning import plan, settle
+from apportion_engine.policy.admission import counted_by_cap, is_capped
 from apportion_engine.records import changes, translate
 from apportion_engine.records.changes import Change
 from apportion_engine.records.decisions import Decision, Placement, Victim
 from apportion_engine.records.job_batch import JobBatch
 from apportion_engine.records.job_record import JOB_RECORD_VERSION, JobRecord
 from apportion_engine.records.values import (
+    CLASS_LABEL,
     WEIGHT_ONE,
     AllocatedResources,
     Hardware,
@@ -68,11 +72,13 @@ from apportion_engine.warming import warm_up, warm_up_preemption
 from apportion_engine.what_if import WhatIf
 
 __all__ = [
+    "CLASS_LABEL",
     "FACTOR_ONE",
     "GPU_COLUMN",
     "JOB_RECORD_VERSION",
     "LONG_AGO_MS",
     "NEVER",
+    "RUNNING",
     "UNBOUNDED",
     "WEIGHT_ONE",
     "AllocatedResources",
@@ -104,16 +110,19 @@ __all__ = [
     "Shares",
     "State",
     "Tree",
+    "UserCap",
     "Victim",
     "WhatIf",
     "access_of",
     "allocation_state",
     "as_added",
     "changes",
+    "counted_by_cap",
     "describe_backend",
     "divide_gpus",
     "gpu_problem",
     "gpu_seconds",
+    "is_capped",
     "is_for",
     "job_state",
     "load",
@@ -125,6 +134,8 @@ __all__ = [
     "snapshot",
     "trace_division",
     "translate",
+    "turn_of_job",
+    "turn_of_user",
     "views",
     "warm_up",
     "warm_up_preemption",

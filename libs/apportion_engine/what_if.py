@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, Self
 from apportion_engine.actions.backfill import backfill, lend
 from apportion_engine.actions.evict import decide_for, reclaim_between
 from apportion_engine.applier.stops import on_reserved_nodes
+from apportion_engine.fairshare import compute_shares
 from apportion_engine.model.columns import UNBOUNDED, plus, within
 from apportion_engine.model.entities import LONG_AGO_MS, Job
 from apportion_engine.model.queues import Queue
@@ -68,6 +69,8 @@ class WhatIf:
             self._scheduler.place(self._session, UNBOUNDED)
             if not list(self._scheduler.make_room(self._session)):
                 break
+            if self.state.classes:  # A victim that accepts several classes now waits in each, which changes the shares.
+                self._session._shares = compute_shares(self.state)
 
     def reclaim_between(self, waiting: Collection[Queue], running: Collection[Queue]) -> Iterator[Decision]:
         """Reclaim only for the jobs of some leaves, and only from others, one decision at a time."""
@@ -104,31 +107,34 @@ class WhatIf:
             job.waiting_since_ms = since_ms
             session.roll_back(savepoint)
 
-    def obstacle(self, job: Job) -> Obstacle | None:
-        """What keeps the job from reclaiming, whatever other queues run."""
+    def obstacle(self, job: Job, gpu_class: str | None = None) -> Obstacle | None:
+        """What keeps the job from reclaiming, whatever other queues run: in that class, or else anywhere."""
+        session = self._session
         if not self._could_ever_fit(job):
             return "tooLarge"
-        if exceeded_at_least(job, self._session.layout.fit(job.shape)) or exceeded_in_every_class(self._session, job):
+        if exceeded_at_least(job, session.layout.fit(job.shape), gpu_class) or exceeded_in_every_class(session, job):
             return "bounds"
-        if keeps_failing(self._session, job):
+        if keeps_failing(session, job):
             return "failing"
-        return None if self._in_any_claim(job, partial(stays_in_fair_share, self._session, job)) else "fairShare"
+        return None if self._in_any_claim(job, gpu_class, partial(stays_in_fair_share, session, job)) else "fairShare"
 
-    def may_reclaim_from(self, job: Job, queue: Queue) -> bool:
-        return self._in_any_claim(job, lambda: Preemptor(self._session, job, "reclaim", queue.leaves()).victim_leaves())
+    def may_reclaim_from(self, job: Job, queue: Queue, gpu_class: str | None) -> bool:
+        preemptor = partial(Preemptor, self._session, job, "reclaim", queue.leaves())
+        return self._in_any_claim(job, gpu_class, lambda: preemptor().victim_leaves())
 
     def is_outranked(self, ours: Queue, theirs: Queue) -> bool:
         """Whether their subtree comes before ours however much it uses, so that ours can take nothing from it."""
         return outranks(self.state.settings.in_quota_reclaim, theirs, theirs, ours, stays_in_quota=lambda _: False)
 
-    def fits_in_total_without(self, job: Job, queue: Queue) -> bool:
-        """Whether the shard would have enough for the job, on all nodes together, if that queue ran nothing."""
-        layout = self._session.layout
-        others = [self.state.tree.allocated(column) - own for column, own in enumerate(queue.allocated)]
-        return within(plus(others, layout.estimate(job)), layout.capacity)
+    def fits_in_total_without(self, job: Job, queue: Queue, gpu_class: str | None) -> bool:
+        """Whether all nodes of the shard, or of the class, together would have enough if that queue ran nothing."""
+        layout, classes = self._session.layout, self.state.classes
+        tree = classes.trees[gpu_class] if gpu_class else self.state.tree
+        others = [tree.allocated(column) - own for column, own in enumerate(queue.in_class(gpu_class).allocated)]
+        return within(plus(others, layout.estimate(job)), classes.capacity[gpu_class] if gpu_class else layout.capacity)
 
-    def _in_any_claim(self, job: Job, test: Callable[[], object]) -> bool:
-        return any(self._session.in_each(claims_of(self._session, job), test))
+    def _in_any_claim(self, job: Job, gpu_class: str | None, test: Callable[[], object]) -> bool:
+        return any(self._session.in_each((gpu_class,) if gpu_class else claims_of(self._session, job), test))
 
     def _could_ever_fit(self, job: Job) -> bool:
         return self._session.layout.fit(job.shape).could_ever_fit(job.increment)

@@ -1,7 +1,9 @@
 """The audit as tools for AI agents. The source is fixed at the start, so a caller chooses no file and no address."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from heapq import nsmallest
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,9 +12,12 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
+from apportion.client import Client
 from apportion.durations import parse_duration
 from apportion.errors import ApportionError, NotFoundError, did_you_mean
+from apportion.messages import Usage, UsageKey
 from apportion.model import Output
+from apportion.words import some
 from apportion_audit.audit import audit as run_audit
 from apportion_audit.explain.job import JobExplanation
 from apportion_audit.explain.queue import QueueExplanation
@@ -21,6 +26,7 @@ from apportion_audit.gaps import Gaps
 from apportion_audit.overview import overview
 from apportion_audit.report import QueueRow, Report
 from apportion_audit.sources.source import Source
+from apportion_reports.audit import layout
 from apportion_reports.audit.text import notable
 
 _INSTRUCTIONS = (
@@ -29,7 +35,8 @@ _INSTRUCTIONS = (
     "`notModelled` lists what may change the answer beside it: pass it on with that answer."
 )
 _READ_ONLY = ToolAnnotations(read_only_hint=True, idempotent_hint=True, open_world_hint=False)
-_LISTS = ("pairs", "unpaired", "idle", "unused", "starvation", "activity", "reservations")
+_LISTS = ("pairs", "unpaired", "idle", "unused", "starvation", "activity", "reservations", "starved_users", "idle_jobs")
+_MAX_USERS = 10  # Of each queue in a list.
 _MaxEntries = Annotated[int, Field(ge=1, le=10_000, description="The most entries in each list.")]
 
 
@@ -37,6 +44,7 @@ class Queues(Output):
     queues: list[QueueRow]
     left_out: int
     not_modelled: list[str]
+    unknown: list[str]
 
 
 def serve(source: Source) -> None:
@@ -44,9 +52,10 @@ def serve(source: Source) -> None:
 
     @server.tool(annotations=_READ_ONLY)
     def audit(window: str | None = None, most: _MaxEntries = 25) -> Report:
-        """Across all queues: who is starved, who borrows, what is idle, and what reclaim would return now.
+        """Which queues and users are starved, who borrows, which jobs are idle, and what reclaim would return now.
 
-        `window`, such as "7d", adds GPU hours over that time. For one queue's share, use explain_queue.
+        A finding with a `gpuClass` is about the quotas of that GPU model. `window`, such as "7d", adds GPU hours over
+        that time. For one queue's share, use explain_queue.
         """
         with _as_tool_errors():
             report = run_audit(source._replace(window=parse_duration(window) or None if window else None).survey())
@@ -56,34 +65,70 @@ def serve(source: Source) -> None:
             for name, kept in cut.items()
             if len(kept) < len(getattr(report, name))
         ]
-        return report.model_copy(update={**cut, "history": [], "unknown": report.unknown + notes})
+        queues = _with_few_users(notable(report.queues, most), notes)
+        return report.model_copy(update={**cut, "queues": queues, "history": [], "unknown": report.unknown + notes})
 
     @server.tool(annotations=_READ_ONLY)
     def list_queues(name: str | None = None, most: _MaxEntries = 100) -> Queues:
-        """What each queue uses and asks for now: all of them, or the one with this name and its children."""
+        """What each queue uses and asks for now, also by GPU class and by user: all queues, or one and its children."""
         with _as_tool_errors():
             rows = overview(survey := source.survey()).queues
             chosen = notable(rows, most) if name is None else [it for it in rows if name in (it.name, it.parent)]
             if name is not None and not chosen:
                 raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, (it.name for it in rows))}")
         gaps = Gaps(survey).of_figures(it.name for it in chosen)
-        if name is None:
-            return Queues(queues=chosen, left_out=len(rows) - len(chosen), not_modelled=gaps)
-        return Queues(queues=chosen[:most], left_out=len(chosen[most:]), not_modelled=gaps)
+        shown, total, notes = *((chosen, len(rows)) if name is None else (chosen[:most], len(chosen))), list[str]()
+        queues = _with_few_users(shown, notes)
+        return Queues(queues=queues, left_out=total - len(shown), not_modelled=gaps, unknown=notes)
 
     @server.tool(annotations=_READ_ONLY)
-    def explain_queue(name: str, resource: str = "gpu") -> QueueExplanation:
-        """How one queue's fair share is derived from quotas, weights, priorities and demand, step by step."""
+    def explain_queue(name: str, resource: str = "gpu", gpu_class: str | None = None) -> QueueExplanation:
+        """How one queue's fair share is derived, step by step, and what each of its users holds.
+
+        With `gpu_class`, such as "h100", it is the share of that GPU model.
+        """
         with _as_tool_errors():
-            return explain_fair_share(source.survey(), name, resource)
+            return explain_fair_share(source.survey(), name, resource, gpu_class)
 
     @server.tool(annotations=_READ_ONLY)
     def explain_job(name: str) -> JobExplanation:
-        """Why one job is pending or was stopped, and which changes would start it."""
+        """Why one job is pending or was stopped, whose turn it is, and which changes would start it."""
         with _as_tool_errors():
             return source.explain_job(name)
 
+    def usage(
+        by: tuple[UsageKey, ...] = ("user",),
+        since: str | None = None,
+        until: str | None = None,
+        user: str | None = None,
+        most: _MaxEntries = 100,
+    ) -> Usage:
+        """GPU hours, CPU hours, and hours lost and idle, by user, leaf queue or GPU class, the largest first.
+
+        The period includes `since` and not `until`, in UTC. For January 2027, give "2027-01-01" and "2027-02-01".
+        """
+
+        async def add_up() -> Usage:
+            async with Client.connect() as client:
+                return await client.usage(by, since=since, until=until, users=[user] if user else [])
+
+        with _as_tool_errors():
+            found = asyncio.run(add_up())
+        items = sorted(found.items, key=lambda it: -it.gpu_hours)
+        notes = [f"items lists {most} of {len(items)}; raise `most` for more."] * (most < len(items))
+        return found.model_copy(update={"items": items[:most], "warnings": found.warnings + notes})
+
+    if source.is_live:  # A file has no history.
+        server.tool(annotations=_READ_ONLY)(usage)
     server.run()
+
+
+def _with_few_users(rows: list[QueueRow], notes: list[str]) -> list[QueueRow]:
+    if crowded := [it.name for it in rows if it.users[_MAX_USERS:]]:
+        notes.append(
+            f"For {some(crowded)}, only the {_MAX_USERS} users who hold most are listed; explain_queue has all."
+        )
+    return [it.model_copy(update={"users": nsmallest(_MAX_USERS, it.users, layout.user_order)}) for it in rows]
 
 
 @contextmanager

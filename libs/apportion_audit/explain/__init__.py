@@ -1,6 +1,7 @@
 """`apportion explain`. Both explanations ask the engine, so they cannot drift from what it does.
 
 * `job` says why a job is pending or was stopped.
-* `remedies` tries the changes that might start it.
+* `remedies` says what would start it. `own_changes` and `admin_changes` have the candidates, and `trial` tries each.
+* `teammates` says whose turn it is, and which cap of `perUser` binds.
 * `queue` turns the engine's trace of a fair-share calculation into steps.
 """

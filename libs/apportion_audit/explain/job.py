@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
+from pydantic import Field
+
 from apportion.errors import NotFoundError, did_you_mean
 from apportion.model import Output
 from apportion.views import AllocationView, LiveJobView
 from apportion.words import counted, some
-from apportion_audit.explain.remedies import RemedyFinder
+from apportion_audit.explain.remedies import Remedy, RemedyFinder
+from apportion_audit.explain.teammates import whose_turn
 from apportion_audit.findings.dry_run import can_run_whole
 from apportion_audit.gaps import Gaps
 from apportion_audit.survey import Survey
@@ -18,6 +21,7 @@ from apportion_engine import (
     Mode,
     Outlook,
     PendingReasons,
+    Queue,
     Scheduler,
     State,
     WhatIf,
@@ -27,20 +31,36 @@ from apportion_engine import (
 )
 
 _MAX_STOPS = 3
+# By rule: the advice for the job's user, and for an admin.
 _HOW_TO_AVOID = {
-    "reclaim": "To avoid reclaim, keep its queue and the queues above it within quota, or make it non-preemptible.",
-    "inQuotaReclaim": "To avoid this, give its queue a floor or a higher priority, or make the job non-preemptible.",
-    "preempt": "To avoid preemption, give it a priority as high as that of the other jobs in its queue.",
-    "consolidate": "To avoid moves, lower maxMoveLoss, set a minRuntime on its queue, or make it non-preemptible.",
-    "reservation": "To stay off nodes that are about to be reserved, make it non-preemptible.",
-    "backfill": "It had been lent held room. To avoid that, give it a timeLimit, or make it non-preemptible.",
-    "brokenGang": "To keep it running when a replica is lost, lower its minReplicas.",
-    "drain": "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
+    "reclaim": ("To avoid reclaim, make it non-preemptible. It then starts only within the quotas.", ""),
+    "inQuotaReclaim": (
+        "To avoid this, make it non-preemptible.",
+        "To avoid this, give its queue a floor or a higher priority.",
+    ),
+    "preempt": (
+        "It made way for another job of its queue. Have it save checkpoints, so that it loses little by that.",
+        "To keep users from preempting each other, set a maxPriority on its queue.",
+    ),
+    "consolidate": (
+        "To avoid moves, make it non-preemptible.",
+        "To make moves rarer, lower maxMoveLoss, or set a minRuntime on its queue.",
+    ),
+    "reservation": ("To stay off nodes that are about to be reserved, make it non-preemptible.", ""),
+    "backfill": ("It had been lent held room. To avoid that, give it a timeLimit, or make it non-preemptible.", ""),
+    "brokenGang": ("To keep it running when a replica is lost, lower its minReplicas.", ""),
+    "drain": (
+        "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
+        "",
+    ),
 }
 
 
 class JobExplanation(Output):
-    """`stops` are its latest evictions, oldest first. Only a pending job has `jobs_ahead`."""
+    """`stops` are its latest evictions, oldest first. Only a pending job has `jobs_ahead`.
+
+    `remedies` are for the reader. Those that are also in `needs_admin` are given only to an admin, and for a file.
+    """
 
     name: str
     queue: str
@@ -50,6 +70,8 @@ class JobExplanation(Output):
     stops: list[str]
     remedies: list[str]
     not_modelled: list[str]
+    user: str | None = None
+    needs_admin: list[str] = Field(default_factory=list)
 
 
 def explain_job(
@@ -59,7 +81,8 @@ def explain_job(
     jobs = {job.name: (state, job) for state in survey.states.values() for job in state.jobs.values()}
     stopped = [it for it in history if it.rule or it.outcome in ("lost", "failed")]
     stops = list(dict.fromkeys(map(_describe_stop, stopped)))[-_MAX_STOPS:]
-    remedies = [_HOW_TO_AVOID[it.rule] for it in stopped[-1:] if it.rule]
+    own, for_admins = _HOW_TO_AVOID[rule] if stopped and (rule := stopped[-1].rule) else ("", "")
+    remedies, turns = [Remedy(own), Remedy(for_admins, needs_admin=True)], list[str]()
     outlook: Outlook | None = None
     gaps: list[str] = []
     if name in jobs and jobs[name][1].remaining:
@@ -73,11 +96,12 @@ def explain_job(
         if not (job.active or job in state.stopping) or job in state.nominated:
             outlook = PendingReasons(state, survey.now_ms).outlook(job)
         if job.increment and job not in state.stopping:
+            turns += () if job.active else whose_turn(state, job)
             finder = RemedyFinder(survey, state, job)
             if outlook and finder.starts_now and (outlook.start_ms or 0) > survey.now_ms:
                 outlook = outlook._replace(start_ms=None)  # That is when it would have room without making any.
             remedies = [*finder.remedies(is_certain=not gaps), *remedies]
-        status = " ".join([status, *(_describe_outlook(survey, outlook) if outlook else ())])
+        status = " ".join([status, *(_describe_outlook(survey, outlook) if outlook else ()), *turns])
     elif record:
         queue, status = (
             record.queue,
@@ -88,6 +112,8 @@ def explain_job(
     else:
         hint = did_you_mean(name, jobs) if survey.states else "; the input lists no jobs"
         raise NotFoundError(f"unknown job {name!r}{hint}")
+    remedies = [it for it in remedies if it.text and (survey.is_for_an_admin or not it.needs_admin)]
+    user = record.user if record else None if survey.is_kai else jobs[name][1].record.user
     start_ms, now = outlook.start_ms if outlook else None, survey.at or datetime.now(UTC)
     return JobExplanation(
         name=name,
@@ -96,8 +122,10 @@ def explain_job(
         expected_start=None if start_ms is None else now + timedelta(milliseconds=start_ms - survey.now_ms),
         jobs_ahead=outlook.jobs_ahead if outlook else None,
         stops=stops,
-        remedies=remedies,
+        remedies=[it.text for it in remedies],
         not_modelled=gaps,
+        user=user,
+        needs_admin=[it.text for it in remedies if it.needs_admin],
     )
 
 
@@ -157,12 +185,35 @@ def _what_can_stop_it(state: State, job: Job) -> str:
     if not job.record.preemptible:
         return "It is not preemptible, so no other job can evict it."
     by = " by subtrees of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
-    for bound in ("quota", "limit"):
-        if above := [queue.name for queue in job.queue.path if not within(queue.allocated, getattr(queue, bound))]:
+    path, classes = job.queue.path, {state.classes.of(it.node) for it in job.active.values() if it.footprint.gpu}
+    exposed = [it for it in path if not classes or not all(_is_protected(it, each) for each in classes)]
+    over_by_bound = {
+        **{f"{name} quota": [it.name for it in path if _borrows(it, name)] for name in sorted(filter(None, classes))},
+        **{
+            it: [each.name for each in exposed if not within(each.allocated, getattr(each, it))]
+            for it in ("quota", "limit")
+        },
+    }
+    for bound, above in over_by_bound.items():
+        if above:
             over = "are over their" if above[1:] else "is over its"
             return f"It can be reclaimed{by}, because {some(above)} {over} {bound}."
+    is_within = "Its queue is within its quota"
+    if not all(within(it.allocated, it.quota) for it in path):
+        is_within += f" of {some(sorted(filter(None, classes)))}, whatever else it has borrowed"
     shrinks = job.queue.shrinks_for_waiting and len(job.active) > job.min_remaining
     spare = " Its spare replicas also give way to the jobs that wait in its queue." * shrinks
     loss_ms = state.settings.max_move_loss_ms
     moves = f" It may be moved to another node{', within maxMoveLoss' * bool(loss_ms)}." * (loss_ms != 0)
-    return f"Its queue is within its quota, so only a higher priority can evict it.{spare}{moves}"
+    return f"{is_within}, so only a higher priority can evict it.{spare}{moves}"
+
+
+def _is_protected(queue: Queue, gpu_class: str | None) -> bool:
+    """Whether its quota of the class keeps its siblings from reclaiming there, even if it is over another quota."""
+    return gpu_class is not None and within((terms := queue.by_class[gpu_class]).allocated, terms.quota)
+
+
+def _borrows(queue: Queue, gpu_class: str) -> bool:
+    """Whether a sibling can reclaim in the class. One of the two must have terms for it."""
+    siblings = queue.by_class[gpu_class].parent.children
+    return len(siblings) > 1 and any(it.has_terms for it in siblings) and not _is_protected(queue, gpu_class)

@@ -10,5 +10,6 @@ These modules then write the findings:
     violations   A starved queue with a borrower.
     causes       A starved queue without one.
     reservations Each reservation. It also tells the stages above which GPUs are out of a starved queue's reach.
-    waste        Idle GPUs, unused quota, past starvation and evictions.
+    users        A user who is starved within a leaf.
+    waste        Idle GPUs and jobs, unused quota, past starvation and evictions.
 """

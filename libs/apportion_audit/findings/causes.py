@@ -1,17 +1,19 @@
 """The findings about starved queues that have no borrower."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from apportion.amounts import GPU, plain
 from apportion.words import some
 from apportion_audit import fairness
+from apportion_audit.demand import waiting_groups
+from apportion_audit.findings.pairing import Shortfall
 from apportion_audit.findings.reservations import ClosedNodes
 from apportion_audit.findings.violations import no_action_needed, usage_against_deserved
 from apportion_audit.report import CauseKind, Unpaired
 from apportion_audit.survey import QueueInfo, Survey
 from apportion_audit.tree import QueueTree
-from apportion_audit.wording import figure, gpus, number, purpose, share_by_weight, time_to
+from apportion_audit.wording import figure, gpus, in_class, number, purpose, share_by_weight, time_to
 from apportion_engine import PendingReasons
 
 _MAX_PENDING_REASONS = 25
@@ -20,7 +22,8 @@ _Cause = tuple[CauseKind, str, str]  # The kind, its wording, and the suggestion
 
 class Causes:
     def __init__(self, survey: Survey, tree: QueueTree) -> None:
-        self._survey, self._tree = survey, tree
+        survey = survey.in_class(tree.gpu_class)
+        self._survey, self._tree, self._class = survey, tree, tree.gpu_class
         self._state, self._capacity = survey.states.get(tree.shard), survey.gpus.get(tree.shard)
         self._closed_nodes = ClosedNodes(self._state, tree, survey.now_ms) if self._state else None
         allocated = sum(top.allocated or 0 for top in tree.children[None])
@@ -34,14 +37,16 @@ class Causes:
             for parent, children in tree.children.items()
         }
 
-    def findings(self, unpaired: Mapping[str, int], obtainable: Mapping[str, int]) -> Iterator[Unpaired]:
-        for rank, (name, short) in enumerate(unpaired.items()):
-            info, given = self._tree.by_name[name], obtainable.get(name)
+    def findings(self, shortfalls: Sequence[Shortfall], obtainable: Mapping[Shortfall, int]) -> Iterator[Unpaired]:
+        """For those of the tree's class."""
+        for rank, it in enumerate(it for it in shortfalls if it.gpu_class == self._class):
+            name, short, info, given = it.queue, it.gpus, self._tree.by_name[it.queue], obtainable.get(it)
             kind, cause, suggestion = self._cause(info, short)
             reasons = self._first_reason(name) if rank < _MAX_PENDING_REASONS and given != short else []
             yield Unpaired(
                 shard=info.shard,
-                message=f"{name} is starved of {gpus(short)}: {cause}. {usage_against_deserved(info)}.",
+                message=f"{name} is starved of {gpus(short, self._class)}: {cause}. "
+                f"{usage_against_deserved(info, self._class)}.",
                 details=[f"The scheduler can give it {gpus(given)} now."] * bool(given) + reasons,
                 suggestion=no_action_needed(self._survey) if given == short else suggestion,
                 queue=name,
@@ -49,6 +54,7 @@ class Causes:
                 obtainable=figure(given),
                 kind=kind,
                 cause=cause,
+                gpu_class=self._class,
             )
 
     def _cause(self, it: QueueInfo, short: int) -> _Cause:
@@ -56,15 +62,14 @@ class Causes:
         if not self._survey.has_tree:
             return "unknown", "the cause is unknown without the Queue objects", "Add the Queue objects with --from."
         ancestors, capacity = list(self._tree.ancestors(it)), self._capacity
-        path = [it, *ancestors]
+        path, limit, quota = [it, *ancestors], in_class("limit", self._class), in_class("quota", self._class)
         for height, above in enumerate(ancestors, 1):
             if above.limit is not None and (above.allocated or 0) + short > above.limit:
                 if self._quotas_fit(above.name, above.limit) and (unlimited := self._unlimited_rival(path[:height])):
                     return unlimited
-                cause = (
-                    f"the limit of {above.name} is too low ({number(above.allocated)} of {number(above.limit)} in use)"
-                )
-                return "parentLimit", cause, f"Raise the limit of {above.name}, or lower the quotas below it."
+                cause = f"the {limit} of {above.name} is too low "
+                cause += f"({number(above.allocated)} of {number(above.limit)} in use)"
+                return "parentLimit", cause, f"Raise the {limit} of {above.name}, or lower the quotas below it."
         if reserved := self._reserved(it, short):
             return reserved
         if capacity is None or capacity - self._allocated < short:
@@ -72,9 +77,9 @@ class Causes:
                 if above.quota is not None and (deserved := self._deserved_by_children[above.name]) > above.quota:
                     if self._quotas_fit(above.name, above.quota):
                         return self._unlimited_rival(path[:height]) or self._unlimited_children(above)
-                    cause = f"the quota of {above.name} is too low (its children deserve {number(deserved)}, "
+                    cause = f"the {quota} of {above.name} is too low (its children deserve {number(deserved)}, "
                     cause += f"and it has {number(above.quota)})"
-                    return "parentQuota", cause, f"Raise the quota of {above.name}, or lower the quotas below it."
+                    return "parentQuota", cause, f"Raise the {quota} of {above.name}, or lower the quotas below it."
             would_be_fair = capacity is not None and self._quotas_fit(None, capacity)
             if unlimited := self._unlimited_rival(path, at_least=1 if would_be_fair else short):
                 return unlimited
@@ -82,10 +87,12 @@ class Causes:
                 cause = "either the shard is too small, or its jobs do not fit"
                 return "unknown", cause, "Give the number of GPUs with --gpus, or add a snapshot."
             if (deserved := self._deserved_by_children[None]) > capacity:
-                cause = f"the shard is too small (it has {gpus(capacity)}, and its queues deserve {number(deserved)})"
+                cause = f"the shard is too small (it has {gpus(capacity, self._class)}, "
+                cause += f"and its queues deserve {number(deserved)})"
                 return "capacity", cause, self._capacity_suggestion()
         free = max(capacity - self._allocated, 0)
-        cause = f"its jobs have not started, with {gpus(free)} free" if free else "no GPU is free"
+        cause = f"its jobs have not started, with {gpus(free, self._class)} free"
+        cause = cause if free else f"no {in_class('GPU', self._class)} is free"
         how = "Use `apportion explain job`" if self._state else "Add KAI's snapshot, or read its pods' events,"
         return "fit", cause, f"{how} to see why its jobs are pending."
 
@@ -134,9 +141,8 @@ class Causes:
         """The pending reason of the queue's first job that asks for GPUs, if the jobs are known."""
         if not (state := self._state):
             return []
-        first_jobs = (job for leaf in state.tree.by_name[name].leaves() for job, _ in state.first_pending_jobs(leaf))
-        with_gpus = (job for job in first_jobs if GPU in state.layout.fit(job.shape).estimate_by_name)
-        jobs = sorted(with_gpus, key=lambda job: job.rank)[:1]
+        groups = waiting_groups(state, state.tree.by_name[name], self._class)
+        jobs = sorted((it.job for it in groups if it.gpus), key=lambda job: job.rank)[:1]
         return [f"Job {job.name} is pending: {self._reasons.of(job)}." for job in jobs]
 
     @cached_property

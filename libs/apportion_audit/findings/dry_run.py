@@ -12,14 +12,14 @@ tried, one at a time. The same rules decide, but in the real cluster other queue
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 from apportion.amounts import MILLI
 from apportion_audit.findings.attribution import Baseline, VictimLoss
 from apportion_audit.findings.blockers import BlockedGpus, BlockerFinder
-from apportion_audit.findings.pairing import Match
+from apportion_audit.findings.pairing import Match, Shortfall
 from apportion_audit.min_runtimes import possible_ends_ms
 from apportion_engine import Allocation, State, WhatIf
 
@@ -41,7 +41,7 @@ class DryRun(NamedTuple):
     """`unpaired` is what each starved queue without a borrower got. What was not tried is left out of both."""
 
     pairs: dict[Match, PairRun]
-    unpaired: dict[str, int]
+    unpaired: dict[Shortfall, int]
 
 
 def can_run_whole(state: State, starved_gpus: int) -> bool:
@@ -49,7 +49,7 @@ def can_run_whole(state: State, starved_gpus: int) -> bool:
     return steps * (len(state.allocations) + 2 * len(state.backlog.running)) <= _MAX_WORK_FOR_A_WHOLE_RUN
 
 
-def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int], now_ms: int, whole: bool) -> DryRun:
+def dry_run(state: State, matches: Sequence[Match], unpaired: Sequence[Shortfall], now_ms: int, whole: bool) -> DryRun:
     """The state is left as it was."""
     tried = matches if whole else _within_budget(state, matches)
     baseline, due = Baseline(state), Counter({match: match.gpus for match in tried})
@@ -59,8 +59,8 @@ def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int],
             return what_if.run_shard() if whole else _run_pairs(what_if, due)
 
         run()
-        now = last = baseline.attribute(tried)
-        victims, given = baseline.victims(now.returned), now.gains_of(unpaired if whole else {})
+        now = last = baseline.attribute(tried, unpaired if whole else ())
+        victims = baseline.victims(now.returned)
         blockers, until_ms = BlockerFinder(what_if, baseline, now_ms), dict[Match, int]()
         soon = {it: blockers.awaiting_ends(it, it.gpus - now.covered(it)) for it in tried}
         possible_victims = (
@@ -80,7 +80,7 @@ def dry_run(state: State, matches: Sequence[Match], unpaired: Mapping[str, int],
             blocked += [BlockedGpus("knownEnds", soon[it])]
             blocked += blockers.of(it, it.gpus - now.covered(it) - soon[it] - later, last)
             pairs[it] = PairRun(now.returned[it], victims[it], [each for each in blocked if each.gpus], not whole)
-    return DryRun(pairs, given)
+    return DryRun(pairs, now.obtained)
 
 
 def runtime_ends_ms(state: State, allocations: Iterable[Allocation], now_ms: int) -> list[int]:
@@ -105,9 +105,9 @@ def _run_pairs(what_if: WhatIf, due: Counter[Match]) -> None:
     """Reclaim for each pair by itself, and subtract what it gets from `due`."""
     queues = what_if.state.tree.by_name
     for match in +due:
-        starved = queues[match.starved]
+        leaves, starved = queues[match.starved].leaves(), queues[match.starved].in_class(match.gpu_class)
         goal = starved.gpus_in_use + due[match]
-        for _ in islice(what_if.reclaim_between(starved.leaves(), queues[match.borrower].leaves()), due[match]):
+        for _ in islice(what_if.reclaim_between(leaves, queues[match.borrower].leaves()), due[match]):
             if starved.gpus_in_use >= goal:
                 break
         due[match] = goal - starved.gpus_in_use

@@ -11,6 +11,7 @@ from functools import cache
 from apportion.amounts import GPU, plain
 from apportion.words import some
 from apportion_audit import fairness
+from apportion_audit.demand import accepts
 from apportion_audit.report import Reserved
 from apportion_audit.survey import Survey
 from apportion_audit.tree import QueueTree
@@ -67,7 +68,7 @@ def out_of_reach(state: State | None, tree: QueueTree) -> Counter[str]:
         allowed = {queue.name for leaf in starved if not leaf.children for queue in leaf.path}
         for reservation in (it for it in state.reservations.begun if allowed.isdisjoint(it.queues)):
             for each in (each for node in state.layout.reserved.nodes((reservation,)) for each in node.allocations):
-                if is_for(reservation, each.job.queue):
+                if is_for(reservation, each.job.queue) and tree.gpu_class in (None, each.node.gpu_class):
                     used.update({queue.name: each.footprint.gpu for queue in each.job.queue.path})
     return used
 
@@ -84,7 +85,7 @@ class ClosedNodes:
         state = self._state
         for leaf in state.tree.by_name[queue].leaves() if state.reservations.reservations else ():
             for job, _ in state.first_pending_jobs(leaf):
-                if found := self._keeping_off(job, short):
+                if accepts(job, self._tree.gpu_class) and (found := self._keeping_off(job, short)):
                     return found
         return []
 
@@ -99,7 +100,9 @@ class ClosedNodes:
     def _count_room(self, fit: Fit, closed: tuple[ReservationSpec, ...]) -> tuple[int, dict[ReservationSpec, int]]:
         """On the nodes that suit a shape: the free GPUs outside these reservations, and what each keeps from it."""
         layout, kept = self._state.layout, {}
-        suitable = {node for node in layout.nodes if fit.options_on(node)}
+        suitable = {
+            node for node in layout.nodes if self._tree.gpu_class in (None, node.gpu_class) and fit.options_on(node)
+        }
         for reservation in closed:
             nodes = suitable & layout.reserved.nodes((reservation,))
             there = (each for node in nodes for each in node.allocations)

@@ -11,7 +11,7 @@ from apportion_audit.min_runtimes import kai_min_runtimes
 from apportion_audit.report import Blocker, BlockerKind, Pair, Victim
 from apportion_audit.survey import QueueInfo, Survey
 from apportion_audit.tree import QueueTree
-from apportion_audit.wording import gpus, in_its_terms, number, until
+from apportion_audit.wording import gpus, in_class, in_its_terms, number, until
 
 # For each kind of blocker: its message, and the suggestion if it is the pair's largest.
 _BLOCKERS: dict[BlockerKind, tuple[str, str]] = {
@@ -20,6 +20,10 @@ _BLOCKERS: dict[BlockerKind, tuple[str, str]] = {
     "notPreemptible": (
         "Non-preemptible jobs use {gpus}",
         "Ask the owners of {borrower} to end those jobs, or to submit them as preemptible.",
+    ),
+    "classQuota": (
+        "The quotas that {borrower} has for GPU classes protect {gpus}",
+        "Give {starved} a quota of the class that it needs, and lower that of {borrower}.",
     ),
     "constraints": (
         "The pending jobs cannot use the nodes on which {borrower} has {gpus}",
@@ -89,9 +93,9 @@ def pair_finding(survey: Survey, tree: QueueTree, match: Match, run: PairRun | N
         details.append(f"Reclaim decides by comparing the subtrees {subtrees}.")
     return Pair(
         shard=tree.shard,
-        message=f"{starved.name} is starved of {gpus(match.gpus)} that {borrower.name} has borrowed. "
-        f"{usage_against_deserved(starved)}, "
-        f"and {borrower.name} is {number(fairness.borrowed(borrower))} over its quota.",
+        message=f"{starved.name} is starved of {gpus(match.gpus, match.gpu_class)} that {borrower.name} has borrowed. "
+        f"{usage_against_deserved(starved, match.gpu_class)}, "
+        f"and {borrower.name} is {number(fairness.borrowed(borrower))} over its {in_class('quota', match.gpu_class)}.",
         details=details,
         suggestion=_suggestion(survey, tree, starved, run).format(
             starved=starved.name,
@@ -108,11 +112,12 @@ def pair_finding(survey: Survey, tree: QueueTree, match: Match, run: PairRun | N
             for job, lost, total in victims
         ],
         blockers=blockers,
+        gpu_class=match.gpu_class,
     )
 
 
-def usage_against_deserved(it: QueueInfo) -> str:
-    return f"It uses {number(it.allocated)} of the {gpus(fairness.deserved(it))} that it deserves"
+def usage_against_deserved(it: QueueInfo, gpu_class: str | None) -> str:
+    return f"It uses {number(it.allocated)} of the {gpus(fairness.deserved(it), gpu_class)} that it deserves"
 
 
 def no_action_needed(survey: Survey) -> str:

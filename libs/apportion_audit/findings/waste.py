@@ -1,4 +1,4 @@
-"""The findings about idle GPUs, unused quota, past starvation and evictions."""
+"""The findings about idle GPUs and jobs, unused quota, past starvation and evictions."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from math import floor
 from apportion.amounts import GPU, MILLI, plain
 from apportion.words import counted, some
 from apportion_audit import fairness
-from apportion_audit.report import Activity, Idle, Starvation, Unused
-from apportion_audit.survey import Evictions, QueueInfo, Survey, Utilisation
+from apportion_audit.report import Activity, Idle, IdleJob, Starvation, Unused
+from apportion_audit.survey import Evictions, JobUtilisation, QueueInfo, Survey, Utilisation
 from apportion_audit.tree import QueueTree
-from apportion_audit.wording import gpu_hours, gpus, in_its_terms, number, percent, share_by_weight, span
+from apportion_audit.wording import gpu_hours, gpus, in_class, in_its_terms, number, percent, share_by_weight, span
 
 _MIN_STARVATION = 0.01  # Less than this part of the GPU time that a queue deserved is not reported.
 _NEARLY_A_WEEK = timedelta(days=6)
@@ -27,9 +27,49 @@ _SUGGESTIONS = {
 }
 
 
-def idle_findings(survey: Survey, tree: QueueTree, threshold: float) -> list[Idle]:
+def idle_job_findings(survey: Survey, threshold: float, min_age: timedelta, unknown: list[str]) -> list[IdleJob]:
+    """The jobs of at least one GPU that have been idle on average since they started, unless they are busy now."""
+    queues, found, too_new = {it.name: it for it in survey.queues}, [], 0
+    for it in survey.jobs:
+        if (queue := queues.get(it.queue)) is None or it.gpus < MILLI:
+            continue
+        _, latest = queue.utilisation.by_job.get(it.job, (0, 0)) if queue.utilisation else (0, 0)
+        if round(max(it.mean, latest), 6) >= threshold:
+            continue
+        if _has_run_for(it, min_age):
+            found.append(_idle_job(it, queue.shard))
+        else:
+            too_new += 1
+    if too_new:
+        jobs = f"{counted(too_new, 'job')} with idle GPUs started less than {span(min_age)} ago"
+        unknown.append(f"{jobs}, and may still be loading. Use --idle-after 0s to name such jobs too.")
+    return sorted(found, key=lambda it: (-it.gpus, -(it.age_seconds or 0), it.job))
+
+
+def _has_run_for(it: JobUtilisation, length: timedelta) -> bool:
+    return it.age_ms is None or timedelta(milliseconds=it.age_ms) >= length
+
+
+def _idle_job(it: JobUtilisation, shard: str) -> IdleJob:
+    age = "" if it.age_ms is None else f" since it started {span(timedelta(milliseconds=it.age_ms))} ago"
+    return IdleJob(
+        shard=shard,
+        message=f"{it.job}, of {it.user} in {it.queue}, has {gpus(it.gpus)} "
+        f"at a utilisation of {percent(it.mean)}{age}.",
+        suggestion=f"Ask {it.user} to end it, or to run it on part of a GPU. A defaultTimeLimit ends forgotten jobs.",
+        job=it.job,
+        queue=it.queue,
+        user=it.user,
+        gpus=plain(GPU, it.gpus),
+        usage=round(it.mean, 6),
+        age_seconds=None if it.age_ms is None else it.age_ms / 1000,
+    )
+
+
+def idle_findings(survey: Survey, tree: QueueTree, threshold: float, min_age: timedelta) -> list[Idle]:
+    new_jobs = {it.job for it in survey.jobs if not _has_run_for(it, min_age)}
     found = [
-        _idle(survey, it, usage, threshold)
+        _idle(survey, it, usage, threshold, new_jobs)
         for it in tree.order
         if (usage := it.utilisation) and not tree.children[it.name]
         if usage.measured >= MILLI and round(usage.mean, 6) < threshold
@@ -37,13 +77,14 @@ def idle_findings(survey: Survey, tree: QueueTree, threshold: float) -> list[Idl
     return sorted(found, key=lambda it: (-it.recoverable, it.queue))
 
 
-def _idle(survey: Survey, it: QueueInfo, usage: Utilisation, threshold: float) -> Idle:
+def _idle(survey: Survey, it: QueueInfo, usage: Utilisation, threshold: float, new_jobs: set[str]) -> Idle:
     recoverable, allocated = floor(round(usage.measured / MILLI * (1 - usage.mean), 6)), it.allocated or usage.measured
     measured = gpus(allocated) if usage.measured >= allocated else f"{number(usage.measured)} of its {gpus(allocated)}"
     busy = f"{percent(usage.mean)} {survey.utilisation_period}".strip()
     jobs = sorted((-size, name, mean) for name, (size, mean) in usage.by_job.items() if mean < threshold)
-    named = some([f"{name} ({gpus(-size)} at {percent(mean)})" for size, name, mean in jobs])
-    details = [f"Idle jobs: {named}."] if jobs else ["Its jobs are busy now."] if usage.by_job else []
+    named = some([f"{name} ({gpus(-size)} at {percent(mean)})" for size, name, mean in jobs if name not in new_jobs])
+    without_names = "Its idle jobs have only just started." if jobs else "Its jobs are busy now."
+    details = [f"Idle jobs: {named}."] if named else [without_names] if usage.by_job else []
     if usage.hours is not None:
         details.append(f"This is based on {gpu_hours(usage.hours)} of measurements.")
     about = f"About {recoverable}" if recoverable else "Part of a GPU"
@@ -75,13 +116,15 @@ def unused_findings(tree: QueueTree) -> Iterator[Unused]:
         details = ["The rest of its unused quota is listed under its children."] * (unused != fairness.unused_quota(it))
         details += [f"This is based on only {span(seen)} of records."] * (timedelta(0) < seen < _NEARLY_A_WEEK)
         these = "this GPU" if unused == MILLI else f"these {gpus(unused)}"
+        whole, quota = gpus(it.quota, tree.gpu_class), in_class("quota", tree.gpu_class)
         yield Unused(
             shard=it.shard,
-            message=f"{name} leaves {number(unused)} of its quota of {gpus(it.quota)} unused. It {asks}{allocated}.",
+            message=f"{name} leaves {number(unused)} of its quota of {whole} unused. It {asks}{allocated}.",
             details=details,
-            suggestion=f"No action needed. If {name} never uses {these}, you can lower its quota.{first}",
+            suggestion=f"No action needed. If {name} never uses {these}, you can lower its {quota}.{first}",
             queue=name,
             gpus=plain(GPU, int(unused)),
+            gpu_class=tree.gpu_class,
         )
 
 

@@ -1,13 +1,14 @@
 """A survey of the engine's states, which come from a cluster file, KAI's snapshot or the live cluster."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
-from apportion_audit.survey import QueueInfo, Survey, Utilisation
-from apportion_engine import GPU_COLUMN, WEIGHT_ONE, State, load, views
+from apportion_audit.demand import Demand
+from apportion_audit.survey import ClassInfo, JobUtilisation, QueueInfo, Survey, Utilisation
+from apportion_engine import GPU_COLUMN, LONG_AGO_MS, WEIGHT_ONE, Job, State, load, views
 
 JobReading = tuple[str, str, int, float]
 """A queue, a job, how many of the job's GPUs were measured, and their utilisation."""
@@ -18,37 +19,55 @@ def survey_cluster(cluster: Cluster, source: str) -> Survey:
     states = load(cluster, count(1), time.time_ns() // 1_000_000)
     survey = survey_states(states, source, now_ms=0)
     stated = ((job, cluster.jobs[job.id].gpu_usage) for state in states.values() for job in state.jobs.values())
-    add_readings(
-        survey,
-        (
-            (job.queue.name, job.name, sum(each.footprint.gpu for each in job.active.values()), utilisation)
-            for job, utilisation in stated
-            if utilisation is not None
-        ),
-    )
+    survey.jobs = [
+        _as_stated(job, utilisation) for job, utilisation in stated if utilisation is not None and job.active
+    ]
+    add_readings(survey, ((it.queue, it.job, it.gpus, it.mean) for it in survey.jobs))
     return survey
+
+
+def _as_stated(job: Job, utilisation: float) -> JobUtilisation:
+    gpus, since_ms = sum(each.footprint.gpu for each in job.active.values()), job.oldest_first()[0].since_ms
+    age_ms = None if since_ms == LONG_AGO_MS else -since_ms
+    return JobUtilisation(job.name, job.queue.name, job.record.user, gpus, utilisation, age_ms)
 
 
 def survey_states(states: dict[str, State], source: str, now_ms: int) -> Survey:
     states = {shard: state for shard, state in states.items() if state.tree.top_down or state.nodes}
-    return Survey(
-        source,
-        [info for shard, state in states.items() for info in queue_infos(shard, state)],
-        gpus={shard: state.layout.capacity[GPU_COLUMN] for shard, state in states.items()},
-        on_unusable_nodes=Counter({shard: _on_unusable_nodes(state) for shard, state in states.items()}),
-        states=states,
-        now_ms=now_ms,
-    )
+    survey = Survey(source, [], states=states, now_ms=now_ms)
+    for shard, state in states.items():
+        survey.gpus[shard] = state.layout.capacity[GPU_COLUMN]
+        demand = Demand(state) if state.classes or any(it.user_caps for it in state.tree.top_down) else None
+        for name in (None, *state.classes.trees):
+            part = survey.classes.setdefault(name, ClassInfo()) if name else survey
+            part.queues += _queue_infos(shard, state, name, demand)
+            part.on_unusable_nodes[shard] = _on_unusable_nodes(state, name)
+            if name:
+                part.gpus[shard] = state.classes.capacity[name][GPU_COLUMN]
+    return survey
 
 
-def _on_unusable_nodes(state: State) -> int:
-    return sum(each.footprint.gpu for node in state.layout.unusable for each in node.allocations if not each.stop)
+def _on_unusable_nodes(state: State, gpu_class: str | None) -> int:
+    nodes = (it for it in state.layout.unusable if gpu_class in (None, it.gpu_class))
+    return sum(each.footprint.gpu for node in nodes for each in node.allocations if not each.stop)
 
 
-def queue_infos(shard: str, state: State) -> Iterator[QueueInfo]:
-    for queue, quota, limit, allocated, requested, fair_share in views.queue_gpus(state):
-        amounts, weight = (quota, allocated, requested, fair_share, limit), queue.weight[GPU_COLUMN] / WEIGHT_ONE
-        yield QueueInfo(queue.name, *amounts, queue.spec.parent, shard, priority=queue.spec.priority, weight=weight)
+def _queue_infos(shard: str, state: State, gpu_class: str | None, demand: Demand | None) -> Iterator[QueueInfo]:
+    for queue, quota, limit, allocated, requested, fair_share in views.queue_gpus(state, gpu_class):
+        name, weight = queue.name, queue.weight[GPU_COLUMN] / WEIGHT_ONE
+        info = QueueInfo(name, quota, allocated, requested, fair_share, limit, queue.spec.parent, shard, weight=weight)
+        info.priority = queue.spec.priority
+        if demand and gpu_class:
+            info.requested = allocated + demand.left(name, gpu_class)
+        elif demand:
+            within_caps, info.capped = (
+                allocated + demand.left(name, None) + demand.never_fitting[name],
+                demand.capped[name],
+            )
+            info.requested = within_caps if info.capped else max(requested, within_caps)  # That rounds shares better.
+        if not (gpu_class or queue.children):
+            info.users = [views.user_view(state, queue, user) for user in sorted(queue.users)]
+        yield info
 
 
 def add_readings(survey: Survey, readings: Iterable[JobReading]) -> None:

@@ -3,24 +3,25 @@
 import asyncio
 from collections import defaultdict
 from datetime import timedelta
+from statistics import fmean
 from typing import TypeVar
 
 from nats.aio.client import Client as Connection
 
 from apportion import home
 from apportion.durations import milliseconds
-from apportion.errors import UnavailableError
+from apportion.errors import ForbiddenError, UnavailableError
 from apportion.messages import Query
 from apportion.subjects import Subject
 from apportion.views import moment
 from apportion.wire import transport
 from apportion_audit.report import Series
 from apportion_audit.sources.engine_states import add_readings, set_mean_utilisation, survey_states
-from apportion_audit.survey import Evictions, Survey, WindowTotals
+from apportion_audit.survey import Evictions, JobUtilisation, Survey, WindowTotals
 from apportion_audit.wording import span, the_last
 from apportion_engine import State
 from apportion_protocol import internal
-from apportion_protocol.audit_messages import Lookback, UtilisationReport, Window, WindowStep
+from apportion_protocol.audit_messages import Lookback, MeasuredAttempt, UtilisationReport, Window, WindowStep
 from apportion_protocol.bodies import decode, encode
 from apportion_protocol.log_messages import ASK_HEADS, FETCH, Fetch, decode_changes
 
@@ -34,18 +35,20 @@ async def survey_live(window: timedelta | None = None) -> Survey:
     async with transport.connected(home.nats_url()) as connection:
         heads = await _ask(connection, ASK_HEADS, Query())
         lookback = Lookback(milliseconds(window or _EVICTIONS_PERIOD))
-        evictions, measured, fetched, records = await asyncio.gather(
+        evictions, measured, attempts, fetched, records = await asyncio.gather(
             _ask(connection, internal.EVICTIONS, lookback),
             ask_utilisation(connection, window),
+            _ask_attempts(connection),
             asyncio.gather(*(_ask(connection, FETCH, Fetch(shard, None)) for shard in heads.shards)),
             _ask(connection, internal.WINDOW, lookback) if window else asyncio.sleep(0),
         )
     states = {shard: state_of(it.entries) for shard, it in zip(heads.shards, fetched, strict=True)}
     survey = survey_states(states, "the live cluster", evictions.now_ms)
-    survey.at = moment(evictions.now_ms)
+    survey.at, survey.reader = moment(evictions.now_ms), connection.caller
     survey.evictions = [Evictions(it.rule, it.replicas, it.queue, it.lost_gpu_hours) for it in evictions.counts]
     survey.evictions_period = f"in {the_last(window or _EVICTIONS_PERIOD)}"
     _add_utilisation(survey, measured, window)
+    _add_jobs(survey, attempts)
     if records and window:
         _add_window(survey, records, window)
     return survey
@@ -56,6 +59,25 @@ async def ask_utilisation(connection: Connection, window: timedelta | None) -> U
         return await _ask(connection, internal.UTILISATION, Lookback(milliseconds(window or _UTILISATION_PERIOD)))
     except UnavailableError:
         return None
+
+
+async def _ask_attempts(connection: Connection) -> list[MeasuredAttempt] | None:
+    try:
+        return (await _ask(connection, internal.ATTEMPTS, Query())).attempts
+    except (ForbiddenError, UnavailableError):  # The cluster runs an earlier release.
+        return None
+
+
+def _add_jobs(survey: Survey, attempts: list[MeasuredAttempt] | None) -> None:
+    if attempts is None:
+        survey.unknown.append("Idle jobs are unknown, because the ledger did not list its attempts.")
+    by_job = defaultdict[str, list[MeasuredAttempt]](list)
+    for it in attempts or ():
+        by_job[it.job].append(it)
+    for job, its in by_job.items():
+        mean = fmean([it.utilisation for it in its], [it.gpus * max(it.age_ms, 1) for it in its])
+        gpus, age_ms = sum(it.gpus for it in its), max(it.age_ms for it in its)
+        survey.jobs.append(JobUtilisation(job, its[0].queue, its[0].user, gpus, mean, age_ms))
 
 
 def _add_utilisation(survey: Survey, measured: UtilisationReport | None, window: timedelta | None) -> None:

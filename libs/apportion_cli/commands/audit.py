@@ -27,10 +27,10 @@ TOKEN_VARIABLE = "APPORTION_PROMETHEUS_TOKEN"
 TENANT_VARIABLE = "APPORTION_PROMETHEUS_TENANT"
 _FINDINGS = {
     "violation": ["pairs"],
-    "starved": ["pairs", "unpaired"],
-    "idle": ["idle"],
+    "starved": ["pairs", "unpaired", "starved_users"],
+    "idle": ["idle", "idle_jobs"],
     "unused": ["unused"],
-    "any": ["pairs", "unpaired", "idle", "unused"],
+    "any": ["pairs", "unpaired", "starved_users", "idle", "idle_jobs", "unused"],
 }
 
 
@@ -109,6 +109,13 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
     "--idle-below", type=_percentage, default="10%", metavar="PERCENT", help="GPUs below this utilisation are idle."
 )
 @click.option(
+    "--idle-after",
+    type=parse_duration,
+    default="5m",
+    metavar="TIME",
+    help="A job is idle only after running this long.",
+)
+@click.option(
     "--fail-on",
     type=_findings,
     multiple=True,
@@ -128,6 +135,7 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
 def audit(
     source: "Source",
     idle_below: float,
+    idle_after: timedelta,
     fail_on: tuple[list[str], ...],
     thorough: bool,
     everything: bool,
@@ -152,7 +160,7 @@ def audit(
         from apportion_audit.verdict import has_findings
         from apportion_reports.audit import markdown, text
 
-        found = run_audit(source.survey(), idle_below=idle_below, thorough=thorough)
+        found = run_audit(source.survey(), idle_below=idle_below, idle_after=idle_after, thorough=thorough)
     if output == "json":
         say_json(found)
     elif output == "html":
@@ -187,20 +195,22 @@ def explain() -> None:
 @click.argument("name", type=QUEUE)
 @source_options
 @click.option("--resource", default="gpu", help="The resource to explain.")
+@click.option("--class", "gpu_class", metavar="CLASS", help="Explain its share of the GPUs of this class.")
 @output_option
-def explain_queue(name: str, source: "Source", resource: str, as_json: bool) -> None:
+def explain_queue(name: str, source: "Source", resource: str, gpu_class: str | None, as_json: bool) -> None:
     """Show how a queue's fair share is calculated, step by step.
 
     \b
     Examples:
       apportion explain queue research --resource cpu
+      apportion explain queue research --class h100
       apportion explain queue team-a --from queues.yaml --gpus 40
     """
     with progress("reading the cluster"), gc_control.paused():
         from apportion_audit.explain.queue import explain_queue as explain_fair_share
         from apportion_reports.audit import text
 
-        explanation = explain_fair_share(source.survey(), name, resource)
+        explanation = explain_fair_share(source.survey(), name, resource, gpu_class)
     report(explanation, as_json, text.queue_explanation)
 
 
@@ -228,7 +238,7 @@ def explain_job(name: str, source: "Source", as_json: bool) -> None:
 @click.option("--once", is_flag=True, help="Print the tree once, as when the output is not a terminal.")
 @output_option
 def top(interval: timedelta, once: bool, as_json: bool) -> None:
-    """Watch each queue's GPUs against its quota, until q or Ctrl-C.
+    """Watch each queue's GPUs against its quota, by class and by user, until q or Ctrl-C.
 
     \b
     Examples:

@@ -18,14 +18,18 @@ def lines(report: Report) -> Iterator[str]:
             yield from (f"  - {_text(detail)}" for detail in it.details)
             yield from (f"  - *Not modelled:* {_text(gap)}" for gap in it.not_modelled)
             yield f"  - *What to do:* {_text(it.suggestion)}"
-    for shard, queues in layout.shards(report):
+    for heading, queues in layout.trees(report):
         columns = layout.columns(queues)
-        yield from ("", f"## {_text(layout.shard_heading(shard))}", "")
+        yield from ("", f"## {_text(heading)}", "")
         yield _row(["Queue", *(column.heading for column in columns)])
         yield _row(["---", *["---:"] * len(columns)])
         for line in queues:
             name = "&emsp;" * min(line.depth, layout.MAX_INDENT) + _text(layout.name_of(line))
             yield _row([name, *(_text(column.cell(line)) for column in columns)])
+    if (users := layout.users_of(report)).rows:
+        alignments = ["---" if at < users.names else "---:" for at in range(len(users.headings))]
+        yield from ("", "## Users", "", _row(users.headings), _row(alignments))
+        yield from (_row(map(_text, row)) for row in users.rows)
     if report.unknown:
         yield from ("", "## Notes", "", *(f"- {_text(sentence)}" for sentence in report.unknown))
 

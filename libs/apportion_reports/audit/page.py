@@ -33,18 +33,31 @@ class Plot(NamedTuple):
 
 
 def page(report: Report) -> str:
-    by_shard = {shard.name: [it for it in report.pairs if it.shard == shard.name] for shard in report.shards}
+    by_title = {
+        _title(report, shard.name, name): [it for it in report.pairs if (it.shard, it.gpu_class) == (shard.name, name)]
+        for shard in report.shards
+        for name in (*shard.gpu_classes, None)
+    }
     return pages.render(
         "audit/page.html",
         report=report,
         layout=layout,
         geometry=flows,
         cards=_cards(report),
-        diagrams=[(name, len(pairs), flows.flows(pairs[:_MAX_FLOWS])) for name, pairs in by_shard.items() if pairs],
-        trees=[(shard, rows, layout.columns(rows), _scales(rows)) for shard, rows in layout.shards(report)],
+        diagrams=[(name, len(pairs), flows.flows(pairs[:_MAX_FLOWS])) for name, pairs in by_title.items() if pairs],
+        trees=[(heading, rows, layout.columns(rows), _scales(rows)) for heading, rows in layout.trees(report)],
+        users=layout.users_of(report),
         plots=[_plot(series, report.since) for series in report.history if report.since and series.allocated],
         bar=_bar,
     )
+
+
+def _title(report: Report, shard: str, gpu_class: str | None) -> str:
+    """Of a diagram. It is empty if there can be no other."""
+    parts = [f"Shard {shard}"] * bool(report.shards[1:])
+    if any(it.gpu_classes for it in report.shards):
+        parts.append(f"Class {gpu_class}" if gpu_class else "Any class")
+    return ": ".join(parts)
 
 
 def _cards(report: Report) -> list[tuple[str, str]]:
@@ -58,11 +71,13 @@ def _cards(report: Report) -> list[tuple[str, str]]:
     at_least = "≥ " * (0 < len(tried) < len(report.pairs))
     knows_starved = adds_up and all(it.starved is not None for it in report.queues)
     knows_unused = adds_up and (bool(report.unused) or all(it.unused_quota is not None for it in report.queues))
+    starved_users = len({it.user for it in report.starved_users})
     return [
         (total(borrowed, knows_starved or bool(borrowed)), "GPUs borrowed from starved queues"),
         (at_least + total(tried, bool(tried) or (knows_starved and not report.pairs)), "of them can be reclaimed now"),
         (total(unpaired, knows_starved or (adds_up and bool(unpaired))), "GPUs short for other reasons"),
-        (total([it.recoverable for it in report.idle], measured > 0), "GPUs recoverable from idle jobs"),
+        *[(f"{starved_users:,}", f"user{'s' * (starved_users > 1)} starved within a queue")] * bool(starved_users),
+        (total([report.recoverable_gpus], measured > 0), "GPUs recoverable from idle jobs"),
         (total([report.unused_gpus], knows_unused), "GPUs of quota unused"),
         (percent(min(measured / allocated, 1)) if allocated else "?", "of the GPUs in use are measured"),
     ]

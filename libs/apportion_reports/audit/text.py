@@ -2,11 +2,13 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from apportion.amounts import from_plain, show
-from apportion_audit.report import QueueRow, Report
+from apportion.callers import OWNER
+from apportion_audit.report import ClassRow, QueueRow, Report
+from apportion_audit.wording import in_class
 from apportion_reports.audit import layout
 from apportion_reports.terminal import table
 
@@ -18,16 +20,25 @@ _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _WIDTH = 118
 _MAX_FINDINGS = 10
 _MAX_QUEUES = 100
-_MAX_SIBLINGS = 15
+_MAX_SIBLINGS = _MAX_USERS = 15
 
 
 def audit(report: Report, everything: bool = False) -> list[str]:
     lines = [*textwrap.wrap(report.summary, _WIDTH), "", *findings(report, everything)]
-    for shard, queues in layout.shards(report):
+    for heading, queues in layout.trees(report):
         shown = queues if everything else notable(queues, _MAX_QUEUES)
-        lines += [layout.shard_heading(shard), *tree(shown)]
+        lines += [heading, *tree(shown)]
         lines += [f"({len(queues) - len(shown):,} more queues; --all lists them)"] * (len(shown) < len(queues)) + [""]
-    return _joined(lines[:-1], _list("Notes", report.unknown), [layout.origin(report)])
+    people = users(layout.users_of(report), None if everything else _MAX_USERS, "; --all lists them")
+    return _joined(lines[:-1], people, _list("Notes", report.unknown), [layout.origin(report)])
+
+
+def users(it: layout.Table, most: int | None, hint: str = "") -> list[str]:
+    if not it.rows:
+        return []
+    shown = it.rows[:most]
+    more = [f"({len(it.rows) - len(shown):,} more users{hint})"] * (len(shown) < len(it.rows))
+    return table([heading.upper() for heading in it.headings], shown) + more
 
 
 def findings(report: Report, everything: bool = False) -> Iterator[str]:
@@ -76,12 +87,27 @@ def queue_explanation(it: "QueueExplanation") -> list[str]:
     def amount(figure: float | None) -> str:
         return "-" if figure is None else show(it.resource, from_plain(it.resource, figure))
 
-    share = "unknown" if it.fair_share is None else f"{amount(it.fair_share)} {it.resource}"
+    share = "unknown" if it.fair_share is None else f"{amount(it.fair_share)} {in_class(it.resource, it.gpu_class)}"
     lines = [f"The fair share of {it.name} is {share}.", ""]
     for number, division in enumerate(it.divisions, 1):
         body = [*_siblings(division, amount), "", *division.steps]
         lines += [f"{number}. {division.heading}", "", *(f"   {line}".rstrip() for line in body), ""]
-    return _joined(lines[:-1], it.conclusion, _list("Not modelled", it.not_modelled), _list("Notes", it.unknown))
+    people = users(layout.users((it.name, user) for user in it.users), _MAX_USERS, "; --output json lists them")
+    notes = _list("Not modelled", it.not_modelled), _list("Notes", it.unknown)
+    return _joined(lines[:-1], it.conclusion, _classes(it.gpu_classes), people, *notes)
+
+
+def _classes(classes: Mapping[str, ClassRow]) -> list[str]:
+    rows = [
+        [
+            *(name, layout.number(it.quota, "-"), layout.number(it.limit, "")),
+            *map(layout.number, (it.fair_share, it.allocated, it.requested)),
+            *(layout.number(gpus or None, "") for gpus in (it.starved, it.borrowed)),
+        ]
+        for name, it in classes.items()
+    ]
+    header = ["CLASS", "QUOTA", "LIMIT", "FAIR SHARE", "ALLOCATED", "REQUESTED", "STARVED", "BORROWED"]
+    return table(header, rows) if rows else []
 
 
 def _siblings(division: "Division", amount: Callable[[float | None], str]) -> list[str]:
@@ -105,9 +131,11 @@ def _siblings(division: "Division", amount: Callable[[float | None], str]) -> li
 
 def job_explanation(it: "JobExplanation") -> list[str]:
     """The cause is on a line of its own, and each further sentence of a pending reason is indented below it."""
-    status = [f"Job {it.name}, in queue {it.queue}", "", *_headline_and_detail(it.status)]
+    of_user = f" of {it.user}" * (it.user not in (None, OWNER.name))
+    status = [f"Job {it.name}{of_user}, in queue {it.queue}", "", *_headline_and_detail(it.status)]
     stops, gaps = _list("Why it was stopped", it.stops), _list("Not modelled", it.not_modelled)
-    return _joined(status, stops, _list("What you can do", it.remedies), gaps)
+    own = _list("What you can do", [each for each in it.remedies if each not in it.needs_admin])
+    return _joined(status, stops, own, _list("What only an admin can do", it.needs_admin), gaps)
 
 
 def _headline_and_detail(text: str) -> list[str]:

@@ -76,7 +76,7 @@ def test_a_kai_queue_is_derived_by_the_same_engine(call, hostile):
             job("a", 1, preemptible=False),
             ["Raise the gpu quota", "Submit it as preemptible"],
         ),
-        ([queue("a", 8), queue("b", 8)], job("a", 1), ["No single change"]),
+        ([queue("a", 8), queue("b", 8)], job("a", 1), ["No single change", "Add nodes."]),
     ],
 )
 def test_only_changes_that_would_start_the_job_are_named(queues, waiting, remedies):
@@ -96,7 +96,8 @@ def test_only_changes_that_would_start_the_job_are_named(queues, waiting, remedi
 def test_waiting_is_the_advice_only_if_it_can_be_enough(limit, gpus, advice):
     queues = [queue("a", 1, limit), queue("b", 8)]
     jobs = [job("b", 8, 8, preemptible=False), job("a", 1, gpu=gpus)]
-    (remedy,) = explain_job(surveyed({"queues": queues, "nodes": FULL, "jobs": jobs}), "a-job").remedies
+    found = explain_job(surveyed({"queues": queues, "nodes": FULL, "jobs": jobs}), "a-job")
+    (remedy,) = set(found.remedies) - set(found.needs_admin)
     assert advice in remedy
 
 
