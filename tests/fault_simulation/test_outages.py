@@ -41,6 +41,14 @@ def test_an_outage_that_is_longer_than_the_lease_interrupts_no_job(outage, shard
     assert outlasted
 
 
+def test_jobs_that_keep_running_on_lost_nodes_are_stopped_when_those_return():
+    given_up = 0
+    for seed in seeds(default=8):
+        cluster = Cluster(seed, workload=Workload.random(seed, {"onDisconnect": "keepRunning", "lostAfter": 60}))
+        given_up += cluster.run(["isolate_node", "isolate_node", "crash"]).tally["ran on after it was given up"]
+    assert given_up
+
+
 def one_long_job(**shard):
     """Its processes ignore SIGTERM. The job `long` runs from about 20 s to 920 s."""
     workload = Workload.from_file(Path(__file__).parent / "regressions" / "one-long-job.yaml")

@@ -99,7 +99,7 @@ def no_backoff(patch):
 
 
 def editing_a_busy_queue(patch):
-    patch.setattr(Catalog, "_first_busy_queue", lambda *_: None)
+    patch.setattr(Catalog, "busy_queues", lambda *_: [])
 
 
 def _losing_in_a_restart(patch, kind):

@@ -11,6 +11,7 @@ import yaml
 from apportion import subjects
 from tests.fault_simulation.clock import UNIX_START_S
 from tests.support.engine.clusters import GIB, JOBS_THAT_NEVER_FIT, cluster_of
+from tests.support.engine.people import with_people
 from tests.support.engine.time_fields import with_settings
 from tests.support.timed.timelines import LIMITS, MODES
 
@@ -73,7 +74,7 @@ def _with_held_room(shard, random):
         {"name": "long", **one, "duration": 850, "timeLimit": 1001, "running": []},
         {"name": "wide", "queue": "q0", "resources": {"gpu": 4}, "running": []},
         {"name": "short", **one, "timeLimit": 200},
-        {"name": "borrower", **one, "duration": 900},
+        {"name": "borrower", **one, "duration": 1300},
         {"name": "another", **one, "duration": random.choice([0, 900])},
     ]
     queues = [{"name": "q0", "priority": 100, "minRuntime": 0, "resources": {}}]
@@ -87,7 +88,9 @@ class _Generator:
         self._random = random = Random(f"workload {seed}")
         self._pick = pick = random.choice
         cluster, self._limits = cluster_of(seed), LIMITS["absent"]
-        if random.random() < 0.08:
+        if (people := Random(f"people {seed}")).random() < 0.4:
+            with_people(cluster, people)
+        if holds_room := random.random() < 0.08:
             cluster = _with_held_room(cluster["shards"][0], random)
         elif random.random() < 0.6:
             cluster["nodes"], self._limits = cluster["nodes"][:3], LIMITS[pick(list(LIMITS))]
@@ -100,6 +103,7 @@ class _Generator:
         self.nodes = cluster["nodes"][:3] or [{"name": "n0", "resources": {"gpu": 2, "cpu": 8, "memory": 32 * GIB}}]
         self.nodes = [node | {"cordoned": False} for node in self.nodes]
         self._has = {kind for kind in ("slow", "stuck", "failing", "admin", "edits") if random.random() < 0.5}
+        self._has -= {"admin"} if holds_room else set()  # A drain would end the loans before they are taken back.
         self.jobs, self.behaviours, self.commands, self.bad_jobs = {}, {}, [], set()
         self._templates = cluster["jobs"]
         first = [self._job(job) for job in self._templates if "running" in job]
@@ -137,7 +141,7 @@ class _Generator:
         if not self._has_fixed_leases and (own := self._pick_for_leases([*[None] * 8, "stop", "keepRunning"])):
             job["onDisconnect"] = own
         keeps_running = job.get("onDisconnect", self.shard["onDisconnect"]) == "keepRunning"
-        longer_s = template.get("duration", 0) + keeps_running * self._pick_for_leases([0, 300])  # To outlast a lease.
+        longer_s = template.get("duration") or keeps_running * self._pick_for_leases([0, 300])  # To outlast a lease.
         fails = "failing" in has and "duration" not in template and self._random.random() < 0.25
         self.jobs[job["name"]] = job
         self.behaviours[job["name"]] = Behaviour(

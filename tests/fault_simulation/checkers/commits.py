@@ -13,7 +13,8 @@ from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins,
 from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
 from tests.support.checker import search
 from tests.support.checker.gpu_classes import rules_of
-from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of, within
+from tests.support.checker.plan_checker import is_within_every_quota
+from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of
 from tests.support.timed.log_rules.checker import LogChecker
 from tests.support.timed.log_rules.history import History
 from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
@@ -216,9 +217,9 @@ class CommitChecker:
         rules = rules_of(world, self._shares, job, decision.rule, decision.gpu_class)
         objection = rules.objection(increment, lost, moved)
         self._check(not objection, "entitlement", f"{decision.rule} for {job.name}: {objection}")
-        for victim in dict.fromkeys(unit[0].job for unit in lost):
-            if world.mode == "disabled" and (pair := rules.subtrees(victim)):
-                is_safe = within(rules.usage[pair[1]], map(min, pair[1].quota, pair[1].limit))
+        for unit in lost:
+            if world.mode == "disabled" and (pair := rules.subtrees(unit[0].job)):
+                is_safe = is_within_every_quota(rules.occupancy, pair[1], unit)
                 self._check(not is_safe, "entitlement", f"{pair[1].name} loses work within its quota")
 
     def _check_command(self, command, is_accepted):
