@@ -36,8 +36,8 @@ def lines(usage: Usage, by: Sequence[UsageKey], since: datetime | None, until: d
     return [
         *table([*map(str.upper, by), *_FIGURES.values()], cells),
         "",
-        f"Allocated {period}. Of the GPU hours, evictions threw away the LOST ones.",
-        "IDLE is the unused part of those whose utilisation was MEASURED.",
+        f"Allocated {period}.",
+        "LOST is the GPU hours that evictions threw away, and IDLE the unused part of those that were MEASURED.",
     ]
 
 

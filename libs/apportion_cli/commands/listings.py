@@ -112,7 +112,7 @@ def events(jobs: list[str], queues: list[str], follow: bool, as_json: bool) -> N
     """
 
     async def show(client: Client) -> None:
-        below = await subtrees(client, queues)
+        below = await _subtrees(client, queues)
         async with aclosing(client.events(job=_only(jobs), queue=_only(below), follow=follow)) as every:
             stream = (it async for it in every if _passes(it.data.job, jobs) and _passes(it.data.queue, below))
             if as_json and not follow:
@@ -148,7 +148,7 @@ def history(jobs: list[str], queues: list[str], nodes: list[str], users: list[st
     """
 
     async def allocations(client: Client) -> list[AllocationView]:
-        filters = product(_each(jobs), _each(await subtrees(client, queues)), _each(nodes), _each(users))
+        filters = product(_each(jobs), _each(await _subtrees(client, queues)), _each(nodes), _each(users))
         found = [
             it
             for job, queue, node, user in filters
@@ -190,7 +190,7 @@ async def _jobs(
     in_order = [state for state in get_args(JobState) if state in states]
     found = {
         job.name: job
-        for queue, user, state in product(_each(await subtrees(client, queues)), _each(users), in_order or [None])
+        for queue, user, state in product(_each(await _subtrees(client, queues)), _each(users), in_order or [None])
         for job in await client.jobs(names or None, queue=queue, state=state, user=user)
     }
     if without_jobs := sorted(set(queues).difference(job.queue for job in found.values())):
@@ -202,17 +202,17 @@ async def _users(client: Client, names: list[str], queues: list[str]) -> list[tu
     """Each with a leaf in which they have jobs. A user without any is not known, and so is no error."""
     views = await client.queues()
     _named("queue", queues, views)
-    below = _below(queues, views)
+    below = with_those_below(queues, views)
     found = [(it.name, user) for it in views if _passes(it.name, below) for user in it.users]
     return sorted((it for it in found if _passes(it[1].name, names)), key=lambda it: it[1].name)
 
 
-async def subtrees(client: Client, queues: list[str]) -> Collection[str]:
+async def _subtrees(client: Client, queues: list[str]) -> Collection[str]:
     """The queues and all their descendants, each once."""
-    return _below(queues, await client.queues() if queues else [])
+    return with_those_below(queues, await client.queues() if queues else [])
 
 
-def _below(queues: list[str], views: list[QueueView]) -> Collection[str]:
+def with_those_below(queues: list[str], views: list[QueueView]) -> Collection[str]:
     children = defaultdict(list)
     for view in views:
         children[view.parent].append(view.name)

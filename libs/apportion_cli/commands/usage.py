@@ -7,10 +7,11 @@ import click
 
 from apportion.client import Client
 from apportion.durations import parse_date, parse_duration
+from apportion.errors import did_you_mean
 from apportion.messages import Usage, UsageQuery
 from apportion.model import build
 from apportion_cli.commands.completion import QUEUE
-from apportion_cli.commands.listings import subtrees
+from apportion_cli.commands.listings import with_those_below
 from apportion_cli.commands.options import ask
 from apportion_cli.repeated_options import filter_option
 from apportion_reports import usage as reports
@@ -72,8 +73,12 @@ def usage(
     query = build(UsageQuery, by=by or None, since=since, until=until, users=users, queues=queues)
 
     async def add_up(client: Client) -> Usage:
-        below = await subtrees(client, queues)
-        return await client.usage(query.by, since=since, until=until, users=users, queues=below)
+        views = await client.queues() if queues else []
+        known = [it.name for it in views]  # The name of a deleted queue is no error, since its usage stays.
+        warn(*(f"no queue is named {it!r} now{did_you_mean(it, known)}" for it in queues if it not in known))
+        return await client.usage(
+            query.by, since=since, until=until, users=users, queues=with_those_below(queues, views)
+        )
 
     found = ask(add_up)
     if output == "json":

@@ -44,6 +44,7 @@ def test_a_queue_is_divided_under_a_user_s_jobs_and_their_usage_follows(cluster,
     [row] = csv.DictReader(io.StringIO(call("usage", "--by", "user,queue", "-q", "lab", "-o", "csv").out))
     assert (row["user"], row["queue"]) == ("ann", "rest")
     assert float(row["gpuHours"]) * 3600 == pytest.approx(2 * sum(it.total_seconds() for it in ran), abs=0.01)
+    assert "did you mean 'lab'?" in call("usage", "-q", "lba").err
     assert list(cluster.json("usage", "--by", "class", "--user", "ann")[0])[:2] == ["class", "gpuHours"]
 
 
