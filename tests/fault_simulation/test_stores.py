@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from apportion.errors import UnavailableError
+from apportion_ledger.machine.batch import Batch
 from apportion_ledger.storage import postgres
 from apportion_ledger.storage.postgres import PostgresStore
 from apportion_ledger.storage.store import Store
@@ -60,17 +61,18 @@ def _calls_of_a_run(seed):
         if name:
             calls.append((connection, name, arguments))
         if name == "commit":
-            calls.extend((connection, *call) for call in _calls_that_no_run_makes(batch))
+            calls.extend((connection, *call) for call in _calls_that_no_run_makes(batch, last_id))
 
     cluster.postgres.listeners.append(record)
     cluster.run(["lose_lock", "restart_postgres", "reinstall"])
     return calls
 
 
-def _calls_that_no_run_makes(batch):
-    """No run has a record of an older version, more jobs than fit a page, or a key that is a day old."""
+def _calls_that_no_run_makes(batch, last_id):
+    """No run has a record of an older version, more jobs than fit a page, a job that moves, or a day-old key."""
     if batch.new_jobs:
         records = {job: msgspec.structs.replace(row.record, retries=9) for job, row in batch.new_jobs.items()}
+        yield "commit", (Batch(moved_jobs={min(records): "elsewhere"}), last_id)
         yield from [("replace_records", (records,)), ("live_jobs", (min(records) - 1, 2))]
     for row in batch.keys:
         for before_ms in row.at_ms, row.at_ms + 1:

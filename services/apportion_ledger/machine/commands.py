@@ -102,9 +102,7 @@ class Commands:
     def apply(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
         definitions, reserved, moves, records = self._check(edits, submissions, caller)
         for old, new in moves.items():
-            self._catalog.move_jobs(old, new)
-            moved = self._builder.batch.moved_jobs
-            self.jobs |= {name: it._replace(queue=moved[it.id]) for name, it in self.jobs.items() if it.id in moved}
+            self._move_jobs(old, new)
         edited = with_moves(self._catalog.edit(definitions, edits.shards, edits.queues), moves)
         edited += self._reservations.edit(edits.reservations, reserved)
         jobs = (self._submit(each, records.get(each.added.name), caller) for each in submissions)
@@ -212,6 +210,12 @@ class Commands:
     def _recorded(self, caller: Caller, results: Sequence[AnyResult]) -> Sequence[AnyResult]:
         self._builder.record_actions(caller.name, results)
         return results
+
+    def _move_jobs(self, old: str, new: str) -> None:
+        """Later commands of this batch must find them in their new queue."""
+        self._catalog.move_jobs(old, new)
+        moved = self._builder.batch.moved_jobs
+        self.jobs |= {name: it._replace(queue=moved[it.id]) for name, it in self.jobs.items() if it.id in moved}
 
     def _cancel(self, applier: Applier, job: Job, caller: Caller) -> bool:
         """False if the job is closed already."""

@@ -47,6 +47,7 @@ class Intake:
 
     def __init__(self, caller: Caller, catalog: Catalog, definitions: Definitions, moves: Mapping[str, str]) -> None:
         self._caller, self._catalog, self._definitions, self._moves = caller, catalog, definitions, moves
+        self._keeps_the_tree = definitions is catalog.definitions or definitions.queues == catalog.definitions.queues
 
     def records(self, submissions: Sequence[Submission], stored_jobs: Mapping[str, StoredJob]) -> dict[str, JobRecord]:
         """By name, for the jobs that do not exist yet. Raises BadInputError."""
@@ -63,18 +64,18 @@ class Intake:
                     f"job {job.name!r} is from a snapshot that hides its secrets; fill them in, or take the "
                     "snapshot with --show-env"
                 )
-            key = job.record, each.user, each.priority, definitions.terms_of[job.queue]
-            record = records[job.name] = alike.get(key) or alike.setdefault(key, self._record(each))
-            if key[-1].waiting:
+            its_terms = definitions.terms_of[job.queue]
+            key = job.record, each.user, each.priority, its_terms
+            record = records[job.name] = alike.get(key) or alike.setdefault(key, self._record(each, its_terms))
+            if its_terms.waiting:
                 arriving[job.queue, record.user] += 1
         self._require_room_to_wait(arriving)
         return records
 
-    def _record(self, given: Submission) -> JobRecord:
+    def _record(self, given: Submission, its_terms: terms.Terms) -> JobRecord:
         job, caller = given.added, self._caller
         if given.user not in (None, caller.job_user) and caller.role != "admin":
             raise caller.refusal(f"submit job {job.name!r} as the user {given.user!r}; only an admin may name another")
-        its_terms = self._definitions.terms_of[job.queue]
         priority, limit_ms = its_terms.settle(job.name, given.priority, job.record.time_limit_ms)
         return replace(job.record, user=given.user or caller.job_user, priority=priority, time_limit_ms=limit_ms)
 
@@ -95,7 +96,7 @@ class Intake:
     def _waiting_below(self, queue: str, user: str) -> int:
         """The engine counts by the tree as it is. If the command changes that, the leaves are added up here."""
         old, new = self._catalog.definitions, self._definitions
-        if new is old:
+        if self._keeps_the_tree:
             return self._catalog.waiting_jobs(queue, user)
         leaves = (it for it in old.queues if it not in old.child_of)
         inside = (it for it in leaves if queue in tree.lineage(new.queues, self._moves.get(it, it)))

@@ -18,18 +18,24 @@ ALTER TABLE allocations
     ADD gpu_amount double precision GENERATED ALWAYS AS ((resources -> 'gpu')::bigint) STORED,
     ADD cpu_amount double precision GENERATED ALWAYS AS ((resources -> 'cpu')::bigint) STORED;
 
-UPDATE allocations SET user_name = submitted_by FROM jobs WHERE jobs.id = job_id AND submitted_by IS NOT NULL;
-
--- A deleted job has left the action that created it: the one of its name between its own id and its attempts' ids.
-UPDATE allocations SET user_name = caller
-FROM actions, unnest(names) AS created (name)
-WHERE kind = 'job' AND effect = 'created' AND caller <> 'owner' AND user_name = 'owner'
-    AND created.name = job AND actions.id BETWEEN job_id AND allocations.id;
-
--- The class that a node had then was not recorded, so its present one stands in.
-UPDATE allocations SET gpu_class = class
-FROM (SELECT name, coalesce(spec ->> 'class', spec -> 'labels' ->> 'class') AS class FROM nodes) classed
-WHERE classed.name COLLATE "C" = node AND class IS NOT NULL;
+-- A deleted job has left the action that created it, which is the last of its name before each of its attempts. The
+-- class that a node had then was not recorded, so its present one stands in.
+WITH in_order AS (
+    SELECT *, count(caller) OVER (PARTITION BY name ORDER BY id) AS creations FROM (
+        SELECT unnest(names) AS name, id, caller FROM actions WHERE kind = 'job' AND effect = 'created'
+        UNION ALL SELECT job, id, NULL FROM allocations WHERE NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)
+    ) mixed
+), of_deleted AS (
+    SELECT id, max(caller) OVER (PARTITION BY name, creations) AS creator FROM in_order
+), classes AS MATERIALIZED (
+    SELECT name COLLATE "C" AS node, coalesce(spec ->> 'class', spec -> 'labels' ->> 'class') AS class FROM nodes
+), known AS (
+    SELECT allocations.id, coalesce(submitted_by, creator, 'owner') AS user_name, class
+    FROM allocations LEFT JOIN jobs ON jobs.id = job_id LEFT JOIN classes USING (node)
+        LEFT JOIN of_deleted ON of_deleted.id = allocations.id
+)
+UPDATE allocations SET user_name = known.user_name, gpu_class = class FROM known
+WHERE known.id = allocations.id AND (known.user_name <> 'owner' OR class IS NOT NULL);
 
 -- What the allocations that retention has deleted add up to, for each day in UTC. Each sum is in thousandths of a GPU
 -- or a CPU, times milliseconds. `gpu_class` is empty for nodes without a class.

@@ -94,8 +94,11 @@ _END_JOBS = """
         = (new.outcome, new.exit_code, new.reason, new.ended_ms, new.cancelled_by)
     FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id
 """
-_MOVE_JOBS = "UPDATE jobs SET queue = new.queue FROM json_populate_recordset(NULL::jobs, $1) new WHERE jobs.id = new.id"
-# EXECUTE plans it each time. A plan that was kept from when the table was small would read the whole table.
+# EXECUTE plans these each time. A plan that was kept from when the table was small would read the whole table.
+_MOVE_JOBS = """
+    EXECUTE 'UPDATE jobs SET queue = new.queue
+             FROM json_to_recordset($1) new (id bigint, queue text) WHERE jobs.id = new.id' USING $1
+"""
 _PROGRESS = """
     EXECUTE 'UPDATE allocations SET (started_ms, cpu_ms, peak_memory, gpu_utilisation)
                  = (new.started_ms, new.cpu_ms, new.peak_memory, new.gpu_utilisation)

@@ -67,3 +67,9 @@ async def test_an_older_agent_fails_a_personal_job_and_only_its_user_may_ask_for
     async with Client.connect(urls[1]) as bob:
         with pytest.raises(ForbiddenError, match="belongs to ann"):
             await bob.logs("hers")
+
+
+def test_the_benchmark_times_each_report_and_submissions_beside_one(up):
+    rows = up.json("bench", "usage", "--allocations", "3000", "--runs", "1")
+    assert [it["name"].split()[0] for it in rows] == ["3,000"] * 5 + ["a"] * 2
+    assert all(it["median"] > 0 for it in rows)

@@ -87,7 +87,8 @@ def play(up):
     machine = up.agent("real", "--shard", "real", "--cpu", "2", "--memory", "4Gi", "--disk", "4Gi")
 
     submit(job("done", "dissolved", {"gpu": 1}, duration="1s", gpuUsage=0.9), until="succeeded")
-    submit(job("expired", "classed", {"gpu": 1}, duration="1s", gpuUsage=0.5, user="bob"), until="succeeded")
+    on_h100 = {"require": {"class": "h100"}, "user": "bob"}
+    submit(job("expired", "classed", {"gpu": 1}, duration="1s", gpuUsage=0.5, **on_h100), until="succeeded")
     submit(job("reborn", "vision", duration="1ms"), until="succeeded")
     up.cli("delete", "job", "reborn")
     up.cli("delete", "queue", "dissolved")
@@ -100,11 +101,6 @@ def play(up):
     leaving.wait()
     up.cli("delete", "node", "deleted")
 
-    ann = up.cli("credential", "issue", "laptop", "--role", "submitter", "--queue", "people", "--user", "ann")
-    submit(job("hers", "people", {"cpu": 1}, command=["train"]), until="running", url=ann.stdout.strip())
-    submit(job("her-next", "people", {"cpu": 1}, user="ann"), until="pending")
-    up.cli("apply", "-f", up.file({"queues": [{"name": "staff", "parent": "people"}]}), "--move-jobs-to", "staff")
-
     submit(job("drained", "vision", {"cpu": 1}, require={"spare": "yes"}, preemptible=False), until="running")
     up.cli("drain", "c", "--reason", "it's “new” fans; 100% \\ sure")
     submit(job("elastic", "speech.en", {"gpu": 2}, replicas=8, minReplicas=2, gpuUsage=0.05), until="running")
@@ -114,6 +110,11 @@ def play(up):
     submit(pooled, until="running")
     submit(job("picky", "vision", {"gpu": 0.5}, require={"class": ["b200"]}, prefer={"rack": "r1"}), until="pending")
     submit(job("boxed", "machine", image="python:3.13", workdir="/data", priority=-5), until="pending")
+
+    ann = up.cli("credential", "issue", "laptop", "--role", "submitter", "--queue", "people", "--user", "ann")
+    submit(job("hers", "people", {"cpu": 1}, command=["train"]), until="running", url=ann.stdout.strip())
+    submit(job("her-next", "people", {"cpu": 1}, user="ann"), until="pending")
+    up.cli("apply", "-f", up.file({"queues": [{"name": "staff", "parent": "people"}]}), "--move-jobs-to", "staff")
 
     submit(job("given-up", "borrower", {"gpu": 2}, gracePeriod="2h"), until="running")
     submit(job("victim", "borrower", {"gpu": 4}, gracePeriod="2h"), until="running")
