@@ -15,6 +15,7 @@ from apportion_engine.model.life_cycle import Phase
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import ABOVE_MINIMUM, AT_MINIMUM, base_rank, delay_for_size_ms
 from apportion_engine.model.shapes import SchedulingKey, Shape
+from apportion_engine.model.users import UserLoad
 from apportion_engine.records.changes import HoldSet, NodeSet, Stopping
 from apportion_engine.records.decisions import Placement
 from apportion_engine.records.job_record import JobRecord
@@ -107,6 +108,11 @@ class Job:
         if active < self.min_remaining:
             return self.base_rank
         return self.base_rank | (AT_MINIMUM if active == self.min_remaining else ABOVE_MINIMUM)
+
+    @property
+    def loads(self) -> list[UserLoad]:
+        """Its user's, in its leaf and in the queues above that count them."""
+        return [queue.users[self.record.user] for queue in self.queue.counting_users]
 
     @property
     def is_broken(self) -> bool:

@@ -62,10 +62,10 @@ class GpuClasses:
         self.trees = {name: Tree(self._columns) for name in sorted({it for q in queues for it in q.spec.gpu_classes})}
         for name, tree in self.trees.items():
             tree.configure([replace(it.spec, bounds={GPU_NAME: _bounds(it, name)}, per_user=None) for it in queues], 0)
-            for queue in queues:
-                for each in (*queue.path, *queue.leaves()) if name in queue.spec.gpu_classes else ():
-                    for on_path in tree.by_name[each.name].path:
-                        on_path.has_terms = True
+            for leaf in (it for it in tree.top_down if not it.children):
+                if any(name in it.spec.gpu_classes for it in leaf.path):
+                    for queue in leaf.path:
+                        queue.has_terms = True
         for queue in (self._tree.root, *queues):
             queue.by_class = {name: tree.by_name.get(queue.name, tree.root) for name, tree in self.trees.items()}
         for allocation in allocations if self.trees else ():
@@ -77,9 +77,10 @@ class GpuClasses:
     def resolve(self, usable: Iterable[Node]) -> None:
         """A percentage is of the class's GPUs."""
         self.capacity = {name: [0] * len(self._columns.names) for name in self.trees}
-        for node in usable if self.trees else ():
-            for resource, amount in node.spec.hardware.resources if (name := self.of(node)) else ():
-                self.capacity[str(name)][self._columns.index[resource]] += amount
+        for node in usable:
+            if name := self.of(node):
+                for resource, amount in node.spec.hardware.resources:
+                    self.capacity[name][self._columns.index[resource]] += amount
         for name, tree in self.trees.items():
             tree.resolve(self.capacity[name])
             for queue in reversed(tree.top_down):

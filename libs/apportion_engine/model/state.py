@@ -30,7 +30,6 @@ from apportion_engine.model.job_table import JobTable
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.life_cycle import NEXT_PHASE
 from apportion_engine.model.queues import Division, Queue, Shares, Tree
-from apportion_engine.model.users import RUNNING
 from apportion_engine.records import changes
 from apportion_engine.records.changes import Change
 from apportion_engine.records.values import AllocatedResources
@@ -227,12 +226,8 @@ class State:
         for name in job.shape.varying:
             self._varying[name] += sign
         job.queue.charge(allocation.footprint, job.record.preemptible, sign)
-        for queue in job.queue.counting_users:
-            allocated = queue.users[job.record.user].allocated
-            if len(job.active) == (sign > 0):
-                allocated[RUNNING] += sign
-            for column, amount in charge:
-                allocated[column] += sign * amount
+        for load in job.loads:
+            load.count(charge, sign, is_its_only_replica=len(job.active) == (sign > 0))
         if job.queue.user_caps:
             self.changed_users.add(job.record.user)
 
@@ -268,11 +263,8 @@ class State:
         charge = hold.charge
         job.queue.hold(charge, job.record.preemptible, sign)
         self.classes.count_hold(job, hold, sign)
-        for holds in (queue.users[job.record.user].holds for queue in job.queue.counting_users):
-            if sign > 0:
-                holds[job.id] = (*charge, (RUNNING, 1))
-            else:
-                del holds[job.id]
+        for load in job.loads:
+            load.count_hold(job.id, charge, sign)
         self.changed_leaves.add(job.queue)
 
     def _place(self, placed: changes.Placed) -> None:

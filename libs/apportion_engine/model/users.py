@@ -22,6 +22,17 @@ class UserLoad:
         self.holds: dict[int, Charge] = {}
         self.jobs = self.last_start = 0
 
+    def count(self, charge: Charge, sign: int, is_its_only_replica: bool) -> None:
+        self.allocated[RUNNING] += sign * is_its_only_replica
+        for column, amount in charge:
+            self.allocated[column] += sign * amount
+
+    def count_hold(self, job: int, charge: Charge, sign: int) -> None:
+        if sign > 0:
+            self.holds[job] = (*charge, (RUNNING, 1))
+        else:
+            del self.holds[job]
+
     @property
     def running(self) -> int:
         return self.allocated[RUNNING]

@@ -16,6 +16,7 @@ nothing: the actions work out each job that it lets through, with the rules of `
     cheapest.py        kernels: the same, in the order of what they lose
     ordering.py        kernel: keeping the runs sorted
     entries.py         the kernels that Python calls
+    passes.py          running a kernel once for each set of closed nodes, and for each GPU class
     sieve.py           the one interface to them
 
 Where it is unsure, it lets a job through. The one exception is in `rights._access_to_a_borrower`.

@@ -1,20 +1,20 @@
 """The one interface to the sieve. Each answer is for the state as it is then, with a session's tentative changes."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from importlib import import_module
-from itertools import compress, pairwise
+from itertools import pairwise
 from math import inf
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from apportion_engine.arrays import Flags, Ints
+from apportion_engine.arrays import Ints
 from apportion_engine.model.columns import GPU
 from apportion_engine.model.ends import Patience
 from apportion_engine.model.entities import NEVER, Allocation, Job, Node
-from apportion_engine.model.layout import EXCLUDED, ClassNodes, Fences
+from apportion_engine.model.layout import ClassNodes, Fences
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.model.shapes import Shape
 from apportion_engine.model.state import State
@@ -23,6 +23,7 @@ from apportion_engine.sieve import tables as t
 from apportion_engine.sieve.groups import GroupArrays, Shortlist
 from apportion_engine.sieve.lines import Lines
 from apportion_engine.sieve.nodes import FreeOn, NodeArrays
+from apportion_engine.sieve.passes import Passes
 from apportion_engine.sieve.queues import QueueArrays
 from apportion_engine.sieve.runs import RunArrays
 from apportion_engine.sieve.tables import Moves, Way
@@ -97,7 +98,9 @@ class Sieve:
             with_holds = free_on is not Node.free_but_for_holds
             return rows[: self._kernels.sift_fitting(room, work, self._groups.table, rows, with_holds)]
 
-        return Shortlist(self._groups, rows, partial(self._by_closed_nodes, session, sift, self._state.classes.limited))
+        return Shortlist(
+            self._groups, rows, partial(self._passes.by_closed_nodes, session, sift, self._state.classes.limited)
+        )
 
     def hopeful(self, session: Session, way: Way, moves: Moves, newest: int = 0) -> Shortlist:
         """The groups whose increment could start if it took all that this way allows.
@@ -121,8 +124,8 @@ class Sieve:
             self._groups.note_waits(rows)
         classes = self._state.classes
         claims = classes.limited if way is Way.PREEMPT else classes.trees if way >= Way.RECLAIM else ()
-        in_one = partial(self._by_closed_nodes, session, sift, ())
-        return Shortlist(self._groups, rows, partial(self._in_any_class, session, in_one, claims))
+        in_one = partial(self._passes.by_closed_nodes, session, sift, ())
+        return Shortlist(self._groups, rows, partial(self._passes.in_any_class, session, in_one, claims))
 
     def due_a_hold(self, session: Session, page: slice | None) -> list[Job]:
         """In turn, the first jobs of the groups that could get a hold. With `page`, only among those of such ranks."""
@@ -242,49 +245,6 @@ class Sieve:
         session.work += room.counters.item(t.WORK) // _RUNS_PER_STEP
         return [(self._runs.allocation_at[max(run, ~run)], run < 0) for run in runs.tolist()]
 
-    def _by_closed_nodes(
-        self, session: Session, sift: Callable[[Ints, Fences], Ints], limited: Sequence[str], rows: Ints
-    ) -> Ints:
-        """Sift together the groups to which the same nodes are closed, once those of users at a cap are dropped.
-
-        Closed are reservations as in `access_of`, and those of the `limited` classes that have no room for a replica.
-        """
-        given, now_ms = self._state.reservations, session.now_ms
-        rows = self._lines.within_caps(self._groups.table, rows)
-        current = [each for each in given.reservations if each.until_ms > now_ms]
-        if not (current or limited) or not rows.size:
-            return sift(rows, session.other_classes)
-        table, is_closed = self._groups.table[rows], list[Flags]()
-        for each in current:
-            outlasts = (table[:, t.PREEMPTIBLE] == 0) & (now_ms + table[:, t.TIME_LIMIT] > each.from_ms)
-            has_begun = each.from_ms <= max(now_ms, given.at_ms)
-            is_closed.append((outlasts | has_begun) & ~np.isin(table[:, t.LEAF], self._queues.leaves_of(each.queues)))
-        requests = session.layout.requests[table[:, t.REQUEST], :, GPU]
-        gpus = requests[:, rq.AMOUNT] * (requests[:, rq.UNIT] == rq.FIXED)
-        is_closed += [gpus > self._queues.left_of_limits(name)[table[:, t.LEAF]].clip(0) for name in limited]
-        fences: Fences = *current, *(ClassNodes(frozenset((name,))) for name in limited)
-        flags = np.packbits(np.array(is_closed).T.copy(), axis=1)
-        _, examples, kinds = np.unique(flags.view(f"V{flags.shape[1]}").ravel(), return_index=True, return_inverse=True)
-        closed = ((*compress(fences, (it[at] for it in is_closed)), *session.other_classes) for at in examples)
-        return np.concatenate([sift(rows[kinds == kind], its) for kind, its in enumerate(closed)])
-
-    def _in_any_class(
-        self, session: Session, sift: Callable[[Ints], Ints], classes: Collection[str], rows: Ints
-    ) -> Ints:
-        """The rows that pass in the whole shard, or in one of these classes."""
-        if not classes:
-            return sift(rows)
-        layout, passed = session.layout, [sift(rows.copy())]
-        for name in classes:
-            rest = rows[~np.isin(rows, np.concatenate(passed))]
-            requests = layout.requests[self._groups.table[rest, t.REQUEST]]
-            matches, at = np.unique(requests[:, rq.INFO, rq.MATCH], return_inverse=True)
-            nodes = layout.reserved.rows((ClassNodes(frozenset((name,))),)).nonzero()[0]
-            suits = (layout.matches.ranks[np.ix_(matches, nodes)] != EXCLUDED).any(axis=1)[at]
-            with session.in_class(name):
-                passed.append(sift(rest[suits & (requests[:, rq.AMOUNT, GPU] > 0)]))
-        return rows[np.isin(rows, np.concatenate(passed))]
-
     @cached_property
     def _kernels(self) -> ModuleType:
         return import_module(f"{__package__}.entries")
@@ -296,6 +256,7 @@ class Sieve:
             self._lines = Lines(state)
             self._groups = GroupArrays(state, self._queues.number, self._lines)
             self._runs = RunArrays(state, self._kernels, self._queues.number, self._lines)
+            self._passes = Passes(self._groups, self._queues)
             self._node_arrays: dict[FreeOn, NodeArrays] = {}
         self._queues.update_tree()
         return self._groups
