@@ -79,6 +79,10 @@ class Session:
             self._shares = self._current_shares()
         return (self._shares[self.state.tree.root].by_class or {})[gpu_class] if gpu_class else self._shares
 
+    def divide_again(self) -> None:
+        """Take the shares of the state as it now stands, as the next round would. Only a dry run needs that."""
+        self._shares = compute_shares(self.state)
+
     @contextmanager
     def in_class(self, gpu_class: str | None) -> Iterator[None]:
         before, self.gpu_class = self.gpu_class, gpu_class

@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple, Self
 from apportion_engine.actions.backfill import backfill, lend
 from apportion_engine.actions.evict import decide_for, reclaim_between
 from apportion_engine.applier.stops import on_reserved_nodes
-from apportion_engine.fairshare import compute_shares
 from apportion_engine.model.columns import UNBOUNDED, plus, within
 from apportion_engine.model.entities import LONG_AGO_MS, Job
 from apportion_engine.model.queues import Queue
@@ -70,7 +69,7 @@ class WhatIf:
             if not list(self._scheduler.make_room(self._session)):
                 break
             if self.state.classes:  # A victim that accepts several classes now waits in each, which changes the shares.
-                self._session._shares = compute_shares(self.state)
+                self._session.divide_again()
 
     def reclaim_between(self, waiting: Collection[Queue], running: Collection[Queue]) -> Iterator[Decision]:
         """Reclaim only for the jobs of some leaves, and only from others, one decision at a time."""
