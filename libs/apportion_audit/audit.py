@@ -105,7 +105,7 @@ def _summary(survey: Survey, report: Report) -> str:
         why = "for several reasons other than borrowing" if others else _SHORT_BECAUSE[kind]
         parts.append(f"Queues are {'another ' if borrowed else ''}{gpus(unpaired)} short of their quota {why}.")
     if by_class := _by_class([*report.pairs, *report.unpaired]):
-        parts.append(f"Of what they lack, quotas of classes promise {by_class}.")
+        parts.append(f"The shortage includes {by_class}.")
     if users := len({it.user for it in report.starved_users}):
         who = "1 user is starved within a queue" if users == 1 else f"{users:,} users are starved within their queues"
         parts.append(f"{who}, because teammates hold more than an equal part.")
@@ -121,7 +121,7 @@ def _summary(survey: Survey, report: Report) -> str:
     if survey.has_tree and (unused := _sum([report.unused_gpus])):
         parts.append(f"Queues leave {gpus(unused)} of their quota unused.")
     if by_class := _by_class(report.unused):
-        parts.append(f"Their quotas of classes have {by_class} unused.")
+        parts.append(f"The quotas by class leave {by_class} unused.")
     allocated, measured = _sum(it.allocated or 0 for it in report.shards), _sum(it.measured for it in report.shards)
     if allocated:
         known_for = f"was measured for {percent(min(measured / allocated, 1))} of" if measured else "is unknown for"

@@ -1,10 +1,12 @@
 """`apportion top`: the live cluster's queues, GPU classes and users, redrawn at an interval."""
 
 import asyncio
+import os
 import shutil
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from heapq import nlargest
 from typing import NoReturn
 
 from nats.aio.client import Client as Connection
@@ -15,6 +17,7 @@ from apportion.client import Client
 from apportion.errors import UnavailableError
 from apportion.views import GpuClassView, QueueView
 from apportion.wire import transport
+from apportion.words import counted
 from apportion_audit.fairness import equal_part
 from apportion_audit.overview import overview
 from apportion_audit.report import QueueRow, Report
@@ -25,9 +28,10 @@ from apportion_cli import screen
 from apportion_ops import signals
 from apportion_reports.audit import layout, text
 
-_BAR, _MAX_USERS = 20, 50
-_LINES_AROUND_A_TABLE = 4  # A blank one, two headings, and the count of the rows that are left out.
-_LEGEND = "# used within quota   + borrowed   ! starved   . unused quota"
+_BAR, _WIDE = 20, 100  # In a terminal of fewer columns, bars are half as long.
+_MAX_USERS = 50
+_LINES_AROUND_A_TABLE = 3
+_LEGEND = "# within quota   + borrowed   ! starved   . unused quota"
 
 
 async def fetch_once() -> Report:
@@ -52,40 +56,48 @@ async def watch(interval_s: float) -> None:
 
 async def _keep_drawing(connection: Connection, draw: Callable[[list[str]], None], interval_s: float) -> NoReturn:
     while True:
-        height = shutil.get_terminal_size().lines
+        size = shutil.get_terminal_size()
         try:
-            shown = lines(await _fetch(connection), height - 1)
+            shown = lines(await _fetch(connection), size)
         except UnavailableError as error:
             shown = [f"{error}; trying again"]
-        draw([f"{shown[0]}   (q quits)", *shown[1 : height - 1]])
+        draw([f"{shown[0]}   (q quits)", *shown[1 : size.lines - 1]])
         await asyncio.sleep(interval_s)
 
 
-def lines(report: Report, height: int | None = None) -> list[str]:
-    """If not all fits in `height` lines, each table shows those that are most starved, or borrow or hold most."""
+def lines(report: Report, size: os.terminal_size | None = None) -> list[str]:
+    """If not all fits the terminal, each table shows those that are most starved, or borrow or hold most."""
     trees, users = [it for it in layout.trees(report) if it.rows], layout.users_of(report)
-    *most_queues, most_users = *(len(it.rows) for it in trees), min(len(users.rows), _MAX_USERS)
-    if height is not None:
-        room = height - 1 - _LINES_AROUND_A_TABLE * len(trees) - (_LINES_AROUND_A_TABLE - 1) * bool(users.rows)
-        most = max(equal_part(room, [*most_queues, len(users.rows)]), 1)
-        most_queues, most_users = [most] * len(trees), most
-    result = [f"{datetime.now():%H:%M:%S}   {_LEGEND}"]
-    for (heading, queues), most in zip(trees, most_queues, strict=True):
-        shown = text.notable(queues, most)
+    if not trees:
+        return ["There are no queues."]
+    most_queues, most_users, left_out = len(report.queues), _MAX_USERS, 0
+    if size:
+        room = size.lines - 2 - _LINES_AROUND_A_TABLE * bool(users.rows)
+        fitting = nlargest(max((room - 1) // (_LINES_AROUND_A_TABLE + 2), 1), trees, _urgency)
+        trees, left_out = [it for it in trees if it in fitting], len(trees) - len(fitting)
+        room -= _LINES_AROUND_A_TABLE * len(trees) + bool(left_out)
+        most_queues = most_users = max(equal_part(room, [len(users.rows), *(len(it.rows) for it in trees)]), 1)
+    result, width = [f"{datetime.now():%H:%M:%S}   {_LEGEND}"], _BAR // 2 if size and size.columns < _WIDE else _BAR
+    for heading, queues in trees:
+        shown = text.notable(queues, most_queues)
         scale = max(max(it.quota or 0, (it.allocated or 0) + (it.starved or 0)) for it in shown) or 1
-        result += ["", heading, *text.tree(shown, partial(_bar, scale))]
-        result += [f"({len(queues) - len(shown):,} more queues)"] * (len(shown) < len(queues))
-    result += ["", *text.users(users, most_users)] * bool(users.rows)
-    return result if trees else ["There are no queues."]
+        heading += f" ({len(shown):,} of {len(queues):,} queues)" * (len(shown) < len(queues))
+        result += ["", heading, *text.tree(shown, partial(_bar, scale, width))]
+    result += [f"({counted(left_out, 'more table')} of shards and classes)"] * bool(left_out)
+    return result + ["", *text.users(users, most_users)] * bool(users.rows)
 
 
-def _bar(scale: float, it: QueueRow) -> str:
+def _urgency(tree: layout.Tree) -> float:
+    return sum(it.starved or 0 for it in tree.rows)
+
+
+def _bar(scale: float, width: int, it: QueueRow) -> str:
     allocated, borrowed, starved = it.allocated or 0, it.borrowed or 0, it.starved or 0
     ends = {"#": allocated - borrowed, "+": allocated, "!": allocated + starved, ".": it.quota or 0}
     bar = ""
     for mark, end in ends.items():
-        bar = bar.ljust(round(_BAR * end / scale), mark)
-    return bar.ljust(_BAR)
+        bar = bar.ljust(round(width * end / scale), mark)
+    return bar.ljust(width)
 
 
 async def _fetch(connection: Connection) -> Report:

@@ -84,6 +84,13 @@ class WhatIf:
         in_held_room = chain(backfill(session, tools), lend(session, tools))
         return decide_for(session, tools, job) or next((it for it in in_held_room if it.job == job.id), None)
 
+    def could_start(self, job: Job) -> bool:
+        """Whether `start_first` finds a way. It changes nothing."""
+        savepoint = self._session.savepoint()
+        starts = self.start_first(job) is not None
+        self._session.roll_back(savepoint)
+        return starts
+
     def postponed(self, job: Job) -> Postponed | None:
         """The evictions or moves that the job could make, but puts off. It changes nothing."""
         session, savepoint, since_ms = self._session, self._session.savepoint(), job.waiting_since_ms

@@ -65,7 +65,7 @@ def serve(source: Source) -> None:
             for name, kept in cut.items()
             if len(kept) < len(getattr(report, name))
         ]
-        queues = _with_few_users(notable(report.queues, most), notes)
+        queues = _with_few_users(cut["queues"], notes)
         return report.model_copy(update={**cut, "queues": queues, "history": [], "unknown": report.unknown + notes})
 
     @server.tool(annotations=_READ_ONLY)
@@ -77,7 +77,8 @@ def serve(source: Source) -> None:
             if name is not None and not chosen:
                 raise NotFoundError(f"unknown queue {name!r}{did_you_mean(name, (it.name for it in rows))}")
         gaps = Gaps(survey).of_figures(it.name for it in chosen)
-        shown, total, notes = *((chosen, len(rows)) if name is None else (chosen[:most], len(chosen))), list[str]()
+        shown, total = (chosen, len(rows)) if name is None else (chosen[:most], len(chosen))
+        notes: list[str] = []
         queues = _with_few_users(shown, notes)
         return Queues(queues=queues, left_out=total - len(shown), not_modelled=gaps, unknown=notes)
 

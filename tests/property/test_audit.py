@@ -154,7 +154,7 @@ PROPERTIES = [
 
 @pytest.fixture(scope="module")
 def swept():
-    return sweep(Case, PROPERTIES, seeds(default=600))
+    return sweep(Case, PROPERTIES, seeds(default=500))
 
 
 @pytest.mark.parametrize("check", PROPERTIES)

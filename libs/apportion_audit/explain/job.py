@@ -147,9 +147,8 @@ def _is_overtaken(state: State, job: Job, now_ms: int) -> bool:
         return False
     running = len(job.active)
     with WhatIf(state, now_ms) as what_if:
-        if what_if.start_first(job) is None:
+        if not what_if.could_start(job):
             return False
-    with WhatIf(state, now_ms) as what_if:
         what_if.run_shard()
         return len(job.active) <= running
 
@@ -187,20 +186,17 @@ def _what_can_stop_it(state: State, job: Job) -> str:
     by = " by subtrees of the same or a higher priority" * (state.settings.in_quota_reclaim == "strictPriority")
     path, classes = job.queue.path, {state.classes.of(it.node) for it in job.active.values() if it.footprint.gpu}
     exposed = [it for it in path if not classes or not all(_is_protected(it, each) for each in classes)]
-    over_by_bound = {
-        **{f"{name} quota": [it.name for it in path if _borrows(it, name)] for name in sorted(filter(None, classes))},
-        **{
-            it: [each.name for each in exposed if not within(each.allocated, getattr(each, it))]
-            for it in ("quota", "limit")
-        },
-    }
+    named = sorted(filter(None, classes))
+    over_by_bound = {f"{name} quota": [it.name for it in path if _borrows(it, name)] for name in named}
+    for bound in ("quota", "limit"):
+        over_by_bound[bound] = [it.name for it in exposed if not within(it.allocated, getattr(it, bound))]
     for bound, above in over_by_bound.items():
         if above:
             over = "are over their" if above[1:] else "is over its"
             return f"It can be reclaimed{by}, because {some(above)} {over} {bound}."
     is_within = "Its queue is within its quota"
     if not all(within(it.allocated, it.quota) for it in path):
-        is_within += f" of {some(sorted(filter(None, classes)))}, whatever else it has borrowed"
+        is_within += f" of {some(named)}, whatever else it has borrowed"
     shrinks = job.queue.shrinks_for_waiting and len(job.active) > job.min_remaining
     spare = " Its spare replicas also give way to the jobs that wait in its queue." * shrinks
     loss_ms = state.settings.max_move_loss_ms

@@ -83,8 +83,13 @@ def what_frees(state: State, job: Job, cap: UserCap, needed: int) -> str:
         return f"Submit it {'to another queue' if cap.column == RUNNING else 'with a smaller request'}. {allows}."
     if not others:
         return f"No action needed: it has as many replicas as its user may have. {allows}."
-    excess = write_cap(state, cap, counted_by_cap(job, cap, with_holds=False) + needed - cap.most)
-    return f"Wait until {user} has {excess} less, or cancel some of that user's own jobs: {some(others)}. {allows}."
+    excess = counted_by_cap(job, cap, with_holds=False) + needed - cap.most
+    freed = (
+        f"{excess:,} of {user}'s jobs to end"
+        if cap.column == RUNNING
+        else f"{user}'s jobs to free {write_cap(state, cap, excess)}"
+    )
+    return f"Wait for {freed}, or cancel some of them: {some(others)}."
 
 
 def write_cap(state: State, cap: UserCap, amount: int) -> str:

@@ -11,7 +11,7 @@ So with 5 and 4 of 9 GPUs nobody is starved.
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import takewhile
+from itertools import count, islice, takewhile
 
 from apportion.amounts import GPU, MILLI, plain
 from apportion.words import counted, some
@@ -20,40 +20,49 @@ from apportion_audit.fairness import equal_part
 from apportion_audit.report import Holder, StarvedUser
 from apportion_audit.survey import Survey
 from apportion_audit.wording import gpus, number, span
-from apportion_engine import GPU_COLUMN, Job, Queue, State, WhatIf, turn_of_user
+from apportion_engine import GPU_COLUMN, Job, Node, Queue, WhatIf, turn_of_user
 
 _MAX_HOLDERS = 10
 _MAX_DRY_RUNS = 50  # In a shard. The jobs beyond those are taken to wait on.
 
 
-def starved_user_findings(survey: Survey, shard: str) -> Iterator[StarvedUser]:
-    if state := survey.states.get(shard):
-        starts: dict[object, bool] = {}
-        for leaf in state.tree.top_down:
-            if not leaf.children and len(leaf.users) > 1 and leaf.allocated[GPU_COLUMN]:
-                yield from _Team(survey, state, leaf, starts).findings(shard)
+def starved_user_findings(survey: Survey, shard: str) -> list[StarvedUser]:
+    if (state := survey.states.get(shard)) is None:
+        return []
+    shared = [it for it in state.tree.top_down if not it.children and len(it.users) > 1 and it.allocated[GPU_COLUMN]]
+    if not shared:
+        return []
+    with WhatIf(state, survey.now_ms) as what_if:
+        dry_runs = count()
+        return [it for leaf in shared for it in _Team(survey, what_if, leaf, dry_runs).findings(shard)]
 
 
 class _Team:
-    """`starts` remembers, for each kind of job that was tried, whether it could start now."""
-
-    def __init__(self, survey: Survey, state: State, leaf: Queue, starts: dict[object, bool]) -> None:
-        self._survey, self._state, self._leaf, self._starts = survey, state, leaf, starts
+    def __init__(self, survey: Survey, what_if: WhatIf, leaf: Queue, dry_runs: Iterator[int]) -> None:
+        self._survey, self._what_if, self._leaf, self._dry_runs = survey, what_if, leaf, dry_runs
+        self._state = state = what_if.state
+        self._nodes = defaultdict[str, set[Node]](set)
+        for each in (it for it in state.running[leaf] if it.footprint.gpu):
+            self._nodes[each.job.record.user].add(each.node)
         self._held = {user: load.allocated[GPU_COLUMN] for user, load in leaf.users.items()}
         self._waiting = defaultdict[str, list[WaitingGroup]](list)
         for it in waiting_groups(state, leaf):
             if it.gpus and it.could_ever_fit and self._is_within_bounds(it.job):
                 self._waiting[it.job.record.user].append(it)
-        demands = (held + sum(it.gpus for it in self._waiting.get(user, ())) for user, held in self._held.items())
-        self._part = equal_part(leaf.allocated[GPU_COLUMN], demands)
+        self._demands = {
+            user: has + sum(it.gpus for it in self._waiting.get(user, ())) for user, has in self._held.items()
+        }
+        self._part = equal_part(leaf.allocated[GPU_COLUMN], self._demands.values())
         self._by_size = sorted(self._held, key=lambda user: (-self._held[user], user))
-        self._holders: dict[tuple[object, ...], list[str]] = {}
 
     def findings(self, shard: str) -> Iterator[StarvedUser]:
+        by_kind: dict[object, list[str]] = {}  # Equal jobs of different users have the same teammates in their way.
         for user in (it for it in self._waiting if self._held[it] < max(self._part, 1)):
             turn = turn_of_user(self._state, self._leaf, user)
             for job in sorted((it.job for it in self._waiting[user]), key=self._state.waits_since_ms):
-                holders = [it for it in self._in_its_way(job) if turn_of_user(self._state, self._leaf, it) > turn]
+                if (kind := job.key._replace(user="")) not in by_kind:
+                    by_kind[kind] = self._in_its_way(job)
+                holders = [it for it in by_kind[kind] if turn_of_user(self._state, self._leaf, it) > turn]
                 if holders:
                     yield self._finding(shard, job, holders)
                     break
@@ -72,22 +81,16 @@ class _Team:
 
     def _in_its_way(self, job: Job) -> list[str]:
         """The users over the equal part whose GPUs keep it waiting: on nodes that it could use, or in its bounds."""
-        if (kind := job.key[:-1]) not in self._holders:
-            state, fit = self._state, self._state.layout.fit(job.shape)
-            step = min(fit.estimate_by_name[GPU], MILLI)
-            over = list(takewhile(lambda it: self._held[it] > -(-max(self._part, 1) // step) * step, self._by_size))
-            with WhatIf(state, self._survey.now_ms) as what_if:
-                obstacle = what_if.obstacle(job) if over else None
-                if over and len(self._starts) < _MAX_DRY_RUNS:
-                    self._starts[kind] = what_if.start_first(job) is not None
-            if obstacle == "failing" or self._starts.get(kind):
-                over = []
-            elif over and obstacle != "bounds":
-                running = (it for it in state.running[self._leaf] if it.footprint.gpu)
-                there = {it.job.record.user for it in running if fit.options_on(it.node)}
-                over = [it for it in over if it in there]
-            self._holders[kind] = over[:_MAX_HOLDERS]
-        return self._holders[kind]
+        fit = self._state.layout.fit(job.shape)
+        step = min(fit.estimate_by_name[GPU], MILLI)
+        rounded_up = -(-max(self._part, 1) // step) * step
+        if self._held[self._by_size[0]] <= rounded_up or (obstacle := self._what_if.obstacle(job)) == "failing":
+            return []
+        if next(self._dry_runs) < _MAX_DRY_RUNS and self._what_if.could_start(job):
+            return []
+        over = takewhile(lambda user: self._held[user] > rounded_up, self._by_size)
+        there = (user for user in over if obstacle == "bounds" or any(map(fit.options_on, self._nodes[user])))
+        return list(islice(there, _MAX_HOLDERS))
 
     def _finding(self, shard: str, job: Job, holders: list[str]) -> StarvedUser:
         user, leaf, held, survey = job.record.user, self._leaf, self._held, self._survey
@@ -99,7 +102,8 @@ class _Team:
         return StarvedUser(
             shard=shard,
             message=f"{user} {waits} in {leaf.name} with {number(held[user])} of its "
-            f"{gpus(leaf.allocated[GPU_COLUMN])}, while {theirs}. An equal part is {number(self._part)}.",
+            f"{gpus(leaf.allocated[GPU_COLUMN])}, while {theirs}. "
+            f"With an equal part, {user} would have {number(min(self._part, self._demands[user]))}.",
             details=[
                 f"Job {job.name} has priority {job.record.priority}, so their waiting jobs of {priority} go first."
                 if is_outranked
@@ -122,6 +126,6 @@ class _Team:
         elif cap:
             first = f"Lower the perUser cap of {cap.queue.name}, which is {gpus(cap.most)}"
         else:
-            first = f"Give {name} a perUser cap on GPUs"
+            first = f"Cap what one user may hold in {name}, with `perUser: {{resources: {{gpu: N}}}}`"
         priorities = " A maxPriority keeps users from outranking each other." * is_outranked
         return f"{first}. A maxTimeLimit on {name} makes room come free sooner.{priorities}"

@@ -4,6 +4,7 @@ import asyncio
 import textwrap
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
+from datetime import timedelta
 from typing import TypeVar
 
 from apportion.amounts import GPU
@@ -130,7 +131,7 @@ async def _audit(client: Client) -> None:
     )
 
     async def audited() -> Report:
-        return audit(await survey_live())
+        return audit(await survey_live(), idle_after=timedelta(0))
 
     report = await _until("the notebook's usage to be measured", audited, lambda report: bool(report.idle))
     _show(_wrapped(text.audit(report)[:-2]))

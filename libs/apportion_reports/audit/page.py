@@ -71,6 +71,7 @@ def _cards(report: Report) -> list[tuple[str, str]]:
     at_least = "≥ " * (0 < len(tried) < len(report.pairs))
     knows_starved = adds_up and all(it.starved is not None for it in report.queues)
     knows_unused = adds_up and (bool(report.unused) or all(it.unused_quota is not None for it in report.queues))
+    unused = max(report.unused_gpus, sum(it.gpus for it in report.unused if it.gpu_class))
     starved_users = len({it.user for it in report.starved_users})
     return [
         (total(borrowed, knows_starved or bool(borrowed)), "GPUs borrowed from starved queues"),
@@ -78,7 +79,7 @@ def _cards(report: Report) -> list[tuple[str, str]]:
         (total(unpaired, knows_starved or (adds_up and bool(unpaired))), "GPUs short for other reasons"),
         *[(f"{starved_users:,}", f"user{'s' * (starved_users > 1)} starved within a queue")] * bool(starved_users),
         (total([report.recoverable_gpus], measured > 0), "GPUs recoverable from idle jobs"),
-        (total([report.unused_gpus], knows_unused), "GPUs of quota unused"),
+        (total([unused], knows_unused), "GPUs of quota unused"),
         (percent(min(measured / allocated, 1)) if allocated else "?", "of the GPUs in use are measured"),
     ]
 

@@ -13,8 +13,9 @@ from apportion_reports.audit import layout
 from apportion_reports.terminal import table
 
 if TYPE_CHECKING:
+    from apportion_audit.explain.division import Division
     from apportion_audit.explain.job import JobExplanation
-    from apportion_audit.explain.queue import Division, QueueExplanation
+    from apportion_audit.explain.queue import QueueExplanation
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _WIDTH = 118

@@ -24,7 +24,6 @@ _EVICTING = [it for it in get_args(Rule) if it != "allocate"]
 _GROUPS_LOOKED_AT = 20  # For the longest wait in a leaf. Its oldest pending groups come first.
 _USERS_NAMED = 10  # In a shard: so many who hold most, and so many who have most waiting.
 _OTHER_USERS = "(others)"  # No user can have this name.
-_COST = Cost(queue=80, node=3, pending_group=3)
 _PAUSE_PER_READ_SECOND = 10
 
 
@@ -55,7 +54,7 @@ class Gauges:
     def points(self) -> list[Point]:
         """For an export, which cannot wait. If the state cannot be read at once, it gets the last reading of it."""
         core = self._core
-        if not core.commit_loop.has_writes() and core.query_reader.is_quick(_COST):
+        if not core.commit_loop.has_writes() and core.query_reader.is_quick(self._cost()):
             self._of_state = _of_state(Memory(core.ledger, core.log), self._clock.now_ms())
         else:
             self._is_wanted.set()
@@ -68,8 +67,15 @@ class Gauges:
             self._is_wanted.clear()
             started_s = self._clock.monotonic_s()
             with suppress(UnavailableError):
-                self._of_state = await self._core.query_reader.read(_of_state, self._clock.now_ms(), cost=_COST)
+                self._of_state = await self._core.query_reader.read(_of_state, self._clock.now_ms(), cost=self._cost())
             await asyncio.sleep(_PAUSE_PER_READ_SECOND * (self._clock.monotonic_s() - started_s))
+
+    def _cost(self) -> Cost:
+        """Each class has every queue once more."""
+        states = [it.state for it in self._core.ledger.catalog.appliers.values()]
+        users = sum(len(queue.users) for state in states for queue in state.tree.top_down)
+        classes = max((len(it.classes.trees) for it in states), default=0)
+        return Cost(once=2 * users, queue=80 * (1 + classes), node=3, pending_group=3)
 
     def _counts(self) -> Iterator[Point]:
         """Every counter is reported from the start, as 0, or a store of metrics would miss its first rise."""

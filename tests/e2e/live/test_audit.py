@@ -4,7 +4,7 @@ import os
 import pty
 import signal
 
-from tests.support.audit.clusters import ADMINS_EXAMPLE
+from tests.support.audit.clusters import ADMINS_EXAMPLE, node, queue
 from tests.support.waiting import wait_until
 
 
@@ -63,3 +63,32 @@ def test_top_draws_again_on_a_terminal_until_it_is_interrupted(cluster):
     top.send_signal(signal.SIGINT)
     assert (b"Shard sim" in seen, top.wait(30)) == (True, 130)
     os.close(ours)
+
+
+def test_users_and_classes(up):
+    def of(user, name, gpus, **more):
+        return {"name": name, "user": user, "queue": "lab", "resources": {"gpu": gpus}, **more}
+
+    up.start("--no-agent", "--scoring", "cpu")
+    up.simulate([node("h", 8, **{"class": "h100"})])
+    lab = queue("lab", 8, gpuClasses={"h100": {"quota": 6}}, perUser={"running": 2})
+    up.apply({"queues": [lab], "jobs": [of("ann", "busy", 6, gpuUsage=0.9), of("ann", "notebook", 2, gpuUsage=0.02)]})
+    idle = wait_until(lambda: up.json("audit", "--idle-after", "0s")["idleJobs"])
+    assert [(it["job"], it["user"], it["gpus"]) for it in idle] == [("notebook", "ann", 2)]
+    up.apply({"jobs": [of("ann", "third", 1), of("bob", "train", 4)]})
+
+    up.environment["APPORTION_NATS_URL"] = up.cli(
+        "credential", "issue", "bob", "--role", "submitter", "--queue", "lab", "--user", "bob"
+    ).stdout.strip()
+    report = up.json("audit")
+    assert ([(it["user"], it["waitedSeconds"] > 0) for it in report["starvedUsers"]], report["idleJobs"]) == (
+        [("bob", True)],
+        [],
+    )
+    assert up.json("explain", "job", "train")["remedies"] == [
+        "No single change to the job would start it. It has to wait for other jobs to end."
+    ]
+    (row,) = up.json("top")
+    assert (row["requested"], row["capped"], row["gpuClasses"]["h100"]["borrowed"]) == (12, 1, 2)
+    shown = [line.split() for line in up.cli("top").stdout.splitlines()]
+    assert shown[-2:] == [["ann", "lab", "8", "2", "1"], ["bob", "lab", "0", "0", "1"]]

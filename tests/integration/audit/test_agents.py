@@ -57,6 +57,13 @@ async def test_every_tool_says_what_is_not_modelled(tmp_path):
 async def test_it_reads_the_live_cluster(cluster):
     async with connect(environment=cluster.environment) as client:
         report = (await client.call_tool("audit", {"window": "1h"})).structured_content
+        cluster.apply(
+            {"jobs": [{"name": "used", "queue": "sim-a", "user": "ann", "resources": {"gpu": 1}, "duration": "1s"}]}
+        )
+        cluster.cli("wait", "used")
+        usage = (await client.call_tool("usage", {"by": ["user", "queue"]})).structured_content
+        assert (await client.call_tool("usage", {"since": "soon"})).is_error
+    assert [(it["user"], it["queue"], it["gpuHours"] > 0) for it in usage["items"]] == [("ann", "sim-a", True)]
     assert {"sim", "sim-a"} <= {it["name"] for it in report["queues"]}
 
 

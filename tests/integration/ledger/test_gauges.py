@@ -53,3 +53,21 @@ async def test_gpus_that_are_held_are_neither_free_nor_allocated(rig):
     rig.now_ms += 61_000
     await rig.batch(rig.plan(evicting=True))
     assert gpus() == [2, 6, 0]
+
+
+async def test_only_a_few_users_are_named_and_the_rest_are_added_up(rig):
+    jobs = [{"name": f"j{n}", "queue": "q", "user": f"u{n % 100}", "resources": {"gpu": 1}} for n in range(101)]
+    queue = {"name": "q", "gpuClasses": {"h100": {"quota": 6}}}
+    node = rig.node("n", resources={"gpu": 4}, labels={"class": "h100"})
+    await rig.batch(node, rig.apply(queues=[queue, {"name": "other"}], jobs=jobs))
+    await rig.batch(rig.plan())
+    points = Gauges(rig, rig.clock).points()
+    waiting, gpus = (
+        {it.attributes["user"]: it.value for it in points if it.name == name}
+        for name in ("user_waiting_jobs", "user_allocated_gpus")
+    )
+    assert (len(waiting) <= 21, sum(waiting.values()), sum(gpus.values()), gpus["(others)"]) == (True, 97, 4, 0)
+    starved = [
+        (it.attributes["queue"], it.attributes["class"], it.value) for it in points if "class_starved" in it.name
+    ]
+    assert starved == [("q", "h100", 2)]

@@ -1,11 +1,14 @@
 """The audit and `explain` of a cluster with GPU classes."""
 
 import json
+import os
 
 import pytest
 
 from apportion_audit.explain.job import explain_job
 from apportion_audit.explain.queue import explain_queue
+from apportion_audit.overview import overview
+from apportion_cli import top
 from tests.support.audit.clusters import audited, job, node, queue, surveyed
 
 NODES = [node("h", 8, **{"class": "h100"}), node("a", 8, **{"class": "a100"})]
@@ -146,3 +149,14 @@ def test_an_admin_is_told_which_term_of_a_class_to_raise():
     queues = [queue("vision", 8, gpuClasses={"h100": {"quota": 2, "limit": 2}})]
     found = explain_job(surveyed(cluster(queues, job("vision", 1, gpu=4, require=H100))), "vision-job")
     assert found.needs_admin == ["Raise the h100 limit of vision to 4: it would start on free resources."]
+
+
+@pytest.mark.parametrize("height", [12, 24, 50])
+def test_top_fits_many_classes_and_users_on_the_screen(height):
+    names = [f"c{n}" for n in range(8)]
+    jobs = [job("vision", 1, name=f"j{n}", user=f"u{n}", require={"class": "c7"}) for n in range(60)]
+    queues = [team(name, 0, **dict.fromkeys(names, 1)) for name in ("vision", "speech")]
+    file = {"queues": queues, "nodes": [node(it, 2, **{"class": it}) for it in names], "jobs": jobs}
+    shown = top.lines(overview(surveyed(file)), os.terminal_size((80, height)))
+    assert len(shown) < height
+    assert (any("Class c7" in line for line in shown), shown[-1].endswith("more users)")) == (True, True)

@@ -148,10 +148,10 @@ def test_it_says_whose_turn_it_is():
         (
             {"running": 1},
             1,
-            "Wait until bob has 1 running job less, or cancel some of that user's own jobs: old.",
+            "Wait for 1 of bob's jobs to end, or cancel some of them: old.",
             "2 running jobs",
         ),
-        ({"resources": {"gpu": 3}}, 3, "Wait until bob has 2 gpu less", "5 gpu"),
+        ({"resources": {"gpu": 3}}, 3, "Wait for bob's jobs to free 2 gpu", "5 gpu"),
         ({"resources": {"gpu": 3}}, 4, "Submit it with a smaller request. Queue lab allows each user 3 gpu.", "6 gpu"),
     ],
 )
