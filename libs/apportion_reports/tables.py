@@ -49,7 +49,7 @@ def jobs(views: Iterable[LiveJobView], *, in_full: bool = False) -> list[str]:
     return table((*asked, *_MEASURES, "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK, "COMMAND"), map(row, views))
 
 
-def _measures(it: LiveJobView | AllocationView) -> tuple[str | None, ...]:
+def _measures(it: LiveJobView) -> tuple[str | None, ...]:
     memory, busy = it.peak_memory, it.gpu_utilisation
     return (
         _seconds(it.cpu_seconds),
@@ -205,12 +205,11 @@ def reservations(views: Iterable[ReservationView]) -> list[str]:
 def history(views: Iterable[AllocationView]) -> list[str]:
     now = datetime.now(UTC)
     return table(
-        ("JOB", "REPLICA", "QUEUE", "USER", "BY", "WHERE", "PLACED", "RAN", *_MEASURES, "STATE", "EXIT", "REASON"),
+        ("JOB", "REPLICA", "QUEUE", "USER", "BY", "WHERE", "PLACED", "RAN", "STATE", "EXIT", "REASON"),
         (
             (
                 *(it.job, it.replica, it.queue, *_whose(it), place(it), _local_time(it.placed_at)),
                 _duration((it.ended_at or now) - it.started_at) if it.started_at else None,
-                *_measures(it),
                 *(
                     it.outcome if it.state == "ended" else it.state.replace("reserved", "nominated"),
                     it.exit_code,
