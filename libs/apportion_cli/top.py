@@ -129,7 +129,7 @@ def _queue_info(it: QueueView) -> QueueInfo:
 
 def _class_info(queue: QueueView, it: GpuClassView) -> QueueInfo:
     quota, allocated, requested, share, limit = map(
-        _milli, (it.quota or 0, it.allocated, it.requested, it.fair_share, it.limit)
+        _milli, (it.quota, it.allocated, it.requested, it.fair_share, it.limit)
     )
     return QueueInfo(queue.name, quota, allocated, requested, share, limit, queue.parent, queue.shard)
 

@@ -171,17 +171,16 @@ def queue_views(shard: str, state: State) -> list[QueueView]:
                 fair_share=numbers((name, fair_share.get(name, 0)) for name in shown),
                 used_gpu_hours=round(queue.past_usage / GPU_HOUR, 3) if state.settings.usage_half_life_ms else None,
                 capped_gpus=plain(GPU, max(requested[GPU] - of_shard[queue.index].requested, 0)),
-                gpu_classes={name: _class_view(name, rows[queue.index]) for name, rows in by_class.items()},
+                gpu_classes={name: _class_view(rows[queue.index]) for name, rows in by_class.items()},
                 users=[] if queue.children else [user_view(state, queue, user) for user in sorted(queue.users)],
             )
         )
     return views
 
 
-def _class_view(gpu_class: str, gpus: QueueGpus) -> GpuClassView:
-    has_a_quota = gpus.quota or gpu_class in gpus.queue.spec.gpu_classes
+def _class_view(gpus: QueueGpus) -> GpuClassView:
     return GpuClassView(
-        quota=plain(GPU, gpus.quota) if has_a_quota and gpus.quota is not None else None,
+        quota=None if gpus.quota is None else plain(GPU, gpus.quota),
         limit=None if gpus.limit is None else plain(GPU, gpus.limit),
         allocated=plain(GPU, gpus.allocated),
         requested=plain(GPU, gpus.requested),
