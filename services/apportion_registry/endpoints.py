@@ -99,7 +99,7 @@ class NodeEndpoints:
 
     async def update_presence(self) -> None:
         with suppress(UnavailableError):
-            await self._change(self._expire)
+            await self._change(self._directory.expire)
 
     async def keep_saving_leases(self) -> NoReturn:
         leases = self._directory.leases
@@ -112,13 +112,12 @@ class NodeEndpoints:
                 await self._store.save_lease_lengths(lengths)
             done.set()
 
-    def _expire(self, version: int, now_s: float) -> list[NodeFact]:
+    def _overlook_any_outage(self) -> None:
         """Silence counts only while the control plane is up: not while this is frozen, cut off or without a ledger."""
         checked_before, self._checked_at = self._checked_at, asyncio.get_running_loop().time()
         since_s = self._checked_at - checked_before
         if since_s > self._timers.late_tick_s or not self._bus.is_connected():
-            self._directory.leases.overlook(since_s, now_s)
-        return self._directory.expire(version, now_s)
+            self._directory.leases.overlook(since_s, self._now_s())
 
     def _renew(self, agent: str, follows: Following | None, *, leaving: bool = False) -> bool:
         if agent in self._agents_losing_jobs:
@@ -141,6 +140,7 @@ class NodeEndpoints:
             raise UnavailableError("the registry is waiting for the ledger; try again") from None
         try:
             await self._reconcile()
+            self._overlook_any_outage()
             if facts := make_facts(self._store.version + 1, self._now_s()):
                 guarded = [] if force else self._directory.guarded(facts, self._now_s())
                 change = NodeFacts(facts=facts, guarded=guarded, action=action)

@@ -48,9 +48,14 @@ class _Lease:
     silent_from_s: float  # Later than `renewed_s` by the time for which the agent could not have been heard.
     jobs_end_by_s: float  # Under any lease that the agent may hold.
     terms: Terms = field(default_factory=Terms)
+    spared_until_s: float = 0  # As one of many that fell silent together.
     leaving: bool = False
     takes_extension: bool = True
     has_extension: bool = False
+
+    @property
+    def lost_at_s(self) -> float:
+        return max(self.jobs_end_by_s, self.silent_from_s + self.lost_after_s)
 
 
 class Leases:
@@ -77,7 +82,7 @@ class Leases:
         """An agent that `follows` no terms may be of an earlier release, which takes 3 minutes whatever it is told."""
         lease = self._leases[agent]
         lease.presence, lease.leaving = "silent" if leaving else "ready", leaving
-        lease.renewed_s = lease.silent_from_s = now_s
+        lease.renewed_s, lease.silent_from_s, lease.spared_until_s = now_s, now_s, 0
         lease.takes_extension = follows is not None and not leaving and not simulated
         lost_after_s = max(lease.lost_after_s, 0 if follows and not follows.has_fixed_grace else LOST_AFTER_S)
         extension_s = EXTENSION_S if self.is_extending and lease.takes_extension else 0
@@ -108,7 +113,7 @@ class Leases:
 
     def may_run_jobs(self, agent: str, now_s: float) -> bool:
         lease = self._leases[agent]
-        return lease.presence != "lost" and now_s < lease.jobs_end_by_s
+        return lease.presence != "lost" and now_s < lease.lost_at_s
 
     def unusual_length_s(self, agent: str) -> float | None:
         """The length of the lease that the agent may hold, if that is more than its `lostAfter`."""
@@ -132,9 +137,9 @@ class Leases:
             if lease.presence == "ready" and not self._is_live(lease, now_s):
                 lease.presence = "silent"
         for lease in self._silent_together():
-            lease.silent_from_s = now_s
+            lease.spared_until_s = now_s + lease.lost_after_s
         for lease in self._leases.values():
-            if now_s >= lease.jobs_end_by_s and now_s >= lease.silent_from_s + lease.lost_after_s:
+            if now_s >= max(lease.lost_at_s, lease.spared_until_s):
                 lease.presence = "lost"
 
     def _is_live(self, lease: _Lease, now_s: float) -> bool:

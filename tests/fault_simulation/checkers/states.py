@@ -135,11 +135,13 @@ class StateChecker:
     def _check_audit(self, state):
         report = audit(survey_states({"default": state}, "the simulation", self._model.now_ms))
         for line in report.queues:
-            owed = sum(it.gpus for it in report.pairs if it.starved == line.name)
-            taken = sum(it.gpus for it in report.pairs if it.borrower == line.name)
-            if owed or taken:
-                is_within_bounds = taken <= line.borrowed + 1e-9 and owed <= line.requested - line.allocated + 1e-9
-                self._check(is_within_bounds, "explanation", f"the audit offers too much of, or to, {line.name}")
+            for gpu_class, row in {None: line, **line.gpu_classes}.items():
+                pairs = [it for it in report.pairs if it.gpu_class == gpu_class]
+                owed = sum(it.gpus for it in pairs if it.starved == line.name)
+                taken = sum(it.gpus for it in pairs if it.borrower == line.name)
+                if owed or taken:
+                    is_within_bounds = taken <= row.borrowed + 1e-9 and owed <= row.requested - row.allocated + 1e-9
+                    self._check(is_within_bounds, "explanation", f"the audit offers too much of, or to, {line.name}")
         self._check(not report.idle, "explanation", "jobs without readings are shown as idle")
 
     def _check_poison(self, state):

@@ -158,6 +158,7 @@ def test_the_time_for_which_the_control_plane_was_away_is_no_silence():
     registry.seconds_until("silent")
     registry.now += 1000
     registry.directory.leases.overlook(1000, registry.now)
+    assert registry.directory.guarded(registry.directory.delete(["in-default"], 2, registry.now), registry.now)
     assert registry.seconds_until() == 170
 
 
