@@ -75,7 +75,7 @@ class SimulatedDriver:
     def delete(self, allocation: int) -> None:
         self._measures.pop(allocation, None)
 
-    def renew(self, until_s: float, kill_by_s: float | None = None) -> None:
+    def renew(self, until_s: float, kill_by_s: float) -> None:
         pass
 
     def abandon(self) -> None:

@@ -14,14 +14,14 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from apportion_agent.shim.spec import DISGUISE, Spec, StartError
+from apportion_agent.shim.spec import CANNOT_RUN, DISGUISE, Spec, StartError
 from apportion_agent.shim.users import GROUP
 
 _TRANSPORTS = "containers-storage", "dir", "docker-archive", "oci", "oci-archive", "ostree", "sif", "tarball"
-_ENTER = """cd "$0" 2>/dev/null || { echo "apportion: cannot work in $0 as $USER" >&2; exit 126; }; unset OLDPWD; """
+_CANNOT_ENTER = "apportion: cannot work in $0 as $USER: it is closed to them, or not in the image or the node's mounts"
+_ENTER = f'cd "$0" 2>/dev/null || {{ echo "{_CANNOT_ENTER}" >&2; exit {CANNOT_RUN}; }}; unset OLDPWD; '
 _ENGINE_FAILED = 125
 
 
@@ -30,21 +30,25 @@ def describe(engine: str, image: str) -> dict[str, Any]:
     transport, colon, _ = image.partition(":")
     if colon and transport in _TRANSPORTS:
         raise StartError.refusal(f"cannot run the image {image!r:.200}: it names the node's files, and no registry")
-    inspect = [engine, "image", "inspect", "--format", "{{json .}}", image]
-    try:
-        with suppress(subprocess.CalledProcessError):
-            return dict(json.loads(subprocess.check_output(inspect, stderr=subprocess.DEVNULL).strip() or "{}"))
-        subprocess.check_call([engine, "pull", image], stdout=sys.stderr)
-        return dict(json.loads(subprocess.check_output(inspect)))
-    except subprocess.CalledProcessError:
+    inspect = [engine, "image", "inspect", image]
+    found = subprocess.run(inspect, capture_output=True, check=False)
+    if found.returncode and not subprocess.call([engine, "pull", image], stdout=sys.stderr):
+        found = subprocess.run(inspect, stdout=subprocess.PIPE, check=False)
+    if found.returncode:
         sys.exit(_ENGINE_FAILED)
+    return dict(json.loads(found.stdout.strip() or "[{}]")[0])
 
 
 def check_groups(ids: Sequence[int], read_file: Callable[[str], bytes]) -> None:
-    """With the line `2000:x:0:` in its /etc/group, an image would turn the job's group 2000 into root's."""
+    """With the line `2000:x:0:` in its /etc/group, an image would turn the job's group 2000 into root's.
+
+    Raises StartError. An engine that is too slow is the node's fault, and then the job is requeued.
+    """
     if added := {str(number).encode() for number in ids[2:] if number != ids[1]}:
         try:
             lines = [line.decode(errors="replace").strip().encode() for line in read_file(GROUP).split(b"\n")]
+        except TimeoutError:
+            raise StartError("lost 0 its node's container engine did not answer in time") from None
         except OSError:
             raise StartError.refusal(f"cannot give it its groups: the image's {GROUP} cannot be read") from None
         for name, *rest in (line.split(b":") for line in lines):

@@ -39,7 +39,6 @@ from apportion_agent.shim.spec import (
 from apportion_agent.shim.usage import Usage
 
 ABANDON_GRACE_S = 5
-FENCE_GRACE_S = 30  # After the lease expires, the job must be gone well before the ledger requeues it.
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TIMED_OUT, _KILLED = 124, 128 + signal.SIGKILL

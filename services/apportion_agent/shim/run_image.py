@@ -14,7 +14,7 @@ import tarfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import NoReturn
 
 from apportion_agent.shim import guard, users
@@ -118,6 +118,7 @@ def _read(engine: str, container: str, path: str, *, strictly: bool = False) -> 
     raise OSError(f"{path} is not a small file")
 
 
+@cache
 def _copy(engine: str, source: str) -> bytes:
     """The start of the archive. Raises TimeoutError if the engine is too slow."""
     command = [engine, "cp", source, "-"]

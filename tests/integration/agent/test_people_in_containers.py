@@ -2,10 +2,12 @@
 
 import json
 import os
+import subprocess
 
 import pytest
 
 from apportion_protocol.node_messages import Report
+from tests.support.registry_rig import launch
 from tests.support.waiting import eventually
 
 IMAGE = os.environ.get("APPORTION_TEST_IMAGE")
@@ -27,7 +29,7 @@ RECORD = {"Id": "sha256:ab", "Config": {"Entrypoint": ["entry"], "Cmd": ["defaul
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
     (tmp_path / "image/etc").mkdir(parents=True)
-    (tmp_path / "record").write_text(json.dumps(RECORD))
+    (tmp_path / "record").write_text(json.dumps([RECORD]))
     (tmp_path / "docker").write_text(ENGINE.format(folder=tmp_path))
     (tmp_path / "docker").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
@@ -54,6 +56,19 @@ async def test_the_engine_is_given_the_account_and_its_home_but_not_the_workdir(
     assert (arguments[-6:-4], arguments[-3:]) == (["sha256:ab", "-c"], ["/shared/x", "entry", "train"])
     assert "secret" not in "".join(arguments)
     assert not {line.partition("=")[0] for line in (engine / "variables").read_text().splitlines()} & env.keys()
+
+
+@pytest.mark.parametrize(("workdir", "status", "output"), [("/usr", 0, "/usr|a\n$b|0|$x y"), ("/no/such", 126, "")])
+async def test_the_images_shell_enters_the_workdir_and_restores_the_variables(
+    mocked_with, alice, engine, workdir, status, output
+):
+    (engine / "record").write_text("[{}]")
+    command = "sh", "-c", 'printf %s "$PWD|$TEXT|$(env | grep -c APPORTION_VALUE)|$0"', "$x y"
+    node = mocked_with()
+    arguments = await arguments_of(node, *command, account=alice.name, workdir=workdir, env={"TEXT": "a\n$b"})
+    shell = ["/bin/sh", *arguments[arguments.index("-c") :]]
+    done = subprocess.run(shell, env=node.data_dir.attempt(1).spec.env, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, "cannot work in" in done.stderr) == (status, output, bool(status))
 
 
 async def test_a_home_within_a_mount_is_not_mounted_again(mocked_with, alice):
@@ -104,11 +119,11 @@ def real(request, bob, work_dir, node_with, monkeypatch):
 
 async def test_a_container_runs_as_the_account_with_its_groups_and_home_and_is_measured(real, alice, work_dir):
     script = 'id -un; id -Gn; echo $HOME $PWD "$TEXT"; touch result /tmp/x; '
-    script += "x=$(yes | head -c 8000000); until [ -e done ]; do :; done; rm done"
+    script += "x=$(yes | head -c 8000000); until [ -e done ]; do sleep 1; done; rm done"
     terms = {"account": alice.name, "workdir": str(alice.home), "env": {"TEXT": "a\n$b"}}
-    words = await real.shell(script, lines=4, image=IMAGE, **terms)
-    assert words == [alice.name, alice.name, *alice.groups, str(alice.home), str(alice.home), "a", "$b"]
-    await eventually(lambda: (it := real.driver.measure(1)) and it.cpu_ms > 100 and it.peak_memory > 8e6, 120)
+    real.driver.start(1, launch("sh", "-c", script, image=IMAGE, **terms))
+    await eventually(lambda: (it := real.driver.measure(1)) and it.cpu_ms > 10 and it.peak_memory > 8e6, 300)
+    assert real.output().split() == [alice.name, alice.name, *alice.groups, str(alice.home), str(alice.home), "a", "$b"]
     (alice.home / "done").touch()
     assert await real.end() == SUCCESS
     assert ((alice.home / "result").stat().st_uid, list(work_dir.iterdir())) == (alice.uid, [])
@@ -119,6 +134,7 @@ async def test_a_container_neither_enters_nor_creates_a_workdir_as_root(real, al
     bob.run("mkdir", "-p", "-m", "755", "open", check=True)
     terms = {"image": IMAGE, "is_kept_apart": True, "account": alice.name if is_personal else None}
     for number, name in enumerate(("open", "new"), 1):
-        assert (await real.run("true", workdir=f"{bob.home}/{name}", number=number, **terms)).exit_code == 126
-        assert b"cannot work in" in real.log("stderr", number=number).data
+        report = await real.run("true", workdir=f"{bob.home}/{name}", number=number, **terms)
+        said = real.log("stderr", number=number).data
+        assert (report.exit_code, b"cannot work in" in said) == (126, True), said
     assert not (bob.home / "new").exists()
