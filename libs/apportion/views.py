@@ -76,7 +76,7 @@ class LiveJobView(JobView):
 
 
 class GpuClassView(Output):
-    """A queue's GPUs of one class. A `quota` or `limit` of null means that the queue has none for the class."""
+    """A queue's GPUs of one class. A `quota` or `limit` of null is unlimited."""
 
     quota: int | float | None
     limit: int | float | None

@@ -136,7 +136,7 @@ def queues(views: Sequence[QueueView]) -> list[str]:
             rows.append((*head, resource, *bounds, *use, past))
             head = (trunk, None, None)
         for name, its in queue.gpu_classes.items():
-            if its.quota is not None or its.limit is not None or its.requested:
+            if its.quota != 0 or its.limit is not None or its.requested:
                 numbers = its.quota, its.limit, its.fair_share, its.allocated, its.requested
                 shown = ("unlimited" if it is None else _amount(GPU, it) for it in numbers)
                 rows.append((*head, f"{GPU} ({name})", *shown, None))

@@ -21,7 +21,7 @@ def test_text_cannot_steer_the_terminal_or_forge_a_row():
 
 
 def test_a_queue_has_a_line_for_each_gpu_class_that_it_bounds_or_asks_for():
-    unused = {"quota": None, "limit": None, "allocated": 0, "requested": 0, "fair_share": 0}
+    unused = {"quota": 0, "limit": None, "allocated": 0, "requested": 0, "fair_share": 0}
     classes = {"h100": unused | {"quota": 4, "allocated": 2, "requested": 6, "fair_share": 5}, "a100": unused}
     [_, _, line] = tables.queues([queue("q", gpu_classes=classes)])
     assert line.split() == ["gpu", "(h100)", "4", "unlimited", "5", "2", "6"]
