@@ -135,9 +135,10 @@ class StateChecker:
     def _check_audit(self, state):
         report = audit(survey_states({"default": state}, "the simulation", self._model.now_ms))
         for line in report.queues:
+            owed_in_all = sum(it.gpus for it in report.pairs if it.starved == line.name)
             for gpu_class, row in {None: line, **line.gpu_classes}.items():
                 pairs = [it for it in report.pairs if it.gpu_class == gpu_class]
-                owed = sum(it.gpus for it in pairs if it.starved == line.name)
+                owed = sum(it.gpus for it in pairs if it.starved == line.name) if gpu_class else owed_in_all
                 taken = sum(it.gpus for it in pairs if it.borrower == line.name)
                 if owed or taken:
                     is_within_bounds = taken <= row.borrowed + 1e-9 and owed <= row.requested - row.allocated + 1e-9
