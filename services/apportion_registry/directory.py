@@ -147,7 +147,7 @@ class NodeDirectory:
     def expire(self, version: int, now_s: float) -> list[NodeFact]:
         """Let leases run out, and give new facts for the nodes whose presence differs from their agent's."""
         self.leases.advance(now_s)
-        changes = []
+        changes: list[NodeFact] = []
         for agent, entry in self._agents.items():
             if (presence := self.leases.presence(agent)) != entry.presence:
                 length_s = self.leases.unusual_length_s(agent) if presence == "silent" else None
