@@ -52,6 +52,7 @@ class Queue:
         self.weight_factor = FACTOR_ONE  # What that multiplies its weights by.
 
         self.users: dict[str, UserLoad] = {}
+        self.last_starts: dict[str, tuple[int, int]] = {}  # On a leaf: each user's latest allocation, and its time.
         self.counting_users: tuple[Queue, ...] = ()  # Those on its path that keep `users`.
         self.user_caps: tuple[UserCap, ...] = ()  # In each column, that of the nearest queue which sets one.
         self.by_class: dict[str, Queue] = {}  # Its copies. See `gpu_classes.py`.
@@ -174,7 +175,7 @@ class Tree:
             queue.allocated, queue.non_preemptible = usage.get(spec.name) or ([0] * width, [0] * width)
             if spec.name not in usage:
                 queue.extra_parts = queue.non_preemptible_extra_parts = 0
-                queue.users = {}
+                queue.users, queue.last_starts = {}, {}
         for queue in self.by_name.values():
             queue.parent = self.by_name[queue.spec.parent] if queue.spec.parent else self.root
             queue.parent.children.append(queue)
@@ -190,6 +191,7 @@ class Tree:
                 queue.allocated = _sum([child.allocated for child in queue.children])
                 queue.non_preemptible = _sum([child.non_preemptible for child in queue.children])
                 queue.users = summed(leaf.users for leaf in queue.leaves()) if queue.spec.per_user else {}
+                queue.last_starts = {}
 
     def resolve(self, capacity: list[int]) -> None:
         """Turn each queue's bounds into vectors. A percentage is of the shard's capacity."""

@@ -28,10 +28,8 @@ def snapshot(state: State) -> Iterator[Change]:
     yield from state.backoffs.values()
     yield from (changes.HoldLifted(job.id, at_ms) for job, at_ms in state.hold_expired_ms.items())
     yield from (state.holds[job].as_change(job) for job in sorted(state.holds, key=BY_ID))  # A rollback reorders them.
-    leaves = (queue for queue in state.tree.top_down if queue.users and not queue.children)
-    yield changes.LastStartsRestored(
-        {leaf.name: {user: leaf.users[user].last_start for user in sorted(leaf.users)} for leaf in leaves}
-    )
+    leaves = (queue for queue in state.tree.top_down if queue.last_starts)
+    yield changes.LastStartsRestored({leaf.name: dict(sorted(leaf.last_starts.items())) for leaf in leaves})
     if state.ends.recent:
         yield changes.EndsRestored(state.ends.recent)
     if state.damping.by_job or state.stopping:

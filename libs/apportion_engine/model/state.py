@@ -208,8 +208,7 @@ class State:
                 self.ends.recent = change.recent
             case changes.LastStartsRestored():
                 for leaf, starts in change.by_leaf.items():
-                    for user, start in starts.items():
-                        self.tree.by_name[leaf].users[user].last_start = start
+                    self.tree.by_name[leaf].last_starts = starts.copy()
             case _:
                 assert_never(change)
 
@@ -274,7 +273,7 @@ class State:
         if placed.gpus:  # In a snapshot, the node may have lost a GPU since this was placed.
             allocation.node.devices += [0] * (placed.gpus[-1] + 1 - len(allocation.node.devices))
         self.allocations[placed.id] = allocation
-        job.queue.users[job.record.user].last_start = placed.id
+        job.queue.last_starts[job.record.user] = placed.id, placed.at_ms
         self.set_end(allocation)
         allocation.end_ms = placed.end_ms or allocation.end_ms
         self.charge(allocation, 1)

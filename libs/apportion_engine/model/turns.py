@@ -9,7 +9,7 @@ counts already. Otherwise the one who has used a little less would get every GPU
 """
 
 from apportion_engine.model.columns import CPU, GPU
-from apportion_engine.model.entities import Job
+from apportion_engine.model.entities import NEVER, Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import STANDING_SHIFT
 from apportion_engine.model.state import State
@@ -20,19 +20,26 @@ Turn = tuple[int, int, int, int, int]
 Place = tuple[int, Turn, int]
 """Sorts the waiting jobs of a leaf: by priority and standing, then by their user's turn, and then by rank."""
 
+_NO_START = 0, -NEVER
+
 
 def turn_of_user(state: State, leaf: Queue, user: str, wants_gpus: bool = True) -> Turn:
     load, used = leaf.users[user], 0
-    gpus = load.allocated[GPU]
+    gpus, (last_start, _) = load.allocated[GPU], leaf.last_starts.get(user, _NO_START)
     if state.settings.usage_half_life_ms:
         used = state.past_usage.of_user(leaf.name, user) + gpus * state.past_usage.typical_run_ms // 2
     if wants_gpus:
-        return used, gpus, 0, 0, load.last_start
-    return used, gpus, load.allocated[CPU], load.running, load.last_start
+        return used, gpus, 0, 0, last_start
+    return used, gpus, load.allocated[CPU], load.running, last_start
 
 
 def turn_of_job(state: State, job: Job) -> Turn:
     return turn_of_user(state, job.queue, job.record.user, job.shape.wants_gpus)
+
+
+def last_start_ms(job: Job) -> int:
+    """Of any job that its user has had in its leaf."""
+    return job.queue.last_starts.get(job.record.user, _NO_START)[1]
 
 
 def place_of(rank: int, turn: Turn) -> Place:

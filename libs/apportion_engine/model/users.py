@@ -10,17 +10,14 @@ RUNNING = -1
 
 
 class UserLoad:
-    """It exists while the user has jobs in the queue.
+    """It exists while the user has jobs in the queue. `holds` has what is held for those, by id."""
 
-    `last_start` is the id of the user's latest allocation, or 0. `holds` has what is held for their jobs, by id.
-    """
-
-    __slots__ = ("allocated", "holds", "jobs", "last_start")
+    __slots__ = ("allocated", "holds", "jobs")
 
     def __init__(self) -> None:
         self.allocated = defaultdict[int, int](int)  # By column.
         self.holds: dict[int, Charge] = {}
-        self.jobs = self.last_start = 0
+        self.jobs = 0
 
     def count(self, charge: Charge, sign: int, is_its_only_replica: bool) -> None:
         self.allocated[RUNNING] += sign * is_its_only_replica
@@ -43,7 +40,7 @@ class UserLoad:
 
 
 def summed(of_leaves: Iterable[dict[str, UserLoad]]) -> dict[str, UserLoad]:
-    """Without their holds and last starts."""
+    """Without their holds."""
     users = defaultdict[str, UserLoad](UserLoad)
     for of_leaf in of_leaves:
         for user, load in of_leaf.items():

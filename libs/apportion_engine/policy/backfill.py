@@ -128,13 +128,16 @@ def may_lend_for_ms(session: Session, holder: Job) -> int:
 
 
 def may_lend(session: Session, holder: Job, job: Job) -> bool:
-    """Not for only a few minutes, and not if limits say that the job would be stopped before it saves anything."""
+    """Not for only a few minutes, and not if limits say that the job would be stopped before it saves anything.
+
+    Nor if the holder can start there already, as in the round that made its hold: the loan would end at once.
+    """
     hold, record, needed_ms = session.state.holds[holder], job.record, SHORTEST_LOAN_MS
     if hold.start_ms is not None and record.time_limit_ms is not None:
         needed_ms = max(record.checkpoint_ms or NEVER, needed_ms)
     if may_lend_for_ms(session, holder) - session.state.grace_ms(job) < needed_ms:
         return False
-    return may_take_back(session, holder, job, is_running=False)
+    return may_take_back(session, holder, job, is_running=False) and not can_claim(session, holder)
 
 
 def may_take_back(session: Session, holder: Job, borrower: Job, *, is_running: bool) -> bool:

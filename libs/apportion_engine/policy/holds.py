@@ -24,7 +24,7 @@ from apportion_engine.model.columns import GPU, plus, within
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.turns import comes_before, take_turns, turn_of_job
+from apportion_engine.model.turns import comes_before, last_start_ms, take_turns, turn_of_job
 from apportion_engine.policy.admission import exceeded_cap, is_capped
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
@@ -149,10 +149,22 @@ def _goes_before(session: Session, job: Job, holder: Job) -> bool:
 
 
 def _has_the_turn_over(session: Session, job: Job, holder: Job) -> bool:
-    """If only their last starts decide, the job must be no smaller. Or small jobs of new users would starve a gang."""
+    """A smaller job needs more than the turn: its user must hold less, and have had no start while the holder waited.
+
+    Or small jobs would starve a gang, since whoever has just made room for it holds least.
+    """
     ours, theirs = (turn_of_job(session.state, it) for it in (job, holder))
     gpus, held = (dict(session.layout.estimate(it)).get(GPU, 0) for it in (job, holder))
-    return ours[:-1] < theirs[:-1] or (ours < theirs and gpus >= held)
+    if gpus >= held:
+        return ours < theirs
+    return ours[:-1] < theirs[:-1] and last_start_ms(job) < holder.waiting_since_ms
+
+
+def _comes_before_holder(session: Session, job: Job, holder: Job) -> bool:
+    """For two jobs of one leaf."""
+    if take_turns(job, holder) and turn_of_job(session.state, job) != turn_of_job(session.state, holder):
+        return _has_the_turn_over(session, job, holder)
+    return comes_before(session.state, job, holder)
 
 
 def goes_before_in_its_leaf(session: Session, job: Job, holder: Job) -> bool:
@@ -167,7 +179,7 @@ def hold_gives_way(session: Session, holder: Job, job: Job) -> bool:
     if session.state.holds[holder].start_ms is None:
         return has_waited_longer(session, job, holder)
     is_new = _is_newcomer(job, session.state.holds[holder])
-    return is_new and holder.queue is job.queue and comes_before(session.state, job, holder)
+    return is_new and holder.queue is job.queue and _comes_before_holder(session, job, holder)
 
 
 def has_waited_longer(session: Session, job: Job, holder: Job) -> bool:
@@ -175,5 +187,5 @@ def has_waited_longer(session: Session, job: Job, holder: Job) -> bool:
     if (holder.waiting_since_ms, holder.id) < (job.waiting_since_ms, job.id):
         return False
     if holder.queue is job.queue:
-        return comes_before(session.state, job, holder)
+        return _comes_before_holder(session, job, holder)
     return not job_outranks(session, holder, job.queue)

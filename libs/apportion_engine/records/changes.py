@@ -226,9 +226,9 @@ class EndsRestored(Record, frozen=True, tag="EndsRestored"):
 
 
 class LastStartsRestored(Record, frozen=True, tag="LastStartsRestored"):
-    """Each `UserLoad.last_start`, by leaf and user. Only a snapshot has this. In the log, it follows from `Placed`."""
+    """Each `Queue.last_starts`, by leaf. Only a snapshot has this. In the log, it follows from `Placed`."""
 
-    by_leaf: dict[str, dict[str, int]]
+    by_leaf: dict[str, dict[str, tuple[int, int]]]
 
 
 JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted

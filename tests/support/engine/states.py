@@ -45,10 +45,11 @@ def contents(state):
             for q in tree.top_down
         ],
         "users": {
-            (q.name, user): (it.jobs, {c: n for c, n in it.allocated.items() if n}, it.holds.copy(), it.last_start)
+            (q.name, user): (it.jobs, {c: n for c, n in it.allocated.items() if n}, it.holds.copy())
             for q in state.tree.top_down
             for user, it in q.users.items()
         },
+        "last starts": {q.name: q.last_starts.copy() for q in state.tree.top_down},
         "jobs": [_job(job) for job in state.jobs.values()],
         "allocations": {
             a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)
