@@ -75,6 +75,11 @@ class Demand:
                     self._left[name][it.job.shape.classes] += it.gpus
                 else:
                     self.never_fitting[name] += it.gpus
+        self.beyond_class_limits = Counter[str]()
+        for leaf in state.backlog.by_leaf if state.classes.limited else ():
+            for classes, gpus in self._left[leaf.name].items():
+                beyond = max(gpus - state.classes.left_by_limits(leaf, classes), 0)
+                self.beyond_class_limits.update(dict.fromkeys((it.name for it in leaf.path), beyond))
 
     def left(self, queue: str, gpu_class: str | None) -> int:
         return sum(gpus for classes, gpus in self._left[queue].items() if _is_among(gpu_class, classes))

@@ -50,7 +50,7 @@ def compute_shares(state: State) -> Shares:
     division = state.last_division = state.last_division or Division({}, {})
     changed = state.changed_leaves.take(division)
     leaves = (it for it in (state.tree.top_down if changed is None else changed) if not it.children)
-    waiting = {leaf: backlog.demand(leaf, layout).within_caps(leaf) for leaf in leaves}
+    waiting = {leaf: backlog.demand(leaf, layout).within_bounds(leaf, state.classes) for leaf in leaves}
     shares = _shares_in(state, None, division, waiting)
     if not state.classes:
         return shares

@@ -70,11 +70,9 @@ class _Team:
     def _is_within_bounds(self, job: Job) -> bool:
         """Whether it would be admitted if its teammates ran nothing."""
         estimate, only_class = self._state.layout.estimate(job), job.shape.only_class
-        in_class = (
-            it.by_class[only_class] for it in self._leaf.path if only_class and only_class in it.spec.gpu_classes
-        )
+        in_class = self._leaf.by_class.get(only_class or "", self._leaf).path
         return all(
-            amount <= queue.limit[column] and (job.record.preemptible or amount <= queue.quota[column])
+            amount <= queue.limit[column] and (job.record.preemptible or amount <= queue.for_non_preemptible[column])
             for queue in (*self._leaf.path, *in_class)
             for column, amount in estimate
         )
@@ -128,4 +126,5 @@ class _Team:
         else:
             first = f"Cap what one user may hold in {name}, with `perUser: {{resources: {{gpu: N}}}}`"
         priorities = " A maxPriority keeps users from outranking each other." * is_outranked
-        return f"{first}. A maxTimeLimit on {name} makes room come free sooner.{priorities}"
+        lower = " lower" * any(it.spec.max_time_limit_ms for it in self._leaf.path)
+        return f"{first}. A{lower} maxTimeLimit on {name} makes room come free sooner.{priorities}"

@@ -65,6 +65,7 @@ def _queue_infos(shard: str, state: State, gpu_class: str | None, demand: Demand
                 demand.capped[name],
             )
             info.requested = within_caps if info.capped else max(requested, within_caps)  # That rounds shares better.
+            info.requested -= demand.beyond_class_limits[name]
         if not (gpu_class or queue.children):
             info.users = [views.user_view(state, queue, user) for user in sorted(queue.users)]
         yield info

@@ -15,9 +15,10 @@ from typing import TypeVar
 
 from sortedcontainers import SortedList
 
-from apportion_engine.model.columns import Charge
+from apportion_engine.model.columns import GPU, Charge
 from apportion_engine.model.entities import Job
 from apportion_engine.model.feed import Feed
+from apportion_engine.model.gpu_classes import GpuClasses
 from apportion_engine.model.layout import Layout
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import SchedulingKey, Shape
@@ -100,6 +101,14 @@ class PendingDemand:
                     beyond[column] = of_user[column] - max(left, 0)
             for column, amount in beyond.items():
                 wanted[column] -= amount
+        return wanted
+
+    def within_bounds(self, leaf: Queue, classes: GpuClasses) -> list[int]:
+        """`within_caps`, and of GPUs no more than the limits of the classes would let start."""
+        wanted = self.within_caps(leaf)
+        if classes.limited:
+            beyond = sum(max(it[GPU] - classes.left_by_limits(leaf, names), 0) for names, it in self.by_classes.items())
+            wanted[GPU] = min(wanted[GPU], self.feasible[GPU] - beyond)
         return wanted
 
 

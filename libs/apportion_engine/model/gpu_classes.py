@@ -34,6 +34,7 @@ class GpuClasses:
         self.trees: dict[str, Tree] = {}
         self.capacity: dict[str, list[int]] = {}  # Of the usable nodes.
         self.limited: tuple[str, ...] = ()  # The classes of which some queue has a limit.
+        self._of_any: tuple[str, ...] | None = None  # The classes, if every usable GPU is of one of them.
 
     def __bool__(self) -> bool:
         return bool(self.trees)
@@ -56,6 +57,13 @@ class GpuClasses:
         shape = job.shape
         return [name for name in self.trees if shape.classes is None or name in shape.classes] * shape.wants_gpus
 
+    def left_by_limits(self, leaf: Queue, classes: tuple[str, ...] | None) -> int:
+        """The most GPUs that the leaf could add for jobs which accept these classes. None stands for any."""
+        if (classes := classes or self._of_any) is None or not all(name in self.limited for name in classes):
+            return UNBOUNDED
+        copies = (leaf.by_class[name] for name in classes)
+        return sum(max(min(it.limit[GPU] for it in copy.path) - copy.allocated[GPU], 0) for copy in copies)
+
     def rebuild(self, allocations: Iterable[Allocation], holds: Mapping[Job, Hold]) -> None:
         """Call it when the queues, the columns or a node's class have changed, and then `resolve`."""
         queues = list(self._tree.by_name.values())
@@ -74,8 +82,11 @@ class GpuClasses:
         for job, hold in holds.items() if self.trees else ():
             self.count_hold(job, hold, 1)
 
-    def resolve(self, usable: Iterable[Node]) -> None:
-        """A percentage is of the class's GPUs."""
+    def resolve(self, usable: Iterable[Node], all_gpus: int) -> None:
+        """A percentage is of the class's GPUs.
+
+        Non-preemptible jobs of a leaf without terms may have the GPUs that no quota promises, and no others.
+        """
         self.capacity = {name: [0] * len(self._columns.names) for name in self.trees}
         for node in usable:
             if name := self.of(node):
@@ -87,6 +98,12 @@ class GpuClasses:
                 if name not in queue.spec.gpu_classes:
                     queue.quota[GPU] = min(sum(child.quota[GPU] for child in queue.children), UNBOUNDED)
                     queue.floor[GPU] = min(sum(child.floor[GPU] for child in queue.children), UNBOUNDED)
+            unpromised = max(self.capacity[name][GPU] - sum(it.quota[GPU] for it in tree.root.children), 0)
+            for queue in (it for it in tree.top_down if name not in it.spec.gpu_classes):
+                queue.for_non_preemptible = queue.quota.copy()
+                queue.for_non_preemptible[GPU] = UNBOUNDED if queue.has_terms or queue.children else unpromised
+        gpus = sum(it[GPU] for it in self.capacity.values())
+        self._of_any = tuple(self.trees) if gpus == all_gpus else None
         self.limited = tuple(name for name, tree in self.trees.items() if any(it.has_limit for it in tree.top_down))
 
     def count(self, allocation: Allocation, sign: int) -> None:

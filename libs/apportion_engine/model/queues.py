@@ -44,6 +44,7 @@ class Queue:
         self.held_non_preemptible = [0] * width
 
         self.quota: list[int] = []
+        self.for_non_preemptible: list[int] = []  # The quota, except on some copies. See `GpuClasses.resolve`.
         self.limit: list[int] = []
         self.floor: list[int] = []
         self.weight: list[int] = []
@@ -205,7 +206,7 @@ class Tree:
                 queue.limit[column] = _resolve(bounds.limit, capacity[column])
                 queue.floor[column] = min(_resolve(bounds.floor, capacity[column]), queue.quota[column])
                 queue.weight[column] = bounds.weight
-            queue.has_limit = min(queue.limit) < UNBOUNDED
+            queue.has_limit, queue.for_non_preemptible = min(queue.limit) < UNBOUNDED, queue.quota
             queue.user_caps = self._user_caps(queue, capacity) if queue.spec.per_user else queue.parent.user_caps
 
     def _user_caps(self, queue: Queue, capacity: list[int]) -> tuple[UserCap, ...]:

@@ -19,7 +19,7 @@ from msgspec.structs import astuple, replace
 
 from apportion.views import Rule
 from apportion_engine.model.backlog import Backlog
-from apportion_engine.model.columns import Charge, Columns, Footprint
+from apportion_engine.model.columns import GPU, Charge, Columns, Footprint
 from apportion_engine.model.damping import Damping
 from apportion_engine.model.ends import MOST_PATIENCE_TO_PREEMPT_MS, Ends, latest_end_ms
 from apportion_engine.model.entities import NEVER, Allocation, Hold, Job, Node
@@ -392,7 +392,7 @@ class State:
 
     def _resolve_bounds(self, layout: Layout) -> None:
         self.tree.resolve(layout.capacity)
-        self.classes.resolve(layout.nodes if self.classes else ())
+        self.classes.resolve(layout.nodes if self.classes else (), layout.capacity[GPU])
 
     def _footprint(self, resources: AllocatedResources) -> Footprint:
         while (footprint := self.columns.footprint(resources)) is None:

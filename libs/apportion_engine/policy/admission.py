@@ -2,7 +2,8 @@
 
 - Nothing may take a queue above its `limit`.
 - Non-preemptible jobs together must stay within its `quota`, since what they use can never be taken back.
-- The same two hold for each GPU class that the queue names, on the nodes of that class.
+- The same two hold for each GPU class that the queue names, on the nodes of that class. Without terms for a
+  class, non-preemptible jobs must stay within what the quotas of other queues leave of it.
 - No user may exceed a cap of `perUser`. No job is evicted to make room under such a cap.
 
 So in a queue with a quota of 4 GPUs and a limit of 8, a fifth GPU is admitted only for a preemptible job, and a ninth
@@ -57,8 +58,10 @@ def exceeded_in_class(
 
 
 def bounding_in_class(job: Job, gpu_class: str) -> list[Queue]:
-    """The class's copies of those of the job's queues that name it."""
-    return [queue.by_class[gpu_class] for queue in job.queue.path if gpu_class in queue.spec.gpu_classes]
+    """The class's copies of those of the job's queues that name it. If none does, that of its leaf."""
+    if not (leaf := job.queue.by_class.get(gpu_class)):
+        return []
+    return [it for it in leaf.path if gpu_class in it.spec.gpu_classes] if leaf.has_terms else [leaf]
 
 
 def is_admitted_on(job: Job, node: Node, footprint: Footprint, replicas: int = 1) -> bool:
@@ -101,7 +104,7 @@ def _exceeded_in(
             if column == GPU and (extra_parts or queue.extra_parts):
                 to_quota += _rounded_up(queue.non_preemptible_extra_parts + extra_parts * replicas)
                 to_limit += _rounded_up(queue.extra_parts + extra_parts * replicas)
-            if not preemptible and non_preemptible[column] + to_quota > queue.quota[column]:
+            if not preemptible and non_preemptible[column] + to_quota > queue.for_non_preemptible[column]:
                 return ExceededBound("quota", queue, column)
             if allocated[column] + to_limit > queue.limit[column]:
                 return ExceededBound("limit", queue, column)
@@ -174,7 +177,8 @@ def admitted_options(job: Job, fit: Fit, replicas: int, gpu_class: str | None = 
     for queue in (*job.queue.path, *(bounding_in_class(job, gpu_class) if gpu_class else ())):
         allocated, non_preemptible = usage_with_holds(queue)
         bounds = [(queue.limit, allocated, queue.extra_parts)]
-        bounds += [] if job.record.preemptible else [(queue.quota, non_preemptible, queue.non_preemptible_extra_parts)]
+        if not job.record.preemptible:
+            bounds.append((queue.for_non_preemptible, non_preemptible, queue.non_preemptible_extra_parts))
         for bound, used, extra_parts in bounds:
             here = list(map(sub, bound, used))
             here[GPU] = (here[GPU] << PART_SHIFT) - extra_parts

@@ -191,9 +191,8 @@ class _Bounds:
                     limit = min(limit, share_for_holds(session, job)[column])
                 if (excess := allocated[column] + amount - limit) > 0:
                     self._excess[queue, column, False] = excess
-                if (
-                    excess := non_preemptible[column] + amount - queue.quota[column]
-                ) > 0 and not job.record.preemptible:
+                excess = non_preemptible[column] + amount - queue.for_non_preemptible[column]
+                if excess > 0 and not job.record.preemptible:
                     self._excess[queue, column, True] = excess
 
     @property

@@ -58,9 +58,11 @@ def _over_a_bound(columns: Columns, job: Job, cost: Cost, exceeded: ExceededBoun
         used, limit = exactly(allocated[column], queue.extra_parts), columns.show(column, queue.limit[column])
         return f"{cause}, and queue {queue.name} already uses {used} of its limit of {limit}{with_holds}"
     used = exactly(non_preemptible[column], queue.non_preemptible_extra_parts)
-    quota = columns.show(column, queue.quota[column])
+    quota, within = columns.show(column, queue.for_non_preemptible[column]), "the quota of"
+    if gpu_class and not queue.has_terms:
+        within = "what the quotas of others leave to"
     return (
-        f"{cause}, and non-preemptible jobs must stay within the quota of queue {queue.name}, "
+        f"{cause}, and non-preemptible jobs must stay within {within} queue {queue.name}, "
         f"where they already use {used} of {quota}{with_holds}"
     )
 

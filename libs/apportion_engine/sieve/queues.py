@@ -6,7 +6,7 @@ from operator import sub
 import numpy as np
 
 from apportion_engine.arrays import Floats
-from apportion_engine.model.columns import GPU, UNBOUNDED
+from apportion_engine.model.columns import GPU
 from apportion_engine.model.queues import Queue, Shares
 from apportion_engine.model.state import State
 from apportion_engine.records.values import PART_SHIFT
@@ -103,10 +103,8 @@ class _Amounts:
 
     def _usage(self, queue: Queue) -> list[int]:
         of_limit = list(map(sub, queue.limit, queue.allocated))
-        of_quota = list(map(sub, queue.quota, queue.non_preemptible))
+        of_quota = list(map(sub, queue.for_non_preemptible, queue.non_preemptible))
         of_limit[GPU] -= queue.extra_parts >> PART_SHIFT
         of_quota[GPU] -= queue.non_preemptible_extra_parts >> PART_SHIFT
-        if self._gpu_class and self._gpu_class not in queue.spec.gpu_classes:
-            of_quota[GPU] = UNBOUNDED
         held = queue.held + queue.held_non_preemptible
         return [*queue.allocated, *queue.quota, *of_limit, *of_quota, *held, *queue.floor]

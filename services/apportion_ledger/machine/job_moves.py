@@ -33,9 +33,10 @@ def planned_moves(catalog: Catalog, new: Definitions, targets: Sequence[str]) ->
             )
     busy = catalog.busy_queues(new_parents)
     if stranded := next((name for name in busy if name not in moves), None):
+        in_vain = next((f", and {it!r} is not one" for it in targets if it in old.queues), "")
         raise BadInputError(
             f"queue {new.child_of[stranded]!r}: its parent {stranded!r} has live jobs, and only leaves take jobs; "
-            f"name a new leaf below {stranded!r} for them, with `apportion apply --move-jobs-to LEAF`"
+            f"name a new leaf below {stranded!r} for them, with `apportion apply --move-jobs-to LEAF`{in_vain}"
         )
     return {name: moves[name] for name in busy}
 

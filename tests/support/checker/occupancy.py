@@ -108,10 +108,13 @@ class Occupancy:
             if more and self.of_user[queue, job.user, what] + more > most:
                 return False
         gpus, name = exact_amounts(footprint)[GPU], node.gpu_class
-        for queue in (it for it in job.queue.path if name in it.class_terms) if gpus else ():
+        for queue in job.queue.path if gpus and name in self._model.classes else ():
             if self.exact_in_class[queue, name, False] + gpus > queue.class_limit[name]:
                 return False
-            if not job.preemptible and self.exact_in_class[queue, name, True] + gpus > queue.class_quota[name]:
+            if (
+                not job.preemptible
+                and self.exact_in_class[queue, name, True] + gpus > queue.class_non_preemptible[name]
+            ):
                 return False
         for resource, amount in enumerate(exact_amounts(footprint)):
             for queue in job.queue.path if amount else ():

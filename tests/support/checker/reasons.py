@@ -84,9 +84,9 @@ def _exceeds_bound(checker, job, more, name, queue, shown_usage, shown_bound, by
 def _exceeds_bound_of_a_class(checker, job, more, name, queue, shown_usage, shown_bound, by_quota=False):
     occupancy, queue = Occupancy(checker.model, checker.model.running), checker.model.queues[queue]
     usage = occupancy.exact_in_class[queue, name, by_quota]
-    bound = (queue.class_quota if by_quota else queue.class_limit)[name]
+    bound = (queue.class_non_preemptible if by_quota else queue.class_limit)[name]
     is_shown = _shows(shown_usage, GPU, usage) and _shows(shown_bound, GPU, bound)
-    is_its_own = queue in job.queue.path and name in queue.class_terms and not (by_quota and job.preemptible)
+    is_its_own = queue in job.queue.path and not (by_quota and job.preemptible)
     return (
         is_shown
         and is_its_own

@@ -83,6 +83,7 @@ class Queue:
         self.floor, self.weight = tuple(map(min, floor, self.quota)), [each.get("weight", 1) for each in terms]
         self.class_terms, per_user = spec.get("gpuClasses", {}), spec.get("perUser", {})
         self.class_quota, self.class_floor, self.class_limit, self.classes_with_terms = {}, {}, {}, set()
+        self.class_non_preemptible = {}
         # For each resource, or "running": the nearest queue that caps it for each user, and the cap.
         self.caps = dict(parent.caps if parent else {})
         for r, name in enumerate(RESOURCES):
@@ -205,6 +206,11 @@ class ShardModel:
             queue.class_floor[name] = min(amount(terms.get("floor", 0), GPU, gpus), queue.class_quota[name])
             for related in (it for it in self.queues.values() if it in queue.path or queue in it.path):
                 related.classes_with_terms.add(name)
+        unpromised = max(gpus - sum(it.class_quota[name] for it in self.roots), 0)
+        for queue in self.queues.values():
+            is_bare_leaf = not queue.children and name not in queue.classes_with_terms
+            most = queue.class_quota[name] if name in queue.class_terms else unpromised if is_bare_leaf else inf
+            queue.class_non_preemptible[name] = most
 
     def class_of(self, node):
         """None if no queue has terms for it."""

@@ -112,7 +112,24 @@ def _waiting(model, jobs, within_caps=True):
         if len({each.job for each in own}) < caps.get("running", inf):
             left = (max(caps.get(r, inf) - used, 0) for r, used in enumerate(charge_of(own)))
             waiting[leaf] = plus(waiting[leaf], map(min, demand, left))
+    for leaf in waiting if within_caps and model.classes else ():
+        waiting[leaf] = min(waiting[leaf][GPU], _within_class_limits(model, leaf, jobs, runs)), *waiting[leaf][1:]
     return waiting
+
+
+def _within_class_limits(model, leaf, jobs, runs):
+    """The GPUs that wait in the leaf. Jobs that accept the same classes count up to what their limits leave."""
+    by_classes, left = Counter(), {}
+    anywhere = {model.class_of(node) for node in model.nodes.values() if node.usable and node.size[GPU]}
+    for job in (it for it in jobs if it.queue is leaf):
+        by_classes[frozenset(job.require.get("class", ()))] += job.estimate[GPU] * (job.replicas - runs[job])
+    for name in model.classes:
+        there = charge_of(it for it in model.running if it.job.queue is leaf and it.node.gpu_class == name)
+        left[name] = max(min(it.class_limit[name] for it in leaf.path) - there[GPU], 0)
+    return sum(
+        min(gpus, sum(left.get(name, inf) for name in classes or {*anywhere, *model.classes}))
+        for classes, gpus in by_classes.items()
+    )
 
 
 def _factors(model):

@@ -160,3 +160,9 @@ def test_top_fits_many_classes_and_users_on_the_screen(height):
     shown = top.lines(overview(surveyed(file)), os.terminal_size((80, height)))
     assert len(shown) < height
     assert (any("Class c7" in line for line in shown), shown[-1].endswith("more users)")) == (True, True)
+
+
+def test_what_waits_beyond_a_limit_of_its_class_starves_nobody():
+    queues = [queue("x", 4, gpuClasses={"h100": {"quota": 1, "limit": 1}}), queue("y", 4)]
+    work = job("x", 1, 1, on="h", name="runs", require=H100), job("x", 5, require=H100), job("y", 7, 7, on="h")
+    assert pairs(audited(cluster(queues, *work) | {"nodes": NODES[:1]})) == []

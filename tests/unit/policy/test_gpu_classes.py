@@ -99,3 +99,35 @@ def test_what_runs_on_a_node_follows_its_class_when_that_changes():
     state.apply(replace(state.nodes["h"].spec, labels={"class": "a100"}))
     assert [views.queue_gpus(state, it)[0].allocated for it in HALVES] == [0, 3000]
     assert contents(rebuilt(state)) == contents(state)
+
+
+@pytest.mark.parametrize(("promised", "left"), [(8, 0), (6, 2)])
+def test_non_preemptible_jobs_without_terms_get_only_what_no_quota_promises(promised, left):
+    queues = [queue("v", classes={"h100": {"quota": promised}}), queue("s", classes={"a100": {"quota": 2}})]
+    pinned = jobs("s", None, 16, preemptible=False)
+    assert held(queues, pinned) == Counter({"s a": 2, "s h": left})
+    assert "within what the quotas of others leave to queue s" in planned(queues, pinned).jobs[-1].reason
+
+
+@pytest.mark.parametrize("gpu_class", ["h100", None])
+def test_what_waits_beyond_a_limit_of_a_class_leaves_the_surplus_to_others(gpu_class):
+    queues = [queue("x", 0, {"h100": {"limit": 2}}), queue("y", 0, {}), queue("z", 0, {})]
+    work = jobs("x", "h100", 2, runs=True) + jobs("y", "h100", 6, runs=True) + jobs("x", gpu_class, 8)
+    state = state_of({"queues": queues, "nodes": NODES[:1], "jobs": work})
+    assert [it.fair_share for it in views.queue_gpus(state)] == [2000, 6000, 0]
+
+
+def test_room_that_its_holder_can_take_at_once_is_not_lent_over_and_over():
+    nodes = [node | {"resources": {"gpu": 4}} for node in (*NODES, {"name": "plain"})]
+    queues = [queue("x", classes={it: {"quota": 2} for it in HALVES}), queue("z", classes={"h100": {"quota": 2}})]
+    elastic = {"resources": {"gpu": 1}, "replicas": 2, "minReplicas": 1}
+    work = [
+        {"name": "any", "queue": "z", **elastic},
+        {"name": "pinned", "queue": "x", "require": {"class": "a100"}, **elastic},
+        {"name": "gang", "queue": "z", "resources": {"gpu": 4}, "replicas": 2, "priority": 60},
+        {"name": "limited", "queue": "x", "resources": {"gpu": 2}, "timeLimit": "4h"},
+        jobs("x", [*HALVES], 1, resources={"gpu": 4}, arrival="102m", priority=60)[0] | {"name": "late"},
+    ]
+    cluster = build(Cluster, queues=queues, nodes=nodes, jobs=work)
+    run = Comparison(variants(cluster, ["none"], {}), 86_400_000, None).run().runs[0]
+    assert all(it.started_at is not None for it in run.jobs)

@@ -52,6 +52,20 @@ def test_a_teammates_large_job_is_not_starved_by_older_small_ones(limit):
     assert starts(file(small + jobs("bob", 1, 4, arrival=10, duration=60), 4), until=4 * HOUR)["bob-0"] < 2 * HOUR
 
 
+@pytest.mark.parametrize("limit", [{}, {"timeLimit": "1h"}], ids=["", "with limits"])
+def test_nor_is_it_if_its_user_has_a_notebook_and_so_holds_more_once_the_room_is_free(limit):
+    small = [job | {"duration": 600 + 150 * (n % 4)} for n, job in enumerate(jobs("ann", 200, **limit))]
+    notebook = jobs("bob", 1, running=[{"node": "small"}], name="notebook")
+    cluster = file(notebook + small + jobs("bob", 1, 4, arrival=10, duration=60), 4)
+    cluster["nodes"].append({"name": "small", "resources": {"gpu": 1}})
+    assert starts(cluster, until=4 * HOUR)["bob-0"] < 2 * HOUR
+
+
+def test_a_user_who_submits_one_job_at_a_time_keeps_their_last_start():
+    singles = [jobs(("ann", "cy")[n % 2], 1, arrival=30 + 60 * n, duration=60, name=f"one-{n}")[0] for n in range(20)]
+    assert starts(file(jobs("bob", 2, duration=60) + singles, 1))["bob-1"] == 180
+
+
 def test_free_gpus_go_to_whoever_holds_least():
     holds = jobs("ann", 2, running=[{"node": "n"}])
     waiting = [job | {"name": f"more-{n}"} for n, job in enumerate(jobs("ann", 9))] + jobs("bob", 9)
