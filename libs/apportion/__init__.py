@@ -17,8 +17,7 @@ Private:
     durations.py     lengths of time such as "1h30m", and times
     resources.py     the `resources` mappings of jobs, nodes and queues
     mistakes/        warnings for input that is legal, but surely a mistake
-    tree.py          checking the queue tree
-    terms.py         what a queue asks of the jobs that are submitted to it
+    queues/          checking the queue tree, and what a queue asks of the jobs that are submitted to it
     reservations.py  checking reservations
     documents.py     strict YAML and JSON readers
     assembly.py      validating documents, and joining them into one cluster

@@ -14,6 +14,7 @@ Its parts, each of which uses only those above it:
     model/         what a shard consists of
     scoring/       ranking nodes for a replica, on the CPU or a GPU
     fairshare.py   dividing the shard among the queues
+    turns.py       whose turn it is among the users of a queue
     session.py     the shares, the backlog and undo, for one round
     policy/        the rules: order, admission, who may evict whom
     sieve/         which of all the waiting jobs are worth a search, and on which nodes
@@ -42,7 +43,6 @@ from apportion_engine.model.requests import with_exact_share
 from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
-from apportion_engine.model.turns import turn_of_job, turn_of_user
 from apportion_engine.model.users import RUNNING
 from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
 from apportion_engine.offline.planning import plan, settle
@@ -68,6 +68,7 @@ from apportion_engine.reporting.outlook import Outlook
 from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.scheduler import Mode, Scheduler
 from apportion_engine.scoring.backends import Scoring, describe_backend, gpu_problem
+from apportion_engine.turns import turn_of_job, turn_of_user
 from apportion_engine.warming import warm_up, warm_up_preemption
 from apportion_engine.what_if import WhatIf
 

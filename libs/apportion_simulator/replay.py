@@ -23,11 +23,11 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from apportion import terms, tree
 from apportion.cluster import Cluster
 from apportion.cluster import Job as JobSpec
 from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
+from apportion.queues import terms, tree
 from apportion_engine import (
     LONG_AGO_MS,
     NEVER,

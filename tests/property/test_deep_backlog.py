@@ -100,12 +100,12 @@ def test_a_job_behind_hopeless_ones_has_its_turn_within_one_sweep(behind_hopeles
 
 
 def test_a_job_that_reclaim_has_not_reached_does_not_preempt_its_own_queue(behind_hopeless_jobs, monkeypatch):
-    may_try = evict.may_try
+    may_try = attempt.may_try
 
     def only_the_last_preempts(session, job, rule):
         return may_try(session, job, rule) and (rule != "preempt" or job.name == "last")
 
-    monkeypatch.setattr(evict, "may_try", only_the_last_preempts)
+    monkeypatch.setattr(evict, "may_try_somewhere", only_the_last_preempts)
     monkeypatch.setattr(attempt, "may_try", only_the_last_preempts)
     assert behind_hopeless_jobs(9, 1) == (0, "reclaim", "guest")
 

@@ -9,10 +9,10 @@ import yaml
 from hypothesis import given
 
 from apportion_engine import fairshare, scheduler, snapshot
-from apportion_engine.actions import allocate, exhaustive_search, reprieve
+from apportion_engine.actions import allocate, exhaustive_search
 from apportion_engine.actions.fit_check import FitCheck
 from apportion_engine.actions.victim_search import _VictimSearch
-from apportion_engine.applier import backoff, recheck
+from apportion_engine.applier import backoff
 from apportion_engine.model.columns import Columns
 from apportion_engine.model.entities import Node
 from apportion_engine.model.layout import Fit
@@ -71,7 +71,7 @@ def test_moving_without_bound(monkeypatch):
 
 def test_admitting_above_limits_and_quotas(monkeypatch):
     monkeypatch.setattr(Sieve, "fitting", lambda sieve, *_: sieve.everything())
-    for module in (allocate, admission, recheck, exhaustive_search, reprieve):
+    for module in (allocate, admission):
         monkeypatch.setattr(module, "exceeded_bound", lambda *_: None)
     assert caught().invariant == "quota"
 

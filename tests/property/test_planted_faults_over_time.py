@@ -83,7 +83,7 @@ def test_a_start_time_that_is_too_early(monkeypatch):
 
 
 def test_backfilling_above_a_limit():
-    plant = (backfill, "exceeded_bound", returning(None)), (Sieve, "fitting_but_for_holds", _every_group)
+    plant = (backfill, "are_admitted", returning(True)), (Sieve, "fitting_but_for_holds", _every_group)
     catches("quota: small", plant, beside_a_hold(queue="b", timeLimit=60), b=gpus(limit=0.5))
 
 

@@ -192,7 +192,8 @@ def test_kai_archives(save):
 
     def attempt(draw):
         content = bytearray(buffer.getvalue())
-        content[draw(st.integers(0, len(content) - 1))] = draw(st.sampled_from((0, 1, 255)) | st.integers(0, 255))
+        at = draw(st.randoms(use_true_random=True)).randrange(len(content))  # `integers` favours the first bytes.
+        content[at] = draw(st.sampled_from((0, 1, 255)) | st.integers(0, 255))
         read_survey([save(draw(corrupted(bytes(content))) if draw(one_in(3)) else content)])
 
     fuzz(attempt, 300)

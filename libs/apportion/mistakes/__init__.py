@@ -17,12 +17,12 @@ it waits, and says why.
 
 from datetime import UTC, datetime
 
-from apportion import terms
 from apportion.cluster import Cluster
 from apportion.mistakes.collector import Collector
 from apportion.mistakes.entries import in_job, in_node, in_queues, in_request
 from apportion.mistakes.offered import Offered
 from apportion.mistakes.reservations import in_reservation
+from apportion.queues import terms
 from apportion.reservations import Coverage
 
 __all__ = ["Collector", "Offered", "in_cluster", "in_job", "in_queues", "in_request", "in_reservation", "past_waiting"]

@@ -13,8 +13,8 @@ import click
 
 from apportion.durations import parse_duration
 from apportion_cli.commands.completion import FILE, JOB, QUEUE
-from apportion_cli.commands.html_file import check_destination
 from apportion_cli.commands.options import output_option, report
+from apportion_cli.html_file import check_destination
 from apportion_reports.terminal import note, progress, say, say_json
 from apportion_runtime import gc_control
 

@@ -11,8 +11,8 @@ from apportion import clusterfile, mistakes
 from apportion.durations import milliseconds, parse_duration
 from apportion.errors import BadInputError
 from apportion_cli.commands.completion import FILE
-from apportion_cli.commands.html_file import check_destination
 from apportion_cli.commands.options import key_values, report
+from apportion_cli.html_file import check_destination
 from apportion_reports.terminal import note, progress, warn
 from apportion_runtime import gc_control
 

@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from apportion import reservations, terms, tree
+from apportion import reservations
 from apportion.amounts import GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI, ZERO
 from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
 from apportion.durations import milliseconds
 from apportion.errors import BadInputError, did_you_mean
+from apportion.queues import terms, tree
 from apportion.resources import MAX_RESOURCES
 from apportion.views import GPU_HOUR
 from apportion_engine.model.columns import GPU as GPU_COLUMN

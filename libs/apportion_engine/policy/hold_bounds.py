@@ -6,8 +6,8 @@ from apportion_engine.model.layout import ClassNodes
 from apportion_engine.model.queues import FACTOR_ONE
 from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.state import State
-from apportion_engine.model.turns import take_turns
 from apportion_engine.session import Session
+from apportion_engine.turns import take_turns
 
 
 def overtook(state: State, allocation: Allocation, job: Job) -> bool:

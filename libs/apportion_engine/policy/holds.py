@@ -24,13 +24,13 @@ from apportion_engine.model.columns import GPU, plus, within
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
-from apportion_engine.model.turns import comes_before, last_start_ms, take_turns, turn_of_job
 from apportion_engine.policy.admission import exceeded_cap, is_capped
 from apportion_engine.policy.eligibility import keeps_failing
 from apportion_engine.policy.forecast import free_by_ms
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, overtook, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.session import Session
+from apportion_engine.turns import comes_before, last_start_ms, take_turns, turn_of_job
 
 _SHORTEST_HOLD_MS = 1000
 _PAUSE_PER_IDLE_MS, _IDLE_WITHOUT_A_PAUSE_MS = 8, 600_000

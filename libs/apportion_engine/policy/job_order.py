@@ -1,4 +1,4 @@
-"""The waiting jobs in the order in which an action serves them: by queue order, and within a queue by `model/turns.py`.
+"""The waiting jobs in the order in which an action serves them: by queue order, and within a queue by `turns.py`.
 
 The order changes as jobs start, because a queue that has just been served may no longer come first. So an action takes
 `first`, deals with that job, and reports back with `update` or `skip`:
@@ -20,11 +20,11 @@ from apportion_engine.model.columns import GPU, plus
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.shapes import KeysByUser, SchedulingKey
-from apportion_engine.model.turns import Place, place_of, turn_of_job, turn_of_user
 from apportion_engine.policy.line import Line
 from apportion_engine.policy.queue_order import OrderKey, Tournament, order_key, with_past_usage
 from apportion_engine.policy.subtrees import stays_in_quota
 from apportion_engine.session import Session
+from apportion_engine.turns import Place, place_of, turn_of_job, turn_of_user
 
 _WITHIN_THE_QUOTA_OF_GPU = 0.5  # In a key, between within the quota of a class (0) and over every quota (1).
 

@@ -17,7 +17,7 @@ from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import STANDING_SHIFT
 from apportion_engine.model.state import State
-from apportion_engine.model.turns import Turn, turn_of_user
+from apportion_engine.turns import Turn, turn_of_user
 
 _FEW_GROUPS = 64
 

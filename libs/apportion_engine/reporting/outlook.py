@@ -4,7 +4,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from apportion_engine.model.entities import Job
-from apportion_engine.model.turns import take_turns
 from apportion_engine.policy.admission import is_capped
 from apportion_engine.policy.forecast import earliest_room
 from apportion_engine.policy.holds import goes_before_in_its_leaf, is_promised
@@ -12,6 +11,7 @@ from apportion_engine.policy.subtrees import subtrees
 from apportion_engine.reporting.jobs_ahead import JobsAhead
 from apportion_engine.reporting.shortages import ShortageFinder
 from apportion_engine.session import Session
+from apportion_engine.turns import take_turns
 
 
 class Outlook(NamedTuple):

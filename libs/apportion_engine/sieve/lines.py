@@ -9,9 +9,9 @@ from apportion_engine.model.columns import CPU
 from apportion_engine.model.layout import request_rows as rq
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.state import State
-from apportion_engine.model.turns import turn_of_user
 from apportion_engine.model.users import RUNNING
 from apportion_engine.sieve import tables as t
+from apportion_engine.turns import turn_of_user
 
 
 class Lines:

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from apportion import terms, tree
 from apportion.amounts import GPU, UNLIMITED
 from apportion.cluster import DEFAULT_SHARD, Cluster, Queue
 from apportion.errors import BadInputError
 from apportion.model import build
+from apportion.queues import terms, tree
 from apportion.words import some
 from apportion_simulator.traces.names import Names, as_name
 

@@ -21,7 +21,7 @@ from apportion.durations import write_duration
 from apportion.errors import UnavailableError
 from apportion.messages import SnapshotQuery
 from apportion.model import Input
-from apportion.terms import Terms
+from apportion.queues.terms import Terms
 from apportion.views import GPU_HOUR, moment
 from apportion_engine import Job, JobBatch, JobRecord, State, views
 from apportion_ledger.api.snapshot_gaps import gaps, reservations_in_a_file

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from apportion import terms, tree
 from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Result
 from apportion.mistakes import Offered
+from apportion.queues import terms, tree
 from apportion_engine import Applier, Job, ReservationSpec, State, changes, require_few_resources, translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.edits import result_of

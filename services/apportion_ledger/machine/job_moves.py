@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from apportion import tree
 from apportion.errors import BadInputError, did_you_mean
 from apportion.messages import Difference, Result
+from apportion.queues import tree
 from apportion_ledger.machine.catalog import Catalog, Definitions
 
 

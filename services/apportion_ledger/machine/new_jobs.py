@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from apportion import cluster, mistakes, terms, tree
+from apportion import cluster, mistakes
 from apportion.callers import OWNER, Caller
 from apportion.durations import write_duration
 from apportion.errors import BadInputError
+from apportion.queues import terms, tree
 from apportion_engine import JobRecord, changes, translate
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.catalog import Catalog, Definitions

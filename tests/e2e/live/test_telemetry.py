@@ -23,7 +23,7 @@ from tests.support.waiting import eventually, wait_until
 QUEUES = [
     {"name": "org", "resources": {"gpu": {"quota": 10}}},
     {"name": "owner", "parent": "org", "resources": {"gpu": {"quota": 8}}},
-    {"name": "guest", "parent": "org", "resources": {"gpu": {"quota": 2}}},
+    {"name": "guest", "parent": "org", "resources": {"gpu": {"quota": 2}}, "gpuClasses": {"a100": {"quota": 1}}},
 ]
 
 
@@ -119,7 +119,7 @@ def test_evictions_by_rule_and_waiting_times(seen):
 
 async def test_the_manual_lists_every_metric_and_no_label_names_a_job(seen):
     page = (ROOT / "docs" / "telemetry.md").read_text()
-    listed = set(re.findall(r"`((?:queue|shard|apportion)_\w+)`", page))
+    listed = set(re.findall(r"`((?:queue|shard|user|apportion)_\w+)`", page))
     await eventually(lambda: {it.name for it in seen.latest()} == listed, 15)
     assert listed > metrics.GAUGES.keys() | metrics.COUNTERS.keys()
 

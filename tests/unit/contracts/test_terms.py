@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from apportion import mistakes, terms
+from apportion import mistakes
 from apportion.cluster import Cluster, Job
 from apportion.messages import Apply, Submit
+from apportion.queues import terms
 
 NODE = {"name": "n", "class": "h100", "resources": {"gpu": 1}}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from apportion import tree
 from apportion.cluster import Queue
 from apportion.errors import BadInputError
+from apportion.queues import tree
 
 
 def queues(**fields_by_name):

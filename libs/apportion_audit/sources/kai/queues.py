@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from apportion.amounts import MILLI
 from apportion.errors import BadInputError
-from apportion.tree import MAX_DEPTH
+from apportion.queues.tree import MAX_DEPTH
 from apportion_audit.sources.kai.demand import Demand
 from apportion_audit.sources.kai.export import GET_QUEUES, Export
 from apportion_audit.sources.kai.notes import note

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from math import log
 
-from apportion import tree
 from apportion.amounts import GPU, MILLI, ZERO
 from apportion.cluster import Cluster
+from apportion.queues import tree
 from apportion_audit.sources.kai.settings import Settings
 
 

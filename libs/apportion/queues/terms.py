@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
-from apportion import tree
 from apportion.callers import OWNER
 from apportion.cluster import Cluster, Job, Queue
 from apportion.durations import optional_milliseconds, write_duration
 from apportion.errors import BadInputError
+from apportion.queues import tree
 from apportion.words import counted
 
 DEFAULT_PRIORITY: int = Job.model_fields["priority"].default
