@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import pytest
 
-from apportion_engine.model import turns
+from apportion_engine import turns
 from apportion_engine.model.gpu_classes import GpuClasses
 from apportion_engine.policy import admission, class_rights
 from tests.support.checker.plan_checker import ViolationError
