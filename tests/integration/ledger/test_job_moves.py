@@ -79,7 +79,7 @@ async def test_commands_before_and_after_it_in_one_batch_find_their_jobs(rig):
         ([], ["rest", "new"], "cannot move to both 'rest' and 'new'"),
         ([{"name": "deep", "parent": "rest"}], ["rest"], "queue 'rest' is a parent"),
         ([{"name": "root"}], ["root"], "not below a queue that has been a leaf so far"),
-        ([{"name": "other", "parent": "lab"}], ["other"], "name a new leaf below 'lab'"),
+        ([{"name": "other", "parent": "lab"}], ["other"], "--move-jobs-to LEAF`, and 'other' is not one"),
     ],
 )
 async def test_a_refusal_names_its_cause_and_changes_nothing(rig, more, targets, cause):
