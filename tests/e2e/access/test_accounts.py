@@ -73,3 +73,24 @@ def test_the_benchmark_times_each_report_and_submissions_beside_one(up):
     rows = up.json("bench", "usage", "--allocations", "3000", "--runs", "1")
     assert [it["name"].split()[0] for it in rows] == ["3,000"] * 5 + ["a"] * 2
     assert all(it["median"] > 0 for it in rows)
+
+
+async def test_behind_ten_thousand_jobs_a_teammates_is_next(up):
+    up.start("--no-agent", "--scoring", "cpu")
+    up.simulate([{"name": "n", "resources": {"gpu": 2}}])
+    up.apply({"queues": [{"name": "team"}]})
+
+    def job(name, user):
+        return Job(name=name, user=user, queue="team", resources={"gpu": 1})
+
+    async with Client.connect(up.nats_url) as client:
+
+        async def started(count):
+            names = [it.job for it in await client.history()]
+            return len(names) >= count and names
+
+        await client.submit([job(f"ann-{n}", "ann") for n in range(10_000)])
+        await eventually(lambda: started(2))
+        await client.submit([job("bob-0", "bob")])
+        await client.cancel(["ann-0"])
+        assert await eventually(lambda: started(3)) == ["ann-0", "ann-1", "bob-0"]

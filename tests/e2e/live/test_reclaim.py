@@ -131,3 +131,28 @@ async def test_no_other_job_takes_nominated_gpus_while_a_slow_victim_stops(clust
     await eventually(lambda: client.jobs(["urgent"], state="running"))
     assert await client.history(job="sneak") == []
     assert (await client.history(job="mixed-0"))[0].rule == "preempt"
+
+
+async def test_each_gpu_class_is_lent_and_reclaimed_by_itself(cluster, client):
+    halves = {"h100": {"quota": 4}, "a100": {"quota": 4}}
+    cluster.simulate([{"name": it, "shard": "classes", "class": it, "resources": {"gpu": 8}} for it in halves])
+
+    def of_class(name, gpu_class):
+        return [it | {"name": f"{it['name']}-{gpu_class}"} for it in jobs(name, 8, require={"class": gpu_class})]
+
+    async def until_held(**expected):
+        async def reached():
+            views = {it.name: it.gpu_classes for it in await client.queues()}
+            assert {name: [views[name][it].allocated for it in halves] for name in expected} == expected
+            return True
+
+        await eventually(reached)
+
+    queues = [queue(name, "classes", 8, gpuClasses=halves) for name in ("north", "south")]
+    borrowing = of_class("north", "a100") + of_class("south", "h100")
+    await apply(client, shards=[{"name": "classes"}], queues=queues, jobs=borrowing)
+    await until_held(north=[0, 8], south=[8, 0])
+    await apply(client, jobs=of_class("north", "h100"))
+    await until_held(north=[4, 8], south=[4, 0])
+    await apply(client, jobs=of_class("south", "a100"))
+    await until_held(north=[4, 4], south=[4, 4])
