@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import click
 
 from apportion.callers import Caller
 from apportion.errors import BadInputError
+from apportion.queues import tree
 from apportion.views import QueueView
 from apportion_reports.terminal import warn
 
@@ -80,14 +81,8 @@ def _why_not(value: str, has_image: bool) -> str | None:
 
 def only_queue(caller: Caller, queues: Sequence[QueueView]) -> str:
     """The one leaf queue that the caller may use."""
-    parents = {it.name: it.parent for it in queues}
-
-    def lineage(name: str | None) -> Iterator[str]:
-        while name:
-            yield name
-            name = parents.get(name)
-
-    leaves = sorted(it for it in parents.keys() - parents.values() if caller.may_use(lineage(it)))
+    by_name, parents = {it.name: it for it in queues}, {it.parent for it in queues}
+    leaves = sorted(it for it in by_name if it not in parents and caller.may_use(tree.lineage(by_name, it)))
     if not leaves:
         named = f" is for {', '.join(caller.queues)}, but" if caller.queues else " has no queue to use:"
         raise BadInputError(f"the credential {caller.name}{named} no such queue exists; an admin must create one")

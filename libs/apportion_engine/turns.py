@@ -50,10 +50,3 @@ def take_turns(job: Job, other: Job) -> bool:
     """Whether their users' turns decide between them."""
     ours, theirs = job.record, other.record
     return job.queue is other.queue and ours.priority == theirs.priority and ours.user != theirs.user
-
-
-def comes_before(state: State, job: Job, other: Job) -> bool:
-    """For two jobs of one leaf, as if neither had any replicas."""
-    if take_turns(job, other):
-        return (turn_of_job(state, job), job.base_rank) < (turn_of_job(state, other), other.base_rank)
-    return job.base_rank < other.base_rank

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from apportion.amounts import MILLI
+from apportion.views import JobOutcome
 from apportion_engine import GPU_COLUMN, UNBOUNDED, Job, PendingReasons, Queue, State
 from apportion_simulator.recorder import JobEviction, JobHistory, QueueSample, Recorder
 from apportion_simulator.report import JobResult, QueueResult, Series, ShardResult, UserResult
@@ -64,6 +65,14 @@ def shard_result(name: str, recorder: Recorder, end_ms: int, real: RealRuns) -> 
     return ShardResult(name=name, gpus=capacity / MILLI, series=series, queues=queues, users=users, **figures(root))
 
 
+def _state(history: JobHistory) -> Literal["pending", "running", "refused", JobOutcome]:
+    if history.refusal:
+        return "refused"
+    if history.ending:
+        return history.ending.outcome
+    return "running" if history.processes else "pending"
+
+
 def _counted_for(job: Job, root: Queue) -> tuple[Queue | str, ...]:
     return *job.queue.path, root, job.record.user
 
@@ -79,13 +88,7 @@ def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State], re
             name=job.name,
             queue=job.queue.name,
             user=job.record.user,
-            state="refused"
-            if history.refusal
-            else ending.outcome
-            if ending
-            else "running"
-            if history.processes
-            else "pending",
+            state=_state(history),
             arrived_at=history.arrived_ms / 1000,
             started_at=None if history.started_ms is None else history.started_ms / 1000,
             ended_at=None if history.ended_ms is None else history.ended_ms / 1000,

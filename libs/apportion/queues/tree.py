@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from apportion.cluster import DEFAULT_SHARD, Queue
 from apportion.errors import BadInputError, did_you_mean
+from apportion.views import QueueView
 
 MAX_DEPTH = 1000
 
@@ -35,7 +36,7 @@ def top_down(queues: Mapping[str, Queue]) -> Iterator[Queue]:
             yield queue
 
 
-def lineage(queues: Mapping[str, Queue], name: str | None) -> Iterator[str]:
+def lineage(queues: Mapping[str, Queue | QueueView], name: str | None) -> Iterator[str]:
     """The queue, which may have been deleted, and its ancestors."""
     while name:
         yield name

@@ -111,10 +111,7 @@ def _known_class(typed: str, known: list[str], shard: str, resource: str) -> str
 
 def _shares(state: State, gpu_class: str | None) -> Shares:
     """In a class, the keys are the class's copies of the queues."""
-    shares = views.current_shares(state)
-    if gpu_class:
-        shares = (shares[state.tree.root].by_class or {})[gpu_class]
-    return {queue.in_class(gpu_class): share for queue, share in shares.items()}
+    return {queue.in_class(gpu_class): share for queue, share in views.current_shares(state, gpu_class).items()}
 
 
 def _divide_without_state(survey: Survey, info: QueueInfo, unknown: list[str]) -> tuple[Queue | None, Shares]:

@@ -67,7 +67,7 @@ class Reclaim(Output):
     def __str__(self) -> str:
         return (
             f"behind {counted(self.backlog, 'job')} on {counted(self.nodes, 'node')}: {self.waits} "
-            f"({self.waits.probes} probes, {self.with_victims} with victims); {most_memory(self.peak_bytes)}"
+            f"({self.waits.probes} probes, {self.with_victims} with victims); {_most_memory(self.peak_bytes)}"
         )
 
 
@@ -78,10 +78,14 @@ class Flood(Output):
     waits: Waits
     peak_bytes: dict[str, int]
 
+    @property
+    def obstacle(self) -> str:
+        return f"behind {counted(self.waiting, 'shape')}"
+
     def __str__(self) -> str:
         return (
-            f"behind {counted(self.waiting, 'shape')} on {counted(self.nodes, 'node')}: {self.waits} "
-            f"({self.waits.probes} probes, after a first of {self.first_ms:,.1f} ms); {most_memory(self.peak_bytes)}"
+            f"{self.obstacle} on {counted(self.nodes, 'node')}: {self.waits} "
+            f"({self.waits.probes} probes, after a first of {self.first_ms:,.1f} ms); {_most_memory(self.peak_bytes)}"
         )
 
 
@@ -203,6 +207,6 @@ async def pause(random: Random, mean_s: float) -> None:
     await asyncio.sleep(mean_s * random.uniform(0.5, 1.5))
 
 
-def most_memory(peak_bytes: dict[str, int]) -> str:
+def _most_memory(peak_bytes: dict[str, int]) -> str:
     peak, service = max((peak, name) for name, peak in peak_bytes.items() if name != AGENT)
     return f"most memory in a service {peak / 1e9:.2f} GB ({service})"

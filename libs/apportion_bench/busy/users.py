@@ -6,10 +6,10 @@ from random import Random
 from apportion.amounts import GPU
 from apportion.cluster import Job
 from apportion.errors import ApportionError
-from apportion.model import Output, build
+from apportion.model import build
 from apportion.words import counted
 from apportion_bench.busy import workloads
-from apportion_bench.busy.live import Waits, filled, most_memory, pause
+from apportion_bench.busy.live import Flood, Waits, filled, pause
 from apportion_bench.busy.workloads import ONLY_QUEUE, Entry, Size
 from apportion_bench.live_cluster import encoded
 from apportion_reports.terminal import progress
@@ -24,21 +24,13 @@ METHOD = (
 _SHAPES, _PAUSE_S = 10, 0.1
 
 
-class BehindUsers(Output):
+class BehindUsers(Flood):
     regime: str
-    nodes: int
     users: int
-    waiting: int
-    first_ms: float
-    waits: Waits
-    peak_bytes: dict[str, int]
 
-    def __str__(self) -> str:
-        return (
-            f"{self.regime}, behind {counted(self.waiting, 'job')} of {counted(self.users, 'user')} on "
-            f"{counted(self.nodes, 'node')}: {self.waits} ({self.waits.probes} probes, after a first of "
-            f"{self.first_ms:,.1f} ms); {most_memory(self.peak_bytes)}"
-        )
+    @property
+    def obstacle(self) -> str:
+        return f"{self.regime}, behind {counted(self.waiting, 'job')} of {counted(self.users, 'user')}"
 
 
 async def measure(size: Size, seed: int, probes: int) -> list[BehindUsers]:

@@ -75,7 +75,7 @@ def claims_of(session: Session, job: Job) -> Sequence[str | None]:
     """The classes in which the job may reclaim, the best first. None stands for the whole shard."""
     if not session.state.classes or not (accepted := session.state.classes.accepted_by(job)):
         return (None,)
-    gpus = dict(session.layout.estimate(job)).get(GPU, 0)
+    gpus = session.layout.estimated_gpus(job)
     return sorted((*accepted, None), key=lambda it: (right_in(session, job, it, gpus), not job.shape.prefers(it)))
 
 

@@ -50,7 +50,7 @@ def share_for_holds(session: Session, job: Job) -> list[int]:
 
 def _is_passed_by_smaller_jobs(session: Session, job: Job) -> bool:
     """If it is larger than its queue's fair share, and so has no other way to get its turn."""
-    gpus = dict(session.layout.estimate(job)).get(GPU, 0)
+    gpus = session.layout.estimated_gpus(job)
     if gpus <= session.shares[job.queue].fair_share[GPU]:
         return False
     later = (each for each in session.state.allocations.values() if each.since_ms >= job.waiting_since_ms)
@@ -80,7 +80,7 @@ def _may_hold_in_class(session: Session, job: Job, gpu_class: str) -> bool:
     promised, or while reservations lower the shares.
     """
     state, leaf, shares = session.state, job.queue, session.shares_in(gpu_class)
-    gpus, most = dict(session.layout.estimate(job)).get(GPU, 0), shares[leaf].fair_share[GPU]
+    gpus, most = session.layout.estimated_gpus(job), shares[leaf].fair_share[GPU]
     is_promised = job in state.holds and state.holds[job].start_ms is not None
     if leaf.allocated[GPU] + gpus <= leaf.quota[GPU] < UNBOUNDED or is_promised or state.reservations.begun:
         others = (other for queue in leaf.path for other in queue.parent.children if other is not queue)

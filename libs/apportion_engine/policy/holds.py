@@ -20,7 +20,7 @@ way only to a job that comes later and goes before the holder. Otherwise the hol
 `actions/hold.py` and `actions/timed_holds.py` choose the nodes.
 """
 
-from apportion_engine.model.columns import GPU, plus, within
+from apportion_engine.model.columns import plus, within
 from apportion_engine.model.ends import OVERRUN_MS
 from apportion_engine.model.entities import BY_ID, NEVER, Binding, Hold, Job
 from apportion_engine.model.queues import Queue
@@ -30,7 +30,7 @@ from apportion_engine.policy.forecast import free_by_ms
 from apportion_engine.policy.hold_bounds import closed_to_a_hold, overtook, share_for_holds
 from apportion_engine.policy.subtrees import job_outranks, stays_in_quota
 from apportion_engine.session import Session
-from apportion_engine.turns import comes_before, last_start_ms, take_turns, turn_of_job
+from apportion_engine.turns import last_start_ms, take_turns, turn_of_job
 
 _SHORTEST_HOLD_MS = 1000
 _PAUSE_PER_IDLE_MS, _IDLE_WITHOUT_A_PAUSE_MS = 8, 600_000
@@ -154,17 +154,17 @@ def _has_the_turn_over(session: Session, job: Job, holder: Job) -> bool:
     Or small jobs would starve a gang, since whoever has just made room for it holds least.
     """
     ours, theirs = (turn_of_job(session.state, it) for it in (job, holder))
-    gpus, held = (dict(session.layout.estimate(it)).get(GPU, 0) for it in (job, holder))
+    gpus, held = (session.layout.estimated_gpus(it) for it in (job, holder))
     if gpus >= held:
         return ours < theirs
     return ours[:-1] < theirs[:-1] and last_start_ms(job) < holder.waiting_since_ms
 
 
 def _comes_before_holder(session: Session, job: Job, holder: Job) -> bool:
-    """For two jobs of one leaf."""
+    """For two jobs of one leaf, as if neither had any replicas."""
     if take_turns(job, holder) and turn_of_job(session.state, job) != turn_of_job(session.state, holder):
         return _has_the_turn_over(session, job, holder)
-    return comes_before(session.state, job, holder)
+    return job.base_rank < holder.base_rank
 
 
 def goes_before_in_its_leaf(session: Session, job: Job, holder: Job) -> bool:

@@ -92,7 +92,7 @@ class TimeReasons:
         most_ms = self._state.settings.max_move_loss_ms
         if most_ms == 0:
             return "No job is moved to make room for it, since maxMoveLoss is 0s"
-        gpus, notes = dict(self._session.layout.estimate(job)).get(GPU, 0) / MILLI, list[str]()
+        gpus, notes = self._session.layout.estimated_gpus(job) / MILLI, list[str]()
         if most_ms is not None:
             notes.append(
                 f"Moving other jobs for it may lose at most {gpus * most_ms / 3_600_000:.3g} GPU hours (maxMoveLoss)"

@@ -30,8 +30,8 @@ class QueueGpus(NamedTuple):
     fair_share: int
 
 
-def current_shares(state: State) -> Shares:
-    return Session(state, 0).shares
+def current_shares(state: State, gpu_class: str | None = None) -> Shares:
+    return Session(state, 0).shares_in(gpu_class)
 
 
 def numbers(amounts: Iterable[tuple[str, int]]) -> Numbers:
@@ -115,7 +115,7 @@ def _gpus_installed(node: Node) -> int:
 
 def queue_gpus(state: State, gpu_class: str | None = None) -> list[QueueGpus]:
     """In file order. In a class, `queue` is the class's copy, and a job that accepts several classes waits in each."""
-    shares, backlog, gpu = Session(state, 0).shares_in(gpu_class), state.backlog, columns.GPU
+    shares, backlog, gpu = current_shares(state, gpu_class), state.backlog, columns.GPU
     waiting = dict.fromkeys((state.tree.root, *state.tree.top_down), 0)
     for leaf in backlog.by_leaf:
         demand = backlog.demand(leaf, state.layout)

@@ -12,7 +12,7 @@ from apportion_ops.private_files import write_private
 from apportion_reports.terminal import note
 
 # nats.json has the port and the owner's password, and tls/ the certificates that the addresses pin.
-_NAMES = credentials.FILE, "credentials.log", nats_users.FILE, "nats.json"
+_NAMES = credentials.FILE, credentials.LOG_FILE, nats_users.FILE, "nats.json"
 _OF_TLS = re.compile(r"tls/[\w.:%-]+\.(pem|key)")
 
 

@@ -88,7 +88,7 @@ class Recorder(Observer):
         job, resources, node = allocation.job, allocation.footprint.resources, allocation.node.name
         whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
         where = node, allocation.gpus, dict(resources.amounts), resources.pool
-        rest = self._builder.now_ms, job.record.user, allocation.node.spec.labels.get("class")
+        rest = self._builder.now_ms, job.record.user, allocation.node.gpu_class
         self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, *rest)
         waits = ", and starts when the replicas in its way have stopped" if allocation.is_nominated else ""
         message = f"Replica {allocation.replica} is placed on {node}{waits}."

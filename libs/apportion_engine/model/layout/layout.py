@@ -58,6 +58,9 @@ class Layout(NodeTable):
         increment, estimate = job.increment, self.fit(job.shape).estimate
         return estimate if increment == 1 else tuple([(column, amount * increment) for column, amount in estimate])
 
+    def estimated_gpus(self, job: Job) -> int:
+        return dict(self.estimate(job)).get(GPU, 0)
+
     def update(self, changed: Mapping[Node, bool]) -> list[Shape]:
         """Take in these nodes, each with whether it is still there.
 
