@@ -17,6 +17,7 @@ Private:
     durations.py     lengths of time such as "1h30m", and times
     resources.py     the `resources` mappings of jobs, nodes and queues
     mistakes/        warnings for input that is legal, but surely a mistake
+    jobs/            arrays, and jobs that wait for others
     queues/          checking the queue tree, and what a queue asks of the jobs that are submitted to it
     reservations.py  checking reservations
     documents.py     strict YAML and JSON readers

@@ -29,6 +29,7 @@ from apportion.durations import (
     write_time,
 )
 from apportion.errors import BadInputError
+from apportion.jobs.indices import MAX_MEMBERS, normalise_indices, parse_indices
 from apportion.model import (
     AS_WRITTEN,
     FAIL_FAST,
@@ -53,6 +54,7 @@ MAX_REPLICAS = 100_000
 MAX_GPU_CLASSES = 64
 MIN_LOST_AFTER = timedelta(seconds=10)
 MAX_COMMAND_BYTES = 2 << 20  # As much as Linux passes to a program by default.
+_MAX_ARRAY_NAME = 243
 _NAME_RULE = "Letters, digits, '-', '_' and '.'."
 
 InQuotaReclaim = Literal["disabled", "withinQuota", "strictPriority"]
@@ -68,6 +70,12 @@ def _refuse_assignments(env: object) -> object:
         if "=" in str(key):
             raise ValueError(f"write {str(key).partition('=')[0]!r:.60} and its value as NAME: VALUE, without '='")
     return env
+
+
+def _listed_names(given: object) -> object:
+    """One name, or several with commas, stand for a list. Blank entries are dropped."""
+    names = str(given).split(",") if isinstance(given, str | int) else given
+    return [it for it in names if str(it).strip()] if isinstance(names, list | tuple) else names
 
 
 def _write_as_given(length: timedelta, dump: SerializationInfo) -> str:
@@ -98,6 +106,8 @@ Labels = Tidy[Annotated[dict[LabelKey, ShortText], FAIL_FAST, at_most(256)]]
 Environment = Tidy[Annotated[dict[Variable, Text], FAIL_FAST, BeforeValidator(_refuse_assignments), at_most(1000)]]
 _Count = Annotated[int, Field(ge=0, le=10**9), NUMERIC]
 _Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
+_OneOrMoreNames = Annotated[_Names, BeforeValidator(_listed_names, _Names | Name)]
+_Indices = Annotated[str, BeforeValidator(normalise_indices, str | int | list[str | int])]
 _GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
 
@@ -257,6 +267,62 @@ class RunningReplica(Input):
     age: Duration | None = Field(default=None, description="How long it has run.")
 
 
+_Running = Tidy[Annotated[list[RunningReplica], FAIL_FAST, at_most(MAX_REPLICAS)]]
+_Succeeded = Annotated[int, Field(ge=0, le=MAX_REPLICAS), NUMERIC]
+
+
+class ArrayMember(Input):
+    """How one job of an array differs from the others. Its fields mean what they do on a job."""
+
+    index: _Count = Field(description="Which job of the array this is.")
+    queue: OrBlank[Name] = Field(default=None, description="The queue that it has been moved to.")
+    priority: Priority | None = Field(default=None, description="Its own priority.")
+    time_limit: Duration | None = Field(default=None, description="Its own time limit.")
+    paused: bool | None = Field(default=None, description="Whether it is paused.")
+    running: _Running = Field(default_factory=list, description="Its replicas that are already running.")
+    succeeded: _Succeeded = Field(default=0, description="How many of its replicas have already succeeded.")
+
+
+class Array(Input):
+    indices: _Indices = Field(description="One job for each: a range such as `0-49`, `1,3,5`, or `0-100:10`.")
+    parallel: Annotated[int, Field(ge=1, le=10**9), NUMERIC] | None = Field(
+        default=None, description="How many of the jobs may run at once. By default, all of them."
+    )
+    ended: _Indices | None = Field(default=None, description="The jobs that have already ended. `apply` ignores it.")
+    failed: _Indices | None = Field(
+        default=None, description="Those of `ended` that did not succeed. `apply` ignores it."
+    )
+    members: Tidy[Annotated[list[ArrayMember], FAIL_FAST, at_most(MAX_MEMBERS)]] = Field(
+        default_factory=list, description="The jobs that already run, or have been changed. `apply` ignores them."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ended or self.failed or self.members:
+            texts = self.indices, self.ended, self.failed
+            every, ended, failed = (set(parse_indices(it) if it else ()) for it in texts)
+            listed = Counter(member.index for member in self.members)
+            for wrong, cause in (
+                (ended - every, "ended has the index {}, which is not among the indices"),
+                (failed - ended, "failed has the index {}, which is not in ended"),
+                (listed.keys() - (every - ended), "members has the index {}, which has ended or is not in the array"),
+                ({it for it, count in listed.items() if count > 1}, "members has the index {} twice"),
+            ):
+                if wrong:
+                    raise ValueError(cause.format(min(wrong)))
+        return self
+
+
+def _short_array(given: object) -> object:
+    """`0-49%8` is short for `{indices: 0-49, parallel: 8}`."""
+    if isinstance(given, str):
+        listed, has_cap, parallel = given.partition("%")
+        return {"indices": listed, "parallel": parallel.strip() if has_cap else None} if given.strip() else None
+    if isinstance(given, int):
+        raise ValueError(f"a bare number is ambiguous; write a range such as 0-49, or {{indices: {given}}} for one job")
+    return {"indices": given} if isinstance(given, list | tuple | range) else given
+
+
 class Job(Input):
     name: Name = Field(description=f"Unique in the cluster. {_NAME_RULE}")
     queue: Name = Field(description="The leaf queue that the job runs in.")
@@ -310,10 +376,10 @@ class Job(Input):
     gpu_usage: Annotated[float, Field(ge=0, le=1), NUMERIC] | None = Field(
         default=None, description="Mean GPU utilisation from 0 to 1, for an audit of the file or a simulated node."
     )
-    running: Tidy[Annotated[list[RunningReplica], FAIL_FAST, at_most(MAX_REPLICAS)]] = Field(
+    running: _Running = Field(
         default_factory=list, description="The replicas that are already running. `apply` ignores them."
     )
-    succeeded: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NUMERIC] = Field(
+    succeeded: _Succeeded = Field(
         default=0, description="How many replicas have already succeeded. `apply` ignores it."
     )
     user: OrBlank[Name] = Field(
@@ -325,6 +391,18 @@ class Job(Input):
     accepted: bool = Field(
         default=False,
         description="It was accepted under its queue's earlier terms, so today's do not apply. `apply` ignores it.",
+    )
+    array: Annotated[Array | None, BeforeValidator(_short_array, Array | str | list[int] | None)] = Field(
+        default=None, description="Makes it a sweep of independent jobs, named `NAME.0`, `NAME.1` and so on."
+    )
+    after: _OneOrMoreNames = Field(default_factory=list, description="It waits until these jobs have succeeded.")
+    after_any: _OneOrMoreNames = Field(default_factory=list, description="It waits until these jobs have ended.")
+    after_failure: _OneOrMoreNames = Field(
+        default_factory=list, description="It waits until these jobs have failed or been cancelled."
+    )
+    paused: bool = Field(default=False, description="It starts nothing until `apportion resume`.")
+    restart_all: bool = Field(
+        default=False, description="When one replica must run again, all do, also those that had succeeded."
     )
 
     @property
@@ -351,6 +429,12 @@ class Job(Input):
             raise ValueError("asks for both gpu and gpuMemory; gpuMemory is a share of one GPU, so keep one of them")
         if "CUDA_VISIBLE_DEVICES" in self.env:
             raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, which names the job's own GPUs; ask for gpu instead")
+        if self.restart_all and self.minimum < self.replicas:
+            raise ValueError("restartAll is for a gang whose replicas all start together; remove it, or minReplicas")
+        if self.array and (self.running or self.succeeded):
+            raise ValueError("an array has no replicas of its own; give running and succeeded under array.members")
+        if self.array and len(self.name) > _MAX_ARRAY_NAME:
+            raise ValueError(f"an array's name has at most {_MAX_ARRAY_NAME} characters, to leave room for an index")
         if self.time_limit == timedelta(0):
             raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
         if self.checkpoint_every == timedelta(0):

@@ -205,6 +205,17 @@ class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
     keeps_running: bool = False  # It is not stopped when the node's lease expires.
 
 
+class ArrayPlace(msgspec.Struct, array_like=True, frozen=True):
+    """A job's place in its array. All but `index` describe the whole array."""
+
+    name: str
+    id: int
+    index: int
+    count: int
+    first: int
+    last: int
+
+
 class Launch(msgspec.Struct, array_like=True):
     job: str
     queue: str
@@ -220,6 +231,7 @@ class Launch(msgspec.Struct, array_like=True):
     gpu_usage: float | None = None  # What a simulated attempt reports.
     terms: ProcessSpec | None = None
     job_id: int = 0
+    array: ArrayPlace | None = None
 
 
 class Assignment(msgspec.Struct, array_like=True):

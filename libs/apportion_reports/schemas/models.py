@@ -49,7 +49,7 @@ class _Generator(GenerateJsonSchema):
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
         described = super().function_before_schema(schema)
-        if schema["schema"]["type"] == "nullable":  # It is `OrBlank`.
+        if schema["schema"]["type"] == "nullable" and "pattern" in described["anyOf"][0]:  # It is `OrBlank`.
             described["anyOf"][0]["pattern"] += "|^$"
         return described
 

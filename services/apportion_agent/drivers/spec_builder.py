@@ -176,6 +176,7 @@ class SpecBuilder:
             "APPORTION_QUEUE": launch.queue,
             "APPORTION_REPLICA": str(launch.replica),
             "APPORTION_REPLICAS": str(launch.replicas),
+            **({"APPORTION_ARRAY_INDEX": str(launch.array.index)} if launch.array else {}),
             "APPORTION_NODE": self._machine.node.name,
             "APPORTION_SCRATCH": scratch,
         }

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from apportion.client import Client
-from apportion_cli.commands import run
+from apportion_cli.commands.jobs import run
 
 ANN, TEAM, BOSS = "submitter~ann~vision~+user=ann", "submitter~team~vision", "admin~boss~+user=boss"
 SHELL = {"PATH": "/home/ann/venv/bin", "VIRTUAL_ENV": "/home/ann/venv", "LD_LIBRARY_PATH": "/opt", "SEED": " 7 "}

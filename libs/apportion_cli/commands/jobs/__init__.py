@@ -1,0 +1,5 @@
+"""The commands that a job's owner uses every day."""
+
+from apportion_cli.commands.jobs import changes, logs, run, wait
+
+COMMANDS = (*run.COMMANDS, *wait.COMMANDS, *logs.COMMANDS, *changes.COMMANDS)
