@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -30,10 +31,12 @@ from apportion.durations import (
 )
 from apportion.errors import BadInputError
 from apportion.jobs.indices import MAX_MEMBERS, normalise_indices, parse_indices
+from apportion.jobs.output_paths import check_path
 from apportion.model import (
     AS_WRITTEN,
     FAIL_FAST,
     NUMERIC,
+    AnyPath,
     FullPath,
     Image,
     Input,
@@ -108,6 +111,7 @@ _Count = Annotated[int, Field(ge=0, le=10**9), NUMERIC]
 _Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
 _OneOrMoreNames = Annotated[_Names, BeforeValidator(_listed_names, _Names | Name)]
 _Indices = Annotated[str, BeforeValidator(normalise_indices, str | int | list[str | int])]
+_OutputPath = Annotated[AnyPath, AfterValidator(check_path)]
 _GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
 
@@ -404,6 +408,13 @@ class Job(Input):
     restart_all: bool = Field(
         default=False, description="When one replica must run again, all do, also those that had succeeded."
     )
+    output: OrBlank[_OutputPath] = Field(
+        default=None,
+        description="A file to append its output to. %j, %a and %r stand for the job, the array index and the replica.",
+    )
+    error_output: OrBlank[_OutputPath] = Field(
+        default=None, description="A file for its standard error, which otherwise goes to `output` too."
+    )
 
     @property
     def minimum(self) -> int:
@@ -435,6 +446,11 @@ class Job(Input):
             raise ValueError("an array has no replicas of its own; give running and succeeded under array.members")
         if self.array and len(self.name) > _MAX_ARRAY_NAME:
             raise ValueError(f"an array's name has at most {_MAX_ARRAY_NAME} characters, to leave room for an index")
+        for field, path in (("output", self.output), ("errorOutput", self.error_output)):
+            if path and not path.startswith("/") and not self.workdir:
+                raise ValueError(
+                    f"{field} is relative to the scratch folder, which is removed; give a full path, or set workdir"
+                )
         if self.time_limit == timedelta(0):
             raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
         if self.checkpoint_every == timedelta(0):

@@ -50,6 +50,7 @@ Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]
 Variable = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_VARIABLE)]
 Image = Annotated[str, StringConstraints(strip_whitespace=True, max_length=1000, pattern=_IMAGE)]
 Address = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_ADDRESS)]
+AnyPath = Annotated[str, StringConstraints(strip_whitespace=True, max_length=4000, pattern=_PRINTABLE)]
 FullPath = Annotated[str, StringConstraints(strip_whitespace=True, max_length=4000, pattern=_ABSOLUTE)]
 
 

@@ -11,6 +11,7 @@ An agent of an earlier release must work with these messages, and the registry s
 names, and the order of the fields of each `array_like` struct. Add a field at the end, with a default.
 """
 
+from enum import StrEnum
 from typing import Annotated, Literal
 
 import msgspec
@@ -176,6 +177,18 @@ class Measure(msgspec.Struct, array_like=True, gc=False):
     gpu_utilisation: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None  # The mean over time and over its GPUs.
 
 
+class Feature(StrEnum):
+    """What an agent can do that those of earlier releases cannot. An agent announces all that its release has here.
+
+    The ledger's `api/agent_features.py` keeps a job from an agent that lacks what it needs.
+    """
+
+    ACCOUNTS = "accounts"
+    ARRAYS = "arrays"
+    OUTPUT_FILES = "output-files"
+    NEW_TIME_LIMITS = "new-time-limits"
+
+
 class Sync(msgspec.Struct):
     """`since` is the stamp of the last reply. The reply acknowledges the reports, which are safe to repeat."""
 
@@ -183,7 +196,16 @@ class Sync(msgspec.Struct):
     since: tuple[int, int] | None = None
     reports: list[Report] = []
     measures: list[Measure] = []  # An attempt's last one comes with the report of its end.
-    knows_accounts: bool = False  # An older agent would run a personal job as someone else, so it is given none.
+    knows_accounts: bool = False  # `Feature.ACCOUNTS`, for a ledger that reads no `features`.
+    features: list[str] = []  # Each is a `Feature`, or one of a later release.
+
+
+class OutputFile(msgspec.Struct, array_like=True, frozen=True):
+    """A file to which these streams are appended. It `is_shared` with other replicas, or other members of an array."""
+
+    path: str
+    streams: list[str]
+    is_shared: bool = False
 
 
 class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
@@ -203,6 +225,8 @@ class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
     resources: dict[str, int] = {}  # All that it was allocated, by name. The agent picks its MIG instances from this.
     account: str | None = None  # The Unix account of the personal credential that submitted it.
     keeps_running: bool = False  # It is not stopped when the node's lease expires.
+    output_files: list[OutputFile] = []
+    is_repeat: bool = False  # Its replica has run before. It is known only for a job with a shared output file.
 
 
 class ArrayPlace(msgspec.Struct, array_like=True, frozen=True):
@@ -232,14 +256,20 @@ class Launch(msgspec.Struct, array_like=True):
     terms: ProcessSpec | None = None
     job_id: int = 0
     array: ArrayPlace | None = None
+    # The duration and exit code that a simulated attempt would have without its time limit, if it has one.
+    unlimited_end: tuple[int | None, int] | None = None
 
 
 class Assignment(msgspec.Struct, array_like=True):
-    """`launch` comes with every assignment that is starting, and with those that run if the sync had no `since`."""
+    """`launch` comes with every assignment that is starting, and with those that run if the sync had no `since`.
+
+    `time_limit_ms` is the job's present limit, or 0 for none. The ledger of an earlier release leaves it out.
+    """
 
     allocation: int
     state: Literal["starting", "running", "stopping"]
     launch: Launch | None = None
+    time_limit_ms: int | None = None
 
 
 class Desired(msgspec.Struct):

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from apportion_agent.sync.measures import MeasureSchedule
-from apportion_protocol.node_messages import Assignment, Desired, Launch, Report, Sync
+from apportion_protocol.node_messages import Assignment, Desired, Feature, Launch, Report, Sync
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,8 @@ class Reconciler:
 
     def request(self) -> Sync:
         since, reports = None if self._needs_full_sync else self._stamp, list(self._reports)
-        return Sync(self._agent, since, reports, self._measures.to_send(reports), knows_accounts=True)
+        measures = self._measures.to_send(reports)
+        return Sync(self._agent, since, reports, measures, knows_accounts=True, features=list(Feature))
 
     def request_full_sync(self) -> None:
         self._needs_full_sync = True

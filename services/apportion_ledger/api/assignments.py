@@ -9,17 +9,18 @@ from apportion.amounts import CPU, DISK, MEMORY, MILLI, parse_amount
 from apportion.cluster import OnDisconnect
 from apportion.durations import parse_duration
 from apportion_engine import Allocation, translate
+from apportion_ledger.api.agent_features import refusals
+from apportion_ledger.api.output_files import output_files
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.storage.store import Rendezvous, Store, StoredSpec
 from apportion_protocol.node_messages import Assignment, Desired, Launch, ProcessSpec, Report, Sync
 
 _NO_RENDEZVOUS = Rendezvous()
-_CANNOT_RUN = 126  # As in a shell.
 
 
 class AgentTooOldError(Exception):
-    """The agent would run personal jobs as someone else. These reports fail their attempts instead."""
+    """The agent would ignore what some jobs ask for. These reports fail their attempts instead."""
 
     def __init__(self, ends: list[Report]) -> None:
         self.ends = ends
@@ -37,6 +38,8 @@ class _Program(msgspec.Struct, rename="camel"):
     exit_code: int = 0
     gpu_usage: float | None = None
     on_disconnect: OnDisconnect | None = None
+    output: str | None = None
+    error_output: str | None = None
 
 
 _decode_program = msgspec.json.Decoder(_Program).decode
@@ -53,32 +56,21 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
     needs_launch = ("starting",) if sync.since else ("starting", "running")
     launching = [each for launched in nodes.values() for each, row in launched if _state(row) in needs_launch]
     specs = await store.specs({each.job.id for each in launching})
-    if not sync.knows_accounts:
-        _require_no_account(ledger, [each for each in launching if specs[each.job.id].account])
     programs = {job: _decode_program(spec.text) for job, spec in specs.items()}
     gangs = await store.rendezvous({each.job.id for each in launching if _needs_rendezvous(each)})
     assignments: dict[str, list[Assignment]] = {name: [] for name in nodes}
     for name, launched in nodes.items():
         for allocation, row in launched:
-            assignment = Assignment(row.id, _state(row))
+            assignment = Assignment(row.id, _state(row), time_limit_ms=allocation.job.record.time_limit_ms or 0)
             if assignment.state in needs_launch:
                 rendezvous = gangs.get(row.job_id, _NO_RENDEZVOUS) if _needs_rendezvous(allocation) else _NO_RENDEZVOUS
                 if rendezvous.is_awaited and assignment.state == "starting":
                     continue
                 assignment.launch = _launch(ledger, allocation, specs[row.job_id], programs[row.job_id], rendezvous)
             assignments[name].append(assignment)
-    return Desired(stamp, full, assignments)
-
-
-def _require_no_account(ledger: Ledger, personal: list[Allocation]) -> None:
-    """Those that run already are not started again, and a simulated node starts no process."""
-    cause = "the agent of node {} is too old to run a job as its user; upgrade it"
-    if ends := [
-        Report(each.id, "exited", _CANNOT_RUN, cause.format(each.node.name))
-        for each in personal
-        if not each.node.spec.simulated and ledger.allocations.rows[each.id].started_ms is None
-    ]:
+    if ends := refusals(sync, assignments):
         raise AgentTooOldError(ends)
+    return Desired(stamp, full, assignments)
 
 
 def _state(row: AllocationRow) -> Literal["starting", "running", "stopping"]:
@@ -109,7 +101,9 @@ def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program,
         row.job, row.queue, row.replica, it.job.record.replicas, *how, min(it.footprint.gpu, MILLI), program.gpu_usage
     )
     launch.job_id = row.job_id
-    if not it.node.spec.simulated:
+    if it.node.spec.simulated:
+        launch.unlimited_end = translate.simulated_end(duration, program.exit_code, None) if time_limit else None
+    else:
         on_disconnect = program.on_disconnect or ledger.catalog.definitions.shards[row.shard].on_disconnect
         launch.terms = ProcessSpec(
             cpu=row.pool_cpu or row.resources.get(CPU, int(CPU in dict(it.job.shape.request.amounts))),
@@ -126,5 +120,6 @@ def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program,
             resources=row.resources,
             account=spec.account,
             keeps_running=on_disconnect == "keepRunning",
+            output_files=output_files(program, row, launch.replicas, launch.array),
         )
     return launch

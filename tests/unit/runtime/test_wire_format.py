@@ -26,7 +26,7 @@ JSON = {
     node.NodeFacts: "facts guarded action",
 }
 MAPS = {
-    node.Sync: "agent since reports measures knows_accounts",
+    node.Sync: "agent since reports measures knows_accounts features",
     node.Desired: "stamp full nodes",
     audit.Readings: "agent readings",
     audit.Lookback: "length_ms",
@@ -47,11 +47,13 @@ MAPS = {
 }
 ARRAYS = {  # Only the order of these is encoded.
     node.Report: "allocation event exit_code message rendezvous by_itself",
-    node.Assignment: "allocation state launch",
+    node.Assignment: "allocation state launch time_limit_ms",
     node.Launch: "job queue replica replicas command gpus grace_ms duration_ms started_ms exit_code share gpu_usage"
-    " terms job_id",
+    " terms job_id array unlimited_end",
+    node.ArrayPlace: "name id index count first last",
+    node.OutputFile: "path streams is_shared",
     node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart"
-    " resources account keeps_running",
+    " resources account keeps_running output_files is_repeat",
     node.Measure: "allocation cpu_ms peak_memory gpu_utilisation",
     audit.Reading: "queue job gpus utilisation",
     audit.MeasuredAttempt: "job queue user gpus age_ms utilisation",
@@ -86,8 +88,13 @@ def test_every_message_is_listed():
         *MAPS,
         *ARRAYS,
         log.Head,
+        node.Feature,
         internal.LogAddress,
     }
+
+
+def test_the_names_of_features():
+    assert set(node.Feature) >= {"accounts", "arrays", "output-files", "new-time-limits"}
 
 
 def test_the_addresses():
