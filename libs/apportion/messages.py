@@ -13,6 +13,7 @@ from apportion.model import NUMERIC, Input, Name, Output, ShortText, Tidy, any_c
 from apportion.views import JobState, UsageView
 
 T = TypeVar("T")
+MAX_OUTPUT_LOOKUPS = 1000
 Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
@@ -236,15 +237,19 @@ class Action(Output):
 
 
 class LogsQuery(Query):
+    """With `tail`, the reply skips ahead to the last so many lines. Leave it out when you continue."""
+
     allocation: Id
     stream: Stream = "stdout"
     offset: Id = 0
+    tail: Annotated[Id | None, Field(exclude_if=lambda it: it is None)] = None  # An older agent refuses the key.
 
 
 class LogsReply(Output):
     """The next bytes of the stream. With `complete`, no more will follow.
 
-    `skipped` counts the bytes before `data` that are no longer kept. To continue, add both to the offset.
+    `skipped` counts the bytes before `data` that are no longer kept, or that `tail` passed over. To continue, add
+    both to the offset.
     """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -252,6 +257,18 @@ class LogsReply(Output):
     data: bytes
     complete: bool
     skipped: int = 0
+
+
+class OutputFilesQuery(Query):
+    allocations: Annotated[Many[Id], Field(max_length=MAX_OUTPUT_LOOKUPS)]
+
+
+class OutputFiles(Output):
+    """The full paths, as its node sees them, to which an allocation's streams are appended. Both may be one file."""
+
+    allocation: int
+    stdout: str | None
+    stderr: str | None
 
 
 class Problem(Output):

@@ -85,8 +85,14 @@ class Run:
         clock.guarded(self.machine.checker.process_starts, self)
         self.machine.runs[allocation] = self
         clock.after(self._behaviour.duration_s, self._exit, self._behaviour.exit_code)
-        if limit_ms := launch.terms.time_limit_ms:
-            clock.after(limit_ms / 1000, self._time_out)
+        self._started_s, self._limit_ms = clock.monotonic_s(), 0
+        self.set_time_limit(launch.terms.time_limit_ms or 0)
+
+    def set_time_limit(self, limit_ms):
+        clock = self.machine.clock
+        if limit_ms and limit_ms != self._limit_ms:
+            clock.after(max(limit_ms / 1000 - (clock.monotonic_s() - self._started_s), 0), self._time_out, limit_ms)
+        self._limit_ms = limit_ms
 
     def stop(self, event="exited", message=None, max_grace_s=float("inf")):
         clock, behaviour = self.machine.clock, self._behaviour
@@ -101,8 +107,8 @@ class Run:
             self._die()
             self._record(Report(self.allocation, "lost", message="its machine restarted"))
 
-    def _time_out(self):
-        if self.is_alive and not self._ending:
+    def _time_out(self, limit_ms):
+        if self.is_alive and not self._ending and limit_ms == self._limit_ms:
             self._has_timed_out = True
             self.machine.tally["fault: time limit reached"] += 1
             self.stop(message="it reached its time limit")
@@ -152,6 +158,10 @@ class Driver:
         self._process.require_alive()
         how = ("lost", "the cluster has given it up", ABANDON_GRACE_S) if is_orphan else ()
         self._data_dir.attempts[allocation].stop(*how)
+
+    def set_time_limit(self, allocation, limit_ms):
+        self._process.require_alive()
+        self._data_dir.attempts[allocation].set_time_limit(limit_ms)
 
     def abandon(self):
         self._process.require_alive()

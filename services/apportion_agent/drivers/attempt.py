@@ -6,21 +6,24 @@ start the shim. shim/spec.py lists the folder's files.
 """
 
 import json
+import logging
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import msgspec
 import psutil
 
+from apportion.durations import write_duration
 from apportion_agent.drivers.gpu_mean import GpuMean
 from apportion_agent.fingerprint.gpus import utilisation_of
 from apportion_agent.shim import scratch
 from apportion_agent.shim.container import sandbox_for
-from apportion_agent.shim.files import write_atomically
+from apportion_agent.shim.files import overwrite, write_atomically
 from apportion_agent.shim.process_tree import identity
 from apportion_agent.shim.spec import (
     ABANDON,
@@ -29,13 +32,16 @@ from apportion_agent.shim.spec import (
     END_FILE,
     ERRORS_FILE,
     MAIN_PROCESS_FILE,
+    RELIMIT,
     REPIN,
     THREADS_FILE,
+    TIME_LIMIT_FILE,
     USAGE_FILE,
     Spec,
 )
 from apportion_protocol.node_messages import Measure, Report
 
+_log = logging.getLogger(__name__)
 ATTEMPT_VARIABLE = "APPORTION_ATTEMPT"
 _START = "import sys; sys.path.append(sys.argv[1]); from apportion_agent.shim.{} import main; main(*sys.argv[2:])"
 _IMPORT_PATH = Path(__file__).parents[2]  # The shim starts without site-packages, which is quicker.
@@ -44,6 +50,11 @@ _IMPORT_PATH = Path(__file__).parents[2]  # The shim starts without site-package
 def shim_program(module: str) -> list[str]:
     """The command that runs the function `main` of one of the shim's modules."""
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START.format(module), str(_IMPORT_PATH)]
+
+
+def time_limit_of(limit_ms: int) -> tuple[float, str]:
+    """As `Spec.time_limit` has it."""
+    return limit_ms / 1000, f"it reached its time limit of {write_duration(timedelta(milliseconds=limit_ms))}"
 
 
 class Attempt:
@@ -74,6 +85,7 @@ class Attempt:
         spec.save(str(self.folder))
         self.spec, self._threads = spec, threads
         write_atomically(str(self.folder / THREADS_FILE), threads)
+        overwrite(str(self.folder / TIME_LIMIT_FILE), "")  # This takes its space before the job can fill the disk.
         scratch.create(spec)
         with ExitStack() as opened:
             for pipe in (CONTROL_PIPE, ALIVE_PIPE):
@@ -122,6 +134,15 @@ class Attempt:
                 write_atomically(str(self.folder / THREADS_FILE), threads)
                 self.send(REPIN)
                 self._threads = threads
+
+    def set_time_limit(self, limit_ms: int) -> None:
+        """It is safe to repeat, so a restarted agent need not know what its predecessor has told the shim."""
+        limit = time_limit_of(limit_ms)
+        if self.spec and self.spec.obeys_relimit:
+            overwrite(str(self.folder / TIME_LIMIT_FILE), json.dumps(limit))
+            self.send(RELIMIT)
+        elif self.spec and self.spec.time_limit[0] != limit[0]:
+            _log.warning("allocation %d keeps its old time limit, as an earlier release started it", self.allocation)
 
     def note_gpus(self, devices: Sequence[float | None]) -> None:
         spec = self.spec

@@ -27,7 +27,7 @@ from apportion_agent.drivers.attempt import Attempt
 from apportion_agent.fingerprint.gpus import Gpus, Numbering
 from apportion_agent.shim import scratch
 from apportion_agent.shim.files import overwrite, write_atomically
-from apportion_agent.shim.logs import read_chunk
+from apportion_agent.shim.logs import read_chunk, start_of_tail
 from apportion_agent.shim.spec import END_FILE, KILL_SUFFIX, STREAMS
 
 LOG_CHUNK_BYTES = 256 << 10
@@ -125,8 +125,9 @@ class DataDir:
             ended = True
         else:
             return LogsReply(data=b"", complete=False)
-        skipped, data, is_last = read_chunk(str(folder), query.stream, query.offset, LOG_CHUNK_BYTES)
-        return LogsReply(data=data, complete=ended and is_last, skipped=skipped)
+        offset = max(query.offset, 0 if query.tail is None else start_of_tail(str(folder), query.stream, query.tail))
+        skipped, data, is_last = read_chunk(str(folder), query.stream, offset, LOG_CHUNK_BYTES)
+        return LogsReply(data=data, complete=ended and is_last, skipped=offset - query.offset + skipped)
 
     def _add_and_prune(self, allocation: int) -> None:
         """Count an ended attempt's output, and remove the oldest while there is too much."""

@@ -112,6 +112,11 @@ class ProcessDriver:
         else:
             attempt.send(STOP)
 
+    def set_time_limit(self, allocation: int, limit_ms: int) -> None:
+        if allocation in self._running:
+            with suppress(OSError):  # Its folder is gone, or the disk has failed.
+                self._running[allocation][0].set_time_limit(limit_ms)
+
     def abandon(self) -> None:
         for attempt, _ in self._running.values():
             attempt.send(ABANDON)

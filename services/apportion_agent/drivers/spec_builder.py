@@ -7,14 +7,14 @@ import os
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime
 
 from apportion.amounts import CPU, DISK, MEMORY, MILLI, UNLIMITED, show
-from apportion.durations import write_duration
+from apportion.jobs.output_marks import file_mark
 from apportion.resources import DEFAULT_REQUESTS
 from apportion_agent.drivers import containers
 from apportion_agent.drivers.accounts import Account, Accounts
-from apportion_agent.drivers.attempt import ATTEMPT_VARIABLE, Attempt, shim_program
+from apportion_agent.drivers.attempt import ATTEMPT_VARIABLE, Attempt, shim_program, time_limit_of
 from apportion_agent.drivers.cores import Cores
 from apportion_agent.drivers.mig import choose_instances
 from apportion_agent.drivers.rendezvous import choose_port, lone_variables, port_of, torch_variables
@@ -52,7 +52,7 @@ class SpecBuilder:
         if account.ids or (process.account and not os.geteuid()):
             scratch, enclosure = f"{scratch}/scratch", scratch
         memlock = machine.settings.memlock
-        time_limit = timedelta(milliseconds=process.time_limit_ms or 0)
+        mark = file_mark(launch.job, launch.replica, machine.node.name, allocation, datetime.now(UTC))
         throttled = f"the job is throttled by its request of {show(CPU, process.cpu)} cpu; ask for more to speed it up"
         spec = Spec(
             command=launch.command,
@@ -64,7 +64,7 @@ class SpecBuilder:
             log_bytes=machine.settings.log_size.value,
             cgroups={},
             container=[],
-            time_limit=(time_limit.total_seconds(), f"it reached its time limit of {write_duration(time_limit)}"),
+            time_limit=time_limit_of(process.time_limit_ms or 0),
             memory=(process.memory, f"it exceeded its memory request of {show(MEMORY, process.memory)}"),
             disk=(process.disk, f"its scratch folder exceeded its disk request of {show(DISK, process.disk)}"),
             throttled=throttled if limits.cpu_cap == DEFAULT_REQUESTS[CPU] else "",
@@ -81,6 +81,11 @@ class SpecBuilder:
             min_uid=machine.settings.min_uid,
             enclosure=enclosure,
             gpu_share=launch.share,
+            output_files=[
+                (it.path, it.streams, "" if it.is_shared and not process.is_repeat else mark, it.is_shared)
+                for it in process.output_files
+            ],
+            obeys_relimit=True,
         )
         if process.image is not None:
             return self._in_container(spec, attempt, launch, account, limits, process.image)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from io import FileIO
 
 _SEGMENTS = 8
+_BLOCK_BYTES = 1 << 16
 
 
 class Log:
@@ -51,8 +52,7 @@ class Log:
 
 def read_chunk(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[int, bytes, bool]:
     """Returns the number of bytes at `offset` that are lost, the data after them, and whether that is the last."""
-    names = (name.partition(".") for name in os.listdir(folder))
-    segments = sorted((int(start or 0), f"{name}{dot}{start}") for name, dot, start in names if name == stream)
+    segments = _segments(folder, stream)
     for start, name in segments:
         with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -61,3 +61,24 @@ def read_chunk(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[i
                 data = file.read(max_bytes)
                 return max(start - offset, 0), data, name == segments[-1][1] and file.tell() >= size
     return max([offset, *(start for start, _ in segments)]) - offset, b"", True
+
+
+def start_of_tail(folder: str, stream: str, lines: int) -> int:
+    """The offset of the last so many lines, or 0 if fewer are kept. It reads only those, backwards."""
+    newlines = None  # How many must still be passed. One that ends the stream begins no line.
+    for start, name in reversed(_segments(folder, stream)):
+        with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
+            for end in range(os.fstat(file.fileno()).st_size, 0, -_BLOCK_BYTES):
+                if not lines:
+                    return start + end
+                block = os.pread(file.fileno(), min(end, _BLOCK_BYTES), max(end - _BLOCK_BYTES, 0))
+                newlines = newlines or lines + block.endswith(b"\n")
+                if (found := block.count(b"\n")) >= newlines:
+                    return start + end - len(block) + len(block.rsplit(b"\n", newlines)[0]) + 1
+                newlines -= found
+    return 0
+
+
+def _segments(folder: str, stream: str) -> list[tuple[int, str]]:
+    names = (name.partition(".") for name in os.listdir(folder))
+    return sorted((int(start or 0), f"{name}{dot}{start}") for name, dot, start in names if name == stream)

@@ -8,6 +8,7 @@ Every reason to stop goes through `_Job.stop`. For example, with a grace period 
 """
 
 import ctypes
+import json
 import os
 import select
 import signal
@@ -20,7 +21,7 @@ from contextlib import suppress
 from apportion_agent.shim import process_tree, scratch
 from apportion_agent.shim.container import sandbox_for
 from apportion_agent.shim.files import overwrite, read, write_atomically
-from apportion_agent.shim.logs import Log
+from apportion_agent.shim.output_files import CopiedLog, OutputFile
 from apportion_agent.shim.sandbox import Sandbox, set_affinity
 from apportion_agent.shim.spawn import MainProcess
 from apportion_agent.shim.spec import (
@@ -29,10 +30,12 @@ from apportion_agent.shim.spec import (
     KILL_SUFFIX,
     MAIN_PROCESS_FILE,
     REFUSAL_FILE,
+    RELIMIT,
     REPIN,
     STOP,
     STREAMS,
     THREADS_FILE,
+    TIME_LIMIT_FILE,
     Spec,
     StartError,
 )
@@ -50,7 +53,7 @@ _POLL_PAUSE_FACTOR = 20  # Each pause is this many times the CPU time of the las
 _USAGE_PAUSE_FACTOR = 100  # No limit depends on these polls, so they get only 1%.
 _GANG_FAILURE_DELAY_S = 2  # A replica often fails because a peer was lost. The ledger should hear of that cause first.
 _SLOW_START_S = 10
-_SLOW_START = "the job has not started yet; its node is waiting for its account, its home, its workdir or its program"
+_SLOW_START = "the job has not started yet; its node is waiting for its account, its folders or its program"
 _MAX_LOGGING_CPU = 0.1
 _PIPE_BYTES = 1 << 20
 
@@ -103,13 +106,20 @@ class _Shim:
         spec = self._spec = Spec.load(folder)
         self._sandbox = sandbox_for(spec)
         self._usage = Usage(folder, self._sandbox, in_container=bool(spec.container))
-        self._logs = [Log(folder, stream, spec.log_bytes) for stream in STREAMS]
-        self._output_pipes: dict[int, Log] = {}
+        self._files = [OutputFile(spec, *each) for each in spec.output_files]
+        self._logs = [CopiedLog(folder, stream, spec.log_bytes, self._files) for stream in STREAMS]
+        self._output_pipes: dict[int, CopiedLog] = {}
         self._exceeded_limits: list[str] = []
         self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> str:
         """Run the job to its end, and return the text of the file `end`."""
+        end = self._run_to_end()
+        for problem in filter(None, [file.close() for file in self._files]):
+            self._note_in_stderr(problem)
+        return end
+
+    def _run_to_end(self) -> str:
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
@@ -148,23 +158,31 @@ class _Shim:
         return job
 
     def _start(self) -> MainProcess:
-        threads, outputs = self._move_to_job_threads(), []
+        threads, outputs = self._move_to_job_threads(), list[int]()
         try:
             self._sandbox.open(threads)
         except OSError as error:
             raise StartError(f"lost 0 its node could not create its cgroup ({error})") from None
         for log in self._logs:
+            if outputs and log.file and log.file is self._logs[0].file:  # Only one pipe keeps the two in order.
+                outputs.append(os.dup(outputs[0]))
+                continue
             reader, writer = os.pipe()
             self._output_pipes[reader] = log
             outputs.append(writer)
-        process = MainProcess(self._spec, lambda: self._sandbox.enter(threads), outputs)
+        process = MainProcess(self._spec, lambda: self._sandbox.enter(threads), outputs, self._wait_for_files)
         with suppress(OSError):
             write_atomically(f"{self._folder}/{MAIN_PROCESS_FILE}", process_tree.identity(process.pid))
         return process
 
+    def _wait_for_files(self) -> None:
+        for file in self._files:
+            file.wait_until_open()
+
     def _supervise(self, job: _Job, process: MainProcess) -> None:
         spec, sandbox = self._spec, self._sandbox
-        deadline_s, slow_at_s = _now_s() + (spec.time_limit[0] or _NEVER), _now_s() + _SLOW_START_S
+        started_s, time_limit = _now_s(), spec.time_limit
+        deadline_s, slow_at_s = started_s + (time_limit[0] or _NEVER), started_s + _SLOW_START_S
         next_tick_s, cpu_at_tick_s, must_pin, throttled_message = 0.0, 0.0, False, spec.throttled
         threading.Thread(target=_poll, args=(self._usage.sample, _USAGE_PAUSE_FACTOR), daemon=True).start()
         for is_exceeded, (limit, message) in self._limits():
@@ -182,11 +200,13 @@ class _Shim:
                 if _now_s() >= slow_at_s and process.is_starting():
                     self._note_in_stderr(_SLOW_START)
                     slow_at_s = _NEVER
+                for problem in filter(None, [file.problem() for file in self._files]):
+                    self._note_in_stderr(problem)
                 sandbox.refresh()
                 must_pin = must_pin and not sandbox.pin(self._move_to_job_threads())
                 next_tick_s, cpu_at_tick_s = _now_s() + _TICK_S, time.thread_time()
             if _now_s() >= deadline_s:
-                job.stop(("exited", _TIMED_OUT, spec.time_limit[1]))
+                job.stop(("exited", _TIMED_OUT, time_limit[1]))
                 deadline_s = _NEVER
             wait_s = max(min(job.kill_at_s, deadline_s, next_tick_s) - _now_s(), 0)
             if _now_s() >= job.kill_at_s:
@@ -202,13 +222,22 @@ class _Shim:
                 job.stop(("exited", None, ""))
             if ABANDON in received or signal.SIGTERM in received:
                 job.stop(("lost", None, "its node's agent was stopped"), ABANDON_GRACE_S)
+            if RELIMIT in received:
+                with suppress(OSError, ValueError):  # It is being written again, so another byte will follow.
+                    time_limit = json.loads(read(f"{self._folder}/{TIME_LIMIT_FILE}"))
+                    deadline_s = started_s + (time_limit[0] or _NEVER)
             if REPIN in received:
                 must_pin, next_tick_s = True, 0
 
     def _wait(self, wait_s: float, *, control: bool, output: bool = True) -> bytes | None:
         """Log the job's output. Returns the control bytes and signal numbers that came, or None if only output did."""
         received, sources = b"", [self._wakeup_reader, sys.stdin.fileno()] if control else []
-        readable = select.select([*sources, *(self._output_pipes if output else ())], [], [], wait_s)[0]
+        # While the job runs, it waits for a file that is behind. Afterwards only a pipe's worth can be left.
+        sources += [pipe for pipe, log in self._output_pipes.items() if output and not (control and log.is_behind)]
+        behind = [file for file in self._files if file.is_behind and control]
+        readable, writable, _ = select.select(sources, behind, [], wait_s)
+        for file in writable:
+            file.write()
         for source in readable:
             data = os.read(source, _PIPE_BYTES)
             if source not in self._output_pipes:
@@ -272,9 +301,10 @@ def main(folder: str, lease_file: str) -> None:
         if descriptor > 2:
             with suppress(OSError):
                 os.set_inheritable(descriptor, False)
+    shim = _Shim(folder, lease_file)  # The writers of output files start here, and must not become its children.
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     overwrite(f"{folder}/{END_FILE}.new", "")  # This takes its space before the job can fill the disk.
-    overwrite(f"{folder}/{END_FILE}.new", _Shim(folder, lease_file).run())
+    overwrite(f"{folder}/{END_FILE}.new", shim.run())
     os.replace(f"{folder}/{END_FILE}.new", f"{folder}/{END_FILE}")
     os._exit(0)

@@ -20,12 +20,13 @@ _NOT_FOUND = 127
 class MainProcess:
     """Forks and runs the command. Make it before any thread starts, or the fork is unsafe."""
 
-    def __init__(self, spec: Spec, enter: Callable[[], None], outputs: list[int]) -> None:
+    def __init__(self, spec: Spec, enter: Callable[[], None], outputs: list[int], wait: Callable[[], None]) -> None:
+        """The new process calls `wait` last of all, which may raise StartError."""
         self._errors, error_writer = os.pipe()  # A successful exec closes it with nothing written.
         entered, entering = os.pipe()
         if not (pid := os.fork()):
             try:
-                _exec(*_set_up(spec, enter, outputs, entering))
+                _exec(*_set_up(spec, enter, outputs, entering), wait)
             except StartError as error:
                 os.write(error_writer, str(error).encode())
             finally:
@@ -72,11 +73,12 @@ def _set_up(spec: Spec, enter: Callable[[], None], outputs: list[int], entering:
     return spec, f" as the user {spec.env.get('USER')!s:.60}" if spec.account else ""
 
 
-def _exec(spec: Spec, who: str) -> NoReturn:
+def _exec(spec: Spec, who: str, wait: Callable[[], None]) -> NoReturn:
     try:
         os.chdir(spec.workdir)
     except OSError as error:
         raise StartError.refusal(f"cannot work in {spec.workdir!r:.300}{who}: {error.strerror}") from None
+    wait()
     try:
         os.execvpe(spec.command[0], spec.command, spec.env)
     except ValueError:

@@ -2,6 +2,7 @@
 
     spec             by the agent   the `Spec`, as JSON
     threads          by the agent   the hardware threads to run on, such as "2,3"
+    time-limit       by the agent   the job's present limit, as `Spec.time_limit` in JSON; read only on RELIMIT
     orders           by the agent   the control pipe, which is the shim's stdin
     alive                           a pipe that reaches its end of file when the shim exits
     leader           by the shim    the job's main process, as `process_tree.identity` gives it
@@ -28,6 +29,7 @@ from apportion_agent.shim.files import read, write_atomically
 
 SPEC_FILE, THREADS_FILE, MAIN_PROCESS_FILE, END_FILE, ERRORS_FILE = "spec", "threads", "leader", "end", "shim.log"
 OOM_FILE, SOURCE_FILE, REFUSAL_FILE, USAGE_FILE = "oom", "source", "refusal", "usage"
+TIME_LIMIT_FILE = "time-limit"
 CONTROL_PIPE, ALIVE_PIPE = "orders", "alive"
 STREAMS = "stdout", "stderr"
 KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be gone if the lease expires.
@@ -35,6 +37,7 @@ KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be
 STOP = b"s"  # Stop the job within its grace period.
 ABANDON = b"a"  # Stop it within a few seconds and report it as lost, so that it is requeued.
 REPIN = b"p"  # The file `threads` has changed.
+RELIMIT = b"t"  # The file `time-limit` has changed.
 
 CANNOT_RUN = 126
 DISGUISE = "APPORTION_VALUE_"  # Before the name of a job's variable in the environment of its engine; see guard.py.
@@ -87,6 +90,9 @@ class Spec(NamedTuple):
     guarded_command: Sequence[str] | None = None
     guarded_workdir: str | None = None
     mounts: Sequence[str] = ()  # The node's folders that the container sees.
+    # Each is a path, its streams, the line to write first if it is not empty, and whether other jobs write to it too.
+    output_files: Sequence[tuple[str, Sequence[str], str, bool]] = ()
+    obeys_relimit: bool = False  # The shim of an earlier release ignores that byte.
 
     @property
     def private_folder(self) -> str:

@@ -25,7 +25,7 @@ from typing import Protocol, TypeVar
 
 from apportion.errors import ApportionError, BadInputError
 from apportion.subjects import Subject
-from apportion_agent.sync.reconciler import Delete, Reconciler, Start, Stop
+from apportion_agent.sync.reconciler import Delete, Reconciler, SetTimeLimit, Start, Stop
 from apportion_agent.sync.utilisation import UtilisationSampler
 from apportion_protocol import internal
 from apportion_protocol.audit_messages import Readings
@@ -66,6 +66,9 @@ class Driver(Protocol):
 
     def stop(self, allocation: int, *, is_orphan: bool = False) -> None:
         """An orphan gets only a few seconds of grace."""
+
+    def set_time_limit(self, allocation: int, limit_ms: int) -> None:
+        """Replace an attempt's limit, which counts from its start. 0 means none."""
 
     def delete(self, allocation: int) -> None:
         """Delete the record of an attempt whose end the ledger has acknowledged."""
@@ -258,6 +261,8 @@ class Agent:
                     self._start(allocation, launch)
                 case Stop(allocation, is_orphan):
                     self._driver.stop(allocation, is_orphan=is_orphan)
+                case SetTimeLimit(allocation, limit_ms):
+                    self._driver.set_time_limit(allocation, limit_ms)
                 case Delete(allocation):
                     self._driver.delete(allocation)
                     self._sampler.remove(allocation)

@@ -48,13 +48,22 @@ class Delete:
     allocation: int
 
 
-Instruction = Start | Stop | Delete
+@dataclass(frozen=True, slots=True)
+class SetTimeLimit:
+    """The limit counts from the attempt's start, and 0 means none."""
+
+    allocation: int
+    limit_ms: int
+
+
+Instruction = Start | Stop | Delete | SetTimeLimit
 
 
 @dataclass(slots=True)
 class _Attempt:
     node: str
     state: Literal["running", "stopping", "orphan", "ended"] = "running"
+    time_limit_ms: int | None = None  # What the driver was last told, unless an earlier agent did that.
 
 
 class Reconciler:
@@ -118,6 +127,7 @@ class Reconciler:
         instructions: list[Instruction] = []
         for node, assignments in nodes.items():
             instructions += self._stops(node, assignments)
+            instructions += self._new_time_limits(assignments)
             has_orphans = any(self._attempts[each].state == "orphan" for each in self._live[node])
             for assignment in assignments:
                 if assignment.allocation in self._attempts or (has_orphans and assignment.state == "starting"):
@@ -141,6 +151,13 @@ class Reconciler:
                 attempt.state = "stopping"
                 yield Stop(allocation)
 
+    def _new_time_limits(self, assignments: list[Assignment]) -> Iterator[SetTimeLimit]:
+        for assignment in assignments:
+            attempt, limit_ms = self._attempts.get(assignment.allocation), assignment.time_limit_ms
+            if attempt and attempt.state == "running" and limit_ms is not None and limit_ms != attempt.time_limit_ms:
+                attempt.time_limit_ms = limit_ms
+                yield SetTimeLimit(assignment.allocation, limit_ms)
+
     def _accept(self, node: str, assignment: Assignment) -> Start | None:
         """Handle an assignment that is not tracked yet."""
         allocation = assignment.allocation
@@ -157,6 +174,7 @@ class Reconciler:
                 self.started(node, allocation)
             else:
                 self._track(node, allocation)
+            self._attempts[allocation].time_limit_ms = assignment.time_limit_ms
             return Start(allocation, assignment.launch)
         return None
 

@@ -43,3 +43,15 @@ def test_a_full_disk_drops_only_the_failed_writes_and_readers_see_the_gap(tmp_pa
     assert read_chunk(str(tmp_path), "stdout", 4, 99) == (20, b"", True)
     log.write(b"two")
     assert read_all(tmp_path) == (20, b"one two")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tail_starts_at_a_line_across_blocks_and_segments(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(logs, "_BLOCK_BYTES", 7)
+    rng = random.Random(seed)
+    written = bytes(rng.choices(b"ab\n", k=rng.randrange(1, 300)))
+    Log(str(tmp_path), "stdout", 400).write(written)
+    lines = written.splitlines(keepends=True)
+    for count in range(len(lines) + 2):
+        tail = written[logs.start_of_tail(str(tmp_path), "stdout", count) :]
+        assert tail == b"".join(lines[max(len(lines) - count, 0) :])
