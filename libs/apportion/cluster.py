@@ -4,10 +4,13 @@ Each field is declared here once. The reader, the API, the schema for editors an
 these classes. A field's `description` is what an editor shows for it, and docs/cluster-file.md has the detail.
 """
 
+import base64
+import re
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -35,6 +38,7 @@ from apportion.jobs.output_paths import check_path
 from apportion.model import (
     AS_WRITTEN,
     FAIL_FAST,
+    HIDDEN,
     NUMERIC,
     AnyPath,
     FullPath,
@@ -180,6 +184,61 @@ class PerUser(Input):
     )
 
 
+class Webhook(Input):
+    """Its URL and its secret are credentials, which no message may quote."""
+
+    url: Annotated[str, Field(max_length=4000)] = Field(
+        repr=False, description="Each event is posted to this http:// or https:// address."
+    )
+    events: _OneOrMoreNames = Field(
+        default_factory=list, description="The types of event to send, such as `failed`. By default, all of them."
+    )
+    secret: OrBlank[ShortText] = Field(default=None, repr=False, description="Each request is signed with it.")
+
+    def signing_key(self) -> bytes | None:
+        """As in Standard Webhooks, base64 follows `whsec_`. Any other secret is the key itself."""
+        if self.secret and self.secret.startswith("whsec_"):
+            return base64.b64decode(self.secret.removeprefix("whsec_").rstrip("=") + "==")
+        return self.secret.encode() if self.secret else None
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_url(cls, given: str) -> str:
+        if (url := given.strip()) == HIDDEN:
+            return url
+        try:
+            parts = urlsplit(url)
+            is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_sound = False
+        if not is_sound or " " in url or not url.isprintable():
+            raise ValueError("expected an address such as https://HOST/PATH or http://HOST:PORT/PATH, without spaces")
+        return url
+
+    @field_validator("events")
+    @classmethod
+    def _short_types(cls, given: list[str]) -> list[str]:
+        return sorted({it.lower().removeprefix("apportion.job.") for it in given})
+
+    @field_validator("secret")
+    @classmethod
+    def _has_a_key(cls, secret: str | None) -> str | None:
+        if secret and secret.startswith("whsec_"):
+            key = secret.removeprefix("whsec_").rstrip("=")
+            if not re.fullmatch(r"[A-Za-z0-9+/]+", key) or len(key) % 4 == 1:
+                raise ValueError("what follows whsec_ must be base64; copy the secret whole")
+        return secret
+
+
+def _short_webhook(given: object) -> object:
+    """A URL is short for `{url: URL}`. As a key, it is refused here, since the usual error would quote it."""
+    if isinstance(given, str):
+        return {"url": given} if given.strip() else None
+    if isinstance(given, dict) and not all(re.fullmatch(r"[A-Za-z _-]{1,12}", str(key)) for key in given):
+        raise ValueError("expected a URL, or a mapping with the fields url, events and secret")
+    return given
+
+
 class Queue(Input):
     name: Name = Field(description=_NAME_RULE)
     parent: OrBlank[Name] = Field(default=None, description="The queue above this one.")
@@ -217,6 +276,9 @@ class Queue(Input):
     )
     default_time_limit: _KeptAsWritten | None = Field(
         default=None, description="The `timeLimit` of a job that gives none, here and in the queues below."
+    )
+    webhook: Annotated[Webhook | None, BeforeValidator(_short_webhook, Webhook | str | None)] = Field(
+        default=None, description="A URL that gets the events of the jobs here and in the queues below."
     )
 
 

@@ -43,6 +43,9 @@ _MAX_PROBLEMS_SHOWN = 10
 AS_WRITTEN = "as written"
 """The context of a dump that goes to the ledger, which must see a doubtful value as it was written to warn of it."""
 
+HIDDEN = "<hidden by apportion snapshot>"
+"""Stands for a value that may be a secret. `apply` puts the stored value back."""
+
 Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME)]
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
@@ -168,7 +171,7 @@ def describe(error: ValidationError, name_place: Callable[[Place], str] = dotted
 def _cause(problem: ErrorDetails) -> str:
     context, given = problem.get("ctx", {}), problem["input"]
     is_long = isinstance(given, Mapping | Sequence) and not isinstance(given, str)
-    may_be_secret = "env" in problem["loc"]  # These messages reach events and logs.
+    may_be_secret = not {"env", "webhook"}.isdisjoint(problem["loc"])  # These messages reach events and logs.
     got = "" if is_long or may_be_secret else f" (got {given!r:.60})"
     match problem["type"]:
         case "value_error":

@@ -14,9 +14,20 @@ class Proposer(Struct):
     ahead_ms: int | None  # Of the ledger's clock.
 
 
+class WebhookState(Struct):
+    """Every role that may ask sees this, so it has nothing of the URL. `cause` says why the last try failed."""
+
+    queue: str
+    waiting: int
+    behind_s: float
+    cause: str | None
+    is_refusal: bool  # Trying again will not help by itself.
+
+
 class Checkup(Struct):
     """A leader's release and time. The ledger adds who proposes for each shard, by shard and then by service."""
 
     release: str
     now_ms: int
     proposers: dict[str, dict[str, Proposer]] = {}
+    webhooks: list[WebhookState] = []

@@ -37,6 +37,11 @@ nudge_simulator = Subject(
 blocked = Subject(f"{PREFIX}.blocked.{{shard}}", bytes, NoneType, "Placement tells preemption of a blocked job.")
 status = Subject(f"{PREFIX}.status.{{service}}", bytes, bytes, "A service that is ready answers with a line of text.")
 
+webhook_events = Subject(f"{PREFIX}.webhooks.{{webhook}}", bytes, NoneType, "The ledger keeps an event for a webhook.")
+ALL_WEBHOOK_EVENTS = f"{PREFIX}.webhooks.*"
+WEBHOOKS_STREAM = "APPORTION_WEBHOOKS"
+WEBHOOK_EVENTS_KEPT_DAYS = 30
+
 
 class LogAddress:
     """The addresses of the subjects in `log_messages`, for code that must not import the engine."""

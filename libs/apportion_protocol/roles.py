@@ -52,6 +52,7 @@ _STREAM_CALLS = (
     # two such forms too, but only push consumers use it, and the ledger has none.
     "$JS.ACK.*.*.{}.>",
 )
+_WEBHOOK_CALLS = *_STREAM_CALLS, "$JS.API.STREAM.PURGE.{}", "$JS.API.CONSUMER.DELETE.{}.*"
 
 
 class Permissions(NamedTuple):
@@ -90,7 +91,7 @@ def denied_subjects(caller: Caller) -> tuple[str, ...]:
     """
     others = sorted({it for each in _REQUESTS.values() for it in each}.difference(_REQUESTS[caller.role]))
     plain = [it for it in (*others, *_REQUESTS["registry"], subjects.INBOX) if it != subjects.logs("*")]
-    ledger_only = "$JS.>", subjects.ALL_EVENTS, subjects.logs("*"), *_LOG
+    ledger_only = "$JS.>", subjects.ALL_EVENTS, internal.ALL_WEBHOOK_EVENTS, subjects.logs("*"), *_LOG
     return *plain, *(as_user("*", it) for it in others), *(ledger_only if caller.role == "registry" else ())
 
 
@@ -120,5 +121,7 @@ def _beyond_requests(caller: Caller) -> Permissions:
                 it.format(name) for it in _STREAM_CALLS for name in (subjects.EVENTS_STREAM, subjects.INBOX_STREAM)
             )
             announcements = *_LOG, internal.nudge("*"), internal.nudge_simulator("*"), subjects.ALL_EVENTS
+            webhooks = internal.ALL_WEBHOOK_EVENTS, *(it.format(internal.WEBHOOKS_STREAM) for it in _WEBHOOK_CALLS)
             served = *_LEDGER_SERVES, *(as_user("*", it) for it in _LEDGER_SERVES)
-            return Permissions((*leader_subjects, *announcements, subjects.logs("*"), *streams), (status, *served))
+            publish = *leader_subjects, *announcements, subjects.logs("*"), *streams, *webhooks
+            return Permissions(publish, (status, *served))

@@ -6,6 +6,7 @@ request ---> api/ ---> commit_loop.py ---> machine/ ---> storage/ ---> events/
 machine/        the state machine, which has no I/O and no clock
 storage/        the tables in Postgres: committing, loading and retention
 events/         job events, and each shard's log
+webhooks/       sending job events to the queues' webhooks
 commit_loop.py  the one loop that changes the state
 reads/          how reads avoid delaying that loop
 api/            the handlers of requests

@@ -20,6 +20,7 @@ from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
 from apportion_ledger.storage.postgres import PostgresStore
 from apportion_ledger.storage.retention import keep_deleting_history
+from apportion_ledger.webhooks.dispatcher import Dispatcher
 from apportion_protocol import internal
 from apportion_runtime import database
 from apportion_runtime.bus import Bus
@@ -67,13 +68,18 @@ async def _run(bus: Bus, core: Core, history_connection: Connection, settings: L
     await bus.serve(internal.WINDOW, history.window)
     await bus.serve(internal.LEDGER_CHECKUP, core.endpoints.checkups.answer)
     outbox, gauges = Outbox(bus.connection), Gauges(core, clock)
-    core.commit_loop.listeners += [lambda batch, _: outbox.stored(batch.events), gauges.committed]
+    webhooks = Dispatcher(bus.connection, core.commit_loop, core.ledger.builder.webhooks)
+    core.endpoints.checkups.webhooks = webhooks.states
+    core.commit_loop.listeners += [lambda batch, _: outbox.stored(batch.events), gauges.committed, webhooks.committed]
     inbox = Inbox(bus.connection, core.endpoints, core.commit_loop, core.ledger.builder)
-    with metrics.reporting(lambda: [metrics.leading("ledger", bus.is_connected()), *gauges.points()]):
+    with metrics.reporting(
+        lambda: [metrics.leading("ledger", bus.is_connected()), *gauges.points(), *webhooks.points()]
+    ):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(core.run())
             tasks.create_task(outbox.run())
             tasks.create_task(inbox.run())
+            tasks.create_task(webhooks.run())
             tasks.create_task(gauges.run())
             tasks.create_task(history.run(settings.samples_s))
             tasks.create_task(keep_deleting_history(settings.history_s, clock))

@@ -17,7 +17,7 @@ from apportion.callers import OWNER
 from apportion.cluster import Cluster, Job, Queue
 from apportion.durations import optional_milliseconds, write_duration
 from apportion.errors import BadInputError
-from apportion.queues import tree
+from apportion.queues import tree, webhooks
 from apportion.words import counted
 
 DEFAULT_PRIORITY: int = Job.model_fields["priority"].default
@@ -68,6 +68,7 @@ def of_queues(queues: Mapping[str, Queue]) -> dict[str, Terms]:
         merged = (inherited if it is None else Term(it, queue.name) for it, inherited in zip(own, above, strict=True))
         found[queue.name] = Terms(*merged)
         _require_sound(queue, found[queue.name])
+        webhooks.require_known_events(queue)
     return found
 
 

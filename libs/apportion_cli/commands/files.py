@@ -106,13 +106,13 @@ def plan(files: tuple[str, ...], settings: dict[str, str], scoring: "Scoring", a
 
 
 @click.command()
-@click.option("--show-env", is_flag=True, help="Include the values of the jobs' variables (admins only).")
+@click.option("--show-env", is_flag=True, help="Include the values of variables, and webhooks (admins only).")
 @output_option
 def snapshot(show_env: bool, as_json: bool) -> None:
     """Print the live cluster as a cluster file.
 
-    The values of the jobs' variables are hidden, since they may be secrets. A person sees the commands of their
-    own jobs, a lead those of its queues, and an admin all.
+    The values of the jobs' variables and the queues' webhooks are hidden, since they may be secrets. A person sees
+    the commands of their own jobs, a lead those of its queues, and an admin all.
 
     \b
     Examples:

@@ -17,7 +17,7 @@ from apportion.views import NodeView
 from apportion.wire import transport
 from apportion.wire.connection import NatsConnection
 from apportion.words import counted
-from apportion_ops.doctor import clocks
+from apportion_ops.doctor import clocks, webhooks
 from apportion_ops.doctor.clocks import Offset
 from apportion_protocol import internal, roles
 from apportion_protocol.bodies import decode
@@ -54,6 +54,7 @@ async def examine(url: str, timeout_s: float) -> Outcome[list[Offset]]:
         )
         proposers = await asyncio.gather(*(cluster.proposer(service, ledger) for service in PROPOSERS))
     findings = [ledger.finding, registry.finding, *proposers, _releases(ledger, registry), *nodes]
+    findings += webhooks.findings(ledger.checkup.webhooks if ledger.checkup else [])
     return findings, [*filter(None, (ledger.offset, registry.offset)), *_offsets_of_proposers(ledger)]
 
 

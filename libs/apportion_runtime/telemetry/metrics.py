@@ -46,6 +46,8 @@ GAUGES = {
     "shard_fragmented_gpus": "Free GPUs on ready nodes whose other GPUs are in use",
     "shard_jobs": "Jobs that have not ended",
     "shard_nodes": "Nodes in each state",
+    "webhook_waiting_events": "Events that the queue's webhook has not accepted yet",
+    "webhook_delay": "How long the oldest of them has waited",
     "apportion_up": "1 from each process",
     "apportion_leader": "1 while the process leads",
     "apportion_memory": "The process's resident memory",
@@ -55,9 +57,11 @@ COUNTERS = {
     "shard_submissions": "Jobs submitted",
     "shard_placements": "Replicas placed",
     "shard_evictions": "Replicas evicted or moved, by rule",
+    "webhook_deliveries": "Events that the queue's webhook has accepted",
+    "webhook_failures": "Requests to it that have failed",
     "apportion_requests": "Requests answered",
 }
-_UNITS = {"queue_longest_wait": "s", "apportion_memory": "By"}
+_UNITS = {"queue_longest_wait": "s", "webhook_delay": "s", "apportion_memory": "By"}
 _WAITS_S = 0.01, 0.1, 1, 10, 30, 60, 120, 300, 900, 1800, 3600, 4 * 3600, 24 * 3600
 _DURATIONS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30
 _Labels = tuple[tuple[str, str], ...]

@@ -1,11 +1,12 @@
 """What the ledger tells `doctor`: its release and time, and those of the processes that propose for each shard."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from apportion.messages import Query
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_protocol.checkup_messages import RELEASE, Checkup, Proposer
+from apportion_protocol.checkup_messages import RELEASE, Checkup, Proposer, WebhookState
 from apportion_protocol.log_messages import PROPOSER_LEASE_S, LeaseRequest
 from apportion_runtime.clock import Clock
 
@@ -22,6 +23,7 @@ class Checkups:
     def __init__(self, log: ReplicationLog, clock: Clock) -> None:
         self._log, self._clock = log, clock
         self._holders: dict[tuple[str, str], _Holder] = {}
+        self.webhooks: Callable[[], list[WebhookState]] = list
 
     def granted(self, request: LeaseRequest) -> None:
         last = self._holders.get(key := (request.shard, request.service))
@@ -36,4 +38,4 @@ class Checkups:
         for (shard, service), holder in self._holders.items():
             if shard in proposers and self._clock.monotonic_s() < holder.until_s:
                 proposers[shard][service] = Proposer(holder.request.release, max(holder.ahead_ms, default=None))
-        return Checkup(RELEASE, self._clock.now_ms(), proposers)
+        return Checkup(RELEASE, self._clock.now_ms(), proposers, self.webhooks())

@@ -21,6 +21,7 @@ from apportion.durations import write_duration
 from apportion.errors import UnavailableError
 from apportion.messages import SnapshotQuery
 from apportion.model import Input
+from apportion.queues import webhooks
 from apportion.queues.terms import Terms
 from apportion.views import GPU_HOUR, moment
 from apportion_engine import Job, JobBatch, JobRecord, State, views
@@ -117,6 +118,8 @@ def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQue
             progress[job_id] = _progress(state, state.jobs[job_id], max(now_ms, applier.now_ms))
     defined = catalog.definitions
     queues = [_with_usage(it, catalog.appliers[defined.shard_of[it.name]].state) for it in defined.queues.values()]
+    if query.hide_env or caller.role != "admin":
+        queues = list(map(webhooks.hidden, queues))
     sections: dict[str, Iterable[Input]] = {"shards": defined.shards.values(), "queues": queues, "nodes": nodes}
     reservations, differences = reservations_in_a_file(memory.ledger.reservations, moment(now_ms))
     if reservations:  # The client of an earlier release refuses a section that it does not know.

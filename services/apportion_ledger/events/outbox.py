@@ -10,10 +10,11 @@ from typing import NoReturn
 import msgspec
 import nats
 
-from apportion.errors import UnavailableError
+from apportion.errors import ApportionError, UnavailableError
 from apportion.wire.transport import cancellable
 from apportion_ledger.events.streams import ensure_streams
 from apportion_ledger.machine.batch import Event
+from apportion_protocol import internal
 from apportion_runtime import database
 from apportion_runtime.connection import ServiceConnection
 from apportion_runtime.waiting import wait_at_most
@@ -39,6 +40,7 @@ class Outbox:
         self._arrived = asyncio.Event()
         self._is_behind = True
         self._sent = 0  # The id of the last row that JetStream has acknowledged.
+        self._has_webhooks = False  # Whether any event has been for one.
 
     def stored(self, events: Sequence[Event]) -> None:
         """Call it once they are committed."""
@@ -72,23 +74,24 @@ class Outbox:
     async def _send(self, row: int, events: list[_Encoded]) -> None:
         if row > self._sent:
             for at in range(0, len(events), _EVENTS_IN_FLIGHT):
-                await _send_until_stored(self._connection, events[at : at + _EVENTS_IN_FLIGHT])
+                await self._send_until_stored(events[at : at + _EVENTS_IN_FLIGHT])
             self._sent = row
 
-
-async def _send_until_stored(connection: ServiceConnection, events: list[_Encoded]) -> None:
-    failed_before = False
-    while True:
-        try:
-            if failed_before:
-                await ensure_streams(connection.jetstream())
-            with cancellable():
-                return await _send(connection, events)
-        except (TimeoutError, UnavailableError, nats.errors.Error) as error:
-            if not failed_before:
-                _log.warning("job events wait for JetStream (%s)", str(error) or type(error).__name__)
-        failed_before = True
-        await asyncio.sleep(_RETRY_S)
+    async def _send_until_stored(self, events: list[_Encoded]) -> None:
+        for_webhooks = any(subject.startswith(internal.PREFIX) for subject, _, _ in events)
+        failed_before = False
+        while True:
+            try:
+                if failed_before or (for_webhooks and not self._has_webhooks):
+                    await ensure_streams(self._connection.jetstream(), for_webhooks=for_webhooks)
+                    self._has_webhooks |= for_webhooks
+                with cancellable():
+                    return await _send(self._connection, events)
+            except (TimeoutError, ApportionError, nats.errors.Error) as error:
+                if not failed_before:
+                    _log.warning("job events wait for JetStream (%s)", str(error) or type(error).__name__)
+            failed_before = True
+            await asyncio.sleep(_RETRY_S)
 
 
 async def _send(connection: ServiceConnection, events: list[_Encoded]) -> None:

@@ -1,4 +1,4 @@
-"""The two JetStream streams. They are created if missing, and keep every setting that no variable overrides."""
+"""The JetStream streams. They are created if missing, and keep every setting that no variable overrides."""
 
 from math import inf
 
@@ -8,6 +8,7 @@ from nats.js.api import DiscardPolicy, RetentionPolicy, StreamConfig
 from apportion import subjects
 from apportion.errors import ApportionError, UnavailableError
 from apportion.wire.transport import cancellable
+from apportion_protocol import internal
 from apportion_runtime.settings import LedgerSettings
 
 _OFFLINE = 10118
@@ -21,11 +22,19 @@ _STREAMS = (
         discard=DiscardPolicy.NEW,
     ),
 )
+_WEBHOOKS = StreamConfig(
+    internal.WEBHOOKS_STREAM,
+    subjects=[internal.ALL_WEBHOOK_EVENTS],
+    retention=RetentionPolicy.WORK_QUEUE,
+    max_age=internal.WEBHOOK_EVENTS_KEPT_DAYS * 86_400,
+    max_msgs_per_subject=5_000_000,
+)
 
 
-async def ensure_streams(jetstream: JetStreamContext) -> None:
+async def ensure_streams(jetstream: JetStreamContext, *, for_webhooks: bool = False) -> None:
+    """The stream for webhooks is made only once it is needed, since NATS's users of an earlier release forbid it."""
     settings = LedgerSettings.read()
-    for config in _STREAMS:
+    for config in (*_STREAMS, _WEBHOOKS) if for_webhooks else _STREAMS:
         try:
             with cancellable():
                 try:
@@ -44,7 +53,7 @@ async def ensure_streams(jetstream: JetStreamContext) -> None:
 
 
 def _with_settings(config: StreamConfig, settings: LedgerSettings) -> StreamConfig:
-    """The inbox holds jobs that are not committed yet, so no retention applies to it."""
+    """The inbox and the webhooks' stream hold what is still to be done, so retention is not theirs to shorten."""
     config = config.evolve(num_replicas=settings.stream_replicas or config.num_replicas)
     if config.name != subjects.EVENTS_STREAM:
         return config

@@ -26,6 +26,7 @@ from apportion_ledger.machine.rows import (
     ShardRow,
     StandingRow,
 )
+from apportion_ledger.machine.webhook_routes import WebhookRoutes
 
 _NAMES_PER_ACTION = 100
 
@@ -121,6 +122,7 @@ class BatchBuilder:
         self.number = 0  # Of the batch, counted from this leader's first.
         self.last_id = last_id
         self.now_ms = 0
+        self.webhooks = WebhookRoutes()  # The catalog keeps them up to date.
         self._time = ""
 
     def __iter__(self) -> Self:
@@ -153,3 +155,5 @@ class BatchBuilder:
         event_id = str(next(self))
         body = CloudEvent("1.0", event_id, SOURCE, TYPE_PREFIX + kind, data.job, self._time, "application/json", data)
         self.batch.events.append(Event(subjects.events(data.queue, data.job), event_id, body))
+        for subject, webhook_id in self.webhooks.of(data.queue, kind):
+            self.batch.events.append(Event(subject, f"{event_id}.{webhook_id}", body))

@@ -9,7 +9,7 @@ from apportion.cluster import DEFAULT_SHARD, Queue, Shard
 from apportion.errors import BadInputError, NotFoundError, did_you_mean
 from apportion.messages import Result
 from apportion.mistakes import Offered
-from apportion.queues import terms, tree
+from apportion.queues import terms, tree, webhooks
 from apportion_engine import Applier, Job, ReservationSpec, State, changes, require_few_resources, translate
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_ledger.machine.edits import result_of
@@ -43,7 +43,7 @@ class Catalog:
     def restore(self, shards: Iterable[ShardRow], queues: Sequence[QueueRow]) -> None:
         self._positions = {row.name: row.position for row in queues}
         stored = {row.name: Shard.model_validate_json(bytes(row.spec)) for row in shards}
-        tree_queues = {row.name: Queue.model_validate_json(bytes(row.spec)) for row in queues}
+        tree_queues = {row.name: self._builder.webhooks.restored(row.spec) for row in queues}
         self._switch_to(_definitions({DEFAULT_SHARD: Shard(name=DEFAULT_SHARD)} | stored, tree_queues))
 
     def with_edits(self, shards: Sequence[Shard], queues: Sequence[Queue]) -> Definitions:
@@ -51,6 +51,7 @@ class Catalog:
         old = self.definitions
         if not shards and not queues:
             return old
+        queues = [webhooks.filled_in(it, old.queues) for it in queues]
         new = _definitions(old.shards | {it.name: it for it in shards}, old.queues | {it.name: it for it in queues})
         moved = [name for name, shard in old.shard_of.items() if new.shard_of[name] != shard]
         if busy := self.busy_queues(moved):
@@ -64,7 +65,7 @@ class Catalog:
         """What `edit` would return."""
         old = self.definitions
         return [result_of("shard", it, old.shards) for it in shards] + [
-            result_of("queue", it, old.queues) for it in queues
+            result_of("queue", webhooks.filled_in(it, old.queues), old.queues) for it in queues
         ]
 
     def edit(self, new: Definitions, shards: Sequence[Shard], queues: Sequence[Queue]) -> list[Result]:
@@ -75,7 +76,8 @@ class Catalog:
         for queue, result in zip(queues, results[len(shards) :], strict=True):
             if result.effect != "unchanged":
                 position = self._positions.setdefault(queue.name, next(self._builder))
-                batch.queues[queue.name] = QueueRow(queue.name, position, queue.parent, Raw(queue.to_json()))
+                spec = self._builder.webhooks.stored(new.queues[queue.name], self._builder)
+                batch.queues[queue.name] = QueueRow(queue.name, position, queue.parent, spec)
         self._switch_to(new)
         return results
 
@@ -139,6 +141,7 @@ class Catalog:
         if definitions is self.definitions:
             return
         self.definitions = definitions
+        self._builder.webhooks.switch_to(definitions.queues)
         for name, queues in _by_shard(definitions).items():
             if is_new := name not in self.appliers:
                 self.appliers[name] = self._new_applier(name)

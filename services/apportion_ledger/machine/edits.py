@@ -24,7 +24,8 @@ def result_of(kind: Kind, spec: Spec, before: Mapping[str, Spec]) -> Result:
 
 
 def _differences(old: Spec, new: Spec) -> Iterator[Difference]:
-    olds, news = (spec.model_dump(mode="json", exclude={"resources", "gpu_classes", "per_user"}) for spec in (old, new))
+    apart = {"resources", "gpu_classes", "per_user", "webhook"}
+    olds, news = (spec.model_dump(mode="json", exclude=apart) for spec in (old, new))
     if isinstance(old, Queue) and isinstance(new, Queue):
         for resource in old.resources | new.resources:
             olds |= _settings(resource, old)
@@ -32,7 +33,14 @@ def _differences(old: Spec, new: Spec) -> Iterator[Difference]:
         olds |= _optional_terms(old)
         news |= _optional_terms(new)
     pairs = ((field, olds.get(field), news.get(field)) for field in olds | news)
-    return (Difference(field=field, old=_flat(was), new=_flat(now)) for field, was, now in pairs if was != now)
+    return (_difference(field, was, now) for field, was, now in pairs if was != now)
+
+
+def _difference(field: str, old: Any, new: Any) -> Difference:
+    """A receipt is stored, and often ends up in a pipeline's log. So it hides a webhook even from an admin."""
+    if field in ("webhook.url", "webhook.secret"):
+        old, new = old and "(hidden)", new and "(hidden)"
+    return Difference(field=field, old=_flat(old), new=_flat(new))
 
 
 def _flat(value: Any) -> Any:
@@ -45,8 +53,8 @@ def _flat(value: Any) -> Any:
 
 
 def _optional_terms(queue: Queue) -> dict[str, object]:
-    """Those of its classes and users, one value in each. Defaults are left out, as they are in a file."""
-    written = queue.model_dump(mode="json", include={"gpu_classes", "per_user"}, exclude_defaults=True)
+    """Those of its classes, users and webhook, one value in each. Defaults are left out, as they are in a file."""
+    written = queue.model_dump(mode="json", include={"gpu_classes", "per_user", "webhook"}, exclude_defaults=True)
     return dict(pair for field, value in written.items() for pair in _leaves(field, value))
 
 

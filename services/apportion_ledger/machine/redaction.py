@@ -2,7 +2,7 @@
 
 from typing import Any
 
-HIDDEN = "<hidden by apportion snapshot>"
+from apportion.model import HIDDEN
 
 
 def hidden(spec: dict[str, Any], *, command: bool) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import pytest
 from apportion.callers import OWNER, Caller
 from apportion.errors import BadInputError, ForbiddenError
 from apportion.messages import HistoryQuery, JobsQuery, Query
+from apportion.model import HIDDEN
 from apportion.views import AllocationView, LiveJobView
 from apportion_ledger.api.assignments import AgentTooOldError, desired
-from apportion_ledger.machine.redaction import HIDDEN
 from apportion_protocol.audit_messages import MeasuredAttempt, MeasuredAttempts
 from apportion_protocol.bodies import decode
 from apportion_protocol.node_messages import Sync

@@ -34,7 +34,8 @@ MAPS = {
     audit.Evictions: "now_ms counts",
     audit.Window: "since_ms totals step_ms steps",
     audit.MeasuredAttempts: "attempts",
-    checkup.Checkup: "release now_ms proposers",
+    checkup.Checkup: "release now_ms proposers webhooks",
+    checkup.WebhookState: "queue waiting behind_s cause is_refusal",
     checkup.Proposer: "release ahead_ms",
     log.Heads: "shards",
     log.Entry: "head changes",
@@ -65,7 +66,7 @@ ADDRESSES = """
     registry.offer registry.heartbeat registry.readings registry.usage ledger.nodes ledger.sync ledger.fetch
     ledger.propose ledger.claim ledger.heads ledger.evictions ledger.window heads log.{shard} nudge.node.{node}
     nudge.simulator.{agent} blocked.{shard} status.{service} ledger.checkup registry.checkup ledger.timers
-    ledger.attempts
+    ledger.attempts webhooks.{webhook}
 """
 
 
