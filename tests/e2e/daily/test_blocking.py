@@ -1,0 +1,73 @@
+"""The blocking client on a running cluster, and its example."""
+
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from apportion.blocking import Client
+from apportion.cluster import Job
+from apportion.errors import BadInputError, NotFoundError, UnavailableError
+from tests.support.paths import ROOT
+
+EXAMPLE = ROOT / "infra" / "examples" / "submit.py"
+
+
+@pytest.fixture(scope="module")
+def submitter(cluster):
+    return cluster.json("credential", "issue", "a-team", "--role", "submitter", "--queue", "q")["url"]
+
+
+def python(url, home, *arguments):
+    """As on a machine that has nothing but the credential."""
+    environment = {"APPORTION_NATS_URL": url, "APPORTION_HOME": str(home)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-W", "error", *arguments], env=environment, **pipes)
+
+
+@pytest.mark.parametrize("is_owner", [True, False])
+async def test_it_works_in_a_running_loop_as_in_a_notebook(cluster, submitter, is_owner):
+    name = f"blocking-{is_owner}"
+    with Client.connect(cluster.nats_url if is_owner else submitter) as client:
+        client.submit(Job(name=name, queue="q", command=["echo", "hi"]))
+        assert next(it for it in client.events(job=name, follow=True) if it.kind == "succeeded").subject == name
+        assert (client.wait(name).state, client.logs(name).data) == ("succeeded", b"hi\n")
+        with pytest.raises(NotFoundError):
+            client.job("unknown")
+    with pytest.raises(UnavailableError, match="has been closed"):
+        client.jobs()
+    assert "apportion-client" not in [it.name for it in threading.enumerate()]
+
+
+def test_a_bad_address_raises_at_once_and_leaves_no_thread():
+    with pytest.raises(BadInputError, match="cannot use the address"):
+        Client.connect("http://127.0.0.1")
+    assert "apportion-client" not in [it.name for it in threading.enumerate()]
+
+
+def test_a_program_that_is_interrupted_and_never_closes_it_ends_quietly(submitter, home):
+    program = """
+from apportion.blocking import Client
+from apportion.cluster import Job
+client = Client.connect()
+client.submit(Job(name="never", queue="q", resources={"gpu": 64}, command=["true"]))
+events = client.events(job="never", follow=True)
+try:
+    print(next(events).kind, flush=True)
+    client.wait("never")
+except KeyboardInterrupt:
+    print(client.cancel("never").results[0].effect)
+"""
+    with python(submitter, home, "-c", program) as process:
+        assert process.stdout.readline() == "submitted\n"
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=30) == ("cancelled\n", "")
+
+
+def test_a_submitter_can_run_the_example(submitter, home):
+    with python(submitter, home, EXAMPLE, "q") as process, python(submitter, home, EXAMPLE, "sim-a") as refused:
+        assert process.communicate(timeout=60) == ("hello\n", "")
+        assert "may not submit to queue 'sim-a'" in refused.communicate(timeout=60)[1]
+    assert (process.returncode, refused.returncode) == (0, 1)
