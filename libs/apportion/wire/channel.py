@@ -118,9 +118,12 @@ class Channel:
             await self._changed.wait()
         return self._failure
 
-    async def _until_changed(self) -> None:
+    def require_open(self) -> None:
         if self._failure:
             raise self._failure.with_traceback(None)
+
+    async def _until_changed(self) -> None:
+        self.require_open()
         await self._changed.wait()
 
     def _notify(self) -> None:
