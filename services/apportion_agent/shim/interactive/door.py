@@ -7,6 +7,7 @@ input or output may have been lost too.
 """
 
 import os
+import select
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -66,7 +67,7 @@ class Door:
             with suppress(OSError):
                 caller = self._listener.accept()[0]
                 self._callers[caller.fileno()] = caller
-        elif source in self._callers:
+        elif source in self._callers and select.select([source], [], [], 0)[0]:  # Its number may have been reused.
             caller, keeps = self._callers[source], False
             with suppress(OSError):
                 keeps = self._obey(caller, caller.recv(1))
