@@ -8,6 +8,7 @@ Public, and kept working by later releases:
     messages.py      the requests and replies of the API
     views.py         jobs, queues, nodes and allocations, as Apportion reports them
     events.py        job events
+    interactive/     a process in a job, as `Client.enter` and `Client.exec` return it
     errors.py        the exceptions, with their codes and exit statuses
 
 Private:
@@ -26,7 +27,7 @@ Private:
     callers.py       who sent a request, and with what role
     home.py          finding the cluster's URLs
     words.py         shared wording
-    wire/            the connection to NATS, and large messages
+    wire/            the connection to NATS, large messages, and streams into jobs
 
 Nothing is imported here, so that the engine can use the contracts without loading a network library.
 """

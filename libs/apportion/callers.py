@@ -81,6 +81,11 @@ class Caller(NamedTuple):
         """The prefix of this caller's reply subjects."""
         return "_INBOX" if self is OWNER else f"_INBOX.{token(self.user)}"
 
+    @property
+    def stream_token(self) -> str:
+        """What stands for it in the subjects of its streams. No issued credential's is without a `~`."""
+        return self.name if self is OWNER else token(self.user)
+
     def subject(self, plain: str) -> str:
         """This caller's form of a plain subject. The ledger needs none: it asks only for logs, and may read all."""
         return plain if self is OWNER or self.role == "ledger" else as_user(token(self.user), plain)
@@ -97,7 +102,7 @@ class Caller(NamedTuple):
         return self.role == "admin" or any(queue in self.queues for queue in lineage)
 
     def may_change(self, user: str, lineage: Iterable[str]) -> bool:
-        """Whether it may cancel or delete a job of this user and queue, and read its output.
+        """Whether it may cancel, delete or enter a job of this user and queue, and read its output.
 
         In its queues, a person may do that to their own jobs, and a lead or a shared credential to all.
         """

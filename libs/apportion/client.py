@@ -21,6 +21,7 @@ from apportion.callers import OWNER
 from apportion.cluster import Cluster, Job, Node, Queue, Reservation
 from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.events import JobEvent
+from apportion.interactive import Completed, Process, forwarding
 from apportion.messages import (
     Action,
     ActionsQuery,
@@ -29,6 +30,7 @@ from apportion.messages import (
     Cordon,
     Delete,
     DeleteNodes,
+    Enter,
     EventsPage,
     EventsQuery,
     HistoryQuery,
@@ -52,6 +54,7 @@ from apportion.reservations import Coverage
 from apportion.subjects import Subject
 from apportion.views import AllocationView, JobState, JobView, LiveJobView, NodeView, QueueView, ReservationView
 from apportion.wire import streams, transport
+from apportion.wire.channel import Channel
 from apportion.wire.connection import NatsConnection
 
 T = TypeVar("T")
@@ -218,6 +221,57 @@ class Client:
         query = build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
         return await self._ask(subjects.logs(allocation.node), query)
 
+    async def exec(
+        self, job: str, command: Iterable[str], *, replica: int | None = None, stdin: bytes | None = None
+    ) -> Completed:
+        """Run a command inside a running job, and return its exit code and all its output."""
+        if not (command := list(command) if not isinstance(command, str) else command):
+            raise BadInputError("nothing to run; give a command, such as ['nvidia-smi']")
+        async with self.enter(job, command, replica=replica, stdin=stdin is not None) as process:
+            return await process.communicate(stdin)
+
+    @asynccontextmanager
+    async def enter(
+        self,
+        job: str,
+        command: Iterable[str] = (),
+        *,
+        replica: int | None = None,
+        stdin: bool = False,
+        tty: bool = False,
+        size: tuple[int, int] | None = None,
+        term: str | None = None,
+    ) -> AsyncIterator[Process]:
+        """Start a command inside a running job. If it still runs when the block ends, it gets SIGHUP.
+
+        Without a command, this attaches to a job that has `stdin` or `tty`. `size` is in rows and columns.
+        """
+        terminal = {"tty": tty, "term": term, "size": size and dict(zip(("rows", "columns"), size, strict=False))}
+        request = build(Enter, job=_name("job", job), replica=replica, command=command, stdin=stdin, **terminal)
+        async with self._stream(request) as (channel, allocation):
+            await channel.greet()
+            yield Process(channel, allocation)
+
+    @asynccontextmanager
+    async def forward(
+        self,
+        job: str,
+        port: str,
+        local: int = 0,
+        *,
+        replica: int | None = None,
+        warn: Callable[[str], None] | None = None,
+    ) -> AsyncIterator[int]:
+        """Reach one of a running job's `ports` on 127.0.0.1. Yields the local port, by default a free one.
+
+        `warn` is told why a connection was dropped.
+        """
+        request = build(Enter, job=_name("job", job), replica=replica, port=port)
+        async with self._stream(request):  # So a refusal comes now, and not with the first connection.
+            pass
+        async with forwarding.listening(local, lambda: self._stream(request), warn or (lambda _: None)) as number:
+            yield number
+
     async def events(
         self, *, job: str | None = None, queue: str | None = None, follow: bool = False
     ) -> AsyncGenerator[JobEvent, None]:
@@ -227,6 +281,17 @@ class Client:
         async with aclosing((self._polled_events if is_issued else self._streamed_events)(query, follow)) as events:
             async for event in events:
                 yield event
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether NATS no longer accepts this connection, so that trying again is pointless."""
+        return isinstance(self._connection, NatsConnection) and self._connection.refused_because is not None
+
+    @asynccontextmanager
+    async def _stream(self, request: Enter) -> AsyncIterator[tuple[Channel, int]]:
+        way = await self._ask(subjects.ENTER, request)
+        async with Channel.open(self._connection, way.send_to, way.receive_from, f"the agent of {way.node}") as channel:
+            yield channel, way.allocation
 
     async def _allocation_of(self, given: AllocationView | str) -> AllocationView:
         if isinstance(given, AllocationView):

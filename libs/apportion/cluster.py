@@ -35,6 +35,7 @@ from apportion.durations import (
 from apportion.errors import BadInputError
 from apportion.jobs.indices import MAX_MEMBERS, normalise_indices, parse_indices
 from apportion.jobs.output_paths import check_path
+from apportion.jobs.ports import MAX_PORTS, PortName, require_distinct
 from apportion.model import (
     AS_WRITTEN,
     FAIL_FAST,
@@ -116,6 +117,8 @@ _Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
 _OneOrMoreNames = Annotated[_Names, BeforeValidator(_listed_names, _Names | Name)]
 _Indices = Annotated[str, BeforeValidator(normalise_indices, str | int | list[str | int])]
 _OutputPath = Annotated[AnyPath, AfterValidator(check_path)]
+_PortNames = Tidy[Annotated[list[PortName], FAIL_FAST, at_most(MAX_PORTS), AfterValidator(require_distinct)]]
+_OneOrMorePorts = Annotated[_PortNames, BeforeValidator(_listed_names, _PortNames | PortName)]
 _GpuNumbers = Tidy[Annotated[list[Annotated[int, Field(ge=0, lt=MAX_GPUS_PER_NODE), NUMERIC]], FAIL_FAST]]
 
 
@@ -477,6 +480,12 @@ class Job(Input):
     error_output: OrBlank[_OutputPath] = Field(
         default=None, description="A file for its standard error, which otherwise goes to `output` too."
     )
+    ports: _OneOrMorePorts = Field(
+        default_factory=list,
+        description="Names of ports for `apportion forward`. Each gets a free number, as in APPORTION_PORT_WEB.",
+    )
+    stdin: bool = Field(default=False, description="Its input and output are those of a client, as with `run -i`.")
+    tty: bool = Field(default=False, description="It has a terminal, to which a client attaches, as with `run -t`.")
 
     @property
     def minimum(self) -> int:
@@ -513,6 +522,14 @@ class Job(Input):
                 raise ValueError(
                     f"{field} is relative to the scratch folder, which is removed; give a full path, or set workdir"
                 )
+        if self.stdin or self.tty:
+            many = {"replicas": self.replicas > 1, "array": self.array, "retries": self.retries}
+            if conflict := next((it for it, is_set in many.items() if is_set), None):
+                raise ValueError(
+                    f"an interactive job is one run of one process; remove {conflict}, and use exec to enter it"
+                )
+            if self.output or self.error_output:
+                raise ValueError("an interactive job's output goes to its client, so it cannot go to a file")
         if self.time_limit == timedelta(0):
             raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
         if self.checkpoint_every == timedelta(0):

@@ -9,17 +9,31 @@ from pydantic_core import from_json, to_json
 from apportion.cluster import Job, Node, Queue, Reservation, Shard, require_unique
 from apportion.durations import parse_date, write_time
 from apportion.events import JobEvent
-from apportion.model import NUMERIC, Input, Name, Output, ShortText, Tidy, any_case
+from apportion.jobs.ports import PortName
+from apportion.model import NUMERIC, Input, Name, Output, ShortText, Text, Tidy, any_case
 from apportion.views import JobState, UsageView
 
 T = TypeVar("T")
+DEFAULT_TERM = "xterm"
+MAX_EXEC_BYTES = 64 << 10
 MAX_OUTPUT_LOOKUPS = 1000
 Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
 UsageKey = Literal["user", "queue", "class"]
 Kind = Literal["shard", "queue", "node", "job", "reservation"]
-Effect = Literal["created", "updated", "unchanged", "cancelled", "deleted", "cordoned", "uncordoned", "drained"]
+Effect = Literal[
+    "created",
+    "updated",
+    "unchanged",
+    "cancelled",
+    "deleted",
+    "cordoned",
+    "uncordoned",
+    "drained",
+    "entered",
+    "forwarded",
+]
 
 
 class Command(Input):
@@ -269,6 +283,56 @@ class OutputFiles(Output):
     allocation: int
     stdout: str | None
     stderr: str | None
+
+
+class TerminalSize(Input):
+    """In characters. It is also the body of a `resize` frame."""
+
+    rows: Annotated[int, Field(ge=1, lt=1 << 16), NUMERIC] = 24
+    columns: Annotated[int, Field(ge=1, lt=1 << 16), NUMERIC] = 80
+
+
+class Enter(Input):
+    """Asks for a stream: to a new `command` in the job, to its `port`, or with neither to its own terminal or pipes.
+
+    `replica` is by default the first that runs. `stdin`, `tty` and `term` are for a command. Nothing starts until the
+    stream's first frame, so this is safe to repeat.
+    """
+
+    job: Name
+    replica: Annotated[int, Field(ge=0, lt=2**31), NUMERIC] | None = None
+    command: Many[Text] = Field(default_factory=list)
+    port: PortName | None = None
+    stdin: bool = False
+    tty: bool = False
+    size: TerminalSize | None = None
+    term: ShortText = DEFAULT_TERM
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.command and self.port:
+            raise ValueError("a stream leads to a command or to a port; keep one")
+        if not self.command and (self.stdin or self.tty):
+            raise ValueError("stdin and tty are for a command; a job's own are set when it is submitted")
+        if sum(len(word.encode()) + 1 for word in self.command) > MAX_EXEC_BYTES:
+            raise ValueError(f"the command is longer than {MAX_EXEC_BYTES >> 10} KiB; pass the rest as its input")
+        return self
+
+
+class Entrance(Output):
+    """The subjects of the stream. Subscribe to `receiveFrom`, and then send a first frame to `sendTo`."""
+
+    allocation: int
+    node: str
+    send_to: str
+    receive_from: str
+
+
+class Exit(Output):
+    """The body of an `exit` frame. `reason` says why the command did not start, or why it was killed."""
+
+    exit_code: int
+    reason: str | None = None
 
 
 class Problem(Output):

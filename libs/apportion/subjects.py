@@ -14,6 +14,8 @@ from apportion.messages import (
     Cordon,
     Delete,
     DeleteNodes,
+    Enter,
+    Entrance,
     EventsPage,
     EventsQuery,
     HistoryQuery,
@@ -73,6 +75,12 @@ def events(queue: str | None = None, job: str | None = None) -> str:
     return f"{PREFIX}.events.{token(queue or '*')}.{token(job or '*')}"
 
 
+def stream(node: str, user_token: str, stream_id: str) -> tuple[str, str]:
+    """The subjects of a stream's frames: those to the job, and those from it."""
+    start = f"{PREFIX}.streams.{token(node)}.{user_token}.{stream_id}"
+    return f"{start}.in", f"{start}.out"
+
+
 PREFIX = "apportion.v1"
 
 SUBMIT = Subject(f"{PREFIX}.submit", Submit, Receipt, "Submits jobs.")
@@ -87,6 +95,7 @@ DELETE_NODES = Subject(f"{PREFIX}.delete-nodes", DeleteNodes, Receipt, "Deletes 
 CORDON = Subject(f"{PREFIX}.cordon", Cordon, Receipt, "Gives nodes no new jobs.")
 DRAIN = Subject(f"{PREFIX}.drain", Cordon, Receipt, "Cordons nodes, and evicts their jobs.")
 UNCORDON = Subject(f"{PREFIX}.uncordon", Uncordon, Receipt, "Lets nodes take jobs again.")
+ENTER = Subject(f"{PREFIX}.enter", Enter, Entrance, "Opens a stream to a command in a job, or to one of its ports.")
 INBOX = Subject(f"{PREFIX}.inbox", Submit, NoneType, "Submits jobs without waiting for the ledger.")
 
 JOBS = Subject(f"{PREFIX}.get.jobs", JobsQuery, Page[LiveJobView], "Lists jobs, oldest first.")

@@ -5,11 +5,12 @@ A subject in lower case ends in a parameter, and is called with its value: `nudg
 
 from types import NoneType
 
-from apportion.messages import Query
+from apportion.messages import Entrance, Query
 from apportion.subjects import Subject
 from apportion_protocol.audit_messages import Evictions, Lookback, MeasuredAttempts, Readings, UtilisationReport, Window
 from apportion_protocol.checkup_messages import Checkup
 from apportion_protocol.node_messages import Desired, Heartbeat, Lease, NodeFacts, Offer, ShardTimers, Sync
+from apportion_protocol.stream_messages import Admission
 
 PREFIX = "apportion.internal.v1"
 
@@ -34,6 +35,7 @@ nudge = Subject(f"{PREFIX}.nudge.node.{{node}}", bytes, NoneType, "The ledger te
 nudge_simulator = Subject(
     f"{PREFIX}.nudge.simulator.{{agent}}", bytes, NoneType, "The ledger tells a simulating agent to sync now."
 )
+admit = Subject(f"{PREFIX}.admit.{{node}}", Admission, Entrance, "The ledger lets a client into a job of a node.")
 blocked = Subject(f"{PREFIX}.blocked.{{shard}}", bytes, NoneType, "Placement tells preemption of a blocked job.")
 status = Subject(f"{PREFIX}.status.{{service}}", bytes, bytes, "A service that is ready answers with a line of text.")
 

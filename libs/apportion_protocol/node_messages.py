@@ -186,6 +186,8 @@ class Feature(StrEnum):
     ACCOUNTS = "accounts"
     ARRAYS = "arrays"
     OUTPUT_FILES = "output-files"
+    PORTS = "ports"
+    INTERACTIVE = "interactive"
     NEW_TIME_LIMITS = "new-time-limits"
 
 
@@ -227,6 +229,10 @@ class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
     keeps_running: bool = False  # It is not stopped when the node's lease expires.
     output_files: list[OutputFile] = []
     is_repeat: bool = False  # Its replica has run before. It is known only for a job with a shared output file.
+
+    ports: list[str] = []
+    stdin: bool = False
+    tty: bool = False
 
 
 class ArrayPlace(msgspec.Struct, array_like=True, frozen=True):

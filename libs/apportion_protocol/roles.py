@@ -20,7 +20,7 @@ _QUERIES = (
     *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION),
     *_CHECKUPS,
 )
-_JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.logs("*")
+_JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.ENTER, subjects.logs("*")
 _NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
 _CREDENTIAL_REQUESTS = credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST
 _AGENT_REQUESTS = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC, *_CHECKUPS
@@ -84,6 +84,20 @@ def permissions(caller: Caller) -> Permissions:
     )
 
 
+def stream_user(user: str) -> str:
+    """The second user name of an agent's credential, which has the same password."""
+    return f"streams~{user}"
+
+
+def stream_permissions(agent: Caller) -> Permissions:
+    """Those of an agent's second user, which carries the streams of its own node and can do nothing else.
+
+    The first user must not hear from clients. It `answers`, so a client's reply subject would let it publish anywhere.
+    """
+    to_jobs, from_jobs = subjects.stream(agent.name, "*", "*")
+    return Permissions((from_jobs,), (to_jobs, subjects.TAKEOVERS))
+
+
 def denied_subjects(caller: Caller) -> tuple[str, ...]:
     """The subjects on which the ledger or the registry may not publish.
 
@@ -91,7 +105,15 @@ def denied_subjects(caller: Caller) -> tuple[str, ...]:
     """
     others = sorted({it for each in _REQUESTS.values() for it in each}.difference(_REQUESTS[caller.role]))
     plain = [it for it in (*others, *_REQUESTS["registry"], subjects.INBOX) if it != subjects.logs("*")]
-    ledger_only = "$JS.>", subjects.ALL_EVENTS, internal.ALL_WEBHOOK_EVENTS, subjects.logs("*"), *_LOG
+    ledger_only = (
+        "$JS.>",
+        internal.admit("*"),
+        subjects.ALL_EVENTS,
+        internal.ALL_WEBHOOK_EVENTS,
+        subjects.logs("*"),
+        *_LOG,
+    )
+    plain += subjects.stream("*", "*", "*")
     return *plain, *(as_user("*", it) for it in others), *(ledger_only if caller.role == "registry" else ())
 
 
@@ -101,11 +123,14 @@ def _beyond_requests(caller: Caller) -> Permissions:
     # still get its reply then, so the leaders may publish to every inbox.
     leader_subjects = "_INBOX.>", subjects.takeover(caller.role)
     match caller.role:
-        case "admin" | "submitter" | "viewer":
+        case "admin" | "submitter":
+            to_jobs, from_jobs = subjects.stream("*", caller.stream_token, "*")
+            return Permissions((to_jobs,), (subjects.ALL_EVENTS, from_jobs))
+        case "viewer":
             return Permissions((), (subjects.ALL_EVENTS,))
         case "agent":
             own = internal.nudge(caller.name), subjects.logs(caller.name), internal.status(f"agent.{caller.name}")
-            return Permissions((), own, answers=True)
+            return Permissions((), (*own, internal.admit(caller.name)), answers=True)
         case "simulator":
             return Permissions((), (internal.nudge_simulator("*"), internal.status("agent.simulated")), answers=True)
         case "placement":
@@ -123,5 +148,5 @@ def _beyond_requests(caller: Caller) -> Permissions:
             announcements = *_LOG, internal.nudge("*"), internal.nudge_simulator("*"), subjects.ALL_EVENTS
             webhooks = internal.ALL_WEBHOOK_EVENTS, *(it.format(internal.WEBHOOKS_STREAM) for it in _WEBHOOK_CALLS)
             served = *_LEDGER_SERVES, *(as_user("*", it) for it in _LEDGER_SERVES)
-            publish = *leader_subjects, *announcements, subjects.logs("*"), *streams, *webhooks
+            publish = *leader_subjects, *announcements, subjects.logs("*"), internal.admit("*"), *streams, *webhooks
             return Permissions(publish, (status, *served))

@@ -13,6 +13,7 @@ Its parts, each of which imports only those above it:
     fingerprint/   what this machine has, and how healthy it is
     drivers/       running attempts: as processes, in containers, or simulated
     sync/          the lease with the registry, and the sync with the ledger. It knows a driver only by its interface.
+    streams/       the clients that enter jobs, or reach their ports
     service.py     puts them together, for a real node or for simulated ones
     checkup/       what `apportion doctor` says of a node
 

@@ -20,10 +20,12 @@ from apportion_agent.fingerprint.machine import Machine
 from apportion_agent.fingerprint.problems import Problem
 from apportion_agent.settings import Settings
 from apportion_agent.shim import scratch
+from apportion_agent.streams.server import StreamServer
 from apportion_agent.sync.agent import TIMERS, Agent, Timers
 from apportion_agent.sync.measures import MeasureSchedule
 from apportion_agent.sync.reconciler import Reconciler
 from apportion_agent.sync.utilisation import UtilisationSampler
+from apportion_protocol import internal
 from apportion_protocol.node_messages import Offer
 from apportion_runtime.bus import Bus
 
@@ -69,8 +71,10 @@ async def serve_machine(bus: Bus, *, settings: Settings, stop_jobs_on_exit: bool
             await agent.join()
             # Issued credentials read logs through the ledger, which checks their queue.
             await bus.serve(subjects.logs(name), read_log, issued=False)
-            print(f"offering node {name}: {amounts}", flush=True)
-            await agent.run(f"agent.{name}", "; ".join((detail, *offer.condition.troubles)), check_health)
+            async with StreamServer.running(name, data_dir.attempt) as streams:
+                await bus.serve(internal.admit(name), streams.admit, issued=False)
+                print(f"offering node {name}: {amounts}", flush=True)
+                await agent.run(f"agent.{name}", "; ".join((detail, *offer.condition.troubles)), check_health)
         except asyncio.CancelledError:
             await (agent.hand_back() if stop_jobs_on_exit else agent.leave())
             raise

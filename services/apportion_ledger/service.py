@@ -8,6 +8,7 @@ from apportion import subjects
 from apportion_ledger.accounting.gauges import Gauges
 from apportion_ledger.accounting.queue_history import QueueHistory
 from apportion_ledger.accounting.usage import Accounts
+from apportion_ledger.api.entrance import Doorkeeper
 from apportion_ledger.api.inbox import Inbox
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.relay import Relay
@@ -58,6 +59,8 @@ async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock
     await bus.serve(subjects.USAGE, Accounts(tables, slicer, clock).usage)
     await bus.serve(internal.ATTEMPTS, queries.measured_attempts)
     await bus.serve_as(subjects.SNAPSHOT, snapshots.take)
+    doorkeeper = Doorkeeper(bus, core.commit_loop, core.ledger, tables, queries.jobs, clock)
+    await bus.serve_as(subjects.ENTER, doorkeeper.enter)
     await bus.serve(subjects.EVENTS, relay.events)
     await bus.serve_as(subjects.logs("*"), relay.logs, plain=False)
 

@@ -18,7 +18,7 @@ _ACCEPT_AGAIN_S = 0.1
 
 @asynccontextmanager
 async def listening(
-    port: int, open_stream: Callable[[], AbstractAsyncContextManager[Channel]], warn: Callable[[str], None]
+    port: int, open_stream: Callable[[], AbstractAsyncContextManager[tuple[Channel, int]]], warn: Callable[[str], None]
 ) -> AsyncIterator[int]:
     """Yields the port, which is a free one if 0 was given. `warn` is told why a connection was dropped."""
     if not isinstance(port, int) or not 0 <= port < 1 << 16:
@@ -32,7 +32,7 @@ async def listening(
 
     async def carry(connection: socket.socket) -> None:
         try:
-            async with open_stream() as channel:
+            async with open_stream() as (channel, _):
                 await channel.greet()
                 await tunnel.join(channel, connection)
         except ClosedError:

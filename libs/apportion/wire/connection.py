@@ -60,6 +60,7 @@ class NatsConnection(Client):
         super().__init__()
         self.caller = OWNER
         self.ended = asyncio.Event()
+        self.refused_because: str | None = None  # Set while NATS will not have it back, as after a revocation.
         self._requests: set[_Request] = set()
         self._slots = {kind: asyncio.Semaphore(MAX_LARGE_IN_FLIGHT) for kind in ("large", *_HAVE_LARGE_REPLIES)}
 
@@ -74,7 +75,8 @@ class NatsConnection(Client):
             if denied := _DENIED.search(str(error)):
                 self._fail_denied(denied[1])
             elif _is_unauthorized(error):  # nats-py keeps trying, in case the server's list of users is mended.
-                self._fail_all(UnavailableError, f"NATS refuses it {_cause(error, self.caller)}")
+                self.refused_because = f"NATS refuses it {_cause(error, self.caller)}"
+                self._fail_all(UnavailableError, self.refused_because)
             if on_error and connecting.done():
                 await on_error(error)
 
@@ -147,11 +149,13 @@ class NatsConnection(Client):
                 _fail(request, InterruptedRequestError("no connection: another service has taken over"))
 
     async def _reconnected(self) -> None:
+        self.refused_because = None
         self._fail_all(InterruptedRequestError, "it broke while the answer was awaited")
 
     async def _closed(self) -> None:
         self.ended.set()
-        self._fail_all(UnavailableError, f"NATS has closed it {_cause(self.last_error, self.caller)}")
+        self.refused_because = f"NATS has closed it {_cause(self.last_error, self.caller)}"
+        self._fail_all(UnavailableError, self.refused_because)
 
     def _fail_all(self, kind: type[UnavailableError], cause: str) -> None:
         for request in self._requests:

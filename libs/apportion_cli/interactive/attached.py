@@ -1,10 +1,10 @@
 """`run -i` and `run -t`: a job that lasts as long as this command is attached to it.
 
-    what happens                      the job
-    a signal, or a closed terminal    is cancelled
-    it is evicted, or its node lost   is cancelled, since a second run would have neither its state nor its input
-    the stream is lost                goes on if it has a terminal, to which this attaches again
-    this command is killed            is stopped by its shim, once it has had no client for a minute
+what happens                      the job
+a signal, or a closed terminal    is cancelled
+it is evicted, or its node lost   is cancelled, since a second run would have neither its state nor its input
+the stream is lost                goes on if it has a terminal, to which this attaches again
+this command is killed            is stopped by its shim, once it has had no client for a minute
 """
 
 import asyncio

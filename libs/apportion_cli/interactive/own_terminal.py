@@ -17,8 +17,8 @@ from apportion.wire.tunnel import first_of
 from apportion_reports.terminal import warn
 
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
-# What a full-screen program would have undone, had it not been cut off: its screen, the hidden cursor, its keys, reports
-# of the mouse and of pastes, and colours.
+# What a full-screen program would have undone, had it not been cut off: its screen, the hidden cursor, its keys,
+# reports of the mouse and of pastes, and colours.
 _RESET = b"\x1b[?1047l\x1b[?25h\x1b[?1l\x1b>\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[m\r\n"
 
 
@@ -57,7 +57,7 @@ def kind() -> str | None:
 
 
 async def connect(process: Process, wishes: Wishes) -> int:
-    """Returns the exit code. However this ends, the terminal is as it was. Raises OSError if output cannot be written."""
+    """Returns the exit code, and always restores the terminal. Raises OSError if output cannot be written."""
 
     async def copy_output() -> None:
         async for stream, data in process:

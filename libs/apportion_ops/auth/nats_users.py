@@ -18,12 +18,21 @@ _ANSWER_WITHIN = "1m"
 def write(home: Path, owner_password: str | None, others: Mapping[Caller, str], owner: str = OWNER_USER) -> None:
     """Write the owner, the unexpired credentials and `others`, with their passwords. It needs `credentials.locked`."""
     users: list[object] = [{"user": owner, "password": owner_password}] if owner_password else []
-    users += [_user(caller, password, is_private=True) for caller, password in others.items()]
+    users += [user for caller, password in others.items() for user in _users(caller, password, is_private=True)]
     valid = (it for it in credentials.load(home) if not it.caller.has_expired(time.time()))
-    users += [_user(it.caller, it.password_hash) for it in valid]
+    users += [user for it in valid for user in _users(it.caller, it.password_hash)]
     # A server without users would let everybody in.
     users = users or [_user(Caller("viewer", "nobody"), credentials.hashed(credentials.new_password()))]
     write_private(home / FILE, f"authorization {json.dumps({'users': users}, indent=1)}")
+
+
+def _users(caller: Caller, password: str, *, is_private: bool = False) -> list[dict[str, object]]:
+    users = [_user(caller, password, is_private=is_private)]
+    if caller.role == "agent":
+        allowed = roles.stream_permissions(caller)
+        permissions = {"publish": allowed.publish, "subscribe": allowed.subscribe}
+        users.append({"user": roles.stream_user(caller.user), "password": password, "permissions": permissions})
+    return users
 
 
 def _user(caller: Caller, password: str, *, is_private: bool = False) -> dict[str, object]:

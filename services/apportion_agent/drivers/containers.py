@@ -8,7 +8,7 @@ from pathlib import Path
 from apportion_agent.fingerprint.cgroups import PERIOD_US, Limits
 from apportion_agent.fingerprint.container_engine import ContainerEngine
 from apportion_agent.shim.scratch import MOUNT_POINTS
-from apportion_agent.shim.spec import DISGUISE
+from apportion_agent.shim.spec import DETACH_KEYS, DISGUISE
 
 SCRATCH = MOUNT_POINTS[0]
 _SECRET = re.compile(r"(?i)(?!DOCKER|PODMAN|CONTAINER|LD_)(\w+_)?(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|CERT|PEM|JSON)")
@@ -26,6 +26,10 @@ def isolation_options(engine: ContainerEngine, name: str) -> list[str]:
     if engine.is_podman and engine.is_rootless:
         options.append("--userns=keep-id")
     return options
+
+
+def console_options(*, stdin: bool, tty: bool) -> list[str]:
+    return ["--tty", DETACH_KEYS] * tty + ["--interactive"] * stdin
 
 
 def usable_controllers(engine: ContainerEngine, *, has_gpus: bool, floats: bool) -> list[str]:

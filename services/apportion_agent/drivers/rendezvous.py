@@ -1,4 +1,7 @@
-"""Where the replicas of a gang meet, and the variables that give PyTorch and `torchrun` that address."""
+"""Where the replicas of a gang meet, and the variables that give PyTorch and `torchrun` that address.
+
+The ports that a job declares are chosen here too.
+"""
 
 import random
 import socket
@@ -10,6 +13,7 @@ from apportion_agent.shim.spec import Spec
 from apportion_protocol.node_messages import Launch
 
 _PORTS = range(29_500, 30_000)  # These start at PyTorch's default, and lie below the ephemeral ports.
+_NAMED_PORTS = range(28_000, 29_500)
 _LOOPBACK = "127.0.0.1"
 
 
@@ -25,13 +29,21 @@ def local_address(url: str) -> str:
     return _LOOPBACK
 
 
-def choose_port(taken: Collection[int]) -> int:
+def choose_port(taken: Collection[int], ports: range = _PORTS) -> int:
     """A port that nothing listens on and that no other job has been given. Raises OSError."""
-    for port in random.sample(_PORTS, len(_PORTS)):
+    for port in random.sample(ports, len(ports)):
         if port not in taken:
             with suppress(OSError), socket.create_server(("", port)):
                 return port
-    raise OSError(0, f"ports {_PORTS[0]} to {_PORTS[-1]} are all in use")
+    raise OSError(0, f"ports {ports[0]} to {ports[-1]} are all in use")
+
+
+def choose_named_ports(names: Collection[str], others: Collection[Spec]) -> dict[str, int]:
+    """The numbers for a job's `ports`. Raises OSError."""
+    taken, chosen = {port for spec in others for port in spec.ports.values()}, dict[str, int]()
+    for name in names:
+        chosen[name] = choose_port({*taken, *chosen.values()}, _NAMED_PORTS)
+    return chosen
 
 
 def port_of(spec: Spec) -> int:

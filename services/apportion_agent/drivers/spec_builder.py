@@ -11,13 +11,15 @@ from datetime import UTC, datetime
 
 from apportion.amounts import CPU, DISK, MEMORY, MILLI, UNLIMITED, show
 from apportion.jobs.output_marks import file_mark
+from apportion.jobs.ports import port_variable
+from apportion.messages import DEFAULT_TERM
 from apportion.resources import DEFAULT_REQUESTS
 from apportion_agent.drivers import containers
 from apportion_agent.drivers.accounts import Account, Accounts
 from apportion_agent.drivers.attempt import ATTEMPT_VARIABLE, Attempt, shim_program, time_limit_of
 from apportion_agent.drivers.cores import Cores
 from apportion_agent.drivers.mig import choose_instances
-from apportion_agent.drivers.rendezvous import choose_port, lone_variables, port_of, torch_variables
+from apportion_agent.drivers.rendezvous import choose_named_ports, choose_port, lone_variables, port_of, torch_variables
 from apportion_agent.fingerprint.cgroups import Limits
 from apportion_agent.fingerprint.devices import gpu_devices, shared_devices
 from apportion_agent.fingerprint.gpus import VISIBLE_VARIABLE
@@ -26,6 +28,7 @@ from apportion_agent.shim import users
 from apportion_agent.shim.spec import Spec
 from apportion_protocol.node_messages import Launch, ProcessSpec
 
+UNATTENDED_S = 60  # How long an interactive job runs without a client.
 _TASKS_PER_THREAD = 4096
 
 
@@ -45,6 +48,7 @@ class SpecBuilder:
             account = self._accounts.for_job(launch.queue, process.is_kept_apart)
         instances = choose_instances(machine.gpus, launch, others, machine.settings.resources)
         rendezvous, port = self._meeting_place(launch, others, has_gpus=bool(launch.gpus or instances))
+        ports = choose_named_ports(process.ports, others)
         machine.cgroups.restore()
         own_threads = self._cores.assign(allocation, process.cpu, process.pooled)
         limits = self._limits(allocation, process)
@@ -86,6 +90,11 @@ class SpecBuilder:
                 for it in process.output_files
             ],
             obeys_relimit=True,
+            ports=ports,
+            stdin=process.stdin,
+            tty=process.tty,
+            unattended_s=UNATTENDED_S,
+            enter_command=shim_program("interactive.enter"),
         )
         if process.image is not None:
             return self._in_container(spec, attempt, launch, account, limits, process.image)
@@ -118,6 +127,7 @@ class SpecBuilder:
         env, inherited = containers.disguise(env) if is_guarded else (env, containers.inherited_secrets(env))
         options = [
             *containers.isolation_options(engine, name),
+            *containers.console_options(stdin=spec.stdin, tty=spec.tty),
             *(users.options(ids) if ids else ()),
             *containers.limit_options(controllers, limits, self._cores.cpuset(attempt.allocation)),
             containers.memlock_option(engine, spec.memlock or 0),
@@ -171,6 +181,7 @@ class SpecBuilder:
         return {
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": scratch,
+            **({"TERM": DEFAULT_TERM} if spec.tty else {}),
             **({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if launch.gpus else {}),  # CUDA then numbers GPUs as NVML does.
             **(torch_variables(launch, spec.rendezvous) if spec.rendezvous else lone_variables(launch, spec.port)),
             **self._machine.settings.env,
@@ -182,6 +193,7 @@ class SpecBuilder:
             "APPORTION_REPLICA": str(launch.replica),
             "APPORTION_REPLICAS": str(launch.replicas),
             **({"APPORTION_ARRAY_INDEX": str(launch.array.index)} if launch.array else {}),
+            **{port_variable(name): str(port) for name, port in spec.ports.items()},
             "APPORTION_NODE": self._machine.node.name,
             "APPORTION_SCRATCH": scratch,
         }

@@ -22,6 +22,7 @@ itself, because the ledger will soon start it on another node. A job that `keeps
     usage.py          measuring the job's CPU time and peak memory
     logs.py           rotating the job's output, and reading it back
     output_files.py   copying it to the files that the job names
+    interactive/      terminals, and commands that enter the job
     scratch.py        measuring and removing the scratch folder
     process_tree.py   reading /proc
     files.py          reading and writing small files

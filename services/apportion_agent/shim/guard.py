@@ -14,9 +14,11 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from apportion_agent.shim.spec import CANNOT_RUN, DISGUISE, Spec, StartError
+from apportion_agent.shim.files import write
+from apportion_agent.shim.spec import CANNOT_RUN, DISGUISE, WRAPPER_FILE, Spec, StartError
 from apportion_agent.shim.users import GROUP
 
 _TRANSPORTS = "containers-storage", "dir", "docker-archive", "oci", "oci-archive", "ostree", "sif", "tarball"
@@ -66,4 +68,7 @@ def start(spec: Spec, record: dict[str, Any], *, sees_node: bool) -> tuple[list[
     restore = "".join(f'export {name.removeprefix(DISGUISE)}="${name}"; unset {name}; ' for name in disguised)
     command = [*(config.get("Entrypoint") or ()), *(command or config.get("Cmd") or ())]
     options = ["--workdir=/", "--entrypoint=/bin/sh", *(f"--env={name}" for name in disguised)]
-    return options, ["-c", f'{_ENTER}{restore}exec "$@"', workdir, *command]
+    wrapper = ["-c", f'{_ENTER}{restore}exec "$@"', workdir]
+    with suppress(OSError):  # A command of `exec` needs the same.
+        write(WRAPPER_FILE, json.dumps(["/bin/sh", *wrapper]))
+    return options, [*wrapper, *command]

@@ -21,6 +21,7 @@ from contextlib import suppress
 from apportion_agent.shim import process_tree, scratch
 from apportion_agent.shim.container import sandbox_for
 from apportion_agent.shim.files import overwrite, read, write_atomically
+from apportion_agent.shim.interactive.door import HUNG_UP, Door
 from apportion_agent.shim.output_files import CopiedLog, OutputFile
 from apportion_agent.shim.sandbox import Sandbox, set_affinity
 from apportion_agent.shim.spawn import MainProcess
@@ -109,12 +110,15 @@ class _Shim:
         self._files = [OutputFile(spec, *each) for each in spec.output_files]
         self._logs = [CopiedLog(folder, stream, spec.log_bytes, self._files) for stream in STREAMS]
         self._output_pipes: dict[int, CopiedLog] = {}
+        self._door = Door(folder, spec, _now_s)
         self._exceeded_limits: list[str] = []
         self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> str:
         """Run the job to its end, and return the text of the file `end`."""
         end = self._run_to_end()
+        _, exit_code, reason = end.split(" ", 2)
+        self._door.close(int(exit_code), reason)
         for problem in filter(None, [file.close() for file in self._files]):
             self._note_in_stderr(problem)
         return end
@@ -163,16 +167,24 @@ class _Shim:
             self._sandbox.open(threads)
         except OSError as error:
             raise StartError(f"lost 0 its node could not create its cgroup ({error})") from None
-        for log in self._logs:
+        try:
+            console = self._door.make_console()
+        except OSError as error:
+            raise StartError(f"lost 0 its node could not give it a terminal or pipes ({error.strerror})") from None
+        if console:
+            self._note_in_stderr("this job's output goes to its client, and is not kept")
+        for log in () if console else self._logs:
             if outputs and log.file and log.file is self._logs[0].file:  # Only one pipe keeps the two in order.
                 outputs.append(os.dup(outputs[0]))
                 continue
             reader, writer = os.pipe()
             self._output_pipes[reader] = log
             outputs.append(writer)
-        process = MainProcess(self._spec, lambda: self._sandbox.enter(threads), outputs, self._wait_for_files)
+        streams = (console.stdin, console.outputs) if console else (None, outputs)
+        process = MainProcess(self._spec, lambda: self._sandbox.enter(threads), *streams, self._wait_for_files)
         with suppress(OSError):
             write_atomically(f"{self._folder}/{MAIN_PROCESS_FILE}", process_tree.identity(process.pid))
+        self._door.open(process)
         return process
 
     def _wait_for_files(self) -> None:
@@ -184,6 +196,7 @@ class _Shim:
         started_s, time_limit = _now_s(), spec.time_limit
         deadline_s, slow_at_s = started_s + (time_limit[0] or _NEVER), started_s + _SLOW_START_S
         next_tick_s, cpu_at_tick_s, must_pin, throttled_message = 0.0, 0.0, False, spec.throttled
+        entries = 0
         threading.Thread(target=_poll, args=(self._usage.sample, _USAGE_PAUSE_FACTOR), daemon=True).start()
         for is_exceeded, (limit, message) in self._limits():
             if limit:
@@ -202,6 +215,13 @@ class _Shim:
                     slow_at_s = _NEVER
                 for problem in filter(None, [file.problem() for file in self._files]):
                     self._note_in_stderr(problem)
+                if job.stop_reason:
+                    self._door.hang_up_idle_shells(sandbox.pids)
+                # What an engine starts in a container does not inherit the container's affinity mask.
+                must_pin, entries = (
+                    must_pin or (bool(spec.container) and entries < self._door.entries),
+                    self._door.entries,
+                )
                 sandbox.refresh()
                 must_pin = must_pin and not sandbox.pin(self._move_to_job_threads())
                 next_tick_s, cpu_at_tick_s = _now_s() + _TICK_S, time.thread_time()
@@ -220,6 +240,9 @@ class _Shim:
                 job.stop(("exited", _KILLED, self._exceeded_limits[0]), 0)
             if STOP in received:
                 job.stop(("exited", None, ""))
+                next_tick_s = 0
+            if cause := self._door.why_stop():
+                job.stop(("exited", HUNG_UP, cause))
             if ABANDON in received or signal.SIGTERM in received:
                 job.stop(("lost", None, "its node's agent was stopped"), ABANDON_GRACE_S)
             if RELIMIT in received:
@@ -235,10 +258,14 @@ class _Shim:
         # While the job runs, it waits for a file that is behind. Afterwards only a pipe's worth can be left.
         sources += [pipe for pipe, log in self._output_pipes.items() if output and not (control and log.is_behind)]
         behind = [file for file in self._files if file.is_behind and control]
-        readable, writable, _ = select.select(sources, behind, [], wait_s)
+        knocks = self._door.sources if control else []
+        readable, writable, _ = select.select(sources + knocks, behind, [], wait_s)
         for file in writable:
             file.write()
         for source in readable:
+            if source in knocks:
+                self._door.serve(source)
+                continue
             data = os.read(source, _PIPE_BYTES)
             if source not in self._output_pipes:
                 received += data

@@ -5,6 +5,8 @@
     time-limit       by the agent   the job's present limit, as `Spec.time_limit` in JSON; read only on RELIMIT
     orders           by the agent   the control pipe, which is the shim's stdin
     alive                           a pipe that reaches its end of file when the shim exits
+    door             by the shim    a socket for `exec` and `run -it`; see interactive/console.py
+    wrapper          by the shim    what a command in the container must start with, as JSON; see guard.py
     leader           by the shim    the job's main process, as `process_tree.identity` gives it
     stdout, stderr   by the shim    the job's output; see logs.py
     source           by the shim    the container from which users are read may exist; see run_image.py
@@ -22,14 +24,14 @@ Upgrading the agent leaves the running shims on their old code. So these names, 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from apportion_agent.shim.files import read, write_atomically
 
 SPEC_FILE, THREADS_FILE, MAIN_PROCESS_FILE, END_FILE, ERRORS_FILE = "spec", "threads", "leader", "end", "shim.log"
 OOM_FILE, SOURCE_FILE, REFUSAL_FILE, USAGE_FILE = "oom", "source", "refusal", "usage"
-TIME_LIMIT_FILE = "time-limit"
+TIME_LIMIT_FILE, WRAPPER_FILE = "time-limit", "wrapper"
 CONTROL_PIPE, ALIVE_PIPE = "orders", "alive"
 STREAMS = "stdout", "stderr"
 KILL_SUFFIX = ".kill"  # Beside the lease's file, the time by which jobs must be gone if the lease expires.
@@ -41,6 +43,9 @@ RELIMIT = b"t"  # The file `time-limit` has changed.
 
 CANNOT_RUN = 126
 DISGUISE = "APPORTION_VALUE_"  # Before the name of a job's variable in the environment of its engine; see guard.py.
+
+# An engine's client leaves when it sees these keys, and holds back the first. Its default starts with Ctrl-P.
+DETACH_KEYS = "--detach-keys=ctrl-^,ctrl-],ctrl-^,ctrl-]"
 
 
 class StartError(Exception):
@@ -93,6 +98,11 @@ class Spec(NamedTuple):
     # Each is a path, its streams, the line to write first if it is not empty, and whether other jobs write to it too.
     output_files: Sequence[tuple[str, Sequence[str], str, bool]] = ()
     obeys_relimit: bool = False  # The shim of an earlier release ignores that byte.
+    ports: Mapping[str, int] = {}
+    stdin: bool = False  # With either of these two, a client has its input and output; see interactive/door.py.
+    tty: bool = False
+    unattended_s: float = 60
+    enter_command: Sequence[str] = ()  # It runs interactive/enter.py. The shim of an earlier release has no door.
 
     @property
     def private_folder(self) -> str:

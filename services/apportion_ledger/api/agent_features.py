@@ -17,6 +17,8 @@ _CANNOT_RUN = 126  # As in a shell.
 _NEEDS: dict[Feature, tuple[Callable[[Launch, ProcessSpec], object], str]] = {
     Feature.ACCOUNTS: (lambda _, process: process.account, "run a job as its user"),
     Feature.ARRAYS: (lambda launch, _: launch.array, "tell a job its index in an array"),
+    Feature.PORTS: (lambda _, process: process.ports, "give a job ports"),
+    Feature.INTERACTIVE: (lambda _, process: process.stdin or process.tty, "run an interactive job"),
     Feature.OUTPUT_FILES: (lambda _, process: process.output_files, "write a job's output to a file"),
 }
 

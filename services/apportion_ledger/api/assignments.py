@@ -38,6 +38,9 @@ class _Program(msgspec.Struct, rename="camel"):
     exit_code: int = 0
     gpu_usage: float | None = None
     on_disconnect: OnDisconnect | None = None
+    ports: list[str] = []
+    stdin: bool = False
+    tty: bool = False
     output: str | None = None
     error_output: str | None = None
 
@@ -119,6 +122,9 @@ def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program,
             is_kept_apart=spec.is_from_issued_credential,
             resources=row.resources,
             account=spec.account,
+            ports=program.ports,
+            stdin=program.stdin,
+            tty=program.tty,
             keeps_running=on_disconnect == "keepRunning",
             output_files=output_files(program, row, launch.replicas, launch.array),
         )

@@ -16,7 +16,8 @@ from apportion.errors import BadInputError, ForbiddenError, NotFoundError, Unava
 from apportion.messages import Enter, Entrance, JobsQuery, Page, Result
 from apportion.views import LiveJobView
 from apportion.wire.transport import NobodyListensError, round_trip
-from apportion_ledger.core import Core
+from apportion_ledger.commit_loop import CommitLoop
+from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.reads.tables import TableReader
 from apportion_protocol import internal
 from apportion_protocol.bodies import decode, encode
@@ -41,12 +42,14 @@ class Doorkeeper:
     def __init__(
         self,
         bus: Bus,
-        core: Core,
+        commit_loop: CommitLoop,
+        ledger: Ledger,
         tables: TableReader,
         jobs: Callable[[Caller, JobsQuery], Awaitable[bytes]],
         clock: Clock,
     ) -> None:
-        self._bus, self._core, self._tables, self._jobs, self._clock = bus, core, tables, jobs, clock
+        self._bus, self._commit_loop, self._ledger = bus, commit_loop, ledger
+        self._tables, self._jobs, self._clock = tables, jobs, clock
         self._slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OPENINGS_PER_NODE))
         self._recorded_ports: dict[tuple[Caller, int], float] = {}
 
@@ -54,13 +57,13 @@ class Doorkeeper:
         rows = await self._tables.fetch(_LAUNCHED, request.job, request.replica)
         if not rows:
             await self._explain_absence(caller, request)
-        [attempt], ledger = rows, self._core.ledger
+        [attempt], ledger = rows, self._ledger
 
         def look() -> tuple[list[str], bool]:
             node = ledger.fleet.nodes.get(attempt["node"])
             return list(ledger.catalog.lineage(attempt["queue"])), bool(node and node.fact.simulated)
 
-        lineage, is_simulated = await self._core.commit_loop.read(look)
+        lineage, is_simulated = await self._commit_loop.read(look)
         _require_rights(caller, request, attempt, lineage)
         if is_simulated:
             raise BadInputError(f"job {request.job!r} is on the simulated node {attempt['node']}, which runs nothing")
@@ -113,7 +116,7 @@ class Doorkeeper:
         if request.port and key in recorded:
             return
         result = Result(kind="job", name=request.job, effect="forwarded" if request.port else "entered")
-        await self._core.commit_loop.write(lambda: self._core.ledger.builder.record_actions(caller.name, [result]))
+        await self._commit_loop.write(lambda: self._ledger.builder.record_actions(caller.name, [result]))
         if request.port:
             recorded.setdefault(key, now_s)
 

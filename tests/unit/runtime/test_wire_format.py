@@ -54,7 +54,7 @@ ARRAYS = {  # Only the order of these is encoded.
     node.ArrayPlace: "name id index count first last",
     node.OutputFile: "path streams is_shared",
     node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart"
-    " resources account keeps_running output_files is_repeat",
+    " resources account keeps_running output_files is_repeat ports stdin tty",
     node.Measure: "allocation cpu_ms peak_memory gpu_utilisation",
     audit.Reading: "queue job gpus utilisation",
     audit.MeasuredAttempt: "job queue user gpus age_ms utilisation",
@@ -66,7 +66,7 @@ ADDRESSES = """
     registry.offer registry.heartbeat registry.readings registry.usage ledger.nodes ledger.sync ledger.fetch
     ledger.propose ledger.claim ledger.heads ledger.evictions ledger.window heads log.{shard} nudge.node.{node}
     nudge.simulator.{agent} blocked.{shard} status.{service} ledger.checkup registry.checkup ledger.timers
-    ledger.attempts webhooks.{webhook}
+    admit.{node} ledger.attempts webhooks.{webhook}
 """
 
 
@@ -95,7 +95,7 @@ def test_every_message_is_listed():
 
 
 def test_the_names_of_features():
-    assert set(node.Feature) >= {"accounts", "arrays", "output-files", "new-time-limits"}
+    assert set(node.Feature) >= {"accounts", "arrays", "output-files", "ports", "interactive", "new-time-limits"}
 
 
 def test_the_addresses():

@@ -62,8 +62,8 @@ def exec_(job: str, stdin: bool, tty: bool, replica: int | None, command: tuple[
     wishes = Wishes.granted(stdin=stdin, tty=tty)
 
     async def enter(client: Client) -> int:
-        terminal = {"size": own_terminal.size(), "term": own_terminal.kind()} if wishes.tty else {}
-        async with client.enter(job, command, replica=replica, **wishes._asdict(), **terminal) as process:
+        size, term = own_terminal.size(), own_terminal.kind()
+        async with client.enter(job, command, replica=replica, size=size, term=term, **wishes._asdict()) as process:
             exit_code = await own_terminal.connect(process, wishes)
         if process.reason:
             note(f"error: {process.reason}")

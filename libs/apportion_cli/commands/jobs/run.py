@@ -20,6 +20,8 @@ from apportion_cli import here
 from apportion_cli.commands.completion import QUEUE
 from apportion_cli.commands.options import ask, key_values, output_option, report, resources_of, with_client
 from apportion_cli.foreground import run_in_foreground
+from apportion_cli.interactive import own_terminal
+from apportion_cli.interactive.attached import run_attached
 from apportion_reports.terminal import warn
 
 
@@ -84,6 +86,9 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.option("--image", metavar="IMAGE", help="Run it in this container image.")
 @click.option("--user", metavar="NAME", help="For an admin: whose job it is. It does not run as their account.")
 @click.option("--on-disconnect", metavar="MODE", help="stop, or keepRunning while its node cannot reach the cluster.")
+@click.option("--port", "ports", metavar="NAME,...", multiple=True, help="Give it a free port, as APPORTION_PORT_NAME.")
+@click.option("--stdin", "-i", is_flag=True, help="Pass standard input to the job.")
+@click.option("--tty", "-t", is_flag=True, help="Give the job a terminal. With -it, that makes a shell work.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's name and leave it running.")
 @output_option
 @click.argument("command", metavar="-- COMMAND...", nargs=-1)
@@ -102,12 +107,13 @@ def run(
     With a personal credential or --here, the command starts in this folder with this shell's variables. No files are
     copied, so the node must have the folder too. Otherwise it starts in an empty scratch folder, which is removed
     afterwards. Only the job's own output goes to standard output. An evicted job goes back to its queue and runs again.
-    Ctrl-C cancels the job.
+    Ctrl-C cancels the job. With -i or -t, the job lasts only while this command is attached, and does not run again.
 
     \b
     Examples:
       apportion run --queue research -- echo hello
       apportion run --here --gpu 2 --cpu 8 --memory 32Gi -- python3 train.py
+      apportion run --gpu 1 -it -- bash
       apportion run --queue batch --detach --retries 3 --image python:3.13 -- python -m this
     """
     caller = _caller()
@@ -120,6 +126,8 @@ def run(
         raise click.UsageError("nothing to run; name the command after --, or give --image")
     if as_json and not detach:
         raise click.UsageError("--output json needs --detach, since otherwise the output is the job's own")
+    if detach and (fields["stdin"] or fields["tty"]):
+        raise click.UsageError("--detach cannot be used with -i or -t; detach `sleep infinity`, and enter it with exec")
     if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
         raise click.UsageError("--class and --require class=... differ; keep one")
     if fields["burst_cpu"]:
@@ -130,6 +138,10 @@ def run(
         fields["workdir"] = here.folder()
     if is_here:
         fields["env"] = here.environment(fields["env"], has_image=bool(fields["image"]))
+    fields |= own_terminal.Wishes.granted(stdin=fields["stdin"], tty=fields["tty"])._asdict()
+    if fields["tty"] and (term := own_terminal.kind()):
+        fields["env"] = {"TERM": term} | fields["env"]
+    fields["ports"] = ",".join(fields["ports"])
     fields["resources"] = resources_of(fields, "gpu", "gpu_memory", "cpu", "memory", "disk", "network")
     name = _generate_name(command[0] if command else fields["image"]) if name is None else name
     if queue is None:
@@ -139,6 +151,8 @@ def run(
         raise click.UsageError("--burst-cpu cannot be used with --cpu-mode dedicated, since it applies to a CPU pool")
     if detach:
         report(ask(lambda client: _submit(client, job)), as_json, lambda _: [job.name])
+    elif job.stdin or job.tty:
+        click.get_current_context().exit(with_client(lambda client: run_attached(client, job)))
     else:
         click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
 

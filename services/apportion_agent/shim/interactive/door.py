@@ -126,7 +126,9 @@ class Door:
         command, namespace = [*self._spec.enter_command, self._folder], self._process.namespace
         descriptors = [(caller.fileno(), 0), *([(namespace, NAMESPACE_DESCRIPTOR)] if namespace else [])]
         actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in descriptors]
-        os.posix_spawn(command[0], command + ["mounts"] * bool(namespace), os.environ, file_actions=actions, setsid=True)
+        os.posix_spawn(
+            command[0], command + ["mounts"] * bool(namespace), os.environ, file_actions=actions, setsid=True
+        )
         self.entries += 1
 
     def _drop(self, caller: "socket.socket") -> None:

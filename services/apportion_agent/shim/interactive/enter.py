@@ -46,7 +46,7 @@ def main(folder: str, mounts: str = "") -> None:
 
 
 def _run(agent: socket.socket, request: dict[str, Any], folder: str, wakeup: int, *, has_mounts: bool) -> None:
-    spec = Spec.load(folder)._replace(output_files=())
+    spec = Spec.load(folder)
     variables = {"TERM": request["term"]} if request["tty"] else {}
     container = ContainerCommand(spec) if spec.container else None
     if container:
@@ -58,12 +58,11 @@ def _run(agent: socket.socket, request: dict[str, Any], folder: str, wakeup: int
     console.hand_over(agent)
     if agent.recv(1) != GO:
         return
-    process = MainProcess(
-        spec, lambda: None if container else _join(spec, folder, has_mounts), console.outputs, console.stdin
-    )
+    enter = (lambda: None) if container else (lambda: _join(spec, folder, has_mounts))
+    process = MainProcess(spec, enter, console.stdin, console.outputs, lambda: None)
     process.release()
     while not (ended := os.waitpid(process.pid, os.WNOHANG))[0]:
-        if wakeup in select.select([wakeup, agent], [], [])[0]:
+        if wakeup in select.select([wakeup, agent.fileno()], [], [])[0]:
             os.read(wakeup, 64)
         elif _next_order(agent) == END_INPUT:
             console.end_input()

@@ -1,4 +1,4 @@
-"""Running a command of `exec` in the job's container. The engine gives it the container's user, limits and variables."""
+"""Running a command of `exec` in the job's container. The engine gives it the job's user, limits and variables."""
 
 import json
 import os
