@@ -125,7 +125,7 @@ def _without_answer(error: Exception) -> Failure:
         if isinstance(cause, OSError) and cause.errno:
             return Failure(f"there is no connection ({os.strerror(cause.errno)})")
     if isinstance(error, httpx2.RemoteProtocolError):
-        return Failure("it closes the connection without an answer in HTTP")
+        return Failure("it gives no answer in HTTP")
     return Failure(f"the request fails ({type(error).__name__})")
 
 

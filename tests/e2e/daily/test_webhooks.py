@@ -35,9 +35,10 @@ async def set_webhook(client, queue, webhook, *with_jobs):
     return await client.apply(Cluster(queues=[Queue(name=queue, webhook=webhook)], jobs=jobs(queue, *with_jobs)))
 
 
-async def stream_state(up):
+async def has(up, messages, consumers):
     async with transport.connected(up.nats_url) as connection:
-        return (await connection.jetstream().stream_info(internal.WEBHOOKS_STREAM)).state
+        state = (await connection.jetstream().stream_info(internal.WEBHOOKS_STREAM)).state
+    return (state.messages, state.consumer_count) == (messages, consumers)
 
 
 def doctor(up):
@@ -104,12 +105,7 @@ async def test_removing_it_or_its_queue_drops_what_waits(cluster, client, receiv
     await client.delete(jobs="dropped-too", queues="deleted")
     await eventually(lambda: later.accepted)
     await set_webhook(client, "removed", None)
-
-    async def is_clean():
-        state = await stream_state(cluster)
-        return (state.messages, state.consumer_count) == (0, 0)
-
-    await eventually(is_clean)
+    await eventually(lambda: has(cluster, messages=0, consumers=0))
     assert later.accepted == submitted("sent")
 
 
@@ -132,25 +128,38 @@ async def test_only_an_admin_who_asks_sees_it_and_each_snapshot_applies_as_uncha
     await client.delete(queues="private")
 
 
-async def test_nothing_is_lost_when_the_ledger_and_nats_are_killed(up, receiver):
+async def test_nothing_is_lost_when_nats_is_killed_and_a_standby_with_its_own_credential_takes_over(up, receiver):
     hook = receiver().listen()
-    hook.status = 503
+    hook.awake.clear()
     up.start("--no-agent", "--scoring", "cpu")
     async with Client.connect(up.nats_url, retry_s=60) as client:
         await set_webhook(client, "q", hook.url, *range(600))
         await eventually(lambda: hook.requests)
-        up.child("ledger").kill()
-        await client.submit(jobs("q", 600))
-        hook.status = 200
-        await eventually(lambda: len(hook.accepted) > 10)
-        hook.awake.clear()
         up.child("nats").kill()
         hook.awake.set()
+        await client.submit(jobs("q", 600))
+        await eventually(lambda: len(hook.accepted) == 601, 60)
+
+        hook.status = 503
         await client.submit(jobs("q", 601))
-        await eventually(lambda: len(hook.accepted) == 602, 60)
-    assert hook.accepted == submitted(*range(602))
+        up.environment["APPORTION_NATS_URL"] = up.json("credential", "issue", "standby", "--role", "ledger")["url"]
+        standby = up.spawn("service", "ledger")
+        assert "standing by" in standby.stderr.readline()
+        up.child("ledger").kill()
+        assert any("ledger: ready" in line for line in standby.stderr)
+        await client.submit(jobs("q", 602))
+        hook.status = 200
+        await eventually(lambda: len(hook.accepted) == 603, 60)
+        assert hook.accepted == submitted(*range(603))
+        await eventually(lambda: has(up, messages=0, consumers=1))
 
-    async def is_empty():
-        return not (await stream_state(up)).messages
+        hook.status = 503
+        await client.submit(jobs("q", 603))
+        await eventually(lambda: has(up, messages=1, consumers=1))
+        await set_webhook(client, "q", None)
+        await eventually(lambda: has(up, messages=0, consumers=0))
 
-    await eventually(is_empty)
+
+def test_the_benchmark_runs(up):
+    result = up.json("bench", "webhooks", "--events", 50)
+    assert (result["events"], list(result["submissionMs"])) == (50, ["hangs", "receives", "is idle"])

@@ -99,4 +99,4 @@ def test_the_examples_run(cluster):
         subprocess.check_output([sys.executable, "-c", example], env=environment, text=True, timeout=60).split()
         for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     ]
-    assert printed == [["succeeded"], ["created", "submitted", "placed", "started", "exited", "succeeded"]]
+    assert printed == [["succeeded"], ["hello"], ["created", "submitted", "placed", "started", "exited", "succeeded"]]

@@ -15,6 +15,7 @@ from apportion.cluster import Cluster, Job
 from apportion.errors import BadInputError
 from apportion_runtime.telemetry import metrics
 from apportion_runtime.telemetry.export import exporting
+from tests.support import receiver as hooks
 from tests.support.otlp import Receiver, plain
 from tests.support.paths import ROOT
 from tests.support.up import Up
@@ -33,7 +34,7 @@ def job(name, queue, gpus, **fields):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    with Receiver() as receiver, Up(tmp_path_factory.mktemp("observed")) as up:
+    with Receiver() as receiver, hooks.Receiver() as down, Up(tmp_path_factory.mktemp("observed")) as up:
         up.environment |= {
             "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url,
             "OTEL_METRIC_EXPORT_INTERVAL": "300",
@@ -46,7 +47,8 @@ def seen(tmp_path_factory):
         )
         jobs = [job("kept", "guest", 4, gpuUsage=0.25, priority=60), job("victim", "guest", 4, priority=10)]
         shard = {"name": "default", "minRuntime": 0, "usageHalfLife": "7d"}
-        up.apply({"shards": [shard], "queues": QUEUES, "jobs": jobs})
+        queues = [QUEUES[0] | {"webhook": {"url": down.url, "events": "evicted"}}, *QUEUES[1:]]
+        up.apply({"shards": [shard], "queues": queues, "jobs": jobs})
         wait_until(lambda: len(up.json("get", "jobs", "--state", "running")) == 2)
         up.apply({"jobs": [job("claimant", "owner", 4), job("elsewhere", "owner", 2, require={"class": "none"})]})
         wait_until(lambda: up.json("get", "jobs", "claimant")[0]["state"] == "running")
@@ -92,6 +94,8 @@ def test_one_trace_follows_a_job_through_the_services_and_its_eviction(seen):
         ("queue_gpu_usage", "queue", {"guest": 0.25}),
         ("queue_idle_gpus", "queue", {"guest": 3}),
         ("queue_evictions", "queue", {"owner": 0, "guest": 1}),
+        ("webhook_waiting_events", "queue", {"org": 1}),
+        ("webhook_deliveries", "queue", {"org": 0}),
         ("shard_gpus", "shard", {"default": 9}),
         ("shard_allocated_gpus", "shard", {"default": 8}),
         ("shard_fragmented_gpus", "shard", {"default": 1}),
@@ -119,7 +123,7 @@ def test_evictions_by_rule_and_waiting_times(seen):
 
 async def test_the_manual_lists_every_metric_and_no_label_names_a_job(seen):
     page = (ROOT / "docs" / "telemetry.md").read_text()
-    listed = set(re.findall(r"`((?:queue|shard|user|apportion)_\w+)`", page))
+    listed = set(re.findall(r"`((?:queue|shard|user|webhook|apportion)_\w+)`", page))
     await eventually(lambda: {it.name for it in seen.latest()} == listed, 15)
     assert listed > metrics.GAUGES.keys() | metrics.COUNTERS.keys()
 

@@ -2,10 +2,10 @@
 
 import click
 
-from apportion_cli.commands.benchmarks import busy, engine, live, soak, usage
+from apportion_cli.commands.benchmarks import busy, engine, live, soak, usage, webhooks
 
 
-@click.group(commands=[*busy.COMMANDS, *engine.COMMANDS, *live.COMMANDS, *soak.COMMANDS, *usage.COMMANDS])
+@click.group(commands=[it for module in (busy, engine, live, soak, usage, webhooks) for it in module.COMMANDS])
 def bench() -> None:
     """Measure Apportion on this machine. No running cluster is touched.
 
@@ -19,6 +19,7 @@ def bench() -> None:
       apportion bench throughput --trace nodes.csv pods.csv
       apportion bench timed
       apportion bench usage
+      apportion bench webhooks
     """
 
 

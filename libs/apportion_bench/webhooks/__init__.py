@@ -1,0 +1,1 @@
+"""`apportion bench webhooks`: `delivery.py` measures, against the server in `receiver.py`."""
