@@ -10,7 +10,7 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import date
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import nats
 from nats.aio.client import Client as Connection
@@ -23,6 +23,7 @@ from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.events import JobEvent
 from apportion.interactive import Completed, Process, forwarding
 from apportion.messages import (
+    MAX_OUTPUT_LOOKUPS,
     Action,
     ActionsQuery,
     Apply,
@@ -37,6 +38,8 @@ from apportion.messages import (
     JobsQuery,
     LogsQuery,
     LogsReply,
+    OutputFiles,
+    OutputFilesQuery,
     Page,
     Query,
     Receipt,
@@ -180,10 +183,11 @@ class Client:
         node: str | None = None,
         current: bool = False,
         user: str | None = None,
+        after: int = 0,
     ) -> list[AllocationView]:
-        """Allocations, oldest first. `current` leaves out those of deleted jobs."""
+        """Allocations, oldest first. `current` leaves out those of deleted jobs, and `after` those up to that id."""
         filters = {"job": _name("job", job), "queue": _name("queue", queue), "node": _name("node", node)}
-        query = build(HistoryQuery, **filters, current=current, user=user, limit=5000)
+        query = build(HistoryQuery, **filters, current=current, user=user, after=after, limit=5000)
         return await self._all_pages(subjects.HISTORY, query)
 
     async def actions(self, *, by: str | None = None, name: str | None = None) -> list[Action]:
@@ -212,13 +216,15 @@ class Client:
                 warn(warning)
         return Cluster.model_construct(**{section: getattr(taken, section) for section in Cluster.model_fields})
 
-    async def logs(self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0) -> LogsReply:
+    async def logs(
+        self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0, *, tail: int | None = None
+    ) -> LogsReply:
         """The next chunk of an allocation's output, from the agent of its node.
 
-        A job of one replica stands for its latest allocation.
+        A job of one replica stands for its latest allocation. `tail` skips ahead to the last so many lines.
         """
         allocation = await self._allocation_of(allocation)
-        query = build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset)
+        query = build(LogsQuery, allocation=allocation.id, stream=stream, offset=offset, tail=tail)
         return await self._ask(subjects.logs(allocation.node), query)
 
     async def exec(
@@ -271,6 +277,15 @@ class Client:
             pass
         async with forwarding.listening(local, lambda: self._stream(request), warn or (lambda _: None)) as number:
             yield number
+
+    async def output_files(self, allocations: Iterable[AllocationView]) -> list[OutputFiles]:
+        """Where these allocations' output is written, for those whose job names a file. A job is taken as in `logs`."""
+        ids = [(await self._allocation_of(cast(AllocationView, it))).id for it in _listed(allocations)]
+        files: list[OutputFiles] = []
+        for at in range(0, len(ids), MAX_OUTPUT_LOOKUPS):
+            query = OutputFilesQuery(allocations=ids[at : at + MAX_OUTPUT_LOOKUPS])
+            files += (await self._ask(subjects.OUTPUT_FILES, query)).items
+        return files
 
     async def events(
         self, *, job: str | None = None, queue: str | None = None, follow: bool = False

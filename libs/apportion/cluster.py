@@ -518,6 +518,8 @@ class Job(Input):
         if self.array and len(self.name) > _MAX_ARRAY_NAME:
             raise ValueError(f"an array's name has at most {_MAX_ARRAY_NAME} characters, to leave room for an index")
         for field, path in (("output", self.output), ("errorOutput", self.error_output)):
+            if path and (self.stdin or self.tty):
+                raise ValueError(f"{field} cannot be used with stdin or tty, whose output goes only to the client")
             if path and not path.startswith("/") and not self.workdir:
                 raise ValueError(
                     f"{field} is relative to the scratch folder, which is removed; give a full path, or set workdir"

@@ -22,6 +22,8 @@ from apportion.messages import (
     JobsQuery,
     LogsQuery,
     LogsReply,
+    OutputFiles,
+    OutputFilesQuery,
     Page,
     Query,
     Receipt,
@@ -112,6 +114,12 @@ SNAPSHOT = Subject(f"{PREFIX}.get.snapshot", SnapshotQuery, Cluster, "Returns th
 EVENTS = Subject(f"{PREFIX}.get.events", EventsQuery, EventsPage, "Lists stored events, oldest first.")
 ACTIONS = Subject(f"{PREFIX}.get.actions", ActionsQuery, Page[Action], "Lists who did what, oldest first.")
 USAGE = Subject(f"{PREFIX}.get.usage", UsageQuery, Usage, "Adds up GPU and CPU hours by user, queue or class.")
+OUTPUT_FILES = Subject(
+    f"{PREFIX}.get.output-files",
+    OutputFilesQuery,
+    Page[OutputFiles],
+    "Lists the files to which allocations write their output, as one page.",
+)
 logs = Subject(f"{PREFIX}.logs.{{node}}", LogsQuery, LogsReply, "Reads the next bytes of an allocation's output.")
 
 JOB_EVENTS = Subject(events("{queue}", "{job}"), JobEvent, NoneType, "Reports what happens to jobs.")

@@ -1,27 +1,30 @@
-"""Fetching a job's output from the agents that keep it, attempt by attempt."""
+"""Fetching a job's output, attempt by attempt: from the agents that keep it, or else from the job's output files."""
 
 import asyncio
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import get_args
+from itertools import islice
 
-from apportion.amounts import DISK, show
 from apportion.client import Client
-from apportion.errors import BadInputError, UnavailableError
+from apportion.errors import UnavailableError
 from apportion.messages import Stream
 from apportion.views import AllocationView, LiveJobView
+from apportion_cli.output.attempts import Attempts, lineage
+from apportion_cli.output.files import Files
+from apportion_cli.output.marks import Marks
+from apportion_cli.output.node_logs import CHUNKS_PER_TURN, NodeLogs, NotKeptError, Sink
 from apportion_reports import tables
 from apportion_reports.terminal import note
 
-Sink = Callable[[AllocationView, Stream, bytes], None]
 Watcher = Callable[[LiveJobView, Sequence[AllocationView]], None]
 _MIN_POLL_S = 0.02
 _MAX_POLL_S = 0.5
-_CHUNKS_PER_TURN = 16
+_ATTEMPTS_PER_TURN = 32  # However many run, a turn asks about no more than these.
 _CLUSTER_TIMEOUT_S = 120
 _AGENT_TIMEOUT_S = 15
+_MAX_NOTES = 10
 
 
 def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
@@ -33,43 +36,63 @@ def to_own_streams(_: AllocationView, stream: Stream, data: bytes) -> None:
 class JobOutput:
     """Passes each byte of a job's output to the sink once. If some is unavailable, it notes that and reads the rest.
 
-    Without a sink, it only follows the job's state. Without `replicas`, it reads all of them.
+    An array stands for all its jobs. Without a sink, it only follows the job's state. Without `replicas`, it reads all
+    of them. `tail` leaves out all but the last lines that each replica has written to each stream so far.
     """
 
-    def __init__(self, client: Client, job: str, sink: Sink | None, replicas: Collection[int] = ()) -> None:
-        self._client = client
-        self._job = job
-        self._sink = sink
-        self._replicas = replicas
-        self._offsets: Counter[tuple[int, Stream]] = Counter()
-        self._finished: set[int] = set()
-        self._unreachable_since: dict[int, float] = {}
-        self._simulated: dict[str, bool] = {}
+    def __init__(
+        self,
+        client: Client,
+        job: str,
+        sink: Sink | None,
+        replicas: Collection[int] = (),
+        *,
+        all_runs: bool = False,
+        marks: bool = False,
+        tail: int | None = None,
+    ) -> None:
+        self._client, self._job, self._has_sink, self._tail = client, job, sink is not None, tail
+        self._marks = Marks(sink) if sink and marks else None
+        sink = self._marks or sink or to_own_streams
+        self._attempts = Attempts(client, job, replicas, all_runs)
+        self._logs = NodeLogs(client, sink)
+        self._files = Files(client, self._attempts, sink, tail)
+        self._is_following = False
+        self._unread: dict[int, None] = {}  # In the order of their turns.
+        self._uncut: defaultdict[tuple[str, int], list[AllocationView]] = defaultdict(list)  # Still to get `tail`.
+        self._is_simulated: dict[str, bool | None] = {}  # None for a node that has been deleted.
+        self._silent_since: dict[str, float] = {}
+        self._read_from_files: set[str] = set()
+        self._notes = 0
 
     async def so_far(self) -> None:
         """Read the output so far. If an agent does not answer, read the rest and then raise UnavailableError."""
-        job, attempts = await self._fetch_job()
-        if not attempts:
+        job = await self._begin()
+        if not self._attempts.known:
             reason = tables.short_reason(job)
             note(f"job {job.name} has not run{f': {reason}' if reason else ''}", *tables.explain_hint([job]))
-        silent: dict[str, None] = {}
-        for attempt in attempts:
-            try:
-                while attempt.node not in silent and await self._read(attempt) >= _CHUNKS_PER_TURN:
-                    pass
-            except UnavailableError:
-                silent[attempt.node] = None
-        if silent:
-            raise UnavailableError(f"no connection to the agent of {', '.join(silent)}, which keeps the output")
+        missing: dict[str, AllocationView] = {}
+        unread = (self._attempts.known[it] for it in list(self._unread))
+        while turn := list(islice(unread, _ATTEMPTS_PER_TURN)):
+            await self._prepare(turn)
+            for attempt in turn:
+                try:
+                    await self._read_all(attempt)
+                except UnavailableError:
+                    missing.setdefault(attempt.node, attempt)
+                self._finish(attempt)
+        if missing:
+            raise UnavailableError("\n".join(map(self._why_missing, islice(missing.values(), _MAX_NOTES))))
 
     async def follow(self, watch: Watcher | None = None) -> LiveJobView:
         """Read output until the job has ended, and return the job. It waits through a restart of the cluster."""
-        poll_s, lost_at = _MIN_POLL_S, None
+        self._is_following = True
+        poll_s, lost_at, job = _MIN_POLL_S, None, None
         while True:
             try:
-                job, attempts = await self._fetch_job()
+                job = await (self._refresh() if job else self._begin())
                 lost_at = None
-                chunks = sum([await self._read_if_reachable(attempt) for attempt in attempts])
+                chunks = await self._take_turns()
             except UnavailableError as error:
                 if lost_at is None:
                     lost_at = time.monotonic()
@@ -78,63 +101,120 @@ class JobOutput:
                     raise UnavailableError(f"{error}\njob {self._job} may still be running") from None
                 continue
             if watch:
-                watch(job, attempts)
-            if job.ended_at and self._finished.issuperset(attempt.id for attempt in attempts):
+                watch(job, list(self._attempts.known.values()))
+            if job.ended_at and not self._unread:
                 return job
             poll_s = _MIN_POLL_S if chunks else min(1.2 * poll_s, _MAX_POLL_S)
-            await asyncio.sleep(poll_s if chunks < _CHUNKS_PER_TURN else 0)
+            await asyncio.sleep(poll_s if chunks < CHUNKS_PER_TURN else 0)
 
-    async def _fetch_job(self) -> tuple[LiveJobView, list[AllocationView]]:
-        """The job is read first, so that once it has ended the attempts are all there."""
-        job = await self._client.job(self._job)
-        if (last := max(self._replicas, default=0)) >= job.replicas:
-            raise BadInputError(f"job {job.name!r} has no replica {last}; its last is {job.replicas - 1}")
-        attempts = [
-            attempt
-            for attempt in await self._client.history(job=self._job, current=True)
-            if (not self._replicas or attempt.replica in self._replicas)
-            and attempt.state != "reserved"
-            and attempt.outcome != "released"
-        ]
-        if self._sink and (new := {attempt.node for attempt in attempts}.difference(self._simulated)):
-            simulated = {node.name for node in await self._client.nodes() if node.simulated}
-            if new & simulated and not any(self._simulated.values()):
-                note(f"node {min(new & simulated)} is simulated: it runs no command and keeps no output")
-            self._simulated |= {name: name in simulated for name in new}
-        return job, attempts
+    async def _begin(self) -> LiveJobView:
+        """A file is chosen before anything is read, since it cannot be once some of what it has was shown."""
+        job = await self._refresh()
+        attempts = [self._attempts.known[it] for it in self._unread]
+        for attempt in attempts if self._tail is not None else ():
+            self._uncut[lineage(attempt)].append(attempt)
+        if len(past := [it for it in attempts if it.state == "ended" or not self._is_following]) > 1:
+            await self._logs.probe(past)
+        for attempt in past:
+            if attempt.node in self._logs.silent:
+                await self._choose_file(attempt)
+        return job
 
-    async def _read_if_reachable(self, attempt: AllocationView) -> int:
+    async def _refresh(self) -> LiveJobView:
+        job, new = await self._attempts.refresh()
+        if self._marks:
+            self._marks.learn(job, new)
+        self._unread |= dict.fromkeys(it.id for it in new if self._has_sink)
+        await self._learn_nodes({self._attempts.known[it].node for it in self._unread}.difference(self._is_simulated))
+        self._unread = {it: None for it in self._unread if not self._is_simulated[self._attempts.known[it].node]}
+        self._logs.silent = {node for node, is_simulated in self._is_simulated.items() if is_simulated is None}
+        return job
+
+    async def _learn_nodes(self, names: set[str]) -> None:
+        if names:
+            nodes = {node.name: node.simulated for node in await self._client.nodes()}
+            if (simulated := list(filter(nodes.get, names))) and not any(self._is_simulated.values()):
+                note(f"node {min(simulated)} is simulated: it runs no command and keeps no output")
+            self._is_simulated |= {name: nodes.get(name) for name in names}
+
+    async def _take_turns(self) -> int:
+        """Read all the attempts that have ended, and the next few of the others. Returns the number of chunks."""
+        unread = [self._attempts.known[it] for it in self._unread]
+        due = [it for it in unread if it.state == "ended"]
+        due += islice((it for it in unread if it.state != "ended"), _ATTEMPTS_PER_TURN)
+        chunks = 0
+        for at in range(0, len(due), _ATTEMPTS_PER_TURN):
+            await self._prepare(turn := due[at : at + _ATTEMPTS_PER_TURN])
+            for attempt in turn:
+                chunks += await self._take_turn(attempt)
+        return chunks
+
+    async def _take_turn(self, attempt: AllocationView) -> int:
+        self._unread[attempt.id] = self._unread.pop(attempt.id)
         try:
-            return await self._read(attempt)
+            chunks = await (self._read_all if attempt.state == "ended" else self._read)(attempt)
         except UnavailableError:
             if attempt.state == "ended":
-                since = self._unreachable_since.setdefault(attempt.id, time.monotonic())
-                if time.monotonic() - since > _AGENT_TIMEOUT_S:
-                    note(f"output of replica {attempt.replica} is missing: the agent of {attempt.node} does not answer")
-                    self._finished.add(attempt.id)
+                silent_s = time.monotonic() - self._silent_since.setdefault(attempt.node, time.monotonic())
+                if silent_s > _AGENT_TIMEOUT_S or self._is_simulated[attempt.node] is None:
+                    self._note(f"output of {self._name(attempt)} is missing: {self._why_missing(attempt)}")
+                    self._finish(attempt)
             return 0
+        self._silent_since.pop(attempt.node, None)
+        if attempt.state == "ended":
+            self._finish(attempt)
+        return chunks
+
+    async def _prepare(self, turn: Sequence[AllocationView]) -> None:
+        turn = [it for it in turn if it.id not in self._files.chosen]
+        if self._tail is not None:
+            replicas = [attempts for it in turn if (attempts := self._uncut.pop(lineage(it), None))]
+            await asyncio.gather(*(self._logs.keep_last(self._tail, attempts) for attempts in replicas))
+        await self._logs.fetch_ahead(turn)
+
+    async def _read_all(self, attempt: AllocationView) -> int:
+        while (chunks := await self._read(attempt)) >= CHUNKS_PER_TURN:
+            pass
+        return chunks
 
     async def _read(self, attempt: AllocationView) -> int:
-        """Read a limited number of chunks, so that one replica cannot delay the others. Returns how many."""
-        if not self._sink or self._simulated[attempt.node]:
-            self._finished.add(attempt.id)
-        if attempt.id in self._finished:
-            return 0
-        most = max([await self._read_stream(attempt, stream) for stream in get_args(Stream)])
-        if most < _CHUNKS_PER_TURN and attempt.state == "ended":
-            self._finished.add(attempt.id)
-        return most
+        """Returns the number of chunks. Raises UnavailableError."""
+        if attempt.id not in self._files.chosen:
+            try:
+                # Lines that are written while the tail is being shown are not a part of it.
+                stops_at_tail = self._tail is not None and not self._is_following
+                return await self._logs.read(attempt, 1 if stops_at_tail else CHUNKS_PER_TURN)
+            except NotKeptError:
+                if not await self._choose_file(attempt):
+                    whose = self._name(attempt) + self._files.whereabouts(attempt)
+                    self._note(f"node {attempt.node} no longer keeps the output of {whose}")
+                    return 0
+            except UnavailableError:
+                if (self._is_following and attempt.state != "ended") or not await self._choose_file(attempt):
+                    raise
+        self._files.show(attempt)
+        return 0
 
-    async def _read_stream(self, attempt: AllocationView, stream: Stream) -> int:
-        assert self._sink
-        for chunks in range(_CHUNKS_PER_TURN):
-            chunk = await self._client.logs(attempt, stream, self._offsets[attempt.id, stream])
-            if chunk.skipped:
-                note(f"{show(DISK, chunk.skipped)} bytes of replica {attempt.replica}'s {stream} are no longer kept")
-            self._offsets[attempt.id, stream] += chunk.skipped + len(chunk.data)
-            if not chunk.data:
-                if not chunk.complete and attempt.outcome in ("succeeded", "failed") and stream == "stdout":
-                    note(f"node {attempt.node} no longer keeps the output of replica {attempt.replica}")
-                return chunks
-            self._sink(attempt, stream, chunk.data)
-        return _CHUNKS_PER_TURN
+    async def _choose_file(self, attempt: AllocationView) -> bool:
+        path = await self._files.choose(attempt, self._logs.shown, only_ended=self._is_following)
+        if path and attempt.node not in self._read_from_files:
+            self._read_from_files.add(attempt.node)
+            self._note(f"node {attempt.node} cannot give its output, so that is read from {path}")
+        return bool(path)
+
+    def _finish(self, attempt: AllocationView) -> None:
+        del self._unread[attempt.id]
+        self._logs.forget(attempt)
+
+    def _why_missing(self, attempt: AllocationView) -> str:
+        if self._is_simulated[attempt.node] is None:
+            return f"node {attempt.node}, which kept the output, was deleted{self._files.whereabouts(attempt)}"
+        return f"no connection to the agent of {attempt.node}, which keeps the output{self._files.whereabouts(attempt)}"
+
+    def _name(self, attempt: AllocationView) -> str:
+        return f"replica {attempt.replica}" + (f" of {attempt.job}" if attempt.job != self._job else "")
+
+    def _note(self, text: str) -> None:
+        self._notes += 1
+        if self._notes <= _MAX_NOTES + 1:
+            note(text if self._notes <= _MAX_NOTES else "further notes of this kind are left out")

@@ -21,14 +21,15 @@ _QUERIES = (
     *_CHECKUPS,
 )
 _JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.ENTER, subjects.logs("*")
+_JOB_READS = (subjects.OUTPUT_FILES,)
 _NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
 _CREDENTIAL_REQUESTS = credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST
 _AGENT_REQUESTS = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC, *_CHECKUPS
 _PROPOSER_REQUESTS = LogAddress.ASK_HEADS, LogAddress.FETCH, LogAddress.LEASE, LogAddress.PROPOSE
 _LOG = LogAddress.HEADS, f"{LogAddress.ENTRIES}.*"
 _REQUESTS: dict[Role, tuple[str, ...]] = {
-    "admin": (*_QUERIES, *_JOB_REQUESTS, *_NODE_COMMANDS, *_CREDENTIAL_REQUESTS),
-    "submitter": (*_QUERIES, *_JOB_REQUESTS),
+    "admin": (*_QUERIES, *_JOB_READS, *_JOB_REQUESTS, *_NODE_COMMANDS, *_CREDENTIAL_REQUESTS),
+    "submitter": (*_QUERIES, *_JOB_READS, *_JOB_REQUESTS),
     "viewer": _QUERIES,
     "agent": _AGENT_REQUESTS,
     "simulator": _AGENT_REQUESTS,

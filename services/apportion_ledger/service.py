@@ -61,6 +61,7 @@ async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock
     await bus.serve_as(subjects.SNAPSHOT, snapshots.take)
     doorkeeper = Doorkeeper(bus, core.commit_loop, core.ledger, tables, queries.jobs, clock)
     await bus.serve_as(subjects.ENTER, doorkeeper.enter)
+    await bus.serve_as(subjects.OUTPUT_FILES, relay.output_files)
     await bus.serve(subjects.EVENTS, relay.events)
     await bus.serve_as(subjects.logs("*"), relay.logs, plain=False)
 

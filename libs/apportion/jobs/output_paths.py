@@ -30,8 +30,10 @@ def check_path(path: str) -> str:
     for found in _PATTERN.finditer(path):
         if found[0] != "%%" and found[2] not in _FIELDS:
             raise ValueError(f"unknown pattern {found[0][:20]!r}; {_KNOWN}")
-        if len(found[1]) > 2 or int(found[1] or 0) > _MAX_WIDTH:
+        if len(found[1]) > 3 or int(found[1] or 0) > _MAX_WIDTH:
             raise ValueError(f"{found[0][:20]!r} pads to more than {_MAX_WIDTH} digits")
+    if not path:
+        raise ValueError("is blank; leave it out for no file")
     if path.startswith("~"):
         raise ValueError("'~' is not expanded; write the full path, in which %u stands for the user")
     if posixpath.basename(path) in ("", ".", ".."):

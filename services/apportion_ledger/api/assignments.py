@@ -10,7 +10,7 @@ from apportion.cluster import OnDisconnect
 from apportion.durations import parse_duration
 from apportion_engine import Allocation, translate
 from apportion_ledger.api.agent_features import refusals
-from apportion_ledger.api.output_files import output_files
+from apportion_ledger.api.output_files import Paths, output_files
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.storage.store import Rendezvous, Store, StoredSpec
@@ -26,13 +26,12 @@ class AgentTooOldError(Exception):
         self.ends = ends
 
 
-class _Program(msgspec.Struct, rename="camel"):
+class _Program(Paths, msgspec.Struct, rename="camel"):
     """The part of a job's spec that only its agent needs. Whom it runs as is never read from there."""
 
     command: list[str] = []
     image: str | None = None
     env: dict[str, str] = {}
-    workdir: str | None = None
     burst_cpu: float | str = 0
     duration: str | None = None
     exit_code: int = 0
@@ -41,8 +40,6 @@ class _Program(msgspec.Struct, rename="camel"):
     ports: list[str] = []
     stdin: bool = False
     tty: bool = False
-    output: str | None = None
-    error_output: str | None = None
 
 
 _decode_program = msgspec.json.Decoder(_Program).decode

@@ -1,18 +1,33 @@
 """The files to which an attempt's output is written, for its agent and for those who may read that output."""
 
-from typing import Protocol
+from collections.abc import Sequence
+
+import msgspec
 
 from apportion.jobs.output_paths import PathValues, patterns_in, resolve
+from apportion.messages import OutputFiles
 from apportion_ledger.machine.rows import AllocationRow
+from apportion_ledger.reads.tables import TableReader
 from apportion_protocol.node_messages import ArrayPlace, OutputFile
 
+_LOOK_UP = """
+    SELECT to_json(a), json_build_object(
+        'output', spec -> 'output', 'errorOutput', spec -> 'errorOutput', 'workdir', spec -> 'workdir'
+    )
+    FROM allocations a JOIN jobs ON jobs.id = job_id
+    WHERE a.id = ANY($1) AND coalesce(spec ->> 'output', spec ->> 'errorOutput') IS NOT NULL ORDER BY a.id
+"""
 
-class Paths(Protocol):
-    """The fields of a job's spec."""
 
-    output: str | None
-    error_output: str | None
-    workdir: str | None
+class Paths(msgspec.Struct, rename="camel"):
+    """These fields of a job's spec."""
+
+    output: str | None = None
+    error_output: str | None = None
+    workdir: str | None = None
+
+
+_decode_row, _decode_paths = msgspec.json.Decoder(AllocationRow).decode, msgspec.json.Decoder(Paths).decode
 
 
 def output_files(spec: Paths, row: AllocationRow, replicas: int, array: ArrayPlace | None) -> list[OutputFile]:
@@ -26,3 +41,12 @@ def output_files(spec: Paths, row: AllocationRow, replicas: int, array: ArrayPla
             is_shared = (replicas > 1 and "r" not in letters) or bool(array and letters.isdisjoint("jai"))
             files.setdefault(path, OutputFile(path, [], is_shared)).streams.append(stream)
     return list(files.values())
+
+
+async def look_up(tables: TableReader, allocations: Sequence[int]) -> list[tuple[AllocationRow, OutputFiles]]:
+    found = []
+    for allocation, paths in await tables.fetch(_LOOK_UP, allocations):
+        row = _decode_row(allocation)
+        by_stream = {each: it.path for it in output_files(_decode_paths(paths), row, 1, None) for each in it.streams}
+        found.append((row, OutputFiles(allocation=row.id, stdout=by_stream.get("stdout"), stderr=by_stream["stderr"])))
+    return found

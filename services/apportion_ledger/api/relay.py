@@ -12,8 +12,9 @@ from apportion import subjects
 from apportion.callers import Caller
 from apportion.errors import NotFoundError, UnavailableError
 from apportion.events import JobEvent
-from apportion.messages import EventsPage, EventsQuery, LogsQuery
+from apportion.messages import EventsPage, EventsQuery, LogsQuery, OutputFiles, OutputFilesQuery, Page
 from apportion.wire.transport import cancellable, round_trip
+from apportion_ledger.api import output_files
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.reads.tables import TableReader
@@ -48,6 +49,15 @@ class Relay:
         except TimeoutError:
             raise UnavailableError(f"no connection: no answer from the agent of {node} within {_TIMEOUT_S} s") from None
         return reply.data
+
+    async def output_files(self, caller: Caller, query: OutputFilesQuery) -> Page[OutputFiles]:
+        """Allocations without files are left out, as are those of deleted jobs."""
+        found = await output_files.look_up(self._tables, query.allocations)
+        queues = {row.queue for row, _ in found}
+        lineages = await self._commit_loop.read(lambda: {it: list(self._catalog.lineage(it)) for it in queues})
+        for row, _ in found:
+            caller.require_job(row.user_name, lineages[row.queue], f"read the logs of job {row.job!r}")
+        return Page(items=[files for _, files in found])
 
     async def events(self, query: EventsQuery) -> EventsPage:
         """Read one by one. Callers poll, so a consumer for each page would pile up: the ledger may not delete them."""

@@ -18,7 +18,8 @@ from apportion.model import build
 from apportion.wire.connection import caller_of
 from apportion_cli import here
 from apportion_cli.commands.completion import QUEUE
-from apportion_cli.commands.options import ask, key_values, output_option, report, resources_of, with_client
+from apportion_cli.commands.jobs.output_options import output_options
+from apportion_cli.commands.options import ask, key_values, report, resources_of, with_client
 from apportion_cli.foreground import run_in_foreground
 from apportion_cli.interactive import own_terminal
 from apportion_cli.interactive.attached import run_attached
@@ -90,7 +91,7 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.option("--stdin", "-i", is_flag=True, help="Pass standard input to the job.")
 @click.option("--tty", "-t", is_flag=True, help="Give the job a terminal. With -it, that makes a shell work.")
 @click.option("--detach", "-d", is_flag=True, help="Print the job's name and leave it running.")
-@output_option
+@output_options
 @click.argument("command", metavar="-- COMMAND...", nargs=-1)
 def run(
     command: tuple[str, ...],
