@@ -7,6 +7,7 @@ with Client.connect() as client:
 
 import atexit
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from apportion.client import Client as _Async
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     def _loop(
         method: Callable[Concatenate[_Async, _P], AsyncIterator[_T]],
     ) -> Callable[Concatenate[Any, _P], Generator[_T, None, None]]: ...
+
+    def _block(
+        method: Callable[Concatenate[_Async, _P], AbstractAsyncContextManager[_T]],
+    ) -> Callable[Concatenate[Any, _P], AbstractContextManager[_T]]: ...
 
 
 class Client(Proxy):
@@ -59,3 +64,4 @@ class Client(Proxy):
         cordon, uncordon, drain = _call(_Async.cordon), _call(_Async.uncordon), _call(_Async.drain)
         delete_nodes, snapshot = _call(_Async.delete_nodes), _call(_Async.snapshot)
         logs, events = _call(_Async.logs), _loop(_Async.events)
+        exec, forward = _call(_Async.exec), _block(_Async.forward)

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -11,6 +13,7 @@ from apportion.blocking import Client
 from apportion.cluster import Job
 from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from tests.support.paths import ROOT
+from tests.support.waiting import wait_until
 
 EXAMPLE = ROOT / "infra" / "examples" / "submit.py"
 
@@ -39,6 +42,22 @@ async def test_it_works_in_a_running_loop_as_in_a_notebook(cluster, submitter, i
     with pytest.raises(UnavailableError, match="has been closed"):
         client.jobs()
     assert "apportion-client" not in [it.name for it in threading.enumerate()]
+
+
+def test_it_enters_a_job_and_forwards_a_port_between_its_calls(submitter):
+    serve = f"echo page > page; exec {sys.executable} -u -m http.server --bind 127.0.0.1 $APPORTION_PORT_WEB"
+    with Client.connect(submitter) as client:
+        client.submit(Job(name="serves", queue="q", ports=["web"], command=["sh", "-c", serve]))
+        wait_until(lambda: client.job("serves").state == "running" and client.logs("serves").data)
+        assert client.exec("serves", ["cat"], stdin=b"in")[:2] == (0, b"in")
+        with client.enter("serves", ["cat"], stdin=True) as process:
+            process.write(b"typed")
+            process.close_stdin()
+            assert (list(process), process.exit_code) == ([("stdout", b"typed")], 0)
+        with client.forward("serves", "web") as port, closing(HTTPConnection("127.0.0.1", port)) as browser:
+            browser.request("GET", "/page")
+            assert browser.getresponse().read() == b"page\n"
+        client.cancel("serves")
 
 
 def test_a_bad_address_raises_at_once_and_leaves_no_thread():
