@@ -19,6 +19,7 @@ Private:
     resources.py     the `resources` mappings of jobs, nodes and queues
     mistakes/        warnings for input that is legal, but surely a mistake
     jobs/            arrays, and jobs that wait for others
+    slurm/           turning a batch script into a job
     queues/          checking the queue tree, and what a queue asks of the jobs that are submitted to it
     reservations.py  checking reservations
     documents.py     strict YAML and JSON readers

@@ -44,6 +44,8 @@ from apportion.messages import (
     Query,
     Receipt,
     Result,
+    Script,
+    ScriptJob,
     SnapshotQuery,
     Stream,
     Submit,
@@ -54,6 +56,7 @@ from apportion.messages import (
 )
 from apportion.model import In, build
 from apportion.reservations import Coverage
+from apportion.slurm.submitting import submit_anew
 from apportion.subjects import Subject
 from apportion.views import AllocationView, JobState, JobView, LiveJobView, NodeView, QueueView, ReservationView
 from apportion.wire import streams, transport
@@ -114,6 +117,13 @@ class Client:
 
     async def submit(self, jobs: Iterable[Job]) -> Receipt:
         return await self._ask(subjects.SUBMIT, build(Submit, key=_new_key(), jobs=_listed(jobs)))
+
+    async def submit_script(self, script: Script, *, dry_run: bool = False) -> ScriptJob:
+        """Submit a batch script as `sbatch` would, and return its job. A name that is taken gets a suffix."""
+        if not isinstance(script, Script):
+            raise BadInputError(f"expected a Script (got {type(script).__name__}); make one with Script(text=...)")
+        read = await self._ask(subjects.SCRIPT_JOB, script)
+        return await submit_anew(read, lambda job: self.apply(Cluster(jobs=[job]), dry_run=dry_run), self.jobs)
 
     async def cancel(self, jobs: Iterable[str]) -> Receipt:
         return await self._ask(subjects.CANCEL, build(Cancel, key=_new_key(), jobs=_names("job", jobs)))

@@ -48,6 +48,7 @@ from apportion.model import (
     LabelKey,
     Name,
     OrBlank,
+    ScriptText,
     ShortText,
     Text,
     Tidy,
@@ -486,6 +487,10 @@ class Job(Input):
     )
     stdin: bool = Field(default=False, description="Its input and output are those of a client, as with `run -i`.")
     tty: bool = Field(default=False, description="It has a terminal, to which a client attaches, as with `run -t`.")
+    script: OrBlank[ScriptText] = Field(
+        default=None,
+        description="The text of a batch script, which runs once, on replica 0. `command` is its name and arguments.",
+    )
 
     @property
     def minimum(self) -> int:
@@ -532,6 +537,10 @@ class Job(Input):
                 )
             if self.output or self.error_output:
                 raise ValueError("an interactive job's output goes to its client, so it cannot go to a file")
+        if self.script and (not self.command or self.image or self.minimum < self.replicas):
+            raise ValueError("a script needs its name as the command, such as [train.sh], and no image or minReplicas")
+        if self.script and self.replicas > 1 and not self.restart_all:
+            raise ValueError("a script on several replicas needs restartAll, since it starts its tasks on all of them")
         if self.time_limit == timedelta(0):
             raise ValueError("a timeLimit of 0 would stop the job at once; leave it out for no limit")
         if self.checkpoint_every == timedelta(0):
@@ -595,7 +604,7 @@ class Cluster(Input):
 
 def require_small(job: Job) -> None:
     """Limit the size of a new job. `Job` itself does not, so that larger ones from earlier releases still load."""
-    size = sum(len(text.encode()) for text in (*job.command, *job.env, *job.env.values()))
+    size = sum(len(text.encode()) for text in (*job.command, job.script or "", *job.env, *job.env.values()))
     if size > MAX_COMMAND_BYTES:
         raise BadInputError(
             f"job {job.name!r}: its command and env are larger than {MAX_COMMAND_BYTES >> 20} MiB together; "

@@ -6,11 +6,11 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json, to_json
 
-from apportion.cluster import Job, Node, Queue, Reservation, Shard, require_unique
+from apportion.cluster import Environment, Job, Node, Queue, Reservation, Shard, require_unique
 from apportion.durations import parse_date, write_time
 from apportion.events import JobEvent
 from apportion.jobs.ports import PortName
-from apportion.model import NUMERIC, Input, Name, Output, ShortText, Text, Tidy, any_case
+from apportion.model import NUMERIC, FullPath, Input, Name, Output, ScriptText, ShortText, Text, Tidy, any_case, at_most
 from apportion.views import JobState, UsageView
 
 T = TypeVar("T")
@@ -217,6 +217,27 @@ class SnapshotQuery(Query):
     hide_env: bool = False
     warnings: bool = False
     users: bool = False
+
+
+class Script(Query):
+    """A batch script for Slurm, as `sbatch OPTIONS FILE ARGUMENTS` would get it in `workdir`, with the variables `env`.
+
+    `file` is only its name, for messages and as the default name of the job.
+    """
+
+    text: ScriptText
+    file: Annotated[ShortText, Field(min_length=1)] = "script"
+    arguments: Annotated[Many[Text], at_most(9999)] = Field(default_factory=list)
+    options: Annotated[Many[Text], at_most(1000)] = Field(default_factory=list)
+    workdir: FullPath | None = None
+    env: Environment = Field(default_factory=dict)
+
+
+class ScriptJob(Output):
+    """The job that a script stands for. `warnings` name the options that it does not honour."""
+
+    job: Job
+    warnings: list[str] = Field(default_factory=list)
 
 
 class Page(Output, Generic[T]):

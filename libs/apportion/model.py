@@ -39,6 +39,7 @@ _PATTERN_HINTS = {
     _NO_NUL: "the NUL character is not allowed",
 }
 _MAX_PROBLEMS_SHOWN = 10
+MAX_SCRIPT_CHARACTERS = 1_000_000
 
 AS_WRITTEN = "as written"
 """The context of a dump that goes to the ledger, which must see a doubtful value as it was written to warn of it."""
@@ -50,6 +51,7 @@ Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, p
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]
+ScriptText = Annotated[str, StringConstraints(max_length=MAX_SCRIPT_CHARACTERS, pattern=_NO_NUL)]
 Variable = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_VARIABLE)]
 Image = Annotated[str, StringConstraints(strip_whitespace=True, max_length=1000, pattern=_IMAGE)]
 Address = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_ADDRESS)]
@@ -171,7 +173,8 @@ def describe(error: ValidationError, name_place: Callable[[Place], str] = dotted
 def _cause(problem: ErrorDetails) -> str:
     context, given = problem.get("ctx", {}), problem["input"]
     is_long = isinstance(given, Mapping | Sequence) and not isinstance(given, str)
-    may_be_secret = not {"env", "webhook"}.isdisjoint(problem["loc"])  # These messages reach events and logs.
+    # These messages reach events and logs.
+    may_be_secret = not {"env", "webhook", "script", "text"}.isdisjoint(problem["loc"])
     got = "" if is_long or may_be_secret else f" (got {given!r:.60})"
     match problem["type"]:
         case "value_error":

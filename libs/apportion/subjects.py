@@ -27,6 +27,8 @@ from apportion.messages import (
     Page,
     Query,
     Receipt,
+    Script,
+    ScriptJob,
     SnapshotQuery,
     Submit,
     Uncordon,
@@ -120,6 +122,7 @@ OUTPUT_FILES = Subject(
     Page[OutputFiles],
     "Lists the files to which allocations write their output, as one page.",
 )
+SCRIPT_JOB = Subject(f"{PREFIX}.get.script-job", Script, ScriptJob, "Turns a batch script into a job to submit.")
 logs = Subject(f"{PREFIX}.logs.{{node}}", LogsQuery, LogsReply, "Reads the next bytes of an allocation's output.")
 
 JOB_EVENTS = Subject(events("{queue}", "{job}"), JobEvent, NoneType, "Reports what happens to jobs.")

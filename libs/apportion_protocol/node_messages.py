@@ -158,6 +158,7 @@ class Report(msgspec.Struct, array_like=True):
     """`lost` is for an attempt that ended through no fault of the job's, which is then requeued.
 
     With the start of a gang's first replica comes the `rendezvous`, as ADDRESS:PORT, at which the others will find it.
+    That of a script starts with a secret, so it is shown to nobody.
     """
 
     allocation: int
@@ -188,6 +189,7 @@ class Feature(StrEnum):
     OUTPUT_FILES = "output-files"
     PORTS = "ports"
     INTERACTIVE = "interactive"
+    SCRIPTS = "scripts"
     NEW_TIME_LIMITS = "new-time-limits"
 
 
@@ -233,6 +235,7 @@ class ProcessSpec(msgspec.Struct, array_like=True, frozen=True):
     ports: list[str] = []
     stdin: bool = False
     tty: bool = False
+    script: str | None = None  # Only replica 0 runs it, so it is empty for the others.
 
 
 class ArrayPlace(msgspec.Struct, array_like=True, frozen=True):

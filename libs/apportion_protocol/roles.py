@@ -18,6 +18,7 @@ _QUERIES = (
     *(subjects.JOBS, subjects.QUEUES, subjects.NODES, subjects.HISTORY, subjects.SNAPSHOT),
     *(subjects.EVENTS, subjects.ACTIONS, subjects.RESERVATIONS, subjects.USAGE, internal.ATTEMPTS),
     *(LogAddress.ASK_HEADS, LogAddress.FETCH, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION),
+    subjects.SCRIPT_JOB,
     *_CHECKUPS,
 )
 _JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.ENTER, subjects.logs("*")

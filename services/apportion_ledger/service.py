@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 from importlib.resources import files
 
 from apportion import subjects
@@ -12,6 +13,7 @@ from apportion_ledger.api.entrance import Doorkeeper
 from apportion_ledger.api.inbox import Inbox
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.relay import Relay
+from apportion_ledger.api.scripts import job_of_script
 from apportion_ledger.api.snapshots import Snapshots
 from apportion_ledger.core import Core, Options
 from apportion_ledger.events.outbox import Outbox
@@ -62,6 +64,7 @@ async def _serve_queries(bus: Bus, core: Core, tables: TableReader, clock: Clock
     doorkeeper = Doorkeeper(bus, core.commit_loop, core.ledger, tables, queries.jobs, clock)
     await bus.serve_as(subjects.ENTER, doorkeeper.enter)
     await bus.serve_as(subjects.OUTPUT_FILES, relay.output_files)
+    await bus.serve_as(subjects.SCRIPT_JOB, partial(job_of_script, core.query_reader))
     await bus.serve(subjects.EVENTS, relay.events)
     await bus.serve_as(subjects.logs("*"), relay.logs, plain=False)
 

@@ -11,6 +11,7 @@ from apportion.mistakes.offered import Offered
 from apportion.mistakes.resources import in_bytes, in_millicores, lacks_unit, not_offered, standard_name, wrong_name
 from apportion.mistakes.spelling import misspelling_of
 from apportion.resources import Bounds
+from apportion.slurm.directives import has_directives
 
 _SHORT_FOR_A_TIME_LIMIT = timedelta(minutes=10)
 _SHORT_FOR_A_CHECKPOINT = timedelta(minutes=1)
@@ -30,8 +31,10 @@ def in_job(job: Job) -> Iterator[str]:
         yield "burstCpu has no effect on dedicated cores; did you mean to add cpuMode: shared?"
     elif job.burst_cpu and (cause := in_bytes(CPU, job.burst_cpu.value)):
         yield f"burstCpu {cause}"
+    if job.script and "SLURM_JOB_NAME" not in job.env and has_directives(job.script):
+        yield "the #SBATCH lines of its script are not read here; `apportion submit` turns them into a job's fields"
     # It does not quote the command, which may hold a secret.
-    if job.command and _has_arguments(job.command[0].strip()):
+    if job.command and not job.script and _has_arguments(job.command[0].strip()):
         yield "its program's name has spaces, and no shell splits it; give each argument by itself, or use sh -c"
 
 

@@ -4,11 +4,11 @@ import re
 from datetime import datetime
 from functools import lru_cache
 
+from apportion.slurm import values
 from apportion_simulator.traces.trace import MAX_SECONDS, Size
 
 _NO_VALUE = frozenset(("", "unknown", "none", "n/a", "unlimited", "partition_limit", "invalid"))
 _LENGTH = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d\d?)(?:\.\d+)?", re.ASCII)
-_AMOUNT = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)([KMGTP]?)", re.ASCII | re.IGNORECASE)
 _TYPED_GPU = "gres/gpu:"
 
 
@@ -42,10 +42,9 @@ def _in_range(seconds: float, text: str) -> float:
 
 
 def amount(text: str, bare_unit: str = "") -> int:
-    """Slurm's multiples are powers of 1,024, also in a count of CPUs or nodes."""
-    if not (found := _AMOUNT.fullmatch(text)):
+    if (found := values.amount(text, bare_unit)) is None:
         raise ValueError(f"where {text[:40]!r} is no amount")
-    return int(float(found[1]) * 1024 ** " KMGTP".index((found[2] or bare_unit or " ").upper()))
+    return found
 
 
 def requested_memory(text: str, cpus: int, nodes: int) -> int:

@@ -14,7 +14,7 @@ from apportion.jobs.output_marks import file_mark
 from apportion.jobs.ports import port_variable
 from apportion.messages import DEFAULT_TERM
 from apportion.resources import DEFAULT_REQUESTS
-from apportion_agent.drivers import containers
+from apportion_agent.drivers import containers, scripts
 from apportion_agent.drivers.accounts import Account, Accounts
 from apportion_agent.drivers.attempt import ATTEMPT_VARIABLE, Attempt, shim_program, time_limit_of
 from apportion_agent.drivers.cores import Cores
@@ -100,11 +100,14 @@ class SpecBuilder:
             return self._in_container(spec, attempt, launch, account, limits, process.image)
         home = account.home or scratch
         env = {**account.environment(), "HOME": home}
-        return spec._replace(
+        spec = spec._replace(
             env=env | self._environment(spec, attempt, launch, scratch, self._gpu_names(spec)),
             cgroups=machine.cgroups.layout(f"apportion-{attempt.unique_id}", limits),
             users=account.entries(account.ids, home) if account.ids and not account.is_listed else (),
         )
+        if process.script is None:
+            return spec
+        return scripts.with_script(spec, launch, process, machine.node.name, self._address, self._gpu_names(spec))
 
     def _in_container(
         self, spec: Spec, attempt: Attempt, launch: Launch, account: Account, limits: Limits, image: str
@@ -157,6 +160,8 @@ class SpecBuilder:
         if launch.terms and launch.terms.rendezvous:
             return launch.terms.rendezvous, 0
         taken = set(map(port_of, others))
+        if launch.terms and launch.terms.script is not None:
+            return scripts.open_rendezvous(self._address) if launch.replicas > 1 else None, 0
         if launch.replicas > 1:
             return f"{self._address}:{choose_port(taken)}", 0
         with suppress(OSError):
@@ -178,12 +183,13 @@ class SpecBuilder:
     ) -> dict[str, str]:
         """Later entries win, so a job can override the defaults and the node's variables, but not Apportion's."""
         process = launch.terms or ProcessSpec()
+        for_torch = torch_variables(launch, spec.rendezvous) if spec.rendezvous else lone_variables(launch, spec.port)
         return {
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": scratch,
             **({"TERM": DEFAULT_TERM} if spec.tty else {}),
             **({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if launch.gpus else {}),  # CUDA then numbers GPUs as NVML does.
-            **(torch_variables(launch, spec.rendezvous) if spec.rendezvous else lone_variables(launch, spec.port)),
+            **(for_torch if process.script is None else {}),  # A script sets its own, as under Slurm.
             **self._machine.settings.env,
             **process.env,
             VISIBLE_VARIABLE: ",".join(gpus),

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from apportion_agent.shim.files import write
 from apportion_agent.shim.person import UMASK, Person, become
 from apportion_agent.shim.spec import CANNOT_RUN, Spec, StartError
 
@@ -97,6 +98,9 @@ def _set_up(spec: Spec, enter: Callable[[], None], stdin: int | None, outputs: l
         for stream in (*outputs, *([stdin] if stdin else [])) if spec.account else ():
             os.fchown(stream, *spec.account[:2])  # Otherwise the job could not open /dev/stdout.
         become(spec.account)
+        for path, text in spec.files:
+            os.makedirs(os.path.dirname(f"{spec.scratch}/{path}"), exist_ok=True)
+            write(f"{spec.scratch}/{path}", text)
     except OSError as error:
         raise StartError(f"lost 0 its node could not set up its sandbox ({error.strerror})") from None
     return spec, f" as the user {spec.env.get('USER')!s:.60}" if spec.account else ""

@@ -103,6 +103,7 @@ class Spec(NamedTuple):
     tty: bool = False
     unattended_s: float = 60
     enter_command: Sequence[str] = ()  # It runs interactive/enter.py. The shim of an earlier release has no door.
+    files: Sequence[tuple[str, str]] = ()  # Each is a path in the scratch folder, and the text to write there first.
 
     @property
     def private_folder(self) -> str:

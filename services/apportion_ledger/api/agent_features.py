@@ -19,6 +19,7 @@ _NEEDS: dict[Feature, tuple[Callable[[Launch, ProcessSpec], object], str]] = {
     Feature.ARRAYS: (lambda launch, _: launch.array, "tell a job its index in an array"),
     Feature.PORTS: (lambda _, process: process.ports, "give a job ports"),
     Feature.INTERACTIVE: (lambda _, process: process.stdin or process.tty, "run an interactive job"),
+    Feature.SCRIPTS: (lambda _, process: process.script is not None, "run a script"),
     Feature.OUTPUT_FILES: (lambda _, process: process.output_files, "write a job's output to a file"),
 }
 

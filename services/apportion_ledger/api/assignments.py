@@ -123,6 +123,7 @@ def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program,
             stdin=program.stdin,
             tty=program.tty,
             keeps_running=on_disconnect == "keepRunning",
+            script=program.script and ("" if row.replica else program.script),
             output_files=output_files(program, row, launch.replicas, launch.array),
         )
     return launch

@@ -12,7 +12,8 @@ from apportion_protocol.node_messages import ArrayPlace, OutputFile
 
 _LOOK_UP = """
     SELECT to_json(a), json_build_object(
-        'output', spec -> 'output', 'errorOutput', spec -> 'errorOutput', 'workdir', spec -> 'workdir'
+        'output', spec -> 'output', 'errorOutput', spec -> 'errorOutput', 'workdir', spec -> 'workdir',
+        'script', left(spec ->> 'script', 1)
     )
     FROM allocations a JOIN jobs ON jobs.id = job_id
     WHERE a.id = ANY($1) AND coalesce(spec ->> 'output', spec ->> 'errorOutput') IS NOT NULL ORDER BY a.id
@@ -25,13 +26,18 @@ class Paths(msgspec.Struct, rename="camel"):
     output: str | None = None
     error_output: str | None = None
     workdir: str | None = None
+    script: str | None = None
 
 
 _decode_row, _decode_paths = msgspec.json.Decoder(AllocationRow).decode, msgspec.json.Decoder(Paths).decode
 
 
 def output_files(spec: Paths, row: AllocationRow, replicas: int, array: ArrayPlace | None) -> list[OutputFile]:
-    """Both streams go to `output`, unless `errorOutput` names another file."""
+    """Both streams go to `output`, unless `errorOutput` names another file. All of a script's output is replica 0's."""
+    if spec.script:
+        if row.replica:
+            return []
+        replicas = 1
     index, array_id = (array.index, array.id) if array else (0, row.job_id)
     values = PathValues(row.job, index, row.replica, row.job_id, array_id, row.node, row.user_name)
     files: dict[str, OutputFile] = {}

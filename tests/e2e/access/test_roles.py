@@ -29,7 +29,7 @@ MAY_ASK = {
     **dict.fromkeys(
         (subjects.EVENTS, subjects.ACTIONS, internal.EVICTIONS, internal.WINDOW, internal.UTILISATION), PEOPLE
     ),
-    **dict.fromkeys((subjects.RESERVATIONS, subjects.USAGE, internal.ATTEMPTS), PEOPLE),
+    **dict.fromkeys((subjects.RESERVATIONS, subjects.USAGE, subjects.SCRIPT_JOB, internal.ATTEMPTS), PEOPLE),
     **dict.fromkeys((subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE), PEOPLE - {"viewer"}),
     **dict.fromkeys((subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES), frozenset(["admin"])),
     **dict.fromkeys((internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC), ("agent", "simulator")),

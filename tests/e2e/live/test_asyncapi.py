@@ -104,6 +104,8 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
             for subject in (subjects.QUEUES, subjects.NODES, subjects.RESERVATIONS):
                 assert (await ask(subject, {}, caller))["items"]
             assert (await ask(subjects.ACTIONS, {"name": "api.docs"}, caller))["items"]
+            script = {"text": "#!/bin/sh\n#SBATCH -N 2 -p q --mail-type=END\nsrun true", "workdir": "/"}
+            assert (await ask(subjects.SCRIPT_JOB, script, caller))["warnings"]
             assert (await ask(subjects.USAGE, {"by": ["queue", "class"]}, caller))["items"]
             for subject in (subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES):
                 await ask(subject, {"nodes": []}, caller)

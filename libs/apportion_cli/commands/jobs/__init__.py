@@ -1,5 +1,5 @@
 """The commands that a job's owner uses every day."""
 
-from apportion_cli.commands.jobs import changes, interactive, logs, run, wait
+from apportion_cli.commands.jobs import changes, interactive, logs, run, submit, wait
 
-COMMANDS = (*run.COMMANDS, *wait.COMMANDS, *interactive.COMMANDS, *logs.COMMANDS, *changes.COMMANDS)
+COMMANDS = (*run.COMMANDS, *submit.COMMANDS, *wait.COMMANDS, *interactive.COMMANDS, *logs.COMMANDS, *changes.COMMANDS)

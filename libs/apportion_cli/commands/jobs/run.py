@@ -19,6 +19,7 @@ from apportion.wire.connection import caller_of
 from apportion_cli import here
 from apportion_cli.commands.completion import QUEUE
 from apportion_cli.commands.jobs.output_options import output_options
+from apportion_cli.commands.jobs.submit import warn_of_directives
 from apportion_cli.commands.options import ask, key_values, report, resources_of, with_client
 from apportion_cli.foreground import run_in_foreground
 from apportion_cli.interactive import own_terminal
@@ -137,6 +138,7 @@ def run(
         fields["workdir"] = str(Path(fields["workdir"]).absolute())
     elif is_here and command:  # An image's own command needs the image's own folder.
         fields["workdir"] = here.folder()
+    warn_of_directives(command, fields["workdir"])
     if is_here:
         fields["env"] = here.environment(fields["env"], has_image=bool(fields["image"]))
     fields |= own_terminal.Wishes.granted(stdin=fields["stdin"], tty=fields["tty"])._asdict()
