@@ -54,7 +54,7 @@ ARRAYS = {  # Only the order of these is encoded.
     node.ArrayPlace: "name id index count first last",
     node.OutputFile: "path streams is_shared",
     node.ProcessSpec: "cpu pooled burst_cpu memory disk time_limit_ms env workdir image rendezvous is_kept_apart"
-    " resources account keeps_running output_files is_repeat ports stdin tty",
+    " resources account keeps_running output_files is_repeat ports stdin tty script",
     node.Measure: "allocation cpu_ms peak_memory gpu_utilisation",
     audit.Reading: "queue job gpus utilisation",
     audit.MeasuredAttempt: "job queue user gpus age_ms utilisation",
