@@ -3,6 +3,7 @@
 Public, and kept working by later releases:
 
     client.py        the async client
+    blocking.py      the same without asyncio
     cluster.py       shards, queues, nodes, jobs and reservations, as people write them
     clusterfile.py   loading and dumping those as YAML or JSON
     messages.py      the requests and replies of the API
@@ -20,7 +21,7 @@ Private:
     mistakes/        warnings for input that is legal, but surely a mistake
     jobs/            arrays, and jobs that wait for others
     slurm/           turning a batch script into a job
-    queues/          checking the queue tree, and what a queue asks of the jobs that are submitted to it
+    queues/          checking the queue tree, what a queue asks of the jobs that are submitted to it, and its webhook
     reservations.py  checking reservations
     documents.py     strict YAML and JSON readers
     assembly.py      validating documents, and joining them into one cluster

@@ -1,4 +1,4 @@
-"""Which webhooks get a job's event, and how a webhook is kept out of a snapshot."""
+"""Checking a queue's webhook, and keeping it out of a snapshot."""
 
 from collections.abc import Mapping
 from typing import get_args

@@ -25,7 +25,7 @@ from pydantic import BaseModel
 from apportion.model import Input
 from apportion_cli.main import main
 
-MODULES = "client", "cluster", "clusterfile", "messages", "views", "events", "errors"
+MODULES = "client", "blocking", "cluster", "clusterfile", "messages", "views", "events", "errors"
 _PLAIN = str, int, float, bool
 _WORDING = "description", "title", "examples"
 
