@@ -12,6 +12,7 @@ import pytest
 
 from apportion import subjects
 from apportion.callers import as_user
+from apportion.client import Client
 from apportion.errors import BadInputError, ForbiddenError
 from apportion.wire import transport
 from apportion_protocol import log_messages
@@ -58,7 +59,8 @@ def lab(guarded):
     """Ann's job `private` runs, with her secret in its command, its variables and its output."""
     with unix_accounts() as add:
         ann, bob = Person(guarded, add("ann")), Person(guarded, add("bob"))
-        ann.cli("run", "-d", "--name", "private", "--", "sh", "-c", f"echo $$ {ann.secret}; sleep 600; :")
+        line = "run", "-d", "--name", "private", "--output-file", "%j.out"
+        ann.cli(*line, "--", "sh", "-c", f"echo $$ {ann.secret}; sleep 600; :")
         pid = wait_until(lambda: ann.cli("logs", "private").stdout).split()[0]
         [attempt] = guarded.json("history", "--job", "private")
         yield SimpleNamespace(ann=ann, bob=bob, add=add, pid=pid, allocation=attempt["id"])
@@ -111,6 +113,7 @@ async def test_a_raw_client_gives_bob_nothing_of_anns(lab, untouched):
 
         for request in (
             ask(subjects.logs(NODE), allocation=lab.allocation),
+            ask(subjects.OUTPUT_FILES, allocations=[lab.allocation]),
             ask(subjects.CANCEL, jobs=["private"]),
             ask(subjects.DELETE, jobs=["private"]),
             ask(subjects.SUBMIT, jobs=[job | {"user": lab.ann.name}]),
@@ -137,6 +140,13 @@ async def test_nats_lets_bob_use_no_other_user_name(lab, untouched):
         await bob.subscribe(as_user("*", subjects.SUBMIT))
         await settle(bob)
     assert ["permissions violation" in it for it in errors] == [True] * (2 * len(others) + 1)
+
+
+async def test_ann_owns_her_output_file_and_is_told_where_it_is(lab):
+    async with Client.connect(lab.ann.url) as client:
+        [files] = await client.output_files("private")
+    assert files.stdout == str(file := lab.ann.folder / "private.out")
+    assert (file.read_text().split(), file.stat().st_uid) == ([lab.pid, lab.ann.secret], lab.ann.account.uid)
 
 
 def test_a_lead_reads_and_cancels_a_teammates_job_and_the_job_says_so(guarded, lab, elsewhere, call):

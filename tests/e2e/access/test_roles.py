@@ -37,6 +37,7 @@ MAY_ASK = {
     **dict.fromkeys((log_messages.ASK_HEADS, log_messages.FETCH), PEOPLE | PROPOSERS),
     **dict.fromkeys((log_messages.LEASE, log_messages.PROPOSE), PROPOSERS),
     **dict.fromkeys((credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST), ("admin",)),
+    subjects.OUTPUT_FILES: PEOPLE - {"viewer"},
     subjects.logs(NODE): {"admin", "submitter", "ledger"},
     **dict.fromkeys((internal.NODE_FACTS, internal.SHARD_TIMERS), ("registry",)),
 }

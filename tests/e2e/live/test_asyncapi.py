@@ -99,6 +99,7 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
         (attempt,) = (await ask(subjects.HISTORY, {"job": "api-real"}))["items"]
         for caller in (OWNER, ADMIN):
             assert (await ask(subjects.logs(attempt["node"]), {"allocation": attempt["id"]}, caller))["data"]
+            assert (await ask(subjects.OUTPUT_FILES, {"allocations": [attempt["id"]]}, caller))["items"] == []
             for subject in (subjects.JOBS, subjects.HISTORY, subjects.EVENTS):
                 assert (await ask(subject, {"queue": "api.docs", "limit": 10}, caller))["items"]
             for subject in (subjects.QUEUES, subjects.NODES, subjects.RESERVATIONS):
