@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from apportion_protocol.node_messages import Report
+from apportion_protocol.node_messages import OutputFile, Report
 from tests.support.registry_rig import launch
 from tests.support.waiting import eventually
 
@@ -44,6 +44,15 @@ def mocked_with(alice, work_dir, engine, node_with):
 async def arguments_of(node, *command, **terms):
     assert await node.run(*command, image="busybox:1", **terms) == SUCCESS
     return node.output().split("\0")[:-1]
+
+
+async def test_the_output_file_of_a_container_is_written_on_the_node_by_the_account(mocked_with, alice, work_dir):
+    node, (own, closed) = mocked_with(), (alice.home / "container.out", work_dir / "closed.out")
+    await arguments_of(node, account=alice.name, output_files=[OutputFile(str(own), ["stdout"])])
+    assert (own.read_text(), own.stat().st_uid) == (node.output(), alice.uid)
+    files = [OutputFile(str(closed), ["stdout"])]
+    end = await node.run(number=2, image="busybox:1", account=alice.name, output_files=files)
+    assert end.message == f"cannot write its output to '{closed}' as the user {alice.name}: Permission denied"
 
 
 async def test_the_engine_is_given_the_account_and_its_home_but_not_the_workdir(mocked_with, alice, engine):

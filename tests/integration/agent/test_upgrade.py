@@ -139,6 +139,16 @@ async def test_old_jobs_keep_their_own_threads_and_floating_ones_are_moved_off_t
     assert os.sched_getaffinity(int(dedicated)) == set(THREADS[:1])
 
 
+async def test_an_old_shim_keeps_its_time_limit_and_the_agent_says_so(old_attempt, node_with, caplog):
+    _, job = await old_attempt(1, IDLE)
+    node = node_with()
+    node.driver.set_time_limit(1, 0)
+    assert not caplog.messages
+    node.driver.set_time_limit(1, 1)
+    assert caplog.messages == ["allocation 1 keeps its old time limit, as an earlier release started it"]
+    assert alive(job)
+
+
 def test_an_old_shim_is_not_told_to_move_a_container_with_gpus(tmp_path):
     """It would use `docker update`, which takes the GPUs away."""
     fields = dict.fromkeys(Spec._fields[: Spec._fields.index("private_shm")]) | {"container": ["docker", "name"]}
