@@ -19,7 +19,8 @@ Private:
     durations.py     lengths of time such as "1h30m", and times
     resources.py     the `resources` mappings of jobs, nodes and queues
     mistakes/        warnings for input that is legal, but surely a mistake
-    jobs/            arrays, and jobs that wait for others
+    jobs/            the small languages of a job's fields, such as the indices of an array
+    pipelines/       arrays, and jobs that wait for others
     slurm/           turning a batch script into a job
     queues/          checking the queue tree, what a queue asks of the jobs that are submitted to it, and its webhook
     reservations.py  checking reservations

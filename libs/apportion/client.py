@@ -9,8 +9,8 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
-from datetime import date
-from typing import Self, TypeVar, cast
+from datetime import date, timedelta
+from typing import Self, TypedDict, TypeVar, Unpack, cast
 
 import nats
 from nats.aio.client import Client as Connection
@@ -22,6 +22,7 @@ from apportion.cluster import Cluster, Job, Node, Queue, Reservation
 from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from apportion.events import JobEvent
 from apportion.interactive import Completed, Process, forwarding
+from apportion.jobs.patterns import is_pattern
 from apportion.messages import (
     MAX_OUTPUT_LOOKUPS,
     Action,
@@ -36,6 +37,7 @@ from apportion.messages import (
     EventsQuery,
     HistoryQuery,
     JobsQuery,
+    LiveState,
     LogsQuery,
     LogsReply,
     OutputFiles,
@@ -43,18 +45,22 @@ from apportion.messages import (
     Page,
     Query,
     Receipt,
+    Rerun,
     Result,
     Script,
     ScriptJob,
+    Selection,
     SnapshotQuery,
     Stream,
     Submit,
     Uncordon,
+    Update,
     Usage,
     UsageKey,
     UsageQuery,
 )
 from apportion.model import In, build
+from apportion.pipelines.polling import poll_interval_s
 from apportion.reservations import Coverage
 from apportion.slurm.submitting import submit_anew
 from apportion.subjects import Subject
@@ -66,8 +72,8 @@ from apportion.wire.connection import NatsConnection
 T = TypeVar("T")
 Paged = TypeVar("Paged", JobsQuery, HistoryQuery, ActionsQuery)
 Reply = TypeVar("Reply", bound=BaseModel)
+Selects = TypeVar("Selects", bound=Selection)
 _TIMEOUT_S = 30
-_POLL_S = 0.1
 _EVENTS_POLL_S = 0.25
 _NAMED: dict[
     str, tuple[type[Job | JobView | Queue | QueueView | Node | NodeView | Reservation | ReservationView], ...]
@@ -77,6 +83,14 @@ _NAMED: dict[
     "node": (Node, NodeView),
     "reservation": (Reservation, ReservationView),
 }
+
+
+class Filters(TypedDict, total=False):
+    """A queue stands for those below it too. A job is `running` while any of its replicas has a process."""
+
+    queues: Iterable[str]
+    users: Iterable[str]
+    state: LiveState | None
 
 
 class _Snapshot(Cluster):
@@ -115,8 +129,9 @@ class Client:
         command = build(Apply, key=_new_key(), reservations=cluster.reservations, **sections, **options)
         return await self._ask(subjects.APPLY, command)
 
-    async def submit(self, jobs: Iterable[Job]) -> Receipt:
-        return await self._ask(subjects.SUBMIT, build(Submit, key=_new_key(), jobs=_listed(jobs)))
+    async def submit(self, jobs: Iterable[Job], *, replace: bool = False) -> Receipt:
+        """With `replace`, a job may have the name of one that has ended, and is then the next run of that name."""
+        return await self._ask(subjects.SUBMIT, build(Submit, key=_new_key(), jobs=_listed(jobs), replace=replace))
 
     async def submit_script(self, script: Script, *, dry_run: bool = False) -> ScriptJob:
         """Submit a batch script as `sbatch` would, and return its job. A name that is taken gets a suffix."""
@@ -125,8 +140,48 @@ class Client:
         read = await self._ask(subjects.SCRIPT_JOB, script)
         return await submit_anew(read, lambda job: self.apply(Cluster(jobs=[job]), dry_run=dry_run), self.jobs)
 
-    async def cancel(self, jobs: Iterable[str]) -> Receipt:
-        return await self._ask(subjects.CANCEL, build(Cancel, key=_new_key(), jobs=_names("job", jobs)))
+    async def cancel(self, jobs: Iterable[str] = (), **filters: Unpack[Filters]) -> Receipt:
+        """Here and in the next four, `jobs` may have patterns, and the filters choose among them or else among all."""
+        return await self._ask(subjects.CANCEL, _selection(Cancel, jobs, filters))
+
+    async def update(
+        self,
+        jobs: Iterable[str] = (),
+        *,
+        priority: int | None = None,
+        time_limit: timedelta | str | None = None,
+        queue: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> Receipt:
+        """A running job's queue cannot change, and only an admin or a lead may raise its time limit."""
+        settings = {"priority": priority, "time_limit": time_limit, "queue": _name("queue", queue)}
+        return await self._ask(subjects.UPDATE, _selection(Update, jobs, filters, **settings))
+
+    async def pause(self, jobs: Iterable[str] = (), **filters: Unpack[Filters]) -> Receipt:
+        """They start nothing until `resume`. What runs goes on."""
+        return await self._ask(subjects.PAUSE, _selection(Selection, jobs, filters))
+
+    async def resume(self, jobs: Iterable[str] = (), **filters: Unpack[Filters]) -> Receipt:
+        return await self._ask(subjects.RESUME, _selection(Selection, jobs, filters))
+
+    async def requeue(self, jobs: Iterable[str] = (), **filters: Unpack[Filters]) -> Receipt:
+        """Stop running jobs, which then wait again. That uses up no retry."""
+        return await self._ask(subjects.REQUEUE, _selection(Selection, jobs, filters))
+
+    async def rerun(
+        self,
+        jobs: Iterable[str],
+        *,
+        all: bool = False,
+        priority: int | None = None,
+        time_limit: timedelta | str | None = None,
+        queue: str | None = None,
+    ) -> Receipt:
+        """Run ended jobs again. Of an array, those that did not succeed, or with `all` every one that has ended."""
+        settings = {"priority": priority, "time_limit": time_limit, "queue": _name("queue", queue)}
+        return await self._ask(
+            subjects.RERUN, build(Rerun, key=_new_key(), jobs=_names("job", jobs), all=all, **settings)
+        )
 
     async def delete(
         self, *, jobs: Iterable[str] = (), queues: Iterable[str] = (), reservations: Iterable[str] = ()
@@ -158,21 +213,28 @@ class Client:
         queue: str | None = None,
         state: JobState | None = None,
         user: str | None = None,
+        active: bool = False,
+        fold: bool = False,
+        limit: int | None = None,
     ) -> list[LiveJobView]:
+        """Oldest first. `names` may have patterns. An array stands for its members, or with `fold` is one item."""
         filters = {"names": _names("job", names), "queue": _name("queue", queue), "state": state, "user": user}
-        query = build(JobsQuery, **filters, limit=5000)
-        return await self._all_pages(subjects.JOBS, query)
+        query = build(JobsQuery, **filters, active=active, fold=fold, limit=5000 if limit is None else min(limit, 5000))
+        return await self._all_pages(subjects.JOBS, query, limit)
 
     async def job(self, name: str) -> LiveJobView:
-        found = await self._all_pages(subjects.JOBS, build(JobsQuery, names=[_name("job", name)]))
-        if not found:
+        """An array is one job, whose `array` counts its members."""
+        query = build(JobsQuery, names=[_name("job", name)], fold=True)
+        if any(map(is_pattern, query.names or ())):
+            raise BadInputError(f"expected the name of one job, and not the pattern {name!r}")
+        if not (found := await self._all_pages(subjects.JOBS, query)):
             raise NotFoundError(f"unknown job {_name('job', name)!r}")
         return found[0]
 
     async def wait(self, name: str) -> LiveJobView:
-        """Return the job once it has ended."""
+        """Return the job, or the whole array, once it has ended."""
         while (job := await self.job(name)).ended_at is None:
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(poll_interval_s(job))
         return job
 
     async def queues(self) -> list[QueueView]:
@@ -365,14 +427,19 @@ class Client:
         answer = await transport.request(self._connection, subject, body, timeout_s=_TIMEOUT_S, retry_s=self._retry_s)
         return subject.reply.model_validate_json(answer)
 
-    async def _all_pages(self, subject: Subject[Paged, Page[T]], query: Paged) -> list[T]:
+    async def _all_pages(self, subject: Subject[Paged, Page[T]], query: Paged, most: int | None = None) -> list[T]:
         items: list[T] = []
         while True:
             page = await self._ask(subject, query)
             items += page.items
-            if page.next is None:
-                return items
+            if page.next is None or (most and len(items) >= most):
+                return items[:most]
             query = query.model_copy(update={"after": page.next})
+
+
+def _selection(kind: type[Selects], jobs: Iterable[str], filters: Filters, **more: object) -> Selects:
+    given = {"queues": _names("queue", filters.get("queues", ())), "users": _listed(filters.get("users", ()))}
+    return build(kind, key=_new_key(), jobs=_names("job", jobs), **(dict(filters) | given), **more)
 
 
 def _require_cluster(given: object) -> None:

@@ -1,16 +1,30 @@
 """The bodies of the public requests and their replies."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json, to_json
 
-from apportion.cluster import Environment, Job, Node, Queue, Reservation, Shard, require_unique
+from apportion.cluster import Duration, Environment, Job, Node, Priority, Queue, Reservation, Shard, require_unique
 from apportion.durations import parse_date, write_time
 from apportion.events import JobEvent
+from apportion.jobs.patterns import require_few
 from apportion.jobs.ports import PortName
-from apportion.model import NUMERIC, FullPath, Input, Name, Output, ScriptText, ShortText, Text, Tidy, any_case, at_most
+from apportion.model import (
+    NUMERIC,
+    FullPath,
+    Input,
+    Name,
+    NameOrPattern,
+    Output,
+    ScriptText,
+    ShortText,
+    Text,
+    Tidy,
+    any_case,
+    at_most,
+)
 from apportion.views import JobState, UsageView
 
 T = TypeVar("T")
@@ -20,6 +34,7 @@ MAX_OUTPUT_LOOKUPS = 1000
 Many = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first error, to bound memory.
 Id = Annotated[int, Field(ge=0, lt=2**63), NUMERIC]
 Stream = Literal["stdout", "stderr"]
+LiveState = Literal["pending", "running"]
 UsageKey = Literal["user", "queue", "class"]
 Kind = Literal["shard", "queue", "node", "job", "reservation"]
 Effect = Literal[
@@ -33,7 +48,13 @@ Effect = Literal[
     "drained",
     "entered",
     "forwarded",
+    "replaced",
+    "resubmitted",
+    "paused",
+    "resumed",
+    "requeued",
 ]
+_JobNames = Annotated[Many[NameOrPattern], AfterValidator(require_few)]
 
 
 class Command(Input):
@@ -43,7 +64,10 @@ class Command(Input):
 
 
 class Submit(Command):
+    """With `replace`, a job whose name is that of one that has ended becomes the next run of that name."""
+
     jobs: Tidy[Many[Job]]
+    replace: bool = False
 
     @model_validator(mode="after")
     def _unique_jobs(self) -> Self:
@@ -85,8 +109,62 @@ class Apply(Submit):
         return self
 
 
-class Cancel(Command):
+class Selection(Command):
+    """The live jobs that have these names or match these patterns. The name of an array stands for all its jobs.
+
+    `queues`, with those below them, `users` and `state` narrow that down. Without `jobs`, `queues` and `users` choose
+    among all jobs. A job that the caller may not change is refused if it is named, and otherwise passed over.
+    """
+
+    jobs: _JobNames = Field(default_factory=list)
+    queues: Many[Name] = Field(default_factory=list)
+    users: Many[Name] = Field(default_factory=list)
+    state: Annotated[LiveState, any_case(LiveState)] | None = None
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        if not ("jobs" in self.model_fields_set or self.queues or self.users):
+            raise ValueError("jobs: this field is required, unless there are queues or users")
+        return self
+
+    def to_json(self) -> str:
+        """An empty list of jobs is kept, since it is no mistake."""
+        return to_json({**from_json(super().to_json()), "jobs": self.jobs}).decode()
+
+
+class Cancel(Selection):
+    pass
+
+
+class JobSettings(Command):
+    """What can change in a job once it is submitted. One that is left out stays as it is."""
+
+    priority: Priority | None = None
+    time_limit: Duration | None = None
+    queue: Name | None = None
+
+    @model_validator(mode="after")
+    def _limit_is_positive(self) -> Self:
+        if self.time_limit == timedelta(0):
+            raise ValueError("a timeLimit of 0 would stop the job at once; cancel it, or give a longer one")
+        return self
+
+
+class Update(Selection, JobSettings):
+    """A running job's priority and time limit can change. Only an admin or a lead may raise that limit."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.priority is None and not (self.time_limit or self.queue):
+            raise ValueError("nothing to update; give a priority, a time limit or a queue")
+        return self
+
+
+class Rerun(JobSettings):
+    """Runs ended jobs again. Of an array, those that failed or were cancelled, or with `all` all that have ended."""
+
     jobs: Many[Name]
+    all: bool = False
 
 
 class Delete(Command):
@@ -150,13 +228,20 @@ class PagedQuery(Query):
 
 
 class JobsQuery(PagedQuery):
-    names: Many[Name] | None = None
+    """`names` may have patterns. With `active`, only the jobs that have not ended.
+
+    An array stands for its members. With `fold` it is one item instead, which is in a `state` if any member is.
+    """
+
+    names: _JobNames | None = None
     state: Annotated[JobState, any_case(JobState)] | None = None
     user: Name | None = None
+    active: bool = False
+    fold: bool = False
 
 
 class HistoryQuery(PagedQuery):
-    """`current` leaves out deleted jobs, whose names may have been used again."""
+    """`current` leaves out deleted jobs, whose names may have been used again. An array stands for its members."""
 
     job: Name | None = None
     node: Name | None = None

@@ -21,6 +21,7 @@ Place = tuple[str | int, ...]
 """The path to a value in a document, such as ("jobs", 3, "queue")."""
 
 _NAME = r"^[A-Za-z0-9._-]+$"
+_NAME_OR_PATTERN = r"^[A-Za-z0-9._*?-]+$"
 _LABEL_KEY = r"^[A-Za-z0-9._/-]+$"
 _VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*$"
 _IMAGE = r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$"
@@ -30,6 +31,7 @@ _PRINTABLE = r"^[^\p{Cc}]*$"
 _NO_NUL = r"^[^\x00]*$"
 _PATTERN_HINTS = {
     _NAME: "a name is made of letters, digits, '-', '_' and '.'",
+    _NAME_OR_PATTERN: "a name is made of letters, digits, '-', '_' and '.', and a pattern also has '*' or '?'",
     _LABEL_KEY: "a key is made of letters, digits, '-', '_', '.' and '/'",
     _VARIABLE: "a variable's name is made of letters, digits and '_', and starts with no digit",
     _IMAGE: "expected an image such as python:3.13 or registry.example.org/team/trainer:v2",
@@ -48,6 +50,7 @@ HIDDEN = "<hidden by apportion snapshot>"
 """Stands for a value that may be a secret. `apply` puts the stored value back."""
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME)]
+NameOrPattern = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME_OR_PATTERN)]
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]

@@ -27,11 +27,14 @@ from apportion.messages import (
     Page,
     Query,
     Receipt,
+    Rerun,
     Script,
     ScriptJob,
+    Selection,
     SnapshotQuery,
     Submit,
     Uncordon,
+    Update,
     Usage,
     UsageQuery,
 )
@@ -92,6 +95,11 @@ APPLY = Subject(
     f"{PREFIX}.apply", Apply, Receipt, "Creates or replaces shards, queues and reservations, and submits jobs."
 )
 CANCEL = Subject(f"{PREFIX}.cancel", Cancel, Receipt, "Stops jobs, which do not run again.")
+UPDATE = Subject(f"{PREFIX}.update", Update, Receipt, "Changes the priority, the time limit or the queue of jobs.")
+PAUSE = Subject(f"{PREFIX}.pause", Selection, Receipt, "Keeps jobs from starting.")
+RESUME = Subject(f"{PREFIX}.resume", Selection, Receipt, "Lets paused jobs start.")
+REQUEUE = Subject(f"{PREFIX}.requeue", Selection, Receipt, "Stops jobs, which then wait in their queues again.")
+RERUN = Subject(f"{PREFIX}.rerun", Rerun, Receipt, "Runs ended jobs again.")
 DELETE = Subject(
     f"{PREFIX}.delete", Delete, Receipt, "Deletes finished or pending jobs, idle queues, and reservations."
 )

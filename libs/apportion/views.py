@@ -16,7 +16,16 @@ AllocationOutcome = Literal[JobOutcome, "evicted", "moved", "lost", "released"]
 NodeState = Literal["ready", "pressured", "cordoned", "draining", "silent", "lost"]
 ReservationState = Literal["upcoming", "active"]
 Rule = Literal[
-    "allocate", "consolidate", "reclaim", "inQuotaReclaim", "preempt", "brokenGang", "drain", "reservation", "backfill"
+    "allocate",
+    "consolidate",
+    "reclaim",
+    "inQuotaReclaim",
+    "preempt",
+    "brokenGang",
+    "drain",
+    "reservation",
+    "backfill",
+    "requeue",
 ]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -53,11 +62,26 @@ class JobView(Output):
     user: str | None = None
 
 
+class ArrayView(Output):
+    """How many of an array's jobs are in each state. Those that are starting or stopping count as running."""
+
+    indices: str
+    parallel: int | None
+    size: int
+    pending: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+
+
 class LiveJobView(JobView):
     """`expectedStart` is null unless the job waits and its start can be known, and `jobsAhead` unless it waits.
 
     `command` is null unless the job was asked for by name, by someone who may see it. Of all its measured attempts,
     `cpuSeconds` is the sum, `peakMemory` the highest, and `gpuUtilisation` the mean by GPU time, from 0 to 1.
+
+    With `array`, it is a whole array, whose jobs have its name in `memberOf`. `run` counts the runs of its name.
     """
 
     expected_start: datetime | None = None
@@ -73,6 +97,10 @@ class LiveJobView(JobView):
     cpu_seconds: float | None = None
     peak_memory: int | None = None
     gpu_utilisation: float | None = None
+    array: ArrayView | None = None
+    member_of: str | None = None
+    paused_by: str | None = None
+    run: int = 1
 
 
 class GpuClassView(Output):
@@ -201,6 +229,7 @@ class AllocationView(ReplicaView):
     """One attempt to run one replica. `gpuClass` is the `class` that its node had when it was placed.
 
     `cpuSeconds`, `peakMemory` and `gpuUtilisation`, a mean from 0 to 1, are null unless its node has measured them.
+    `run` says which run of its job's name it belongs to, counted from 1.
     """
 
     id: int
@@ -224,3 +253,4 @@ class AllocationView(ReplicaView):
     cpu_seconds: float | None = None
     peak_memory: int | None = None
     gpu_utilisation: float | None = None
+    run: int = 1

@@ -9,6 +9,7 @@ from contextlib import suppress
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError, NotFoundError
+from apportion.messages import Receipt
 from apportion.views import AllocationView, LiveJobView
 from apportion_cli.job_output import JobOutput, to_own_streams
 from apportion_ops import signals
@@ -17,18 +18,27 @@ from apportion_reports.terminal import note, warn
 
 _QUIET_AT_FIRST_S = 0.5
 _REASON_EVERY_S = 10
+_PROGRESS_EVERY_S = 2
 _INTERRUPTIONS = {"evicted": "was evicted", "moved": "is being moved", "lost": "was lost"}
 
 
-async def run_in_foreground(client: Client, job: Job) -> int:
+async def submit_one(client: Client, job: Job, *, replace: bool) -> Receipt:
+    """If that starts nothing, a warning says so."""
+    receipt = await client.submit([job], replace=replace)
+    warn(*receipt.warnings)
+    if receipt.results[0].effect == "unchanged":
+        for existing in await client.jobs([job.name], fold=True):
+            remedy = "give --replace" if existing.ended_at else "cancel it and give --replace"
+            cause = f"job {job.name} already exists ({existing.state}), so nothing new runs"
+            warn(f"{cause}; choose another --name, or {remedy}")
+    return receipt
+
+
+async def run_in_foreground(client: Client, job: Job, *, replace: bool) -> int:
     """Submit the job, follow it until it ends, and return the exit status."""
     stops: asyncio.Queue[signal.Signals] = asyncio.Queue()
     signals.on_stop(stops.put_nowait)  # Before submitting, so that no signal leaves a job behind.
-    receipt = await client.submit([job])
-    warn(*receipt.warnings)
-    is_new = receipt.results[0].effect != "unchanged"
-    if not is_new:
-        note(f"job {job.name} already exists, so this is its output; to run it again: apportion delete job {job.name}")
+    is_new = (await submit_one(client, job, replace=replace)).results[0].effect != "unchanged"
     following = asyncio.create_task(
         JobOutput(client, job.name, to_own_streams).follow(StatusNotes(is_new=is_new).update)
     )
@@ -59,7 +69,8 @@ def exit_status(job: LiveJobView) -> int:
         return 0
     if job.state == "cancelled":
         by = "" if job.cancelled_by in (None, job.user) else f" by {job.cancelled_by}"
-        note(f"job {job.name} was cancelled{by}")
+        why = f": {job.reason}" if job.reason and not job.cancelled_by else ""
+        note(f"job {job.name} was cancelled{by}{why}")
         return 1
     note(f"job {job.name} failed: {job.reason or f'exit status {job.exit_code}'}")
     return job.exit_code or 1
@@ -68,7 +79,8 @@ def exit_status(job: LiveJobView) -> int:
 class StatusNotes:
     """Reports why a job waits or was stopped, and when it then starts. A job that starts at once gets no notes.
 
-    Unless the job `is_new`, the attempts that had been stopped before the first update are not reported.
+    Unless the job `is_new`, the attempts that had been stopped before the first update are not reported. Of an
+    array it reports the progress instead, ever more rarely as that goes on, since a sweep may take days.
     """
 
     def __init__(self, *, is_new: bool) -> None:
@@ -78,8 +90,12 @@ class StatusNotes:
         self._reported_attempts: set[int] = set()
         self._was_delayed = False
         self._gave_hint = False
+        self._last_progress, self._progress_at, self._began = "", 0.0, time.monotonic()
 
     def update(self, job: LiveJobView, attempts: Sequence[AllocationView]) -> None:
+        if job.array:
+            self._report_progress(job, tables.array_progress(job.array))
+            return
         stopped = [it for it in attempts if it.outcome in _INTERRUPTIONS and it.id not in self._reported_attempts]
         self._reported_attempts.update(it.id for it in stopped)
         if self._skips_next_stops:
@@ -94,6 +110,14 @@ class StatusNotes:
             nodes = ", ".join(dict.fromkeys(replica.node for replica in job.running))
             note(f"job {job.name} runs{' again' if self._reported_attempts else ''} on {nodes}")
             self._last_reason, self._was_delayed, self._quiet_until = None, False, 0
+
+    def _report_progress(self, job: LiveJobView, progress: str) -> None:
+        now = time.monotonic()
+        if progress != self._last_progress and (now >= self._progress_at or job.ended_at):
+            note(f"array {job.name}: {progress}")
+            self._last_progress, self._progress_at = progress, now + max((now - self._began) / 50, _PROGRESS_EVERY_S)
+        if job.state == "pending":
+            self._report_waiting(job)
 
     def _report_waiting(self, job: LiveJobView) -> None:
         reason = tables.short_reason(job)

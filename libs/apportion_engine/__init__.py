@@ -20,7 +20,7 @@ Its parts, each of which uses only those above it:
     sieve/         which of all the waiting jobs are worth a search, and on which nodes
     actions/       the searches: allocate, evict and hold. `actions/evict.py` follows one eviction through.
     reporting/     pending reasons, eviction messages, and views
-    applier/       rechecking decisions, and the life cycles
+    applier/       rechecking decisions, the life cycles, and the gates of jobs that may not start yet
     scheduler.py   runs the actions, for the services, `plan` and `simulate` alike
     what_if.py     dry runs, for the audit
     offline/       loading a cluster file, and `plan`
@@ -29,7 +29,9 @@ Its parts, each of which uses only those above it:
 docs/glossary.md defines the words.
 """
 
+from apportion_engine.applier import edits
 from apportion_engine.applier.applier import Applier
+from apportion_engine.applier.gates import Awaited, GateObserver, Gates, Unit
 from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.fairshare import Grant, divide_gpus, trace_division
 from apportion_engine.model.columns import GPU as GPU_COLUMN
@@ -44,7 +46,8 @@ from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
 from apportion_engine.model.users import RUNNING
-from apportion_engine.offline.loading import load, require_few_replicas, require_few_resources
+from apportion_engine.offline.file_gates import FileGates
+from apportion_engine.offline.loading import load, load_without_gates, require_few_replicas, require_few_resources
 from apportion_engine.offline.planning import plan, settle
 from apportion_engine.policy.admission import counted_by_cap, is_capped
 from apportion_engine.records import changes, translate
@@ -85,10 +88,14 @@ __all__ = [
     "AllocatedResources",
     "Allocation",
     "Applier",
+    "Awaited",
     "Change",
     "Decision",
     "Ending",
+    "FileGates",
     "Fit",
+    "GateObserver",
+    "Gates",
     "Grant",
     "Hardware",
     "Job",
@@ -111,6 +118,7 @@ __all__ = [
     "Shares",
     "State",
     "Tree",
+    "Unit",
     "UserCap",
     "Victim",
     "WhatIf",
@@ -121,12 +129,14 @@ __all__ = [
     "counted_by_cap",
     "describe_backend",
     "divide_gpus",
+    "edits",
     "gpu_problem",
     "gpu_seconds",
     "is_capped",
     "is_for",
     "job_state",
     "load",
+    "load_without_gates",
     "plan",
     "plus",
     "require_few_replicas",

@@ -21,8 +21,9 @@ _QUERIES = (
     subjects.SCRIPT_JOB,
     *_CHECKUPS,
 )
-_JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE, subjects.ENTER, subjects.logs("*")
 _JOB_READS = (subjects.OUTPUT_FILES,)
+_JOB_CHANGES = subjects.CANCEL, subjects.UPDATE, subjects.PAUSE, subjects.RESUME, subjects.REQUEUE, subjects.RERUN
+_JOB_REQUESTS = subjects.SUBMIT, subjects.APPLY, *_JOB_CHANGES, subjects.DELETE, subjects.ENTER, subjects.logs("*")
 _NODE_COMMANDS = subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES
 _CREDENTIAL_REQUESTS = credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST
 _AGENT_REQUESTS = internal.OFFER, internal.HEARTBEAT, internal.READINGS, internal.SYNC, *_CHECKUPS

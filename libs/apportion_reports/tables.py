@@ -13,6 +13,7 @@ from apportion.events import JobEvent
 from apportion.messages import Action, Receipt, Result
 from apportion.views import (
     AllocationView,
+    ArrayView,
     JobOutcome,
     JobView,
     LiveJobView,
@@ -40,13 +41,28 @@ def jobs(views: Iterable[LiveJobView], *, in_full: bool = False) -> list[str]:
         details = (_seconds(job.time_limit_seconds), *_measures(job), shlex.join(job.command or ()))
         *use, command = details if in_full else [None] * len(details)
         return (
-            *(job.name, job.queue, *_whose(job), job.state, _replicas(job), _pairs(job.resources), *use),
+            *(_with_indices(job), job.queue, *_whose(job), job.state, job.array and array_progress(job.array)),
+            *(None if job.array else _replicas(job), _pairs(job.resources), *use),
             *(_nodes_of(job), _duration(now - job.submitted_at), job.evicted or None, job.exit_code),
             *(*_outlook(job, now), command),
         )
 
-    asked = "JOB", "QUEUE", "USER", "BY", "STATE", "REPLICAS", "REQUEST", "TIME LIMIT"
+    asked = "JOB", "QUEUE", "USER", "BY", "STATE", "PROGRESS", "REPLICAS", "REQUEST", "TIME LIMIT"
     return table((*asked, *_MEASURES, "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK, "COMMAND"), map(row, views))
+
+
+def _with_indices(job: LiveJobView) -> str:
+    """Such as `sweep [0-49%8]`. The space keeps the first word a name that commands take."""
+    if not job.array:
+        return job.name
+    indices = job.array.indices if len(job.array.indices) <= 24 else counted(job.array.size, "job")
+    return f"{job.name} [{indices}{f'%{job.array.parallel}' if job.array.parallel else ''}]"
+
+
+def array_progress(array: ArrayView) -> str:
+    """Such as "12 succeeded, 1 failed, 8 running, 29 pending"."""
+    counts = ((getattr(array, state), state) for state in (*get_args(JobOutcome), "running", "pending"))
+    return ", ".join(f"{count:,} {state}" for count, state in counts if count)
 
 
 def _measures(it: LiveJobView) -> tuple[str | None, ...]:

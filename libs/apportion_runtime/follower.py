@@ -200,7 +200,8 @@ class Follower:
 
     def _load(self, pages: list[bytes]) -> None:
         snapshot = [change for page in pages for change in decode_changes(page)]
-        self.state.jobs.expect_changes([change.job for change in snapshot if isinstance(change, changes.Placed)])
+        gated = [job for change in snapshot if isinstance(change, changes.Gated) for job in change.jobs]
+        self.state.jobs.expect_changes([*gated, *(it.job for it in snapshot if isinstance(it, changes.Placed))])
         for change in snapshot:
             self.state.apply(change)
 

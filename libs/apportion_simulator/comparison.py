@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from apportion.durations import milliseconds, write_duration
+from apportion.pipelines.arrays import expanded
 from apportion_engine import NEVER, translate
 from apportion_simulator.recorder import Recorder
-from apportion_simulator.replay import StopDelay, replays
+from apportion_simulator.replay import StopDelay, moments_of_all, replays
 from apportion_simulator.report import Run, Simulation
 from apportion_simulator.summary import RealRuns, job_results, shard_result
 from apportion_simulator.traces.workload import Workload
@@ -30,7 +31,7 @@ class Comparison:
         unix_ms: int = 0,
         workload: Workload | None = None,
     ) -> None:
-        self._variants, self._until_ms = variants, until_ms
+        self._variants, self._until_ms = [it._replace(cluster=expanded(it.cluster)) for it in variants], until_ms
         self._traced = workload.traced if workload else {}
         self._trace = workload.summary if workload else None
         self._unix_ms = round(self._trace.start.timestamp() * 1000) if self._trace and self._trace.start else unix_ms
@@ -68,10 +69,10 @@ class Comparison:
         self._progress = index, 0
         by_shard = replays(self._variants[index].cluster, self._stop_delay, self._unix_ms)
         recorders = {shard: Recorder(replay) for shard, replay in by_shard.items()}
-        for recorder in recorders.values():
-            for now_ms in recorder.replay.moments(recorder, self._limit_ms):
-                recorder.sample()
-                self._progress = index, now_ms
+        by_replay = {recorder.replay: recorder for recorder in recorders.values()}
+        for replay in moments_of_all(by_replay, self._limit_ms):
+            by_replay[replay].sample()
+            self._progress = index, replay.now_ms
         return recorders
 
     def _end_ms(self, runs: list[dict[str, Recorder]]) -> int:

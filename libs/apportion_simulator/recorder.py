@@ -12,7 +12,7 @@ from apportion_simulator.report import TimedEviction
 
 @dataclass(slots=True)
 class JobHistory:
-    """A job waits while none of its replicas has a process. `gpu` and `gpu_ms` count thousandths of a GPU."""
+    """A job waits while it has no process and no gate. `gpu` and `gpu_ms` count thousandths of a GPU."""
 
     job: Job
     arrived_ms: int
@@ -25,10 +25,11 @@ class JobHistory:
     waited_ms: int = 0
     gpu_ms: int = 0
     refusal: str | None = None
+    is_gated: bool = False
 
     def count_until(self, now_ms: int) -> None:
         if self.ended_ms is None:
-            self.waited_ms += 0 if self.processes else now_ms - self.counted_until_ms
+            self.waited_ms += 0 if self.processes or self.is_gated else now_ms - self.counted_until_ms
             self.gpu_ms += self.gpu * (now_ms - self.counted_until_ms)
             self.counted_until_ms = now_ms
 
@@ -89,6 +90,10 @@ class Recorder(Observer):
         now_ms = self.last_change_ms = self.replay.now_ms
         if isinstance(change, changes.JobAdded):
             self.histories[change.id] = JobHistory(self.replay.state.jobs[change.id], now_ms, now_ms)
+        elif isinstance(change, changes.Gated):
+            for history in map(self.histories.__getitem__, change.jobs):
+                history.count_until(now_ms)
+                history.is_gated = change.reason is not None
 
     def launched(self, allocation: Allocation) -> None:
         history = self._count(allocation, 1)

@@ -17,29 +17,31 @@ a test of whether it is still relevant, and the clock skips those that are not.
 
 import heapq
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 from apportion.cluster import Cluster
 from apportion.cluster import Job as JobSpec
 from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
+from apportion.pipelines.arrays import expanded
 from apportion.queues import terms, tree
 from apportion_engine import (
     LONG_AGO_MS,
     NEVER,
     Allocation,
     Applier,
+    FileGates,
     Job,
     Mode,
     Observer,
     Scheduler,
     State,
     changes,
-    load,
+    load_without_gates,
     require_few_replicas,
     translate,
 )
@@ -62,11 +64,13 @@ class _Event(NamedTuple):
 
 def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) -> dict[str, "Replay"]:
     """One for each shard. Raises BadInputError if the cluster is inconsistent."""
+    cluster = expanded(cluster)
     require_few_replicas(cluster)
     jobs = sorted(terms.applied_to(cluster).jobs, key=lambda job: job.arrival)
     start = cluster.model_copy(update={"jobs": [job for job in jobs if not job.arrival]})
     ids = count(1)
-    by_shard = {shard: Replay(state, jobs, ids, stop_delay) for shard, state in load(start, ids, unix_ms).items()}
+    gates, states = FileGates(cluster.model_copy(update={"jobs": jobs})), load_without_gates(start, ids, unix_ms)
+    by_shard = {shard: Replay(state, jobs, ids, stop_delay, gates) for shard, state in states.items()}
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
     queues = {queue.name: queue for queue in cluster.queues}
@@ -82,11 +86,25 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) ->
     return by_shard
 
 
+def moments_of_all(observers: Mapping["Replay", Observer], until_ms: int) -> Iterator["Replay"]:
+    """Run the shards, and yield each after each of its moments. They share one clock if any job waits for another."""
+    running = {replay: replay.moments(observer, until_ms) for replay, observer in observers.items()}
+    for replay, moments in running.items():
+        yield from (replay for _ in islice(moments, 1 if replay.gates.has_dependencies else None))
+    while (replay := min(running, key=Replay.next_moment_ms)).next_moment_ms() <= min(until_ms, NEVER - 1):
+        next(running[replay])
+        yield replay
+
+
 class Replay(Applier):
     """An applier that also stands in for the agents, the clock and the two proposers."""
 
-    def __init__(self, state: State, specs: list[JobSpec], ids: Iterator[int], stop_delay: StopDelay) -> None:
+    def __init__(
+        self, state: State, specs: list[JobSpec], ids: Iterator[int], stop_delay: StopDelay, gates: FileGates
+    ) -> None:
         super().__init__(state, ids, Observer())
+        self.gates = gates
+        gates.watch(self)
         self._specs, self._stop_delay = specs, stop_delay or (lambda allocation: state.grace_ms(allocation.job))
         self.scheduler = Scheduler(state, Mode.SIMULATED)
         self.refusals: dict[int, str] = {}  # Why each job was refused at its arrival.
@@ -98,6 +116,7 @@ class Replay(Applier):
         for allocation in state.allocations.values():
             self._schedule_end(allocation)
         for job in state.jobs.values():
+            gates.arrive(self, job)
             self._schedule_hold_check(job)
 
     def at(
@@ -108,7 +127,10 @@ class Replay(Applier):
 
     def moments(self, observer: Observer, until_ms: int) -> Iterator[int]:
         """Run the replay, and yield the time of each moment once it is complete."""
-        self._observer = observer
+        self._observer = observer  # At once, since another shard's first moment may cancel a job of this one.
+        return self._moments(until_ms)
+
+    def _moments(self, until_ms: int) -> Iterator[int]:
         self.reserve(self.state.reservations.reservations)
         for job in list(self.state.jobs.values()):
             self.finish_if_done(job)
@@ -129,7 +151,7 @@ class Replay(Applier):
 
     def submit(self, job_id: int, most_waiting: terms.Term | None = None) -> None:
         self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
-        job = self.state.jobs[job_id]
+        self.gates.arrive(self, job := self.state.jobs[job_id])
         if most_waiting and self.state.waiting_jobs(most_waiting.queue, job.record.user) > most_waiting.value:
             self.refuse(job_id, most_waiting)
         self._schedule_hold_check(job)
@@ -137,9 +159,9 @@ class Replay(Applier):
 
     def refuse(self, job_id: int, most_waiting: terms.Term) -> None:
         """The job has been added, so that the report has it. It leaves before the scheduler has seen it."""
-        job = self.state.jobs[job_id]
-        self.refusals[job_id] = terms.too_many_waiting(job.record.user, most_waiting)
-        self.cancel(job)
+        if job := self.state.jobs.get(job_id):
+            self.refusals[job_id] = terms.too_many_waiting(job.record.user, most_waiting)
+            self.cancel(job)
 
     def apply(self, change: changes.Change) -> None:
         allocations = self.state.allocations
@@ -149,6 +171,10 @@ class Replay(Applier):
         match change:
             case changes.HoldsPaused(until_ms=until_ms):
                 self.at(until_ms, is_relevant=lambda: self.state.may_have_pending_jobs)
+            case changes.Gated(jobs=jobs, reason=None):
+                self.at(self.now_ms)
+                for job in jobs:
+                    self._schedule_hold_check(self.state.jobs[job])
             case changes.Placed(id=launched, nominated=False) | changes.Launched(allocation=launched):
                 self._schedule_end(allocations[launched])
             case changes.Stopping(allocation=victim):
@@ -200,7 +226,7 @@ class Replay(Applier):
     def _schedule_hold_check(self, job: Job) -> None:
         """Stop the clock when the job is due a hold. The real preemption service notices that on a timer."""
         if (due_ms := job.waiting_since_ms + self.state.settings.hold_after_ms) > self.now_ms:
-            self.at(due_ms, is_relevant=lambda: job.remaining > 0 and not job.active)
+            self.at(due_ms, is_relevant=lambda: job.remaining > 0 and not (job.active or job.gate))
 
     def _schedule_patience_check(self) -> None:
         """A job may stop more work the longer it has waited. So look again, ever more rarely, while nothing happens."""
@@ -214,6 +240,7 @@ class Replay(Applier):
         while self._events and self._events[0].time_ms <= self.now_ms:
             if (event := heapq.heappop(self._events)).is_relevant():
                 event.action()
+        self.gates.advance(self.now_ms)
         self.advance()
         while self._has_work() and self.commit_plan(self.scheduler.placement_round(self.now_ms)):
             self.advance()

@@ -22,7 +22,9 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from apportion.errors import ApportionError, UnavailableError
 from apportion_ledger.events.replication_log import ReplicationLog
 from apportion_ledger.machine.batch import Batch
+from apportion_ledger.machine.jobs.known import Needs
 from apportion_ledger.machine.ledger import Ledger
+from apportion_ledger.storage.look_up import look_up
 from apportion_ledger.storage.store import Store
 from apportion_protocol import log_messages
 from apportion_runtime.bus import Bus
@@ -40,6 +42,7 @@ class _Write(NamedTuple):
     act: Callable[[], object]
     jobs: Collection[str]
     key: str | None
+    needs: Needs | None
     answer: asyncio.Future[Any]
 
 
@@ -60,9 +63,11 @@ class CommitLoop:
         self._unindexed_changes = 0
         self._is_committing = self._has_ended = False
 
-    def write(self, act: Callable[[], T], jobs: Collection[str] = (), key: str | None = None) -> asyncio.Future[T]:
-        """What `act` returns or raises, once that is committed. `jobs` and `key` are those that it looks up."""
-        self._writes.append(_Write(act, jobs, key, self._new_answer()))
+    def write(
+        self, act: Callable[[], T], jobs: Collection[str] = (), key: str | None = None, needs: Needs | None = None
+    ) -> asyncio.Future[T]:
+        """What `act` returns or raises, once that is committed. The rest says what it looks up."""
+        self._writes.append(_Write(act, jobs, key, needs, self._new_answer()))
         return self._writes[-1].answer
 
     def read(self, look: Callable[[], T]) -> asyncio.Future[T]:
@@ -126,7 +131,8 @@ class CommitLoop:
         ledger, store = self._ledger, self._store
         writes, self._writes, self._is_committing = self._writes, [], True
         names, keys = {name for write in writes for name in write.jobs}, {write.key for write in writes if write.key}
-        ledger.commands.jobs, ledger.commands.keys = await store.look_up(names, keys)
+        needs = [write.needs for write in writes if write.needs]
+        ledger.commands.known.by_name, ledger.commands.keys = await look_up(store, names, keys, needs)
         ledger.begin(self._clock.now_ms())
         outcomes = []
         for write in writes:
@@ -147,7 +153,7 @@ class CommitLoop:
         self._is_committing = False
         if batch.has_rows or batch.changes:
             self.version += 1
-            self._unindexed_changes += sum(map(len, batch.changes.values()))
+            self._unindexed_changes += sum(map(len, batch.changes.values())) + len(batch.gates) + len(batch.new_jobs)
         if batch.has_rows:
             for listener in self.listeners:
                 listener(batch, took_s)

@@ -69,10 +69,15 @@ class Core:
         return ShardTimers(lost_after_s={name: it.lost_after.total_seconds() for name, it in shards.items()})
 
     async def _subscribe(self) -> None:
-        bus, endpoints = self._bus, self.endpoints
+        bus, endpoints, updates = self._bus, self.endpoints, self.ledger.commands.updates
         await bus.serve_as(subjects.APPLY.undecoded(), partial(endpoints.apply, subjects.APPLY.body))
         await bus.serve_as(subjects.SUBMIT.undecoded(), partial(endpoints.apply, subjects.SUBMIT.body))
-        await bus.serve_as(subjects.CANCEL, endpoints.cancel)
+        await bus.serve_as(subjects.CANCEL, partial(endpoints.change, "cancel", updates.cancel))
+        await bus.serve_as(subjects.UPDATE, partial(endpoints.change, "update", updates.update))
+        await bus.serve_as(subjects.PAUSE, partial(endpoints.change, "pause", updates.pause))
+        await bus.serve_as(subjects.RESUME, partial(endpoints.change, "resume", updates.resume))
+        await bus.serve_as(subjects.REQUEUE, partial(endpoints.change, "requeue", updates.requeue))
+        await bus.serve_as(subjects.RERUN, endpoints.rerun)
         await bus.serve_as(subjects.DELETE, endpoints.delete)
         await bus.serve(internal.NODE_FACTS, endpoints.node_facts)
         await bus.serve(internal.SHARD_TIMERS, lambda _: self.commit_loop.read(self._shard_timers))

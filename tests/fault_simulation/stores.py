@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from apportion.errors import UnavailableError
 from apportion_engine import Ending, JobRecord
+from apportion_ledger.machine.jobs.gate_rows import StoredGates, StoredUnit
 from apportion_ledger.machine.rows import StoredJob
 from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, Store, StoredSpec
 from tests.fault_simulation.postgres import Statement
@@ -30,11 +31,26 @@ class JobRow:
     user_name: str
     submitted_by: str | None
     account: str | None
+    first_id: int | None
+    array_name: str | None
+    array_size: int | None
+    awaited: list | None
+    is_blocked: bool
+    paused_by: str | None
+    ready_ms: int | None
     outcome: str | None = None
     exit_code: int | None = None
     reason: str | None = None
     ended_ms: int | None = None
     cancelled_by: str | None = None
+
+    @property
+    def ending(self):
+        return None if self.ended_ms is None else Ending(self.outcome, self.exit_code, self.reason)
+
+    def stored(self):
+        rest = self.submitted_by, self.first_id, self.array_name, self.array_size, self.ending
+        return StoredJob(self.id, self.queue, bytes(self.spec), self.record, self.account, *rest)
 
 
 class LedgerTables:
@@ -43,10 +59,13 @@ class LedgerTables:
     def __init__(self):
         self.epoch = self.serial = self.last_id = 0
         self.shards, self.queues, self.nodes, self.jobs, self.allocations, self.keys = {}, {}, {}, {}, {}, {}
-        self.reservations, self.standing = {}, {}
+        self.reservations, self.standing, self.void = {}, {}, set()
 
     def live_jobs(self):
-        return [it for it in self.jobs.values() if it.ended_ms is None]
+        return [it for it in self.jobs.values() if it.ended_ms is None and it.array_size is None]
+
+    def named(self, name):
+        return next(it for it in self.jobs.values() if it.name == name)
 
     def live_allocations(self):
         return [it for it in self.allocations.values() if it.ended_ms is None]
@@ -72,10 +91,17 @@ class LedgerTables:
                 vars(self.jobs[end.id]).update(asdict(end))
         for job in batch.moved_jobs.keys() & self.jobs.keys():
             self.jobs[job].queue = batch.moved_jobs[job]
+        for job in batch.records.keys() & self.jobs.keys():
+            self.jobs[job].record = batch.records[job]
+        for job in batch.gates.keys() & self.jobs.keys():
+            row = batch.gates[job]
+            vars(self.jobs[job]).update(asdict(row), ready_ms=row.ready_ms or self.jobs[job].ready_ms)
         for allocation, row in sorted(batch.allocations.items()):
             has_ended = allocation in self.allocations and self.allocations[allocation].ended_ms is not None
             require(not has_ended, "duplicate run", f"an ended attempt of {row.job} is changed")
             self.allocations[allocation] = copy(row)  # The ledger goes on editing its own.
+        for job in batch.restarted_jobs:
+            self.void.update(it.id for it in self.launched(job) if it.outcome == "succeeded")
         for row in batch.keys:
             require(row.key not in self.keys, "duplicate run", "a command ran twice")
             self.keys[row.key] = row
@@ -154,7 +180,9 @@ class MemoryLedgerStore(Store):
         found = []
         for job in self._tables.live_jobs():
             if ended := [it for it in self._tables.launched(job.id) if it.ended_ms is not None]:
-                succeeded = sorted(it.replica for it in ended if it.outcome == "succeeded")
+                succeeded = sorted(
+                    it.replica for it in ended if it.outcome == "succeeded" and it.id not in self._tables.void
+                )
                 failures = sum(it.outcome == "failed" for it in ended)
                 found.append(PastAttempts(job.id, succeeded or None, failures, max(it.ended_ms for it in ended)))
         return found
@@ -165,14 +193,42 @@ class MemoryLedgerStore(Store):
         return [(it.id, it.queue, Ending(it.outcome, it.exit_code, it.reason), it.cancelled_by) for it in closed]
 
     @_on_server
+    def gates(self):
+        groups = {}
+        for it in self._tables.live_jobs():
+            if any(columns := (it.array_name, it.is_blocked, it.paused_by, it.ready_ms)):
+                groups.setdefault((it.queue, *columns), []).append(it.id)
+        return [StoredGates(jobs, *columns) for columns, jobs in groups.items()]
+
+    @_on_server
+    def units(self):
+        found, jobs = [], self._tables.jobs
+        for it in jobs.values():
+            if it.ended_ms is None and (it.array_size or (it.is_blocked and not it.array_name)):
+                awaited = [each for each in it.awaited or () if each.id in jobs and not jobs[each.id].ending]
+                ended = (each for each in jobs.values() if each.array_name == it.name and each.ending)
+                unsuccessful = {each.name: each.ending for each in ended if each.outcome != "succeeded"}
+                parallel = json.decode(it.spec).get("array", {}).get("parallel")
+                found.append(StoredUnit(it.id, it.name, it.array_size, parallel, awaited, unsuccessful))
+        return found
+
+    @_on_server
+    def jobs_under(self, array):
+        return {it.name: it.stored() for it in self._tables.jobs.values() if it.name.startswith(f"{array}.")}
+
+    @_on_server
     def replace_records(self, records):
         for job in records.keys() & self._tables.jobs.keys():
             self._tables.jobs[job].record = records[job]
 
     @_on_server_unless_empty
     def specs(self, jobs):
-        rows = (self._tables.jobs[job] for job in jobs if job in self._tables.jobs)
-        return {it.id: StoredSpec(bytes(it.spec).decode(), it.submitted_by is not None, it.account) for it in rows}
+        found = {}
+        for it in (self._tables.jobs[job] for job in jobs if job in self._tables.jobs):
+            array = it.array_name and self._tables.named(it.array_name)
+            whose, array_id = (it.submitted_by is not None, it.account), array and (array.first_id or array.id)
+            found[it.id] = StoredSpec(bytes((array or it).spec).decode(), *whose, array_id)
+        return found
 
     @_on_server_unless_empty
     def rendezvous(self, jobs):
@@ -185,7 +241,7 @@ class MemoryLedgerStore(Store):
     def look_up(self, names, keys):
         tables = self._tables
         named = (it for it in tables.jobs.values() if it.name in names)
-        jobs = {it.name: StoredJob(it.id, it.queue, bytes(it.spec), it.record, it.account) for it in named}
+        jobs = {it.name: it.stored() for it in named}
         return jobs, {key: tables.keys[key] for key in keys if key in tables.keys}
 
     @_on_server

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 from apportion.callers import OWNER
 from apportion.cluster import Node
 from apportion.errors import BadInputError
-from apportion.messages import Apply, Page, SnapshotQuery
+from apportion.messages import Apply, Page, Rerun, Selection, SnapshotQuery, Update
 from apportion_engine import Mode, Scheduler, State, snapshot
 from apportion_ledger.api.queries import Queries
 from apportion_ledger.api.snapshots import Snapshots
 from apportion_ledger.events.replication_log import ReplicationLog
 from apportion_ledger.machine.commands import Edits
-from apportion_ledger.machine.new_jobs import Submission
+from apportion_ledger.machine.jobs.intake import Submission
 from apportion_ledger.reads.memory import Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.storage.loading import load_ledger
@@ -83,7 +83,7 @@ class Rig:
     async def batch(self, *acts):
         """Commit the acts together, and return what each returned or raised."""
         names = [name for (name,) in await self.connection.fetch("SELECT name FROM jobs")]
-        self.ledger.commands.jobs, _ = await self.store.look_up(names, [])
+        self.ledger.commands.known.by_name, _ = await self.store.look_up(names, [])
         self.ledger.begin(self.now_ms)
         outcomes = []
         for act in acts:
@@ -116,10 +116,18 @@ class Rig:
     def apply(self, caller=OWNER, **sections):
         command = Apply.model_validate(sections)
         submissions = list(map(Submission.of, command.jobs))
-        return lambda: self.ledger.commands.apply(Edits.of(command), submissions, caller)
+        return lambda: self.ledger.commands.apply(Edits.of(command), submissions, caller, replaces=command.replace)
 
     def cancel(self, *jobs, caller=OWNER):
-        return lambda: self.ledger.commands.cancel(jobs, caller)
+        return lambda: self.change("cancel", *jobs, caller=caller)().results
+
+    def change(self, verb, *jobs, caller=OWNER, **fields):
+        """Cancel, update, pause, resume or requeue."""
+        given = (Update if verb == "update" else Selection)(jobs=jobs, **fields)
+        return lambda: self.ledger.commands.change(getattr(self.ledger.commands.updates, verb), given, caller)
+
+    def rerun(self, *jobs, caller=OWNER, **fields):
+        return lambda: self.ledger.commands.rerun(Rerun(jobs=jobs, **fields), caller)
 
     def delete(self, jobs=(), queues=(), reservations=(), caller=OWNER):
         return lambda: self.ledger.commands.delete(jobs, queues, reservations, caller)

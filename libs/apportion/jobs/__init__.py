@@ -1,1 +1,1 @@
-"""What the fields of a job mean together, for files and for the ledger alike."""
+"""The small languages of a job's fields, such as the indices of an array. `cluster.py` checks jobs with these."""

@@ -1,8 +1,9 @@
 """The indices of an array, which are written as in Slurm: `0-49`, `1,3,5` or `0-100:10`."""
 
 import re
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import chain, groupby
 
 MAX_MEMBERS = 100_000
 MAX_INDEX = 999_999_999
@@ -41,7 +42,39 @@ def normalise_indices(given: object) -> str:
         parts = [f"{given[0]}-{given[-1]}:{given.step}"]
     if any(isinstance(it, bool) or not isinstance(it, str | int | None) for it in parts):
         raise ValueError(f"expected whole numbers; {_FORMS}")
-    return write_indices(parse_indices(",".join(str(it) for it in parts if it is not None)))
+    text = ",".join(str(it) for it in parts if it is not None)
+    if _PART.fullmatch(text) and 3 < len(one := _range(text)) <= MAX_MEMBERS:  # This is quick however long it is.
+        return f"{one[0]}-{one[-1]}{f':{one.step}' * (one.step > 1)}"
+    return write_indices(parse_indices(text))
+
+
+class Indices(Collection[int]):
+    """Those of a normalised text. They are listed only once they are needed, so a command can count them first."""
+
+    def __init__(self, text: str) -> None:
+        self._ranges = list(map(_range, text.split(",")))
+        self._count = sum(map(len, self._ranges))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self._ranges)
+
+    def __contains__(self, index: object) -> bool:
+        return index in (self._ranges[0] if len(self._ranges) == 1 else self._all)
+
+    @property
+    def first(self) -> int:
+        return self._ranges[0][0]
+
+    @property
+    def last(self) -> int:
+        return self._ranges[-1][-1]
+
+    @cached_property
+    def _all(self) -> set[int]:
+        return set(self)
 
 
 def member_name(array: str, index: int) -> str:

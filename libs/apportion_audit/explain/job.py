@@ -1,12 +1,13 @@
 """Why a job is pending or was stopped, when it can expect to start, and what could stop it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from pydantic import Field
 
 from apportion.errors import NotFoundError, did_you_mean
+from apportion.jobs.indices import split_name
 from apportion.model import Output
 from apportion.views import AllocationView, LiveJobView
 from apportion.words import counted, some
@@ -49,6 +50,7 @@ _HOW_TO_AVOID = {
     "reservation": ("To stay off nodes that are about to be reserved, make it non-preemptible.", ""),
     "backfill": ("It had been lent held room. To avoid that, give it a timeLimit, or make it non-preemptible.", ""),
     "brokenGang": ("To keep it running when a replica is lost, lower its minReplicas.", ""),
+    "requeue": ("", ""),
     "drain": (
         "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
         "",
@@ -85,6 +87,10 @@ def explain_job(
     remedies, turns = [Remedy(own), Remedy(for_admins, needs_admin=True)], list[str]()
     outlook: Outlook | None = None
     gaps: list[str] = []
+    if name not in jobs and (member := _first_member(name, jobs, record)):
+        explained = explain_job(survey, member)
+        status = f"It is an array, and the next of its jobs is {member}. {explained.status}"
+        return explained.model_copy(update={"name": name, "status": status})
     if name in jobs and jobs[name][1].remaining:
         state, job = jobs[name]
         is_overtaken = record is None and _is_overtaken(state, job, survey.now_ms)
@@ -127,6 +133,15 @@ def explain_job(
         user=user,
         needs_admin=[it.text for it in remedies if it.needs_admin],
     )
+
+
+def _first_member(name: str, jobs: Mapping[str, tuple[State, Job]], record: LiveJobView | None) -> str | None:
+    """Of an array that has not ended, the job that says most about it: the first that waits, without a gate if any."""
+    if record and not record.array:
+        return None
+    members = (job for _, job in jobs.values() if (parts := split_name(job.name)) and parts[0] == name)
+    first = min(members, key=lambda job: (bool(job.active), bool(job.gate), job.id), default=None)
+    return first.name if first else None
 
 
 def _describe_outlook(survey: Survey, outlook: Outlook) -> Iterator[str]:

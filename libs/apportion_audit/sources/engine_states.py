@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
+from apportion.pipelines.arrays import expanded
 from apportion_audit.demand import Demand
 from apportion_audit.survey import ClassInfo, JobUtilisation, QueueInfo, Survey, Utilisation
 from apportion_engine import GPU_COLUMN, LONG_AGO_MS, WEIGHT_ONE, Job, State, load, views
@@ -16,6 +17,7 @@ JobReading = tuple[str, str, int, float]
 
 def survey_cluster(cluster: Cluster, source: str) -> Survey:
     """The cluster as written, with nothing scheduled first. Raises BadInputError if it is inconsistent."""
+    cluster = expanded(cluster)
     states = load(cluster, count(1), time.time_ns() // 1_000_000)
     survey = survey_states(states, source, now_ms=0)
     stated = ((job, cluster.jobs[job.id].gpu_usage) for state in states.values() for job in state.jobs.values())

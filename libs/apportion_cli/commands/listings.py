@@ -5,12 +5,13 @@ from collections.abc import Collection, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import product
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 
 from apportion.client import Client
 from apportion.errors import NotFoundError, did_you_mean
+from apportion.jobs.patterns import is_pattern
 from apportion.messages import Action
 from apportion.views import (
     AllocationView,
@@ -24,6 +25,7 @@ from apportion.views import (
     UserView,
 )
 from apportion_cli.commands.completion import JOB, NAME, NODE, QUEUE
+from apportion_cli.commands.jobs.finding import each_value, find_jobs, own_user
 from apportion_cli.commands.options import KIND, ask, output_option, report, with_client
 from apportion_cli.repeated_options import filter_option
 from apportion_reports import tables
@@ -48,9 +50,24 @@ _KIND = type(KIND)([*KIND.choices, "user"])
 )
 @filter_option("--user", "-u", "users", metavar="USER", help="Only the jobs of these users.")
 @filter_option("--state", "states", metavar="STATE", type=str.lower, help="Only those in these states.")
+@click.option("--mine", is_flag=True, help="Only your own jobs.")
+@click.option("--active", is_flag=True, help="Only the jobs that have not ended.")
+@click.option(
+    "--fold/--no-fold",
+    default=None,
+    help="Show an array as one row, or each of its jobs.  [default: one row in a table, each job in JSON]",
+)
 @output_option
 def get(
-    kind: str, names: tuple[str, ...], queues: list[str], users: list[str], states: list[str], as_json: bool
+    kind: str,
+    names: tuple[str, ...],
+    queues: list[str],
+    users: list[str],
+    states: list[str],
+    mine: bool,
+    active: bool,
+    fold: bool | None,
+    as_json: bool,
 ) -> None:
     """List jobs, queues, nodes, reservations or users.
 
@@ -59,26 +76,32 @@ def get(
     active. For a pending job the table gives the cause, how many jobs of its queue are ahead, and when it should start
     if that is known; `apportion explain job NAME` has the details. Jobs that are named are shown with their time
     limit, what they have used and their command. Users are shown with what they hold in each leaf. To give a filter
-    several values, repeat it, or write A,B.
+    several values, repeat it, or write A,B. A job's name may be a pattern with * and ?. An array is one row, which is
+    followed by its jobs if it is named.
 
     \b
     Examples:
       apportion get queues
       apportion get reservations
       apportion get jobs --queue research --state pending,running
-      apportion get jobs --user ann
+      apportion get jobs --mine --active
+      apportion get jobs 'train-*' --user ann,bob
+      apportion get jobs sweep --state failed
       apportion get job train
       apportion get users --queue research
       apportion get nodes gpu-01 --output json
     """
+    if (mine or active or fold is not None) and kind != "job":
+        raise click.UsageError("--mine, --active and --fold apply only to jobs")
     if (queues or users) and kind not in ("job", "user"):
         raise click.UsageError(f"{'--queue' if queues else '--user'} applies only to jobs and users")
     if unknown := [state for state in states if state not in _STATES[kind]]:
         known = f"; its states are {', '.join(_STATES[kind])}" if _STATES[kind] else ""
         raise click.UsageError(f"a {kind} has no state {unknown[0]!r}{known}")
     if kind == "job":
-        jobs = ask(lambda client: _jobs(client, names, queues, users, states))
-        report(jobs, as_json, partial(tables.jobs, in_full=bool(names)))
+        users, fold = [*users, own_user()] if mine else users, bool(fold) if as_json else fold
+        jobs = ask(lambda client: _jobs(client, names, queues, users, states, active=active, fold=fold))
+        report(jobs, as_json, partial(tables.jobs, in_full=not all(map(is_pattern, names))))
         if not as_json and (hint := tables.explain_hint(jobs)):
             note(*hint)
     elif kind == "queue":
@@ -148,7 +171,9 @@ def history(jobs: list[str], queues: list[str], nodes: list[str], users: list[st
     """
 
     async def allocations(client: Client) -> list[AllocationView]:
-        filters = product(_each(jobs), _each(await _subtrees(client, queues)), _each(nodes), _each(users))
+        filters = product(
+            each_value(jobs), each_value(await _subtrees(client, queues)), each_value(nodes), each_value(users)
+        )
         found = [
             it
             for job, queue, node, user in filters
@@ -181,21 +206,12 @@ def actions(name: str | None, by: list[str], as_json: bool) -> None:
 
 
 async def _jobs(
-    client: Client, names: Sequence[str], queues: list[str], users: list[str], states: list[str]
+    client: Client, names: Sequence[str], queues: list[str], users: list[str], states: list[str], **how: Any
 ) -> list[LiveJobView]:
-    """An unknown name is an error, but a name that a filter leaves out is not."""
-    if names:
-        _named("job", names, await client.jobs(names))
-    # States are read in the order in which a job goes through them, so that one that moves on meanwhile is not missed.
-    in_order = [state for state in get_args(JobState) if state in states]
-    found = {
-        job.name: job
-        for queue, user, state in product(_each(await _subtrees(client, queues)), _each(users), in_order or [None])
-        for job in await client.jobs(names or None, queue=queue, state=state, user=user)
-    }
-    if without_jobs := sorted(set(queues).difference(job.queue for job in found.values())):
+    jobs = await find_jobs(client, names, await _subtrees(client, queues), users, states, **how)
+    if without_jobs := sorted(set(queues).difference(job.queue for job in jobs)):
         _named("queue", without_jobs, await client.queues())
-    return sorted(found.values(), key=lambda job: job.submitted_at)
+    return jobs
 
 
 async def _users(client: Client, names: list[str], queues: list[str]) -> list[tuple[str, UserView]]:
@@ -220,11 +236,6 @@ def with_those_below(queues: list[str], views: list[QueueView]) -> Collection[st
     for name in names:
         names += children.pop(name, ())
     return dict.fromkeys(names).keys()
-
-
-def _each(values: Collection[str]) -> Collection[str | None]:
-    """The values of a filter, for one query each. An empty filter needs one query too."""
-    return values or [None]
 
 
 def _only(values: Collection[str]) -> str | None:

@@ -27,14 +27,14 @@ _PATIENCE_S = 120
 _INTERRUPTIONS = {"evicted": "was evicted", "moved": "was stopped to be moved", "lost": "was lost"}
 
 
-async def run_attached(client: Client, job: Job) -> int:
+async def run_attached(client: Client, job: Job, *, replace: bool) -> int:
     """Submit the job, lend it this terminal until it ends, and return the exit status."""
     stops: asyncio.Queue[signal.Signals] = asyncio.Queue()
     signals.on_stop(stops.put_nowait)
-    receipt = await client.submit([job])
+    receipt = await client.submit([job], replace=replace)
     warn(*receipt.warnings)
     if receipt.results[0].effect == "unchanged":
-        raise BadInputError(f"job {job.name} already exists, so nothing new runs; choose another --name")
+        raise BadInputError(f"job {job.name} already exists, so nothing new runs; choose another --name, or --replace")
     session = asyncio.create_task(_Session(client, job).run())
     stop = asyncio.create_task(stops.get())
     await asyncio.wait((session, stop), return_when=asyncio.FIRST_COMPLETED)

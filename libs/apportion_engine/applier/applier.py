@@ -12,7 +12,7 @@ A job is *closed* when it is cancelled or fails. It *finishes* once it has no re
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -49,6 +49,8 @@ class Applier:
         self.now_ms = 0
         self.next_due_ms = 0  # `advance` has nothing to do before then, unless something else happens.
         self.endings: dict[Job, Ending] = {}  # Of the jobs that are closed.
+        # For `Gates`. It is called when a job has finished, or without an ending when it waits again.
+        self.when_idle: Callable[[Job, Ending | None], None] = lambda _job, _ending: None
         self._ids = ids
         self._observer = observer
         self._may_launch = True  # Whether anything has happened that could let a nominated job start.
@@ -122,7 +124,7 @@ class Applier:
             self._end(allocation, "exit", exit_code)
         elif exit_code == 0:
             if allocation.stop and allocation.replica in job.active:  # It was being moved.
-                self._withdraw_nominations(job, f"replica {allocation.replica} finished before it could be stopped")
+                self.withdraw_nominations(job, f"replica {allocation.replica} finished before it could be stopped")
             self._end(allocation, "succeed", 0)
         elif exit_code is None:
             self.lost(allocation, reason or "it ended without an exit status")
@@ -142,10 +144,10 @@ class Applier:
             self._stop_rest_if_broken(allocation)
         self.finish_if_done(allocation.job)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Job, reason: str | None = None) -> None:
         """A job that is closed already keeps its ending."""
         if job not in self.endings:
-            self._close(job, Ending("cancelled"), "The job was cancelled.")
+            self._close(job, Ending("cancelled", None, reason), "The job was cancelled.")
             self.finish_if_done(job)
 
     def configure(self, settings: changes.Configured) -> None:
@@ -158,7 +160,7 @@ class Applier:
             self.state.tree.resolve(self.state.layout.capacity)
         for job, nominated in reversed(list(self.state.nominated.items())):
             if not all(is_admitted_on(job, each.node, each.footprint, replicas=0) for each in nominated):
-                self._withdraw_nominations(job, "it no longer fits a limit or quota of its queue")
+                self.withdraw_nominations(job, "it no longer fits a limit or quota of its queue")
 
     def reserve(self, reservations: Iterable[ReservationSpec]) -> None:
         """Replace all the reservations. Those of other shards' nodes have no effect."""
@@ -215,7 +217,12 @@ class Applier:
         if not (job.remaining or job.active or job in self.state.stopping) and job.id in self.state.jobs:
             self.apply(changes.JobRemoved(job.id))
             self._time_to_stop_ms.pop(job, None)
-            self._observer.finished(job, self.endings.pop(job, Ending("succeeded", 0)))
+            self._observer.finished(job, ending := self.endings.pop(job, Ending("succeeded", 0)))
+            self.when_idle(job, ending)
+
+    def withdraw_nominations(self, job: Job, reason: str) -> None:
+        for allocation in list(self.state.nominated.get(job, ())):
+            self._end(allocation, "withdraw", reason=reason)
 
     def _meet_deadlines(self) -> None:
         state, self.next_due_ms = self.state, NEVER
@@ -283,7 +290,7 @@ class Applier:
         if not job.is_broken and can_launch(nominated):
             closed = Session(self.state, self.now_ms, lazy_shares=True).closed_to(job)
             if any(each.node in closed for each in nominated):
-                self._withdraw_nominations(job, "it would no longer end before a reservation of its node")
+                self.withdraw_nominations(job, "it would no longer end before a reservation of its node")
                 return
             for allocation in nominated:
                 self.apply(changes.Launched(allocation.id, self.now_ms))
@@ -296,19 +303,15 @@ class Applier:
         self._may_launch = True
         reason = f"job {victim.job.name} on node {node.name} has not stopped in time"
         if victim.job in self.state.nominated:
-            self._withdraw_nominations(victim.job, reason)
+            self.withdraw_nominations(victim.job, reason)
         while overbooked := node.overbooked_nominations():
-            self._withdraw_nominations(max(overbooked, key=BY_ID).job, reason)
+            self.withdraw_nominations(max(overbooked, key=BY_ID).job, reason)
 
     def _drop_nominations_and_holds(self, node: Node, reason: str) -> None:
         for job in sorted({each.job for each in node.allocations if each.is_nominated}, key=BY_ID):
-            self._withdraw_nominations(job, reason)
+            self.withdraw_nominations(job, reason)
         for job in sorted(node.holds, key=BY_ID):
             self.apply(changes.HoldLifted(job.id))
-
-    def _withdraw_nominations(self, job: Job, reason: str) -> None:
-        for allocation in list(self.state.nominated[job]):
-            self._end(allocation, "withdraw", reason=reason)
 
     def _fail(self, allocation: Allocation, exit_code: int, reason: str | None) -> None:
         job, backoff = allocation.job, self.state.backoffs.get(allocation.job)
@@ -382,8 +385,24 @@ class Applier:
         self.apply(changes.Released(allocation.id, self.now_ms, succeeded=outcome == "succeeded"))
         self._may_launch = True
         self._observer.ended(allocation, outcome, exit_code, reason)
-        if requeues and job.remaining and outcome != "succeeded" and not job.active and job not in self.state.stopping:
-            self._observer.requeued(job, outcome)
+        restarts = requeues and job.record.restarts_all and self._restart_if_incomplete(allocation)
+        if requeues and job.remaining and not job.active and job not in self.state.stopping:
+            if outcome != "succeeded" or restarts:
+                self._observer.requeued(job, outcome)
+            self.when_idle(job, None)
+
+    def _restart_if_incomplete(self, ended: Allocation) -> bool:
+        """Under `restartAll`, no replica runs on or stays succeeded once another has to start again."""
+        job, stopping = ended.job, self.state.stopping.get(ended.job, ())
+        live = [each for each in job.in_replica_order() if not each.is_nominated]
+        if job in self.endings or len(job.succeeded) + len(live) + len(stopping) >= job.record.replicas:
+            return False
+        if job.succeeded:
+            if job in self.state.holds:
+                self.apply(changes.HoldLifted(job.id))
+            self.apply(changes.Restarted(job.id))
+        self._stop(live, "evicted", "Stopped because another replica must start again, and its job has restartAll.")
+        return True
 
 
 def _silent_node_of_gang(allocation: Allocation) -> Node | None:

@@ -43,6 +43,7 @@ class Job:
         "_lowest_idle",
         "active",
         "base_rank",
+        "gate",
         "id",
         "in_backoff",
         "indexed_key",
@@ -75,6 +76,7 @@ class Job:
         self.id, self.name, self.queue, self.record, self.shape = id, name, queue, record, shape
         self.waiting_since_ms, self.submitted_ms, self.in_backoff = waiting_since_ms, submitted_ms, False
         self.overdue = 0  # Its allocations that have not stopped in time. It starts nothing while there are any.
+        self.gate: str | None = None  # Why it may not start, if it is paused or waits for other jobs.
         self.update_rank()
         self.active: dict[int, Allocation] = {}
         self.succeeded: set[int] | frozenset[int] = _NONE_SUCCEEDED
@@ -86,7 +88,7 @@ class Job:
             self.mark_succeeded(replica)
 
     def update_rank(self) -> None:
-        """Call it when its queue's order changes."""
+        """Call it when its record or its queue's order changes."""
         turn = self.submitted_ms + delay_for_size_ms(self.record) if self.queue.smallest_first else 0
         self.base_rank = base_rank(self.record, self.id, turn)
 
@@ -94,7 +96,9 @@ class Job:
     def increment(self) -> int:
         """How many replicas it would start next, all or none: enough to reach its minimum, and then one at a time."""
         active = len(self.active)
-        return 0 if active >= self.remaining or self.in_backoff or self.overdue else max(self.min_remaining - active, 1)
+        if active >= self.remaining or self.in_backoff or self.overdue or self.gate:
+            return 0
+        return max(self.min_remaining - active, 1)
 
     @property
     def key(self) -> SchedulingKey:
@@ -139,6 +143,10 @@ class Job:
         del self.active[replica]
         if replica < self._lowest_idle:
             self._lowest_idle = replica
+
+    def forget_successes(self) -> None:
+        self.succeeded, self._lowest_idle = _NONE_SUCCEEDED, 0
+        self.remaining, self.min_remaining = self.record.replicas, self.record.min_replicas
 
     def mark_succeeded(self, replica: int) -> None:
         if not isinstance(self.succeeded, set):

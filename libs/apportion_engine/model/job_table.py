@@ -11,12 +11,13 @@ from operator import attrgetter
 
 import numpy as np
 
+from apportion.jobs.indices import member_name
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
 from apportion_engine.model.ranks import ID_MASK, TURN_SHIFT, base_rank, delay_for_size_ms
 from apportion_engine.model.shapes import Shape
-from apportion_engine.records.changes import JobAdded, JobsAdded, JobTemplate
+from apportion_engine.records.changes import ArrayAdded, Gated, JobAdded, JobsAdded, JobTemplate
 from apportion_engine.records.job_batch import JobBatch, Rows
 from apportion_engine.records.job_record import JobRecord
 from apportion_engine.records.values import Request
@@ -78,6 +79,30 @@ class JobTable(Mapping[int, Job]):
         job = Job(added.id, added.name, queue, shared.record, shared.shape, since_ms, added.succeeded, submitted_ms)
         self.objects[job.id] = job
         self._backlog.dirty.add(job)
+
+    def add_array(self, added: ArrayAdded, queue: Queue) -> None:
+        shared, at_ms = self._shared(added.record), added.at_ms
+        self._count(shared, len(added.indices))
+        queue.count_jobs(added.record.user, len(added.indices))
+        for id, index in enumerate(added.indices, added.first_id):
+            job = Job(id, member_name(added.name, index), queue, shared.record, shared.shape, at_ms, (), at_ms)
+            self.objects[id] = job
+            self._backlog.dirty.add(job)
+
+    def change(self, job: Job, record: JobRecord) -> None:
+        shared = self._shared(record)
+        self._count(shared, 1)
+        self._count(self._records[job.record], -1)
+        job.record = shared.record
+        job.update_rank()
+        self._backlog.dirty.add(job)
+
+    def set_gates(self, gated: Gated) -> None:
+        for job in map(self.__getitem__, gated.jobs):
+            if job.gate and not gated.reason:
+                job.waiting_since_ms = gated.at_ms
+            job.gate = gated.reason
+            self._backlog.dirty.add(job)
 
     def expect_changes(self, ids: Sequence[int]) -> None:
         """These jobs of the next batch are about to change, so it makes them objects at once. That only saves time."""

@@ -1,5 +1,6 @@
 """The changes that build a state from nothing."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from apportion_engine.model.entities import BY_ID
@@ -16,6 +17,11 @@ def snapshot(state: State) -> Iterator[Change]:
     yield from (node.spec for node in state.nodes.values())
     yield state.jobs.as_batch()
     yield from (changes.JobClosed(job.id) for job in state.jobs.objects.values() if not job.remaining)
+    gated = defaultdict[str, list[int]](list)
+    for job in state.jobs.objects.values():
+        if job.gate:
+            gated[job.gate].append(job.id)
+    yield from (changes.Gated(tuple(sorted(jobs)), reason) for reason, jobs in sorted(gated.items()))
     # Oldest first, so that a replica's old allocation is stopping before its next one is placed.
     for each in state.allocations.values():
         end_ms = each.end_ms if each.is_nominated else None

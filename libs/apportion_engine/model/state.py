@@ -182,6 +182,18 @@ class State:
                 if change.expired_at_ms is not None:
                     self.hold_expired_ms[self.jobs[change.job]] = change.expired_at_ms
                     self._backlog.mark_changed(self.jobs[change.job])
+            case changes.ArrayAdded():
+                self.jobs.add_array(change, self.tree.by_name[change.queue])
+                self.jobs_ever_added += len(change.indices)
+            case changes.Gated():
+                self.jobs.set_gates(change)
+            case changes.JobChanged():
+                self.jobs.change(job := self.jobs[change.job], change.record)
+                for allocation in job.in_replica_order():
+                    self._update_end(allocation)
+            case changes.Restarted():
+                self.jobs[change.job].forget_successes()
+                self._backlog.dirty.add(self.jobs[change.job])
             case changes.JobClosed():
                 self.jobs[change.job].remaining = 0
                 self._backlog.dirty.add(self.jobs[change.job])

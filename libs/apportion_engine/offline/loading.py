@@ -8,6 +8,7 @@ from apportion.amounts import GPU, GPU_MEMORY, HUNDRED_PERCENT, MILLI, ZERO
 from apportion.cluster import DEFAULT_SHARD, Cluster, Job, RunningReplica, Shard
 from apportion.durations import milliseconds
 from apportion.errors import BadInputError, did_you_mean
+from apportion.pipelines.arrays import Expanded, expanded
 from apportion.queues import terms, tree
 from apportion.resources import MAX_RESOURCES
 from apportion.views import GPU_HOUR
@@ -17,6 +18,7 @@ from apportion_engine.model.devices import device_choices
 from apportion_engine.model.entities import LONG_AGO_MS, Node
 from apportion_engine.model.requests import resolve_request
 from apportion_engine.model.state import State
+from apportion_engine.offline.file_gates import close_gates
 from apportion_engine.records import translate
 from apportion_engine.records.changes import Placed, ReservationsSet, UsageSet
 from apportion_engine.records.values import AllocatedResources
@@ -58,10 +60,17 @@ def require_few_replicas(cluster: Cluster) -> None:
 
 
 def load(cluster: Cluster, ids: Iterator[int], unix_ms: int = 0) -> dict[str, State]:
-    """A job's id is its index in the file. Every node counts as simulated, and the queues' terms are applied.
+    """A job's id is its index in the file, once that is `expanded`. Every node counts as simulated.
 
-    `unix_ms` is the present moment on the calendar, for the reservations that give a date.
+    The queues' terms are applied. `unix_ms` is the present moment on the calendar, for reservations that give a date.
     """
+    cluster = expanded(cluster)
+    states = load_without_gates(cluster, ids, unix_ms)
+    close_gates(cluster, states.values())
+    return states
+
+
+def load_without_gates(cluster: Expanded, ids: Iterator[int], unix_ms: int) -> dict[str, State]:
     shards = {DEFAULT_SHARD: Shard(name=DEFAULT_SHARD)} | {shard.name: shard for shard in cluster.shards}
     shard_of = tree.shards_of_queues({queue.name: queue for queue in cluster.queues}, shards)
     require_few_replicas(cluster)

@@ -5,13 +5,15 @@ from collections.abc import Callable, Hashable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
+from apportion.pipelines.arrays import expanded
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
 from apportion_engine.applier.applier import Applier
-from apportion_engine.applier.observer import Observer
+from apportion_engine.applier.observer import Ending, Observer
 from apportion_engine.model.entities import Allocation, Job
 from apportion_engine.model.life_cycle import JobProgress, job_state
 from apportion_engine.model.state import State
-from apportion_engine.offline.loading import load
+from apportion_engine.offline.file_gates import close_gates
+from apportion_engine.offline.loading import load_without_gates
 from apportion_engine.records.decisions import Decision
 from apportion_engine.reporting.reasons import PendingReasons
 from apportion_engine.reporting.views import current_shares, node_view, queue_views, replica_view
@@ -35,7 +37,9 @@ def plan(
     ids = count(1)
     jobs, queues, nodes = dict[str, JobView](), dict[str, QueueView](), dict[str, NodeView]()
     evictions: list[Eviction] = []
-    states = load(cluster, ids, unix_ms)
+    cluster = expanded(cluster)
+    states = load_without_gates(cluster, ids, unix_ms)
+    jobs |= {job.name: _cancelled_view(job, ending) for job, ending in close_gates(cluster, states.values())}
     for shard, state in states.items():
         before = {job: _placements(job) for job in state.jobs.values() if job.active}
         scheduler = Scheduler(state, Mode.INSTANT, scoring, clock)
@@ -131,6 +135,20 @@ def _fingerprint(state: State) -> _Fingerprint:
 
 def _placements(job: Job) -> _Placements:
     return Counter((each.node.name, each.gpus) for each in job.active.values())
+
+
+def _cancelled_view(job: Job, ending: Ending) -> JobView:
+    return JobView(
+        name=job.name,
+        queue=job.queue.name,
+        state=ending.outcome,
+        replicas=job.record.replicas,
+        running=[],
+        evicted=0,
+        moved=0,
+        reason=ending.reason,
+        user=job.record.user,
+    )
 
 
 def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> JobView:

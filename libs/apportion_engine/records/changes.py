@@ -108,6 +108,38 @@ class JobsAdded(Record, frozen=True, tag="JobsAdded"):
     rows: bytes
 
 
+class ArrayAdded(Record, frozen=True, tag="ArrayAdded"):
+    """A job for each index, named NAME.INDEX. Their ids count up from `first_id`."""
+
+    first_id: int
+    name: str
+    indices: tuple[int, ...]
+    queue: str
+    record: JobRecord
+    at_ms: int
+
+
+class JobChanged(Record, frozen=True, tag="JobChanged"):
+    """Only its priority and its time limit may differ. A job changes its queue by being removed and added again."""
+
+    job: int
+    record: JobRecord
+
+
+class Gated(Record, frozen=True, tag="Gated"):
+    """These jobs start nothing, and are no demand, for this reason. With None they may start, and wait from `at_ms`."""
+
+    jobs: tuple[int, ...]
+    reason: str | None
+    at_ms: int = 0
+
+
+class Restarted(Record, frozen=True, tag="Restarted"):
+    """The replicas of the job that had succeeded must run again."""
+
+    job: int
+
+
 class JobClosed(Record, frozen=True, tag="JobClosed"):
     """The job was cancelled or has failed, and starts no more replicas."""
 
@@ -231,7 +263,8 @@ class LastStartsRestored(Record, frozen=True, tag="LastStartsRestored"):
     by_leaf: dict[str, dict[str, tuple[int, int]]]
 
 
-JobChange = JobAdded | JobsAdded | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
+JobArrival = JobAdded | JobsAdded | ArrayAdded
+JobChange = JobArrival | JobChanged | Gated | Restarted | JobClosed | JobRemoved | Backoff | HoldSet | HoldLifted
 AllocationChange = Placed | Launched | Stopping | Overdue | Released
 ShardChange = Configured | LeafRenamed | ReservationsSet | UsageSet | HoldsPaused | NodeSet | NodeRemoved
 Change = ShardChange | JobChange | AllocationChange | DampingRestored | EndsRestored | LastStartsRestored

@@ -33,6 +33,8 @@ class JobRecord(Record, frozen=True, cache_hash=True):
     time_limit_ms: int | None = None
     checkpoint_ms: int | None = None
     user: str = OWNER.name
+    restarts_all: bool = False
+    run: int = 1  # It counts up each time that the job is run again under its name.
 
     @classmethod
     def of(cls, job: cluster.Job) -> Self:
@@ -48,6 +50,7 @@ class JobRecord(Record, frozen=True, cache_hash=True):
             time_limit_ms=optional_milliseconds(job.time_limit),
             checkpoint_ms=optional_milliseconds(job.checkpoint_every),
             user=job.user or OWNER.name,
+            restarts_all=job.restart_all,
         )
 
 

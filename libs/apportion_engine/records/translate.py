@@ -84,7 +84,8 @@ def node_set(node: cluster.Node, presence: NodeState, simulated: bool) -> NodeSe
 
 def job_added(job: cluster.Job, job_id: int, now_ms: int = 0) -> JobAdded:
     """If a file says that some of the job's replicas have `succeeded`, those are its last ones."""
-    succeeded = tuple(range(job.replicas - job.succeeded, job.replicas))
+    must_restart = job.restart_all and len(job.running) + job.succeeded < job.replicas
+    succeeded = () if must_restart else tuple(range(job.replicas - job.succeeded, job.replicas))
     return JobAdded(job_id, job.name, job.queue, JobRecord.of(job), now_ms, succeeded)
 
 

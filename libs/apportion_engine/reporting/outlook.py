@@ -31,7 +31,7 @@ class Outlooks:
 
     def of(self, job: Job) -> Outlook:
         if job not in self._known:
-            ahead = 0 if job in self._state.nominated else self._jobs_ahead.of(job)
+            ahead = 0 if job in self._state.nominated or job.gate else self._jobs_ahead.of(job)
             start_ms = self._start_ms(job, ahead)
             self._known[job] = Outlook(None if start_ms is None else max(start_ms, self._session.now_ms), ahead)
         return self._known[job]

@@ -65,6 +65,8 @@ class PendingReasons:
         if job in state.nominated:
             nodes = some(sorted({each.node.name for each in state.nominated[job]}))
             return f"waiting for other jobs to stop on {nodes}. It starts there as soon as they have exited"
+        if job.gate:
+            return job.gate
         if job.overdue:
             return "its last attempt has not stopped in time. It starts nothing until that has exited"
         if (backoff := state.backoffs.get(job)) and backoff.until_ms is not None:

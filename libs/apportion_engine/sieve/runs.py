@@ -17,8 +17,8 @@ from apportion_engine.sieve.lines import Lines
 
 _MAX_INSERTS = 64  # More than these are quicker to sort anew.
 
-_Run = tuple[Allocation, str] | tuple[Job, int, Footprint, tuple[int, ...]]
-"""An allocation with its phase, or one of the places that a job holds on a node."""
+_Run = tuple[Allocation, str, int] | tuple[Job, int, Footprint, tuple[int, ...]]
+"""An allocation with its phase and its job's rank, or one of the places that a job holds on a node."""
 
 
 class RunArrays:
@@ -63,7 +63,7 @@ class RunArrays:
         return self._order[: self._length]
 
     def rows_of(self, allocations: Iterable[Allocation]) -> list[int]:
-        return [self._row_of[each.node][each, each.phase] for each in allocations]
+        return [self._row_of[each.node][_run_of(each)] for each in allocations]
 
     @contextmanager
     def protecting(self, allocations: Collection[Allocation]) -> Iterator[None]:
@@ -81,7 +81,7 @@ class RunArrays:
         """The rows that are out of date, and the runs that need one."""
         gone, new, of_several = list[int](), dict[tuple[Node, _Run], None](), set[Job]()
         for node in nodes:
-            now: set[_Run] = {(each, each.phase) for each in node.allocations}
+            now: set[_Run] = set(map(_run_of, node.allocations))
             if node.holds:
                 now.update((job, at, *place) for job, places in node.holds.items() for at, place in enumerate(places))
             row_of = self._row_of.setdefault(node, {})
@@ -93,9 +93,9 @@ class RunArrays:
                 if isinstance(run[0], Allocation) and run[0].job.record.replicas > 1:
                     of_several.add(run[0].job)
         for each in (each for job in of_several for each in self._with_a_new_standing(job)):
-            if (row := self._row_of[each.node].pop((each, each.phase), None)) is not None:
+            if (row := self._row_of[each.node].pop(_run_of(each), None)) is not None:
                 gone.append(row)
-                new[each.node, (each, each.phase)] = None
+                new[each.node, _run_of(each)] = None
         return gone, new
 
     def _with_a_new_standing(self, job: Job) -> Iterable[Allocation]:
@@ -118,7 +118,7 @@ class RunArrays:
         for node, run in new:
             rows.append(row := self._numbers.take())
             self._row_of[node][run] = row
-            if len(run) == 2:
+            if len(run) == 3:
                 allocation = self.allocation_at[row] = run[0]
                 job, footprint, gpus = allocation.job, allocation.footprint, allocation.gpus
                 minimum = self._minimum_of.get(job)
@@ -154,6 +154,10 @@ class RunArrays:
         self.table = with_room(self.table, self._numbers.end)
         self.table[rows] = np.array(values, np.int64).reshape(len(rows), self.table.shape[1])
         return rows
+
+
+def _run_of(allocation: Allocation) -> _Run:
+    return allocation, allocation.phase, allocation.job.base_rank
 
 
 def _devices(gpus: tuple[int, ...]) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ from apportion.cluster import OnDisconnect
 from apportion.durations import parse_duration
 from apportion_engine import Allocation, translate
 from apportion_ledger.api.agent_features import refusals
+from apportion_ledger.api.arrays import array_place
 from apportion_ledger.api.output_files import Paths, output_files
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.rows import AllocationRow
@@ -100,7 +101,7 @@ def _launch(ledger: Ledger, it: Allocation, spec: StoredSpec, program: _Program,
     launch = Launch(
         row.job, row.queue, row.replica, it.job.record.replicas, *how, min(it.footprint.gpu, MILLI), program.gpu_usage
     )
-    launch.job_id = row.job_id
+    launch.job_id, launch.array = row.job_id, array_place(row.job, spec)
     if it.node.spec.simulated:
         launch.unlimited_end = translate.simulated_end(duration, program.exit_code, None) if time_limit else None
     else:

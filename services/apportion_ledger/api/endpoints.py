@@ -6,17 +6,19 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from apportion.callers import OWNER, Caller
-from apportion.messages import Apply, Cancel, Command, Delete, Query, Submit
+from apportion.jobs import patterns
+from apportion.messages import Apply, Command, Delete, Query, Rerun, Submit
 from apportion_ledger.api.assignments import AgentTooOldError, desired
 from apportion_ledger.api.checkups import Checkups
 from apportion_ledger.api.proposer_leases import ProposerLeases
 from apportion_ledger.api.submissions import read_command
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.events.replication_log import ReplicationLog
-from apportion_ledger.machine.commands import KEY_SEPARATOR, Edits
+from apportion_ledger.machine.commands import KEY_SEPARATOR, Edits, Given
+from apportion_ledger.machine.jobs.intake import Submission
+from apportion_ledger.machine.jobs.known import Needs
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.machine.new_jobs import Submission
-from apportion_ledger.machine.receipts import receipt
+from apportion_ledger.machine.receipts import Answer, receipt
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.storage.store import Store
 from apportion_protocol.bodies import OFF_THE_LOOP_BYTES, encode
@@ -52,29 +54,41 @@ class Endpoints:
     def enqueue(self, caller: Caller, command: Submit, submissions: list[Submission]) -> asyncio.Future[bytes]:
         edits = Edits.of(command) if isinstance(command, Apply) else _NO_EDITS
         commands, names = self._ledger.commands, [each.added.name for each in submissions]
-        is_dry_run = isinstance(command, Apply) and command.dry_run
+        is_dry_run, arrays = isinstance(command, Apply) and command.dry_run, [it for it in submissions if it.indices]
+        needs = Needs([it.added.name for it in arrays], names.copy() if command.replace else ())
+        names += [name for each in submissions for _, name in each.dependencies]
 
         def act() -> bytes:
-            results = (commands.preview if is_dry_run else commands.apply)(edits, submissions, caller)
+            run = commands.preview if is_dry_run else commands.apply
+            results = run(edits, submissions, caller, replaces=command.replace)
             return receipt(results, commands.warnings(edits, submissions))
 
         if is_dry_run:  # It does not use up its key.
-            return self._commit_loop.write(act, names)
+            return self._commit_loop.write(act, names, needs=needs)
         parts = edits.encoded()
         parts += [each.spec + each.user.encode() if each.user else each.spec for each in submissions]
-        return self._once(caller, command, parts, act, names)
+        parts += [b"replace"] * command.replace + [it.added.name.encode() for it in submissions if it.is_paused]
+        return self._once(caller, command, parts, act, names, needs)
 
-    async def cancel(self, caller: Caller, command: Cancel) -> bytes:
+    async def change(self, verb: str, act: Callable[[Given, Caller], Answer], caller: Caller, command: Given) -> bytes:
+        """Cancel, update, pause, resume or requeue."""
+        parts, (names, _) = [verb.encode(), command.to_json().encode()], patterns.split(command.jobs)
+        change = partial(self._ledger.commands.change, act, command, caller)
+        return await self._once(caller, command, parts, lambda: receipt(*change()), names)
+
+    async def rerun(self, caller: Caller, command: Rerun) -> bytes:
         def act() -> bytes:
-            return receipt(self._ledger.commands.cancel(command.jobs, caller))
+            return receipt(*self._ledger.commands.rerun(command, caller))
 
-        return await self._once(caller, command, [b"cancel", command.to_json().encode()], act, command.jobs)
+        parts = [b"rerun", command.to_json().encode()]
+        return await self._once(caller, command, parts, act, command.jobs, Needs(reruns=command.jobs))
 
     async def delete(self, caller: Caller, command: Delete) -> bytes:
         def act() -> bytes:
             return receipt(self._ledger.commands.delete(command.jobs, command.queues, command.reservations, caller))
 
-        return await self._once(caller, command, [b"delete", command.to_json().encode()], act, command.jobs)
+        parts = [b"delete", command.to_json().encode()]
+        return await self._once(caller, command, parts, act, command.jobs, Needs(members=command.jobs))
 
     async def node_facts(self, message: NodeFacts) -> bytes:
         """The answer to a message without facts is the highest version that the ledger has."""
@@ -139,12 +153,13 @@ class Endpoints:
         parts: Iterable[bytes],
         act: Callable[[], bytes],
         jobs: Collection[str],
+        needs: Needs | None = None,
     ) -> asyncio.Future[bytes]:
         # A name may be issued again to another person, who must not get the first one's receipts.
         whose = f"{caller.name} {caller.account}" if caller.account else caller.name
         key = f"{whose}{KEY_SEPARATOR}{command.key}" if command.key and caller is not OWNER else command.key
         fingerprint = hashlib.sha256(b"\n".join(parts)).hexdigest() if key else ""
-        return self._commit_loop.write(partial(self._ledger.commands.once, key, fingerprint, act), jobs, key)
+        return self._commit_loop.write(partial(self._ledger.commands.once, key, fingerprint, act), jobs, key, needs)
 
 
 def _encoded_snapshot(memory: Memory, shard: str) -> bytes:

@@ -5,25 +5,29 @@ wait come from the state in memory, a moment later.
 """
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from apportion.callers import OWNER, Caller
 from apportion.views import AllocationState, JobOutcome, JobState, LiveJobView, ReplicaView, moment
 from apportion_engine import JobProgress, JobRecord, Outlook, allocation_state, job_state
+from apportion_ledger.api.arrays import summaries
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
+from apportion_ledger.reads.tables import TableReader
+from apportion_ledger.storage.array_sql import WHOLE_SPEC
 
-_SELECT_JOBS = """
-    SELECT id, name, queue, record, coalesce(spec -> 'resources', '{}') AS resources, submitted_ms, submitted_by,
+_SELECT_JOBS = f"""
+    SELECT id, name, queue, record, coalesce({WHOLE_SPEC} -> 'resources', '{{}}') AS resources,
+           submitted_ms, submitted_by, array_name, array_size, paused_by,
            outcome, exit_code, reason, ended_ms, evicted, moved, succeeded, coalesce(live, '[]') AS allocations,
            cancelled_by, cpu_ms, peak_memory, gpu_utilisation, %s AS command
     FROM jobs, LATERAL (
         SELECT count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'evicted') AS evicted,
                count(*) FILTER (WHERE rule IS NOT NULL AND stop_cause = 'moved') AS moved,
-               count(*) FILTER (WHERE a.outcome = 'succeeded') AS succeeded,
+               count(*) FILTER (WHERE a.outcome = 'succeeded' AND is_void IS NULL) AS succeeded,
                sum(cpu_ms) AS cpu_ms, max(peak_memory) AS peak_memory,
                sum(gpu_utilisation * gpu_time) / sum(gpu_time) FILTER (WHERE gpu_utilisation IS NOT NULL)
                    AS gpu_utilisation,
@@ -86,7 +90,14 @@ class ListedJob(msgspec.Struct, gc=False):
     peak_memory: int | None
     gpu_utilisation: float | None
     command: list[str] | None
+    array_name: str | None
+    array_size: int | None
+    paused_by: str | None
     state: JobState = "pending"  # Set by `decode_job`.
+    summary: Any = None  # The `Summary` of an array, set by `summarise_arrays`.
+
+    def is_in(self, state: JobState | None) -> bool:
+        return state in (None, self.state) or bool(state and self.summary and self.summary.has(state))
 
     def allocations_in(self, *states: AllocationState) -> list[_Allocation]:
         return [each for each in self.allocations if allocation_state(each) in states]
@@ -97,7 +108,7 @@ _decode = msgspec.json.Decoder(ListedJob).decode
 
 def select_jobs(*, with_commands: bool) -> str:
     """Its argument $2 is the present time."""
-    return _SELECT_JOBS % ("coalesce(spec -> 'command', '[]')" if with_commands else "NULL")
+    return _SELECT_JOBS % (f"coalesce({WHOLE_SPEC} -> 'command', '[]')" if with_commands else "NULL")
 
 
 def decode_job(row: str) -> ListedJob:
@@ -113,6 +124,16 @@ def decode_job(row: str) -> ListedJob:
     return job
 
 
+async def summarise_arrays(tables: TableReader, jobs: Sequence[ListedJob]) -> None:
+    """An array runs while any of its members does."""
+    arrays = [job for job in jobs if job.array_size is not None]
+    found = await summaries(tables, [job.name for job in arrays])
+    for job in arrays:
+        if summary := found.get(job.name):
+            job.summary, job.paused_by = summary, summary.paused_by
+            job.state = "running" if summary.view.running and job.ended_ms is None else job.state
+
+
 async def hide_commands(memory: MemoryReader, jobs: Collection[ListedJob], caller: Caller) -> None:
     """Of the jobs whose commands the caller may not see."""
     queues = {job.queue for job in jobs if job.command is not None}
@@ -124,7 +145,12 @@ async def hide_commands(memory: MemoryReader, jobs: Collection[ListedJob], calle
 
 
 async def read_pending_reasons(memory: MemoryReader, jobs: Iterable[ListedJob], now_ms: int) -> Reasons:
-    pending = {job.id: job.queue for job in jobs if job.state == "pending"}
+    """An array waits for the reason that its oldest member does."""
+    pending = {
+        job.id: (job.summary and job.summary.first_live) or (job.id, job.queue)
+        for job in jobs
+        if job.state == "pending"
+    }
     if not pending:
         return Reasons({})
     cost = Cost(once=20 * len(pending), queue=30, node=5 * len(pending), pending_group=3, allocation=1)
@@ -171,6 +197,10 @@ def view(job: ListedJob, pending_reasons: Mapping[int, Wait]) -> LiveJobView:
         cpu_seconds=seconds(job.cpu_ms),
         peak_memory=job.peak_memory,
         gpu_utilisation=job.gpu_utilisation and round(job.gpu_utilisation, 6),
+        array=job.summary.view if job.summary else None,
+        member_of=job.array_name,
+        paused_by=job.paused_by if job.ended_ms is None else None,
+        run=job.record.run,
     )
 
 
@@ -182,16 +212,16 @@ def _lineages(memory: Memory, queues: Iterable[str]) -> dict[str, list[str]]:
     return {queue: list(memory.ledger.catalog.lineage(queue)) for queue in queues}
 
 
-def _pending_reasons(memory: Memory, queue_of: Mapping[int, str], now_ms: int) -> Reasons:
+def _pending_reasons(memory: Memory, pending: Mapping[int, tuple[int, str]], now_ms: int) -> Reasons:
     ledger, reasons, until_s = memory.ledger, dict[int, Wait](), inf
-    for job_id, queue in queue_of.items():
+    for listed, (job_id, queue) in pending.items():
         if time.perf_counter() >= until_s:
             return Reasons(reasons, cut_after=max(reasons))
         if found := ledger.catalog.find(queue, job_id):
             applier, job = found
             if job.remaining and all(each.is_nominated for each in job.active.values()):
                 of_shard = ledger.pending_reasons(applier, now_ms)
-                reasons[job_id] = of_shard.of(job), of_shard.outlook(job)
+                reasons[listed] = of_shard.of(job), of_shard.outlook(job)
                 # The first one is not timed, since it does the work that all of them share.
                 until_s = min(until_s, time.perf_counter() + _MAX_REASONS_S)
     return Reasons(reasons)

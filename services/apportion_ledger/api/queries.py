@@ -16,6 +16,8 @@ from apportion.messages import Action, ActionsQuery, HistoryQuery, JobsQuery, Qu
 from apportion.views import AllocationView, moment
 from apportion_engine import allocation_state, views
 from apportion_ledger.api import job_views
+from apportion_ledger.api.arrays import arrays_among
+from apportion_ledger.api.job_filters import job_filters
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
@@ -30,7 +32,9 @@ _HISTORY = f"""
     FROM allocations
 """
 _MAX_REREAD_ROWS = 100
-_JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)"
+_JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE name = job AND job_id >= coalesce(first_id, jobs.id))"
+# A slash follows the dot in ASCII.
+_OF_MEMBERS = "job > {0} || '.' AND job < {0} || '/' AND (SELECT array_name FROM jobs WHERE name = job) = {0}"
 # The page is cut before it is filtered, so that a search for a rare name does not read the whole table at once.
 _ACTIONS = """
     WITH page AS (SELECT * FROM actions WHERE id > $1 ORDER BY id LIMIT $2)
@@ -53,14 +57,13 @@ class Queries:
 
     async def jobs(self, caller: Caller, query: JobsQuery) -> bytes:
         """A page may be short: if it is filtered by a live state, which SQL cannot do, or if its reasons take long."""
-        has_ended = query.state in ("succeeded", "failed", "cancelled")
-        filters = {"name = ANY({})": query.names, "outcome = {}": query.state if has_ended else None}
-        fixed = [] if query.state is None else ["ended_ms IS NOT NULL" if has_ended else "ended_ms IS NULL"]
+        filters, fixed = await job_filters(self._tables, query)
         source = job_views.select_jobs(with_commands=query.names is not None)
         for _ in range(2):
             rows = await self._tables.fetch(*_page_query(source, query, filters, fixed, self._clock.now_ms()))
             jobs = await self._slicer.map(lambda row: job_views.decode_job(row[0]), rows)
-            wanted = [job for job in jobs if query.state in (None, job.state)]
+            await job_views.summarise_arrays(self._tables, jobs)
+            wanted = [job for job in jobs if job.is_in(query.state)]
             reasons, cut_after = await job_views.read_pending_reasons(self._memory, wanted, self._clock.now_ms())
             if cut_after:
                 wanted = [job for job in wanted if job.id <= cut_after]
@@ -72,7 +75,13 @@ class Queries:
         return _page(items, cut_after or (jobs[-1].id if len(jobs) == query.limit else None))
 
     async def history(self, query: HistoryQuery) -> bytes:
-        filters, fixed = {"job = {}": query.job, "node = {}": query.node}, [_JOB_IS_CURRENT] * query.current
+        is_array = await arrays_among(self._tables, [query.job] if query.job else [])
+        filters = {
+            _OF_MEMBERS if is_array else "job = {}": query.job,
+            "node = {}": query.node,
+            "queue = {}": query.queue,
+        }
+        fixed = [_JOB_IS_CURRENT] * query.current
         rows = await self._tables.fetch(*_page_query(_HISTORY, query, filters, fixed))
         items = await self._slicer.map(lambda row: _json(_allocation_view(_decode_allocation(row[0]))), rows)
         return _page(items, _decode_allocation(rows[-1][0]).id if len(rows) == query.limit else None)
@@ -125,7 +134,7 @@ def _page_query(
 
     `own` are the arguments of `source`, from $2 on.
     """
-    every = {"id > {}": query.after, "queue = {}": query.queue, "user_name = {}": query.user, **filters}
+    every = {"id > {}": query.after, "user_name = {}": query.user, **filters}
     given = {condition: value for condition, value in every.items() if value is not None}
     conditions = [*(condition.format(f"${number}") for number, condition in enumerate(given, 2 + len(own))), *fixed]
     statement = as_json(f"{source} WHERE {' AND '.join(conditions)} ORDER BY id LIMIT $1")
@@ -171,4 +180,5 @@ def _allocation_view(row: _ListedAllocation) -> AllocationView:
         cpu_seconds=job_views.seconds(row.cpu_ms),
         peak_memory=row.peak_memory,
         gpu_utilisation=row.gpu_utilisation,
+        run=row.run or 1,
     )

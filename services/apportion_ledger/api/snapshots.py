@@ -26,10 +26,11 @@ from apportion.queues.terms import Terms
 from apportion.views import GPU_HOUR, moment
 from apportion_engine import Job, JobBatch, JobRecord, State, views
 from apportion_ledger.api.snapshot_gaps import gaps, reservations_in_a_file
+from apportion_ledger.api.snapshot_ties import Fields, ties_in_a_file, with_ties
 from apportion_ledger.machine import redaction
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
-from apportion_ledger.machine.new_jobs import settled_fields
+from apportion_ledger.machine.jobs.intake import settled_fields
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.slices import Slicer
 from apportion_ledger.reads.tables import TableReader
@@ -55,6 +56,7 @@ class _FromMemory(NamedTuple):
     jobs: NDArray[np.int64]  # A row for each, in order: its id, and its index in `kinds`.
     kinds: list[_Kind]
     progress: dict[int, bytes]  # For each job that has any, a JSON object with `running` and `succeeded`.
+    ties: dict[int, Fields]
 
 
 class Snapshots:
@@ -66,7 +68,7 @@ class Snapshots:
 
     async def take(self, caller: Caller, query: SnapshotQuery) -> bytes:
         async with self._turn:
-            with self._commands.keeping_deleted_specs() as deleted:
+            with self._commands.known.keeping_deleted_specs() as deleted:
                 now_ms = self._clock.now_ms()
                 taken = await self._memory.read(_from_memory, now_ms, caller, query, cost=_COST)
                 parts = [taken.sections.removesuffix(b"}"), b',"jobs":[']
@@ -91,8 +93,11 @@ def _write_job(
     if spec is None:  # It has ended since, and retention has already deleted it.
         raise UnavailableError("the snapshot took longer than history is kept; try again")
     has_moved = f'"queue":"{kind.queue}"'.encode() not in spec
-    if has_moved or kind.settled or kind.hides_command or (hide_env and b'"env"' in spec):
-        fields = msgspec.json.decode(spec) | kind.settled | {"queue": kind.queue}
+    may_have_changed = has_moved or kind.settled or job in taken.ties or b'"after' in spec or b'"priority"' in spec
+    if may_have_changed or kind.hides_command or (hide_env and b'"env"' in spec):
+        now = {"priority": None, **kind.settled, "queue": kind.queue}
+        fields = {name: it for name, it in (msgspec.json.decode(spec) | now).items() if it is not None}
+        fields = with_ties(fields, taken.ties.get(job, {}))
         spec = msgspec.json.encode(redaction.hidden(fields, command=kind.hides_command) if hide_env else fields)
     return b"%b,%b" % (spec.removesuffix(b"}"), progress[job].removeprefix(b"{")) if job in progress else spec
 
@@ -100,6 +105,12 @@ def _write_job(
 def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQuery) -> _FromMemory:
     """A node that takes no new jobs counts as cordoned. A job that is closed is left out."""
     catalog, nodes, pages, kinds, progress = memory.ledger.catalog, [], [], list[_Kind](), {}
+    closed = {job.id for applier in catalog.appliers.values() for job in applier.endings}
+    now_ms = max(now_ms, memory.ledger.builder.now_ms)
+    ties = ties_in_a_file(memory.ledger.gates, closed, partial(_progress, now_ms=now_ms))
+    for array in ties.arrays:
+        pages.append(np.array([[array.id, len(kinds)]], np.int64))
+        kinds.append(_kind(catalog, array.state, array.queue, array.record, caller, query))
     for applier in catalog.appliers.values():
         state = applier.state
         for node in state.nodes.values():
@@ -107,7 +118,7 @@ def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQue
             assert spec
             nodes.append(spec.model_copy(update={"cordoned": node.spec.state != "ready"}))
         batch = JobBatch.unpack(state.jobs.as_batch())
-        is_open = ~np.isin(batch.rows[JobBatch.ID], [job.id for job in applier.endings])
+        is_open = ~np.isin(batch.rows[JobBatch.ID], [*closed, *ties.members])
         cells = batch.rows[JobBatch.QUEUE] * len(batch.templates) + batch.rows[JobBatch.TEMPLATE]
         cells, kind_of = np.unique(cells[is_open], return_inverse=True)
         pages.append(np.column_stack([batch.rows[JobBatch.ID][is_open], kind_of + len(kinds)]))
@@ -115,7 +126,7 @@ def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQue
         has_succeeded = np.array([bool(it.succeeded) for it in batch.templates], np.bool_)
         with_progress = batch.rows[JobBatch.ID][has_succeeded[batch.rows[JobBatch.TEMPLATE]]].tolist()
         for job_id in {*with_progress, *(each.job.id for each in state.allocations.values() if not each.stop)}:
-            progress[job_id] = _progress(state, state.jobs[job_id], max(now_ms, applier.now_ms))
+            progress[job_id] = msgspec.json.encode(_progress(state, state.jobs[job_id], now_ms))
     defined = catalog.definitions
     queues = [_with_usage(it, catalog.appliers[defined.shard_of[it.name]].state) for it in defined.queues.values()]
     if query.hide_env or caller.role != "admin":
@@ -128,7 +139,9 @@ def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQue
     of_shards = (gap for it in catalog.appliers.values() for gap in gaps(it.state))
     warnings = {"warnings": [*of_shards, *differences]} if query.warnings else {}
     jobs = np.concatenate(pages)
-    return _FromMemory(msgspec.json.encode({**written, **warnings}), jobs[jobs[:, 0].argsort()], kinds, progress)
+    return _FromMemory(
+        msgspec.json.encode({**written, **warnings}), jobs[jobs[:, 0].argsort()], kinds, progress, ties.fields
+    )
 
 
 def _kinds(
@@ -137,13 +150,16 @@ def _kinds(
     """A cell stands for a queue and a template of the batch."""
     names = {queue.index: name for name, queue in state.tree.by_name.items()}
     for queue, template in (divmod(cell, len(batch.templates)) for cell in cells):
-        name, record = names[queue], batch.templates[template].record
-        settled = settled_fields(record)
-        if _needs_exemption(state, catalog.definitions.terms_of[name], record):
-            settled["accepted"] = True
-        if not query.users:
-            settled.pop("user", None)
-        yield _Kind(name, settled, not caller.may_see_command(record.user, catalog.lineage(name)))
+        yield _kind(catalog, state, names[queue], batch.templates[template].record, caller, query)
+
+
+def _kind(catalog: Catalog, state: State, queue: str, record: JobRecord, caller: Caller, query: SnapshotQuery) -> _Kind:
+    settled = settled_fields(record)
+    if _needs_exemption(state, catalog.definitions.terms_of[queue], record):
+        settled["accepted"] = True
+    if not query.users:
+        settled.pop("user", None)
+    return _Kind(queue, settled, not caller.may_see_command(record.user, catalog.lineage(queue)))
 
 
 def _needs_exemption(state: State, its: Terms, record: JobRecord) -> bool:
@@ -159,7 +175,7 @@ def _with_usage(queue: Queue, state: State) -> Queue:
     return queue.model_copy(update={"used_gpu_hours": used / GPU_HOUR}) if used else queue
 
 
-def _progress(state: State, job: Job, now_ms: int) -> bytes:
+def _progress(state: State, job: Job, now_ms: int) -> Fields:
     running = [
         {
             "node": each.node.name,
@@ -170,4 +186,4 @@ def _progress(state: State, job: Job, now_ms: int) -> bytes:
         for each in job.in_replica_order()
         if (footprint := views.footprint_in_a_file(state, each))
     ]
-    return msgspec.json.encode({"running": running, "succeeded": len(job.succeeded)})
+    return {"running": running, "succeeded": len(job.succeeded)}

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from apportion.cluster import Job, require_unique
 from apportion.errors import BadInputError
 from apportion.messages import Submit
-from apportion_ledger.machine.new_jobs import Submission
+from apportion_ledger.machine.jobs.intake import Submission
 from apportion_protocol.bodies import decode, require_parsable
 
 _is_name = re.compile(r"[A-Za-z0-9._-]{1,253}").fullmatch

@@ -12,11 +12,12 @@ from apportion.cluster import CpuMode
 from apportion.events import SOURCE, TYPE_PREFIX, EventKind
 from apportion.messages import Effect, Kind
 from apportion.views import Rule, moment
-from apportion_engine import Change
+from apportion_engine import Change, JobRecord
 from apportion_ledger.machine.receipts import AnyResult
 from apportion_ledger.machine.rows import (
     ActionRow,
     AllocationRow,
+    GateRow,
     JobEndRow,
     KeyRow,
     NewJobRow,
@@ -94,6 +95,9 @@ class Batch:
     new_jobs: dict[int, NewJobRow] = field(default_factory=dict)
     job_ends: dict[int, JobEndRow] = field(default_factory=dict)
     moved_jobs: dict[int, str] = field(default_factory=dict)  # To these queues.
+    records: dict[int, JobRecord] = field(default_factory=dict)  # Of jobs that were changed.
+    gates: dict[int, GateRow] = field(default_factory=dict)
+    restarted_jobs: list[int] = field(default_factory=list)
     deleted_jobs: list[int] = field(default_factory=list)
     allocations: dict[int, AllocationRow] = field(default_factory=dict)
     only_progress: set[int] = field(default_factory=set)  # Allocations that have changed only in a `ProgressRow`.
@@ -107,7 +111,7 @@ class Batch:
 
     @property
     def has_rows(self) -> bool:
-        jobs = self.new_jobs or self.job_ends or self.moved_jobs or self.deleted_jobs
+        jobs = self.new_jobs or self.job_ends or self.moved_jobs or self.deleted_jobs or self.records or self.gates
         records = self.keys or self.actions or self.events or self.standing
         return bool(
             self.shards or self.queues or self.reservations or self.nodes or jobs or self.allocations or records
@@ -131,6 +135,10 @@ class BatchBuilder:
     def __next__(self) -> int:
         self.last_id += 1
         return self.last_id
+
+    def next_ids(self, count: int) -> range:
+        self.last_id += count
+        return range(self.last_id - count + 1, self.last_id + 1)
 
     def begin(self, now_ms: int) -> None:
         """Time never runs backwards here, even if the clock does."""

@@ -1,27 +1,31 @@
-"""Apply, submit, cancel and delete. Each is checked whole before it changes anything."""
+"""The commands. Each is checked whole before it changes anything. `jobs/` has the parts that concern only jobs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self, TypeVar
 
 from msgspec import Raw
-from msgspec.structs import replace
 
 from apportion import cluster, mistakes
 from apportion.callers import OWNER, Caller
-from apportion.errors import BadInputError, NotFoundError
-from apportion.messages import Apply, Effect
+from apportion.errors import BadInputError
+from apportion.messages import Apply, Effect, Rerun, Selection
 from apportion.views import moment
-from apportion_engine import Applier, Job, JobRecord, Request
-from apportion_ledger.machine.batch import BatchBuilder, EventData, TracedEvent
+from apportion.words import some
+from apportion_engine import Gates, JobRecord, Request
+from apportion_ledger.machine.batch import BatchBuilder, EventData
 from apportion_ledger.machine.catalog import Catalog, Definitions
 from apportion_ledger.machine.hooks import Hooks
 from apportion_ledger.machine.job_moves import planned_moves, with_moves
-from apportion_ledger.machine.new_jobs import Intake, Submission
-from apportion_ledger.machine.receipts import AnyResult, PlainResult
+from apportion_ledger.machine.jobs.creation import Creator
+from apportion_ledger.machine.jobs.intake import Intake, Submission
+from apportion_ledger.machine.jobs.known import KnownJobs
+from apportion_ledger.machine.jobs.reruns import Reruns
+from apportion_ledger.machine.jobs.updates import Updates
+from apportion_ledger.machine.receipts import Answer, AnyResult, PlainResult
 from apportion_ledger.machine.reservations import Reservations
-from apportion_ledger.machine.rows import KeyRow, NewJobRow, StoredJob
+from apportion_ledger.machine.rows import KeyRow
 
+Given = TypeVar("Given", bound=Selection)
 MAX_JOBS = 2_000_000
 KEY_SEPARATOR = "\n"  # Between a caller's name and its key. A key cannot contain it.
 
@@ -64,25 +68,18 @@ class _Checked(NamedTuple):
 class Commands:
     """Job names and the receipts of keyed commands are kept only in Postgres.
 
-    Before each batch, the commit loop looks up those that the batch names, and puts them in `jobs` and `keys`.
+    Before each batch, the commit loop looks up those that the batch needs, and puts them in `known` and `keys`.
     """
 
-    def __init__(self, builder: BatchBuilder, catalog: Catalog, reservations: Reservations, hooks: Hooks) -> None:
+    def __init__(
+        self, builder: BatchBuilder, catalog: Catalog, reservations: Reservations, gates: Gates, hooks: Hooks
+    ) -> None:
         self._builder, self._catalog, self._reservations, self._hooks = builder, catalog, reservations, hooks
         self.max_jobs = MAX_JOBS
-        self.jobs: dict[str, StoredJob] = {}
+        self.known = KnownJobs(builder, catalog)
         self.keys: dict[str, KeyRow] = {}
-        self.cancelled_by: dict[int, str] = {}  # For each cancelled job that has not ended yet.
-        self._deleted_specs: dict[int, bytes] | None = None
-
-    @contextmanager
-    def keeping_deleted_specs(self) -> Iterator[dict[int, bytes]]:
-        """The specs, by id, of the jobs that are deleted inside this block. Only one such block may be open."""
-        self._deleted_specs = {}
-        try:
-            yield self._deleted_specs
-        finally:
-            self._deleted_specs = None
+        self.updates = Updates(builder, catalog, self.known, gates)
+        self._gates, self._creator = gates, Creator(builder, catalog, self.known, gates)
 
     def once(self, key: str | None, fingerprint: str, command: Callable[[], bytes]) -> bytes:
         """Run the command and return its receipt. If its key has been used before, only return the first receipt."""
@@ -99,20 +96,24 @@ class Commands:
             self._builder.batch.keys.append(self.keys[key])
         return receipt
 
-    def apply(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
-        definitions, reserved, moves, records = self._check(edits, submissions, caller)
+    def apply(
+        self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER, *, replaces: bool = False
+    ) -> Sequence[AnyResult]:
+        definitions, reserved, moves, records = self._check(edits, submissions, caller, replaces)
         for old, new in moves.items():
             self._move_jobs(old, new)
         edited = with_moves(self._catalog.edit(definitions, edits.shards, edits.queues), moves)
         edited += self._reservations.edit(edits.reservations, reserved)
-        jobs = (self._submit(each, records.get(each.added.name), caller) for each in submissions)
-        return self._recorded(caller, [*edited, *jobs])
+        return self._recorded(caller, [*edited, *self._creator.submit(submissions, records, caller)])
 
-    def preview(self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER) -> Sequence[AnyResult]:
+    def preview(
+        self, edits: Edits, submissions: Sequence[Submission], caller: Caller = OWNER, *, replaces: bool = False
+    ) -> Sequence[AnyResult]:
         """What `apply` would return or raise. Changes nothing."""
-        _, reserved, moves, _ = self._check(edits, submissions, caller)
-        names = (each.added.name for each in submissions)
-        jobs = [PlainResult("job", it, "unchanged" if it in self.jobs else "created") for it in names]
+        _, reserved, moves, _ = self._check(edits, submissions, caller, replaces)
+        names, known = (each.added.name for each in submissions), self.known.by_name
+        effect: Effect = "replaced" if replaces else "unchanged"
+        jobs = [PlainResult("job", it, effect if it in known else "created") for it in names]
         reservations = self._reservations.results_of(edits.reservations, reserved)
         return [*with_moves(self._catalog.results_of(edits.shards, edits.queues), moves), *reservations, *jobs]
 
@@ -136,10 +137,11 @@ class Commands:
                 causes = of_request[request] = tuple(mistakes.in_request(request.amounts, selectors, offered))
             if causes or each.mistakes:
                 found.add("job", each.added.name, causes + each.mistakes)
-        return found.warnings()
+        return [*found.warnings(), *self._cancelled_at_once(it.added.name for it in submissions if it.dependencies)]
 
-    def _check(self, edits: Edits, submissions: Sequence[Submission], caller: Caller) -> _Checked:
+    def _check(self, edits: Edits, submissions: Sequence[Submission], caller: Caller, replaces: bool) -> _Checked:
         """Raises BadInputError unless all of it can be applied."""
+        self._advance()
         if (edits.shards or edits.queues or edits.move_jobs_to) and caller.role != "admin":
             raise caller.refusal("change shards or queues; apply a file that has only jobs")
         if edits.reservations and caller.role != "admin":
@@ -149,22 +151,23 @@ class Commands:
         definitions = self._catalog.with_edits(edits.shards, edits.queues)
         moves = planned_moves(self._catalog, definitions, edits.move_jobs_to)
         reserved = self._reservations.with_edits(edits.reservations, edits.planned_nodes, definitions.queues)
-        records = Intake(caller, self._catalog, definitions, moves).records(submissions, self.jobs)
-        new, live = len(records), sum(len(applier.state.jobs) for applier in self._catalog.appliers.values())
-        if new and new + live > self.max_jobs:
-            raise FullError(
-                f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
-                f"{self.max_jobs:,}; submit them later"
-            )
+        records = Intake(caller, self._catalog, definitions, moves).records(submissions, self.known, replaces=replaces)
+        self._require_room(sum(it.size for it in submissions if it.added.name in records))
         return _Checked(definitions, reserved, moves, records)
 
-    def cancel(self, names: Iterable[str], caller: Caller = OWNER) -> Sequence[AnyResult]:
-        results = []
-        for name, stored in self._require_jobs(names, caller, "cancel").items():
-            found = self._catalog.find(stored.queue, stored.id)
-            effect: Effect = "cancelled" if found and self._cancel(*found, caller) else "unchanged"
-            results.append(PlainResult("job", name, effect))
-        return self._recorded(caller, results)
+    def change(self, act: Callable[[Given, Caller], Answer], given: Given, caller: Caller = OWNER) -> Answer:
+        """`act` is a method of `updates`."""
+        self._advance()
+        answer = act(given, caller)
+        self._recorded(caller, answer.results)
+        return answer
+
+    def rerun(self, given: Rerun, caller: Caller = OWNER) -> Answer:
+        self._advance()
+        reruns = Reruns(given, caller, self._catalog, self.known, self._gates)
+        self._require_room(len(reruns.jobs))
+        results, warnings = reruns.carry_out(self._creator)
+        return Answer(self._recorded(caller, results), [*warnings, *self._cancelled_at_once(given.jobs)])
 
     def delete(
         self,
@@ -173,16 +176,18 @@ class Commands:
         reservation_names: Iterable[str] = (),
         caller: Caller = OWNER,
     ) -> Sequence[AnyResult]:
-        """A pending job is cancelled first."""
-        jobs, queues, batch = (
-            self._require_jobs(job_names, caller, "delete"),
-            dict.fromkeys(queue_names),
-            self._builder.batch,
-        )
+        """A pending job is cancelled first. An array goes whole."""
+        self._advance()
+        jobs, queues = self.known.require(job_names, caller, "delete"), dict.fromkeys(queue_names)
+        for name, it in jobs.items():
+            if it.array_name and it.array_name not in jobs:
+                raise BadInputError(f"job {name!r} is part of the array {it.array_name!r}, which is only deleted whole")
+        members = self.known.require((it for name in jobs for it in self.known.members(name)), caller, "delete")
+        rows = jobs | members
         reservations = dict.fromkeys(reservation_names)
         if (queues or reservations) and caller.role != "admin":
             raise caller.refusal(f"delete {'queues' if queues else 'reservations'}")
-        live = [found for stored in jobs.values() if (found := self._catalog.find(stored.queue, stored.id))]
+        live = [found for stored in rows.values() if (found := self._catalog.find(stored.queue, stored.id))]
         for applier, job in live:
             if job.active or job in applier.state.stopping:
                 raise BadInputError(
@@ -191,13 +196,11 @@ class Commands:
         definitions = self._catalog.without(queues, {job.id for _, job in live})
         self._reservations.require_deletable(reservations, queues)
         for applier, job in live:
-            self._cancel(applier, job, caller)
+            self.updates.cancel_one(applier, job, caller)
+        self._advance()
+        for name in rows:
+            self.known.forget(name)
         for name, stored in jobs.items():
-            del self.jobs[name]
-            if self._deleted_specs is not None:
-                self._deleted_specs[stored.id] = stored.spec
-            if not batch.new_jobs.pop(stored.id, None):
-                batch.deleted_jobs.append(stored.id)
             self._builder.emit(
                 "deleted", EventData(name, stored.queue, "Deleted; its name is free again.", stored.record.user)
             )
@@ -209,45 +212,33 @@ class Commands:
 
     def _recorded(self, caller: Caller, results: Sequence[AnyResult]) -> Sequence[AnyResult]:
         self._builder.record_actions(caller.name, results)
+        self._advance()
         return results
+
+    def _advance(self) -> None:
+        """Before a command, for the jobs that have ended in this batch. After it, so that no plan passes a new gate."""
+        self._gates.advance(self._builder.now_ms)
+
+    def _require_room(self, new: int) -> None:
+        live = sum(len(applier.state.jobs) for applier in self._catalog.appliers.values())
+        if new and new + live > self.max_jobs:
+            raise FullError(
+                f"the cluster has {live:,} jobs that have not ended, and {new:,} more would exceed its limit of "
+                f"{self.max_jobs:,}; submit them later"
+            )
+
+    def _cancelled_at_once(self, names: Iterable[str]) -> list[str]:
+        """A warning if some of these jobs, which were just added, can never start."""
+        new = ((name, self.known.by_name.get(name)) for name in names)
+        endings = ((name, self.known.ending(it)) for name, it in new if it and it.id in self._builder.batch.new_jobs)
+        doomed = [(name, it.reason) for name, it in endings if it and it.reason]
+        likewise = f"; likewise {some([name for name, _ in doomed[1:]])}" if doomed[1:] else ""
+        return [f"job {name} is cancelled at once: {reason}{likewise}" for name, reason in doomed[:1]]
 
     def _move_jobs(self, old: str, new: str) -> None:
         """Later commands of this batch must find them in their new queue."""
         self._catalog.move_jobs(old, new)
-        moved = self._builder.batch.moved_jobs
-        self.jobs |= {name: it._replace(queue=moved[it.id]) for name, it in self.jobs.items() if it.id in moved}
-
-    def _cancel(self, applier: Applier, job: Job, caller: Caller) -> bool:
-        """False if the job is closed already."""
-        if is_open := job not in applier.endings:
-            self.cancelled_by[job.id] = caller.job_user
-            applier.cancel(job)
-        return is_open
-
-    def _submit(self, submission: Submission, record: JobRecord | None, caller: Caller) -> PlainResult:
-        """Without a record, the job exists already."""
-        spec, job, builder = submission.spec, submission.added, self._builder
-        if record is None:
-            return PlainResult("job", job.name, "unchanged")
-        added = replace(job, id=next(builder), record=record, waiting_since_ms=builder.now_ms)
-        self._catalog.appliers[self._catalog.definitions.shard_of[job.queue]].apply(added)
-        # A job that an admin gives to another user runs as neither of them.
-        account = caller.account if caller.account == record.user else None
-        self.jobs[job.name] = StoredJob(added.id, job.queue, spec, record, account)
-        whose = record.user, None if caller is OWNER else caller.name, account
-        row = NewJobRow(added.id, job.name, job.queue, Raw(spec), record, builder.now_ms, *whose)
-        builder.batch.new_jobs[row.id] = row
-        data = EventData(job.name, job.queue, f"Submitted to queue {job.queue}.", record.user)
-        builder.emit_traced(TracedEvent("submitted", data, row.id))
-        return PlainResult("job", job.name, "created")
-
-    def _require_jobs(self, names: Iterable[str], caller: Caller, verb: str) -> dict[str, StoredJob]:
-        try:
-            jobs = {name: self.jobs[name] for name in names}
-        except KeyError as error:
-            raise NotFoundError(f"unknown job {error.args[0]!r}") from None
-        for (queue, user), name in {(it.queue, it.record.user): name for name, it in jobs.items()}.items():
-            lineage = list(self._catalog.lineage(queue))
-            caller.require_queue(lineage, f"{verb} the jobs of queue {queue!r}")
-            caller.require_job(user, lineage, f"{verb} job {name!r}")
-        return jobs
+        moved, known = self._builder.batch.moved_jobs, self.known.by_name
+        arrays = filter(None, map(self._gates.array_of, [job for job, queue in moved.items() if queue == new]))
+        moved |= {array.id: new for array in arrays}
+        known |= {name: it._replace(queue=moved[it.id]) for name, it in known.items() if it.id in moved}

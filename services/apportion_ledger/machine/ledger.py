@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
 from apportion.errors import NotFoundError
-from apportion_engine import AllocatedResources, Applier, Ending, PendingReasons, changes, with_exact_share
+from apportion_engine import AllocatedResources, Applier, Ending, Gates, PendingReasons, changes, with_exact_share
 from apportion_ledger.machine.batch import Batch, BatchBuilder
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.commands import Commands
 from apportion_ledger.machine.fleet import Fleet
 from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
+from apportion_ledger.machine.jobs.gate_rows import GateRecorder, StoredGates
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.recorder import LiveAllocations, Recorder
 from apportion_ledger.machine.reservations import Reservations
@@ -25,19 +26,21 @@ class Ledger:
         self.epoch, self._hooks = epoch, hooks
         builder = self.builder = BatchBuilder(last_id)
         allocations, assignments = LiveAllocations(builder), NodeAssignments(builder)
-        self.allocations = allocations
+        self.allocations, self.gates = allocations, Gates(GateRecorder(builder))
         self._standing: dict[str, StandingEntries] = {}
 
         def new_applier(shard: str) -> Applier:
             standing = self._standing[shard] = StandingEntries(shard, builder)
             parts = builder, allocations, assignments, standing
-            recorder = Recorder(shard, *parts, lambda: self.shard(shard).state, self.commands.cancelled_by)
-            return hooks.new_applier(builder, recorder)
+            cancelled_by = self.commands.updates.cancelled_by
+            recorder = Recorder(shard, *parts, lambda: self.shard(shard).state, cancelled_by)
+            self.gates.watch(applier := hooks.new_applier(builder, recorder))
+            return applier
 
         self.catalog: Catalog = Catalog(builder, new_applier)
         self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
         self.reservations = Reservations(builder, self.catalog, self.fleet.specs)
-        self.commands: Commands = Commands(builder, self.catalog, self.reservations, hooks)
+        self.commands: Commands = Commands(builder, self.catalog, self.reservations, self.gates, hooks)
         self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
     @property
@@ -58,8 +61,10 @@ class Ledger:
         self.reservations.advance()
 
     def finish(self) -> Batch:
+        self.gates.advance(self.builder.now_ms)
         for applier in self.catalog.appliers.values():
             applier.advance()
+        self.gates.advance(self.builder.now_ms)
         self._hooks.batch_finished(self.builder.batch)
         return self.builder.batch
 
@@ -80,10 +85,11 @@ class Ledger:
         for applier in self.catalog.appliers.values():
             _ = applier.state.backlog
 
-    def expect_allocations(self, rows: Collection[AllocationRow]) -> None:
+    def expect_changes(self, rows: Collection[AllocationRow], gates: Iterable[StoredGates]) -> None:
         """Call it before `restore_jobs`. It only saves time."""
+        gated = [job for it in gates if it.is_blocked or it.paused_by for job in it.jobs]
         for shard, applier in self.catalog.appliers.items():
-            applier.state.jobs.expect_changes([row.job_id for row in rows if row.shard == shard])
+            applier.state.jobs.expect_changes([*gated, *(row.job_id for row in rows if row.shard == shard)])
 
     def restore_jobs(
         self,
@@ -103,7 +109,7 @@ class Ledger:
             applier.state.apply(changes.JobClosed(job))
             applier.endings[applier.state.jobs[job]] = ending
             if by:
-                self.commands.cancelled_by[job] = by
+                self.commands.updates.cancelled_by[job] = by
         for job, queue, failures in failed:
             if (state := appliers[shard_of[queue]].state).jobs[job].remaining:
                 state.apply(changes.Backoff(job, failures, 0, None))

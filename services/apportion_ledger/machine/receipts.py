@@ -1,6 +1,7 @@
 """The answer to a command, as the JSON of `apportion.messages.Receipt`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct, json
 
@@ -16,6 +17,11 @@ class PlainResult(Struct, gc=False):
 
 
 AnyResult = Result | PlainResult
+
+
+class Answer(NamedTuple):
+    results: Sequence[AnyResult]
+    warnings: Sequence[str] = ()
 
 
 def receipt(results: Sequence[AnyResult], warnings: Sequence[str] = ()) -> bytes:

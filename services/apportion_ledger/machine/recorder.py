@@ -19,6 +19,7 @@ _REQUEUED = {
     "moved": "its move was called off",
     "lost": "an attempt was lost",
     "failed": "a failure, since it has retries left",
+    "succeeded": "part of its gang was stopped",
     "released": "its planned start was called off",
 }
 _LENT = "runs in room that is held for job {}, and is stopped when that can start."
@@ -82,6 +83,11 @@ class Recorder(Observer):
             self._tell_borrowers(change)
         elif isinstance(change, changes.LeafRenamed):
             self._move_jobs(change)
+        elif isinstance(change, changes.Restarted):
+            self._builder.batch.restarted_jobs.append(change.job)
+        elif isinstance(change, changes.JobChanged):  # Its agents must hear of a new time limit.
+            for allocation in self._state().jobs[change.job].in_replica_order():
+                self._assignments.touch(allocation.node.name, nudge=True)
         self._standing.note(change)
 
     def placed(self, allocation: Allocation) -> None:
@@ -89,7 +95,8 @@ class Recorder(Observer):
         whose = job.id, job.name, job.queue.name, self._shard, allocation.replica
         where = node, allocation.gpus, dict(resources.amounts), resources.pool
         rest = self._builder.now_ms, job.record.user, allocation.node.gpu_class
-        self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, *rest)
+        run = job.record.run if job.record.run > 1 else None
+        self._allocations.rows[allocation.id] = AllocationRow(allocation.id, *whose, *where, *rest, run=run)
         waits = ", and starts when the replicas in its way have stopped" if allocation.is_nominated else ""
         message = f"Replica {allocation.replica} is placed on {node}{waits}."
         waited_since_ms = self._state().waits_since_ms(job) if len(job.active) == 1 and not job.succeeded else None

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from apportion.messages import Effect, Kind
 from apportion.views import AllocationOutcome, JobOutcome, Rule
-from apportion_engine import JobRecord, changes
+from apportion_engine import Awaited, Ending, JobRecord, changes
 from apportion_protocol.node_messages import Presence
 
 StandingEntry = changes.Backoff | changes.HoldSet | changes.HoldLifted | changes.HoldsPaused | changes.UsageSet
@@ -60,6 +60,22 @@ class NewJobRow(Row):
     user_name: str
     submitted_by: str | None = None
     account: str | None = None
+    first_id: int | None = None
+    array_name: str | None = None
+    array_size: int | None = None
+    awaited: list[Awaited] | None = None
+    is_blocked: bool = False
+    paused_by: str | None = None
+    ready_ms: int | None = None
+
+
+class GateRow(Row):
+    """Without `ready_ms`, the stored one stays."""
+
+    id: int
+    is_blocked: bool = False
+    paused_by: str | None = None
+    ready_ms: int | None = None
 
 
 class JobEndRow(Row):
@@ -101,6 +117,7 @@ class AllocationRow(Row):
     cpu_ms: int | None = None
     peak_memory: int | None = None
     gpu_utilisation: float | None = None
+    run: int | None = None  # None is the first.
 
 
 class ProgressRow(Row):
@@ -134,10 +151,15 @@ class ActionRow(Row):
 
 
 class StoredJob(NamedTuple):
-    """What a command needs to know of a job that it names, live or ended."""
+    """What a command needs to know of a job or an array that it names. `ending` is None until that has ended."""
 
     id: int
     queue: str
     spec: bytes
     record: JobRecord
     account: str | None
+    submitted_by: str | None = None
+    first_id: int | None = None
+    array_name: str | None = None
+    array_size: int | None = None
+    ending: Ending | None = None

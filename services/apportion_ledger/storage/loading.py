@@ -8,18 +8,17 @@ threads work on what it has sent so far.
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import count
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from apportion import cluster
 from apportion_engine import JOB_RECORD_VERSION, JobBatch, JobRecord, changes
 from apportion_ledger.machine.hooks import NO_HOOKS, Hooks
+from apportion_ledger.machine.jobs.gate_rows import StoredGates, restore_gates
+from apportion_ledger.machine.jobs.intake import rebuilt_record
 from apportion_ledger.machine.ledger import Ledger
-from apportion_ledger.machine.new_jobs import settled_fields
 from apportion_ledger.storage.store import JobColumns, Store
 
 _JOBS_PER_PAGE = 20_000  # Postgres groups so many within its default `work_mem`.
@@ -36,16 +35,19 @@ async def load_ledger(store: Store, now_ms: int, hooks: Hooks = NO_HOOKS) -> Led
     jobs, _ = await asyncio.gather(_read_live_jobs(store, queues), restore_nodes)
     if await _rebuild_old_records(store, jobs):
         jobs = await _read_live_jobs(store, queues)
-    allocations = await store.live_allocations()
-    ledger.expect_allocations(allocations)
-    await _restore_jobs(store, ledger, jobs, queues)
+    allocations, gates = await store.live_allocations(), await store.gates()
+    ledger.expect_changes(allocations, gates)
+    await _restore_jobs(store, ledger, jobs, queues, gates)
     ledger.restore_allocations(allocations)
     ledger.restore_standing_entries(await store.standing_entries())
+    restore_gates(ledger.gates, ledger.catalog, await store.units(), gates)
     ledger.reservations.restore(await store.reservations())
     return ledger
 
 
-async def _restore_jobs(store: Store, ledger: Ledger, jobs: JobBatch, queues: Sequence[str]) -> None:
+async def _restore_jobs(
+    store: Store, ledger: Ledger, jobs: JobBatch, queues: Sequence[str], gates: Sequence[StoredGates]
+) -> None:
     appliers, failed = ledger.catalog.appliers, []
     for past in await store.past_attempts():
         row = jobs.rows[:, jobs.rows[JobBatch.ID].searchsorted(past.job)]
@@ -55,6 +57,10 @@ async def _restore_jobs(store: Store, ledger: Ledger, jobs: JobBatch, queues: Se
             row[JobBatch.TEMPLATE] = len(jobs.templates) - 1
         if past.failures:
             failed.append((past.job, queues[row[JobBatch.QUEUE]], past.failures))
+    for it in gates:
+        if it.ready_ms is not None:
+            since_ms, at = jobs.rows[JobBatch.SINCE_MS], jobs.rows[JobBatch.ID].searchsorted(it.jobs)
+            since_ms[at] = since_ms[at].clip(min=it.ready_ms)
 
     # So far the queues are numbered across all shards. Each shard numbers its own from 0.
     by_shard, first, queue_of = {}, 0, jobs.rows[JobBatch.QUEUE]
@@ -84,26 +90,14 @@ async def _read_live_jobs(store: Store, queues: Sequence[str]) -> JobBatch:
 
 
 async def _rebuild_old_records(store: Store, jobs: JobBatch) -> bool:
-    """Store a new record, made from its spec, for each job whose record has an older version. True if there were any.
-
-    The job keeps its stored request. The defaults in a request may have changed since, and its running replicas were
-    given their resources by the old ones. It also keeps what the ledger has settled, which its spec does not have.
-    """
+    """Store a new record for each job whose record has an older version. True if there were any."""
     is_old = np.array([it.record.version < JOB_RECORD_VERSION for it in jobs.templates], np.bool_)
     old_jobs = np.flatnonzero(is_old[jobs.rows[JobBatch.TEMPLATE]])
-    record_of = lru_cache(maxsize=4096)(_record_of)
     for start in range(0, len(old_jobs), _REBUILT_PER_PAGE):
         rows = jobs.rows[:, old_jobs[start : start + _REBUILT_PER_PAGE]]
         ids, templates = rows[JobBatch.ID].tolist(), rows[JobBatch.TEMPLATE].tolist()
-        specs, records = await store.specs(ids), {}
-        for job, template in zip(ids, templates, strict=True):
-            old = jobs.templates[template].record
-            fields = msgspec.json.decode(specs[job].text) | settled_fields(old)
-            nameless = msgspec.json.encode(fields | {"name": "-", "queue": "-"})
-            records[job] = replace(record_of(nameless), request=old.request)
-        await store.replace_records(records)
+        specs, olds = await store.specs(ids), (jobs.templates[template].record for template in templates)
+        await store.replace_records(
+            {id: rebuilt_record(specs[id].text, old) for id, old in zip(ids, olds, strict=True)}
+        )
     return len(old_jobs) > 0
-
-
-def _record_of(spec: bytes) -> JobRecord:
-    return JobRecord.of(cluster.Job.model_validate_json(spec))

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from apportion.errors import UnavailableError
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.batch import Batch
+from apportion_ledger.machine.jobs.gate_rows import StoredGates, StoredUnit
 from apportion_ledger.machine.rows import (
     ActionRow,
     AllocationRow,
@@ -30,6 +31,7 @@ from apportion_ledger.machine.rows import (
     StandingRow,
     StoredJob,
 )
+from apportion_ledger.storage import array_sql
 from apportion_ledger.storage.store import JobColumns, PastAttempts, Rendezvous, StoredSpec
 from apportion_runtime.database import Connection
 
@@ -57,7 +59,8 @@ _FENCE = """
 _LIVE_JOBS = """
     SELECT record::text COLLATE "C", count(*), string_agg(int8send(id), ''), string_agg(int8send(submitted_ms), ''),
            string_agg(name, ' '), string_agg(queue, ' ')
-    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND id > $1 ORDER BY id LIMIT $2) page GROUP BY 1
+    FROM (SELECT * FROM jobs WHERE ended_ms IS NULL AND array_size IS NULL AND id > $1 ORDER BY id LIMIT $2) page
+    GROUP BY 1
 """
 _LIVE_ALLOCATIONS = f"""
     SELECT {", ".join(AllocationRow.__struct_fields__)} FROM allocations WHERE ended_ms IS NULL ORDER BY id
@@ -66,21 +69,29 @@ _REPLACE_RECORDS = """
     UPDATE jobs SET record = new.record::json FROM unnest($1::bigint[], $2::text[]) new (id, record)
     WHERE jobs.id = new.id
 """
-_LOOK_UP = """
-    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec, record, account
-    FROM jobs WHERE name = ANY($1)
-    UNION ALL SELECT false, key, at_ms, fingerprint, receipt, NULL, NULL FROM command_keys WHERE key = ANY($2)
+_STORED_JOBS = """
+    SELECT true, name COLLATE "default", id, queue COLLATE "default", spec, record, account, submitted_by, first_id,
+           array_name COLLATE "default", array_size, CASE WHEN ended_ms IS NOT NULL THEN outcome END, exit_code, reason
+    FROM jobs
+"""
+_LOOK_UP = f"""
+    {_STORED_JOBS} WHERE name = ANY($1)
+    UNION ALL SELECT false, key, at_ms, fingerprint, receipt{", NULL" * 9} FROM command_keys WHERE key = ANY($2)
 """
 _CLOSED_JOBS = """
     SELECT id, queue, outcome, exit_code, reason, cancelled_by FROM jobs WHERE ended_ms IS NULL AND outcome IS NOT NULL
 """
 _PAST_ATTEMPTS = """
-    SELECT job_id, array_agg(replica ORDER BY replica) FILTER (WHERE a.outcome = 'succeeded'),
+    SELECT job_id, array_agg(replica ORDER BY replica) FILTER (WHERE a.outcome = 'succeeded' AND is_void IS NULL),
            count(*) FILTER (WHERE a.outcome = 'failed'), max(a.ended_ms)
     FROM jobs JOIN allocations a ON a.job = jobs.name AND a.job_id = jobs.id
     WHERE jobs.ended_ms IS NULL AND a.ended_ms IS NOT NULL AND a.launched_ms IS NOT NULL GROUP BY job_id
 """
-_SPECS = "SELECT id, spec, submitted_by IS NOT NULL, account FROM jobs WHERE id = ANY($1)"
+_SPECS = f"""
+    SELECT id, {array_sql.WHOLE_SPEC}, submitted_by IS NOT NULL, account,
+           (SELECT coalesce(first_id, id) FROM jobs head WHERE name = jobs.array_name)
+    FROM jobs WHERE id = ANY($1)
+"""
 _RENDEZVOUS = """
     SELECT jobs.id, rendezvous, is_awaited FROM jobs, LATERAL (
         SELECT rendezvous, started_ms IS NULL AND ended_ms IS NULL AS is_awaited FROM allocations
@@ -107,6 +118,7 @@ _PROGRESS = """
              WHERE allocations.id = new.id' USING $1
 """
 _decode_record = lru_cache(maxsize=4096)(msgspec.json.Decoder(JobRecord).decode)
+_decode_unit = msgspec.json.Decoder(StoredUnit).decode
 
 
 def _insert(table: str, row: type[Row]) -> str:
@@ -137,11 +149,15 @@ _STEPS = {
     "nodes": _upsert("nodes", NodeRow),
     "deleted jobs": _delete("jobs", "id", "bigint"),
     "new jobs": _insert("jobs", NewJobRow),
+    "new members": array_sql.INSERT_MEMBERS,
     "job ends": _END_JOBS,
+    "gates": array_sql.SET_GATES,
+    "records": array_sql.SET_RECORDS,
     "moved jobs": _MOVE_JOBS,
     "allocations": _upsert("allocations", AllocationRow),
     "progress": _PROGRESS,
     "new allocations": _insert("allocations", AllocationRow),
+    "restarted jobs": array_sql.VOID_SUCCESSES,
     "keys": _insert("command_keys", KeyRow),
     "actions": _insert("actions", ActionRow),
     "events": _STORE_EVENTS,
@@ -207,6 +223,12 @@ class PostgresStore:
         rows = await self._connection.fetch(_CLOSED_JOBS)
         return [(job, queue, Ending(*ending), by) for job, queue, *ending, by in rows]
 
+    async def gates(self) -> list[StoredGates]:
+        return [StoredGates(*row) for row in await self._connection.fetch(array_sql.GATES)]
+
+    async def units(self) -> list[StoredUnit]:
+        return [_decode_unit(row) for (row,) in await self._connection.fetch(array_sql.UNITS)]
+
     async def replace_records(self, records: Mapping[int, JobRecord]) -> None:
         texts = [msgspec.json.encode(record).decode() for record in records.values()]
         await self._connection.execute(_REPLACE_RECORDS, list(records), texts)
@@ -223,15 +245,15 @@ class PostgresStore:
         self, names: Collection[str], keys: Collection[str]
     ) -> tuple[dict[str, StoredJob], dict[str, KeyRow]]:
         rows = await self._connection.fetch(_LOOK_UP, list(names), list(keys)) if names or keys else []
-        jobs = {
-            name: StoredJob(job, queue, spec.encode(), _decode_record(record), account)
-            for is_job, name, job, queue, spec, record, account in rows
-            if is_job
-        }
+        jobs = _stored_jobs(rows)
         answered = (row[1:5] for row in rows if not row[0])
         return jobs, {
             key: KeyRow(key, command, msgspec.Raw(receipt), at_ms) for key, at_ms, command, receipt in answered
         }
+
+    async def jobs_under(self, array: str) -> dict[str, StoredJob]:
+        query = f"{_STORED_JOBS} WHERE name > $1 AND name < $2"  # A slash is the character after the dot.
+        return _stored_jobs(await self._connection.fetch(query, f"{array}.", f"{array}/"))
 
     async def delete_keys(self, before_ms: int) -> None:
         await self._connection.execute("DELETE FROM command_keys WHERE at_ms < $1", before_ms)
@@ -252,13 +274,17 @@ class PostgresStore:
             "ended entries": (key for key, row in batch.standing.items() if row is None),
             "nodes": batch.nodes.values(),
             "deleted jobs": batch.deleted_jobs,
-            "new jobs": batch.new_jobs.values(),
+            "new jobs": (row for row in batch.new_jobs.values() if not row.array_name),
+            "new members": array_sql.grouped_members(row for row in batch.new_jobs.values() if row.array_name),
             "job ends": batch.job_ends.values(),
+            "gates": batch.gates.values(),
+            "records": ({"id": job, "record": record} for job, record in batch.records.items()),
             "moved jobs": ({"id": job, "queue": queue} for job, queue in batch.moved_jobs.items()),
             # Oldest first, or the index `one_live_attempt` would see two live attempts of one replica.
             "allocations": (batch.allocations[each] for each in allocations if each <= self._last_id),
             "new allocations": (batch.allocations[each] for each in allocations if each > self._last_id),
             "progress": (ProgressRow.of(batch.allocations[each]) for each in sorted(batch.only_progress)),
+            "restarted jobs": batch.restarted_jobs,
             "keys": batch.keys,
             "actions": batch.actions,
             "events": batch.events,
@@ -282,6 +308,15 @@ def as_json(query: str) -> str:
 async def require_epoch(connection: Connection, epoch: int) -> None:
     if await connection.fetchval("SELECT epoch FROM leader") != epoch:
         raise UnavailableError(_DEPOSED)
+
+
+def _stored_jobs(rows: Iterable[asyncpg.Record]) -> dict[str, StoredJob]:
+    jobs = {}
+    for is_job, name, id, queue, spec, record, *rest, outcome, exit_code, reason in rows:
+        if is_job:
+            ending = Ending(outcome, exit_code, reason) if outcome else None
+            jobs[name] = StoredJob._make((id, queue, spec.encode(), _decode_record(record), *rest, ending))
+    return jobs
 
 
 def _numbers(pieces: Iterable[bytes]) -> NDArray[np.int64]:

@@ -8,10 +8,20 @@ from apportion_runtime import database
 from apportion_runtime.clock import Clock
 from apportion_runtime.retention import ExpiringRows, keep_removing
 
-# This needs no lock against commits. A batch only reads or deletes an ended job, so a batch that has just looked one up
-# behaves as if it had come before the deletion.
+# This needs no lock against commits. A batch only reads, deletes or replaces an ended job, so a batch that has just
+# looked one up behaves as if it had come before the deletion.
 HISTORY = (
-    ExpiringRows("jobs", "ended_ms"),
+    # An array's members are kept as long as it is, since they say how it ends. Its own row goes last.
+    ExpiringRows(
+        "jobs",
+        "ended_ms",
+        "array_name IS NOT NULL AND (SELECT ended_ms FROM jobs head WHERE name = jobs.array_name) < $2",
+    ),
+    ExpiringRows(
+        "jobs",
+        "ended_ms",
+        "array_name IS NULL AND (array_size IS NULL OR NOT EXISTS (SELECT FROM jobs it WHERE array_name = jobs.name))",
+    ),
     # A job's progress, its rendezvous and its count of evictions are all read from its allocations.
     ExpiringRows("allocations", "ended_ms", "NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)", KEEP_DAILY_SUMS),
     ExpiringRows("actions", "at_ms"),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from apportion_engine import Ending, JobRecord
 from apportion_ledger.machine.batch import Batch
+from apportion_ledger.machine.jobs.gate_rows import StoredGates, StoredUnit
 from apportion_ledger.machine.rows import (
     AllocationRow,
     KeyRow,
@@ -47,6 +48,7 @@ class StoredSpec(NamedTuple):
     text: str
     is_from_issued_credential: bool
     account: str | None
+    array_id: int | None = None  # For a member, whose `text` is the spec of its array. It stays when that runs again.
 
 
 class Rendezvous(NamedTuple):
@@ -83,12 +85,17 @@ class Store(Protocol):
         """Oldest first."""
 
     async def live_jobs(self, after: int, limit: int) -> JobColumns | None:
-        """The `limit` live jobs with the lowest ids above `after`, in any order. None if there is none."""
+        """The `limit` live jobs with the lowest ids above `after`, in any order, without arrays. None for none."""
 
     async def past_attempts(self) -> list[PastAttempts]: ...
 
     async def closed_jobs(self) -> list[tuple[int, str, Ending, str | None]]:
         """Each job that has an outcome but has not ended: its id, queue and ending, and who cancelled it."""
+
+    async def gates(self) -> list[StoredGates]: ...
+
+    async def units(self) -> list[StoredUnit]:
+        """Oldest first."""
 
     async def replace_records(self, records: Mapping[int, JobRecord]) -> None: ...
 
@@ -101,6 +108,9 @@ class Store(Protocol):
         self, names: Collection[str], keys: Collection[str]
     ) -> tuple[dict[str, StoredJob], dict[str, KeyRow]]:
         """The jobs with these names, and the answers to the commands with these keys."""
+
+    async def jobs_under(self, array: str) -> dict[str, StoredJob]:
+        """The jobs whose names start with this one and a dot, whether they are its members or not."""
 
     async def delete_keys(self, before_ms: int) -> None: ...
 

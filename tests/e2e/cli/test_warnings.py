@@ -46,7 +46,7 @@ def test_run_says_when_a_job_of_that_name_makes_it_run_nothing(live):
     assert live(*again).err == ""
     assert "job again already exists (pending), so nothing new runs" in live(*again).err
     live("cancel", "again")
-    assert "(cancelled), so nothing new runs; choose another --name, or first `apportion delete" in live(*again).err
+    assert "(cancelled), so nothing new runs; choose another --name, or give --replace" in live(*again).err
     live("delete", "job", "again")
 
 

@@ -142,7 +142,7 @@ async def test_a_cancelled_job_says_by_whom_also_after_a_restart(rig):
     assert attempt.reason == "The job was cancelled by lea."
     last = (await events(rig))[-1]["data"]
     assert (last["message"], last["cancelledBy"], last["user"]) == ("Cancelled by lea.", "lea", "ann")
-    assert not rig.ledger.commands.cancelled_by
+    assert not rig.ledger.commands.updates.cancelled_by
 
 
 async def test_an_older_agent_is_never_given_a_personal_job(rig):

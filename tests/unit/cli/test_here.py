@@ -27,7 +27,7 @@ def submitted(call, monkeypatch, tmp_path, home):
                 return [SimpleNamespace(name=name, parent=parent) for name, parent in queues]
             return request(None)
 
-        monkeypatch.setattr(run, "_submit", lambda _client, job: jobs.append(job))
+        monkeypatch.setattr(run, "submit_one", lambda _client, job, replace: jobs.append(job))
         monkeypatch.setattr(run, "ask", ask)
         monkeypatch.setenv("APPORTION_NATS_URL", f"nats://{user}:s3cret@head")
         submitted.err = call("run", "-d", *line.split(), status=status).err

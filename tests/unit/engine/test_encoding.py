@@ -15,6 +15,7 @@ def test_the_tags_of_the_log():
         *("Configured", "NodeSet", "NodeRemoved", "JobAdded", "JobsAdded", "JobClosed", "JobRemoved", "Setback"),
         *("Held", "Lifted", "Placed", "Launched", "Stopping", "Overdue", "Released", "Rebounded"),
         *("ReservationsSet", "UsageSet", "HoldsPaused", "EndsRestored", "LeafRenamed", "LastStartsRestored"),
+        *("ArrayAdded", "JobChanged", "Gated", "Restarted"),
     }
 
 

@@ -9,7 +9,7 @@ from apportion.errors import BadInputError
 from apportion.messages import Apply
 from apportion_ledger.api import submissions
 from apportion_ledger.api.submissions import read_command
-from apportion_ledger.machine.new_jobs import Submission
+from apportion_ledger.machine.jobs.intake import Submission
 from apportion_protocol.bodies import decode
 
 FIELDS = {

@@ -13,18 +13,17 @@ from apportion.callers import OWNER, Caller
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError
-from apportion.messages import Receipt
 from apportion.model import build
 from apportion.wire.connection import caller_of
 from apportion_cli import here
-from apportion_cli.commands.completion import QUEUE
+from apportion_cli.commands.completion import JOB, QUEUE
 from apportion_cli.commands.jobs.output_options import output_options
 from apportion_cli.commands.jobs.submit import warn_of_directives
 from apportion_cli.commands.options import ask, key_values, report, resources_of, with_client
-from apportion_cli.foreground import run_in_foreground
+from apportion_cli.foreground import run_in_foreground, submit_one
 from apportion_cli.interactive import own_terminal
 from apportion_cli.interactive.attached import run_attached
-from apportion_reports.terminal import warn
+from apportion_cli.repeated_options import filter_option
 
 
 def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -44,6 +43,12 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--queue", "-q", type=QUEUE, help="The queue to submit it to. With --here, by default your only one.")
 @click.option("--name", metavar="NAME", help="The job's name; by default one is generated.")
+@click.option("--replace", is_flag=True, help="If a job of that name has ended, run this as its next run.")
+@click.option("--array", metavar="INDICES", help="A sweep: 0-49 is 50 jobs, and 0-49%8 runs 8 of them at a time.")
+@filter_option("--after", type=JOB, help="Wait until these jobs have succeeded.")
+@filter_option("--after-any", type=JOB, help="Wait until these jobs have ended.")
+@filter_option("--after-failure", type=JOB, help="Wait until these jobs have failed or been cancelled.")
+@click.option("--paused", is_flag=True, help="Start nothing until `apportion resume`.")
 @click.option("--cpu", metavar="AMOUNT", help="Threads for each replica, such as 4, 500m or 25%; by default 250m.")
 @click.option("--memory", metavar="AMOUNT", help="Memory for each replica, such as 8Gi or 25%; by default 1Gi.")
 @click.option("--disk", metavar="AMOUNT", help="The size of each replica's scratch folder; by default 1Gi.")
@@ -70,6 +75,7 @@ def _selector(context: click.Context, option: click.Parameter, given: tuple[str,
 @click.option("--time-limit", metavar="TIME", help="Stop an attempt after this long, such as 2h or 2:00:00.")
 @click.option("--checkpoint-every", metavar="TIME", help="How often it saves its work, which bounds what a stop loses.")
 @click.option("--retries", type=int, metavar="N", help="How many times to retry after a failure; by default 0.")
+@click.option("--restart-all", is_flag=True, help="When one replica must run again, so do all the others.")
 @click.option(
     "--env",
     "-e",
@@ -100,6 +106,7 @@ def run(
     node_class: str | None,
     non_preemptible: bool,
     is_here: bool | None,
+    replace: bool,
     detach: bool,
     as_json: bool,
     **fields: Any,
@@ -115,6 +122,7 @@ def run(
     Examples:
       apportion run --queue research -- echo hello
       apportion run --here --gpu 2 --cpu 8 --memory 32Gi -- python3 train.py
+      apportion run --name sweep --array 0-49%8 --after prepare --detach -- python3 train.py
       apportion run --gpu 1 -it -- bash
       apportion run --queue batch --detach --retries 3 --image python:3.13 -- python -m this
     """
@@ -130,6 +138,10 @@ def run(
         raise click.UsageError("--output json needs --detach, since otherwise the output is the job's own")
     if detach and (fields["stdin"] or fields["tty"]):
         raise click.UsageError("--detach cannot be used with -i or -t; detach `sleep infinity`, and enter it with exec")
+    if replace and name is None:
+        raise click.UsageError("--replace needs --name")
+    if fields["array"] is not None and (fields["stdin"] or fields["tty"] or not fields["array"].strip()):
+        raise click.UsageError("--array needs indices, such as 0-49, and cannot be used with -i or -t")
     if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
         raise click.UsageError("--class and --require class=... differ; keep one")
     if fields["burst_cpu"]:
@@ -153,11 +165,11 @@ def run(
     if job.burst_cpu and job.cpu_mode != "shared":
         raise click.UsageError("--burst-cpu cannot be used with --cpu-mode dedicated, since it applies to a CPU pool")
     if detach:
-        report(ask(lambda client: _submit(client, job)), as_json, lambda _: [job.name])
+        report(ask(lambda client: submit_one(client, job, replace=replace)), as_json, lambda _: [job.name])
     elif job.stdin or job.tty:
-        click.get_current_context().exit(with_client(lambda client: run_attached(client, job)))
+        click.get_current_context().exit(with_client(lambda client: run_attached(client, job, replace=replace)))
     else:
-        click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job)))
+        click.get_current_context().exit(with_client(lambda client: run_in_foreground(client, job, replace=replace)))
 
 
 def _caller() -> Caller:
@@ -166,17 +178,6 @@ def _caller() -> Caller:
         return caller_of(home.nats_url())
     except ApportionError:
         return OWNER
-
-
-async def _submit(client: Client, job: Job) -> Receipt:
-    receipt = await client.submit([job])
-    warn(*receipt.warnings)
-    if receipt.results[0].effect == "unchanged":
-        for existing in await client.jobs([job.name]):
-            remedy = f"`apportion delete job {job.name}`" if existing.ended_at else "cancel and delete it"
-            cause = f"job {job.name} already exists ({existing.state}), so nothing new runs"
-            warn(f"{cause}; choose another --name, or first {remedy}")
-    return receipt
 
 
 def _generate_name(program: str) -> str:
