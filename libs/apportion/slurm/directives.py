@@ -42,7 +42,7 @@ class Given(NamedTuple):
 
 def tidy(text: str) -> str:
     """Without what an editor on Windows adds, at which the kernel and the shell would stumble."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n" if "\n" in text else "\r", "\n")
 
 
 def has_directives(text: str) -> bool:
@@ -57,6 +57,8 @@ class Directives:
         self.warnings: list[str] = []
         self._problems: list[str] = []
         self._file, self._text = file, tidy(text)
+        if sum(map(len, command_line)) > MAX_DIRECTIVE_CHARACTERS:
+            raise BadInputError(f"the options have more than {MAX_DIRECTIVE_CHARACTERS:,} characters")
         try:
             options, rest = SBATCH.read(command_line)
         except ValueError as error:

@@ -6,6 +6,7 @@ Where Slurm could give the nodes different amounts, each replica gets the larges
 from typing import NamedTuple
 
 from apportion.amounts import CPU, DISK, GPU, MEMORY
+from apportion.cluster import MAX_REPLICAS
 from apportion.resources import DEFAULT_REQUESTS
 from apportion.slurm import values
 from apportion.slurm.directives import Directives
@@ -70,6 +71,8 @@ def sizes(options: Directives) -> Sizes:
 def _nodes_and_tasks(options: Directives, gpus: dict[str, int]) -> tuple[int, int]:
     """The tasks are 0 if no option counts them."""
     nodes = options.get("nodes", values.least_of_range)
+    if nodes and nodes > MAX_REPLICAS:
+        options.refuse("nodes", f"a job has at most {MAX_REPLICAS:,}")
     tasks, per_node = options.get("ntasks", values.count) or 0, options.get("ntasks-per-node", values.count)
     in_all, on_a_node = gpus.get("gpus", 0), gpus.get("gpus-per-node") or gpus.get("gres")
     if not tasks and not per_node and gpus.get("gpus-per-task"):

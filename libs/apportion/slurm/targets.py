@@ -33,13 +33,15 @@ class Targets(NamedTuple):
     prefer: Selector
 
 
-def targets(options: Directives, gpu_models: Mapping[str, str], site: Site) -> Targets:
+def targets(options: Directives, nodes: int, gpu_models: Mapping[str, str], site: Site) -> Targets:
     queue, require, prefer = _queue(options, site), Selector(), Selector()
     for name, model in gpu_models.items():
         _narrow(options, name, require, *_gpu_label(model, site))
     for name, selector in (("constraint", require), ("prefer", prefer)):
         for key, choices in options.get(name, lambda text: _constraint(text, site)) or ():
             _narrow(options, name, selector, key, choices)
+    if nodes > 1 and "constraint" in options and "[" in options.given["constraint"].value:
+        options.warn("constraint", "each node has one of these features, but not always the same")
     for name in _NAMING_QUEUES[1:]:
         if (names := _listed(options, name)) and queue not in names:
             if name == "partition" and (label := _partition_label(names, site)):
@@ -50,7 +52,7 @@ def targets(options: Directives, gpu_models: Mapping[str, str], site: Site) -> T
 
 
 def _listed(options: Directives, name: str) -> list[str]:
-    return options.get(name, lambda text: [it.strip() for it in text.split(",") if it.strip()]) or []
+    return [it.strip() for it in (options.get(name, str) or "").split(",", _MAX_FEATURES) if it.strip()]
 
 
 def _queue(options: Directives, site: Site) -> str:
@@ -101,7 +103,7 @@ def _constraint(text: str, site: Site) -> list[tuple[str, list[str]]]:
         raise ValueError(f"it has more than {_MAX_FEATURES} features")
     parts, clauses = re.split("[&,]", text), []
     for part in map(str.strip, parts):
-        inside = part[1:-1] if part.startswith("(") and part.endswith(")") else part
+        inside = part[1:-1] if part[:1] + part[-1:] in ("()", "[]") else part
         features = [_FEATURE.fullmatch(it.strip()) for it in inside.split("|")]
         if not all(features) or (parts[1:] and features[1:] and inside == part):
             raise ValueError("only forms such as a, a&b, a|b, a&(b|c) and KEY=VALUE are supported")

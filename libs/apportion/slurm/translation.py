@@ -70,10 +70,10 @@ def translate(script: Script, site: Site) -> ScriptJob:
         options.warnings.append(f"{script.file} does not start with #!, so bash runs it")
     _name_the_rest(options)
     size = sizes(options)
-    queue, require, prefer = targets(options, size.gpu_models, site)
+    queue, require, prefer = targets(options, size.replicas, size.gpu_models, site)
     title = options.get("job-name", str) or posixpath.basename(script.file)
     workdir = options.get("chdir", _checked("workdir", partial(_folder, script.workdir))) or script.workdir
-    array = options.get("array", _checked("array", str))
+    array = options.get("array", _checked("array", _array))
     fields = {
         "name": "-".join(re.findall(r"[A-Za-z0-9._-]+", title))[:_MAX_NAME].lstrip("-.") or "script",
         "replicas": size.replicas,
@@ -130,6 +130,11 @@ def _checked(field: str, read: Callable[[str], object]) -> Callable[[str], objec
 @cache
 def _adapter(field: str) -> TypeAdapter[object]:
     return TypeAdapter(Job.model_fields[field].rebuild_annotation())
+
+
+def _array(text: str) -> str:
+    """Slurm also takes `[0-9]%2`, and `%0` for no limit."""
+    return re.sub(r"^\[(.*)\]", r"\1", text.strip()).removesuffix("%0")
 
 
 def _time_limit(text: str) -> str | None:

@@ -14,9 +14,11 @@ from apportion_agent.steps.files import FOLDER, SCRIPT_FILE, SETTINGS_FILE, Sett
 from apportion_protocol.node_messages import Launch, ProcessSpec
 
 _LOOPBACK = "127.0.0.1"
-_START = "import sys; sys.path.append(sys.argv[1]); from apportion_agent.steps.node import main; "
-_START += "main(sys.argv[1], sys.argv[2:])"
-_NO_PYTHON = "apportion: a script needs Python 3.9 or later, which $USER can run, at $0 or /usr/bin/python3"
+_NO_PYTHON = "apportion: a script needs Python 3.9 or later. Its user can run neither that of the agent nor such a one"
+_NO_PYTHON += " at /usr/bin/python3"
+_START = f"""import sys
+if sys.version_info < (3, 9): sys.exit("{_NO_PYTHON}")
+sys.path.append(sys.argv[1]); from apportion_agent.steps.node import main; main(sys.argv[1], sys.argv[2:])"""
 _FIND_PYTHON = f"""
 for python in "$0" /usr/bin/python3; do test -x "$python" && exec "$python" -I -S -c '{_START}' "$@"; done
 echo "{_NO_PYTHON}" >&2; exit {CANNOT_RUN}

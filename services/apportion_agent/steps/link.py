@@ -10,6 +10,7 @@ from __future__ import annotations
 import hmac
 import json
 import os
+import resource
 import socket
 import struct
 import threading
@@ -24,6 +25,8 @@ from typing import Any
 DATA, STDIN, STDIN_TAKEN, STDOUT, STDERR, SIGNAL = b"d", b"i", b"t", b"o", b"e", b"s"
 CHUNK_BYTES = 1 << 16
 _HANDSHAKE_S = 30
+_MAX_UNPROVEN = 256
+_MAX_DESCRIPTORS = 1 << 17
 
 
 class Link:
@@ -92,21 +95,33 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 def serve(server: socket.socket, endpoint: str, secret: str, handle: Callable[[Link], None]) -> None:
-    """Run for ever, with a thread for each connection."""
+    """Run for ever, with a thread for each connection. Strangers can take only a few of the job's threads."""
+    unproven = threading.Semaphore(_MAX_UNPROVEN)
 
     def welcome(opened: socket.socket) -> None:
         with suppress(OSError), opened:
-            link = Link(opened, _key(secret, endpoint), is_server=True)
+            try:
+                link = Link(opened, _key(secret, endpoint), is_server=True)
+            finally:
+                unproven.release()
             try:
                 handle(link)
             finally:
                 link.close()
 
     while True:
+        unproven.acquire()
         try:
             in_background(welcome, server.accept()[0])
         except (OSError, RuntimeError):  # It has no descriptor or thread to spare, until some connections end.
+            unproven.release()
             time.sleep(0.1)
+
+
+def allow_many_links() -> None:
+    """A node may have hundreds of tasks, and a step thousands."""
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(usual, min(most, _MAX_DESCRIPTORS)), most))
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> None:

@@ -222,5 +222,6 @@ def _fail(message: str, status: int = _CANNOT_RUN) -> NoReturn:
 
 
 def main(folder: str, arguments: list[str]) -> None:
+    link.allow_many_links()
     is_first = not Settings.load(Path(folder)).replica
     os._exit(_FirstNode(Path(folder)).run(arguments) if is_first else _OtherNode(Path(folder)).run())

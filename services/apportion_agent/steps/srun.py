@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -238,8 +237,7 @@ def _run(folder: Path, words: list[str]) -> int:
 def main(folder: str, words: list[str]) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    link.allow_many_links()
     try:
         os._exit(_run(Path(folder), words))
     except (ValueError, OSError) as error:

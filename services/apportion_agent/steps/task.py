@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import queue
 import selectors
+import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Mapping
@@ -32,10 +33,8 @@ def run(link: Link, order: Mapping[str, Any], is_job_stopping: Callable[[], bool
             start_new_session=True,
         )
     except OSError as error:
-        action = "work in" if error.filename == order["folder"] else "run"
-        is_missing = action == "run" and isinstance(error, FileNotFoundError)
-        cause = f"cannot {action} {error.filename or order['command'][0]!r:.300}: {error.strerror}"
-        link.tell(status=_NOT_FOUND if is_missing else _CANNOT_RUN, cause=cause)
+        status, cause = _failure(order, error)
+        link.tell(status=status, cause=cause)
         while True:  # Closing a link with unread input could lose that answer.
             link.receive()
     inputs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -52,6 +51,17 @@ def run(link: Link, order: Mapping[str, Any], is_job_stopping: Callable[[], bool
         inputs.put(b"")
         _signal(process, signal.SIGKILL)
         process.wait()
+
+
+def _failure(order: Mapping[str, Any], error: OSError) -> tuple[int, str]:
+    """If PATH has an unreadable folder, exec reports a missing program as "denied"."""
+    program = order["command"][0]
+    if error.filename == order["folder"]:
+        return _CANNOT_RUN, f"cannot work in {error.filename!r:.300}: {error.strerror}"
+    if "/" not in program and not shutil.which(program, os.F_OK, order["env"]["PATH"]):
+        return _NOT_FOUND, f"cannot run {program!r:.200}: it is not on the PATH"
+    status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+    return status, f"cannot run {program!r:.200}: {error.strerror}"
 
 
 def _signal(process: subprocess.Popen[bytes], number: int) -> None:

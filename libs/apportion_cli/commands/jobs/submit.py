@@ -55,7 +55,7 @@ def submit(context: click.Context, words: tuple[str, ...]) -> None:
       --parsable                Print only the job's name.
       --wrap COMMAND            In place of a script.
     Apportion adds:
-      --dry-run                 Print the job as a cluster file, and submit nothing.
+      --dry-run                 Print the job, and submit nothing.
       -o json                   Print the job and its warnings as JSON.
       --ignore OPTION,...       Leave out these options of the script.
       --grace-period TIME, --retries N
@@ -82,7 +82,8 @@ def submit(context: click.Context, words: tuple[str, ...]) -> None:
     if as_json:
         say_json(_brief(done, script).model_dump(mode="json", exclude_defaults=True) | {"warnings": done.warnings})
     elif is_dry_run:
-        say(*clusterfile.dump(Cluster(jobs=[_brief(done, script).job])).splitlines())
+        shown = clusterfile.dump(Cluster(jobs=[_brief(done, script).job]))
+        say("# Not submitted. The script and this shell's variables are left out.", *shown.splitlines())
     elif "parsable" in asked or "quiet" not in asked:
         say(done.job.name if "parsable" in asked else f"Submitted batch job {done.job.name}")
     if "wait" in asked and not is_dry_run:
