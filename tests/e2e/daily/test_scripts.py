@@ -51,6 +51,48 @@ def on_two_nodes(submit):
     return run
 
 
+def test_a_script_is_stored_as_it_was_and_gets_what_it_asks_for(submit, call, tmp_path, monkeypatch):
+    monkeypatch.setenv("FROM_HERE", "yes")
+    text = """
+        #SBATCH --job-name=stored  # its name
+        #SBATCH --gres gpu:2 -c 3
+        #SBATCH --mem=500 --time=90
+        #SBATCH --mail-type=END
+        echo "$SLURM_JOB_NAME $SLURM_JOB_ID $SLURM_CPUS_PER_TASK $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES ${RANK-none}"
+        echo "$PWD $SLURM_SUBMIT_DIR $FROM_HERE $# $2" >&2
+        exit 7
+    """
+    said = submit(text, "--hold", "-t", "10", arguments=["--mem", "a b"])
+    assert said.out == "Submitted batch job stored\n"
+    assert "job.sh, line 5: --mail-type=END: ignored" in said.err
+    Path("job.sh").unlink()
+    job = json.loads(call("get", "job", "stored", "-o", "json").out)
+    job = job[0] if isinstance(job, list) else job
+    assert (job["resources"], job["timeLimitSeconds"]) == ({"gpu": 2, "cpu": 3, "memory": "500Mi"}, 600)
+    assert (job["state"], job["command"]) == ("pending", ["job.sh", "--mem", "a b"])
+    call("resume", "stored")
+    call("wait", "stored", status=7)
+    (output,) = tmp_path.glob("slurm-*.out")
+    number = int(output.stem.removeprefix("slurm-"))
+    assert sorted(output.read_text().splitlines()) == [
+        f"{tmp_path} {tmp_path} yes 2 a b",
+        f"stored {number} 3 2 0,1 none",
+    ]
+
+
+def test_arrays_and_dependencies(submit):
+    first = submit("sleep 0.3; echo ready > prepared", "--parsable").out.strip()
+    text = """
+        #SBATCH --array=1-5:2%2
+        #SBATCH -o %x-%2a.out
+        #SBATCH -J sweep
+        echo $(cat prepared) $SLURM_ARRAY_TASK_{ID,COUNT,MIN,MAX,STEP} $((SLURM_ARRAY_JOB_ID > 0))
+    """
+    submit(text, f"--dependency=afterok:{first}", "--wait")
+    for index in (1, 3, 5):
+        assert Path(f"sweep-0{index}.out").read_text() == f"ready {index} 3 1 5 2 1\n"
+
+
 def test_a_script_that_cannot_be_honoured_submits_nothing(submit, call):
     said = submit("#SBATCH -J refused\n#SBATCH --mem=lots\n#SBATCH --begin=22:00\ntrue", status=2)
     assert "line 3: --mem=lots" in said.err
@@ -164,6 +206,11 @@ def test_a_stop_gives_each_task_one_signal_and_its_grace(submit, call):
     call("cancel", "saving")
     call("wait", "saving", status=1)
     assert Path("out").read_text().splitlines() == ["saved after 1"] * 2
+
+
+def test_a_retry_runs_the_script_again_with_all_its_nodes(on_two_nodes):
+    lines = on_two_nodes("srun -n2 printenv APPORTION_REPLICA | sort; [ -e tried ] || ! touch tried", "--retries=1")
+    assert [line for line in lines if line.isdecimal()] == ["0", "1", "0", "1"]
 
 
 def test_only_the_job_can_start_steps_in_it(submit, call):
