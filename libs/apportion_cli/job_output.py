@@ -21,6 +21,7 @@ from apportion_reports.terminal import note
 Watcher = Callable[[LiveJobView, Sequence[AllocationView]], None]
 _MIN_POLL_S = 0.02
 _MAX_POLL_S = 0.5
+_MAX_ARRAY_POLL_S, _PAUSE_FACTOR = 2, 4
 _ATTEMPTS_PER_TURN = 32  # However many run, a turn asks about no more than these.
 _CLUSTER_TIMEOUT_S = 120
 _AGENT_TIMEOUT_S = 15
@@ -90,8 +91,9 @@ class JobOutput:
         poll_s, lost_at, job = _MIN_POLL_S, None, None
         while True:
             try:
+                asked_s = time.monotonic()
                 job = await (self._refresh() if job else self._begin())
-                lost_at = None
+                lost_at, took_s = None, time.monotonic() - asked_s
                 chunks = await self._take_turns()
             except UnavailableError as error:
                 if lost_at is None:
@@ -101,10 +103,12 @@ class JobOutput:
                     raise UnavailableError(f"{error}\njob {self._job} may still be running") from None
                 continue
             if watch:
-                watch(job, list(self._attempts.known.values()))
+                watch(job, [] if job.array else list(self._attempts.known.values()))
             if job.ended_at and not self._unread:
                 return job
             poll_s = _MIN_POLL_S if chunks else min(1.2 * poll_s, _MAX_POLL_S)
+            if job.array:  # Counting the jobs of a large one is work for the ledger.
+                poll_s = max(poll_s, min(_PAUSE_FACTOR * took_s, _MAX_ARRAY_POLL_S))
             await asyncio.sleep(poll_s if chunks < CHUNKS_PER_TURN else 0)
 
     async def _begin(self) -> LiveJobView:
@@ -121,7 +125,7 @@ class JobOutput:
         return job
 
     async def _refresh(self) -> LiveJobView:
-        job, new = await self._attempts.refresh()
+        job, new = await self._attempts.refresh(with_members=self._has_sink)
         if self._marks:
             self._marks.learn(job, new)
         self._unread |= dict.fromkeys(it.id for it in new if self._has_sink)

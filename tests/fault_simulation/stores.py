@@ -238,6 +238,14 @@ class MemoryLedgerStore(Store):
         }
 
     @_on_server_unless_empty
+    def repeats(self, allocations):
+        def has_started_before(row):
+            earlier = (it for it in self._tables.launched(row.job_id) if it.replica == row.replica and it.id < row.id)
+            return (row.run or 1) > 1 or any(it.started_ms is not None for it in earlier)
+
+        return {it for it in allocations if has_started_before(self._tables.allocations[it])}
+
+    @_on_server_unless_empty
     def look_up(self, names, keys):
         tables = self._tables
         named = (it for it in tables.jobs.values() if it.name in names)

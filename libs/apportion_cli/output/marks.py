@@ -21,13 +21,11 @@ class Marks:
 
     def learn(self, job: LiveJobView, new: Sequence[AllocationView]) -> None:
         for it in new:
-            key = it.job, getattr(it, "run", 1), it.replica
+            key = it.job, it.run, it.replica
             self._counts[key] += 1
             self._numbers[it.id] = self._counts[key]
-            self._has_runs |= (
-                getattr(it, "run", 1) > 1 and (it.job, getattr(it, "run", 1) - 1, it.replica) in self._counts
-            )
-            self._is_needed |= self._counts[key] > 1 or self._has_runs or it.job != job.name
+            self._has_runs |= it.run > 1 and (it.job, it.run - 1, it.replica) in self._counts
+            self._is_needed |= self._counts[key] > 1 or self._has_runs or job.array is not None
         self._has_replicas = job.replicas > 1
 
     def __call__(self, attempt: AllocationView, stream: Stream, data: bytes) -> None:
@@ -38,7 +36,7 @@ class Marks:
 
     def _describe(self, it: AllocationView) -> str:
         parts = [it.job]
-        parts += [f"run {getattr(it, 'run', 1)}"] * self._has_runs
+        parts += [f"run {it.run}"] * self._has_runs
         parts += [f"replica {it.replica}"] * self._has_replicas
         parts.append(f"attempt {self._numbers[it.id]} on {it.node}")
         return ", ".join(parts) + (f" ({it.outcome})" if it.outcome else "")

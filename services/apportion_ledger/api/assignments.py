@@ -71,7 +71,18 @@ async def desired(ledger: Ledger, store: Store, sync: Sync) -> Desired:
             assignments[name].append(assignment)
     if ends := refusals(sync, assignments):
         raise AgentTooOldError(ends)
+    await _note_repeats(store, [it for listed in assignments.values() for it in listed if it.launch])
     return Desired(stamp, full, assignments)
+
+
+async def _note_repeats(store: Store, launching: list[Assignment]) -> None:
+    """A shared file gets a mark only when a replica runs again, and not for each one that joins in."""
+    processes = {it.allocation: it.launch.terms for it in launching if it.launch and it.launch.terms}
+    if sharing := [id for id, it in processes.items() if any(file.is_shared for file in it.output_files)]:
+        repeats = await store.repeats(sharing)
+        for it in launching:
+            if it.launch and it.allocation in repeats:
+                it.launch.terms = msgspec.structs.replace(processes[it.allocation], is_repeat=True)
 
 
 def _state(row: AllocationRow) -> Literal["starting", "running", "stopping"]:

@@ -4,19 +4,25 @@ from collections.abc import Sequence
 
 import msgspec
 
+from apportion.jobs.indices import split_name
 from apportion.jobs.output_paths import PathValues, patterns_in, resolve
 from apportion.messages import OutputFiles
 from apportion_ledger.machine.rows import AllocationRow
 from apportion_ledger.reads.tables import TableReader
 from apportion_protocol.node_messages import ArrayPlace, OutputFile
 
+# A job that is run again keeps only its latest spec, which then stands for the earlier runs too.
 _LOOK_UP = """
     SELECT to_json(a), json_build_object(
         'output', spec -> 'output', 'errorOutput', spec -> 'errorOutput', 'workdir', spec -> 'workdir',
         'script', left(spec ->> 'script', 1)
-    )
-    FROM allocations a JOIN jobs ON jobs.id = job_id
-    WHERE a.id = ANY($1) AND coalesce(spec ->> 'output', spec ->> 'errorOutput') IS NOT NULL ORDER BY a.id
+    ), array_id
+    FROM allocations a, LATERAL (
+        SELECT coalesce(head.spec, it.spec) AS spec, coalesce(head.first_id, head.id) AS array_id
+        FROM jobs it LEFT JOIN jobs head ON head.name = it.array_name
+        WHERE it.name = a.job AND a.job_id >= coalesce(it.first_id, it.id)
+    ) of_job
+    WHERE a.id = ANY($1) ORDER BY a.id
 """
 
 
@@ -51,8 +57,12 @@ def output_files(spec: Paths, row: AllocationRow, replicas: int, array: ArrayPla
 
 async def look_up(tables: TableReader, allocations: Sequence[int]) -> list[tuple[AllocationRow, OutputFiles]]:
     found = []
-    for allocation, paths in await tables.fetch(_LOOK_UP, allocations):
-        row = _decode_row(allocation)
-        by_stream = {each: it.path for it in output_files(_decode_paths(paths), row, 1, None) for each in it.streams}
-        found.append((row, OutputFiles(allocation=row.id, stdout=by_stream.get("stdout"), stderr=by_stream["stderr"])))
+    for allocation, text, array_id in await tables.fetch(_LOOK_UP, allocations):
+        row, spec = _decode_row(allocation), _decode_paths(text)
+        member = split_name(row.job) if array_id else None
+        array = member and ArrayPlace(member[0], array_id, member[1], 0, 0, 0)
+        if spec.script and "N" not in patterns_in(f"{spec.output}{spec.error_output}"):
+            row.replica = 0  # What ran on the other nodes is in that one's files.
+        if paths := {stream: it.path for it in output_files(spec, row, 1, array) for stream in it.streams}:
+            found.append((row, OutputFiles(allocation=row.id, stdout=paths.get("stdout"), stderr=paths["stderr"])))
     return found

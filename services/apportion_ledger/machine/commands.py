@@ -21,6 +21,7 @@ from apportion_ledger.machine.jobs.intake import Intake, Submission
 from apportion_ledger.machine.jobs.known import KnownJobs
 from apportion_ledger.machine.jobs.reruns import Reruns
 from apportion_ledger.machine.jobs.updates import Updates
+from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.receipts import Answer, AnyResult, PlainResult
 from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.rows import KeyRow
@@ -72,13 +73,19 @@ class Commands:
     """
 
     def __init__(
-        self, builder: BatchBuilder, catalog: Catalog, reservations: Reservations, gates: Gates, hooks: Hooks
+        self,
+        builder: BatchBuilder,
+        catalog: Catalog,
+        reservations: Reservations,
+        gates: Gates,
+        nodes: NodeAssignments,
+        hooks: Hooks,
     ) -> None:
         self._builder, self._catalog, self._reservations, self._hooks = builder, catalog, reservations, hooks
         self.max_jobs = MAX_JOBS
         self.known = KnownJobs(builder, catalog)
         self.keys: dict[str, KeyRow] = {}
-        self.updates = Updates(builder, catalog, self.known, gates)
+        self.updates = Updates(builder, catalog, self.known, gates, nodes)
         self._gates, self._creator = gates, Creator(builder, catalog, self.known, gates)
 
     def once(self, key: str | None, fingerprint: str, command: Callable[[], bytes]) -> bytes:

@@ -20,7 +20,7 @@ from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.recorder import LiveAllocations
 from apportion_ledger.machine.rows import AllocationRow, NodeRow
-from apportion_protocol.node_messages import NodeFact, Status, Sync
+from apportion_protocol.node_messages import Feature, NodeFact, Status, Sync
 
 _NULL = Raw(b"null")
 _BY_ID = attrgetter("id")
@@ -129,6 +129,10 @@ class Fleet:
 
     def updates_for(self, sync: Sync) -> NodeUpdates:
         seen, nodes = self._last_batch_seen(sync), {}
+        if Feature.NEW_TIME_LIMITS in sync.features:
+            self._assignments.keep_time_limits.discard(sync.agent)
+        elif self._assignments.nodes_of(sync.agent):
+            self._assignments.keep_time_limits.add(sync.agent)
         for name in self._assignments.changed_after(sync.agent, -1 if seen is None else seen):
             spec = self.nodes[name].fact.spec
             assert spec

@@ -40,7 +40,7 @@ class Ledger:
         self.catalog: Catalog = Catalog(builder, new_applier)
         self.fleet = Fleet(epoch, builder, self.catalog, allocations, assignments)
         self.reservations = Reservations(builder, self.catalog, self.fleet.specs)
-        self.commands: Commands = Commands(builder, self.catalog, self.reservations, self.gates, hooks)
+        self.commands: Commands = Commands(builder, self.catalog, self.reservations, self.gates, assignments, hooks)
         self._reasons: dict[Applier, tuple[int, PendingReasons]] = {}
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import takewhile
 
-from apportion_engine import Allocation
+from apportion_engine import Allocation, Job
 from apportion_ledger.machine.batch import BatchBuilder
 from apportion_protocol import internal
 
@@ -13,6 +13,7 @@ class NodeAssignments:
         self._builder = builder
         self.agent_of: dict[str, str] = {}
         self.simulators: set[str] = set()
+        self.keep_time_limits: set[str] = set()  # The agents that are too old to change one, as of their last sync.
         # By agent: the batch that last changed each of its nodes, with the latest at the end.
         self._changed_in: dict[str, dict[str, int]] = {}
 
@@ -22,6 +23,7 @@ class NodeAssignments:
             if not self._changed_in[former]:
                 del self._changed_in[former]
                 self.simulators.discard(former)
+                self.keep_time_limits.discard(former)
         if agent:
             self.agent_of[node] = agent
             (self.simulators.add if simulated else self.simulators.discard)(agent)
@@ -43,6 +45,10 @@ class NodeAssignments:
             for peer in allocation.job.active.values():
                 if peer is not allocation and not peer.node.spec.simulated:
                     self.touch(peer.node.name, nudge=True)
+
+    def keeps_time_limit(self, job: Job) -> bool:
+        """Whether it runs under an agent that would not follow a new limit."""
+        return any(self.agent_of.get(it.node.name) in self.keep_time_limits for it in job.active.values())
 
     def nodes_of(self, agent: str) -> Collection[str]:
         return self._changed_in.get(agent, ())

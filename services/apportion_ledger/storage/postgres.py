@@ -98,6 +98,12 @@ _RENDEZVOUS = """
         WHERE job = jobs.name AND job_id = jobs.id AND replica = 0 AND launched_ms IS NOT NULL ORDER BY id DESC LIMIT 1
     ) first WHERE jobs.id = ANY($1)
 """
+_REPEATS = """
+    SELECT id FROM allocations it WHERE id = ANY($1) AND (run > 1 OR EXISTS (
+        SELECT FROM allocations
+        WHERE job = it.job AND job_id = it.job_id AND replica = it.replica AND id < it.id AND started_ms IS NOT NULL
+    ))
+"""
 # They are stored as bytes, because an event may quote a NUL character, which Postgres cannot parse in JSON.
 _STORE_EVENTS = "INSERT INTO outbox OVERRIDING SYSTEM VALUE VALUES (first_event, events)"
 _END_JOBS = """
@@ -240,6 +246,9 @@ class PostgresStore:
     async def rendezvous(self, jobs: Collection[int]) -> dict[int, Rendezvous]:
         rows = await self._connection.fetch(_RENDEZVOUS, list(jobs)) if jobs else []
         return {job: Rendezvous(address, is_awaited) for job, address, is_awaited in rows}
+
+    async def repeats(self, allocations: Collection[int]) -> set[int]:
+        return {id for (id,) in await self._connection.fetch(_REPEATS, list(allocations))}
 
     async def look_up(
         self, names: Collection[str], keys: Collection[str]

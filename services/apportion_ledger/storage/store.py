@@ -104,6 +104,9 @@ class Store(Protocol):
     async def rendezvous(self, jobs: Collection[int]) -> dict[int, Rendezvous]:
         """From the latest launched attempt of each job's first replica."""
 
+    async def repeats(self, allocations: Collection[int]) -> set[int]:
+        """Those whose replica has started before, in this run of its job or in an earlier one."""
+
     async def look_up(
         self, names: Collection[str], keys: Collection[str]
     ) -> tuple[dict[str, StoredJob], dict[str, KeyRow]]:

@@ -80,6 +80,22 @@ async def test_a_followed_tail_and_the_client(cluster, client, job, tmp_path):
     assert await client.output_files("long") == []
 
 
+def test_an_array_and_its_runs(cluster, node, tmp_path):
+    line = "run", "-q", "q", "--name", "sweep", "--array", "8-10", "--memory", "64Mi", "-o", tmp_path / "all.out"
+    cluster.cli(*line, "--", "sh", "-c", "echo a; echo $APPORTION_ARRAY_INDEX")
+    done = cluster.cli("logs", "sweep", "--tail", "1")
+    assert done.stdout == "8\n9\n10\n"
+    assert done.stderr.splitlines() == [f"--- sweep.{it}, attempt 1 on {node} (succeeded) ---" for it in (8, 9, 10)]
+    assert sorted((tmp_path / "all.out").read_text().split()) == ["10", "8", "9", "a", "a", "a"]
+
+    assert cluster.cli(*line, "--replace", "--", "echo", "b").stdout == "b\n" * 3
+    done = cluster.cli("logs", "sweep.9")
+    assert done.stdout == "a\n9\nb\n"
+    assert done.stderr.splitlines() == [f"--- sweep.9, run {it}, attempt 1 on {node} (succeeded) ---" for it in (1, 2)]
+    assert cluster.cli("logs", "sweep", "--last", "--follow").stdout == "b\n" * 3
+    assert (tmp_path / "all.out").read_text().count("--- apportion: job sweep.") == 3
+
+
 async def test_output_is_read_from_its_file_when_the_node_has_gone(cluster, client, node, job, tmp_path):
     cluster.cli("cordon", node)
     agent = cluster.agent("goes")
@@ -87,6 +103,9 @@ async def test_output_is_read_from_its_file_when_the_node_has_gone(cluster, clie
     job("kept", twice(tmp_path), retries=1, workdir=str(tmp_path), output="%j.out")
     job("pair", "echo $APPORTION_REPLICA", replicas=2, output=f"{tmp_path}/pair.out")
     job("elsewhere", "echo hi", output=f"{tmp_path}/moved.out")
+    job("swept", "echo $APPORTION_ARRAY_INDEX", array="9-10", output=f"{tmp_path}/%A-%3a.out")
+    cluster.cli("rerun", "swept.9")
+    cluster.cli("wait", "swept")
     [files] = await client.output_files("elsewhere")
     assert (files.stdout, files.stderr) == (f"{tmp_path}/moved.out",) * 2
     (tmp_path / "moved.out").unlink()
@@ -101,6 +120,7 @@ async def test_output_is_read_from_its_file_when_the_node_has_gone(cluster, clie
     cluster.cli("delete", "node", "goes")
     assert cluster.cli("logs", "kept", "--tail", "2", "--follow").stdout == "4\n5\n"
     assert sorted(cluster.cli("logs", "pair").stdout.split()) == ["0", "1"]
+    assert [cluster.cli("logs", "swept", *it).stdout for it in ([], ["--last"])] == ["9\n9\n10\n", "9\n10\n"]
     done = cluster.cli("logs", "elsewhere", check=False)
     assert done.returncode == 3
     assert f"also written to {tmp_path}/moved.out, which cannot be read on this machine: No such file" in done.stderr

@@ -8,7 +8,7 @@ import pytest
 
 from apportion.errors import BadInputError, UnavailableError
 from apportion.messages import LogsReply, OutputFiles
-from apportion.views import AllocationView
+from apportion.views import AllocationView, LiveJobView
 from apportion_cli.job_output import JobOutput
 
 NOW = datetime.now(UTC)
@@ -18,7 +18,8 @@ class Cluster:
     """Its agents are of a release that knows no `tail`, and send 5 bytes at a time."""
 
     def __init__(self, is_array=False):
-        self.view = SimpleNamespace(name="j", replicas=1, ended_at=NOW, array=is_array or None, run=1)
+        self.view = LiveJobView.model_construct(name="j", replicas=1, submitted_at=NOW, ended_at=NOW)
+        self.change(array=is_array or None)
         self.attempts, self.texts, self.files, self.asked = [], {}, {}, Counter()
         self.shown = bytearray()
 
@@ -28,6 +29,9 @@ class Cluster:
         fields = {"id": id, "job": job, "node": node, "replica": 0, "state": state, "outcome": outcome, "run": run}
         self.attempts.append(AllocationView.model_construct(**fields))
         self.texts[id], self.files[id] = text, file and str(file)
+
+    def change(self, **fields):
+        self.view = self.view.model_copy(update=fields)
 
     def output(self, **options):
         return JobOutput(self, "j", lambda _attempt, _stream, data: self.shown.extend(data), **options)
@@ -101,7 +105,7 @@ async def test_an_array_is_shown_by_index_with_two_requests_for_each_short_job(c
 
 async def test_following_a_large_array_asks_little_in_each_poll_and_misses_nothing():
     cluster = Cluster(is_array=True)
-    cluster.view.ended_at = None
+    cluster.change(ended_at=None)
     for index in range(3000):
         cluster.add(b"%d\n" % index, job=f"j.{index}", state="running" if index >= 2500 else "ended")
     polls = []
@@ -111,8 +115,23 @@ async def test_following_a_large_array_asks_little_in_each_poll_and_misses_nothi
         cluster.asked.clear()
         if len(polls) == 4:
             cluster.attempts = [it.model_copy(update={"state": "ended"}) for it in cluster.attempts]
-            cluster.view = SimpleNamespace(**vars(cluster.view) | {"ended_at": NOW})
+            cluster.change(ended_at=NOW)
 
     await cluster.output().follow(watch)
     assert sorted(map(int, cluster.shown.split())) == list(range(3000))
     assert all(it["job"] == 1 and it["rows"] <= 500 and it["logs"] <= 3 * 32 for it in polls[1:4])
+
+
+async def test_a_follower_keeps_to_its_run_even_if_the_next_begins_between_two_polls():
+    cluster = Cluster()
+    cluster.change(ended_at=None, run=2)
+    cluster.add(b"before\n")
+    cluster.add(b"mine\n", run=2)
+
+    def rerun(job, attempts):
+        assert [it.id for it in attempts] == [2]
+        cluster.change(run=3)
+        cluster.add(b"after\n", run=3, state="running")
+
+    ended = await cluster.output().follow(rerun)
+    assert (cluster.shown, ended.state, ended.run) == (b"mine\n", "succeeded", 2)

@@ -48,9 +48,7 @@ def logs(job: str, replicas: list[int], follow: bool, tail: int | None, last: bo
     )
 
     def collect(allocation: AllocationView, stream: Stream, data: bytes) -> None:
-        attempts[allocation.id, allocation.replica, allocation.node, allocation.job, getattr(allocation, "run", 1)][
-            stream
-        ] += data
+        attempts[allocation.id, allocation.replica, allocation.node, allocation.job, allocation.run][stream] += data
 
     async def show(client: Client) -> None:
         sink = collect if as_json else to_own_streams

@@ -15,8 +15,10 @@ from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.jobs.intake import Intake, written_limit
 from apportion_ledger.machine.jobs.known import KnownJobs
 from apportion_ledger.machine.jobs.selection import Live, Selector, Target
+from apportion_ledger.machine.node_assignments import NodeAssignments
 from apportion_ledger.machine.receipts import Answer, AnyResult, PlainResult
 
+_OLD_AGENT = "keeps its old time limit until its next attempt, since the agent of its node is too old to change it"
 _RAISING = "only an admin or a lead may raise the time limit of a job that runs"
 
 
@@ -28,7 +30,10 @@ class _Edit(NamedTuple):
 
 
 class Updates:
-    def __init__(self, builder: BatchBuilder, catalog: Catalog, known: KnownJobs, gates: Gates) -> None:
+    def __init__(
+        self, builder: BatchBuilder, catalog: Catalog, known: KnownJobs, gates: Gates, nodes: NodeAssignments
+    ) -> None:
+        self._nodes = nodes
         self._builder, self._catalog, self._known, self._gates = builder, catalog, known, gates
         self._selector = Selector(catalog, known, gates)
         self.cancelled_by: dict[int, str] = {}  # For each cancelled job that has not ended yet.
@@ -101,6 +106,8 @@ class Updates:
                     raise ForbiddenError(f"not allowed: job {job.name!r} has started, and {_RAISING}")
                 skipped.setdefault(f"is unchanged, since {_RAISING}", []).append(job.name)
             elif (queue, record) != (job.queue.name, job.record):
+                if runs and record.time_limit_ms != job.record.time_limit_ms and self._nodes.keeps_time_limit(job):
+                    skipped.setdefault(_OLD_AGENT, []).append(job.name)
                 yield _Edit(applier, job, queue, record)
 
     def _updated(self, target: Target, planned: Sequence[_Edit], caller: Caller) -> AnyResult:
