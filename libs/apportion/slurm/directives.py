@@ -96,7 +96,8 @@ class Directives:
         self.warnings.append(f"{self.given[name]}: {cause}")
 
     def refuse(self, name: str, cause: str) -> None:
-        self._problems.append(f"{self.given[name]}: {cause}")
+        if (problem := f"{self.given[name]}: {cause}") not in self._problems:  # An option may be read twice.
+            self._problems.append(problem)
 
     def require_no_problems(self) -> None:
         if problems := self._problems:

@@ -3,6 +3,7 @@
 Where Slurm could give the nodes different amounts, each replica gets the largest, so that none has less than it asked.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from apportion.amounts import CPU, DISK, GPU, MEMORY
@@ -32,7 +33,8 @@ class Sizes(NamedTuple):
     env: dict[str, str]
 
 
-def sizes(options: Directives) -> Sizes:
+def sizes(options: Directives, largest: Mapping[str, int]) -> Sizes:
+    """`largest` has the most whole CPUs and GPUs that one node offers."""
     gpus = {name: found for name in _GPU_OPTIONS if (found := options.get(name, values.gpus))}
     others = options.get("gres", values.generic_resources) or []
     if listed := [it for it in others if it.name == GPU]:
@@ -40,7 +42,7 @@ def sizes(options: Directives) -> Sizes:
         if listed[1:]:
             options.refuse("gres", "a job's GPUs are all of one type")
     counts = {name: it.number for name, it in gpus.items()}
-    nodes, tasks = _nodes_and_tasks(options, counts)
+    nodes, tasks = _nodes_and_tasks(options, counts, largest)
     gpus_per_node = _gpus_per_node(options, counts, nodes, tasks or nodes)
     if tasks_per_gpu := options.get("ntasks-per-gpu", values.count):
         if not tasks and not gpus_per_node:
@@ -68,7 +70,7 @@ def sizes(options: Directives) -> Sizes:
     return Sizes(nodes, {name: amount for name, amount in resources.items() if amount}, models, env)
 
 
-def _nodes_and_tasks(options: Directives, gpus: dict[str, int]) -> tuple[int, int]:
+def _nodes_and_tasks(options: Directives, gpus: dict[str, int], largest: Mapping[str, int]) -> tuple[int, int]:
     """The tasks are 0 if no option counts them."""
     nodes = options.get("nodes", values.least_of_range)
     if nodes and nodes > MAX_REPLICAS:
@@ -77,7 +79,9 @@ def _nodes_and_tasks(options: Directives, gpus: dict[str, int]) -> tuple[int, in
     in_all, on_a_node = gpus.get("gpus", 0), gpus.get("gpus-per-node") or gpus.get("gres")
     if not tasks and not per_node and gpus.get("gpus-per-task"):
         tasks = _ceil(in_all, gpus["gpus-per-task"])
-    if not nodes:
+    if not nodes and not per_node and not (in_all and on_a_node):
+        nodes = _fewest_nodes(options, tasks, gpus, largest)
+    elif not nodes:
         nodes = max(_ceil(tasks, per_node) if per_node else 1, _ceil(in_all, on_a_node) if on_a_node else 1, 1)
     elif 0 < tasks < nodes:
         options.warn("nodes", f"as in Slurm, the job gets only as many nodes as it has tasks, which is {tasks}")
@@ -87,6 +91,19 @@ def _nodes_and_tasks(options: Directives, gpus: dict[str, int]) -> tuple[int, in
     if per_node and tasks > nodes * per_node:
         options.refuse("ntasks-per-node", f"{tasks} tasks do not fit on {nodes} such nodes")
     return nodes, tasks or nodes * (per_node or 0)
+
+
+def _fewest_nodes(options: Directives, tasks: int, gpus: dict[str, int], largest: Mapping[str, int]) -> int:
+    """One, unless the tasks or the GPUs fit on none."""
+    cpus_on_one, gpus_on_one = largest.get(CPU, 0), largest.get(GPU, 0)
+    needs = {"gpus": _ceil(gpus.get("gpus", 0), gpus_on_one) if gpus_on_one else 0}
+    each_task = (cpus_on_one, options.get("cpus-per-task", values.count) or 1), (gpus_on_one, gpus.get("gpus-per-task"))
+    if fitting := min((room // each for room, each in each_task if room and each), default=0):
+        needs["ntasks" if "ntasks" in options else "gpus-per-task"] = _ceil(tasks, fitting)
+    name = max(needs, key=needs.__getitem__)
+    if (nodes := min(needs[name], tasks or needs[name])) > 1:
+        options.warn(name, f"no node has room for all, so the job gets {nodes} nodes; --nodes chooses their number")
+    return max(nodes, 1)
 
 
 def _gpus_per_node(options: Directives, gpus: dict[str, int], nodes: int, tasks: int) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from apportion.errors import BadInputError
@@ -25,6 +26,7 @@ class Site(NamedTuple):
     queues: Collection[str]
     labels: Mapping[str, Collection[str]]
     is_confined: bool = False
+    largest: Mapping[str, int] = MappingProxyType({})  # The most whole CPUs and GPUs of one node.
 
 
 class Targets(NamedTuple):

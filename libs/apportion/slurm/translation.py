@@ -69,7 +69,7 @@ def translate(script: Script, site: Site) -> ScriptJob:
     if not text.startswith("#!"):
         options.warnings.append(f"{script.file} does not start with #!, so bash runs it")
     _name_the_rest(options)
-    size = sizes(options)
+    size = sizes(options, site.largest)
     queue, require, prefer = targets(options, size.replicas, size.gpu_models, site)
     title = options.get("job-name", str) or posixpath.basename(script.file)
     workdir = options.get("chdir", _checked("workdir", partial(_folder, script.workdir))) or script.workdir

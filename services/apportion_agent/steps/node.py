@@ -21,6 +21,7 @@ from apportion_agent.steps.link import Link, in_background
 
 _JOIN_WITHIN_S = 300
 _STOP_ARRIVES_WITHIN_S = 1  # When a job is stopped, each of its nodes and process groups is told separately.
+_LET_OTHERS_REPORT_S = 2  # A status of 128 + N may be that of a task whose node has stopped it, and will say why.
 _POLL_S = 0.02
 _CANNOT_RUN = 126
 _TOOL = """#!{python} -IS
@@ -128,6 +129,8 @@ class _FirstNode(_Replica):
             with self._changed:
                 self._changed.wait_for(lambda: not self._steps_running)
         self._tell_others(ended=True)
+        if self._others and status > 128 and not self.is_stopping:
+            time.sleep(_LET_OTHERS_REPORT_S)
         return status
 
     def handle(self, peer: Link, message: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 
 from pydantic_core import to_json
 
+from apportion.amounts import CPU, GPU, MILLI
 from apportion.callers import Caller
 from apportion.messages import Script
 from apportion.slurm.targets import Site
@@ -20,7 +21,8 @@ def _site(memory: Memory, caller: Caller) -> Site:
     catalog = memory.ledger.catalog
     leaves = (it for it in catalog.definitions.queues if it not in catalog.definitions.child_of)
     labels = {key: set(counts) for key, counts in catalog.offered.labels.items()}
-    return Site({it for it in leaves if caller.may_use(catalog.lineage(it))}, labels, bool(caller.queues))
+    largest = {it: catalog.offered.largest(it) // MILLI for it in (CPU, GPU)}
+    return Site({it for it in leaves if caller.may_use(catalog.lineage(it))}, labels, bool(caller.queues), largest)
 
 
 def _answer(script: Script, site: Site) -> bytes:

@@ -106,6 +106,23 @@ def test_types_and_constraints_become_labels(line, require):
     assert job(line)["require"] == require
 
 
+@pytest.mark.parametrize(
+    ("line", "nodes"),
+    [
+        ("-n32", 1),
+        ("-n33", 2),
+        ("-n12 -c10", 4),
+        ("-G16", 2),
+        ("-n6 --gpus-per-task=3", 3),
+        ("-n1 -G16", 1),
+        ("-c64", 1),
+    ],
+)
+def test_without_a_number_of_nodes_it_gets_as_few_as_will_do(line, nodes):
+    found = read(line, site=SITE._replace(largest={"cpu": 32, "gpu": 8}))
+    assert (found.job.replicas, len(found.warnings)) == (nodes, nodes > 1)
+
+
 def test_the_queue():
     site = Site({"gpu", "vision"}, {})
     assert job("-A vision", "-p gpu", site=site)["queue"] == "gpu"
