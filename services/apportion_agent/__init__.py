@@ -9,6 +9,7 @@
 Its parts, each of which imports only those above it:
 
     shim/          the process that supervises one attempt, and outlives the agent
+    steps/         what runs inside a job that has a script: that script, and the tasks of its `srun`
     settings.py    the agent's file and flags
     fingerprint/   what this machine has, and how healthy it is
     drivers/       running attempts: as processes, in containers, or simulated

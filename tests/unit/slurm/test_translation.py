@@ -11,6 +11,7 @@ from apportion.mistakes import in_job
 from apportion.slurm.options import SBATCH
 from apportion.slurm.targets import Site
 from apportion.slurm.translation import translate
+from tests.support.paths import ROOT
 
 LABELS = {
     "class": {"H100", "small"},
@@ -121,6 +122,12 @@ def test_types_and_constraints_become_labels(line, require):
 def test_without_a_number_of_nodes_it_gets_as_few_as_will_do(line, nodes):
     found = read(line, site=SITE._replace(largest={"cpu": 32, "gpu": 8}))
     assert (found.job.replicas, len(found.warnings)) == (nodes, nodes > 1)
+
+
+def test_the_example_of_the_manual():
+    text = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "slurm.md").read_text())[1]
+    found = read(text=text, site=Site({"vision", "other"}, {}))
+    assert (found.job.name, found.job.queue, found.job.replicas, found.warnings) == ("train", "vision", 2, [])
 
 
 def test_the_queue():
