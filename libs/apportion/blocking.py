@@ -58,10 +58,12 @@ class Client(Proxy):
     if TYPE_CHECKING:  # These only lend their signatures. A method that is not listed works too, with the type Any.
         apply, submit = _call(_Async.apply), _call(_Async.submit)
         cancel, delete = _call(_Async.cancel), _call(_Async.delete)
+        update, pause, resume = _call(_Async.update), _call(_Async.pause), _call(_Async.resume)
+        requeue, rerun, submit_script = _call(_Async.requeue), _call(_Async.rerun), _call(_Async.submit_script)
         job, jobs, wait = _call(_Async.job), _call(_Async.jobs), _call(_Async.wait)
         queues, nodes, reservations = _call(_Async.queues), _call(_Async.nodes), _call(_Async.reservations)
         history, actions, usage = _call(_Async.history), _call(_Async.actions), _call(_Async.usage)
         cordon, uncordon, drain = _call(_Async.cordon), _call(_Async.uncordon), _call(_Async.drain)
         delete_nodes, snapshot = _call(_Async.delete_nodes), _call(_Async.snapshot)
         logs, events = _call(_Async.logs), _loop(_Async.events)
-        exec, forward = _call(_Async.exec), _block(_Async.forward)
+        exec, forward, output_files = _call(_Async.exec), _block(_Async.forward), _call(_Async.output_files)

@@ -289,7 +289,7 @@ class Client:
         return Cluster.model_construct(**{section: getattr(taken, section) for section in Cluster.model_fields})
 
     async def logs(
-        self, allocation: AllocationView, stream: Stream = "stdout", offset: int = 0, *, tail: int | None = None
+        self, allocation: AllocationView | str, stream: Stream = "stdout", offset: int = 0, *, tail: int | None = None
     ) -> LogsReply:
         """The next chunk of an allocation's output, from the agent of its node.
 

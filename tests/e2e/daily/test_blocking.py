@@ -1,5 +1,6 @@
 """The blocking client on a running cluster, and its example."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from apportion.errors import BadInputError, NotFoundError, UnavailableError
 from tests.support.paths import ROOT
 from tests.support.waiting import wait_until
 
-EXAMPLE = ROOT / "infra" / "examples" / "submit.py"
+EXAMPLE = ROOT / "infra" / "examples" / "sweep.py"
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,16 @@ def test_it_enters_a_job_and_forwards_a_port_between_its_calls(submitter):
         client.cancel("serves")
 
 
+def test_it_changes_jobs(submitter):
+    with Client.connect(submitter) as client:
+        client.submit(Job(name="changed", queue="q", paused=True, command=["true"]))
+        client.update("changed", priority=7)
+        client.resume("changed")
+        assert client.wait("changed").priority == 7
+        client.rerun("changed")
+        assert client.wait("changed").run == 2
+
+
 def test_a_bad_address_raises_at_once_and_leaves_no_thread():
     with pytest.raises(BadInputError, match="cannot use the address"):
         Client.connect("http://127.0.0.1")
@@ -87,6 +98,10 @@ except KeyboardInterrupt:
 
 def test_a_submitter_can_run_the_example(submitter, home):
     with python(submitter, home, EXAMPLE, "q") as process, python(submitter, home, EXAMPLE, "sim-a") as refused:
-        assert process.communicate(timeout=60) == ("hello\n", "")
+        printed, errors = process.communicate(timeout=60)
         assert "may not submit to queue 'sim-a'" in refused.communicate(timeout=60)[1]
-    assert (process.returncode, refused.returncode) == (0, 1)
+    assert (process.returncode, errors, refused.returncode) == (0, "", 1)
+    assert re.sub(r"sweep-\w+", "sweep", printed).splitlines() == [
+        *(f"sweep.{index} succeeded: trained at the rate {10 ** -(index + 1)}" for index in range(3)),
+        "sweep-report succeeded: all runs have succeeded",
+    ]
