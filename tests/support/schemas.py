@@ -29,8 +29,8 @@ class Api:
         assert len(names) == 1, f"{subject} has the channels {names}"
         return names[0]
 
-    def sent(self, subject, body):
-        return self._one_of(self.document["channels"][self.channel(subject)]["messages"].values(), body, {})
+    def sent(self, subject, body, headers=None):
+        return self._one_of(self.document["channels"][self.channel(subject)]["messages"].values(), body, headers)
 
     def reply(self, subject, body, headers):
         return self._one_of(self.document["operations"][self.channel(subject)]["reply"]["messages"], body, headers)

@@ -2,7 +2,7 @@
 
 what happens                      the job
 a signal, or a closed terminal    is cancelled
-it is evicted, or its node lost   is cancelled, since a second run would have neither its state nor its input
+it is evicted, requeued or lost   is cancelled, since a second run would have neither its state nor its input
 the stream is lost                goes on if it has a terminal, to which this attaches again
 this command is killed            is stopped by its shim, once it has had no client for a minute
 """
@@ -70,15 +70,15 @@ class _Session:
         poll_s = _MIN_POLL_S
         while True:
             try:
+                attempt = await self._own_attempt()  # First, so that a job that ends with it is seen to have ended.
                 job = await self._client.job(self._name)
-                attempt = await self._own_attempt()
-                if attempt and attempt.outcome in _INTERRUPTIONS:
+                if attempt and (attempt.outcome in _INTERRUPTIONS or (attempt.ended_at and not job.ended_at)):
                     return await self._give_up(job, attempt)
                 if job.ended_at:
                     return exit_status(job)
                 if not attempt:
                     self._notes.update(job, [])
-                if job.state == "running" and not self._has_exited and (not attempt or attempt.state == "running"):
+                if job.state == "running" and not self._has_exited:
                     await self._attach()
                     poll_s = _MIN_POLL_S
                 else:
@@ -120,7 +120,8 @@ class _Session:
             raise error
 
     async def _give_up(self, job: LiveJobView, attempt: AllocationView) -> int:
-        note(f"job {job.name} {_INTERRUPTIONS[str(attempt.outcome)]}{f': {attempt.reason}' if attempt.reason else ''}")
+        what = _INTERRUPTIONS.get(str(attempt.outcome), "was stopped")
+        note(f"job {job.name} {what}{f': {attempt.reason}' if attempt.reason else ''}")
         if not job.ended_at:
             await self._client.cancel([job.name])
             note("it is cancelled, since an interactive job does not run again")

@@ -4,7 +4,7 @@ Its operations are seen from the side of the cluster, which receives requests an
 channels without messages or operations, so that a generated client ignores them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import metadata
 from types import NoneType
 from typing import Any, get_args
@@ -15,8 +15,9 @@ from apportion import subjects
 from apportion.callers import as_user
 from apportion.errors import KINDS
 from apportion.events import TYPE_PREFIX, EventKind
-from apportion.messages import ErrorReply
+from apportion.messages import ErrorReply, Exit, TerminalSize
 from apportion.subjects import PARAMETER, Subject
+from apportion.wire.channel import FRAME_BYTES, FRAME_HEADER, SILENCE_S, WINDOW
 from apportion.wire.transport import DOWNLOAD_HEADER, ERROR_HEADER, PART_BYTES, UPLOAD_HEADER
 from apportion_protocol import internal, log_messages, roles
 from apportion_reports.schemas.amounts import Schema
@@ -35,6 +36,30 @@ _PART = {"type": "string", "pattern": r"^\S+ \d+ \d+$"}
 _UPLOAD = "`ID INDEX COUNT`, on each part of a large request. Only the last part gets a reply with a body."
 _DOWNLOAD = "`ID INDEX COUNT`. A large reply comes as its part 0. To get another, send this back with its index."
 _STREAMS = {subjects.INBOX: subjects.INBOX_STREAM, subjects.JOB_EVENTS: subjects.EVENTS_STREAM}
+_FRAMES = f"""\
+The frames of a stream that `enter` has opened. Each has at most {FRAME_BYTES >> 10} KiB, and the header \
+`{FRAME_HEADER}: KIND NUMBER TAKEN`. Each end numbers its own frames from 0, but for `ack`, `resend` and `close`. \
+TAKEN counts those of the other end that it has read. No end may be more than {WINDOW} ahead of the other's TAKEN.\
+"""
+# By kind: who may send it, its body, and what it means.
+_FRAME_KINDS: dict[str, tuple[tuple[str, ...], type | None, str]] = {
+    "data": (("in", "out"), bytes, "Bytes of standard input or output, of a terminal, or of a connection."),
+    "stderr": (("out",), bytes, "Bytes of standard error."),
+    "eof": (("in", "out"), None, "No more `data` follows in this direction."),
+    "resize": (("in",), TerminalSize, "The terminal has a new size."),
+    "exit": (("out",), Exit, "The process has exited. No output follows."),
+    "ack": (
+        ("in", "out"),
+        None,
+        f"Send one first, and then each second: {SILENCE_S} s of silence end the stream. NUMBER is your next frame's.",
+    ),
+    "resend": (("in", "out"), None, "Frames were lost. Send them again, from NUMBER on."),
+    "close": (("in", "out"), bytes, "Ends the stream. The body is empty, or that of an ErrorReply."),
+}
+_PARAMETERS = {
+    "user": "The credential's user name, such as submitter~team~vision, with each dot written %2E.",
+    "stream": "The stream's id. The reply to `enter` has the whole subject.",
+}
 _ERRORS = {
     "badInput": "Refused, and nothing has changed.",
     "notFound": "Refused, because something that it names does not exist.",
@@ -53,6 +78,9 @@ _EVENTS: dict[EventKind, str] = {
     "exited": "A replica has exited.",
     "requeued": "The job has no replicas left, and is pending again.",
     "reassigned": "Its queue was given children, and the job has moved to one of them. What runs is not disturbed.",
+    "updated": "The job's priority, time limit or queue was changed.",
+    "paused": "The job starts nothing until it is resumed.",
+    "resumed": "The job may start again.",
     "succeeded": "The job has succeeded.",
     "failed": "The job has failed, and will not be retried.",
     "cancelled": "The job was cancelled.",
@@ -66,7 +94,7 @@ def document() -> Schema:
     public = [it for it in declared if it.startswith(subjects.PREFIX)]
     requests = [it for it in public if it.reply is not NoneType]
     replies: list[Any] = [*(it.reply for it in requests), ErrorReply]
-    payloads, schemas = definitions([*(it.body for it in public), *replies], "#/components/schemas")
+    payloads, schemas = definitions([*(it.body for it in public), *replies, TerminalSize, Exit], "#/components/schemas")
     names = {model: payload["$ref"].rpartition("/")[2] for model, payload in payloads.items()}
 
     messages = {names[it.body]: _message(payloads[it.body], UPLOAD_HEADER, DOWNLOAD_HEADER) for it in requests}
@@ -92,6 +120,14 @@ def document() -> Schema:
         add(it, as_user("{user}", it), "receive", [names[it.body]], reply=reply, tags=allowed)
     add(subjects.INBOX, subjects.INBOX, "receive", ["InboxSubmit"], tags=[{"name": "owner"}])
     add(subjects.JOB_EVENTS, subjects.JOB_EVENTS, "send", events)
+    for address, action in zip(subjects.stream("{node}", "{user}", "{stream}"), ("receive", "send"), strict=True):
+        kinds = [kind for kind, (ways, _, _) in _FRAME_KINDS.items() if address.rpartition(".")[2] in ways]
+        frames = {f"{kind.title()}Frame": _frame(kind, payloads) for kind in kinds}
+        messages |= frames
+        name = f"stream{address.rpartition('.')[2].title()}"
+        channels[name] = _channel(address, frames) | {"description": _FRAMES}
+        allowed = [{"name": role} for role in ("owner", *roles.senders(subjects.ENTER))]
+        operations[name] = {"action": action, "channel": _ref(f"channels/{name}"), "tags": allowed}
     channels["replies"] = _channel(None, [names[it] for it in replies]) | {
         "description": "The request's reply subject."
     }
@@ -124,8 +160,8 @@ def _name(address: str) -> str:
 def _channel(address: str | None, messages: Iterable[str]) -> Schema:
     channel: Schema = {"address": address and str(address)}
     for name in PARAMETER.findall(address or ""):
-        owner = "The credential's user name, such as submitter~team~vision" if name == "user" else f"The {name}'s name"
-        channel.setdefault("parameters", {})[name] = {"description": f"{owner}, with each dot written %2E."}
+        meaning = _PARAMETERS.get(name, f"The {name}'s name, with each dot written %2E.")
+        channel.setdefault("parameters", {})[name] = {"description": meaning}
     return channel | {"messages": {name: _ref(f"components/messages/{name}") for name in messages}}
 
 
@@ -133,6 +169,15 @@ def _message(payload: Schema, *headers: str) -> Schema:
     meanings = {UPLOAD_HEADER: _UPLOAD, DOWNLOAD_HEADER: _DOWNLOAD}
     described = {name: _PART | {"description": meanings[name]} for name in headers}
     return {"headers": {"type": "object", "properties": described}, "payload": payload}
+
+
+def _frame(kind: str, payloads: Mapping[Any, Schema]) -> Schema:
+    _, body, summary = _FRAME_KINDS[kind]
+    header = {FRAME_HEADER: {"type": "string", "pattern": rf"^{kind} \d+ \d+$"}}
+    message: Schema = {"summary": summary, "headers": {"type": "object", "properties": header, "required": [*header]}}
+    if body is bytes:
+        return message | {"contentType": "application/octet-stream", "payload": {"type": "string", "format": "binary"}}
+    return message | ({"payload": payloads[body]} if body else {})
 
 
 def _error(payload: Schema) -> Schema:

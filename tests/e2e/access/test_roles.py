@@ -38,6 +38,7 @@ MAY_ASK = {
     **dict.fromkeys((log_messages.LEASE, log_messages.PROPOSE), PROPOSERS),
     **dict.fromkeys((credential_messages.ISSUE, credential_messages.REVOKE, credential_messages.LIST), ("admin",)),
     subjects.OUTPUT_FILES: PEOPLE - {"viewer"},
+    subjects.ENTER: PEOPLE - {"viewer"},
     subjects.logs(NODE): {"admin", "submitter", "ledger"},
     **dict.fromkeys((internal.NODE_FACTS, internal.SHARD_TIMERS), ("registry",)),
 }
@@ -54,6 +55,8 @@ MAY_PUBLISH = {
     log_messages.log("default"): ("ledger",),
     log_messages.HEADS: ("ledger",),
     internal.nudge(NODE): ("ledger",),
+    internal.admit(NODE): ("ledger",),
+    **dict.fromkeys(subjects.stream(NODE, "admin~another", "1"), ()),
     internal.blocked("default"): ("placement",),
     subjects.takeover("ledger"): ("ledger",),
     "_INBOX.another.reply": ("ledger", "registry"),
@@ -72,6 +75,8 @@ MAY_SUBSCRIBE = {
     as_user("*", internal.OFFER): ("registry",),
     subjects.logs(NODE): ("ledger",),
     internal.nudge(NODE): (),
+    internal.admit(NODE): (),
+    **dict.fromkeys(subjects.stream(NODE, "admin~another", "1"), ()),
     log_messages.log("default"): PROPOSERS,
     subjects.ALL_EVENTS: PEOPLE,
 }

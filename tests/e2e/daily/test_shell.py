@@ -22,7 +22,7 @@ PROMPT = r"bash-[\d.]+[$#] "
 def host(cluster):
     """A job to enter."""
     job = {"name": "host", "queue": "q", "env": {"MINE": "yes"}, "resources": {"gpu": 1}, "gracePeriod": 0}
-    cluster.apply({"jobs": [job | {"command": ["sleep", "600"]}]})
+    cluster.apply({"jobs": [job | {"command": ["sh", "-c", "echo $$ > pid; exec sleep 600"]}]})
     wait_until(lambda: state(cluster, "host") == "running")
     return "host"
 
@@ -132,20 +132,12 @@ def test_a_shell_outlasts_a_restart_of_the_agent_and_pipes_do_not(cluster):
 
 
 async def test_a_command_is_inside_the_job(client, host):
-    look = (
-        "echo $MINE $APPORTION_JOB $CUDA_VISIBLE_DEVICES $PWD; cat /proc/$0/cgroup; grep Cpus_allowed /proc/$0/status"
-    )
-    main = (await client.exec(host, ["sh", "-c", 'grep -l "$APPORTION_ATTEMPT" /proc/[0-9]*/environ'])).stdout.split()
-    pid = next(it.split(b"/")[2] for it in main if os.path.exists(it) and b"sleep" in read_command(it))  # noqa: PTH110
-    own, jobs = [await client.exec(host, ["sh", "-c", f"{look}; readlink /proc/$0/ns/mnt", it]) for it in ("self", pid)]
-    assert own == jobs
-    [replica] = (await client.job(host)).running
-    assert own.stdout.decode().startswith(f"yes host {replica.gpus[0]} {os.readlink(b'/proc/%b/cwd' % pid).decode()}")
-
-
-def read_command(environ):
-    with open(environ.replace(b"environ", b"comm"), "rb") as file:  # noqa: PTH123
-        return file.read()
+    look = "cd /proc/$0; cat cgroup; grep Cpus_allowed status; readlink ns/mnt"
+    pid = (await client.exec(host, ["cat", "pid"])).stdout.decode().strip()
+    own, jobs = [await client.exec(host, ["sh", "-c", look, it]) for it in ("self", pid)]
+    assert (own, own.exit_code) == (jobs, 0)
+    variables = await client.exec(host, ["printenv", "MINE", "APPORTION_JOB", "CUDA_VISIBLE_DEVICES"])
+    assert variables.stdout.decode().split() == ["yes", host, str((await client.job(host)).running[0].gpus[0])]
 
 
 async def test_a_slow_reader_holds_the_command_back(client, host):

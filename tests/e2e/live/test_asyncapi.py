@@ -52,6 +52,21 @@ async def test_every_subject_that_a_service_serves_is_there(api, nats_url, datab
         assert api.document["channels"][api.channel(subject)]["tags"] == [{"name": "internal"}]
 
 
+async def talk(api, link, way):
+    """Feed a command as a client that has only the document would. Returns its output and its exit, by message."""
+    incoming, frames = await link.subscribe(way["receiveFrom"]), {}
+    for header, body in ("ack 0 0", ""), ("data 0 0", "a"), ("eof 1 0", ""):
+        api.sent(way["sendTo"], body, {"Apportion-Frame": header})
+        await link.publish(way["sendTo"], body.encode(), headers={"Apportion-Frame": header})
+    while "ExitFrame" not in frames:
+        frame = await incoming.next_msg(30)
+        body = json.loads(frame.data) if frame.headers["Apportion-Frame"].startswith("exit") else frame.data.decode()
+        if (name := api.sent(frame.subject, body, frame.headers)) != "AckFrame":
+            frames[name] = body
+    await link.publish(way["sendTo"], headers={"Apportion-Frame": "close 2 3"})
+    return frames
+
+
 async def test_real_requests_replies_and_events_fit(api, cluster):
     asked, events = set(), []
 
@@ -110,6 +125,13 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
             assert (await ask(subjects.USAGE, {"by": ["queue", "class"]}, caller))["items"]
             for subject in (subjects.CORDON, subjects.DRAIN, subjects.UNCORDON, subjects.DELETE_NODES):
                 await ask(subject, {"nodes": []}, caller)
+        await ask(subjects.SUBMIT, {"jobs": [real | {"name": "api-host", "command": ["sleep", "600"]}]})
+        await happened("started", "api-host")
+        for caller in (OWNER, ADMIN):
+            request = {"job": "api-host", "command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": True}
+            frames = await talk(api, link, await ask(subjects.ENTER, request, caller))
+            assert frames == {"DataFrame": "a", "StderrFrame": "b\n", "ExitFrame": {"exitCode": 3, "reason": None}}
+        await ask(subjects.CANCEL, {"jobs": ["api-host"]})
         for caller in (OWNER, ADMIN, VIEWER):
             assert (await ask(subjects.SNAPSHOT, {}, caller))["jobs"]
         for subject in (subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE):

@@ -1,4 +1,4 @@
-"""Streams into the jobs of a real node, over NATS but without the ledger. Real engines are used as in test_containers."""
+"""Streams into the jobs of a real node, over NATS but without the ledger. Engines are used as in test_containers."""
 
 import asyncio
 import os
@@ -155,7 +155,8 @@ def real(request, node_with, monkeypatch, work_dir):
 
 
 async def test_a_command_in_a_person_s_container_starts_as_the_job_did(real, enter, alice):
-    look = 'echo $(id -u) $(id -G) $PWD $TEXT $(readlink /proc/$$/ns/pid) $(grep -E "NoNewPrivs|Cpus_allowed:" /proc/$$/status)'
+    status = 'grep -E "NoNewPrivs|Cpus_allowed:" /proc/$$/status'
+    look = f"echo $(id -u) $(id -G) $PWD $TEXT $(readlink /proc/$$/ns/pid) $({status})"
     terms = {"image": IMAGE, "account": alice.name, "workdir": str(alice.home), "env": {"TEXT": "a\nb"}}
     own = await real.shell(f"{look}; exec sleep 600", **terms)
     assert (await output_of(enter(real, "sh", "-c", look))).split() == own

@@ -2,10 +2,12 @@
 
 import click
 
-from apportion_cli.commands.benchmarks import busy, engine, live, soak, sweeps, usage, webhooks
+from apportion_cli.commands.benchmarks import busy, engine, live, shell, soak, sweeps, usage, webhooks
 
 
-@click.group(commands=[it for module in (busy, engine, live, soak, sweeps, usage, webhooks) for it in module.COMMANDS])
+@click.group(
+    commands=[it for module in (busy, engine, live, shell, soak, sweeps, usage, webhooks) for it in module.COMMANDS]
+)
 def bench() -> None:
     """Measure Apportion on this machine. No running cluster is touched.
 
@@ -16,6 +18,7 @@ def bench() -> None:
       apportion bench packing
       apportion bench reclaim
       apportion bench scoring --nodes 10000
+      apportion bench shell
       apportion bench sweeps
       apportion bench throughput --trace nodes.csv pods.csv
       apportion bench timed
