@@ -7,8 +7,9 @@ from apportion.client import Client
 from apportion.errors import BadInputError
 from apportion.jobs.indices import split_name
 from apportion.views import AllocationView, LiveJobView
+from apportion_reports.terminal import note
 
-_FEW = 1000
+_FEW, _MANY = 1000, 10_000
 _PAUSE_FACTOR = 10  # Rereading more than a few takes at most a tenth of the time.
 
 
@@ -40,6 +41,8 @@ class Attempts:
         if job.array and not with_members:
             return job, []
         began_s, is_first = time.monotonic(), not self._newest
+        if is_first and job.array and (started := job.array.succeeded + job.array.failed) > _MANY:
+            note(f"listing the attempts of {started:,} jobs first")
         rereads = began_s >= self._reread_at_s or job.ended_at is not None
         after = self._settled if rereads else self._newest
         found = await self._client.history(job=self._job, current=True, after=after)

@@ -19,7 +19,7 @@ class Cluster:
 
     def __init__(self, is_array=False):
         self.view = LiveJobView.model_construct(name="j", replicas=1, submitted_at=NOW, ended_at=NOW)
-        self.change(array=is_array or None)
+        self.change(array=SimpleNamespace(succeeded=0, failed=0) if is_array else None)
         self.attempts, self.texts, self.files, self.asked = [], {}, {}, Counter()
         self.shown = bytearray()
 
