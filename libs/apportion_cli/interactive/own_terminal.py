@@ -87,7 +87,7 @@ async def connect(process: Process, wishes: Wishes) -> int:
             await first_of(copy_output(), copy_input(), follow_size())
     finally:
         loop.remove_signal_handler(signal.SIGWINCH)
-        was_killed = process.exit_code is None or (process.reason is not None and process.exit_code > 128)
+        was_killed = process.exit_code in (None, 128 + signal.SIGKILL)
         if wishes.tty and was_killed and os.isatty(_STDOUT):
             with suppress(OSError):
                 os.write(_STDOUT, _RESET)

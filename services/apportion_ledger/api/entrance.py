@@ -80,12 +80,12 @@ class Doorkeeper:
 
     async def _explain_absence(self, caller: Caller, request: Enter) -> NoReturn:
         name = request.job
-        jobs = decode(Page[LiveJobView], await self._jobs(caller, JobsQuery(names=[name]))).items
+        jobs = decode(Page[LiveJobView], await self._jobs(caller, JobsQuery(names=[name], fold=True))).items
         if not jobs:
             raise NotFoundError(f"unknown job {name!r}")
         job = jobs[0]
-        if job.name != name or getattr(job, "array", None):
-            raise BadInputError(f"{name!r} is an array, and not one job; name a member, as in {name}.INDEX")
+        if job.array:
+            raise BadInputError(f"{name!r} is an array, and not one job; name one of its jobs, as in {name}.INDEX")
         if request.replica is not None and request.replica >= job.replicas:
             raise BadInputError(f"job {name!r} has no replica {request.replica}; its last is {job.replicas - 1}")
         if job.ended_at:

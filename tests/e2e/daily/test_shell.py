@@ -110,6 +110,14 @@ async def test_an_evicted_shell_says_so_and_does_not_run_again(cluster, client, 
     assert (await client.wait("victim")).state == "cancelled"
 
 
+async def test_a_requeued_shell_does_not_run_again(cluster, client):
+    with shell(cluster, "again") as terminal:
+        terminal.expect(PROMPT)
+        await client.requeue("again")
+        assert terminal.wait() == 1
+    assert (await client.wait("again")).state == "cancelled"
+
+
 def test_a_shell_outlasts_a_restart_of_the_agent_and_pipes_do_not(cluster):
     cluster.apply({"shards": [{"name": "side"}], "queues": [{"name": "side", "shard": "side"}]})
     agent = cluster.agent("side", "--shard", "side")
@@ -172,6 +180,7 @@ async def test_a_command_is_hung_up_on_and_what_it_leaves_ends_with_the_job(clie
 
 async def test_what_cannot_be_entered_says_why(client, host):
     await client.submit([Job(name="fake", queue="sim-a"), Job(name="big", queue="q", resources={"gpu": 2})])
+    await client.submit(Job(name="sweep", queue="sim-a", array="0-1"))
 
     async def is_running():
         return (await client.job("fake")).state == "running"
@@ -179,6 +188,7 @@ async def test_what_cannot_be_entered_says_why(client, host):
     await eventually(is_running)
     for job, options, cause in [
         ("fake", {}, "on the simulated node"),
+        ("sweep", {}, r"is an array, and not one job; name one of its jobs, as in sweep\.INDEX"),
         ("big", {}, "is not running yet"),
         (host, {"replica": 1}, "has no replica 1; its last is 0"),
     ]:
@@ -191,7 +201,7 @@ async def test_what_cannot_be_entered_says_why(client, host):
             pass
     missing = await client.exec(host, ["no-such-program"])
     assert (missing.exit_code, missing.reason) == (127, "cannot run 'no-such-program': it is not on the PATH")
-    await client.cancel(["fake", "big"])
+    await client.cancel(["fake", "big", "sweep"])
 
 
 def test_the_blocking_client_enters_too(cluster, host):

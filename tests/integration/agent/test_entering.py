@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import pytest
 
@@ -127,6 +128,14 @@ async def test_a_command_shares_the_job_s_private_files_and_its_memory_limit(nod
     async with enter(node, "tail", "/dev/zero") as process:
         assert (await process.communicate()).exit_code == 137
     assert "exceeded its memory request" in (await node.end()).message
+
+
+async def test_a_command_leaves_the_job_s_script_alone(node, enter):
+    node.driver.start(1, launch(script="#!/bin/sh\necho $0; exec sleep 600\n"))
+    script = Path((await eventually(node.output)).strip())
+    written = script.stat().st_mtime_ns
+    assert await output_of(enter(node, "printenv", "SLURM_JOB_NAME")) == "job\n"
+    assert script.stat().st_mtime_ns == written
 
 
 async def test_a_job_of_an_earlier_release_says_that_it_cannot_be_entered(node, enter):

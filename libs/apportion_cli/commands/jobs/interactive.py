@@ -135,7 +135,7 @@ def forward(job: str, ports: list[tuple[str, int]], replica: int | None) -> None
 async def _until_started(client: Client, name: str) -> None:
     """An array is left for the ledger to refuse."""
     notes = StatusNotes(is_new=False)
-    while (job := await client.job(name)).state in ("pending", "starting") and not getattr(job, "array", None):
+    while (job := await client.job(name)).state in ("pending", "starting") and not job.array:
         notes.update(job, [])
         await asyncio.sleep(_POLL_S)
 

@@ -46,7 +46,7 @@ def main(folder: str, mounts: str = "") -> None:
 
 
 def _run(agent: socket.socket, request: dict[str, Any], folder: str, wakeup: int, *, has_mounts: bool) -> None:
-    spec = Spec.load(folder)
+    spec = Spec.load(folder)._replace(files=())  # The job has them already, and may be reading its script.
     variables = {"TERM": request["term"]} if request["tty"] else {}
     container = ContainerCommand(spec) if spec.container else None
     if container:
