@@ -13,6 +13,14 @@ from apportion_cli import here
 _FORMATS = "text", "json"
 
 
+class _FormatOrPath(click.Choice[str]):
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(value, param, ctx) if set(value).isdisjoint("/.%") else value
+
+    def get_invalid_choice_message(self, value: object, ctx: click.Context | None) -> str:
+        return f"{value!r} is not one of 'text', 'json'; for a file of that name, use --output-file"
+
+
 def output_options(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets `as_json`, and the job's fields `output` and `error_output`."""
 
@@ -22,18 +30,21 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
         help="Also append its output to this file. %j, %a and %r stand for the job, the array index and the replica.",
     )
     @click.option("--error-file", metavar="PATH", help="A separate file for its standard error.")
-    @click.option("--output", "-o", metavar="text|json|PATH", help="The output format, or the same as --output-file.")
+    @click.option(
+        "--output",
+        "-o",
+        type=_FormatOrPath(_FORMATS, case_sensitive=False),
+        default="text",
+        metavar="text|json|PATH",
+        help="The output format, or the same as --output-file.",
+    )
     @wraps(command)
-    def with_paths(output: str | None, output_file: str | None, error_file: str | None, **others: Any) -> None:
-        if output is not None and output.lower() not in _FORMATS:
-            if set(output).isdisjoint("/.%"):
-                cause = f"{output!r} is not one of 'text', 'json'; for a file of that name, use --output-file"
-                raise click.BadParameter(cause, param_hint="'--output' / '-o'")
+    def with_paths(output: str, output_file: str | None, error_file: str | None, **others: Any) -> None:
+        if output not in _FORMATS:
             if output_file:
                 raise click.UsageError("--output and --output-file both name a file; keep one")
             output_file = output
-        as_json = (output or "").lower() == "json"
-        command(as_json=as_json, output=_in_full(output_file), error_output=_in_full(error_file), **others)
+        command(as_json=output == "json", output=_in_full(output_file), error_output=_in_full(error_file), **others)
 
     return with_paths
 
