@@ -28,7 +28,7 @@ from tests.fault_simulation.workload import Command, Workload
 _STANDBY_CHANCES = {"ledger": 0.7, "registry": 0.5, "placement": 0.2, "preemption": 0.2}
 _NODES_SETTLE_WITHIN_S = 600
 _WORK_ENDS_WITHIN_S = 3 * 3600
-_KEYED = subjects.APPLY, subjects.SUBMIT, subjects.CANCEL, subjects.DELETE
+_WITHOUT_A_KEY = subjects.CORDON, subjects.UNCORDON, subjects.DRAIN, subjects.DELETE_NODES
 
 
 class Cluster:
@@ -41,10 +41,10 @@ class Cluster:
         self.postgres.listeners.append(self._statement_ran)
         self.ledger_tables, self.registry_tables = LedgerTables(), RegistryTables()
         self.checker, self.faults = Checker(self, self.workload), Faults(self, seed)
-        self.machines = [
-            Machine(self.clock, spec, self.workload.behaviours, self.checker.outside, self.tally)
-            for spec in self.workload.nodes
-        ]
+        self.machines, self._far_machines = (
+            [Machine(self.clock, spec, self.workload.behaviours, self.checker.outside, self.tally) for spec in nodes]
+            for nodes in (self.workload.nodes, self.workload.far_nodes)
+        )
         self.hosts, self.commands_by_key = {}, {}
 
     def run(self, only=()):
@@ -83,6 +83,8 @@ class Cluster:
             if role in standbys:
                 self.add_standby(role)
         self.hosts |= {machine.name: Host(self, "agent", machine.name, machine) for machine in self.machines}
+        # No fault picks these, so the second shard always has a node. Those of the network and the head reach them.
+        self._far_hosts = [Host(self, "agent", machine.name, machine) for machine in self._far_machines]
 
     def _run(self):
         user = Process(self.clock, "user", None)
@@ -93,7 +95,7 @@ class Cluster:
                 self.clock.run(playing.done)
                 playing.result()
             finally:
-                for process in (user, *(host.process for host in self.hosts.values())):
+                for process in (user, *(host.process for host in (*self.hosts.values(), *self._far_hosts))):
                     process.kill()
                 self.clock.run(lambda: True)
         return self
@@ -110,7 +112,8 @@ class Cluster:
                 self.checker.took_over()
             case "specs", (jobs,):
                 for row in self.ledger_tables.live_allocations():
-                    if row.job_id in jobs and row.launched_ms is not None and row.started_ms is None:
+                    is_starting = row.launched_ms is not None and row.started_ms is None
+                    if row.job_id in jobs and is_starting and row.node in self.hosts:
                         self.faults.launch_is_read(row.node)
 
     async def _play(self):
@@ -124,16 +127,30 @@ class Cluster:
         faults_ended_s = clock.now
         for name in [name for name in model.nodes if any(name in it.body.get("nodes", ()) for it in commands)]:
             await self._send(Command(0, subjects.UNCORDON, {"nodes": [name]}))  # A late copy may have cordoned it.
-        while (wrong := checker.wrong_nodes()) or model.attempts or model.could_start() or self._given_up():
+        await self._send(Command(0, subjects.RESUME, {"jobs": ["*"]}))
+        while True:
+            await self._wait_until_idle(faults_ended_s)
+            stuck = checker.promises.free_to_start()  # They can never fit. Others may wait for them, or their turns.
+            checker.check(stuck or not checker.promises.runs.live, "blocked", "every job that is left is blocked")
+            await self._send(Command(0, subjects.CANCEL, {"jobs": stuck}))
+            if not checker.promises.runs.live:
+                break
+        checker.check_nothing_is_left()
+        self.tally["simulated seconds"] += round(clock.now)
+
+    async def _wait_until_idle(self, faults_ended_s):
+        clock, checker, model = self.clock, self.checker, self.checker.model
+        while (wrong := checker.wrong_nodes()) or self._has_work():
             waited_s = clock.now - faults_ended_s - _NODES_SETTLE_WITHIN_S
             is_late = any(waited_s > EXTENSION_S * self._has_extension_out(name) for name in wrong)
             checker.check(not is_late, "node", f"the ledger is wrong about {wrong} for good")
             checker.check(clock.now < _WORK_ENDS_WITHIN_S, "liveness", f"{model.could_start()} never finish")
             checker.check_progress(faults_ended_s)
             await asyncio.sleep(10)
-        await self._send(Command(0, subjects.CANCEL, {"jobs": [it.name for it in model.jobs.values()]}))
-        checker.check_nothing_is_left()
-        self.tally["simulated seconds"] += round(clock.now)
+
+    def _has_work(self):
+        model = self.checker.model
+        return model.attempts or model.could_start() or self._given_up() or self.checker.promises.is_far_busy()
 
     def _has_extension_out(self, node):
         """Whether an agent that will never be heard again was sent an extension, so that its node must wait for it."""
@@ -142,13 +159,15 @@ class Cluster:
         return any(self.registry_tables.lengths.get(it, (0, 0))[1] > EXTENSION_S for it in silent)
 
     def _given_up(self):
-        return [run for machine in self.machines for run in machine.runs.values() if run.is_given_up]
+        return [
+            run for machine in (*self.machines, *self._far_machines) for run in machine.runs.values() if run.is_given_up
+        ]
 
     async def _send(self, command):
         """Like the real client, it repeats the command under the same key until it is answered."""
         key = f"k{len(self.commands_by_key)}"
         self.commands_by_key[key] = command
-        body = json.encode(command.body | ({"key": key} if command.subject in _KEYED else {}))
+        body = json.encode(command.body | ({} if command.subject in _WITHOUT_A_KEY else {"key": key}))
         await asyncio.sleep(command.at_s - self.clock.now)
         self.checker.outside.sent(command)
         while True:

@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+from random import Random
+from typing import NamedTuple
 
 from apportion.cluster import Node
 from apportion_agent.shim.main import ABANDON_GRACE_S
@@ -9,6 +11,18 @@ from apportion_protocol.node_messages import Condition, Offer, Report
 
 _TERMINATED, _KILLED, _TIMED_OUT = 128 + signal.SIGTERM, 128 + signal.SIGKILL, 124
 _OLDER_FENCE_GRACE_S = 30
+
+
+class Behaviour(NamedTuple):
+    """How a job's processes behave."""
+
+    duration_s: float
+    exit_code: int = 0
+    stops_after_s: float = 0.1  # From SIGTERM.
+    stops_cleanly: bool = False  # Whether it then exits with 0.
+    reports_after_s: float = 0  # From the exit of a process that was stopped, until its agent can see that.
+    stagger_s: float = 0  # Each replica takes this much longer than the one before it.
+    failing_share: float = 0  # Of its attempts, which then exit with 1.
 
 
 class Machine:
@@ -84,7 +98,9 @@ class Run:
         self._behaviour, self._ending, clock = self.machine.behaviours[launch.job], None, self.machine.clock
         clock.guarded(self.machine.checker.process_starts, self)
         self.machine.runs[allocation] = self
-        clock.after(self._behaviour.duration_s, self._exit, self._behaviour.exit_code)
+        behaviour = self._behaviour
+        exit_code = behaviour.exit_code or int(Random(allocation).random() < behaviour.failing_share)
+        clock.after(behaviour.duration_s + launch.replica * behaviour.stagger_s, self._exit, exit_code)
         self._started_s, self._limit_ms = clock.monotonic_s(), 0
         self.set_time_limit(launch.terms.time_limit_ms or 0)
 

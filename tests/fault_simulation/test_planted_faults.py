@@ -5,20 +5,23 @@ from math import inf
 import pytest
 
 from apportion_agent.sync import agent
-from apportion_engine import changes, views
-from apportion_engine.applier import backoff, stops
+from apportion_engine import Applier, Gates, Unit, changes, views
+from apportion_engine.applier import backoff, gates, stops
 from apportion_engine.model.entities import Node
 from apportion_ledger.api.endpoints import Endpoints
 from apportion_ledger.commit_loop import CommitLoop
 from apportion_ledger.machine.catalog import Catalog
 from apportion_ledger.machine.fleet import Fleet
+from apportion_ledger.machine.jobs.gate_rows import GateRecorder
 from apportion_ledger.machine.ledger import Ledger
 from apportion_ledger.machine.reservations import Reservations
 from apportion_ledger.machine.standing import StandingEntries
 from apportion_protocol.node_messages import Terms
 from apportion_registry.directory import NodeDirectory
+from apportion_runtime.follower import Follower
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.stores import MemoryLedgerStore
+from tests.fault_simulation.workload import Workload
 from tests.support.checker.plan_checker import ViolationError
 
 MAX_SEEDS = 200
@@ -145,7 +148,95 @@ def leaving_jobs_on_reserved_nodes(patch):
     ],
 )
 def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants):
-    for seed in range(MAX_SEEDS):
+    _catch(plant, faults, invariants, range(MAX_SEEDS))
+
+
+def _editing_answers(patch, method, edit):
+    @around(patch, MemoryLedgerStore, method)
+    async def _(real, store):
+        return list(map(edit, await real(store)))
+
+
+def starting_after_any_outcome(patch):
+    patch.setattr(gates, "is_met", lambda *_: True)
+
+
+def cancelling_what_waits_for_any_outcome(patch):
+    @around(patch, gates, "is_met")
+    def _(is_met, condition, outcome):
+        return is_met("after" if condition == "afterAny" else condition, outcome)
+
+
+def losing_dependencies_in_a_restart(patch):
+    _editing_answers(patch, "units", lambda it: it._replace(awaited=[]))
+
+
+def losing_pauses_in_a_restart(patch):
+    _editing_answers(patch, "gates", lambda it: it._replace(paused_by=None))
+
+
+def losing_failed_members_in_a_restart(patch):
+    _editing_answers(patch, "units", lambda it: it._replace(unsuccessful={}))
+
+
+def one_turn_too_many(patch):
+    @around(patch, Gates, "add")
+    def _(add, self, unit, dependencies):
+        unit.parallel = unit.parallel and unit.parallel + 1
+        add(self, unit, dependencies)
+
+
+def a_paused_member_keeping_its_turn(patch):
+    patch.setattr(Gates, "_give_turn_back", lambda *_: None)
+
+
+def a_follower_that_loads_no_gates(patch):
+    @around(patch, Follower, "_load")
+    def _(load, follower, pages):
+        load(follower, pages)
+        follower.state.apply(changes.Gated(tuple(follower.state.jobs), None))
+
+
+def an_array_that_never_fails(patch):
+    @around(patch, Unit, "ending")
+    def _(ending, unit):
+        return ending(unit)._replace(outcome="succeeded")
+
+
+def telling_twice_that_an_array_has_ended(patch):
+    @around(patch, GateRecorder, "array_ended")
+    def _(array_ended, *arguments):
+        array_ended(*arguments)
+        array_ended(*arguments)
+
+
+def keeping_successes_when_a_gang_restarts(patch):
+    patch.setattr(Applier, "_restart_if_incomplete", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariants"),
+    [
+        (starting_after_any_outcome, {"dependency"}),
+        (cancelling_what_waits_for_any_outcome, {"dependency"}),
+        (losing_dependencies_in_a_restart, {"gates"}),
+        (losing_pauses_in_a_restart, {"gates"}),
+        (losing_failed_members_in_a_restart, {"ending", "events", "dependency"}),
+        (one_turn_too_many, {"parallel"}),
+        (a_paused_member_keeping_its_turn, {"blocked"}),
+        (a_follower_that_loads_no_gates, {"gates"}),
+        (an_array_that_never_fails, {"ending", "events", "dependency"}),
+        (telling_twice_that_an_array_has_ended, {"events"}),
+        (keeping_successes_when_a_gang_restarts, {"restartAll"}),
+    ],
+)
+def test_a_broken_promise_to_arrays_or_pipelines_is_caught(plant, invariants):
+    seeds = (seed for seed in range(MAX_SEEDS) if Workload.random(seed).has_pipelines)
+    _catch(plant, ["restart_postgres"], invariants, seeds)
+
+
+def _catch(plant, faults, invariants, seeds):
+    for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:
             plant(patch)
             try:

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from apportion import subjects
 from apportion_agent.sync import agent
 from apportion_engine.model.damping import Damping
+from apportion_engine.policy.scenario import VictimGroup
 from apportion_protocol import internal, log_messages
 from apportion_runtime import follower
 from tests.fault_simulation.cluster import Cluster
-from tests.fault_simulation.workload import Workload
+from tests.fault_simulation.workload import Command, Workload
 from tests.support.checker.plan_checker import ViolationError
 
 LOST = []
@@ -77,14 +79,25 @@ def give_every_fetch_the_longest_timeout(patch):
     patch.setattr(follower, "_FETCH_TIMEOUT_S", follower._MAX_TIMEOUT_S)
 
 
+def a_paused_job_is_not_moved():
+    cluster = cluster_from("paused-jobs-in-the-way")
+    cluster.workload.commands.append(Command(50, subjects.PAUSE, {"jobs": ["a", "b"]}))
+    run_every_job(cluster)
+
+
+def let_a_paused_job_move(patch):
+    patch.setattr(VictimGroup, "may_start_again", True)
+
+
 @pytest.mark.parametrize(
     ("scenario", "take_out_the_fix", "violation"),
     [
         (a_victim_does_not_evict_its_preemptor, let_a_victim_evict_its_preemptor, "loop: .* evict each other"),
         (a_node_recovers_from_an_old_offer_that_arrives_last, never_repeat_an_offer, "node: the ledger is wrong"),
         (placement_soon_repeats_a_fetch_that_is_lost, give_every_fetch_the_longest_timeout, "starvation"),
+        (a_paused_job_is_not_moved, let_a_paused_job_move, "pause"),
     ],
-    ids=["a victim evicts its preemptor", "an old offer arrives last", "a fetch is lost"],
+    ids=["a victim evicts its preemptor", "an old offer arrives last", "a fetch is lost", "a paused job is moved"],
 )
 def test_it_passes_only_with_its_fix(scenario, take_out_the_fix, violation, monkeypatch):
     scenario()

@@ -22,6 +22,7 @@ INVARIANTS = [
     *("capacity", "quota", "books", "arithmetic", "shares", "loop", "futile eviction", "over-eviction", "entitlement"),
     *("missed reclaim", "starvation", "gang", "poison job", "tree", "node", "duplicate run", "explanation", "liveness"),
     *("backfill", "reservation", "lost work", "past usage"),
+    *("dependency", "parallel", "pause", "blocked", "gates", "ending", "events", "restartAll", "command"),
 ]
 FAULTS = [
     *("message lost", "message repeated", "message delayed", "messages reordered", "partition"),
@@ -32,6 +33,13 @@ FAULTS = [
     *("time limit reached", "node under pressure", "node away with a launch on its way"),
     *("head stopped in order", "registry stopped in order", "head killed", "head frozen", "agent upgraded"),
     *(f"{role} {how}" for role in ("placement", "preemption") for how in ("crashed", "frozen")),
+]
+OF_PIPELINES = [
+    *("starts after", "starts afterAny", "starts afterFailure", "waits across shards", "jobs that could never start"),
+    *("starts after a job", "starts after an array", "starts after a member", "starts that fill an array's turns"),
+    *("array succeeded", "array failed", "array cancelled", "jobs run again", "members run again", "jobs replaced"),
+    *("running jobs updated", "jobs moved to a queue", "stopped: requeue", "cancelled by a filter"),
+    "gangs restarted after a success",
 ]
 
 
@@ -53,7 +61,7 @@ def test_every_invariant_is_judged_and_every_fault_happens(swept):
             Cluster(seed, tally).run_scripted()
     expected = [*(f"judged: {it}" for it in INVARIANTS), *(f"fault: {it}" for it in FAULTS)]
     expected += ["timed holds", "starts that end before a hold", "loans", "starts in a reservation"]
-    expected += ["stopped: backfill", "stopped: reservation"]
+    expected += ["stopped: backfill", "stopped: reservation", *OF_PIPELINES]
     assert [what for what in expected if not tally[what]] == []
 
 

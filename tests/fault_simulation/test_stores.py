@@ -14,7 +14,8 @@ import pytest
 
 from apportion.errors import UnavailableError
 from apportion_ledger.machine.batch import Batch
-from apportion_ledger.storage import postgres
+from apportion_ledger.machine.jobs.gate_rows import StoredGates, StoredUnit
+from apportion_ledger.storage import array_sql, postgres
 from apportion_ledger.storage.postgres import PostgresStore
 from apportion_ledger.storage.store import Store
 from apportion_registry.postgres import PostgresNodeStore
@@ -23,14 +24,23 @@ from apportion_runtime import database
 from tests.fault_simulation.cluster import Cluster
 from tests.fault_simulation.registry_store import MemoryNodeStore, RegistryTables
 from tests.fault_simulation.stores import LedgerTables, MemoryLedgerStore
+from tests.fault_simulation.workload import Workload
 
 METHODS = {name for kind in (Store, NodeStore) for name, it in vars(kind).items() if iscoroutinefunction(it)}
 UNORDERED = "past_attempts", "closed_jobs"
 REFUSED = "refused"
+# What some answer must have held, so that the two do not agree only on empty ones.
+SELDOM_STORED = {"is_blocked", "paused_by", "ready_ms", "parallel", "awaited", "unsuccessful", "members", "void"}
 
 
 def test_postgres_gives_the_same_answers(database_url):
     _compare_every_method()
+
+
+def test_it_is_noticed_if_the_real_store_forgets_which_members_have_failed(database_url, monkeypatch):
+    monkeypatch.setattr(array_sql, "UNITS", array_sql.UNITS.replace("outcome <> 'succeeded'", "false"))
+    with pytest.raises(AssertionError, match="answer differently to units"):
+        _compare_every_method()
 
 
 def test_it_is_noticed_if_the_real_store_loses_its_fence(database_url, monkeypatch):
@@ -42,9 +52,11 @@ def test_it_is_noticed_if_the_real_store_loses_its_fence(database_url, monkeypat
 
 def _compare_every_method():
     missing = METHODS | {f"commit {REFUSED}", f"confirm {REFUSED}"}
-    for seed in range(20):
+    missing |= SELDOM_STORED
+    seeds = (seed for seed in range(60) if Workload.random(seed).has_pipelines)
+    for count, seed in enumerate(seeds):
         missing -= asyncio.run(_play_on_both(_calls_of_a_run(seed)))
-        if seed >= 2 and not missing:
+        if count >= 2 and not missing:
             return
     raise AssertionError(f"never played: {missing}")
 
@@ -79,6 +91,9 @@ def _calls_that_no_run_makes(batch, last_id):
             yield from [("delete_keys", (before_ms,)), ("look_up", ((), [row.key]))]
     if batch.reservations or batch.standing:  # A run reads them only when a ledger starts.
         yield from [("reservations", ()), ("standing_entries", ())]
+    if batch.new_jobs or batch.job_ends or batch.gates or batch.restarted_jobs:
+        yield from [("gates", ()), ("units", ()), ("past_attempts", ()), ("closed_jobs", ())]
+        yield from (("jobs_under", (row.name,)) for row in batch.new_jobs.values() if row.array_size)
     yield "confirm", ()
 
 
@@ -105,12 +120,21 @@ async def _play_on_both(calls):
                 ours, theirs = [await _answer(store, name, arguments) for store in stores[leader]]
                 assert ours == theirs, f"they answer differently to {name}"
                 played.add(f"{name} {REFUSED}" if theirs == REFUSED else name)
+                played |= _seldom_stored(name, theirs, ledger_tables)
             if leader.schema == "registry":
                 ours, theirs = [_plain((store.version, store.unanswered)) for store in stores[leader]]
                 assert ours == theirs, f"they differ after {name}"
         for schema, connection in real.items():
             await connection.execute(f"DROP SCHEMA {schema} CASCADE")
     return played
+
+
+def _seldom_stored(name, answer, tables):
+    if kind := {"gates": StoredGates, "units": StoredUnit}.get(name):
+        return {field for row in answer for field, value in zip(kind._fields, row, strict=True) if value}
+    if name == "past_attempts" and any(it.id in tables.void for job, *_ in answer for it in tables.launched(job)):
+        return {"void"}
+    return {"members"} if name == "jobs_under" and answer else set()
 
 
 async def _answer(store, name, arguments):

@@ -10,6 +10,8 @@ import yaml
 
 from apportion import subjects
 from tests.fault_simulation.clock import UNIX_START_S
+from tests.fault_simulation.machines import Behaviour
+from tests.fault_simulation.pipelines import Pipelines
 from tests.support.engine.clusters import GIB, JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.people import with_people
 from tests.support.engine.time_fields import with_settings
@@ -23,20 +25,11 @@ BAD_AMOUNTS = [{"gpu": "NaN"}, {"cpu": "inf"}, {"gpu": -2}, {"memory": 0.5}, {"m
 Command = namedtuple("Command", "at_s subject body")
 
 
-class Behaviour(NamedTuple):
-    """How a job's processes behave."""
-
-    duration_s: float
-    exit_code: int = 0
-    stops_after_s: float = 0.1  # From SIGTERM.
-    stops_cleanly: bool = False  # Whether it then exits with 0.
-    reports_after_s: float = 0  # From the exit of a process that was stopped, until its agent can see that.
-
-
 class Workload(NamedTuple):
     """Specs are written as in a cluster file. `jobs` and `behaviours` are by name, and `bad_jobs` must be refused.
 
-    `reservations` are those of the commands, by name, with their times in Unix seconds.
+    `reservations` are those of the commands, by name, with their times in Unix seconds. `far_nodes` are those of a
+    second shard, and `nodes` those of the first.
     """
 
     nodes: list
@@ -46,6 +39,11 @@ class Workload(NamedTuple):
     behaviours: dict
     bad_jobs: set
     reservations: dict
+    far_nodes: list
+
+    @property
+    def has_pipelines(self):
+        return "p0" in self.jobs
 
     @classmethod
     def random(cls, seed, shard=None):
@@ -64,7 +62,7 @@ class Workload(NamedTuple):
         behaviours = {name: Behaviour(job.pop("duration")) for name, job in jobs.items()}
         commands = [Command(job.pop("arrival"), subjects.SUBMIT, {"jobs": [job]}) for job in jobs.values()]
         first_file = {"shards": file["shards"], "queues": file["queues"]}
-        return cls(file["nodes"], first_file, commands, jobs, behaviours, set(), {})
+        return cls(file["nodes"], first_file, commands, jobs, behaviours, set(), {}, [])
 
 
 def _with_held_room(shard, random):
@@ -112,7 +110,7 @@ class _Generator:
         brief = [job for job in self._templates if "duration" not in job]
         later += [pick(brief) | {"name": f"a{n}", "queue": self._leaf()} for n in range(random.randint(1, 4))]
         for job in later:
-            self._add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, FAULTY_S])))
+            self.add(subjects.SUBMIT, {"jobs": [self._job(job)]}, random.uniform(0, pick([40, FAULTY_S])))
         self._add_extras()
         self.reservations = {}
         self._add_reservations(cluster.get("reservations", []))
@@ -121,12 +119,15 @@ class _Generator:
         for _ in range(random.randint(1, 3) * ("edits" in self._has)):
             at_s = random.uniform(0, FAULTY_S)
             for subject, body in self._racing_edits():
-                self._add(subject, body, at_s + random.uniform(0, 0.01))
+                self.add(subject, body, at_s + random.uniform(0, 0.01))
         for _ in range(self._pick_for_leases([0, 0, 1, 3])):
             changed = self.shard | {"lostAfter": self._pick_for_leases(_LOST_AFTER_S)}
-            self._add(subjects.APPLY, {"shards": [changed]}, self._pick_for_leases(range(FAULTY_S)))
+            self.add(subjects.APPLY, {"shards": [changed]}, self._pick_for_leases(range(FAULTY_S)))
+        self.far_nodes = []
+        if not holds_room and Random(f"has pipelines {seed}").random() < 0.6:
+            Pipelines(seed, self, FAULTY_S).add()
 
-    def _add(self, subject, body, at_s=None):
+    def add(self, subject, body, at_s=None):
         self.commands.append(Command(self._random.uniform(0, FAULTY_S) if at_s is None else at_s, subject, body))
 
     def _leaf(self):
@@ -165,30 +166,30 @@ class _Generator:
             start_s, until_s = 40 + spec["from"], 40 + spec["until"]  # By then the nodes have joined.
             self.reservations[spec["name"]] = spec | {"from": UNIX_START_S + start_s, "until": UNIX_START_S + until_s}
             times = {it: datetime.fromtimestamp(self.reservations[spec["name"]][it], UTC) for it in ("from", "until")}
-            self._add(subjects.APPLY, {"reservations": [spec | times]}, random.uniform(20, min(start_s + 10, FAULTY_S)))
+            self.add(subjects.APPLY, {"reservations": [spec | times]}, random.uniform(20, min(start_s + 10, FAULTY_S)))
             if random.random() < 0.3:
-                self._add(subjects.DELETE, {"reservations": [spec["name"]]})
+                self.add(subjects.DELETE, {"reservations": [spec["name"]]})
 
     def _add_extras(self):
         pick, random = self._pick, self._random
         if random.random() < 0.3:
-            self._add(
+            self.add(
                 subjects.SUBMIT,
                 {"jobs": [self._job({"name": "huge", "queue": self._leaf(), **pick(JOBS_THAT_NEVER_FIT)})]},
             )
         if random.random() < 0.3:
             self.bad_jobs.add("bad")
             job = {"name": "bad", "queue": self._leaf(), "command": ["work"], "resources": pick(BAD_AMOUNTS)}
-            self._add(subjects.SUBMIT, {"jobs": [job]})
+            self.add(subjects.SUBMIT, {"jobs": [job]})
         for _ in range(pick([0, 0, 1, 2])):
-            self._add(pick([subjects.CANCEL, subjects.CANCEL, subjects.DELETE]), {"jobs": [pick(list(self.jobs))]})
+            self.add(pick([subjects.CANCEL, subjects.CANCEL, subjects.DELETE]), {"jobs": [pick(list(self.jobs))]})
 
     def _add_node_command(self):
         nodes, at_s = {"nodes": [self._pick(self.nodes)["name"]]}, self._random.uniform(0, FAULTY_S)
         subject = self._pick([subjects.CORDON, subjects.DRAIN, subjects.DRAIN, subjects.DELETE_NODES])
-        self._add(subject, nodes, at_s)
+        self.add(subject, nodes, at_s)
         if subject != subjects.DELETE_NODES:
-            self._add(subjects.UNCORDON, nodes, min(at_s + self._pick([5, 60, 120]), FAULTY_S))
+            self.add(subjects.UNCORDON, nodes, min(at_s + self._pick([5, 60, 120]), FAULTY_S))
 
     def _racing_edits(self):
         pick = self._pick

@@ -1,10 +1,11 @@
-"""Passes what happens in a run to the three checkers, and checks how the run ends."""
+"""Passes what happens in a run to the checkers, and checks how the run ends."""
 
 from random import Random
 
 from apportion_engine import changes
 from tests.fault_simulation.checkers.commits import CommitChecker
 from tests.fault_simulation.checkers.outside import OutsideChecker
+from tests.fault_simulation.checkers.runs import FAR
 from tests.fault_simulation.checkers.states import StateChecker
 from tests.support.checker.plan_checker import require
 from tests.support.engine.states import rebuilt
@@ -19,8 +20,8 @@ class Checker:
         self._cluster, self._clock, self._tally = cluster, cluster.clock, cluster.tally
         self._tables, self._random = cluster.ledger_tables, Random(f"checker {cluster.seed}")
         self._commits = CommitChecker(workload, self._tables, self.check, self._tally)
-        self.model = self._commits.model
-        self.outside = OutsideChecker(workload, self._tables, self.model, self.check, self._tally)
+        self.model, self.promises = self._commits.model, self._commits.promises
+        self.outside = OutsideChecker(workload, self._tables, self.model, self.promises, self.check, self._tally)
         self._commits.on_placed = self.outside.placed
         self._states = StateChecker(self.model, self.check, self._tally)
         self._uncommitted, self._checked_at, self._leader, self._changed_s = {}, {}, None, 0
@@ -35,7 +36,16 @@ class Checker:
     def loaded(self, ledger):
         if ledger.epoch == self._tables.epoch:
             self._leader = ledger
-            self._clock.guarded(self._states.compare, ledger.shard("default").state, "a loaded ledger")
+            self._clock.guarded(self._compare_ledger, ledger, "a loaded ledger")
+
+    def _compare_ledger(self, ledger, whose):
+        for shard, applier in ledger.catalog.appliers.items():
+            self._compare(shard, applier.state, whose)
+
+    def _compare(self, shard, state, whose):
+        self.promises.compare(shard, state, whose)
+        if shard != FAR:
+            self._states.compare(state, whose)
 
     def batch_finished(self, ledger, batch, log):
         """A batch without rows changes only what is not stored, so it takes effect without a commit."""
@@ -52,21 +62,25 @@ class Checker:
         self._commits.check_batch(batch, log, now_ms)
         if batch.changes:
             state, drawn = ledger.shard("default").state, self._random.random()
-            if not all(isinstance(it, changes.UsageSet) for it in log):
+            if not all(isinstance(it, changes.UsageSet) for _, it in log):
                 self._changed_s = self._clock.now
             if drawn < _COMPARE_LEDGER:
-                self._states.compare(state, "the ledger")
+                self._compare_ledger(ledger, "the ledger")
             if drawn < _CHECK_THOROUGHLY:
                 self._states.check_thoroughly(state)
 
     def planned(self, role, follower, decisions):
         """A plan is checked only if its follower is up to date. An empty one is checked once for each head."""
-        if follower.head == self.model.head and (decisions or self._checked_at.get(role) != follower.head):
-            self._checked_at[role] = follower.head
-            self._clock.guarded(self._check_plan, role, follower.state, decisions)
+        shard, head = follower.shard, follower.head
+        if head == self.promises.head(shard) and (decisions or self._checked_at.get((role, shard)) != head):
+            self._checked_at[role, shard] = head
+            self._clock.guarded(self._check_plan, role, shard, follower.state, decisions)
 
-    def _check_plan(self, role, state, decisions):
+    def _check_plan(self, role, shard, state, decisions):
         self.model.now_ms = self._clock.now_ms()
+        self.promises.compare(shard, state, f"{role}'s follower")
+        if shard == FAR:
+            return
         if self._random.random() < _COMPARE_FOLLOWER:
             self._states.compare(state, f"{role}'s follower")
         if role == "placement":
@@ -99,11 +113,11 @@ class Checker:
 
     def check_nothing_is_left(self):
         state, model = self._leader.shard("default").state, self.model
-        self._states.compare(state, "the last ledger")
+        self._compare_ledger(self._leader, "the last ledger")
         totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.non_preemptible)]
         unused = _free_resources(rebuilt(state))  # A copy works them out from the nodes' sizes.
         used = [name for name, free in _free_resources(state).items() if free != unused[name]]
-        rows = [*self._tables.live_jobs(), *self._tables.live_allocations()]
+        rows = [*(it for it in self._tables.jobs.values() if not it.ending), *self._tables.live_allocations()]
         runs = [run.launch.job for machine in self._cluster.machines for run in machine.runs.values()]
         left = (
             any(totals),
@@ -115,6 +129,8 @@ class Checker:
             model.holds,
             state.jobs.shapes,
             state.backoffs,
+            self._leader.gates.unit_of,
+            self._leader.gates.paused_by,
         )
         self.check(not any(left), "books", f"after every job, there is left {left}")
         self.outside.check_no_job_is_lost()

@@ -1,7 +1,8 @@
 """Applies each committed batch to the model, change by change, and checks each change against the model before it.
 
 From a change it takes only the job, the node and the time. What an attempt is charged and how it ended come from the
-stored rows. The rules over time are those of tests/support/timed/log_rules.
+stored rows. The rules over time are those of tests/support/timed/log_rules. The model is of the first shard, and
+promises.py checks them all.
 """
 
 from msgspec import json
@@ -11,13 +12,32 @@ from apportion_engine import changes
 from tests.fault_simulation.checkers import reservations
 from tests.fault_simulation.checkers.hooks import CommandBegins, DecisionBegins, PlanBegins
 from tests.fault_simulation.checkers.model import Attempt, Model, TrackedJob
+from tests.fault_simulation.checkers.promises import PromiseChecker
+from tests.fault_simulation.checkers.runs import FAR
 from tests.support.checker import search
 from tests.support.checker.gpu_classes import rules_of
 from tests.support.checker.plan_checker import is_within_every_quota
 from tests.support.checker.shard_model import RESOURCES, SCALES, charge_of
 from tests.support.timed.log_rules.checker import LogChecker
-from tests.support.timed.log_rules.history import History
+from tests.support.timed.log_rules.history import History, LoggedJob
 from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
+
+_ONLY_OF_JOBS = subjects.CANCEL, subjects.UPDATE, subjects.PAUSE, subjects.RESUME, subjects.REQUEUE, subjects.RERUN
+
+
+class _ChangingHistory(History):
+    """A job's spec is that of its run, which commands can change."""
+
+    def add_job(self, id, _name):
+        self.jobs[id] = LoggedJob(self._specs[id].spec, self.clock(), set(self._specs[id].done))
+
+    def apply(self, change):
+        super().apply(change)
+        if isinstance(change, changes.JobChanged):
+            self.jobs[change.job].spec = self._specs[change.job].spec
+            self._source = None  # So that every job is modelled anew.
+        elif isinstance(change, changes.Restarted):
+            self.jobs[change.job].done.clear()
 
 
 class CommitChecker:
@@ -26,13 +46,15 @@ class CommitChecker:
         self.on_placed = lambda attempt: None
         self._first_specs = {node["name"]: node for node in workload.nodes}
         self._shares, self._decision, self._tally = None, None, tally
-        history = History(lambda: self.model.model, workload.jobs, lambda: self.model.now_ms)
+        self._far_queues = {}
+        self.promises = PromiseChecker(lambda: self.model.queues | self._far_queues, tables, check, tally)
+        history = _ChangingHistory(lambda: self.model.model, self.promises.by_id, lambda: self.model.now_ms)
         self._log_checker = LogChecker(history, check, tally)
 
     def restart(self, epoch):
         """Drop what a new ledger does not restore, as docs/architecture.md lists it."""
         model = self.model
-        model.head = epoch, 0
+        self.promises.restart(epoch)
         for attempt in model.attempts_in("overdue"):
             attempt.phase = "stopping"
         self._log_checker.restart()
@@ -40,13 +62,16 @@ class CommitChecker:
     def check_batch(self, batch, log, now_ms):
         """`log` has the batch's changes, each after the command, plan or decision that caused it."""
         model = self.model
-        model.now_ms, model.head = now_ms, (model.head[0], model.head[1] + bool(batch.changes))
+        model.now_ms = now_ms
         # A job may lose its nomination, or start below its minimum, only if something else in the batch excuses it.
         self._launched, self._withdrawn, self._excused = {}, {}, set()
         self._cluster_changed = bool(batch.nodes or batch.queues or batch.shards)
-        for item in log:
-            self._apply(item)
-            self._check_over_time(item)
+        for shard, item in log:
+            self.promises.follow(shard, item, batch)
+            if shard != FAR:
+                self._apply(item)
+                self._check_over_time(item)
+        self.promises.at_rest(batch)
         if log:
             self._log_checker.at_rest()
         for tracked in self._withdrawn:
@@ -72,7 +97,14 @@ class CommitChecker:
             case CommandBegins():
                 self._check_command(item.command, item.is_accepted)
             case changes.JobAdded():
-                model.jobs[item.id] = TrackedJob(self._workload.jobs[item.name])
+                self._add(item.id)
+            case changes.JobChanged():
+                model.change(model.jobs[item.job], self.promises.by_id[item.job].spec)
+            case changes.Gated():
+                for job in item.jobs:
+                    model.jobs[job].is_gated = bool(item.reason)
+            case changes.Restarted():
+                model.jobs[item.job].done.clear()
             case changes.JobClosed():
                 model.jobs[item.job].is_closed = True
             case changes.JobRemoved():
@@ -128,6 +160,13 @@ class CommitChecker:
             case _:
                 log_checker.changed(item)
 
+    def _add(self, job):
+        """One that comes from another queue keeps its past, and its place among the jobs."""
+        model, run = self.model, self.promises.by_id[job]
+        setbacks = sum(it.outcome in ("failed", "lost") for it in self._tables.launched(job))
+        model.jobs[job] = TrackedJob(run.spec, set(run.done), run.failures, setbacks)
+        model.jobs = dict(sorted(model.jobs.items()))
+
     def _attempt(self, id, tracked, number, node, gpus, resources):
         cost = self.model.remaining(tracked).footprint_on(self.model.model.nodes[node], resources.pool is not None)
         return Attempt(id, tracked, number, node, gpus, cost, "nominated", self.model.now_ms)
@@ -181,13 +220,12 @@ class CommitChecker:
 
     def _finish(self, job):
         model = self.model
-        tracked, row = model.jobs.pop(job), self._tables.jobs.get(job)
-        outcome = row.outcome if row else "cancelled"  # A job that is deleted is cancelled first.
+        tracked, outcome = model.jobs.pop(job), self.promises.by_id[job].outcome  # None if it only moves.
         has_resources = tracked in model.holds or any(it.job is tracked for it in model.attempts.values())
         self._check(not has_resources, "books", f"{tracked.name} ends while it has resources")
         if outcome == "succeeded":
             self._check(not model.remaining(tracked).replicas, "gang", f"{tracked.name} succeeds with work left")
-        if tracked.failures and outcome != "cancelled":
+        if tracked.failures and outcome in ("succeeded", "failed"):
             spent = tracked.failures - tracked.spec["retries"]
             self._check(spent == 1 if outcome == "failed" else spent < 1, "poison job", f"{tracked.name}'s retries")
         self._launched.pop(tracked, None)
@@ -223,28 +261,32 @@ class CommitChecker:
                 self._check(not is_safe, "entitlement", f"{pair[1].name} loses work within its quota")
 
     def _check_command(self, command, is_accepted):
-        """A command must be accepted exactly if it leaves a valid tree."""
-        model, body = self.model, command.body
-        if command.subject == subjects.CANCEL:
+        """A command must be accepted exactly if it leaves a valid tree, and what it asks of jobs can be done."""
+        model, body, promises = self.model, command.body, self.promises
+        if command.subject in _ONLY_OF_JOBS or promises.objection:
+            self._check(is_accepted or promises.objection, "command", f"{command} is refused")
+            self._excused.update(
+                it for job, it in model.jobs.items() if promises.by_id[job] in promises.changed_by_command
+            )
             return
         if "reservations" in body:
             self._check_reservation_command(command, is_accepted)
             return
         if command.subject == subjects.DELETE:
-            edited, deleted, submitted, deleted_jobs = (), body.get("queues", ()), (), body.get("jobs", ())
+            edited, deleted, submitted = (), body.get("queues", ()), ()
         else:
-            edited, deleted, submitted, deleted_jobs = body.get("queues", ()), (), body.get("jobs", ()), ()
-        queues = {name: it for name, it in model.queues.items() if name not in deleted}
+            edited, deleted, submitted = body.get("queues", ()), (), body.get("jobs", ())
+        queues = {name: it for name, it in (model.queues | self._far_queues).items() if name not in deleted}
         queues |= {it["name"]: it for it in edited}
-        jobs = [*submitted, *(it.spec for it in model.jobs.values() if it.name not in deleted_jobs)]
+        jobs = [*submitted, *(it.spec for it in promises.runs.live)]
         is_legal = model.queues.keys() >= set(deleted) and is_valid_tree(queues, [it["queue"] for it in jobs])
         named = (it["queues"] for it in model.reservations.values() if it["until"] > model.now_ms / 1000)
         is_legal = is_legal and all(set(deleted).isdisjoint(queues) for queues in named)
         for name in deleted if is_accepted else ():
             self._log_checker.usage.forget(name)
-        if not deleted_jobs:  # A delete of jobs may be refused because of one of them.
-            self._check(is_legal == is_accepted, "tree", f"{command} is answered wrongly")
+        self._check(is_legal == is_accepted, "tree", f"{command} is answered wrongly")
         if is_accepted and (body.get("shards") or edited or deleted):
+            self._far_queues = {FAR: queues.pop(FAR)} if FAR in queues else {}
             model.shard, model.queues = (body.get("shards") or [model.shard])[0], queues
             model.invalidate()
 
@@ -260,7 +302,10 @@ class CommitChecker:
         tables = self._tables
         stored = {name: json.decode(row.spec) for name, row in tables.queues.items()}
         busy = [job.queue for job in tables.live_jobs()]
-        parents = [{name: it.get("parent") for name, it in tree.items()} for tree in (stored, self.model.queues)]
+        parents = [
+            {name: it.get("parent") for name, it in tree.items()}
+            for tree in (stored, self.model.queues | self._far_queues)
+        ]
         self._check(is_valid_tree(stored, busy) and parents[0] == parents[1], "tree", f"the tables have {stored}")
 
 

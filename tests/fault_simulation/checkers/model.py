@@ -25,6 +25,7 @@ class TrackedJob:
     failures: int = 0
     setbacks: int = 0
     is_closed: bool = False
+    is_gated: bool = False
     in_backoff: bool = False
     failed_ms: float = -inf
     failed_in_a_row: int = 0
@@ -60,8 +61,12 @@ class Model:
         self.jobs, self.attempts, self.holds = {}, {}, {}
         self.last_holds = {}  # By job: its latest `HoldSet`.
         self.reservations, self.past_usage = {}, {}
-        self.now_ms, self.head = 0, None
+        self.now_ms = 0
         self._model, self._world_jobs = None, {}
+
+    def change(self, tracked, spec):
+        tracked.spec = spec
+        self._world_jobs.pop(tracked, None)
 
     def invalidate(self):
         """Call it when a node or a setting has changed."""
@@ -107,10 +112,8 @@ class Model:
     def increment_of(self, tracked):
         """How many replicas the job would start next, or 0 if it is not waiting."""
         job, has = self.remaining(tracked), len(self.attempts_in("nominated", "live", of=tracked))
-        waits = (
-            not (tracked.is_closed or tracked.in_backoff or self.attempts_in("overdue", of=tracked))
-            and has < job.replicas
-        )
+        may_start = not (tracked.is_closed or tracked.is_gated or tracked.in_backoff)
+        waits = may_start and not self.attempts_in("overdue", of=tracked) and has < job.replicas
         return max(job.minimum - has, 1) if waits else 0
 
     def is_broken(self, tracked):
@@ -138,7 +141,7 @@ class Model:
     def could_start(self):
         """The jobs that could start an increment if nothing ran."""
         empty = Occupancy(self.model, (), ignores_reservations=True)
-        jobs = (self.remaining(it) for it in self.jobs.values() if not it.is_closed)
+        jobs = (self.remaining(it) for it in self.jobs.values() if not (it.is_closed or it.is_gated))
         return [job.name for job in jobs if can_start(empty, job, job.minimum)]
 
     def _depth(self, queue):

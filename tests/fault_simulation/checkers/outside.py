@@ -4,20 +4,20 @@ from collections import Counter
 
 from apportion import subjects
 from tests.support.checker.occupancy import Occupancy
-from tests.support.checker.shard_model import Replica, ShardModel
+from tests.support.checker.shard_model import Job, Replica, ShardModel
 
 
 class OutsideChecker:
     """A replica may run twice in one case: it was asked to keep running, and its node's lease has run out."""
 
-    def __init__(self, workload, tables, model, check, tally):
-        self.allows_interruptions, self._tally = True, tally
+    def __init__(self, workload, tables, model, promises, check, tally):
+        self.allows_interruptions, self._tally, self._promises = True, tally, promises
         self._workload, self._tables, self._model, self._check = workload, tables, model, check
         self._runs, self._acknowledged, self._deleted = {}, set(), set()
         self._cordoned, self._uncordoned = set(), set()
         # A node can shrink under a running job, so the job is checked against the node's first size.
         self._first_sizes = ShardModel(
-            {"shards": [{}], "queues": [{"name": "any"}], "nodes": workload.nodes, "jobs": ()}
+            {"shards": [{}], "queues": [{"name": "any"}], "nodes": workload.nodes + workload.far_nodes, "jobs": ()}
         )
         self._any_job = self._first_sizes.add_job({"name": "any", "queue": "any"})
 
@@ -30,13 +30,16 @@ class OutsideChecker:
         alive = [it for it in self._runs.values() if it.is_alive and not it.is_given_up]
         duplicates = [it for it in alive if (it.launch.job, it.launch.replica) == (launch.job, launch.replica)]
         check(not duplicates, "duplicate run", f"{who} runs twice")
-        run.cost, node = self._model.attempts[run.allocation].cost, self._first_sizes.nodes[machine.name]
+        self._promises.process_starts(row.job_id, [it.launch.job_id for it in alive])
+        spec, node = self._promises.by_id[row.job_id].spec, self._first_sizes.nodes[machine.name]
+        attempt = self._model.attempts.get(run.allocation)  # The model has none of the second shard.
+        run.cost = attempt.cost if attempt else Job(spec, None, ()).footprint_on(node, False)
         there = (Replica(self._any_job, 0, node, it.launch.gpus, it.cost, 0, 0) for it in machine.runs.values())
         room = Occupancy(self._first_sizes, there)
         fits = room.has_amounts(node, run.cost) and room.has_devices(node, run.cost, launch.gpus)
         check(fits, "capacity", f"{who} overbooks the machine {machine.name}")
         self._runs[run.allocation] = run
-        asked = self._workload.jobs[launch.job].get("onDisconnect") or self._model.shard.get("onDisconnect")
+        asked = spec.get("onDisconnect") or self._model.shard.get("onDisconnect")
         check(asked == "keepRunning" or not run.keeps_running, "duplicate run", f"{who} ignores its lease unasked")
 
     def process_is_fenced(self, run):
@@ -61,7 +64,7 @@ class OutsideChecker:
             if row.outcome == "succeeded":
                 self._check(run and run.has_finished, "duplicate run", f"{who} succeeds, and has not done its work")
             elif run and run.has_finished and row.exit_code == 0 and row.outcome != "cancelled":
-                is_closed = self._model.jobs[row.job_id].is_closed  # It was cancelled while it was being evicted.
+                is_closed = self._promises.by_id[row.job_id].fate  # It was cancelled while it was being evicted.
                 self._check(is_closed, "duplicate run", f"{who} has reported its work done, and must do it again")
 
     def placed(self, attempt):

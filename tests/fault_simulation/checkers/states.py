@@ -115,6 +115,9 @@ class StateChecker:
             if tracked.is_closed or model.attempts_in("live", *_STOPPING, of=tracked):
                 continue
             reason = reasons.of(state.jobs[job])
+            if tracked.is_gated:
+                self._check(reason == state.jobs[job].gate, "explanation", f"{tracked.name}: {reason}")
+                continue
             timed = {
                 "^waiting for other jobs to stop": model.attempts_in("nominated", of=tracked),
                 "^backing off": tracked.in_backoff,
