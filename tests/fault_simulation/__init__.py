@@ -17,13 +17,16 @@ Nothing is patched. The services are passed these stand-ins:
 These drive a run:
 
     workload.py   the nodes, queues, jobs and commands, from a seed or a file
+    pipelines.py  its arrays and dependencies, and the commands that change jobs
     faults.py     what goes wrong, and when
     hosts.py      starting and restarting each service
     cluster.py    all of it together, with the user who sends the commands
 
 And checkers/ judges it, with a model of its own:
 
-    model.py      the shard, as of the last commit
+    model.py      the first shard, as of the last commit
+    runs.py       what the commands ask of each job, in every shard
+    promises.py   checks dependencies, arrays, pauses, endings and events against that
     hooks.py      which command or decision caused each change
     commits.py    checks each change that reaches the store
     reservations.py   which commands about reservations must be accepted

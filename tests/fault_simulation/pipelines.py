@@ -1,6 +1,6 @@
 """Adds arrays, dependencies and `restartAll` gangs to a workload, and the commands that change jobs or run them again.
 
-The commands come at random times, so some name a job that does not exist yet, has ended or has not. Those must be refused.
+The commands come at random times, so some must be refused: their job does not exist yet, has ended, or has not.
 """
 
 from random import Random
@@ -36,13 +36,15 @@ class Pipelines:
             jobs = [self._new_job(at_s) for _ in range(random.randint(1, 4))]
             drawn.add(subjects.SUBMIT, {"jobs": random.sample(jobs, len(jobs))}, at_s)
             at_s += self._pick([0.001, 20, 70])
-        kinds = random.sample([self._update, self._pause, self._requeue, self._rerun, self._replace, self._cancel], 4)
+        kinds = [self._update, self._move, self._pause, self._requeue, self._rerun, self._replace, self._cancel]
+        kinds = random.sample([*kinds, self._update, self._pause], 5)
         for _ in range(random.randint(3, 12)):
             spec = self._pick(self._specs)
-            at_s = random.uniform(self._submitted_s[spec["name"]], self._faulty_s)
-            for subject, body in self._pick(kinds)(spec):
-                drawn.add(subject, body, at_s)
-                at_s = min(at_s + self._pick([0.001, 0.001, 5, 30]), self._faulty_s)
+            at_s = self._submitted_s[spec["name"]] + random.uniform(0, self._pick([0.01, 30, 60, 200]))
+            for kind in random.choices(kinds, k=self._pick([1, 1, 3])):  # Some meet in one batch.
+                for subject, body in kind(spec):
+                    drawn.add(subject, body, min(at_s, self._faulty_s))
+                    at_s += self._pick([0.001, 0.001, 0.001, 5, 30])
 
     def _chance(self, probability):
         return self._random.random() < probability
@@ -88,18 +90,25 @@ class Pipelines:
     def _selection(self, spec):
         pick, own = self._pick, {"jobs": [self._name_in(spec)]}
         state = {"state": pick(["pending", "running"])}
-        others = [{"jobs": [pick(self._others)]}, {"jobs": ["p*"]}, {"jobs": [f"{spec['name']}.?"]}, own | state]
-        return pick([own] * 5 + others + [{"queues": [pick([spec["queue"], "q0"])]} | state])
+        patterns = [{"jobs": [it]} for it in ("p*", "r*", "w?", f"{spec['name']}.?")]
+        filters = [own | state, {"queues": [pick([spec["queue"], "q0"])]} | state]
+        return pick([*[own] * 5, *[{"jobs": [pick(self._others)]}] * 2, *patterns, *filters])
 
     def _settings(self):
         return self._pick([{"priority": self._pick([10, 60, 90])}, {"timeLimit": self._pick([10, 100, 2000])}])
 
     def _update(self, spec):
+        yield subjects.UPDATE, self._selection(spec) | self._settings() | self._settings()
+
+    def _move(self, spec):
         """Only a pipeline's jobs go to the other shard, since they all fit its node."""
         own, queue = {"jobs": [self._name_in(spec)]}, {"queue": self._pick([*self._leaves, *self._far * 2])}
-        yield subjects.UPDATE, self._pick([self._selection(spec) | self._settings(), own | queue])
-        if self._chance(0.3):
-            yield from [(subjects.PAUSE, own), (subjects.REQUEUE, own), (subjects.UPDATE, own | queue)]
+        if queue["queue"] != FAR and self._chance(0.4):
+            own = self._selection(spec)
+        if stops_it := self._chance(0.5):
+            yield from [(subjects.PAUSE, own), (subjects.REQUEUE, own)]
+        yield subjects.UPDATE, own | queue
+        if stops_it:
             yield subjects.RESUME, own
 
     def _pause(self, spec):

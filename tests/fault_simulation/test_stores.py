@@ -94,6 +94,8 @@ def _calls_that_no_run_makes(batch, last_id):
     if batch.new_jobs or batch.job_ends or batch.gates or batch.restarted_jobs:
         yield from [("gates", ()), ("units", ()), ("past_attempts", ()), ("closed_jobs", ())]
         yield from (("jobs_under", (row.name,)) for row in batch.new_jobs.values() if row.array_size)
+    if batch.allocations:  # Only jobs that share an output file need it.
+        yield "repeats", (list(batch.allocations),)
     yield "confirm", ()
 
 

@@ -31,7 +31,7 @@ def in_victim_order(
 
 
 def _may_lose_its_work(preemptor: Preemptor, victim: VictimGroup) -> bool:
-    if not preemptor.loss(victim):
+    if victim.may_start_again and not preemptor.loss(victim):
         return True
     return preemptor.may_move(preemptor.estimate, [victim]) or preemptor.may_evict_alone(victim)
 

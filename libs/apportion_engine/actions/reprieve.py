@@ -73,7 +73,7 @@ class _Reprieve:
         """The whole group restarts, so a replica keeps its node only if that would still take it as new work."""
         session, job = self._session, victim.job
         ask = Ask(job.shape, session.access(job))
-        if _is_elastic_without_minimum(victim) or not self._could_move(ask):
+        if _is_elastic_without_minimum(victim) or not (victim.may_start_again and self._could_move(ask)):
             return []
         if not keeps_its_class(session, victim.allocations, ()):
             return []

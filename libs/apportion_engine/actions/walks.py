@@ -147,6 +147,8 @@ class Walks:
         group = self._group_of(allocation)
         if group is None or self._may_evict(group):
             return group is None
+        if not group.may_start_again:
+            return True
         has_a_place = moves is Moves.ANYWHERE or (moves is not Moves.NONE and self._fits_in_free(group.job.shape))
         loses_work = has_a_place and self._preemptor.loss(group)
         return not has_a_place or bool(loses_work and not self._preemptor.may_move(self._preemptor.estimate, [group]))

@@ -277,7 +277,7 @@ class Preemptor:
         at all. And a job that borrows may restart the work of in-quota subtrees only if nothing is lost, and at most as
         many GPUs of it as it asks for.
         """
-        if not self.is_within_move_loss(charge, moved):
+        if not (all(victim.may_start_again for victim in moved) and self.is_within_move_loss(charge, moved)):
             return False
         restarted, strict = 0, self.strict_priority
         for victim in moved:

@@ -23,6 +23,11 @@ class VictimGroup(NamedTuple):
     charge: Charge
     is_minimum: bool
 
+    @property
+    def may_start_again(self) -> bool:
+        """A paused job can be evicted, but not moved."""
+        return not self.job.gate
+
 
 class Scenario(NamedTuple):
     """One way to start an increment.
