@@ -97,6 +97,16 @@ async def test_no_byte_is_lost_when_the_connection_to_nats_breaks(cluster, echo)
         assert await is_echoed(port, os.urandom(16 << 20), proxy.reset)
 
 
+async def test_new_connections_follow_a_job_that_runs_again(client, echo):
+    async def runs_again():
+        return [it.state for it in await client.history(job=echo)] == ["ended", "running"]
+
+    async with client.forward(echo, "the-echo") as port:
+        await client.requeue(echo)
+        await eventually(runs_again)
+        assert await is_echoed(port, b"hello")
+
+
 async def test_only_declared_ports_are_reached(client, echo):
     for name, cause in [("ssh", "has no port 'ssh'; it has the-echo, idle"), ("22", "expected a port's name")]:
         with pytest.raises(BadInputError, match=cause):

@@ -13,14 +13,27 @@ from apportion.messages import Enter
 from apportion.wire import channel, transport
 from apportion.wire.channel import Channel
 from apportion_agent.drivers import rendezvous, spec_builder
+from apportion_agent.fingerprint.cgroups import Cgroups
+from apportion_agent.shim.interactive import in_container
+from apportion_agent.shim.spec import StartError
 from apportion_agent.streams import ports, server
 from apportion_agent.streams.server import StreamServer
 from apportion_protocol.node_messages import Report
 from apportion_protocol.stream_messages import Admission
+from tests.support.agent_rig import alive
 from tests.support.registry_rig import launch
 from tests.support.waiting import eventually
 
 IMAGE = os.environ.get("APPORTION_TEST_IMAGE")
+# Its container runs until the test ends, and `exec` prints its arguments.
+ENGINE = r"""#!/bin/sh
+case "$1 $2 $3" in
+    image*) echo '[{"Id": "sha256:ab"}]';;
+    run*) echo up; exec sleep 600;;
+    "container inspect apportion"*) echo '[{"State": {"Running": true, "Pid": 1}, "HostConfig": {}}]';;
+    exec*) printf '%s\0' "$@";;
+esac
+"""
 IDLE = "echo $$; exec sleep 600"
 
 
@@ -153,6 +166,42 @@ async def test_the_agent_bounds_each_caller_and_ends_an_expired_one_by_itself(no
             await output_of(enter(node, "true"))
         with pytest.raises(ForbiddenError, match="expired"):
             await output_of(enter(node, "sleep", "600", user="bob", expires_s=1))
+
+
+async def test_without_cgroups_what_a_command_leaves_still_ends_with_the_job(node_with, enter, monkeypatch):
+    monkeypatch.setattr(Cgroups, "layout", lambda *_: {})
+    node = node_with()
+    await node.shell(IDLE)
+    left = await output_of(enter(node, "sh", "-c", "setsid env -i sleep 600 >/dev/null 2>&1 & echo $!"))
+    assert alive(left)
+    node.driver.stop(1)
+    await node.end()
+    assert not alive(left)
+
+
+async def test_the_engine_is_asked_for_the_command_behind_the_job_s_own_shell(
+    node_with, enter, alice, work_dir, tmp_path, monkeypatch
+):
+    (tmp_path / "docker").write_text(ENGINE)
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    node = node_with(container_engine="docker", work_dir=str(work_dir), user=None)
+    await node.shell("", image="busybox:1", account=alice.name, workdir="/shared/x")
+    arguments = (await output_of(enter(node, "--rm", "$x", stdin=True))).split("\0")[:-1]
+    name = node.data_dir.attempt(1).spec.container[1]
+    assert (arguments[2:6], arguments[7:]) == (["--interactive", name, "/bin/sh", "-c"], ["/shared/x", "--rm", "$x"])
+
+
+@pytest.mark.parametrize("path", [".", "etc", "etc/group"])
+def test_a_container_whose_job_could_rename_its_groups_is_not_entered(tmp_path, path):
+    if os.geteuid():
+        pytest.skip("only root gives a job its groups")
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/group").touch(0o644)
+    in_container.require_fixed_groups(str(tmp_path))
+    (tmp_path / path).chmod(0o777)
+    with pytest.raises(StartError, match="others than root can replace the image's /etc/group"):
+        in_container.require_fixed_groups(str(tmp_path))
 
 
 @pytest.fixture(params=["docker", "podman"])

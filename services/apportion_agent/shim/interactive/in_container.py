@@ -27,7 +27,7 @@ class ContainerCommand:
         self._marker = f"APPORTION_EXEC={os.urandom(8).hex()}"
         init_pid, inspected = self._wait_until_running()
         if spec.guarded_command is not None and inspected["HostConfig"].get("GroupAdd"):
-            _require_fixed_groups(f"/proc/{init_pid}/root")
+            require_fixed_groups(f"/proc/{init_pid}/root")
 
     def command_line(self, command: Sequence[str], env: Mapping[str, str], *, tty: bool, stdin: bool) -> list[str]:
         """The command starts behind the same shell as the job's own, if guard.py gave that one."""
@@ -64,9 +64,9 @@ class ContainerCommand:
         raise StartError.refusal("the job's container has not started yet; its image may still be downloading")
 
 
-def _require_fixed_groups(root: str) -> None:
+def require_fixed_groups(root: str) -> None:
     """The engine looks the job's groups up anew for each command, so what `guard.check_groups` saw must still hold."""
-    if os.geteuid():  # An agent that is not root adds only groups that the job's user has on the node.
+    if os.geteuid():  # Such an agent runs jobs as itself, and guards nothing from them.
         return
     for path in (f"{root}/.", f"{root}{os.path.dirname(GROUP)}", f"{root}{GROUP}"):
         try:
