@@ -87,10 +87,10 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) ->
 
 
 def moments_of_all(observers: Mapping["Replay", Observer], until_ms: int) -> Iterator["Replay"]:
-    """Run the shards, and yield each after each of its moments. They share one clock if any job waits for another."""
+    """Run the shards, and yield each after each of its moments. They share one clock if their gates join them."""
     running = {replay: replay.moments(observer, until_ms) for replay, observer in observers.items()}
     for replay, moments in running.items():
-        yield from (replay for _ in islice(moments, 1 if replay.gates.has_dependencies else None))
+        yield from (replay for _ in islice(moments, 1 if replay.gates.joins_shards else None))
     while (replay := min(running, key=Replay.next_moment_ms)).next_moment_ms() <= min(until_ms, NEVER - 1):
         next(running[replay])
         yield replay

@@ -23,7 +23,8 @@ class FileGates(Gates):
         self._specs, self._units = cluster.jobs, dict[str, Unit]()
         alone = [it for it in cluster.jobs if not (isinstance(it, Member) or it.running or it.succeeded)]
         waiting = {it.name: named for it in (*alone, *cluster.arrays) if (named := dependencies.of_job(it))}
-        self.has_dependencies = bool(waiting)
+        has_moved = any(member.queue for it in cluster.arrays if it.array for member in it.array.members)
+        self.joins_shards = bool(waiting) or has_moved  # Whether an end in one shard may open a gate in another.
         if waiting or cluster.arrays:
             self._add_units(cluster, waiting)
 

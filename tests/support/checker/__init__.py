@@ -7,6 +7,7 @@ rule. It never chooses among legal decisions.
     shard_model.py    the cluster file as nodes, queues, jobs and running replicas
     times.py          when a replica ends at the latest, and what stopping it loses
     reservations.py   who may start and run on reserved nodes
+    gates.py          arrays, dependencies and pauses
     occupancy.py      what the replicas leave free, and every way to place more
     shares.py         fair shares
     rules.py          who may evict or move whom
@@ -36,6 +37,13 @@ A violation names its invariant:
     lost work         nothing is stopped for room that comes as soon anyway, and moves lose no more than they may
     reservation       only its queues use its nodes, and before it others start there only as the rule allows
     backfill          what starts in held room does not delay the holder, and only work in lent room is stopped for it
+    gate              a plan starts nothing that is paused, waits for another job, or waits for its turn
+    dependency        no job starts before its dependencies; what never can is cancelled, and nothing else is
+    parallel          at most that many jobs of an array run, and none waits while a turn is free
+    pause             a paused job gets no new replica and no hold
+    demand            a gated job changes no share, and no decision about another job
+    restart           a `restartAll` gang starts whole, and none of it runs on once a replica has to start again
+    priority          no job starts before an equal one of a higher priority
     past usage        it equals the sum of what has run, faded, and never touches a quota
 
 The checker follows the same policy as the engine. So it finds mistakes in the code, and not a bad policy.

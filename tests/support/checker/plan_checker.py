@@ -25,7 +25,7 @@ def require(condition, invariant, what):
 
 
 class PlanChecker:
-    """`possible` are the jobs whose minimum would fit the empty shard. `counts` says what the checker has seen."""
+    """`possible` are the jobs without a gate whose minimum would fit the empty shard. `counts` is what it has seen."""
 
     allows_needless_victims = False
     """If so they are only counted, so that a test can bound their rate."""
@@ -37,7 +37,7 @@ class PlanChecker:
 
     def __init__(self, cluster, allows_needless_victims=False):
         self.model, self.allows_needless_victims = ShardModel(cluster), allows_needless_victims
-        self.possible = could_ever_run(self.model)
+        self.possible = {job for job in could_ever_run(self.model) if not job.gate}
         self.counts = Counter()
         self._clear_reserved_nodes()
 
@@ -64,7 +64,7 @@ class PlanChecker:
         model, shares, occupancy = self.model, self.shares(), Occupancy(self.model, self.model.running)
         for job in model.jobs:
             runs = {each.number: (each.node.name, each.gpus) for each in model.replicas_of(job)}
-            require(runs == placements[job.name], "books", f"{job.name} does not run where it was placed")
+            require(runs == placements.get(job.name, {}), "books", f"{job.name} does not run where it was placed")
             require(not 0 < len(runs) < job.minimum, "gang", f"{job.name} is left below its minimum")
             increment = model.increment_of(job) if job in self.possible else 0
             fits = increment and occupancy.count(job, increment) == increment and occupancy.can_place([job] * increment)
@@ -109,6 +109,7 @@ class PlanChecker:
 
     def _start_increment(self, job, decision, shares):
         model = self.model
+        require(not job.gate, "gate", f"{job.name} starts, though it is {job.gate}")
         require(
             len(decision.placements) == model.increment_of(job) > 0, "gang", f"{job.name} starts no whole increment"
         )

@@ -101,7 +101,7 @@ class Job:
         self.priority, self.preemptible = spec.get("priority", 50), spec.get("preemptible", True)
         self.time_limit, self.grace = seconds(spec.get("timeLimit")), seconds(spec.get("gracePeriod", 30))
         self.checkpoint_every = seconds(spec.get("checkpointEvery", inf))
-        self.replicas = spec.get("replicas", 1)
+        self.replicas, self.gate = spec.get("replicas", 1), spec.get("gate")
         self.minimum = spec.get("minReplicas", self.replicas)
         self.shared, self.require = spec.get("cpuMode") == "shared", spec.get("require", {})
         self.user, self.wants_gpus = spec.get("user", "owner"), any(map(self.request.get, ("gpu", "gpuMemory")))
@@ -251,4 +251,4 @@ class ShardModel:
     def increment_of(self, job):
         """How many replicas the job starts next, all or none."""
         runs = len(self.replicas_of(job))
-        return 0 if runs == job.replicas else max(job.minimum - runs, 1)
+        return 0 if runs == job.replicas or job.gate else max(job.minimum - runs, 1)

@@ -5,6 +5,7 @@ from itertools import count
 from apportion.cluster import Cluster
 from apportion.model import build
 from apportion_engine import Applier, Mode, Observer, PendingReasons, load, settle, views
+from tests.support.checker.gates import as_planned, flattened
 from tests.support.checker.plan_checker import PlanChecker, require
 from tests.support.checker.reasons import check_reason
 from tests.support.engine.clusters import running_entry
@@ -21,7 +22,8 @@ def state_of(cluster, ids=None):
 class Run:
     def __init__(self, cluster, regime=EXHAUSTIVE):
         self.cluster, self.regime, self.ids = cluster, regime, count(1)
-        self.state, self.checker = state_of(cluster, self.ids), PlanChecker(cluster, regime.allows_needless_victims)
+        self.state = state_of(cluster, self.ids)
+        self.checker = PlanChecker(as_planned(cluster), regime.allows_needless_victims)
         self.plans, self.before_first_eviction = [], None
 
     def as_plan(self):
@@ -47,11 +49,12 @@ class Run:
         return self._check_at_rest()
 
     def as_file(self):
-        """The cluster file of the present state, as the checker knows it."""
+        """The cluster file of the present state, as the checker knows it. Only for a cluster without arrays."""
         model, running = self.checker.model, {job: [] for job in self.checker.model.jobs}
         for replica in sorted(model.running, key=lambda each: (each.since, each.serial)):
             running[replica.job].append(running_entry(replica))
-        jobs = [spec | {"running": running[job]} for spec, job in zip(self.cluster["jobs"], model.jobs, strict=True)]
+        specs = flattened(self.cluster)["jobs"]
+        jobs = [spec | {"running": running[job]} for spec, job in zip(specs, model.jobs, strict=True)]
         return self.cluster | {"jobs": jobs}
 
     @property
@@ -72,7 +75,7 @@ class Run:
     def check_reasons(self):
         """Returns the kind of each pending job's reason."""
         reasons = PendingReasons(self.state)
-        pending = [job for job in self.state.jobs.values() if not job.active]
+        pending = [job for job in self.state.jobs.values() if job.increment and not job.active]
         return [check_reason(self.checker, self.checker.model.jobs[job.id], reasons.of(job)) for job in pending]
 
     def _propose(self):

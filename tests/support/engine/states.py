@@ -88,6 +88,7 @@ def _job(job):
         job.min_remaining,
         job.in_backoff,
         job.overdue,
+        job.gate,
         job.waiting_since_ms,
     )
 

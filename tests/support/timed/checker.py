@@ -19,6 +19,7 @@ from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
 
 OVERDUE_AFTER_GRACE_MS = 60_000
 LONGEST_BACKOFF_MS = 600_000
+_NEEDS = "queue user resources replicas minReplicas preemptible require cpuMode timeLimit gracePeriod checkpointEvery".split()
 
 
 @dataclass
@@ -36,10 +37,12 @@ class Attempt:
 
 
 class ReplayChecker(Observer):
-    def __init__(self, cluster, state, clock):
-        self.clock, self.counts, self.trace = clock, Counter(), []
+    """Of one shard, which is all that `cluster` has. The others share `specs`, `gates` and `counts` with it."""
+
+    def __init__(self, cluster, state, clock, specs, gates, counts):
+        self.clock, self.specs, self.gates, self.counts, self.trace = clock, specs, gates, counts, []
         self.change_count, self.hold_log = 0, []
-        self.specs = {job["name"]: job for job in cluster["jobs"]}
+        gates.checkers.append(self)
         self.reconfigure(cluster)
         self.names = {job.id: job.name for job in state.jobs.values()}
         self.open = set(self.names.values())
@@ -47,6 +50,7 @@ class ReplayChecker(Observer):
         history = History(lambda: self.model, self.specs, clock)
         for id, name in self.names.items():
             history.add_job(id, name)
+            gates.added(name)
         for id, it in self.attempts.items():
             logged = history.add_attempt(id, state.allocations[id].job.id, it.number, it.node, it.gpus, it.pooled)
             it.phase = logged.phase = "live"
@@ -55,6 +59,8 @@ class ReplayChecker(Observer):
         self.decision = None  # The one that the applier has been given, until its first change shows it accepted.
         self.is_forged = False  # Then that decision has to be allowed, but need not be a good one.
         self.holds, self.done, self.failures = {}, defaultdict(set), Counter()
+        self.done.update({name: set(range(specs[name].get("succeeded", 0))) for name in self.open})
+        self.requeued_job = None  # The job that a user is requeueing.
         self.backoffs = {}  # For each job: when its last pause ends, and how many times in a row it has failed.
         self.excused_at = None  # The last time that something happened which may cost a job its nomination.
         self.lost_node = None  # The node whose loss is being reported. Its jobs do not back off.
@@ -74,10 +80,17 @@ class ReplayChecker(Observer):
         """A fault is being injected that may cost a job its nomination."""
         self.excused_at = self.clock()
 
+    def take_over(self, name, source):
+        """The job has been moved here, or within this shard. It is no longer known to be slow to exit."""
+        self.done[name], self.failures[name] = source.done[name], source.failures[name]
+        self.backoffs[name] = source.backoffs.get(name, (-inf, 0))
+        source.time_to_stop_ms.pop(name, None)
+
     def changed(self, change):
         self.change_count += 1
         if self.decision:
             self.log_checker.decided(self.decision, is_up_to_date=not self.is_forged)
+            self._check_order(self.decision)
             self.decision = None
         self.log_checker.changed(change)
         if not isinstance(change, changes.Released | changes.Placed):
@@ -86,6 +99,14 @@ class ReplayChecker(Observer):
             case changes.JobAdded():
                 self.names[change.id] = change.name
                 self.open.add(change.name)
+                self.gates.added(change.name)
+            case changes.JobRemoved():
+                self.open.discard(self.names[change.job])
+            case changes.Gated():
+                for id in change.jobs:
+                    self.gates.gated(self.names[id], change.reason)
+            case changes.Restarted():
+                self._restart(self.names[change.job])
             case changes.Overdue():
                 is_due = self.clock() == self._overdue_at(self.attempts[change.allocation])
                 require(is_due, "loop", "a victim is given up on at the wrong time")
@@ -94,6 +115,7 @@ class ReplayChecker(Observer):
             case changes.HoldSet():
                 job = self.names[change.job]
                 require(not self._of(job), "starvation", f"{job} gets a hold, though it has allocations")
+                self.gates.starts(job, "gets a hold")
                 is_new = job not in self.holds
                 self.holds[job] = [
                     Attempt(job, None, n, gpus, it.pool is not None) for n, gpus, it in change.placements
@@ -122,6 +144,7 @@ class ReplayChecker(Observer):
         require(
             is_restart or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off"
         )
+        self.gates.starts(job.name, "is placed", is_a_move=is_restart)
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
 
@@ -133,6 +156,9 @@ class ReplayChecker(Observer):
         require(replica.node.usable, "capacity", f"{attempt.job} starts on an unusable node")
         duplicates = [each for each in self._of(attempt.job, "live", "stopping") if each.number == attempt.number]
         require(not duplicates, "gang", f"a replica of {attempt.job} runs twice")
+        if self.specs[attempt.job].get("restartAll"):
+            older = [it for it in self._of(attempt.job, "live", "stopping") if it.since_ms < self.clock()]
+            require(not older and not self.done[attempt.job], "restart", f"only some of {attempt.job} starts again")
         self.counts["starts after a wait for victims"] += attempt.since_ms < self.clock()
         attempt.phase, attempt.since_ms = "live", self.clock()
         self.launching.add(attempt.job)
@@ -147,6 +173,8 @@ class ReplayChecker(Observer):
             rule = "closed"
         elif rule == "brokenGang":
             self._check_broken(attempt.job)
+        elif rule == "requeue":
+            require(attempt.job == self.requeued_job, "entitlement", f"nobody has requeued {attempt.job}")
         elif rule in ("backfill", "reservation"):
             self.log_checker.stopped(allocation.id, rule)
         else:
@@ -193,7 +221,7 @@ class ReplayChecker(Observer):
         if ending.outcome != "cancelled":
             spent = self.failures[name] - spec.get("retries", 0)
             require(spent == 1 if ending.outcome == "failed" else spent < 1, "poison job", f"{name} miscounts retries")
-        self.open.discard(name)
+        self.gates.finished(name, ending)
 
     def at_rest(self, usage):
         """Everything at this moment has been done. `usage` has what the engine charges to each queue."""
@@ -209,9 +237,34 @@ class ReplayChecker(Observer):
             require(awaited or not self._is_broken(name), "gang", f"{name} is neither repaired nor stopped")
         for attempt in self._all("nominated"):
             require(awaited, "loop", f"{attempt.job} is nominated, but has no victim to wait for")
+        for name in {each.job for each in self._all("live") if self.specs[each.job].get("restartAll")}:
+            is_whole = len(self._of(name, "live")) + len(self.done[name]) == self.jobs[name].replicas
+            require(is_whole, "restart", f"{name} runs on without all its ranks")
+        self.gates.at_rest()
+        require(not any(map(self.gates.is_gated, self.holds)), "pause", "a gated job keeps its hold")
         self._check_nothing_fits()
         self.log_checker.at_rest()
         self.counts["moments with overdue victims"] += len(awaited) < len(self._all("stopping"))
+
+    def _restart(self, name):
+        has = len(self._of(name, "live", "stopping")) + len(self.done[name])
+        is_due = self.specs[name].get("restartAll") and has < self.jobs[name].replicas
+        require(is_due, "restart", f"{name} repeats the replicas that have succeeded")
+        self.done[name].clear()
+        self.counts["restarts of ranks that had succeeded"] += 1
+
+    def _check_order(self, decision):
+        """Of jobs that differ only in name and priority, such as those of an array, the highest starts first."""
+        name = self.names[decision.job]
+        if decision.rule != "allocate" or self.is_forged or self.holds or self._of(name) or self.done[name]:
+            return
+        for other in self.open:
+            if self.jobs[other].priority > self.jobs[name].priority and self._needs(other) == self._needs(name):
+                is_idle = not (self._of(other) or self.done[other]) and self.clock() >= self._backoff_ends(other)
+                require(not is_idle or self.gates.is_gated(other), "priority", f"{name} passes {other}")
+
+    def _needs(self, name):
+        return [self.specs[name].get(key) for key in _NEEDS]
 
     def _check_launches(self):
         while self.launching:
@@ -225,7 +278,7 @@ class ReplayChecker(Observer):
         occupancy = Occupancy(self.model, held + [self._replica(each) for each in self.attempts.values()])
         active = Counter(each.job for each in self._all("nominated", "live"))
         stopping = {each.job for each in self._all("stopping")}
-        for name in self.open:
+        for name in (it for it in self.open if not self.gates.is_gated(it)):
             job, has = self.jobs[name], active[name] + len(self.done[name])
             if has < job.replicas and self.clock() >= self._backoff_ends(name) and name not in stopping:
                 increment = max(job.minimum - has, 1)

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice
 from random import Random
 
-from apportion_engine import PendingReasons, changes
+from apportion_engine import PendingReasons, changes, views
 from apportion_engine.model.free_resources import when_empty
 from tests.support.checker.plan_checker import require
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of, small_cluster
@@ -19,7 +19,7 @@ from tests.support.engine.states import contents, rebuilt
 from tests.support.engine.time_fields import ORDERS
 from tests.support.timed.forgery import forged
 from tests.support.timed.replays import CheckedReplay
-from tests.support.timed.timelines import batch, eventful, long_jobs, stream, with_times
+from tests.support.timed.timelines import batch, eventful, long_jobs, stream, with_pipelines_and_edits, with_times
 
 
 class Case:
@@ -55,6 +55,15 @@ class Case:
         with_people(timeline.cluster, random)
         return cls(timeline, regime, seed, tally)
 
+    @classmethod
+    def of_seed_with_pipelines(cls, seed, tally=None, regime=EXHAUSTIVE):
+        random = Random(f"timed pipelines {seed}")
+        if seed % 4 < 2:
+            timeline = timeline_with_times(random, is_batch=seed % 4)
+        else:
+            timeline = eventful((cluster_with_people if seed % 4 == 2 else small_cluster)(random), random)
+        return cls(with_pipelines_and_edits(timeline, random, 7200 if seed % 4 == 1 else 250), regime, seed, tally)
+
     @cached_property
     def played(self):
         return CheckedReplay(self.timeline, self.regime).play()
@@ -89,6 +98,7 @@ def copies_of_the_state_agree_and_nothing_is_left_at_the_end(case):
             require(contents(rebuilt(state)) == contents(state), "books", "the snapshot builds another state")
     require(run.checker.trace == case.played.checker.trace, "books", "the same input has another outcome")
     for job in list(state.jobs.values()):
+        run.gates.cancelled_by_users.add(job.name)
         replay.cancel(job)
     run.play()
     totals = [amount for queue in state.tree.top_down for amount in (*queue.allocated, *queue.non_preemptible)]
@@ -120,6 +130,24 @@ def a_job_that_can_never_fit_changes_nothing(case):
     require(is_alike or case.regime.is_live, "poison job", "another job's course changed")
     case.tally["turns shifted by a poison job"] += not is_alike
     case.tally["beside a poison job"] += 1
+
+
+def a_gated_job_is_no_demand(case):
+    """At some moments, a copy of the state without the gated jobs has the same shares."""
+    run, random = CheckedReplay(case.timeline, case.regime), Random(case.seed)
+    for now_ms in run.moments():
+        busy = {each.job for each in run.checker.attempts.values()}
+        gated = [job.id for job in run.state.jobs.values() if run.gates.is_gated(job.name) and job.name not in busy]
+        if gated and random.random() < 0.25:
+            copy = rebuilt(run.state)
+            for id in gated:
+                copy.apply(changes.JobRemoved(id))
+            require(_shares(copy) == _shares(run.state), "demand", f"gated jobs change the shares at {now_ms}")
+            case.tally["shares beside gated jobs"] += 1
+
+
+def _shares(state):
+    return {it.name: (it.requested, it.fair_share, it.gpu_classes) for it in views.queue_views("default", state)}
 
 
 def a_held_job_starts_by_every_time_that_it_was_shown(case):

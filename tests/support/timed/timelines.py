@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from tests.support.engine.pipelines import with_a_second_shard, with_pipelines
 from tests.support.engine.time_fields import with_settings
+from tests.support.timed.edits import EDITS
 
 MODES = ["disabled", "withinQuota", "strictPriority"]
 LIMITS = {"exact": [1], "generous": [1, 1.5, 3], "mixed": [1, 1, 2, 0.5, None, None], "absent": [None]}
@@ -60,6 +62,16 @@ def with_times(timeline, random):
             replica["age"] = pick([0, 10, 60])
     _limit(cluster["jobs"], random, pick(list(LIMITS)))
     return timeline._replace(cluster=with_settings(cluster, random, span_s=600))
+
+
+def with_pipelines_and_edits(timeline, random, span_s):
+    """`span_s` is about how long the timeline has work."""
+    cluster, kinds = timeline.cluster, [*EDITS, "resume", "finish early", "process lost", "lost", "ready"]
+    with_pipelines(with_a_second_shard(cluster, random) if random.random() < 0.4 else cluster, random)
+    count = random.choice([0, 6, 12, 20])
+    edits = [(random.randint(0, span_s), random.choice(kinds), random.randrange(1000)) for _ in range(count)]
+    back = [(second + span_s // 10, "ready", number) for second, kind, number in edits if kind == "lost"]
+    return timeline._replace(faults=[*timeline.faults, *edits, *back])
 
 
 def batch(random, limits=None):

@@ -74,6 +74,14 @@ class History:
         match change:
             case changes.JobAdded():
                 self.add_job(change.id, change.name)
+                if change.submitted_ms is not None:  # It comes from another queue.
+                    self.jobs[change.id].waiting_since_ms = change.waiting_since_ms
+                    self.jobs[change.id].done = set(change.succeeded)
+            case changes.Gated(reason=None):
+                for id in change.jobs:
+                    self.jobs[id].waiting_since_ms = change.at_ms
+            case changes.Restarted():
+                self.jobs[change.job].done = set()
             case changes.JobRemoved():
                 del self.jobs[change.job]
             case changes.Placed():
