@@ -117,6 +117,7 @@ _Count = Annotated[int, Field(ge=0, le=10**9), NUMERIC]
 _Names = Tidy[Annotated[list[Name], FAIL_FAST, at_most(10_000)]]
 _OneOrMoreNames = Annotated[_Names, BeforeValidator(_listed_names, _Names | Name)]
 _Indices = Annotated[str, BeforeValidator(normalise_indices, str | int | list[str | int])]
+_IndicesIfAny = Annotated[_Indices | None, BeforeValidator(lambda given: None if given in ("", []) else given)]
 _OutputPath = Annotated[AnyPath, AfterValidator(check_path)]
 _PortNames = Tidy[Annotated[list[PortName], FAIL_FAST, at_most(MAX_PORTS), AfterValidator(require_distinct)]]
 _OneOrMorePorts = Annotated[_PortNames, BeforeValidator(_listed_names, _PortNames | PortName)]
@@ -358,8 +359,8 @@ class Array(Input):
     parallel: Annotated[int, Field(ge=1, le=10**9), NUMERIC] | None = Field(
         default=None, description="How many of the jobs may run at once. By default, all of them."
     )
-    ended: _Indices | None = Field(default=None, description="The jobs that have already ended. `apply` ignores it.")
-    failed: _Indices | None = Field(
+    ended: _IndicesIfAny = Field(default=None, description="The jobs that have already ended. `apply` ignores it.")
+    failed: _IndicesIfAny = Field(
         default=None, description="Those of `ended` that did not succeed. `apply` ignores it."
     )
     members: Tidy[Annotated[list[ArrayMember], FAIL_FAST, at_most(MAX_MEMBERS)]] = Field(
@@ -385,11 +386,11 @@ class Array(Input):
 
 def _short_array(given: object) -> object:
     """`0-49%8` is short for `{indices: 0-49, parallel: 8}`."""
+    if isinstance(given, int) or (isinstance(given, str) and given.strip().isdecimal()):
+        raise ValueError(f"a bare number is ambiguous; write a range such as 0-49, or {{indices: {given}}} for one job")
     if isinstance(given, str):
         listed, has_cap, parallel = given.partition("%")
         return {"indices": listed, "parallel": parallel.strip() if has_cap else None} if given.strip() else None
-    if isinstance(given, int):
-        raise ValueError(f"a bare number is ambiguous; write a range such as 0-49, or {{indices: {given}}} for one job")
     return {"indices": given} if isinstance(given, list | tuple | range) else given
 
 

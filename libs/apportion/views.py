@@ -60,6 +60,7 @@ class JobView(Output):
     expected_start: float | datetime | None = None
     jobs_ahead: int | None = None
     user: str | None = None
+    member_of: str | None = None
 
 
 class ArrayView(Output):
@@ -98,7 +99,6 @@ class LiveJobView(JobView):
     peak_memory: int | None = None
     gpu_utilisation: float | None = None
     array: ArrayView | None = None
-    member_of: str | None = None
     paused_by: str | None = None
     run: int = 1
 
@@ -202,10 +202,13 @@ class Eviction(Output):
 
 
 class PlanView(Output):
+    """`jobs` has each job of an array, with the array's name in `memberOf`. `arrays` counts them, by that name."""
+
     jobs: list[JobView] = Field(default_factory=list)
     queues: list[QueueView] = Field(default_factory=list)
     nodes: list[NodeView] = Field(default_factory=list)
     evictions: list[Eviction] = Field(default_factory=list)
+    arrays: dict[str, ArrayView] = Field(default_factory=dict)
 
 
 class UsageView(Output):

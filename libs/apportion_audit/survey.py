@@ -106,7 +106,14 @@ class Gap:
     jobs: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class EndedJob:
+    queue: str
+    user: str
+    status: str
+
+
+@dataclass
 class Survey:
     """Queue names are unique, each parent is listed and is in its child's shard, and parents form no cycle."""
 
@@ -130,6 +137,7 @@ class Survey:
     jobs: list[JobUtilisation] = field(default_factory=list)  # Those whose GPUs are measured.
     classes: dict[str, ClassInfo] = field(default_factory=dict)
     gpu_class: str | None = None  # Only `in_class` sets it.
+    ended: dict[str, EndedJob] = field(default_factory=dict)  # By name: a file's jobs and arrays that no state has.
     reader: Caller = OWNER  # Who asks. Whoever has a file can change all of it.
 
     def in_class(self, name: str | None) -> "Survey":

@@ -46,7 +46,7 @@ from apportion_engine.model.reservations import access_of, is_for
 from apportion_engine.model.snapshot import snapshot
 from apportion_engine.model.state import State
 from apportion_engine.model.users import RUNNING
-from apportion_engine.offline.file_gates import FileGates
+from apportion_engine.offline.file_gates import FileGates, close_gates
 from apportion_engine.offline.loading import load, load_without_gates, require_few_replicas, require_few_resources
 from apportion_engine.offline.planning import plan, settle
 from apportion_engine.policy.admission import counted_by_cap, is_capped
@@ -126,6 +126,7 @@ __all__ = [
     "allocation_state",
     "as_added",
     "changes",
+    "close_gates",
     "counted_by_cap",
     "describe_backend",
     "divide_gpus",

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import starmap
 from typing import get_args
 
 from apportion.amounts import GPU, KNOWN_RESOURCES, MEMORY, from_plain, show
@@ -41,7 +42,13 @@ def jobs(views: Iterable[LiveJobView], *, in_full: bool = False) -> list[str]:
         details = (_seconds(job.time_limit_seconds), *_measures(job), shlex.join(job.command or ()))
         *use, command = details if in_full else [None] * len(details)
         return (
-            *(_with_indices(job), job.queue, *_whose(job), job.state, job.array and array_progress(job.array)),
+            *(
+                _with_indices(job.name, job.array),
+                job.queue,
+                *_whose(job),
+                job.state,
+                job.array and array_progress(job.array),
+            ),
             *(None if job.array else _replicas(job), _pairs(job.resources), *use),
             *(_nodes_of(job), _duration(now - job.submitted_at), job.evicted or None, job.exit_code),
             *(*_outlook(job, now), command),
@@ -51,12 +58,12 @@ def jobs(views: Iterable[LiveJobView], *, in_full: bool = False) -> list[str]:
     return table((*asked, *_MEASURES, "NODES", "AGE", "EVICTED", "EXIT", *_OUTLOOK, "COMMAND"), map(row, views))
 
 
-def _with_indices(job: LiveJobView) -> str:
+def _with_indices(name: str, array: ArrayView | None) -> str:
     """Such as `sweep [0-49%8]`. The space keeps the first word a name that commands take."""
-    if not job.array:
-        return job.name
-    indices = job.array.indices if len(job.array.indices) <= 24 else counted(job.array.size, "job")
-    return f"{job.name} [{indices}{f'%{job.array.parallel}' if job.array.parallel else ''}]"
+    if not array:
+        return name
+    indices = array.indices if len(array.indices) <= 24 else counted(array.size, "job")
+    return f"{name} [{indices}{f'%{array.parallel}' if array.parallel else ''}]"
 
 
 def array_progress(array: ArrayView) -> str:
@@ -105,7 +112,7 @@ def explain_hint(views: Iterable[JobView], files: Sequence[str] = ()) -> list[st
 def plan(outcome: PlanView) -> list[str]:
     lines: list[str] = []
     if outcome.jobs:
-        lines += [*_planned_jobs(outcome.jobs), ""]
+        lines += [*_planned_jobs(outcome), ""]
     if outcome.queues:
         lines += [*queues(outcome.queues), ""]
     if outcome.evictions:
@@ -121,18 +128,24 @@ def plan(outcome: PlanView) -> list[str]:
     ]
 
 
-def _planned_jobs(views: Iterable[JobView]) -> list[str]:
-    now = datetime.now(UTC)
-    return table(
-        ("JOB", "QUEUE", "USER", "STATE", "REPLICAS", "NODES", "EVICTED", "MOVED", *_OUTLOOK),
-        (
-            (
-                *(job.name, job.queue, _unless_owner(job.user), job.state, _replicas(job), _nodes_of(job)),
-                *(job.evicted or None, job.moved or None, *_outlook(job, now)),
-            )
-            for job in views
-        ),
-    )
+def _planned_jobs(outcome: PlanView) -> list[str]:
+    """An array is one row, with the state and the outlook of the job that says most about it."""
+    now, by_name = datetime.now(UTC), defaultdict[str, list[JobView]](list)
+    for job in outcome.jobs:
+        by_name[job.member_of or job.name].append(job)
+
+    def row(name: str, views: list[JobView]) -> Sequence[object]:
+        array, running = outcome.arrays.get(name), [it for it in views if it.running]
+        job = min(views, key=lambda it: (it.state != "pending", it.state != "running"))
+        nodes = _first_few(list(dict.fromkeys(replica.node for it in running for replica in it.running)))
+        return (
+            *(_with_indices(name, array), job.queue, _unless_owner(job.user), (running or [job])[0].state),
+            *(array and array_progress(array), None if array else _replicas(job), nodes),
+            *(sum(it.evicted for it in views) or None, sum(it.moved for it in views) or None, *_outlook(job, now)),
+        )
+
+    headings = "JOB", "QUEUE", "USER", "STATE", "PROGRESS", "REPLICAS", "NODES", "EVICTED", "MOVED", *_OUTLOOK
+    return table(headings, starmap(row, by_name.items()))
 
 
 def queues(views: Sequence[QueueView]) -> list[str]:

@@ -27,6 +27,12 @@ class JobHistory:
     refusal: str | None = None
     is_gated: bool = False
 
+    @property
+    def has_wait(self) -> bool:
+        """False if it was refused, or was never free to start. A wait of 0 for it would only lower the mean."""
+        is_kept_back = self.is_gated or (self.ending is not None and self.ending.outcome == "cancelled")
+        return not is_kept_back or self.started_ms is not None or self.waited_ms > 0
+
     def count_until(self, now_ms: int) -> None:
         if self.ended_ms is None:
             self.waited_ms += 0 if self.processes or self.is_gated else now_ms - self.counted_until_ms

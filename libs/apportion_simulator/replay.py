@@ -17,7 +17,8 @@ a test of whether it is still relevant, and the clock skips those that are not.
 
 import heapq
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import count, islice
@@ -27,7 +28,7 @@ from apportion.cluster import Cluster
 from apportion.cluster import Job as JobSpec
 from apportion.durations import milliseconds
 from apportion.errors import ApportionError, BadInputError
-from apportion.pipelines.arrays import expanded
+from apportion.pipelines.arrays import as_written, expanded
 from apportion.queues import terms, tree
 from apportion_engine import (
     LONG_AGO_MS,
@@ -74,16 +75,29 @@ def replays(cluster: Cluster, stop_delay: StopDelay = None, unix_ms: int = 0) ->
     by_queue = {queue: replay for replay in by_shard.values() for queue in replay.state.tree.by_name}
     parents = tree.a_child_of_each_parent(cluster.queues)
     queues = {queue.name: queue for queue in cluster.queues}
-    terms_of, id_of = terms.of_queues(queues), {job.name: job_id for job_id, job in enumerate(start.jobs)}
-    for job, most in terms.past_waiting(start.jobs, queues):
-        by_queue[job.queue].at(0, partial(by_queue[job.queue].refuse, id_of[job.name], most))
-    for job_id, job in enumerate(jobs[len(start.jobs) :], len(start.jobs)):
+    terms_of, ids_of = terms.of_queues(queues), defaultdict[str, list[int]](list)  # By job or array.
+    for job_id, job in enumerate(jobs):
+        ids_of[as_written(job).name].append(job_id)
+    written = [as_written(jobs[job_ids[0]]) for job_ids in ids_of.values()]
+    for job, most in terms.past_waiting((it for it in written if not it.arrival), queues):
+        for job_id in ids_of[job.name]:
+            replay = by_queue[jobs[job_id].queue]
+            replay.at(0, partial(replay.refuse, job_id, most))
+    for job in (it for it in written if it.arrival):
         tree.require_leaf(job.name, job.queue, by_queue, parents)
-        if job.running:
-            raise BadInputError(f"job {job.name!r}: is running before its arrival; remove 'running' or 'arrival'")
+        _require_new(job)
         most_waiting = None if terms.is_exempt(job) else terms_of[job.queue].waiting
-        by_queue[job.queue].at(milliseconds(job.arrival), partial(by_queue[job.queue].submit, job_id, most_waiting))
+        replay = by_queue[job.queue]
+        replay.at(milliseconds(job.arrival), partial(replay.submit, ids_of[job.name], most_waiting))
     return by_shard
+
+
+def _require_new(job: JobSpec) -> None:
+    members = job.array.members if job.array else []
+    if job.running or any(it.running for it in members):
+        raise BadInputError(f"job {job.name!r}: is running before its arrival; remove 'running' or 'arrival'")
+    if any(it.queue not in (None, job.queue) for it in members):
+        raise BadInputError(f"job {job.name!r}: a member is moved before it arrives; remove its 'queue', or 'arrival'")
 
 
 def moments_of_all(observers: Mapping["Replay", Observer], until_ms: int) -> Iterator["Replay"]:
@@ -149,13 +163,18 @@ class Replay(Applier):
             heapq.heappop(self._events)
         return min(self.next_due_ms, self._events[0].time_ms if self._events else NEVER)
 
-    def submit(self, job_id: int, most_waiting: terms.Term | None = None) -> None:
-        self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
-        self.gates.arrive(self, job := self.state.jobs[job_id])
-        if most_waiting and self.state.waiting_jobs(most_waiting.queue, job.record.user) > most_waiting.value:
-            self.refuse(job_id, most_waiting)
-        self._schedule_hold_check(job)
-        self.finish_if_done(job)
+    def submit(self, job_ids: Sequence[int], most_waiting: terms.Term | None = None) -> None:
+        """One job, or those of an array, which is accepted or refused whole."""
+        for job_id in job_ids:
+            self.apply(translate.job_added(self._specs[job_id], job_id, self.now_ms))
+            self.gates.arrive(self, self.state.jobs[job_id])
+        jobs = [self.state.jobs[job_id] for job_id in job_ids]
+        if most_waiting and self.state.waiting_jobs(most_waiting.queue, jobs[0].record.user) > most_waiting.value:
+            for job_id in job_ids:
+                self.refuse(job_id, most_waiting)
+        for job in jobs:
+            self._schedule_hold_check(job)
+            self.finish_if_done(job)
 
     def refuse(self, job_id: int, most_waiting: terms.Term) -> None:
         """The job has been added, so that the report has it. It leaves before the scheduler has seen it."""

@@ -10,12 +10,13 @@ from apportion.views import Eviction, JobOutcome
 class Figures(Output):
     """The figures of a subtree or of a shard. The waits are null without jobs, and the real ones without a trace.
 
-    A job that was refused at its arrival has no wait.
+    A job has no wait if it was refused at its arrival, or was never free to start.
     """
 
     jobs: int
     succeeded: int
     failed: int
+    cancelled: int
     waiting: int
     refused: int
     mean_wait_seconds: float | None
@@ -70,6 +71,7 @@ class JobResult(Output):
     started_at: float | None
     ended_at: float | None
     wait_seconds: float
+    has_wait: bool
     reason: str | None
     expected_start: float | None
     jobs_ahead: int | None

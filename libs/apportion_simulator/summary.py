@@ -93,6 +93,7 @@ def job_results(recorder: Recorder, end_ms: int, shards: Mapping[str, State], re
             started_at=None if history.started_ms is None else history.started_ms / 1000,
             ended_at=None if history.ended_ms is None else history.ended_ms / 1000,
             wait_seconds=history.waited_ms / 1000,
+            has_wait=history.has_wait,
             reason=history.refusal or ending.reason if ending else None if history.processes else reasons.of(job),
             expected_start=None if outlook is None or outlook.start_ms is None else outlook.start_ms / 1000,
             jobs_ahead=None if outlook is None else outlook.jobs_ahead,
@@ -106,14 +107,15 @@ def _figures(
 ) -> dict[str, Any]:
     outcomes = [history.ending.outcome for history in histories if history.ending]
     gpu_ms, moves = sum(history.gpu_ms for history in histories), sum(eviction.why.moved for eviction in evictions)
-    accepted = [history for history in histories if not history.refusal]
+    refused = sum(history.refusal is not None for history in histories)
     return {
         "jobs": len(histories),
         "succeeded": outcomes.count("succeeded"),
         "failed": outcomes.count("failed"),
+        "cancelled": outcomes.count("cancelled") - refused,
         "waiting": sum(not (history.ending or history.processes) for history in histories),
-        "refused": len(histories) - len(accepted),
-        **_waits("", sorted(history.waited_ms / 1000 for history in accepted)),
+        "refused": refused,
+        **_waits("", sorted(history.waited_ms / 1000 for history in histories if history.has_wait)),
         **_waits("real_", sorted(real.waits(histories))),
         "gpu_hours": round(gpu_ms / _GPU_HOUR, 6),
         "utilisation": round(gpu_ms / capacity_gpu_ms, 6) if capacity_gpu_ms else None,

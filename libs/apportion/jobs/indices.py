@@ -77,6 +77,11 @@ class Indices(Collection[int]):
         return set(self)
 
 
+def as_in_slurm(option: str) -> str:
+    """For `--array`, where a lone number is an index. In a file it could be meant as a count, and is refused."""
+    return f"{option}-{option}" if option.strip().isdecimal() else option
+
+
 def member_name(array: str, index: int) -> str:
     return f"{array}.{index}"
 
@@ -88,6 +93,8 @@ def split_name(name: str) -> tuple[str, int] | None:
 
 
 def _range(part: str) -> range:
+    if "%" in part:
+        raise ValueError(f"cannot read {part!r:.60}; write array: 0-49%8 without brackets, or give parallel by itself")
     if not (found := _PART.fullmatch(part)):
         raise ValueError(f"cannot read {part!r:.60}; {_FORMS}")
     first, last, step = int(found[1]), int(found[2] or found[1]), int(found[3] or 1)

@@ -1,13 +1,14 @@
 """The arrays of a cluster file as the jobs that they stand for, which is what `plan` and `simulate` schedule."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
 
 from apportion.cluster import Cluster, Job
 from apportion.errors import BadInputError, did_you_mean
-from apportion.jobs.indices import member_name, parse_indices
+from apportion.jobs.indices import Indices, member_name, parse_indices
 from apportion.pipelines import dependencies
-from apportion.views import JobOutcome
+from apportion.views import ArrayView, JobOutcome, JobState
 
 MAX_MEMBERS_IN_A_FILE = 2_000_000
 
@@ -50,6 +51,26 @@ def expanded(cluster: Cluster) -> Expanded:
         units = {job.name: job.name for job in cluster.jobs} | array_of
         dependencies.require_sound(waiting, units.get, lambda name: did_you_mean(name, list(units)[:10_000]))
     return Expanded.model_construct(**{**dict(cluster), "jobs": jobs, "arrays": arrays})
+
+
+def array_views(cluster: Expanded, members: Iterable[tuple[str, JobState]]) -> dict[str, ArrayView]:
+    """`members` has the array and the state of each member that had not ended."""
+    counts = Counter[tuple[str, str]](members) + Counter((job.name, outcome) for job, _, outcome in cluster.ended())
+    return {
+        job.name: ArrayView(
+            indices=job.array.indices,
+            parallel=job.array.parallel,
+            size=len(Indices(job.array.indices)),
+            **{state: counts[job.name, state] for state in ("pending", "running", *get_args(JobOutcome))},
+        )
+        for job in cluster.arrays
+        if job.array
+    }
+
+
+def as_written(job: Job) -> Job:
+    """The array of a member, or else the job itself."""
+    return job.of if isinstance(job, Member) else job
 
 
 def name_is_taken(name: str, array: str) -> str:

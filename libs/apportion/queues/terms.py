@@ -17,6 +17,7 @@ from apportion.callers import OWNER
 from apportion.cluster import Cluster, Job, Queue
 from apportion.durations import optional_milliseconds, write_duration
 from apportion.errors import BadInputError
+from apportion.jobs.indices import Indices
 from apportion.queues import tree, webhooks
 from apportion.words import counted
 
@@ -78,7 +79,8 @@ def given_priority(job: Job) -> int | None:
 
 def is_exempt(job: Job) -> bool:
     """In a file, a job that some cluster has accepted already."""
-    return bool(job.accepted or job.running or job.succeeded)
+    has_begun = job.array and (job.array.ended or any(it.running or it.succeeded for it in job.array.members))
+    return bool(job.accepted or job.running or job.succeeded or has_begun)
 
 
 def applied_to(cluster: Cluster) -> Cluster:
@@ -90,14 +92,21 @@ def applied_to(cluster: Cluster) -> Cluster:
 
 
 def past_waiting(jobs: Iterable[Job], queues: Mapping[str, Queue]) -> Iterator[tuple[Job, Term]]:
-    """The jobs that `perUser.waiting` would refuse, if these were submitted in turn and none of them started."""
+    """The jobs and whole arrays that `perUser.waiting` would refuse, if these came in turn and none started."""
     by_queue, waiting = of_queues(queues), Counter[tuple[str, str]]()
     for job in jobs if any(terms.waiting for terms in by_queue.values()) else ():
-        user, most = user_of(job), by_queue[job.queue].waiting
-        if most and not is_exempt(job) and waiting[most.queue, user] >= most.value:
+        user, most, more = user_of(job), by_queue.get(job.queue, NO_TERMS).waiting, _waiting_jobs(job)
+        if most and not is_exempt(job) and waiting[most.queue, user] + more > most.value:
             yield job, most
-        elif not job.running and job.succeeded < job.replicas:
-            waiting.update((name, user) for name in tree.lineage(queues, job.queue))
+        elif job.queue in queues:
+            waiting.update({(name, user): more for name in tree.lineage(queues, job.queue)})
+
+
+def _waiting_jobs(job: Job) -> int:
+    if not (array := job.array):
+        return int(not job.running and job.succeeded < job.replicas)
+    started = sum(bool(it.running or it.succeeded == job.replicas) for it in array.members)
+    return len(Indices(array.indices)) - len(Indices(array.ended) if array.ended else ()) - started
 
 
 def too_many_waiting(user: str, most: Term) -> str:

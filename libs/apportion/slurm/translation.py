@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from apportion.cluster import Job
 from apportion.errors import BadInputError
+from apportion.jobs.indices import as_in_slurm
 from apportion.jobs.output_paths import literal
 from apportion.messages import Script, ScriptJob
 from apportion.model import build, describe
@@ -134,7 +135,7 @@ def _adapter(field: str) -> TypeAdapter[object]:
 
 def _array(text: str) -> str:
     """Slurm also takes `[0-9]%2`, and `%0` for no limit."""
-    return re.sub(r"^\[(.*)\]", r"\1", text.strip()).removesuffix("%0")
+    return as_in_slurm(re.sub(r"^\[(.*)\]", r"\1", text.strip()).removesuffix("%0"))
 
 
 def _time_limit(text: str) -> str | None:

@@ -87,10 +87,8 @@ def explain_job(
     remedies, turns = [Remedy(own), Remedy(for_admins, needs_admin=True)], list[str]()
     outlook: Outlook | None = None
     gaps: list[str] = []
-    if name not in jobs and (member := _first_member(name, jobs, record)):
-        explained = explain_job(survey, member)
-        status = f"It is an array, and the next of its jobs is {member}. {explained.status}"
-        return explained.model_copy(update={"name": name, "status": status})
+    if name not in jobs and (members := _members(name, jobs, record)):
+        return _explain_array(survey, name, members)
     if name in jobs and jobs[name][1].remaining:
         state, job = jobs[name]
         is_overtaken = record is None and _is_overtaken(state, job, survey.now_ms)
@@ -115,11 +113,13 @@ def explain_job(
         )
     elif name in jobs:
         queue, status = jobs[name][1].queue.name, "It has succeeded."
+    elif ended := survey.ended.get(name):
+        queue, status = ended.queue, ended.status
     else:
         hint = did_you_mean(name, jobs) if survey.states else "; the input lists no jobs"
         raise NotFoundError(f"unknown job {name!r}{hint}")
     remedies = [it for it in remedies if it.text and (survey.is_for_an_admin or not it.needs_admin)]
-    user = record.user if record else None if survey.is_kai else jobs[name][1].record.user
+    whose = record or (jobs[name][1].record if name in jobs else survey.ended[name])
     start_ms, now = outlook.start_ms if outlook else None, survey.at or datetime.now(UTC)
     return JobExplanation(
         name=name,
@@ -130,18 +130,26 @@ def explain_job(
         stops=stops,
         remedies=[it.text for it in remedies],
         not_modelled=gaps,
-        user=user,
+        user=None if survey.is_kai else whose.user,
         needs_admin=[it.text for it in remedies if it.needs_admin],
     )
 
 
-def _first_member(name: str, jobs: Mapping[str, tuple[State, Job]], record: LiveJobView | None) -> str | None:
-    """Of an array that has not ended, the job that says most about it: the first that waits, without a gate if any."""
+def _members(name: str, jobs: Mapping[str, tuple[State, Job]], record: LiveJobView | None) -> list[Job]:
+    """Those of an array's jobs that have not ended."""
     if record and not record.array:
-        return None
-    members = (job for _, job in jobs.values() if (parts := split_name(job.name)) and parts[0] == name)
-    first = min(members, key=lambda job: (bool(job.active), bool(job.gate), job.id), default=None)
-    return first.name if first else None
+        return []
+    return [job for _, job in jobs.values() if job.remaining and (parts := split_name(job.name)) and parts[0] == name]
+
+
+def _explain_array(survey: Survey, name: str, members: list[Job]) -> JobExplanation:
+    """By the job that says most about it: the first that waits, without a gate if any."""
+    first = min(members, key=lambda job: (bool(job.active), bool(job.gate), job.id))
+    running = sum(bool(job.active) for job in members)
+    counts = f"{counted(running, 'job')} running and {len(members) - running:,} pending"
+    explained = explain_job(survey, first.name)
+    status = f"It is an array, with {counts}. The {'first' if first.active else 'next'} is {first.name}."
+    return explained.model_copy(update={"name": name, "status": f"{status} {explained.status}"})
 
 
 def _describe_outlook(survey: Survey, outlook: Outlook) -> Iterator[str]:

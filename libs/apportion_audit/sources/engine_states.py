@@ -6,10 +6,22 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
-from apportion.pipelines.arrays import expanded
+from apportion.pipelines.arrays import Expanded, array_views, as_written, expanded
+from apportion.queues.terms import user_of
+from apportion.words import counted
 from apportion_audit.demand import Demand
-from apportion_audit.survey import ClassInfo, JobUtilisation, QueueInfo, Survey, Utilisation
-from apportion_engine import GPU_COLUMN, LONG_AGO_MS, WEIGHT_ONE, Job, State, load, views
+from apportion_audit.survey import ClassInfo, EndedJob, JobUtilisation, QueueInfo, Survey, Utilisation
+from apportion_engine import (
+    GPU_COLUMN,
+    LONG_AGO_MS,
+    WEIGHT_ONE,
+    Ending,
+    Job,
+    State,
+    close_gates,
+    load_without_gates,
+    views,
+)
 
 JobReading = tuple[str, str, int, float]
 """A queue, a job, how many of the job's GPUs were measured, and their utilisation."""
@@ -18,14 +30,32 @@ JobReading = tuple[str, str, int, float]
 def survey_cluster(cluster: Cluster, source: str) -> Survey:
     """The cluster as written, with nothing scheduled first. Raises BadInputError if it is inconsistent."""
     cluster = expanded(cluster)
-    states = load(cluster, count(1), time.time_ns() // 1_000_000)
+    states = load_without_gates(cluster, count(1), time.time_ns() // 1_000_000)
+    cancelled = close_gates(cluster, states.values())
     survey = survey_states(states, source, now_ms=0)
+    survey.ended = dict(_ended(cluster, cancelled))
     stated = ((job, cluster.jobs[job.id].gpu_usage) for state in states.values() for job in state.jobs.values())
     survey.jobs = [
         _as_stated(job, utilisation) for job, utilisation in stated if utilisation is not None and job.active
     ]
     add_readings(survey, ((it.queue, it.job, it.gpus, it.mean) for it in survey.jobs))
     return survey
+
+
+def _ended(cluster: Expanded, cancelled: Iterable[tuple[Job, Ending]]) -> Iterator[tuple[str, EndedJob]]:
+    """Every array is listed. What it says of one holds only if none of its jobs is in a state."""
+    for array, name, outcome in cluster.ended():
+        yield name, EndedJob(array.queue, user_of(array), f"It has {outcome}.")
+    views = array_views(cluster, ())
+    for array in cluster.arrays:
+        failed, size = views[array.name].failed, views[array.name].size
+        status = (
+            f"It has failed, since {failed:,} of its {counted(size, 'job')} did." if failed else "It has succeeded."
+        )
+        yield array.name, EndedJob(array.queue, user_of(array), status)
+    for job, ending in cancelled:
+        ended = EndedJob(job.queue.name, job.record.user, f"It is cancelled: {ending.reason}.")
+        yield from ((name, ended) for name in (job.name, as_written(cluster.jobs[job.id]).name))
 
 
 def _as_stated(job: Job, utilisation: float) -> JobUtilisation:

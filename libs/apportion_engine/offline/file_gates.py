@@ -5,7 +5,7 @@ from itertools import count
 
 from apportion.jobs.indices import parse_indices
 from apportion.pipelines import dependencies
-from apportion.pipelines.arrays import Expanded, Member
+from apportion.pipelines.arrays import Expanded, Member, as_written
 from apportion.queues import terms
 from apportion.views import JobOutcome
 from apportion_engine.applier.applier import Applier
@@ -32,7 +32,7 @@ class FileGates(Gates):
         """Call it for each job, once that is in the state."""
         spec = self._specs[job.id]
         if job.remaining:
-            if unit := self._units.get(spec.of.name if isinstance(spec, Member) else spec.name):
+            if unit := self._units.get(as_written(spec).name):
                 self.join(unit, applier, (job.id,), may_start=bool(spec.running or spec.succeeded))
             if spec.paused:
                 self.pause(applier, job, terms.user_of(spec))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from itertools import count
 
 from apportion.cluster import Cluster
-from apportion.pipelines.arrays import expanded
+from apportion.pipelines.arrays import Member, array_views, expanded
 from apportion.views import Eviction, JobView, NodeView, PlanView, QueueView
 from apportion_engine.applier.applier import Applier
 from apportion_engine.applier.observer import Ending, Observer
@@ -39,7 +39,9 @@ def plan(
     evictions: list[Eviction] = []
     cluster = expanded(cluster)
     states = load_without_gates(cluster, ids, unix_ms)
-    jobs |= {job.name: _cancelled_view(job, ending) for job, ending in close_gates(cluster, states.values())}
+    array_of = {job.name: job.of.name for job in cluster.jobs if isinstance(job, Member)}
+    for job, ending in close_gates(cluster, states.values()):
+        jobs[job.name] = _cancelled_view(job, ending, array_of.get(job.name))
     for shard, state in states.items():
         before = {job: _placements(job) for job in state.jobs.values() if job.active}
         scheduler = Scheduler(state, Mode.INSTANT, scoring, clock)
@@ -47,7 +49,8 @@ def plan(
         if scheduler.scorer.problem:
             warn(f"shard {shard}: scored on the CPU: {scheduler.scorer.problem}")
         reasons = PendingReasons(state, 0, states)
-        jobs |= {job.name: _job_view(job, before.get(job), reasons) for job in state.jobs.values()}
+        for job in state.jobs.values():
+            jobs[job.name] = _job_view(job, before.get(job), reasons, array_of.get(job.name))
         queues |= {view.name: view for view in queue_views(shard, state)}
         nodes |= {node.name: node_view(shard, node) for node in state.nodes.values()}
         for each in state.reservations.begun:
@@ -58,6 +61,7 @@ def plan(
         queues=[queues[queue.name] for queue in cluster.queues],
         nodes=[nodes[node.name] for node in cluster.nodes],
         evictions=evictions,
+        arrays=array_views(cluster, ((array, jobs[name].state) for name, array in array_of.items())),
     )
 
 
@@ -137,7 +141,7 @@ def _placements(job: Job) -> _Placements:
     return Counter((each.node.name, each.gpus) for each in job.active.values())
 
 
-def _cancelled_view(job: Job, ending: Ending) -> JobView:
+def _cancelled_view(job: Job, ending: Ending, array: str | None) -> JobView:
     return JobView(
         name=job.name,
         queue=job.queue.name,
@@ -148,10 +152,11 @@ def _cancelled_view(job: Job, ending: Ending) -> JobView:
         moved=0,
         reason=ending.reason,
         user=job.record.user,
+        member_of=array,
     )
 
 
-def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> JobView:
+def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons, array: str | None) -> JobView:
     running = len(job.active)
     evicted = max(before.total() - running, 0) if before else 0
     state = job_state(JobProgress(running, running, outcome=None if job.remaining else "succeeded"))
@@ -168,4 +173,5 @@ def _job_view(job: Job, before: _Placements | None, reasons: PendingReasons) -> 
         expected_start=None if start_ms is None else start_ms / 1000,
         jobs_ahead=ahead,
         user=job.record.user,
+        member_of=array,
     )

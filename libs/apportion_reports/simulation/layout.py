@@ -45,9 +45,10 @@ COLUMNS = (
     Column("jobs", "Jobs", number, "Jobs that arrived.", False),
     Column("succeeded", "Done", number, "Jobs that succeeded.", False),
     Column("failed", "Failed", number, "Jobs that failed with no retry left.", False),
+    Column("cancelled", "Cancelled", number, "Jobs that could never start, given how another job ended.", False),
     Column("waiting", "Pending", number, "Jobs that are still pending at the end."),
     Column("refused", "Refused", number, "Jobs that arrived while their user had all that perUser.waiting allows."),
-    Column("mean_wait_seconds", "Mean wait", span, "The time in which none of a job ran, even after an eviction."),
+    Column("mean_wait_seconds", "Mean wait", span, "The time in which a job was free to start, and none of it ran."),
     Column("p95_wait_seconds", "P95 wait", span, "95% of the jobs waited this long or less."),
     Column("max_wait_seconds", "Max wait", span, "The longest that one job waited."),
     Column("gpu_hours", "GPU h", hours, "GPU hours used, including those lost to evictions.", False),
@@ -59,7 +60,7 @@ COLUMNS = (
     Column("moves", "Moved", number, "How often a job was restarted on another node to make room."),
     Column("lost_gpu_hours", "Lost h", hours, "GPU hours of the replay that evictions and moves threw away."),
 )
-_ONLY_IF_ANY = ("failed", "waiting", "refused", "moves")
+_ONLY_IF_ANY = ("failed", "cancelled", "waiting", "refused", "moves")
 
 
 class Group(NamedTuple):
@@ -149,8 +150,14 @@ def remarks(simulation: Simulation) -> Iterator[str]:
         yield f"The replay was cut off at {span(simulation.seconds)}{where}. Use --until to run it for longer."
     elif endless := max(sum(job.state == "running" for job in run.jobs) for run in runs):
         yield f"{counted(endless, 'job')} without a duration would run for ever. Use --until to choose when to end."
-    if any(shard.waiting for run in runs for shard in run.shards):
+    pending = [job for run in runs for job in run.jobs if job.state == "pending"]
+    if any(job.has_wait for job in pending):
         yield "Some jobs are still pending at the end. Their waits are counted up to that time."
+    if gated := next((job for job in pending if not job.has_wait), None):
+        why = (gated.reason or "").partition(". ")[0]
+        yield f"Some jobs were never free to start, and have no wait. The first is {gated.name}: {why}."
+    if doomed := next((job for run in runs for job in run.jobs if job.state == "cancelled"), None):
+        yield f"Some jobs were cancelled. The first is {doomed.name}, since {doomed.reason}."
     if refused := next((job for run in runs for job in run.jobs if job.state == "refused"), None):
         yield f"Some jobs were refused, and have no wait. The first is {refused.name}, since {refused.reason}."
     if runs[1:] and runs[0].jobs and all(_outcome(run) == _outcome(runs[0]) for run in runs):

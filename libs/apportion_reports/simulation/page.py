@@ -74,11 +74,12 @@ def _totals(run: Run, seconds: float) -> dict[str, str]:
     # A shard's utilisation also counts the GPUs in use on cordoned nodes, which are not among its `gpus`.
     capacity = sum(it.gpu_hours / it.utilisation if it.utilisation else it.gpus * seconds / 3600 for it in run.shards)
     ends = [job.ended_at or 0 for job in run.jobs if job.state == "succeeded"]
+    waits = [job.wait_seconds for job in run.jobs if job.has_wait]
     real = [job.real_wait_seconds for job in run.jobs if job.real_wait_seconds is not None]
     return {
         "Jobs done": f"{total('succeeded'):,.0f} of {len(run.jobs):,}",
         "Last job done at": layout.span(max(ends)) if ends else "-",
-        "Mean wait": layout.span(sum(job.wait_seconds for job in run.jobs) / max(len(run.jobs), 1)),
+        "Mean wait": layout.span(sum(waits) / max(len(waits), 1)),
         **({"Real mean wait": layout.span(sum(real) / len(real))} if real else {}),
         "Evictions and moves": f"{len(run.evictions):,}",
         "GPU hours lost": layout.hours(total("lost_gpu_hours")),

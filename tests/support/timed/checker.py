@@ -19,7 +19,7 @@ from tests.support.timed.log_rules.victims import HEALTHY_RUN_MS
 
 OVERDUE_AFTER_GRACE_MS = 60_000
 LONGEST_BACKOFF_MS = 600_000
-_NEEDS = "queue user resources replicas minReplicas preemptible require cpuMode timeLimit gracePeriod checkpointEvery".split()
+_NEEDS = "queue user resources replicas minReplicas preemptible require cpuMode timeLimit gracePeriod checkpointEvery"
 
 
 @dataclass
@@ -264,7 +264,7 @@ class ReplayChecker(Observer):
                 require(not is_idle or self.gates.is_gated(other), "priority", f"{name} passes {other}")
 
     def _needs(self, name):
-        return [self.specs[name].get(key) for key in _NEEDS]
+        return [self.specs[name].get(key) for key in _NEEDS.split()]
 
     def _check_launches(self):
         while self.launching:

@@ -13,6 +13,7 @@ from apportion.callers import OWNER, Caller
 from apportion.client import Client
 from apportion.cluster import Job
 from apportion.errors import ApportionError
+from apportion.jobs.indices import as_in_slurm
 from apportion.model import build
 from apportion.wire.connection import caller_of
 from apportion_cli import here
@@ -142,6 +143,7 @@ def run(
         raise click.UsageError("--replace needs --name")
     if fields["array"] is not None and (fields["stdin"] or fields["tty"] or not fields["array"].strip()):
         raise click.UsageError("--array needs indices, such as 0-49, and cannot be used with -i or -t")
+    fields["array"] = fields["array"] and as_in_slurm(fields["array"])
     if node_class is not None and fields["require"].setdefault("class", _choices(node_class)) != _choices(node_class):
         raise click.UsageError("--class and --require class=... differ; keep one")
     if fields["burst_cpu"]:
