@@ -9,7 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
@@ -50,7 +59,12 @@ HIDDEN = "<hidden by apportion snapshot>"
 """Stands for a value that may be a secret. `apply` puts the stored value back."""
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME)]
-NameOrPattern = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME_OR_PATTERN)]
+_NAME_FORMS = [{"title": "A name", "pattern": _NAME}, {"title": "A pattern", "pattern": _NAME_OR_PATTERN}]
+NameOrPattern = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, max_length=253, pattern=_NAME_OR_PATTERN),
+    WithJsonSchema({"type": "string", "maxLength": 253, "anyOf": _NAME_FORMS}),
+]
 LabelKey = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_LABEL_KEY)]
 ShortText = Annotated[str, StringConstraints(strip_whitespace=True, max_length=253, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=100_000, pattern=_NO_NUL)]

@@ -4,6 +4,7 @@
 
 A later release is compatible if it still prints every line. The facts are worded so that an addition only adds lines,
 unless old callers would have to know of it: all that an input requires is on one line, which a new requirement changes.
+What is optional may still be given, so it also has the lines that it would have if it were required.
 Descriptions and help are left out, since wording is not public.
 """
 
@@ -25,7 +26,7 @@ from pydantic import BaseModel
 from apportion.model import Input
 from apportion_cli.main import main
 
-MODULES = "client", "blocking", "cluster", "clusterfile", "messages", "views", "events", "errors"
+MODULES = "client", "blocking", "cluster", "clusterfile", "interactive", "messages", "views", "events", "errors"
 _PLAIN = str, int, float, bool
 _WORDING = "description", "title", "examples"
 
@@ -66,29 +67,43 @@ def _object_facts(path, value):
 def _class_facts(path, cls):
     bases = [it for it in cls.__mro__[1:] if it.__module__.removeprefix("apportion.") in MODULES]
     yield from (f"{path} is a {base.__name__}" for base in bases)
-    for name in set(dir(cls)) - {*dir(BaseModel), *dir(Exception)}:
+    for name in set(dir(cls)) - {*dir(BaseModel), *dir(Exception), *dir(dict) * typing.is_typeddict(cls)}:
         if not name.startswith("_"):
             yield from _object_facts(f"{path}.{name}", getattr(cls, name))
     if issubclass(cls, BaseModel):
         if issubclass(cls, Input):  # Programs build the inputs, and only read the other models.
-            yield f"{path} requires {sorted(name for name, it in cls.model_fields.items() if it.is_required())}"
+            required = [name for name, it in cls.model_fields.items() if it.is_required()]
+            yield from (f"{path} requires {it}" for it in _enough(required, sorted(cls.model_fields)))
         for name, field in cls.model_fields.items():
             default = "" if field.is_required() else f" = {field.get_default(call_default_factory=True)!r}"
-            yield f"{path} field {name} (JSON {field.serialization_alias or name}){default}"
+            for it in {default, ""} if issubclass(cls, Input) else {default}:
+                yield f"{path} field {name} (JSON {field.serialization_alias or name}){it}"
             yield from (f"{path} field {name} may be {it}" for it in _alternatives(field.annotation))
+    elif typing.is_typeddict(cls):
+        yield f"{path} requires {sorted(cls.__required_keys__)}"
+        for name, annotation in cls.__annotations__.items():
+            yield from (f"{path} key {name} may be {it}" for it in _alternatives(annotation))
     elif inspect.isfunction(cls.__init__):
         yield from _signature_facts(path, cls)
 
 
 def _signature_facts(path, function):
     signature = inspect.signature(function)
-    required = [it.name for it in signature.parameters.values() if it.default is it.empty]
-    yield f"{path} requires {required}{', and is async' * inspect.iscoroutinefunction(function)}"
+    named = [it for it in signature.parameters.values() if it.kind is not it.VAR_KEYWORD]
+    required = [it.name for it in named if it.default is it.empty]
+    for given in _enough(required, list(signature.parameters)):
+        yield f"{path} requires {given}{', and is async' * inspect.iscoroutinefunction(function)}"
     yield f"{path} returns {_type_name(signature.return_annotation)}"
     for position, it in enumerate(signature.parameters.values()):
         place = "by keyword" if it.kind is it.KEYWORD_ONLY else f"at {position} ({it.kind.description})"
         default = "" if it.default is it.empty else f" = {it.default!r}"
-        yield f"{path} takes {it.name}: {_type_name(it.annotation)}{default} {place}"
+        for kind in {_type_name(it.annotation), *_alternatives(it.annotation)}:
+            yield from {f"{path} takes {it.name}: {kind}{default} {place}", f"{path} takes {it.name}: {kind} {place}"}
+
+
+def _enough(required, names):
+    """What is required, alone and with each one of the others, in the order of `names`."""
+    return [[it for it in names if it in required or it == more] for more in (None, *names)]
 
 
 def _alternatives(annotation):
@@ -120,10 +135,9 @@ def _type_name(annotation):
 def command_facts(line, command):
     options = [it for it in command.params if isinstance(it, click.Option)]
     arguments = [it for it in command.params if isinstance(it, click.Argument)]
-    required = sorted(it.opts[0] for it in options if it.required)
-    for given in required, *(sorted([*required, it.opts[0]]) for it in options if not it.required):
-        # An option that is no longer required may still be given.
-        yield f"command {line} requires {given} and {sum(it.required for it in arguments)} arguments"
+    for given in _enough([it.opts[0] for it in options if it.required], sorted(it.opts[0] for it in options)):
+        for count in range(sum(it.required for it in arguments), len(arguments) + 1):
+            yield f"command {line} requires {given} and {count} arguments"
     named = [(name, it) for it in options for name in (*it.opts, *it.secondary_opts)]
     for name, it in [*named, *((f"argument {n}", it) for n, it in enumerate(arguments, 1))]:
         values = "no" if getattr(it, "is_flag", False) else "any number of" if it.nargs < 0 else it.nargs
@@ -171,7 +185,7 @@ def _schema_facts(path, schema, private_definitions=None, is_input=False):
     if "properties" in schema:
         required = sorted(schema.get("required", ()))
         if is_input or schema.get("additionalProperties") is False:
-            yield f"{path} requires {required}"
+            yield from (f"{path} requires {it}" for it in _enough(required, sorted(schema["properties"])))
         else:
             yield from (f"{path} always has {name}" for name in required)
     for key, value in schema.items():

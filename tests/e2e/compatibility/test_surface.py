@@ -1,5 +1,6 @@
 """Everything that was public in a recorded release is still there, and the comparison notices when it is not."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -7,6 +8,8 @@ import pytest
 
 from apportion import errors
 from apportion.client import Client
+from apportion.messages import Receipt
+from apportion.views import LiveJobView
 from apportion_cli.main import main
 from tests.e2e.compatibility import surface
 
@@ -28,6 +31,21 @@ def facts_in_this_process():
 async def renamed_argument(self, job: str): ...
 
 
+async def optional_argument(self, name: str = "") -> LiveJobView: ...
+
+
+async def wider_argument(self, name: str | int) -> LiveJobView: ...
+
+
+async def other_argument(self, name: int) -> LiveJobView: ...
+
+
+async def second_argument(self, name: str, timeout: int) -> LiveJobView: ...
+
+
+async def lost_default(self, nodes: Iterable[str], reason: str | None) -> Receipt: ...
+
+
 def add_option(patch, **settings):
     command = main.commands["cancel"]
     patch.setattr(command, "params", [*command.params, click.Option(["--why"], **settings)])
@@ -42,6 +60,12 @@ def add_option(patch, **settings):
         (lambda patch: patch.delitem(main.commands, "history"), True),
         (lambda patch: add_option(patch, required=True), True),
         (lambda patch: patch.setattr(main.commands["run"].params[0], "required", True), True),
+        (lambda patch: patch.setattr(main.commands["cancel"].params[0], "required", True), True),
+        (lambda patch: patch.setattr(Client, "wait", other_argument), True),
+        (lambda patch: patch.setattr(Client, "wait", second_argument), True),
+        (lambda patch: patch.setattr(Client, "drain", lost_default), True),
+        (lambda patch: patch.setattr(Client, "wait", optional_argument), False),
+        (lambda patch: patch.setattr(Client, "wait", wider_argument), False),
         (add_option, False),
         (lambda patch: patch.setattr(Client, "new_method", renamed_argument, raising=False), False),
     ],
