@@ -45,6 +45,7 @@ QUEUES = [
     {"name": "dissolved"},
     {"name": "patient", "shard": "timed", "order": "submitted", "shrinkForWaiting": True},
     {"name": "people", "maxPriority": 10, "defaultTimeLimit": "2d", "perUser": {"running": 1, "waiting": 5}},
+    {"name": "sweeps", "webhook": {"url": "http://127.0.0.1:9/hook", "events": ["held"], "secret": "s3cret"}},
     {"name": "classed", "gpuClasses": {"h100": {"quota": 0, "limit": 2}}, "maxTimeLimit": "7d"},
 ]
 RESERVATIONS = [
@@ -129,6 +130,17 @@ def play(up):
     submit(job("overtaker", "patient", {"gpu": 1}, timeLimit="1h"), until="running")
     wait_until(lambda: any(it["type"].endswith("held") for it in up.json("events", "--job", "holder")), 60)
     submit(job("lodger", "patient", {"gpu": 1}), until="running")
+
+    submit(job("swept", "sweeps", array="0-2", duration="1ms", exitCode=1), until="failed")
+    up.cli("rerun", "swept.1", "--priority", "60")
+    up.cli("wait", "swept", check=False)
+    submit(job("sweeping", "sweeps", {"cpu": 1}, array="1-9:2%2", afterAny=["swept"], restartAll=True), until="running")
+    up.cli("cancel", "sweeping.9")
+    up.cli("update", "sweeping.7", "--time-limit", "3h")
+    submit(job("next-step", "sweeps", after=["sweeping"], afterFailure=["swept.1"]), until="pending")
+    submit(job("never", "sweeps", after=["swept"]), until="cancelled")
+    scripted = {"command": ["job.sh"], "script": "#!/bin/sh\nsrun true\n", "output": "/logs/%j.out", "ports": ["web"]}
+    submit(job("put-aside", "machine", paused=True, **scripted), until="pending")
 
     half_done = ["sh", "-c", '[ "$APPORTION_REPLICA" = 1 ] || sleep 600']
     text = {"NOTE": "naïve 'quoted' \"twice\" \\ \n-- ; 🙂"}

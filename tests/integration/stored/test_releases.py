@@ -70,6 +70,22 @@ async def test_a_release_s_live_jobs_carry_on(folder, database_url):
         assert [it.job.name for it in rig.states["east"].nodes["slow"].allocations] == ["victim"]
 
 
+async def test_stored_arrays_dependencies_and_pauses_still_hold(database_url):
+    then = await load(FIXTURES / "ledger9-registry4")
+    async with Rig.open() as rig:
+        rig.now_ms = then["atMs"]
+        await rig.restart()
+
+        def free_to_start():
+            jobs = [it for state in rig.states.values() for it in state.jobs.values()]
+            return {it.name for it in jobs if not it.gate and it.name.startswith(("sweeping", "next-", "put-"))}
+
+        assert free_to_start() == {"sweeping.1", "sweeping.3"}
+        [first] = [it for it in then["history"] if it["job"] == "sweeping.1"]
+        await rig.batch(rig.report(first["id"], "exited", 0, rig.ledger.fleet.nodes[first["node"]].fact.agent))
+        assert free_to_start() == {"sweeping.3", "sweeping.5"}
+
+
 @RELEASES
 def test_a_fixture_names_no_folder_of_the_machine_that_made_it(folder):
     for file in folder.iterdir():
