@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 _PATTERN = re.compile(r"%([0-9]*)(.?)", re.DOTALL)
 _MAX_WIDTH = 10  # As in Slurm.
@@ -13,7 +13,8 @@ _KNOWN = (
 )
 
 
-class PathValues(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class PathValues:
     """What the patterns stand for in one attempt. Outside an array, `index` is 0 and `array_id` is the job's id."""
 
     job: str

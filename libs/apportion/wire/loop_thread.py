@@ -225,7 +225,7 @@ async def _stepping(items: AsyncIterable[T]) -> AsyncGenerator[Callable[[], Coro
                 await iterator.aclose()
 
     async def next_item() -> T:
-        asked.put_nowait(answer := asyncio.get_running_loop().create_future())
+        asked.put_nowait(answer := asyncio.Future[T]())
         await asyncio.wait([answer, stepper], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():
             stepper.result()

@@ -46,7 +46,7 @@ class Attempts:
         rereads = began_s >= self._reread_at_s or job.ended_at is not None
         after = self._settled if rereads else self._newest
         found = await self._client.history(job=self._job, current=True, after=after)
-        if job.array and is_first and not self._all_runs and any(it.run > 1 for it in (job, *found)):
+        if job.array and is_first and not self._all_runs and (job.run > 1 or any(it.run > 1 for it in found)):
             self._member_runs = self._member_runs or {it.name: it.run for it in await self._client.jobs(self._job)}
         self._newest = max([self._newest, *(it.id for it in found[-1:])])
         if rereads:

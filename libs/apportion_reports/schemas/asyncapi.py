@@ -126,8 +126,8 @@ def document() -> Schema:
         messages |= frames
         name = f"stream{address.rpartition('.')[2].title()}"
         channels[name] = _channel(address, frames) | {"description": _FRAMES}
-        allowed = [{"name": role} for role in ("owner", *roles.senders(subjects.ENTER))]
-        operations[name] = {"action": action, "channel": _ref(f"channels/{name}"), "tags": allowed}
+        tags = [{"name": role} for role in ("owner", *roles.senders(subjects.ENTER))]
+        operations[name] = {"action": action, "channel": _ref(f"channels/{name}"), "tags": tags}
     channels["replies"] = _channel(None, [names[it] for it in replies]) | {
         "description": "The request's reply subject."
     }

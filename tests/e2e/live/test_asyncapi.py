@@ -8,6 +8,7 @@ from jsonschema import Draft7Validator
 
 from apportion import subjects
 from apportion.callers import OWNER, Caller
+from apportion.client import Client
 from apportion.events import EventKind
 from apportion.wire import transport
 from apportion_ledger import service as ledger
@@ -131,7 +132,17 @@ async def test_real_requests_replies_and_events_fit(api, cluster):
             request = {"job": "api-host", "command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": True}
             frames = await talk(api, link, await ask(subjects.ENTER, request, caller))
             assert frames == {"DataFrame": "a", "StderrFrame": "b\n", "ExitFrame": {"exitCode": 3, "reason": None}}
+        for priority, caller in enumerate((OWNER, ADMIN)):
+            await ask(subjects.UPDATE, {"jobs": ["api-host"], "priority": priority, "timeLimit": "1h"}, caller)
+            for subject in (subjects.PAUSE, subjects.REQUEUE, subjects.RESUME):
+                await ask(subject, {"jobs": ["api-ho*"], "queues": ["q"]}, caller)
         await ask(subjects.CANCEL, {"jobs": ["api-host"]})
+        await ask(subjects.SUBMIT, {"jobs": [real | {"name": "api-sweep", "array": "0-1%1", "after": ["api-real"]}]})
+        await happened("succeeded", "api-sweep")
+        for caller in (OWNER, ADMIN):
+            assert (await ask(subjects.JOBS, {"names": ["api-s*"], "fold": True}, caller))["items"][0]["array"]
+            await ask(subjects.RERUN, {"jobs": ["api-sweep"], "all": True}, caller)
+            await Client(link).wait("api-sweep")
         for caller in (OWNER, ADMIN, VIEWER):
             assert (await ask(subjects.SNAPSHOT, {}, caller))["jobs"]
         for subject in (subjects.SUBMIT, subjects.APPLY, subjects.CANCEL, subjects.DELETE):
