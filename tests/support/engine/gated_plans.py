@@ -31,7 +31,8 @@ def a_plan_is_as_if_gated_jobs_were_absent(case):
     plain = [{key: it for key, it in job.items() if key not in _OF_PIPELINES} for job in jobs if not job["gate"]]
     whole, without = _planned(cluster), _planned(cluster | {"jobs": plain})
     names = {it["name"] for it in plain}
-    require([it for it in whole.jobs if it.name in names] == without.jobs, "demand", "another job's outcome changed")
+    others = [it.model_copy(update={"member_of": None}) for it in whole.jobs if it.name in names]
+    require(others == without.jobs, "demand", "another job's outcome changed")
     require(whole.evictions == without.evictions, "demand", "the evictions changed")
     shares = [[(it.requested, it.fair_share, it.gpu_classes) for it in each.queues] for each in (whole, without)]
     require(shares[0] == shares[1], "demand", "the shares changed")

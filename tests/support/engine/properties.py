@@ -17,6 +17,7 @@ from tests.support.checker.plan_checker import require
 from tests.support.checker.shard_model import RESOURCES, ShardModel
 from tests.support.engine.clusters import JOBS_THAT_NEVER_FIT, cluster_of
 from tests.support.engine.people import cluster_with_people
+from tests.support.engine.pipelines import cluster_with_pipelines
 from tests.support.engine.regimes import EXHAUSTIVE
 from tests.support.engine.runs import Run, state_of
 from tests.support.engine.time_fields import aged, aged_cluster_of, crowded_cluster
@@ -47,6 +48,10 @@ class Case:
         random = Random(f"people {seed}")
         cluster = cluster_with_people(random)
         return cls(cluster if seed % 3 else aged(cluster, random), regime, seed, tally)
+
+    @classmethod
+    def of_seed_with_pipelines(cls, seed, tally=None, regime=EXHAUSTIVE):
+        return cls(cluster_with_pipelines(seed), regime, seed, tally)
 
     @cached_property
     def planned(self):

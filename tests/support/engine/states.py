@@ -50,7 +50,7 @@ def contents(state):
             for user, it in q.users.items()
         },
         "last starts": {q.name: q.last_starts.copy() for q in state.tree.top_down},
-        "jobs": [_job(job) for job in state.jobs.values()],
+        "jobs": [_job(state.jobs[id]) for id in _ids(state.jobs.values())],
         "allocations": {
             a.id: (a.job.id, a.replica, a.node.name, a.gpus, a.footprint.resources, a.since_ms, a.is_nominated, a.stop)
             for a in state.allocations.values()

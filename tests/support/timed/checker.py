@@ -144,7 +144,7 @@ class ReplayChecker(Observer):
         require(
             is_restart or self.clock() >= self._backoff_ends(job.name), "poison job", f"{job.name} does not back off"
         )
-        self.gates.starts(job.name, "is placed", is_a_move=is_restart)
+        self.gates.starts(job.name, "is placed")
         attempt.since_ms = self.clock()
         self.attempts[allocation.id] = attempt
 

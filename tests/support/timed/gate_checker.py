@@ -22,12 +22,12 @@ class GateChecker:
     def is_gated(self, name):
         return bool(self.shown[name])
 
-    def starts(self, name, what, is_a_move=False):
-        """It gets an allocation or a hold. A pause leaves what runs alone, and that may be moved as ever."""
+    def starts(self, name, what):
+        """It gets an allocation, also by a move, or a hold."""
         model = self.model
         require(not model.waits(name) and not model.dooms(name), "dependency", f"{name} {what} too soon")
-        require(is_a_move or name not in model.paused_by, "pause", f"{name} {what}, though it is paused")
-        require(is_a_move or not self.shown[name], "explanation", f"{name} {what}, and is said to be gated")
+        require(name not in model.paused_by, "pause", f"{name} {what}, though it is paused")
+        require(not self.shown[name], "explanation", f"{name} {what}, and is said to be gated")
         if (array := model.specs[name].get("of")) in model.parallel:
             others = (self._with_allocations() - {name}).intersection(model.members[array])
             require(len(others) < model.parallel[array], "parallel", f"{name} {what} beside {sorted(others)}")
