@@ -119,6 +119,14 @@ class Caller(NamedTuple):
         if not self.may_change(user, lineage):
             raise ForbiddenError(f"not allowed: the job belongs to {user}, so {self.job_user} may not {action}")
 
+    def require_account(self, account: str | None, action: str) -> None:
+        """For an action that starts a process in a job. `account` is the person's that the job runs as, if any."""
+        if account and self.role == "submitter" and not self.account:
+            raise ForbiddenError(
+                f"not allowed: the job runs as the account {account}, "
+                f"so the shared credential {self.name} may not {action}"
+            )
+
     def require_nodes(self, nodes: Collection[str], simulated: bool) -> None:
         """An agent may act only for the real node of its own name, and a simulator for any simulated nodes."""
         own = simulated if self.role == "simulator" else not simulated and len(nodes) == 1 and self.name in nodes

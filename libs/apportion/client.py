@@ -7,7 +7,7 @@ async with Client.connect() as client:
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import date, timedelta
 from typing import Self, TypedDict, TypeVar, Unpack, cast
@@ -133,12 +133,21 @@ class Client:
         """With `replace`, a job may have the name of one that has ended, and is then the next run of that name."""
         return await self._ask(subjects.SUBMIT, build(Submit, key=_new_key(), jobs=_listed(jobs), replace=replace))
 
-    async def submit_script(self, script: Script, *, dry_run: bool = False) -> ScriptJob:
-        """Submit a batch script as `sbatch` would, and return its job. A name that is taken gets a suffix."""
+    async def submit_script(self, script: Script, *, dry_run: bool = False, replace: bool = False) -> ScriptJob:
+        """Submit a batch script as `sbatch` would, and return its job.
+
+        A name that is taken gets a suffix. With `replace` it does not, and the job takes the place of the ended one.
+        """
         if not isinstance(script, Script):
             raise BadInputError(f"expected a Script (got {type(script).__name__}); make one with Script(text=...)")
         read = await self._ask(subjects.SCRIPT_JOB, script)
-        return await submit_anew(read, lambda job: self.apply(Cluster(jobs=[job]), dry_run=dry_run), self.jobs)
+
+        def submit(job: Job) -> Awaitable[Receipt]:
+            return self._ask(subjects.APPLY, build(Apply, key=_new_key(), jobs=[job], dry_run=dry_run, replace=replace))
+
+        if replace:
+            return ScriptJob(job=read.job, warnings=[*read.warnings, *(await submit(read.job)).warnings])
+        return await submit_anew(read, submit, lambda name: self.jobs(name, fold=True))
 
     async def cancel(self, jobs: Iterable[str] = (), **filters: Unpack[Filters]) -> Receipt:
         """Here and in the next four, `jobs` may have patterns, and the filters choose among them or else among all."""
@@ -264,7 +273,8 @@ class Client:
 
     async def actions(self, *, by: str | None = None, name: str | None = None) -> list[Action]:
         """Who did what, oldest first."""
-        return await self._all_pages(subjects.ACTIONS, build(ActionsQuery, by=by, name=getattr(name, "name", name)))
+        query = build(ActionsQuery, by=by, name=getattr(name, "name", name), all_effects=True)
+        return await self._all_pages(subjects.ACTIONS, query)
 
     async def usage(
         self,

@@ -1,9 +1,9 @@
 """Job events, which are CloudEvents 1.0 in JSON."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from apportion.model import Output
+from apportion.model import OR_NEWER, Output
 from apportion.views import ReplicaView, Rule
 
 SOURCE = "/apportion/ledger"
@@ -38,7 +38,7 @@ class EventData(Output):
     replica: int | None = None
     placement: ReplicaView | None = None
     exit_code: int | None = None
-    rule: Rule | None = None
+    rule: Annotated[Rule, OR_NEWER] | None = None
     for_job: str | None = None
     lost_gpu_seconds: float | None = None
     user: str | None = None

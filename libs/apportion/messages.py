@@ -13,6 +13,7 @@ from apportion.jobs.patterns import require_few
 from apportion.jobs.ports import PortName
 from apportion.model import (
     NUMERIC,
+    OR_NEWER,
     FullPath,
     Input,
     Name,
@@ -254,12 +255,16 @@ class EventsQuery(PagedQuery):
 
 
 class ActionsQuery(Query):
-    """`name` is that of a shard, a queue, a node, a job or a reservation."""
+    """`name` is that of a shard, a queue, a node, a job or a reservation.
+
+    Without `allEffects`, the reply leaves out the actions whose effects the clients of earlier releases refuse.
+    """
 
     by: Name | None = None
     name: Name | None = None
     after: Id = 0
     limit: Annotated[int, Field(ge=1, le=1000), NUMERIC] = 1000
+    all_effects: bool = False
 
 
 _Date = Annotated[datetime, BeforeValidator(parse_date)]
@@ -351,8 +356,8 @@ class Action(Output):
 
     at: datetime
     by: str
-    kind: Kind
-    effect: Effect
+    kind: Annotated[Kind, OR_NEWER]
+    effect: Annotated[Effect, OR_NEWER]
     names: list[str]
 
 

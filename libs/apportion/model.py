@@ -16,7 +16,9 @@ from pydantic import (
     Field,
     StringConstraints,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
@@ -122,6 +124,14 @@ def any_case(literal: object) -> BeforeValidator:
     """Lets the choices of a Literal be written in any case."""
     choices = {fold(choice): choice for choice in get_args(literal)}
     return BeforeValidator(lambda value: choices.get(fold(value), value) if isinstance(value, str) else value)
+
+
+def _keep_unknown(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    return value if isinstance(value, str) else validate(value)
+
+
+OR_NEWER = WrapValidator(_keep_unknown)
+"""For a Literal in an `Output`, to which a later release may add choices."""
 
 
 def known_fields(given: Mapping[Any, object], names: Mapping[str, str]) -> dict[str, object]:

@@ -1,12 +1,12 @@
 """What `plan`, `get` and `history` report. Amounts are plain numbers: threads, devices, bytes, bits a second, units."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from apportion.cluster import CpuMode
-from apportion.model import Output
+from apportion.model import OR_NEWER, Output
 
 Numbers = dict[str, int | float]
 JobOutcome = Literal["succeeded", "failed", "cancelled"]
@@ -243,7 +243,7 @@ class AllocationView(ReplicaView):
     state: AllocationState
     outcome: AllocationOutcome | None
     exit_code: int | None
-    rule: Rule | None
+    rule: Annotated[Rule, OR_NEWER] | None
     for_job: str | None
     lost_gpu_seconds: float | None
     reason: str | None

@@ -124,6 +124,7 @@ class StatusNotes:
         if not reason or reason == self._last_reason or time.monotonic() <= self._quiet_until:
             return
         hint = [] if self._gave_hint else tables.explain_hint([job])
-        note(f"job {job.name} waits: {reason}", *hint)
+        verb = "is" if reason.startswith("waiting for job ") else "waits:"
+        note(f"job {job.name} {verb} {reason}", *hint)
         self._gave_hint |= bool(hint)
         self._last_reason, self._was_delayed, self._quiet_until = reason, True, time.monotonic() + _REASON_EVERY_S

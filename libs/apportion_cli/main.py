@@ -35,6 +35,16 @@ from apportion_ops.child_process import ChildFailedError
 from apportion_reports.terminal import note, warn
 from apportion_runtime import gc_control
 
+_OF_SLURM = {
+    "sbatch": "submit",
+    "srun": "run",
+    "salloc": "run -it",
+    "squeue": "get jobs --active",
+    "scancel": "cancel",
+    "sinfo": "get nodes",
+    "sacct": "history",
+}
+
 
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -43,6 +53,13 @@ class _Commands(click.Group):
         for option in () if ctx.resilient_parsing else overridden(self, args):
             warn(f"{option} is given more than once, but takes one value; only the last counts")
         return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing and (ours := _OF_SLURM.get(args[0])):
+            ctx.fail(f"No such command {args[0]!r}. What Slurm calls so is `apportion {ours}`.")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
         try:

@@ -181,11 +181,10 @@ class Measure(msgspec.Struct, array_like=True, gc=False):
 class Feature(StrEnum):
     """What an agent can do that those of earlier releases cannot. An agent announces all that its release has here.
 
-    The ledger's `api/agent_features.py` keeps a job from an agent that lacks what it needs.
+    The ledger's `api/agent_features.py` fails an attempt whose agent lacks what it needs.
     """
 
     ACCOUNTS = "accounts"
-    ARRAYS = "arrays"
     OUTPUT_FILES = "output-files"
     PORTS = "ports"
     INTERACTIVE = "interactive"

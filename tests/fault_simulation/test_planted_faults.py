@@ -130,7 +130,7 @@ def leaving_jobs_on_reserved_nodes(patch):
 @pytest.mark.parametrize(
     ("plant", "faults", "invariants"),
     [
-        (no_fencing, ["lose_lock"], {"duplicate run", "books", "capacity", "past usage"}),
+        (no_fencing, ["lose_lock"], {"duplicate run", "books", "capacity", "past usage", "gates"}),
         (acknowledging_before_the_commit, ["interrupt_a_write"], {"duplicate run"}),
         (a_lease_that_never_ends, ["lose_node_at_launch"], {"duplicate run"}),
         (renewing_the_lease_of_a_node_that_is_being_lost, ["lose_node_at_launch"], {"duplicate run"}),

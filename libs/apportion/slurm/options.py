@@ -24,7 +24,7 @@ _OF_SBATCH = """
     a/array= batch= export-file= get-user-env? ignore-pbs kill-on-invalid-dep= no-requeue parsable requeue W/wait
     wait-all-nodes= wrap=
 """
-_OF_APPORTION = "queue= grace-period= retries= ignore= dry-run"
+_OF_APPORTION = "queue= grace-period= retries= ignore= dry-run replace"
 _OF_SRUN = """
     accel-bind= bcast? cpu-bind= X/disable-status epilog= exact het-group= I/immediate? jobid= K/kill-on-bad-exit?
     l/label mpi= multi-prog overlap E/preserve-env prolog= pty? quit-on-interrupt r/relative= resv-ports? slurmd-debug=

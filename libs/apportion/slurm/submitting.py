@@ -21,4 +21,5 @@ async def submit_anew(
         if not await exists(job.name):
             raise
     renamed = job.model_copy(update={"name": f"{job.name}-{secrets.token_hex(4)}"})
-    return ScriptJob(job=renamed, warnings=[*read.warnings, *(await submit(renamed)).warnings])
+    taken = f"the name {job.name} is taken, so this job is {renamed.name}; --replace reuses that of an ended job"
+    return ScriptJob(job=renamed, warnings=[*read.warnings, taken, *(await submit(renamed)).warnings])

@@ -29,7 +29,9 @@ _HONOURED = """
     dependency constraint prefer chdir output error export hold priority grace-period retries
 """
 # The command reads these, or they ask for what happens anyway.
-_WITHOUT_EFFECT = "parsable wait quiet verbose dry-run test-only ignore ignore-pbs requeue comment wait-all-nodes"
+_WITHOUT_EFFECT = """
+    parsable wait quiet verbose dry-run test-only replace ignore ignore-pbs requeue comment wait-all-nodes
+"""
 _REFUSED = {
     "nodelist nodefile": "nodes cannot be chosen by name; give them a label, and use --constraint",
     "begin deadline": "a job cannot wait for a time of day; use --hold, and `apportion resume`",

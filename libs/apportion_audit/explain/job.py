@@ -50,7 +50,6 @@ _HOW_TO_AVOID = {
     "reservation": ("To stay off nodes that are about to be reserved, make it non-preemptible.", ""),
     "backfill": ("It had been lent held room. To avoid that, give it a timeLimit, or make it non-preemptible.", ""),
     "brokenGang": ("To keep it running when a replica is lost, lower its minReplicas.", ""),
-    "requeue": ("", ""),
     "drain": (
         "Nothing protects a job from a drain or a failed GPU. Have it save a checkpoint when it gets SIGTERM.",
         "",
@@ -81,7 +80,7 @@ def explain_job(
 ) -> JobExplanation:
     """Only a live cluster has `record` and `history`. This changes the survey's states, so do not use them again."""
     jobs = {job.name: (state, job) for state in survey.states.values() for job in state.jobs.values()}
-    stopped = [it for it in history if it.rule or it.outcome in ("lost", "failed")]
+    stopped = [it for it in history if it.rule or it.outcome in ("evicted", "lost", "failed")]
     stops = list(dict.fromkeys(map(_describe_stop, stopped)))[-_MAX_STOPS:]
     own, for_admins = _HOW_TO_AVOID[rule] if stopped and (rule := stopped[-1].rule) else ("", "")
     remedies, turns = [Remedy(own), Remedy(for_admins, needs_admin=True)], list[str]()
@@ -107,10 +106,9 @@ def explain_job(
             remedies = [*finder.remedies(is_certain=not gaps), *remedies]
         status = " ".join([status, *(_describe_outlook(survey, outlook) if outlook else ()), *turns])
     elif record:
-        queue, status = (
-            record.queue,
-            f"It is {record.state}{f': {record.reason}' if record.reason else ''}".rstrip(".") + ".",
-        )
+        is_or_has = "has" if record.state in ("succeeded", "failed") else "is"
+        queue = record.queue
+        status = f"It {is_or_has} {record.state}{f': {record.reason}' if record.reason else ''}".rstrip(".") + "."
     elif name in jobs:
         queue, status = jobs[name][1].queue.name, "It has succeeded."
     elif ended := survey.ended.get(name):
@@ -180,7 +178,10 @@ def _status(survey: Survey, state: State, job: Job) -> str:
     running = sum(not each.is_nominated for each in job.active.values())
     if running == job.remaining:
         will, can = list(_what_will_stop_it(survey, state, job)), _what_can_stop_it(state, job)
-        return " ".join(["It is running.", *will, f"Apart from that, {can[0].lower()}{can[1:]}" if will else can])
+        paused = [f"It is {job.gate}."] if job.gate else []
+        return " ".join(
+            ["It is running.", *paused, *will, f"Apart from that, {can[0].lower()}{can[1:]}" if will else can]
+        )
     if not running and job in state.stopping:
         return "It is stopping. Once it has exited, it is pending again."
     waits = (
@@ -223,7 +224,9 @@ def _what_can_stop_it(state: State, job: Job) -> str:
     shrinks = job.queue.shrinks_for_waiting and len(job.active) > job.min_remaining
     spare = " Its spare replicas also give way to the jobs that wait in its queue." * shrinks
     loss_ms = state.settings.max_move_loss_ms
-    moves = f" It may be moved to another node{', within maxMoveLoss' * bool(loss_ms)}." * (loss_ms != 0)
+    moves = f" It may be moved to another node{', within maxMoveLoss' * bool(loss_ms)}." * (
+        loss_ms != 0 and not job.gate
+    )
     return f"{is_within}, so only a higher priority can evict it.{spare}{moves}"
 
 

@@ -74,7 +74,7 @@ class RemedyFinder:
             for_admins += f" So that siblings share by weight, set `quota: 0` for {zeroed[0]}."
         what = "the job or its queue" if self._survey.is_for_an_admin else "the job"
         return [
-            Remedy(f"No single change to {what} would start it. {advice}"),
+            Remedy(advice if obstacle == "tooLarge" else f"No single change to {what} would start it. {advice}"),
             *[Remedy(for_admins, True)] * bool(for_admins),
         ]
 

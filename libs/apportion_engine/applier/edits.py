@@ -39,8 +39,8 @@ def move(source: Applier, job: Job, target: Applier, queue: str, record: JobReco
 
 
 def requeue(applier: Applier, job: Job, by: str) -> bool:
-    """Stop its replicas, without using up a retry. False if it has none."""
-    replicas = job.in_replica_order()
+    """Stop its replicas, without using up a retry. False if none has a process."""
+    replicas = [each for each in job.in_replica_order() if not each.is_nominated]
     applier.drain(replicas, f"{by} requeued its job", "requeue")
     return bool(replicas)
 

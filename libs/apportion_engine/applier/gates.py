@@ -88,10 +88,11 @@ class Gates:
         self.unit_of: dict[int, Unit] = {}  # By job. A job without an array leaves it once it is no longer blocked.
         self.paused_by: dict[int, str] = {}
         self._observer = observer or GateObserver()
-        self._waiting_for = defaultdict[int, list[tuple[Unit, Awaited]]](list)
+        self._waiting_for = defaultdict[int, dict[tuple[Unit, Awaited], None]](dict)
         self._idle = deque[tuple[Applier, Job, Ending | None]]()
         self._unsettled: dict[Unit, None] = {}
         self._stale: dict[int, Applier] = {}  # The jobs whose gates may be out of date.
+        self._reworded: dict[Unit, None] = {}  # Its blocked jobs stay so, for another reason.
 
     def watch(self, applier: Applier) -> None:
         applier.when_idle = partial(self._note_idle, applier)
@@ -105,7 +106,7 @@ class Gates:
                 self._judge(unit, awaited, outcome)
             else:
                 unit.awaited[awaited] = None
-                self._waiting_for[awaited.id].append((unit, awaited))
+                self._waiting_for[awaited.id][unit, awaited] = None
 
     def join(self, unit: Unit, applier: Applier, jobs: Collection[int], *, may_start: bool = False) -> None:
         """These jobs of the unit have just been added to the state. With `may_start`, they have had their turn."""
@@ -136,13 +137,26 @@ class Gates:
         unit = self.unit_of.get(job)
         return unit if unit and unit.size is not None else None
 
+    def doomed_by(self, unsuccessful: Collection[int]) -> set[int]:
+        """The jobs that will be cancelled once these have ended without success."""
+        doomed, in_turn, left = set[int](), list(unsuccessful), dict[Unit, int]()
+        for job in in_turn:
+            waiting = list(self._waiting_for.get(job, ()))
+            if array := self.array_of(job):
+                left[array] = left.get(array, len(array.jobs)) - 1
+                waiting += () if left[array] else self._waiting_for.get(array.id, ())
+            for unit in (unit for unit, awaited in waiting if not is_met(awaited.condition, "cancelled")):
+                in_turn += unit.blocked - doomed
+                doomed |= unit.blocked
+        return doomed
+
     def moved(self, job: int, applier: Applier) -> None:
         if unit := self.unit_of.get(job):
             unit.jobs[job] = applier
 
     def advance(self, now_ms: int) -> None:
         """A job that can never start is cancelled, which may doom others in turn."""
-        while self._idle or self._unsettled or self._stale:
+        while self._idle or self._unsettled or self._stale or self._reworded:
             while self._idle:
                 self._take_note(*self._idle.popleft())
             if self._unsettled:
@@ -170,10 +184,19 @@ class Gates:
             self._unsettled[unit] = None
             if unit.size is not None and ending.outcome != "succeeded":
                 unit.unsuccessful[job.name] = ending
+            if not unit.jobs:
+                self._stop_waiting(unit)
             if unit.size is not None and not unit.jobs:
                 del self.arrays[unit.name]
                 self._observer.array_ended(unit, job, whole := unit.ending())
                 self._resolve(unit.id, whole.outcome)
+
+    def _stop_waiting(self, unit: Unit) -> None:
+        for awaited in unit.awaited:
+            del self._waiting_for[awaited.id][unit, awaited]
+            if not self._waiting_for[awaited.id]:
+                del self._waiting_for[awaited.id]
+        unit.awaited.clear()
 
     def _resolve(self, ended: int, outcome: JobOutcome) -> None:
         for unit, awaited in self._waiting_for.pop(ended, ()):
@@ -181,7 +204,7 @@ class Gates:
             del unit.awaited[awaited]
             self._judge(unit, awaited, outcome)
             if was_named:
-                self._stale.update({job: unit.jobs[job] for job in unit.blocked})
+                self._reworded[unit] = None
             self._unsettled[unit] = None
 
     def _judge(self, unit: Unit, awaited: Awaited, outcome: JobOutcome) -> None:
@@ -228,6 +251,12 @@ class Gates:
             if differs := reason != applier.state.jobs[job].gate:
                 changed[applier, reason].append(job)
             self._observer.gate_set(job, is_blocked, paused_by, differs and not reason)
+        while self._reworded:  # The observer is not told, since it stores no reasons.
+            unit, _ = self._reworded.popitem()
+            reason = unit.why_blocked()
+            for job in unit.blocked:
+                if job not in stale and job not in self.paused_by:
+                    changed[unit.jobs[job], reason].append(job)
         for (applier, reason), jobs in changed.items():
             edits.set_gates(_at(applier, now_ms), sorted(jobs), reason)
 

@@ -29,8 +29,9 @@ def local_address(url: str) -> str:
     return _LOOPBACK
 
 
-def choose_port(taken: Collection[int], ports: range = _PORTS) -> int:
+def choose_port(taken: Collection[int], ports: range | None = None) -> int:
     """A port that nothing listens on and that no other job has been given. Raises OSError."""
+    ports = ports or _PORTS
     for port in random.sample(ports, len(ports)):
         if port not in taken:
             with suppress(OSError), socket.create_server(("", port)):

@@ -198,7 +198,6 @@ class SpecBuilder:
             "APPORTION_QUEUE": launch.queue,
             "APPORTION_REPLICA": str(launch.replica),
             "APPORTION_REPLICAS": str(launch.replicas),
-            **({"APPORTION_ARRAY_INDEX": str(launch.array.index)} if launch.array else {}),
             **{port_variable(name): str(port) for name, port in spec.ports.items()},
             "APPORTION_NODE": self._machine.node.name,
             "APPORTION_SCRATCH": scratch,

@@ -133,4 +133,6 @@ def _exec_failure(spec: Spec, error: OSError) -> tuple[int, str | None]:
     searched = "/" not in program and isinstance(error, PermissionError | FileNotFoundError)
     if searched and not any(os.path.isfile(f"{it}/{program}") for it in os.get_exec_path(spec.env)):
         return _NOT_FOUND, "it is not on the PATH"
+    if isinstance(error, FileNotFoundError) and "/" in program and os.path.isfile(program):
+        return _NOT_FOUND, "the interpreter in its #! line is missing, or the file has Windows line ends"
     return _NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN, error.strerror

@@ -20,7 +20,7 @@ from apportion_runtime.telemetry import metrics, traces
 from apportion_runtime.telemetry.metrics import Point
 
 _STATES = [it for it in get_args(NodeState) if it != "draining"]
-_EVICTING = [it for it in get_args(Rule) if it != "allocate"]
+_EVICTING = [it for it in get_args(Rule) if it not in ("allocate", "requeue")]
 _GROUPS_LOOKED_AT = 20  # For the longest wait in a leaf. Its oldest pending groups come first.
 _USERS_NAMED = 10  # In a shard: so many who hold most, and so many who have most waiting.
 _OTHER_USERS = "(others)"  # No user can have this name.

@@ -1,4 +1,4 @@
-"""Keeping a job from an agent that is too old for it.
+"""Failing an attempt whose agent is too old for it.
 
 An older agent skips the fields of a `Launch` that it does not know, and would silently run the job without them. So
 each agent lists its `Feature`s in every sync, and an attempt that needs another fails with the cause before it starts.
@@ -16,7 +16,6 @@ _CANNOT_RUN = 126  # As in a shell.
 # Whether a launch needs the feature, and the end of "the agent of node N is too old to ...".
 _NEEDS: dict[Feature, tuple[Callable[[Launch, ProcessSpec], object], str]] = {
     Feature.ACCOUNTS: (lambda _, process: process.account, "run a job as its user"),
-    Feature.ARRAYS: (lambda launch, _: launch.array, "tell a job its index in an array"),
     Feature.PORTS: (lambda _, process: process.ports, "give a job ports"),
     Feature.INTERACTIVE: (lambda _, process: process.stdin or process.tty, "run an interactive job"),
     Feature.SCRIPTS: (lambda _, process: process.script is not None, "run a script"),

@@ -29,7 +29,7 @@ _TIMEOUT_S = 10
 _OPENINGS_PER_NODE = 8
 _RECORD_A_PORT_EVERY_S = 3600  # A browser opens many connections, and each has a stream of its own.
 _LAUNCHED = """
-    SELECT a.id, a.node, a.replica, a.started_ms, a.stopping_ms, a.user_name, jobs.queue, jobs.account
+    SELECT a.id, a.node, a.replica, a.started_ms, a.stopping_ms, a.user_name, jobs.queue, account, submitted_by
     FROM jobs JOIN allocations a ON a.job_id = jobs.id
     WHERE jobs.name = $1 AND a.ended_ms IS NULL AND a.launched_ms IS NOT NULL AND a.replica = coalesce($2, a.replica)
     ORDER BY a.stopping_ms IS NOT NULL, a.replica LIMIT 1
@@ -124,8 +124,9 @@ class Doorkeeper:
 def _require_rights(caller: Caller, request: Enter, attempt: asyncpg.Record, lineage: list[str]) -> None:
     action = f"reach the ports of job {request.job!r}" if request.port else f"enter job {request.job!r}"
     caller.require_job(attempt["user_name"], lineage, action)
-    if attempt["account"] and caller.role == "submitter" and not caller.account:
+    caller.require_account(attempt["account"], action)
+    if attempt["submitted_by"] is None and caller.role != "admin" and not request.port:
         raise ForbiddenError(
-            f"not allowed: the job runs as the account {attempt['account']}, "
-            f"so the shared credential {caller.name} may not {action}"
+            f"not allowed: job {request.job!r} shares its Unix user with all that the cluster's owner has submitted, "
+            "so only an admin may enter it"
         )

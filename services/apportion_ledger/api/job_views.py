@@ -17,10 +17,9 @@ from apportion_engine import JobProgress, JobRecord, Outlook, allocation_state, 
 from apportion_ledger.api.arrays import summaries
 from apportion_ledger.reads.memory import Cost, Memory, MemoryReader
 from apportion_ledger.reads.tables import TableReader
-from apportion_ledger.storage.array_sql import WHOLE_SPEC
 
-_SELECT_JOBS = f"""
-    SELECT id, name, queue, record, coalesce({WHOLE_SPEC} -> 'resources', '{{}}') AS resources,
+_SELECT_JOBS = """
+    SELECT id, name, queue, record, coalesce(spec -> 'resources', '{}') AS resources,
            submitted_ms, submitted_by, array_name, array_size, paused_by,
            outcome, exit_code, reason, ended_ms, evicted, moved, succeeded, coalesce(live, '[]') AS allocations,
            cancelled_by, cpu_ms, peak_memory, gpu_utilisation, %s AS command
@@ -37,6 +36,9 @@ _SELECT_JOBS = f"""
         FROM allocations a, greatest(1, gpu_amount * (coalesce(a.ended_ms, $2) - started_ms)) gpu_time
         WHERE job = jobs.name AND job_id = jobs.id
     ) of_allocations
+"""
+_OF_ARRAYS = """
+    SELECT name, coalesce(spec -> 'resources', '{}'), coalesce(spec -> 'command', '[]') FROM jobs WHERE name = ANY($1)
 """
 # For a job that was pending when its page was read, and has started or ended before its reason was looked up. A small
 # page is read again instead.
@@ -108,7 +110,7 @@ _decode = msgspec.json.Decoder(ListedJob).decode
 
 def select_jobs(*, with_commands: bool) -> str:
     """Its argument $2 is the present time."""
-    return _SELECT_JOBS % (f"coalesce({WHOLE_SPEC} -> 'command', '[]')" if with_commands else "NULL")
+    return _SELECT_JOBS % ("coalesce(spec -> 'command', '[]')" if with_commands else "NULL")
 
 
 def decode_job(row: str) -> ListedJob:
@@ -132,6 +134,16 @@ async def summarise_arrays(tables: TableReader, jobs: Sequence[ListedJob]) -> No
         if summary := found.get(job.name):
             job.summary, job.paused_by = summary, summary.paused_by
             job.state = "running" if summary.view.running and job.ended_ms is None else job.state
+
+
+async def fill_in_members(tables: TableReader, jobs: Sequence[ListedJob]) -> None:
+    """A member has its array's request and command. That spec may be large, so it is read once for the page."""
+    if names := list({job.array_name for job in jobs if job.array_name}):
+        rows = await tables.fetch(_OF_ARRAYS, names)
+        of_array = {name: [msgspec.json.decode(it) for it in fields] for name, *fields in rows}
+        for job in jobs:
+            if fields := of_array.get(job.array_name):
+                job.resources, job.command = fields[0], None if job.command is None else fields[1]
 
 
 async def hide_commands(memory: MemoryReader, jobs: Collection[ListedJob], caller: Caller) -> None:
@@ -164,6 +176,7 @@ def view(job: ListedJob, pending_reasons: Mapping[int, Wait]) -> LiveJobView:
         start_ms, jobs_ahead = outlook.start_ms, outlook.jobs_ahead
     elif job.state in ("starting", "running"):  # It has a reason if it runs in lent room.
         reason = next((each.reason for each in job.allocations_in("starting", "running") if each.reason), reason)
+        reason = reason or (job.paused_by and f"paused by {job.paused_by}. Once it stops, it does not start again")
     elif job.state == "stopping":
         first = min(job.allocations_in("stopping"), key=lambda each: (each.stopping_ms, each.id))
         by = f" by {job.cancelled_by}" if job.cancelled_by else ""

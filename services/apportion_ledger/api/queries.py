@@ -31,6 +31,7 @@ _HISTORY = f"""
     SELECT *, (SELECT coalesce(submitted_by, '{OWNER.name}') FROM jobs WHERE jobs.id = job_id) AS submitted_by
     FROM allocations
 """
+_FIRST_EFFECTS = {"created", "updated", "cancelled", "deleted", "cordoned", "uncordoned", "drained"}
 _MAX_REREAD_ROWS = 100
 _JOB_IS_CURRENT = "EXISTS (SELECT FROM jobs WHERE name = job AND job_id >= coalesce(first_id, jobs.id))"
 # A slash follows the dot in ASCII.
@@ -70,6 +71,7 @@ class Queries:
             # A job that is looked up right after its submission often starts between the two reads.
             if len(rows) > _MAX_REREAD_ROWS or all(job.id in reasons for job in wanted if job.state == "pending"):
                 break
+        await job_views.fill_in_members(self._tables, wanted)
         await job_views.hide_commands(self._memory, wanted, caller)
         items = await self._slicer.map(lambda job: _json(job_views.view(job, reasons)), wanted)
         return _page(items, cut_after or (jobs[-1].id if len(jobs) == query.limit else None))
@@ -88,7 +90,8 @@ class Queries:
 
     async def actions(self, query: ActionsQuery) -> bytes:
         rows = await self._tables.fetch(_ACTIONS, query.after, query.limit, query.by, query.name)
-        items = await self._slicer.map(lambda row: _json(_action(row)), [row for row in rows if row["is_wanted"]])
+        wanted = [row for row in rows if row["is_wanted"] and (query.all_effects or row["effect"] in _FIRST_EFFECTS)]
+        items = await self._slicer.map(lambda row: _json(_action(row)), wanted)
         return _page(items, rows[-1]["id"] if len(rows) == query.limit else None)
 
     async def queues(self, _: Query) -> bytes:
@@ -167,7 +170,7 @@ def _allocation_view(row: _ListedAllocation) -> AllocationView:
         state=allocation_state(row),
         outcome=row.outcome,
         exit_code=row.exit_code,
-        rule=row.rule,
+        rule=row.public_rule,
         for_job=row.for_job,
         lost_gpu_seconds=row.lost_gpu_seconds,
         reason=row.reason,

@@ -103,11 +103,12 @@ def _write_job(
 
 
 def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQuery) -> _FromMemory:
-    """A node that takes no new jobs counts as cordoned. A job that is closed is left out."""
+    """A node that takes no new jobs counts as cordoned. A job that is closed is left out, with those that it dooms."""
     catalog, nodes, pages, kinds, progress = memory.ledger.catalog, [], [], list[_Kind](), {}
-    closed = {job.id for applier in catalog.appliers.values() for job in applier.endings}
+    closed = {job.id: it.outcome for applier in catalog.appliers.values() for job, it in applier.endings.items()}
+    left_out = {*closed, *memory.ledger.gates.doomed_by([job for job, it in closed.items() if it != "succeeded"])}
     now_ms = max(now_ms, memory.ledger.builder.now_ms)
-    ties = ties_in_a_file(memory.ledger.gates, closed, partial(_progress, now_ms=now_ms))
+    ties = ties_in_a_file(memory.ledger.gates, left_out, partial(_progress, now_ms=now_ms))
     for array in ties.arrays:
         pages.append(np.array([[array.id, len(kinds)]], np.int64))
         kinds.append(_kind(catalog, array.state, array.queue, array.record, caller, query))
@@ -118,7 +119,7 @@ def _from_memory(memory: Memory, now_ms: int, caller: Caller, query: SnapshotQue
             assert spec
             nodes.append(spec.model_copy(update={"cordoned": node.spec.state != "ready"}))
         batch = JobBatch.unpack(state.jobs.as_batch())
-        is_open = ~np.isin(batch.rows[JobBatch.ID], [*closed, *ties.members])
+        is_open = ~np.isin(batch.rows[JobBatch.ID], [*left_out, *ties.members])
         cells = batch.rows[JobBatch.QUEUE] * len(batch.templates) + batch.rows[JobBatch.TEMPLATE]
         cells, kind_of = np.unique(cells[is_open], return_inverse=True)
         pages.append(np.column_stack([batch.rows[JobBatch.ID][is_open], kind_of + len(kinds)]))

@@ -58,7 +58,7 @@ class LiveAllocations:
 
     def emit(self, kind: EventKind, row: AllocationRow, message: str, since_ms: int | None = None) -> None:
         placement = Placement(row.node, row.gpus, "dedicated" if row.pool_cpu is None else "shared")
-        why = row.rule, row.for_job, row.lost_gpu_seconds
+        why = row.public_rule, row.for_job, row.lost_gpu_seconds
         data = EventData(row.job, row.queue, message, row.user_name, row.replica, placement, row.exit_code, *why)
         self._builder.emit_traced(TracedEvent(kind, data, row.job_id, since_ms, row.for_job_id))
 

@@ -119,6 +119,11 @@ class AllocationRow(Row):
     gpu_utilisation: float | None = None
     run: int | None = None  # None is the first.
 
+    @property
+    def public_rule(self) -> Rule | None:
+        """A user's requeue is no rule of the scheduler, and the clients of earlier releases would refuse it as one."""
+        return None if self.rule == "requeue" else self.rule
+
 
 class ProgressRow(Row):
     """The columns of an allocation that change while it simply runs."""

@@ -78,6 +78,14 @@ async def test_a_shared_credential_enters_its_queue_s_own_jobs(issue):
         await team.cancel("ours")
 
 
+async def test_only_an_admin_enters_a_job_that_shares_its_user_with_the_owner_s_others(issue):
+    async with Client.connect(issue("submitter", "speech", "speech")) as team:
+        with pytest.raises(ForbiddenError, match="only an admin may enter it"):
+            await team.exec("theirs", ["true"])
+    async with Client.connect(issue("admin")) as admin:
+        assert (await admin.exec("theirs", ["id", "-un"])).stdout == b"nobody\n"
+
+
 async def test_nats_keeps_a_stream_from_everyone_else(guarded, ann, issue, people):
     other_agent = issue("agent").replace("agent~", roles.stream_user("agent~"))
     own_agent, registry = (guarded.child(it).environ()["APPORTION_NATS_URL"] for it in ("agent", "registry"))

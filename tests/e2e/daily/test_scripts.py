@@ -273,3 +273,24 @@ def test_run_points_to_submit(submit, call):
     Path("x.sh").write_text("#!/bin/sh\n#SBATCH --gpus=2\ntrue\n")
     for command, is_warned in ((["bash", "-e", "x.sh"], True), (["./x.sh"], True), (["cat", "x.sh"], False)):
         assert ("`apportion submit" in call("run", "--here", "-d", "--", *command).err) == is_warned
+
+
+def test_an_edited_script_replaces_the_job_of_its_name(submit, call):
+    options = "-J", "edited", "-o", "out", "--wait"
+    submit("echo old; exit 1", *options, status=1)
+    assert "submit --replace" in call("rerun", "edited").err
+    call("wait", "edited", status=1)
+    assert submit("echo new", *options, "--replace", "--parsable").out == "edited\n"
+    assert [it for it in Path("out").read_text().split() if it in ("old", "new")] == ["old", "old", "new"]
+    assert "the name edited is taken, so this job is edited-" in submit("true", *options).err
+
+
+@pytest.mark.parametrize("asks", ["--gres=gpu:3", "--mem=500G", "-N3 --gres=gpu:2"])
+def test_a_request_that_no_node_can_meet_is_warned_of(submit, call, asks):
+    done = submit("true", "--parsable", *asks.split())
+    call("cancel", done.out.strip())
+    assert "cannot start on the nodes that there are" in done.err
+
+
+def test_the_commands_of_slurm_point_to_ours(call):
+    assert "`apportion get jobs --active`" in call("squeue", status=2).err

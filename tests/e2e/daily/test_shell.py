@@ -10,8 +10,8 @@ import pytest
 from apportion import blocking
 from apportion.cluster import Job
 from apportion.errors import BadInputError, NotFoundError
+from tests.e2e.daily.terminal import Terminal
 from tests.support.agent_rig import alive
-from tests.support.terminal import Terminal
 from tests.support.waiting import eventually, wait_until
 
 BASH = "bash", "--norc"

@@ -82,6 +82,13 @@ async def test_it_starts_in_a_scratch_folder_that_goes_with_it(node, tmp_path):
     assert (Path(scratch).exists(), (tmp_path / "precious").exists()) == (False, True)
 
 
+async def test_a_script_with_windows_line_ends_is_not_said_to_be_missing(node, tmp_path):
+    (script := tmp_path / "job.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    script.chmod(0o755)
+    report = await node.run(str(script))
+    assert (report.exit_code, report.message.endswith("Windows line ends")) == (127, True)
+
+
 async def test_a_missing_workdir_fails_the_job(node):
     report = await node.run("true", workdir="/no/such")
     assert (report.exit_code, report.message) == (126, "cannot work in '/no/such': No such file or directory")

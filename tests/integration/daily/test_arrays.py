@@ -148,3 +148,18 @@ async def test_it_moves_with_its_queue_when_that_gets_children(lab):
     await lab.submit(SWEEP)
     await lab.do(lab.rig.apply(queues=[{"name": "q1", "parent": "q"}], moveJobsTo=["q1"]))
     assert {it.queue for it in (await lab.job("s"), *await lab.jobs("s"))} == {"q1"}
+
+
+async def test_a_snapshot_applies_as_unchanged_when_most_members_have_changed(lab):
+    await lab.submit({"name": "s", "array": "0-2", "paused": True})
+    await lab.change("update", "s.0", "s.1", priority=70, queue="r")
+    [taken] = Cluster.model_validate_json(await lab.rig.snapshot()).jobs
+    assert effects(await lab.do(lab.rig.apply(jobs=[taken]))) == {"s": "unchanged"}
+    with pytest.raises(BadInputError, match="already exists"):
+        await lab.do(lab.rig.apply(jobs=[taken.model_copy(update={"priority": 71})]))
+
+
+async def test_members_are_listed_with_their_array_s_request_and_command(lab):
+    await lab.submit({"name": "s", "array": "0-1", "command": ["train"]})
+    assert [(it.resources, it.command) for it in await lab.jobs("s")] == [({"gpu": 1}, ["train"])] * 2
+    assert [(it.resources, it.command) for it in await lab.jobs()] == [({"gpu": 1}, None)] * 2

@@ -2,7 +2,9 @@
 
 import pytest
 
+from apportion.callers import Caller
 from apportion.errors import BadInputError, ForbiddenError
+from apportion.messages import Action, ActionsQuery
 from tests.integration.daily.lab import ANN, BOB, LEAD, effects
 
 WHOLE = {"resources": {"gpu": 4}}
@@ -87,7 +89,7 @@ async def test_a_pause_keeps_a_job_waiting_and_a_requeue_uses_no_retry(lab):
     await lab.end("a", exit_code=143)
     job, [attempt] = await lab.job("a"), await lab.history("a")
     assert (job.state, job.paused_by, lab.requested()) == ("pending", "ann", 0)
-    assert (attempt.rule, attempt.reason.split(". ")[0]) == ("requeue", "Stopped because lea requeued its job")
+    assert (attempt.rule, attempt.reason.split(". ")[0]) == (None, "Stopped because lea requeued its job")
     await lab.change("resume", "a", caller=ANN)
     assert lab.running == ["a"]
 
@@ -128,7 +130,9 @@ async def test_a_rerun_keeps_its_user_its_settings_and_its_history(lab):
     assert (job.run, job.user, job.priority, job.time_limit_seconds, job.exit_code) == (2, "ann", 7, 7200, None)
     assert await lab.rig.connection.fetchval("SELECT account FROM jobs") == "ann"
     await lab.end("a")
-    assert effects(await lab.submit({"name": "a", "command": ["other"]}, replace=True)) == {"a": "replaced"}
+    with pytest.raises(BadInputError, match="belongs to ann, so a job of lea does not replace it"):
+        await lab.submit({"name": "a"}, replace=True, caller=LEAD)
+    assert effects(await lab.submit({"name": "a", "command": ["other"]}, replace=True, caller=ANN)) == {"a": "replaced"}
     assert [(it.run, it.outcome) for it in await lab.history("a", current=True)] == [
         (1, "failed"),
         (2, "succeeded"),
@@ -188,3 +192,67 @@ async def test_a_gang_that_asks_for_it_restarts_also_what_had_succeeded(lab, res
     assert [it.replica for it in await lab.history("g") if it.state != "ended"] == again
     await lab.end("g")
     assert (await lab.job("g")).state == "succeeded"
+
+
+@pytest.mark.parametrize("queue", ["r", "far"])
+async def test_a_member_that_is_named_beside_its_array_is_changed_once(lab, queue):
+    await lab.submit({"name": "s", "array": "0-2", "paused": True})
+    assert effects(await lab.change("update", "s.0", "s", "s.1", "s*", queue=queue)) == {"s": "updated"}
+    assert {it.queue for it in await lab.jobs("s")} == {queue}
+
+
+async def test_an_array_stays_its_user_s_when_the_queue_of_its_row_is_deleted(lab):
+    await lab.submit({"name": "s", "array": "0-5"}, caller=ANN)
+    await lab.change("update", "s", queue="r", caller=ANN)
+    await lab.change("cancel", "s.4", "s.5")
+    await lab.do(lab.rig.delete(queues=["r"]))
+    with pytest.raises(ForbiddenError, match="belongs to ann"):
+        await lab.change("cancel", "s", caller=BOB)
+    assert effects(await lab.change("cancel", "s", caller=ANN)) == {"s": "cancelled"}
+
+
+async def test_a_user_does_not_undo_the_pause_of_a_lead(lab):
+    await lab.submit({"name": "a"}, {"name": "b", "user": "ann", "paused": True}, caller=ANN)
+    await lab.submit({"name": "c", "user": "ann", "paused": True})
+    await lab.change("pause", "a", caller=LEAD)
+    assert (await lab.job("a")).reason == "paused by lea. Once it stops, it does not start again"
+    with pytest.raises(ForbiddenError, match="lea has paused job 'a'"):
+        await lab.change("resume", "b", "a", caller=ANN)
+    assert effects(await lab.change("resume", "b", "c", caller=ANN)) == {"b": "resumed", "c": "resumed"}
+    assert effects(await lab.change("resume", "a", caller=LEAD)) == {"a": "resumed"}
+
+
+async def test_a_requeue_leaves_a_job_that_waits_for_its_victims(lab):
+    await lab.submit({"name": "low", "priority": 1} | WHOLE)
+    await lab.submit({"name": "high"} | WHOLE)
+    await lab.rig.batch(lab.rig.plan(evicting=True))
+    assert effects(await lab.change("requeue", "high")) == {"high": "unchanged"}
+    assert [it.name for it in lab.rig.states["default"].nominated] == ["high"]
+
+
+@pytest.mark.parametrize(("fields", "name"), [({}, "a"), ({"array": "0-0"}, "a"), ({"array": "0-0"}, "a.0")])
+async def test_a_shared_credential_starts_nothing_under_a_person_s_account(lab, fields, name):
+    await lab.submit({"name": "a"} | fields, caller=ANN)
+    await lab.end("a", "a.0", exit_code=1)
+    with pytest.raises(ForbiddenError, match="so the shared credential team may not rerun"):
+        await lab.rerun(name, caller=Caller("submitter", "team", ("lab",)))
+
+
+async def test_a_rerun_warns_of_its_stored_script_and_refuses_a_shell(lab):
+    script = {"command": ["job.sh"], "script": "#!/bin/sh\n"}
+    await lab.submit({"name": "a"} | script, {"name": "shell", "command": ["bash"], "stdin": True, "tty": True})
+    await lab.end("a", "shell", exit_code=1)
+    with pytest.raises(BadInputError, match="'shell' is interactive"):
+        await lab.rerun("a", "shell")
+    [warning] = (await lab.rerun("a")).warnings
+    assert "submit --replace" in warning
+
+
+async def test_a_client_of_an_earlier_release_is_sent_only_effects_that_it_knows(lab):
+    await lab.submit({"name": "a"})
+    for verb in ("pause", "resume", "requeue", "cancel"):
+        await lab.change(verb, "a")
+    some, every = [await lab.rig.query("actions", Action, ActionsQuery(name="a", all_effects=it)) for it in (0, 1)]
+    assert [it.effect for it in some] == ["created", "cancelled"]
+    assert [it.effect for it in every] == ["created", "paused", "resumed", "requeued", "cancelled"]
+    assert Action.model_validate(some[0].model_dump() | {"effect": "teleported"}).effect == "teleported"

@@ -1,5 +1,7 @@
 """Jobs that wait for others, in the ledger. Each step of `lab` also restarts it."""
 
+import json
+
 import pytest
 
 from apportion.errors import BadInputError
@@ -94,3 +96,26 @@ async def test_what_is_refused_submits_nothing(lab, jobs, cause):
     with pytest.raises(BadInputError, match=cause):
         await lab.submit({"name": "fine"}, *jobs)
     assert await lab.names() == []
+
+
+async def test_a_snapshot_leaves_out_what_a_stopping_job_dooms(lab):
+    chain = {"name": "train", "array": "0-1", "after": "prepare"}, {"name": "test", "after": "train"}
+    await lab.submit({"name": "prepare"}, *chain, {"name": "tidy", "afterAny": "test"})
+    await lab.change("cancel", "prepare")
+    assert [it["name"] for it in json.loads(await lab.rig.snapshot())["jobs"]] == ["tidy"]
+
+
+async def test_a_waiting_array_s_rows_are_written_only_when_it_may_start(lab):
+    async def versions():
+        return await lab.rig.connection.fetch("SELECT xmin::text FROM jobs WHERE array_name = 's' ORDER BY id")
+
+    await lab.submit({"name": "a"}, {"name": "b"}, {"name": "s", "array": "0-2", "after": "a,b"})
+    before = await versions()
+    await lab.end("a")
+    assert ({it.reason for it in await lab.jobs("s")}, await versions()) == ({"waiting for job b to succeed"}, before)
+
+
+async def test_nothing_is_kept_of_a_job_that_was_deleted_while_it_waited(lab):
+    await lab.submit({"name": "a"}, {"name": "b", "after": "a"}, {"name": "s", "array": "0-2", "after": "a"})
+    await lab.rig.batch(lab.rig.delete(["b", "s"]))
+    assert not lab.rig.ledger.gates._waiting_for

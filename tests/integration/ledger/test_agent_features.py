@@ -49,3 +49,8 @@ async def test_a_new_time_limit_is_sent_and_an_older_agent_is_warned_of(rig, pla
     [answer] = await rig.batch(rig.change("update", "j", timeLimit="2h"))
     assert ["agent of its node is too old" in it for it in answer.warnings] == [True] * is_old
     assert [it.time_limit_ms for it in (before, *await assigned(rig))] == [3_600_000, 7_200_000]
+
+
+async def test_an_older_agent_runs_the_members_of_an_array(rig, place):
+    await place(array="3-4", env={"APPORTION_ARRAY_INDEX": "of the submitter's own job"})
+    assert [it.launch.terms.env["APPORTION_ARRAY_INDEX"] for it in await assigned(rig, ())] == ["3", "4"]

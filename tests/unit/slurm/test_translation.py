@@ -228,7 +228,8 @@ def test_ignore_lets_a_script_through_and_says_so():
 @pytest.mark.parametrize("name", sorted(SBATCH.kinds))
 def test_no_option_is_dropped_in_silence(name):
     """It changes the job, or is named, or is one that asks for nothing."""
-    asks_nothing = "parsable wait quiet verbose dry-run test-only ignore ignore-pbs requeue comment wait-all-nodes"
+    for_the_command = "parsable wait quiet verbose dry-run test-only replace ignore"
+    asks_nothing = f"{for_the_command} ignore-pbs requeue comment wait-all-nodes"
     line = f"--{name}" + ("=2G" if name == "tmp" else "=2" if SBATCH.kinds[name] == "=" else "")
     try:
         found = read(line, env={"A": "1"})

@@ -12,7 +12,7 @@ from apportion_cli.commands.jobs.finding import own_user, resolved
 from apportion_cli.commands.options import KIND, ask, output_option, report
 from apportion_cli.repeated_options import filter_option
 from apportion_reports import tables
-from apportion_reports.terminal import warn
+from apportion_reports.terminal import note, warn
 
 _PRIORITY = click.option("--priority", type=int, metavar="N", help="Inside the queue, higher goes first.")
 _TIME_LIMIT = click.option("--time-limit", metavar="TIME", help="How long an attempt may run, such as 2h or 2:00:00.")
@@ -37,7 +37,9 @@ def _selecting(send: Callable[..., Awaitable[Receipt]]) -> Callable[[Callable[[]
             if not (jobs or users or mine or filters["queues"]):
                 raise click.UsageError("no job was named; give a name, a pattern, --mine, --queue or --user")
             users = [*users, own_user()] if mine else users
-            _show(ask(lambda client: send(client, jobs, users=users, **filters)), as_json)
+            _show(receipt := ask(lambda client: send(client, jobs, users=users, **filters)), as_json)
+            if not (receipt.results or as_json or mine):
+                note("no live job that you may change matches; `get jobs --active` shows each one's queue and user")
 
         return command
 

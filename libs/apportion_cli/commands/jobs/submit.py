@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from apportion import clusterfile
+from apportion.client import Client
 from apportion.cluster import Cluster
 from apportion.errors import BadInputError
 from apportion.messages import Script, ScriptJob
@@ -25,6 +26,7 @@ from apportion_reports.terminal import say, say_json, warn
 _FORMATS = "json", "text"
 _STDIN = "-"
 _HEADER_BYTES = 1 << 16
+_NEVER_FITS = re.compile(r"no usable node|no \w+ (has any|has enough(?! free)|is large)|the gang is too|only shard")
 _INTERPRETER = re.compile(r"(ba|da|z|k|t?c)?sh|python[\d.]*|perl|Rscript|julia|env|nohup|time")
 
 
@@ -56,6 +58,7 @@ def submit(context: click.Context, words: tuple[str, ...]) -> None:
       --wrap COMMAND            In place of a script.
     Apportion adds:
       --dry-run                 Print the job, and submit nothing.
+      --replace                 Keep the name, as the next run of a job that has ended.
       -o json                   Print the job and its warnings as JSON.
       --ignore OPTION,...       Leave out these options of the script.
       --grace-period TIME, --retries N
@@ -77,7 +80,7 @@ def submit(context: click.Context, words: tuple[str, ...]) -> None:
     script = _script([it for it in given if it[0] != "output" or it[1] not in _FORMATS], rest)
     asked = Directives(script.file, script.text, script.options, script.env)
     is_dry_run = "dry-run" in asked or "test-only" in asked
-    done = ask(lambda client: client.submit_script(script, dry_run=is_dry_run))
+    done = ask(lambda client: _submit(client, script, is_dry_run, "replace" in asked))
     warn(*done.warnings)
     if as_json:
         say_json(_brief(done, script).model_dump(mode="json", exclude_defaults=True) | {"warnings": done.warnings})
@@ -89,6 +92,15 @@ def submit(context: click.Context, words: tuple[str, ...]) -> None:
     if "wait" in asked and not is_dry_run:
         with redirect_stdout(sys.stderr):  # A caller may be reading the job's name.
             context.invoke(wait, jobs=(done.job.name,), as_json=False)
+
+
+async def _submit(client: Client, script: Script, is_dry_run: bool, replace: bool) -> ScriptJob:
+    """`sbatch` refuses a job that no node can run. Here it waits, since nodes may join, so its owner is warned."""
+    done = await client.submit_script(script, dry_run=is_dry_run, replace=replace)
+    for job in () if is_dry_run else await client.jobs(done.job.name, fold=True, state="pending"):
+        if job.reason and _NEVER_FITS.match(job.reason):
+            done.warnings.append(f"job {job.name} cannot start on the nodes that there are: {job.reason}")
+    return done
 
 
 def _script(given: list[tuple[str, str]], rest: list[str]) -> Script:

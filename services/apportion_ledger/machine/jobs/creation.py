@@ -60,7 +60,7 @@ class Creator:
             if unit := unit_of.get(each.added.name):
                 self._gates.join(unit, applier, jobs)
             for job in jobs if each.is_paused else ():
-                self._gates.pause(applier, applier.state.jobs[job], caller.job_user)
+                self._gates.pause(applier, applier.state.jobs[job], records[each.added.name].user)
         return results
 
     def add(self, name: str, job: StoredJob) -> StoredJob:

@@ -86,9 +86,9 @@ class Intake:
                 if stored.array_name:
                     raise BadInputError(arrays.name_is_taken(job.name, stored.array_name))
                 if not replaces:
-                    self._require_same(each, stored)
+                    self._require_same(each, stored, known)
                     continue
-                self._require_replaceable(job.name, known)
+                self._require_replaceable(job.name, each.user or self._caller.job_user, known)
             tree.require_leaf(job.name, job.queue, definitions.queues, definitions.child_of)
             if redaction.has_hidden_parts(each.spec):
                 raise BadInputError(
@@ -127,12 +127,18 @@ class Intake:
             self._changed[key] = queue, replace(record, priority=priority, time_limit_ms=limit_ms)
         return self._changed[key]
 
-    def _require_replaceable(self, name: str, known: KnownJobs) -> None:
+    def _require_replaceable(self, name: str, user: str, known: KnownJobs) -> None:
+        """All the runs of a name have one user, who can then read the output of them all."""
         [stored] = known.require([name], self._caller, "replace").values()
         members = ((member, it.queue, it.record.user) for member, it in known.members(name).items())
         known.require_rights(members, self._caller, "replace")
         if not known.ending(stored):
             raise BadInputError(f"job {name!r} has not ended, so it is not replaced; first `apportion cancel {name}`")
+        if user != stored.record.user:
+            raise BadInputError(
+                f"job {name!r} belongs to {stored.record.user}, so a job of {user} does not replace it; "
+                "choose another name, or delete it"
+            )
 
     def _record(self, given: Submission, its_terms: terms.Terms) -> JobRecord:
         job, caller = given.added, self._caller
@@ -165,7 +171,7 @@ class Intake:
         inside = (it for it in leaves if queue in tree.lineage(new.queues, self._moves.get(it, it)))
         return sum(self._catalog.waiting_jobs(leaf, user) for leaf in inside)
 
-    def _require_same(self, given: Submission, stored: StoredJob) -> None:
+    def _require_same(self, given: Submission, stored: StoredJob, known: KnownJobs) -> None:
         """Either answer would let a caller test guesses at a command or a variable, so another's job is not compared.
 
         A shared credential compares all the jobs of its queues but those that run as a person.
@@ -178,7 +184,12 @@ class Intake:
             raise BadInputError(f"job {name!r} already exists, and belongs to {user}; choose another name")
         if stored.queue in self._moves and self._catalog.find(stored.queue, stored.id):
             stored = stored._replace(queue=self._moves[stored.queue])
-        if field := "user" if given.user not in (None, user) else _first_difference(stored, given.spec):
+        field = "user" if given.user not in (None, user) else _first_difference(stored, given.spec)
+        if field and field != "user" and given.indices:  # A snapshot has the settings of most of the members.
+            settings = {(it.queue, it.record) for it in known.members(name).values()}
+            like_members = (stored._replace(queue=queue, record=record) for queue, record in settings)
+            field = field if all(_first_difference(it, given.spec) for it in like_members) else None
+        if field:
             raise BadInputError(
                 f"job {name!r} already exists, and its {field} differs; choose another name, or once it has ended, "
                 "give --replace"

@@ -64,8 +64,13 @@ class KnownJobs:
             jobs = {name: self.by_name[name] for name in names}
         except KeyError as error:
             raise NotFoundError(f"unknown job {error.args[0]!r}") from None
-        self.require_rights(((name, it.queue, it.record.user) for name, it in jobs.items()), caller, verb)
+        judged = ((name, it.queue, it.record.user) for name, it in jobs.items() if not self._outlives_its_queue(it))
+        self.require_rights(judged, caller, verb)
         return jobs
+
+    def _outlives_its_queue(self, job: StoredJob) -> bool:
+        """True of an array whose live members are all in other queues. The rights to those decide."""
+        return job.array_size is not None and job.queue not in self._catalog.definitions.queues and not self.ending(job)
 
     def require_rights(self, jobs: Iterable[tuple[str, str, str]], caller: Caller, verb: str) -> None:
         """Each job is a name, a queue and a user."""

@@ -7,6 +7,8 @@ that it names, as they are now, which is how `rerun prepare train` makes a pipel
 from collections import Counter
 from collections.abc import Iterator
 
+import msgspec
+
 from apportion.callers import Caller
 from apportion.errors import BadInputError
 from apportion.messages import Rerun
@@ -20,6 +22,17 @@ from apportion_ledger.machine.receipts import Answer, PlainResult
 from apportion_ledger.machine.rows import StoredJob
 
 
+class _Program(msgspec.Struct):
+    """These fields of a job's spec."""
+
+    script: str | None = None
+    stdin: bool = False
+    tty: bool = False
+
+
+_decode_program = msgspec.json.Decoder(_Program).decode
+
+
 class Reruns:
     """Making one checks the command, and changes nothing. Raises BadInputError."""
 
@@ -30,6 +43,10 @@ class Reruns:
         }
         old = {name: it for each in self._chosen.values() for name, it in each.items()}
         known.require_rights(((name, it.queue, it.record.user) for name, it in old.items()), caller, "rerun")
+        for account, name in {it.account: name for name, it in old.items()}.items():
+            caller.require_account(account, f"rerun job {name!r}")
+        for name in dict.fromkeys(it.array_name or name for name, it in old.items()):
+            self._check_program(name, _decode_program(known.by_name[name].spec))
         intake = Intake.of(caller, catalog)
         self.jobs = {name: self._as_new(name, it, given, intake) for name, it in old.items()}
         intake.require_room_to_wait(Counter((it.queue, it.record.user) for it in self.jobs.values()))
@@ -71,6 +88,15 @@ class Reruns:
                 f"nothing runs again, since no job of array {name} {what}{'; see --all' * (not is_all)}"
             )
         yield from chosen
+
+    def _check_program(self, name: str, program: _Program) -> None:
+        if program.stdin or program.tty:
+            raise BadInputError(f"job {name!r} is interactive, and needs a client; use `apportion run -it` again")
+        if program.script:
+            self._warnings.append(
+                f"job {name} runs its script as that was when it was submitted; "
+                "to run an edited one, use `apportion submit --replace`"
+            )
 
     def _listed(self) -> Iterator[tuple[str, bool]]:
         """An array by its own name only if all of it runs again, or none."""

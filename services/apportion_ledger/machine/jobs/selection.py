@@ -31,13 +31,17 @@ class Selector:
         self._catalog, self._known, self._gates = catalog, known, gates
 
     def targets(self, given: Selection, caller: Caller, verb: str) -> list[Target]:
-        """Raises BadInputError for a name that the caller may not change. Patterns and filters pass over such jobs."""
+        """Raises BadInputError for a name that the caller may not change. Patterns and filters pass over such jobs.
+
+        No job is in two targets, even if the command names both a member and its array.
+        """
         for queue in given.queues:
             if queue not in (queues := self._catalog.definitions.queues):
                 raise NotFoundError(f"unknown queue {queue!r}{did_you_mean(queue, queues)}")
             caller.require_queue(self._catalog.lineage(queue), f"{verb} the jobs of queue {queue!r}")
         (names, wanted), passes = patterns.split(given.jobs), self._filter(given)
-        targets = [self._named(name, passes) for name in self._known.require(names, caller, verb)]
+        stored = self._known.require(names, caller, verb)
+        targets = [self._named(name, passes) for name, it in stored.items() if it.array_name not in stored]
         members = (job for it in targets if not it.is_exact for _, job in it.live)
         self._known.require_rights(((it.name, it.queue.name, it.record.user) for it in members), caller, verb)
         if wanted or (not names and (given.queues or given.users)):

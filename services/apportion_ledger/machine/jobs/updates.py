@@ -60,6 +60,9 @@ class Updates:
 
     def resume(self, given: Selection, caller: Caller) -> Answer:
         targets = self._open_targets(given, caller, "resume")
+        for _, job in () if caller.role == "admin" or caller.is_lead else (live for it in targets for live in it.live):
+            if (by := self._gates.paused_by.get(job.id)) not in (None, caller.job_user, job.record.user):
+                raise ForbiddenError(f"not allowed: {by} has paused job {job.name!r}; ask them, a lead or an admin")
         results = [_done(it, "resumed", lambda live: self._gates.resume(*live)) for it in targets]
         self._emit(targets, results, "resumed", f"Resumed by {caller.job_user}.")
         return Answer(results)
