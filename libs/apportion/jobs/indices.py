@@ -86,6 +86,10 @@ def member_name(array: str, index: int) -> str:
     return f"{array}.{index}"
 
 
+def member_names(array: str, indices: Iterable[int]) -> list[str]:
+    return [f"{array}.{index}" for index in indices]
+
+
 def split_name(name: str) -> tuple[str, int] | None:
     """The array and the index of a member that has this name, if one could."""
     found = re.fullmatch(r"(.+)\.(0|[1-9][0-9]{0,8})", name)

@@ -226,7 +226,8 @@ async def _stepping(items: AsyncIterable[T]) -> AsyncGenerator[Callable[[], Coro
 
     async def next_item() -> T:
         asked.put_nowait(answer := asyncio.Future[T]())
-        await asyncio.wait([answer, stepper], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answer, stepper]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():
             stepper.result()
         return answer.result()

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from apportion.jobs.indices import member_name
+from apportion.jobs.indices import member_names
 from apportion_engine.model.backlog import Backlog
 from apportion_engine.model.entities import Job
 from apportion_engine.model.queues import Queue
@@ -84,10 +84,10 @@ class JobTable(Mapping[int, Job]):
         shared, at_ms = self._shared(added.record), added.at_ms
         self._count(shared, len(added.indices))
         queue.count_jobs(added.record.user, len(added.indices))
-        for id, index in enumerate(added.indices, added.first_id):
-            job = Job(id, member_name(added.name, index), queue, shared.record, shared.shape, at_ms, (), at_ms)
-            self.objects[id] = job
-            self._backlog.dirty.add(job)
+        named = enumerate(member_names(added.name, added.indices), added.first_id)
+        jobs = {id: Job(id, name, queue, shared.record, shared.shape, at_ms, (), at_ms) for id, name in named}
+        self.objects |= jobs
+        self._backlog.dirty.update(jobs.values())
 
     def change(self, job: Job, record: JobRecord) -> None:
         shared = self._shared(record)

@@ -8,11 +8,12 @@ from apportion.jobs.indices import Indices, split_name
 from apportion.views import ArrayView, JobState
 from apportion_ledger.machine.jobs.known import ties_of
 from apportion_ledger.reads.tables import TableReader
+from apportion_ledger.storage.array_sql import member_of
 from apportion_ledger.storage.store import StoredSpec
 from apportion_protocol.node_messages import ArrayPlace
 
 # A member with an outcome that has not ended is stopping, and so counts as running. A slash follows the dot in ASCII.
-_SUMMARIES = """
+_SUMMARIES = f"""
     SELECT head.name, spec -> 'array' ->> 'indices', (spec -> 'array' ->> 'parallel')::integer, array_size,
            live, running, succeeded, failed, cancelled, paused_by, first_live,
            (SELECT queue FROM jobs WHERE id = first_live)
@@ -23,7 +24,7 @@ _SUMMARIES = """
                count(ended_ms) FILTER (WHERE outcome = 'cancelled') AS cancelled,
                CASE WHEN bool_and(paused_by IS NOT NULL) FILTER (WHERE ended_ms IS NULL)
                    THEN max(paused_by) FILTER (WHERE ended_ms IS NULL) END AS paused_by
-        FROM jobs WHERE array_name = head.name
+        FROM jobs WHERE {member_of("head.name")}
     ) counts, LATERAL (
         SELECT count(DISTINCT job_id) AS running FROM allocations
         WHERE live > 0 AND ended_ms IS NULL AND launched_ms IS NOT NULL

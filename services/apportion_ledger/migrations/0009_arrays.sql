@@ -14,7 +14,6 @@ ALTER TABLE jobs
     ADD is_blocked boolean,
     ADD paused_by text,
     ADD ready_ms bigint;
-CREATE INDEX members_of_array ON jobs (array_name) WHERE array_name IS NOT NULL;
 CREATE INDEX live_arrays ON jobs (id) WHERE array_size IS NOT NULL AND ended_ms IS NULL;
 
 -- `run` counts the runs of its job's name from 1. An attempt `is_void` if it succeeded, but its gang has restarted since.

@@ -336,6 +336,6 @@ def _in_parts(steps: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str | None, 
     """A generator, so that Postgres writes one part while the next is encoded."""
     for step, rows in steps.items():
         rest = iter(rows)
-        while part := list(islice(rest, _ROWS_PER_PART)):
+        while part := list(islice(rest, 1 if step == "new members" else _ROWS_PER_PART)):
             encoded = msgspec.json.encode(part)
             yield (None, step, int(part[0].id), encoded) if step == "events" else (encoded.decode(), step, None, None)

@@ -3,6 +3,7 @@
 import asyncio
 from math import inf
 
+from apportion_ledger.storage.array_sql import member_of
 from apportion_ledger.storage.usage_sums import KEEP_DAILY_SUMS
 from apportion_runtime import database
 from apportion_runtime.clock import Clock
@@ -20,7 +21,8 @@ HISTORY = (
     ExpiringRows(
         "jobs",
         "ended_ms",
-        "array_name IS NULL AND (array_size IS NULL OR NOT EXISTS (SELECT FROM jobs it WHERE array_name = jobs.name))",
+        "array_name IS NULL AND "
+        f"(array_size IS NULL OR NOT EXISTS (SELECT FROM jobs it WHERE {member_of('jobs.name')}))",
     ),
     # A job's progress, its rendezvous and its count of evictions are all read from its allocations.
     ExpiringRows("allocations", "ended_ms", "NOT EXISTS (SELECT FROM jobs WHERE jobs.id = job_id)", KEEP_DAILY_SUMS),

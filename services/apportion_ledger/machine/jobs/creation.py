@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from apportion.callers import OWNER, Caller
-from apportion.jobs.indices import member_name
+from apportion.jobs.indices import member_names
 from apportion.messages import Effect
 from apportion.pipelines.dependencies import Dependencies
 from apportion_engine import Applier, Awaited, Gates, JobRecord, Unit, changes
@@ -98,9 +98,9 @@ class Creator:
         record, queue, now_ms = replace(head.record, run=run), head.queue, builder.now_ms
         account, by, user, spec = head.account, head.submitted_by, record.user, Raw(_NO_SPEC)
         rows, by_name = builder.batch.new_jobs, self._known.by_name
-        for id, index in zip(ids, indices, strict=True):
-            earlier = old.get(name := member_name(array, index))
-            first_id = (earlier.first_id or earlier.id) if earlier else None
+        first_ids = {name: it.first_id or it.id for name, it in old.items()}
+        for id, name in zip(ids, member_names(array, indices), strict=True):
+            first_id = first_ids.get(name)
             by_name[name] = StoredJob(id, queue, _NO_SPEC, record, account, by, first_id, array)
             rows[id] = NewJobRow(id, name, queue, spec, record, now_ms, user, by, account, first_id, array)
         self.applier_of(queue).apply(changes.ArrayAdded(ids[0], array, tuple(indices), queue, record, now_ms))
