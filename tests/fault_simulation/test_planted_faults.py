@@ -148,7 +148,8 @@ def leaving_jobs_on_reserved_nodes(patch):
     ],
 )
 def test_it_is_caught_on_a_seed_that_passes_without_it(plant, faults, invariants):
-    _catch(plant, faults, invariants, range(MAX_SEEDS))
+    rare = {renewing_the_lease_of_a_node_that_is_being_lost: [171]}  # Trying such a seed first only saves time.
+    _catch(plant, faults, invariants, [*rare.get(plant, ()), *range(MAX_SEEDS)])
 
 
 def _editing_answers(patch, method, edit):
