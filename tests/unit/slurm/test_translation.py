@@ -24,7 +24,7 @@ SITE = Site({"lab"}, LABELS)
 
 def read(*lines, site=SITE, **fields):
     text = "".join(["#!/bin/bash\n", *(f"#SBATCH {line}\n" for line in lines), "true\n"])
-    return translate(Script(**{"text": text, "file": "x.sh", "workdir": "/work"} | fields), site)
+    return translate(Script(**{"text": text, "file": "x.sh", "workdir": "/project"} | fields), site)
 
 
 def job(*lines, **fields):
@@ -153,7 +153,7 @@ def test_arrays_dependencies_and_files():
     found = job("-a [1-9:4]%2", "-d afterok:a:b,afternotok:c,d", "-D runs", "-J 5%", "-e %x/%j_%4a.%t%%%q", "--hold")
     assert (found["array"]["indices"], found["array"]["parallel"], found["paused"]) == ("1,5,9", 2, True)
     assert (found["after"], found["afterFailure"], found["afterAny"]) == (["a", "b"], ["c"], ["d"])
-    assert (found["workdir"], found["env"]["SLURM_SUBMIT_DIR"]) == ("/work/runs", "/work")
+    assert (found["workdir"], found["env"]["SLURM_SUBMIT_DIR"]) == ("/project/runs", "/project")
     assert (found["output"], found["errorOutput"]) == ("slurm-%A_%a.out", "5%%/%i_%4a.0%%%%q")
     assert job()["output"] == "slurm-%i.out"
     assert job(workdir=None)["output"] is None
