@@ -34,6 +34,12 @@ class Driver(SimulatedDriver):
     def renew(self, until_s, kill_by_s):
         self.until_s, self.grace_s = until_s, round(kill_by_s - until_s)
 
+    async def has_sent_a_heartbeat(self):
+        """Only that tells the registry that the agent can take an extension. Its offer does not."""
+        await until(lambda: self.until_s)
+        first_s = self.until_s
+        await until(lambda: self.until_s > first_s)
+
     @property
     def left_s(self):
         return self.until_s - BOOT_CLOCK.monotonic_s()
@@ -77,7 +83,7 @@ async def is_stored(*lengths):
 async def test_a_stop_extends_the_lease_and_the_next_registry_ends_that(ledger):
     async with agent() as driver:
         async with registry():
-            await until(lambda: driver.until_s)
+            await driver.has_sent_a_heartbeat()
         assert (driver.left_s > 3600, await stored()) == (True, [(180, 3780)])
         async with registry():
             await eventually(lambda: is_stored(180, 180))
@@ -87,7 +93,7 @@ async def test_a_stop_extends_the_lease_and_the_next_registry_ends_that(ledger):
 async def test_no_agent_hears_of_an_extension_that_is_not_stored(ledger, monkeypatch, caplog):
     async with agent() as driver:
         async with registry():
-            await until(lambda: driver.until_s)
+            await driver.has_sent_a_heartbeat()
             monkeypatch.setattr(PostgresNodeStore, "save_lease_lengths", lambda *_: asyncio.Future())
         assert driver.left_s < 120
     assert "could not extend the lease of n " in caplog.text

@@ -95,7 +95,7 @@ def test_every_message_is_listed():
 
 
 def test_the_names_of_features():
-    assert set(node.Feature) >= {"accounts", "arrays", "output-files", "ports", "interactive", "new-time-limits"}
+    assert set(node.Feature) >= {"accounts", "scripts", "output-files", "ports", "interactive", "new-time-limits"}
 
 
 def test_the_addresses():
