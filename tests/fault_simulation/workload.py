@@ -138,6 +138,8 @@ class _Generator:
         pick, has = self._pick, self._has
         job = {field: value for field, value in template.items() if field not in ("running", "duration")}
         job |= {"command": ["work"], "gracePeriod": pick([0, 30, 30, 60]), "retries": pick([0, 1, 3])}
+        if job.get("replicas", 1) >= 64:  # It is meant never to fit. One replica at a time, it would outlast the run.
+            job.pop("minReplicas", None)
         job["resources"] = {"cpu": 0.5, "memory": GIB} | job["resources"]
         if not self._has_fixed_leases and (own := self._pick_for_leases([*[None] * 8, "stop", "keepRunning"])):
             job["onDisconnect"] = own

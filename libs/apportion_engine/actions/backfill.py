@@ -88,7 +88,7 @@ def _serve(session: Session, tools: Tools, shortlist: Shortlist, borrows: bool) 
     def kind_of(key: SchedulingKey) -> object:
         """If a job fails, a longer one of its kind does too."""
         may_borrow_alike = borrows and (not key.time_limit_ms, key.checkpoint_ms)
-        return key.shape, key.increment, key.queue, key.user, key.preemptible, may_borrow_alike
+        return key.shape, key.increment, key.queue, key.user, key.is_running, key.preemptible, may_borrow_alike
 
     def first_in(leaf: Queue) -> Job | None:
         while keys[leaf]:

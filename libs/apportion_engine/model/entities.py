@@ -104,7 +104,7 @@ class Job:
     def key(self) -> SchedulingKey:
         record, sizes = self.record, (self.increment, self.min_remaining)
         times = record.time_limit_ms, record.time_limit_ms and record.grace_ms, record.checkpoint_ms
-        return SchedulingKey(self.shape, self.queue, *sizes, record.preemptible, *times, record.user)
+        return SchedulingKey(self.shape, self.queue, *sizes, record.preemptible, *times, record.user, bool(self.active))
 
     @property
     def rank(self) -> int:

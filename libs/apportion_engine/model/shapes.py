@@ -46,11 +46,12 @@ class SchedulingKey(NamedTuple):
     grace_ms: int | None
     checkpoint_ms: int | None
     user: str
+    is_running: bool  # Then its user's cap on running jobs does not apply to it.
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Equal for keys that have the same victims. They differ only in their times, or in users without caps."""
-        return *self[:5], self.queue.user_caps and self.user
+        return *self[:5], self.queue.user_caps and (self.user, self.is_running)
 
 
 KeysByUser = dict[tuple[Queue, str], list[SchedulingKey]]

@@ -133,3 +133,10 @@ def test_a_renamed_leaf_keeps_its_jobs_and_users_under_a_new_parent():
     assert (state.tree.by_name["q"].allocated[0], state.waiting_jobs("q", "bob")) == (1000, 2)
     assert "Queue q allows each user 0 running jobs" in PendingReasons(state).of(state.jobs[1])
     assert contents(rebuilt(state)) == contents(state)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_an_elastic_job_grows_although_a_like_one_waits_for_its_user_s_cap(step):
+    elastic = jobs("ann", 1, name="grows", replicas=2, minReplicas=1, running=[{"node": "n"}])
+    found = planned(file((jobs("ann", 1) + elastic)[::step], 4, [{"name": "q", "perUser": {"running": 1}}]))
+    assert {name: len(it.running) for name, it in found.items()} == {"ann-0": 0, "grows": 2}
