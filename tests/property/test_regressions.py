@@ -2,9 +2,11 @@
 
 import pytest
 
+from apportion_engine import views
 from tests.support.engine.cluster_files import names_in, read
 from tests.support.engine.regimes import LIVE
 from tests.support.engine.runs import Run
+from tests.support.engine.states import rebuilt
 from tests.support.timed import properties as timed
 from tests.support.timed.replays import CheckedReplay
 from tests.support.timed.timelines import Timeline
@@ -68,3 +70,15 @@ def test_two_victims_that_are_overdue_at_once_cost_one_nomination():
 def test_a_replica_that_was_nominated_before_a_failure_starts_during_the_backoff(faults):
     replay = CheckedReplay(Timeline.from_documents(*read("nominated-before-a-failure"))._replace(faults=faults)).play()
     assert (50_000, "launched", "flaky", 1, "a", (0,)) in replay.checker.trace
+
+
+def test_a_request_that_fits_nowhere_is_estimated_again_when_the_nodes_change():
+    job = {"name": "odd", "queue": "q", "resources": {"gpuMemory": 20 << 30, "fpga": 1}}
+    nodes = [{"name": "n", "resources": {"gpu": 4}, "gpuMemory": 40 << 30}]
+    cluster = {"shards": [{"name": "default"}], "queues": [{"name": "q"}], "nodes": nodes, "jobs": [job]}
+    run = CheckedReplay(Timeline.from_documents(cluster, {"faults": [[60, "cordoned", 0]]}))
+    requested = [
+        [views.queue_views("default", it)[0].requested.get("gpu") for it in (run.state, rebuilt(run.state))]
+        for _ in run.moments()
+    ]
+    assert (requested[0], requested[-1]) == ([0.5, 0.5], [0, 0])

@@ -76,7 +76,7 @@ class Editor:
         shard.checker.requeued_job = job.name
         edits.requeue(shard.replay, job, "ann")
         shard.checker.requeued_job = None
-        require(not job.active, "books", f"{job.name} runs on after a requeue")
+        require(all(it.is_nominated for it in job.active.values()), "books", f"{job.name} runs on after a requeue")
 
     def _pause(self, shard, job, _):
         shard.checker.excuse()

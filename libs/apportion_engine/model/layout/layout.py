@@ -146,6 +146,8 @@ class Layout(NodeTable):
         depends: np.ndarray = ((units == rows.PERCENT) & resized | (units == rows.IF_OFFERED) & offered).any(axis=1)
         if before.smallest.get(GPU_MEMORY) != now.smallest.get(GPU_MEMORY):
             depends |= units[:, GPU] == rows.BYTES_OF_A_GPU
+        info = self.requests[: len(units), INFO]  # One that fits nowhere has no units to tell by.
+        depends |= (info[:, MATCH] == NOWHERE) & (info[:, rows.SERIAL] > 0)
         return depends
 
     def _count_further(self, shapes: Ints) -> None:
