@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from apportion.amounts import GPU
-from apportion_engine import RUNNING, Job, Queue, State, UserCap, counted_by_cap
+from apportion_engine import GPU_COLUMN, RUNNING, Job, Queue, State, UserCap, counted_by_cap
 
 _Classes = tuple[str, ...] | None  # Those that a job accepts, where None is any.
 
@@ -65,7 +65,7 @@ class Demand:
     """The waiting GPUs of a shard's queues. What is taken for one class is gone for the others that its jobs accept."""
 
     def __init__(self, state: State) -> None:
-        self._queues = state.tree.by_name
+        self._queues, self._classes = state.tree.by_name, state.classes
         self.capped, self.never_fitting = Counter[str](), Counter[str]()
         self._left = {name: Counter[_Classes]() for name in self._queues}
         for it in waiting_groups(state, state.tree.root):
@@ -83,6 +83,17 @@ class Demand:
 
     def left(self, queue: str, gpu_class: str | None) -> int:
         return sum(gpus for classes, gpus in self._left[queue].items() if _is_among(gpu_class, classes))
+
+    def within_limits_below(self, gpu_class: str) -> Counter[str]:
+        """By queue: what is left for that class, without what the class's limits on the queues below it keep out."""
+        waiting = Counter[str]()
+        for copy in reversed(self._classes.trees[gpu_class].top_down):
+            if not copy.children:
+                waiting[copy.name] = self.left(copy.name, gpu_class)
+            if copy.spec.parent:
+                room = max(copy.limit[GPU_COLUMN] - copy.allocated[GPU_COLUMN], 0)
+                waiting[copy.spec.parent] += min(waiting[copy.name], room)
+        return waiting
 
     def take(self, queue: str, gpu_class: str, gpus: int) -> None:
         """The jobs that accept the fewest classes go first, since no other class can serve them."""

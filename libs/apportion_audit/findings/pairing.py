@@ -66,7 +66,8 @@ def pair(
             it.name: min(fairness.borrowed(it) or 0, (it.allocated or 0) - reserved[it.name]) for it in each.order
         }
         if demand and each.gpu_class:
-            starved = {name: min(gpus, demand.left(name, each.gpu_class)) for name, gpus in starved.items()}
+            waiting = demand.within_limits_below(each.gpu_class)
+            starved = {name: min(gpus, waiting[name]) for name, gpus in starved.items()}
         else:
             starved, borrowed = Counter(starved) - lacked, Counter(borrowed) - lent
         found, unmatched = _pair(each, starved, borrowed)

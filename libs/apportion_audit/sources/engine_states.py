@@ -85,12 +85,13 @@ def _on_unusable_nodes(state: State, gpu_class: str | None) -> int:
 
 
 def _queue_infos(shard: str, state: State, gpu_class: str | None, demand: Demand | None) -> Iterator[QueueInfo]:
+    in_class = demand.within_limits_below(gpu_class) if demand and gpu_class else None
     for queue, quota, limit, allocated, requested, fair_share in views.queue_gpus(state, gpu_class):
         name, weight = queue.name, queue.weight[GPU_COLUMN] / WEIGHT_ONE
         info = QueueInfo(name, quota, allocated, requested, fair_share, limit, queue.spec.parent, shard, weight=weight)
         info.priority = queue.spec.priority
-        if demand and gpu_class:
-            info.requested = allocated + demand.left(name, gpu_class)
+        if in_class is not None:
+            info.requested = allocated + in_class[name]
         elif demand:
             within_caps, info.capped = (
                 allocated + demand.left(name, None) + demand.never_fitting[name],

@@ -166,3 +166,12 @@ def test_what_waits_beyond_a_limit_of_its_class_starves_nobody():
     queues = [queue("x", 4, gpuClasses={"h100": {"quota": 1, "limit": 1}}), queue("y", 4)]
     work = job("x", 1, 1, on="h", name="runs", require=H100), job("x", 5, require=H100), job("y", 7, 7, on="h")
     assert pairs(audited(cluster(queues, *work) | {"nodes": NODES[:1]})) == []
+
+
+def test_what_waits_beyond_a_childs_limit_of_a_class_does_not_starve_its_parent():
+    def report(limit):
+        capped = queue("x", 8, parent="lab", gpuClasses={"h100": {"quota": 2, "limit": limit}})
+        work = job("x", 2, 2, on="h", name="runs", require=H100), job("x", 4, require=H100), job("y", 6, 6, on="h")
+        return audited(cluster([team("lab", 8, h100=6), capped, team("y", 8, h100=2)], *work))
+
+    assert [sum(it.gpus for it in report(limit).pairs) for limit in (2, 3, 8)] == [0, 1, 4]
