@@ -13,7 +13,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, rebind
+from apportion_engine.actions.allocate import STEPS_PER_REPLICA, allocate, before_a_needless_risk, rebind
 from apportion_engine.actions.backfill import backfill, backfill_before_holders, lend
 from apportion_engine.actions.evict import RULES, evict
 from apportion_engine.actions.hold import StaleHolds, new_holds
@@ -78,7 +78,7 @@ class Scheduler:
         """Start what fits in free resources."""
         with Session(self.state, now_ms, lazy_shares=not self.state.classes) as session:
             rebound = list(rebind(session, self.scorer, self.tools.sieve))
-            return rebound or self.place(session, _WORK_PER_PLACEMENT_ROUND)
+            return rebound or before_a_needless_risk(session, self.place(session, _WORK_PER_PLACEMENT_ROUND))
 
     def preemption_round(self, now_ms: int) -> list[Decision]:
         """Evict, move and hold for the jobs that do not fit. While `has_unsearched_jobs`, the next round goes on."""

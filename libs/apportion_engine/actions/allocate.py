@@ -31,6 +31,22 @@ def allocate(session: Session, scorer: Scorer, sieve: Sieve, max_work: int) -> l
     return _Allocator(session, scorer, SievedOrder(session, fitting), max_work).run()
 
 
+def before_a_needless_risk(session: Session, decisions: list[Decision]) -> list[Decision]:
+    """A holder that starts gives up its held room, which only the next round sees.
+
+    So after a holder, the round ends before the first job that a reservation may stop: it might be safe in that room.
+    """
+    state, has_freed_room = session.state, False
+    for index, decision in enumerate(decisions if state.holds else ()):
+        job = state.jobs[decision.job]
+        if has_freed_room:
+            risky = session.layout.reserved.nodes(session.access(job).last_resort)
+            if any(state.nodes[each.node] in risky for each in decision.placements):
+                return decisions[:index]
+        has_freed_room |= job in state.holds
+    return decisions
+
+
 def rebind(session: Session, scorer: Scorer, sieve: Sieve) -> Iterator[Decision]:
     """A job that is waiting for slow victims to exit takes other resources that have come free meanwhile."""
     state = session.state
