@@ -47,7 +47,7 @@ class LogChecker:
             case changes.Released():
                 self.usage.ended(self._released)
                 if self._released.phase == "nominated":
-                    self._reserved.leaves(self._released)
+                    self._reserved.loses_nomination(self._released)
             case changes.HoldSet():
                 self._held_room.held(history.holds[history.jobs[change.job]], old_hold)
             case changes.Backoff():
@@ -70,7 +70,8 @@ class LogChecker:
     def may_withdraw(self):
         """Whether the nomination that has just ended was in the way of a reservation, or was in lent room."""
         history, job = self.history, self._released.job
-        return self._reserved.is_being_cleared(job) or any(history.has_lent(it, job) for it in history.holds.values())
+        is_in_the_way = self._reserved.is_being_cleared(job) or self._reserved.is_too_late(job)
+        return is_in_the_way or any(history.has_lent(it, job) for it in history.holds.values())
 
     def at_rest(self):
         self._held_room.at_rest()

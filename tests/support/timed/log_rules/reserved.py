@@ -8,6 +8,7 @@ class Reserved:
     def __init__(self, history, check, counts):
         self._history, self._check, self._counts = history, check, counts
         self._cleared_ms = {}  # By job: when a replica of it last left a node that was forbidden to it.
+        self._too_late_ms = {}  # By job: when it last lost a nomination for a node that had become closed to it.
 
     def decided(self, job, decision):
         """Only for a decision that was made on the present state."""
@@ -36,6 +37,16 @@ class Reserved:
         """Whether some of it is, or just now was, on a node that is forbidden to it."""
         its = self._history.attempts_in("nominated", "live", of=job)
         return self._cleared_ms.get(job) == self._history.clock() or any(is_forbidden(*self._facts(it)) for it in its)
+
+    def loses_nomination(self, attempt):
+        self.leaves(attempt)
+        if is_closed(*self._facts(attempt)):
+            self._too_late_ms[attempt.job] = self._history.clock()
+
+    def is_too_late(self, job):
+        """Whether some of it is, or just now was, nominated for a node on which it may no longer start."""
+        its = self._history.attempts_in("nominated", of=job)
+        return self._too_late_ms.get(job) == self._history.clock() or any(is_closed(*self._facts(it)) for it in its)
 
     def stopped(self, attempt):
         """It has been told to stop under the rule `reservation`. On another node, that is only with its gang."""
