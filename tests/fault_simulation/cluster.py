@@ -139,10 +139,12 @@ class Cluster:
         self.tally["simulated seconds"] += round(clock.now)
 
     async def _wait_until_idle(self, faults_ended_s):
-        clock, checker, model = self.clock, self.checker, self.checker.model
+        clock, checker, model, spared = self.clock, self.checker, self.checker.model, set()
         while (wrong := checker.wrong_nodes()) or self._has_work():
             waited_s = clock.now - faults_ended_s - _NODES_SETTLE_WITHIN_S
-            is_late = any(waited_s > EXTENSION_S * self._has_extension_out(name) for name in wrong)
+            if self._look_like_an_outage(wrong) and any(map(self._has_extension_out, wrong)):
+                spared.update(wrong)  # None of them is lost until the agent with the extension has been replaced.
+            is_late = any(waited_s > EXTENSION_S * (name in spared or self._has_extension_out(name)) for name in wrong)
             checker.check(not is_late, "node", f"the ledger is wrong about {wrong} for good")
             checker.check(clock.now < _WORK_ENDS_WITHIN_S, "liveness", f"{model.could_start()} never finish")
             checker.check_progress(faults_ended_s)
@@ -151,6 +153,11 @@ class Cluster:
     def _has_work(self):
         model = self.checker.model
         return model.attempts or model.could_start() or self._given_up() or self.checker.promises.is_far_busy()
+
+    def _look_like_an_outage(self, nodes):
+        """Whether they are more than half of three or more, so that the registry suspects its own connection."""
+        agents = len(self.machines) + len(self._far_machines)
+        return agents >= 3 and 2 * len(nodes) > agents
 
     def _has_extension_out(self, node):
         """Whether an agent that will never be heard again was sent an extension, so that its node must wait for it."""
