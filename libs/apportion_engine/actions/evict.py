@@ -141,8 +141,10 @@ class _Evictor:
             self._tools.sieve.everything().by_user() if self._uses_the_sieve else keys_by_user(session.backlog.groups())
         )
         if not session.state.reservations.reservations:  # Of keys that differ only in their times, the best will do.
-            best = {(key.kind, key.user): key for its in keys.values() for key in its}
-            keys = {line: [key for key in its if best[key.kind, key.user] is key] for line, its in keys.items()}
+            # A job that runs cannot stand for one that does not, since it may not move its own replicas.
+            best = {(key.kind, key.user, key.is_running): key for its in keys.values() for key in its}
+            kept = set(best.values())
+            keys = {line: [key for key in its if key in kept] for line, its in keys.items()}
         order = JobOrder(session, keys)
         for _ in range(_EXHAUSTIVE_JOBS):
             if (job := order.first) and (decision := self._serve_one(order, job, [rule], None)):
