@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from apportion.views import Rule
 from apportion_engine.model.columns import GPU, UNBOUNDED, Charge, plus, total, within
@@ -32,6 +33,13 @@ from apportion_engine.session import Session
 
 _Usage = dict[Queue, list[int]]
 _QUEUE_AND_CHARGE = attrgetter("job.queue", "charge")
+
+
+class _UnsavedWork(NamedTuple):
+    """All that the rule on past usage asks of a victim that has reached no checkpoint."""
+
+    began_during_the_wait: bool
+    is_a_loss: bool
 
 
 class Preemptor:
@@ -174,7 +182,8 @@ class Preemptor:
             return ["jobPriority" if self.may_stop_whole(victim.job) else "shrink" for victim in evicted]
         if not self.reclaims:
             return None if evicted else []
-        runs = [list(run) for _, run in groupby(evicted, _QUEUE_AND_CHARGE)]
+        what_counts = _QUEUE_AND_CHARGE if self._without_past_usage is None else self._queue_charge_and_unsaved_work
+        runs = [list(run) for _, run in groupby(evicted, what_counts)]
         so_far: _Usage = {queue: self.usage[queue] for run in runs for queue in run[0].job.queue.path}
         in_the_end = so_far.copy()
         for run in runs:
@@ -253,15 +262,24 @@ class Preemptor:
         For the same reason, a victim that started while this job waited keeps its turn, unless a quota is at stake.
         """
         (ours, theirs), leaf, plain = self.subtrees(victim.job.queue), self.job.queue, self._without_past_usage
-        if plain is None or has_saved_work(victim.allocations, self._now_ms):
+        if plain is None or (unsaved := self._unsaved_work(victim)) is None:
             return False
         in_quota = self._stays_in_quota(ours, charge)
-        if not in_quota and min(each.since_ms for each in victim.allocations) >= self.job.waiting_since_ms:
+        if not in_quota and unsaved.began_during_the_wait:
             return True
-        if not self.loss(victim):
+        if not unsaved.is_a_loss:
             return False
         borrows = subtrees.borrows_above(self.terms(theirs), plain[theirs], their_usage, in_quota)
         return not (borrows and within(plus(self.usage[leaf], charge), plain[leaf].reclaim_ceiling))
+
+    def _unsaved_work(self, victim: VictimGroup) -> _UnsavedWork | None:
+        if has_saved_work(victim.allocations, self._now_ms):
+            return None
+        began_ms = min(each.since_ms for each in victim.allocations)
+        return _UnsavedWork(began_ms >= self.job.waiting_since_ms, bool(self.loss(victim)))
+
+    def _queue_charge_and_unsaved_work(self, victim: VictimGroup) -> object:
+        return _QUEUE_AND_CHARGE(victim), self._unsaved_work(victim)
 
     def is_within_move_loss(self, charge: Charge, moved: Collection[VictimGroup]) -> bool:
         if not self._can_afford(moved):

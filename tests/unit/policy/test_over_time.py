@@ -138,6 +138,18 @@ class TestPastUsage:
     def test_jobs_of_the_whole_cluster_get_their_turn_beside_small_ones(self):
         assert self.parts((8, 2), 8, (1, 1), exact, "1d") == (pytest.approx([50, 50], abs=5), [])
 
+    @pytest.mark.parametrize(("saves", "start"), [({}, 900), ({"checkpointEvery": "1s"}, 603)])
+    def test_each_of_two_like_victims_must_have_saved_its_work(self, saves, start):
+        jobs = [
+            job("past", 3, queue="a", duration=600),
+            job("saved", 1, queue="a", duration=900, priority=25, checkpointEvery="30s"),
+            job("other", 1, 601, "a", duration=299, **saves),
+            job("first", 2, 602, "b", duration=900),
+            job("second", 2, 603, "b", duration=900),
+        ]
+        run = simulate(jobs, [node("n", 4)], [queue("a"), queue("b", 1, weight=3)], usageHalfLife="5m")
+        assert starts(run)["second"] == start
+
     def test_a_job_keeps_the_turn_that_it_was_given(self):
         (first, _), evictions = self.parts((6, 6), 8, (1, 3))
         assert (first > 15, evictions) == (True, [])
