@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from apportion import subjects
 from apportion_agent.sync import agent
+from apportion_engine.applier import stops
 from apportion_engine.model.damping import Damping
 from apportion_engine.policy.scenario import VictimGroup
 from apportion_protocol import internal, log_messages
@@ -89,6 +90,18 @@ def let_a_paused_job_move(patch):
     patch.setattr(VictimGroup, "may_start_again", True)
 
 
+def a_cancel_takes_lent_room_back_at_once():
+    cluster = cluster_from("cancel-beside-a-loan")
+    cluster.workload.commands.append(Command(150, subjects.CANCEL, {"jobs": ["long"]}))
+    tally = cluster.run_scripted().tally
+    assert (tally["stopped: backfill"], tally["job succeeded"]) == (1, 2)
+
+
+def overlook_that_the_cancelled_job_leaves(patch):
+    helped = stops.holders_helped_by
+    patch.setattr(stops, "holders_helped_by", lambda state, it: helped(state, it) if it.job.name != "long" else ())
+
+
 @pytest.mark.parametrize(
     ("scenario", "take_out_the_fix", "violation"),
     [
@@ -96,8 +109,12 @@ def let_a_paused_job_move(patch):
         (a_node_recovers_from_an_old_offer_that_arrives_last, never_repeat_an_offer, "node: the ledger is wrong"),
         (placement_soon_repeats_a_fetch_that_is_lost, give_every_fetch_the_longest_timeout, "starvation"),
         (a_paused_job_is_not_moved, let_a_paused_job_move, "pause"),
+        (a_cancel_takes_lent_room_back_at_once, overlook_that_the_cancelled_job_leaves, "backfill: wide waits"),
     ],
-    ids=["a victim evicts its preemptor", "an old offer arrives last", "a fetch is lost", "a paused job is moved"],
+    ids=[
+        *("a victim evicts its preemptor", "an old offer arrives last", "a fetch is lost", "a paused job is moved"),
+        "a job is cancelled beside a loan",
+    ],
 )
 def test_it_passes_only_with_its_fix(scenario, take_out_the_fix, violation, monkeypatch):
     scenario()

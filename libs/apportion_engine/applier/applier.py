@@ -63,6 +63,8 @@ class Applier:
         self._observer.changed(change)
         if isinstance(change, changes.Stopping):
             self._wake_at(self._overdue_at_ms(change))
+            leaving = self.state.allocations[change.allocation]  # Borrowers can have their grace while it has its own.
+            self._lenders_to_check.update(stops.holders_helped_by(self.state, leaving))
         elif isinstance(change, changes.Backoff | changes.HoldSet) and change.until_ms is not None:
             self._wake_at(change.until_ms)
 

@@ -28,11 +28,11 @@ def borrowers_of(state: State, holder: Job) -> list[Allocation]:
     return sorted((each for each in lent if each and not each.stop), key=BY_ID)
 
 
-def holders_helped_by(state: State, ended: Allocation) -> Iterator[Job]:
+def holders_helped_by(state: State, leaving: Allocation) -> Iterator[Job]:
     """Those on its node, and those that may have waited for it because of a queue's limit or quota."""
-    yield from ended.node.holds
-    for queue in ended.job.queue.path:
-        if any(queue.held) and (queue.has_limit or not ended.job.record.preemptible):
+    yield from leaving.node.holds
+    for queue in leaving.job.queue.path:
+        if any(queue.held) and (queue.has_limit or not leaving.job.record.preemptible):
             yield from (holder for holder in state.holds if queue in holder.queue.path)
 
 
