@@ -64,7 +64,14 @@ class StateChecker:
 
     def after_placement(self, decisions):
         if not decisions and self._model.jobs:
-            self._check(not (fitting := self._model.fitting()), "starvation", f"{fitting} fit, and are not placed")
+            # A hold counts towards its user's caps, which can refuse a like job ahead. Preemption starts that holder.
+            capped = {it.name for it in self._model.holds if self._has_user_caps(it.spec["queue"])}
+            fitting = [name for name in self._model.fitting() if name not in capped]
+            self._check(not fitting, "starvation", f"{fitting} fit, and are not placed")
+
+    def _has_user_caps(self, queue):
+        spec = self._model.queues[queue]
+        return "perUser" in spec or ("parent" in spec and self._has_user_caps(spec["parent"]))
 
     def after_preemption(self, state, decisions):
         """A round assumes that what fits is placed, and the checker of plans knows of no holds or stuck victims."""
