@@ -36,6 +36,11 @@ def test_a_victim_does_not_move_the_job_that_evicted_it_in_the_same_round():
     assert {"reclaim", "consolidate"} <= {decision.rule for plan in run.plans for decision in plan}
 
 
+def test_a_sweep_ends_although_a_key_fails_behind_a_first_job_of_a_higher_priority():
+    timeline = Timeline.from_documents(*read("failure-behind-a-job-that-is-passed-over"))
+    timed.every_moment_is_sound_and_evictions_end(timed.Case(timeline, regime=LIVE))
+
+
 @pytest.mark.parametrize("name", names_in("replays"))
 def test_the_timed_properties_hold(name):
     case = timed.Case(Timeline.from_documents(*read(name)))

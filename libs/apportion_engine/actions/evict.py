@@ -190,7 +190,7 @@ class _Evictor:
         if not alone and "allocate" not in rules and not job.active:
             self._failed_at[alike] = session.savepoint()
         if sweep and not alone:
-            sweep.count_failure(job)
+            sweep.count_failure(session.backlog.by_leaf[job.queue][job.key])
         order.skip(job, alone)
         return None
 

@@ -24,7 +24,7 @@ _LEAST_REST_MS, _RESTS_PER_WAIT = 30_000, 16
 
 @dataclass(slots=True)
 class Sweep:
-    """`failed` has each key that has failed, with the negated priority of its job."""
+    """`failed` has each key that has failed, with the negated priority of its first job."""
 
     since_version: int
     failed: dict[SchedulingKey, int] = field(default_factory=dict)
@@ -33,8 +33,9 @@ class Sweep:
     def sits_out(self, group: PendingGroup) -> bool:
         return group.key in self.failed and group.first_rank >> PRIORITY_SHIFT >= self.failed[group.key]
 
-    def count_failure(self, job: Job) -> None:
-        self.failed[job.key] = job.rank >> PRIORITY_SHIFT
+    def count_failure(self, group: PendingGroup) -> None:
+        """The job that failed may not be the group's first, if that one was passed over by itself."""
+        self.failed[group.key] = group.first_rank >> PRIORITY_SHIFT
 
 
 class Rests:
