@@ -45,7 +45,10 @@ class CheckedShard:
         """False for a tick at which nothing has changed."""
         state, now_ms = self.state, self.replay.now_ms
         if is_news := now_ms != self._tick_ms or self._change_count != self.checker.change_count:
-            self._change_count, self._last_ms, names = self.checker.change_count, now_ms, state.columns.names
+            self._change_count, names = self.checker.change_count, state.columns.names
+            # Past usage that only a tick has added up is no reason for more ticks, or they would never end.
+            if now_ms != self._tick_ms or now_ms == self.replay._last_news_ms:
+                self._last_ms = now_ms
             self.checker.at_rest({q.name: dict(zip(names, q.allocated, strict=True)) for q in state.tree.top_down})
         return is_news
 
